@@ -1,0 +1,63 @@
+"""Any data source to augmented, class-balanced batches for every rank of a PyTorch job."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from feedline.core.errors import (
+    CheckpointError,
+    FeedlineError,
+    PluginError,
+    SampleError,
+    ShardError,
+    UsageError,
+)
+from feedline.core.version import __version__
+from feedline.plugins.hooks import hookimpl
+
+if TYPE_CHECKING:
+    from feedline.pipelines.entry import concat, mix, open, source
+    from feedline.pipelines.loader.loader import Loader
+    from feedline.pipelines.pipeline import Pipeline
+    from feedline.plugins.functions import per_sample
+    from feedline.plugins.registry import register, unregister
+
+__all__ = [
+    "CheckpointError",
+    "FeedlineError",
+    "Loader",
+    "Pipeline",
+    "PluginError",
+    "SampleError",
+    "ShardError",
+    "UsageError",
+    "__version__",
+    "concat",
+    "hookimpl",
+    "mix",
+    "open",
+    "per_sample",
+    "register",
+    "source",
+    "unregister",
+]
+
+# Loaded on first use, since pipelines bring in numba and a plugin needs only `hookimpl`.
+_HOMES = {
+    "pipelines.entry": ("concat", "mix", "open", "source"),
+    "pipelines.loader.loader": ("Loader",),
+    "pipelines.pipeline": ("Pipeline",),
+    "plugins.functions": ("per_sample",),
+    "plugins.registry": ("register", "unregister"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(import_module(f"feedline.{home}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'feedline' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return list(__all__)

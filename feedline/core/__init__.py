@@ -1,0 +1,1 @@
+"""Batches, the source protocol, random keys and errors. Imports no other layer."""

@@ -1,0 +1,72 @@
+"""Whole columns: reading them the slow way, and finding the classes in them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from feedline.core.batch import Array, Batch, Column, Indices, byte_count, join
+from feedline.core.errors import UsageError, unknown
+from feedline.core.progress import progress
+
+_FIRST_CHUNK = 16
+_CHUNK_BYTES = 8 * 2**20
+_LONGEST_CHUNK = 65_536
+_DENSE_RANGE = 2**16
+_STEP = 2**20
+
+
+def scan(read: Callable[[Indices], Batch], name: str, positions: Indices) -> Column:
+    """One field at some positions, by reading their samples."""
+    parts: list[Column] = []
+    done, chunk = 0, _FIRST_CHUNK
+    with progress(f"Reading the column {name!r}", len(positions)) as advance:
+        while done < len(positions):
+            rows = positions[done : done + chunk]
+            batch = read(rows)
+            if name not in batch:
+                raise unknown("field", name, batch)
+            parts.append(batch[name])
+            done += len(rows)
+            advance(len(rows))
+            fitting = _CHUNK_BYTES * len(rows) // max(1, byte_count(batch))
+            chunk = max(1, min(2 * chunk, fitting, _LONGEST_CHUNK))
+    return join(parts, name)
+
+
+def categories(column: Column, name: str) -> tuple[list[Any], Array]:
+    """The sorted distinct values of a column of scalars or text, and each row's place in them."""
+    if isinstance(column, list):
+        try:
+            values = sorted(set(column))
+        except TypeError:
+            raise UsageError(
+                f"field {name!r} must hold one number or text a sample, all of one kind"
+            ) from None
+        places = {value: place for place, value in enumerate(values)}
+        return values, np.fromiter((places[value] for value in column), np.int32, len(column))
+    if column.size != len(column):
+        raise UsageError(f"field {name!r} must hold one value a sample, not {column.shape[1:]}")
+    column = column.reshape(-1)
+    if column.dtype.kind in "iu" and int(column.max()) - int(column.min()) < _DENSE_RANGE:
+        return _dense_categories(column)
+    if column.dtype.kind == "f" and np.isnan(column).any():
+        raise UsageError(f"field {name!r} holds NaN. Leave those samples out with where().")
+    distinct, codes = np.unique(column, return_inverse=True)
+    return distinct.tolist(), codes.astype(np.int32)
+
+
+def _dense_categories(column: Array) -> tuple[list[Any], Array]:
+    """Usual labels need no sort, and no temporary the size of the column."""
+    wide = np.uint64 if column.dtype == np.uint64 else np.int64
+    lowest = wide(column.min())
+    codes = np.empty(len(column), np.uint16)
+    present = np.zeros(_DENSE_RANGE, bool)
+    steps = [slice(start, start + _STEP) for start in range(0, len(column), _STEP)]
+    for step in steps:
+        codes[step] = column[step].astype(wide) - lowest
+        present[codes[step]] = True
+    places = (np.cumsum(present) - 1).astype(np.uint16)
+    for step in steps:
+        codes[step] = places[codes[step]]
+    return [int(lowest) + offset for offset in np.flatnonzero(present).tolist()], codes

@@ -1,0 +1,60 @@
+"""The decorators for compiled kernels. Import this lazily: it loads numba."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar, cast
+
+import numba
+import numpy as np
+
+from feedline.core.digest import digest
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Casts for use inside kernels, where values are machine numbers that the type checker cannot
+# follow. Hashes must stay in u64: numba turns a mix of signed and unsigned into a float.
+U64: TypeAlias = Any
+u64: Any = np.uint64
+u32: Any = np.uint32
+i64: Any = np.int64
+i32: Any = np.int32
+f32: Any = np.float32
+
+_OPTIONS = {"nogil": True, "error_model": "numpy"}
+
+
+def kernel(function: Function) -> Function:
+    """Compile an entry point on first use, without the GIL, and cache it on disk."""
+    # numba renews a cached kernel only when its own file changes, though it holds code from
+    # others. The name of its cache file follows the qualified name, so we stamp that.
+    function.__qualname__ += f"_{_source_stamp(function.__module__)}"
+    try:
+        return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
+    except RuntimeError:  # Neither the package's folder nor the user's cache can be written.
+        return cast(Function, numba.njit(**_OPTIONS)(function))
+
+
+def helper(function: Function) -> Function:
+    """Compile a function that only kernels call."""
+    return cast(Function, numba.extending.register_jitable(**_OPTIONS)(function))
+
+
+def inlined(function: Function) -> Function:
+    """A helper for hot loops, which is always merged into its caller."""
+    return cast(Function, numba.extending.register_jitable(forceinline=True, **_OPTIONS)(function))
+
+
+@functools.cache
+def _source_stamp(module_name: str) -> str:
+    """A digest of a module's source and of the Feedline modules that it takes names from."""
+    module = __import__(module_name, fromlist=["__file__"])
+    homes = {
+        value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None) or ""
+        for value in vars(module).values()
+    }
+    imported = sorted(home for home in homes - {module_name} if home.startswith("feedline."))
+    source = Path(module.__file__ or "")
+    text = source.read_bytes() if source.is_file() else b""
+    return digest(text, *map(_source_stamp, imported))[:8]

@@ -1,0 +1,38 @@
+"""Pictures as channels-first arrays."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from feedline.core.batch import Array
+
+_PLAIN_MODES = {"L", "LA", "RGB", "RGBA", "I", "F", "I;16", "I;16L", "I;16B"}
+
+
+def is_pil(value: Any) -> bool:
+    module = sys.modules.get("PIL.Image")
+    return module is not None and isinstance(value, getattr(module, "Image", ()))
+
+
+def from_pil(image: Any) -> Array:
+    """C×H×W, with palettes expanded and other colour spaces turned into RGB."""
+    if image.mode == "1":
+        image = image.convert("L")
+    elif image.mode not in _PLAIN_MODES:
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    return channels_first(np.asarray(image))
+
+
+def channels_first(pixels: Array) -> Array:
+    planes = pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1)
+    return np.array(planes, dtype=planes.dtype.newbyteorder("="), order="C")
+
+
+def as_rgb(image: Array) -> Array:
+    """Three 8-bit channels: grey is repeated, alpha is dropped, 16 bits are scaled down."""
+    if image.dtype.kind == "f":
+        raise ValueError("a floating-point picture has no 8-bit form")
+    if image.dtype != np.uint8:
+        image = (image.clip(0, 65535) >> 8).astype(np.uint8)
+    return np.repeat(image[:1], 3, axis=0) if len(image) < 3 else image[:3]

@@ -1,0 +1,52 @@
+"""Progress bars that appear only on a terminal, and only for work that takes a while."""
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+_QUIET_SECONDS = 0.3
+# A terminal has room for one live display; work nested in other work goes without.
+_display = threading.Lock()
+
+
+@contextmanager
+def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Yield ``advance(amount)``, which any thread may call."""
+    if not (sys.stderr is not None and sys.stderr.isatty() and _display.acquire(blocking=False)):
+        yield lambda amount: None
+        return
+    try:
+        bar = _bar()
+        task = bar.add_task(description, total=total)
+        show_from = time.monotonic() + _QUIET_SECONDS
+
+        def advance(amount: int) -> None:
+            bar.advance(task, amount)
+            if time.monotonic() > show_from:
+                bar.start()
+
+        try:
+            yield advance
+        finally:
+            if bar.live.is_started:
+                bar.stop()
+    finally:
+        _display.release()
+
+
+def _bar() -> Any:
+    from rich import progress as columns
+    from rich.console import Console
+
+    return columns.Progress(
+        columns.TextColumn("{task.description}", markup=False),
+        columns.BarColumn(),
+        columns.TextColumn("{task.completed:,}/{task.total:,}"),
+        columns.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    )

@@ -1,0 +1,1 @@
+"""Pipelines, the stages that order them, and the loader."""

@@ -1,0 +1,126 @@
+"""The functions that start a pipeline."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.core.digest import call_text, literal
+from feedline.core.errors import UsageError, whole_number
+from feedline.core.weights import checked_weights
+from feedline.pipelines.lineage import Lineage
+from feedline.pipelines.nodes.adapter import SourceAdapter
+from feedline.pipelines.nodes.combine import Concat, Mix, independent
+from feedline.pipelines.nodes.node import LONGEST_EPOCH
+from feedline.pipelines.nodes.source import SourceNode
+from feedline.pipelines.ordering.schedule import forks
+from feedline.pipelines.pipeline import Pipeline
+from feedline.plugins.arguments import bind, parameters_of
+from feedline.plugins.functions import field_names
+from feedline.plugins.registry import registry
+
+
+def source(what: Any, /, **arguments: Any) -> Pipeline:
+    """A registered source by name, a source's class, or any object with a length and items.
+
+    ``fields=`` names the parts of samples that are tuples.
+    """
+    if isinstance(what, str):
+        return _from_factory(what, registry().find("source", what).factory, arguments)
+    if isinstance(what, type):
+        return _from_factory(what.__name__, what, arguments)
+    if isinstance(what, os.PathLike):
+        raise UsageError("source() takes a name or an object. For a shard set, use fl.open(path).")
+    if isinstance(what, Mapping):
+        raise UsageError("for a dict of columns, use fl.source('arrays', data={...}).")
+    fields = bind("a source object", _object_arguments, arguments).values.get("fields")
+    if isinstance(what, Pipeline):
+        return what
+    return _from_object(type(what).__name__, what, {}, fields)
+
+
+def open(url: str | os.PathLike[str], *, verify: bool = True) -> Pipeline:
+    """A shard set. Each member's checksum is checked as it is read, unless ``verify=False``."""
+    if "://" in os.fspath(url):
+        raise UsageError("a shard set is opened from a local folder, not from a URL")
+    return source("shards", path=url, verify=verify)
+
+
+def mix(
+    pipelines: Iterable[Pipeline], weights: Sequence[float] | None = None, size: int | None = None
+) -> Pipeline:
+    """Interleave pipelines in exact proportion, equal by default, ``size`` samples to an epoch.
+
+    Each pipeline runs on through its own epochs, so a short one cycles.
+    """
+    parts = _checked_parts("mix", pipelines)
+    shares = np.ones(len(parts)) if weights is None else checked_weights(weights, "weights")
+    if len(shares) != len(parts):
+        raise UsageError(f"mix() got {len(shares)} weights for {len(parts)} pipelines")
+    length = sum(map(len, parts)) if size is None else whole_number("size", size)
+    arguments = f", weights={literal(shares.tolist())}, size={length}"
+    lineage = Lineage.of_parts("mix", [part._lineage for part in parts], arguments)
+    lineage, key = lineage.keyed("mix", None)
+    drawn = independent([part._node for part, share in zip(parts, shares, strict=True) if share])
+    return Pipeline(Mix(drawn, forks(shares[shares > 0]), length, key), lineage)
+
+
+def concat(pipelines: Iterable[Pipeline]) -> Pipeline:
+    """One pipeline after another, each sample once an epoch."""
+    parts = _checked_parts("concat", pipelines)
+    lineage = Lineage.of_parts("concat", [part._lineage for part in parts], "")
+    return Pipeline(Concat(independent([part._node for part in parts])), lineage)
+
+
+def _object_arguments(fields: str | Sequence[str] | None = None) -> None:
+    """The signature that the arguments for an object are checked against."""
+
+
+def _from_factory(name: str, factory: Callable[..., Any], arguments: dict[str, Any]) -> Pipeline:
+    fields = None
+    if "fields" in arguments and "fields" not in parameters_of(factory):
+        given = {"fields": arguments.pop("fields")}
+        fields = bind(f"source {name!r}", _object_arguments, given).values["fields"]
+    bound = bind(f"source {name!r}", factory, arguments)
+    return _from_object(name, factory(**bound.values), bound.identifying, fields)
+
+
+def _from_object(name: str, made: Any, arguments: dict[str, Any], fields: Any) -> Pipeline:
+    adapter = SourceAdapter(made, field_names(fields))
+    if not (
+        adapter.offers("__len__") and (adapter.offers("__getitem__") or adapter.offers("read"))
+    ):
+        raise UsageError(f"a source needs __len__ and __getitem__, and {name!r} lacks one of them")
+    length = len(made)
+    if length == 0:
+        raise UsageError(f"source {name!r} is empty: it has no samples. Check its arguments.")
+    if length > LONGEST_EPOCH:
+        raise UsageError(f"source {name!r} has more than {LONGEST_EPOCH:,} samples, the limit")
+    fingerprint = getattr(made, "fingerprint", None)
+    fingerprint = fingerprint() if callable(fingerprint) else fingerprint
+    call = call_text("source", name, **arguments)
+    lineage = Lineage.of_source(call, length, None if fingerprint is None else str(fingerprint))
+    return Pipeline(SourceNode(adapter, name, lineage.identity, length), lineage)
+
+
+def _checked_parts(name: str, pipelines: Iterable[Pipeline]) -> list[Pipeline]:
+    parts = [] if isinstance(pipelines, Pipeline) else list(pipelines)
+    if not parts or not all(isinstance(part, Pipeline) for part in parts):
+        raise UsageError(f"{name}() takes a list of one or more pipelines, as in {name}([a, b])")
+    numbers: dict[str, int] = {}
+    labels: dict[int, str] = {}
+    for part in parts:
+        for label, number in part._node.meta.get("class_to_idx", {}).items():
+            if (numbers.setdefault(label, number), labels.setdefault(number, label)) != (
+                number,
+                label,
+            ):
+                warnings.warn(
+                    f"{name}() joins pipelines that number their classes differently: {label!r} is "
+                    f"{number} in only some of them. Renumber their labels with map() first.",
+                    stacklevel=3,
+                )
+                return parts
+    return parts

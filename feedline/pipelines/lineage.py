@@ -1,0 +1,55 @@
+"""What a pipeline was built from: its text, its keys, and what decides its order."""
+
+from dataclasses import dataclass, replace
+
+from feedline.core.digest import derive_key, digest
+from feedline.core.errors import whole_number
+
+
+@dataclass(frozen=True)
+class Lineage:
+    #: Stands for the source, or for all the sources of a mix.
+    identity: str
+    #: The pipeline as one would type it, without paths.
+    text: str
+    #: The source and the ordering stages, each with all that its order depends on.
+    order: tuple[str, ...]
+    seed: int = 0
+    kinds: tuple[str, ...] = ()
+
+    @classmethod
+    def of_source(cls, call: str, length: int, fingerprint: str | None) -> "Lineage":
+        content = "" if fingerprint is None else f", content {digest(fingerprint)}"
+        order = f"{call} [{length:,} samples{content}]"
+        return cls(digest(order), call, (order,))
+
+    @classmethod
+    def of_parts(cls, name: str, parts: list["Lineage"], arguments: str) -> "Lineage":
+        seeds = [part.seed for part in parts]
+        return cls(
+            identity=digest(*(part.identity for part in parts)),
+            text=f"{name}([{', '.join(part.text for part in parts)}]{arguments})",
+            order=(f"{name}([{', '.join('.'.join(part.order) for part in parts)}]{arguments})",),
+            seed=seeds[0] if len(set(seeds)) == 1 else derive_key(*seeds),
+            kinds=tuple(kind for part in parts for kind in part.kinds),
+        )
+
+    def keyed(self, kind: str, seed: int | None) -> tuple["Lineage", int]:
+        """The lineage with a random stage counted, and that stage's key."""
+        seed = self.seed if seed is None else whole_number("seed", seed, least=None)
+        key = derive_key(seed, self.identity, kind, self.kinds.count(kind))
+        return replace(self, seed=seed, kinds=(*self.kinds, kind)), key
+
+    def then(self, call: str) -> "Lineage":
+        return replace(self, text=f"{self.text}.{call}")
+
+    def then_ordering(self, call: str, selection: str | None = None) -> "Lineage":
+        """``selection`` stands for the samples that the stage found by a column."""
+        order = call if selection is None else f"{call} [selection {selection}]"
+        return replace(self.then(call), order=(*self.order, order))
+
+    def part(self, call: str, selection: str) -> "Lineage":
+        """A subset is a source of its own: its positions must not share keys with its sibling's."""
+        return replace(
+            self.then_ordering(call, selection), identity=digest(self.identity, selection)
+        )

@@ -1,0 +1,1 @@
+"""The loader: the only part that knows about ranks, threads and devices."""

@@ -1,0 +1,51 @@
+"""Which positions a rank reads at each step of a pass. Pure arithmetic."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from feedline.core.batch import Array, Indices
+
+
+@dataclass(frozen=True)
+class Steps:
+    """A pass over the positions from ``start`` to ``stop``, of an epoch that began at ``first``."""
+
+    first: int
+    start: int
+    stop: int
+    rank: int
+    world_size: int
+    batch_size: int
+    tail: str
+
+    @property
+    def width(self) -> int:
+        return self.world_size * self.batch_size
+
+    @property
+    def full(self) -> int:
+        """The number of steps in which every rank has a full batch."""
+        return (self.stop - self.start) // self.width
+
+    def __len__(self) -> int:
+        return self.full + (self.tail != "drop" and (self.stop - self.start) % self.width > 0)
+
+    def position_after(self, step: int) -> int:
+        return self.stop if step + 1 == len(self) else self.start + (step + 1) * self.width
+
+    def rows(self, step: int, count: int) -> tuple[Indices, Array]:
+        """This rank's positions in ``count`` steps, and which of them are not filler."""
+        begin = self.start + step * self.width + self.rank
+        positions = np.arange(count * self.batch_size) * self.world_size + begin
+        valid = positions < self.stop
+        if step + count <= self.full:
+            return positions, valid
+        if self.tail == "keep":
+            rows = max(int(valid.sum()), (count - 1) * self.batch_size + 1)
+            positions, valid = positions[:rows], valid[:rows]
+        # Filler repeats this rank's previous step, whose blocks it has at hand.
+        earlier = positions[~valid] - self.width
+        wrapped = self.first + (positions[~valid] - self.first) % (self.stop - self.first)
+        positions[~valid] = np.where(earlier >= self.first, earlier, wrapped)
+        return positions, valid

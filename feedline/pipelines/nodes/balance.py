@@ -1,0 +1,91 @@
+"""Classes in target shares: a mix of shuffled, cycling class subsets."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from feedline.core.batch import Indices
+from feedline.core.digest import derive_key
+from feedline.pipelines.nodes.classes import Classes
+from feedline.pipelines.nodes.node import Node, NotFixedError, Wrapper
+from feedline.pipelines.ordering.epochs import EpochOrders
+from feedline.pipelines.ordering.schedule import class_members, schedule
+from feedline.pipelines.ordering.windowed import WindowedOrder
+
+_PLANNED_AT_ONCE = 2**16
+
+
+@dataclass(frozen=True, eq=False)
+class Balance(Wrapper):
+    classes: Classes
+    length: int
+    key: int
+
+    @property
+    def size(self) -> int:
+        return self.length
+
+    @functools.cached_property
+    def _keys(self) -> list[np.uint64]:
+        return [np.uint64(derive_key(self.key, use)) for use in ("schedule", "members")]
+
+    def locate(self, positions: Indices) -> Indices:
+        return self._draw(positions)
+
+    def _draw(self, positions: Indices) -> Indices:
+        classes = self.classes
+        parts, counters = schedule(positions, self.length, classes.forks, self._keys[0])
+        pools = classes.starts, classes.members, self.parent.size, classes.overlapping
+        return class_members(parts, counters, *pools, self._keys[1])
+
+    def unshuffled(self) -> Node:
+        raise NotFixedError("balance()")
+
+
+@dataclass(frozen=True)
+class _GroupedDraws:
+    draws: Indices
+    order: WindowedOrder
+
+    @property
+    def nbytes(self) -> int:
+        return self.draws.nbytes
+
+    def __call__(self, indices: Indices) -> Indices:
+        return self.draws[self.order(indices)]
+
+
+@dataclass(frozen=True, eq=False)
+class WindowedBalance(Balance):
+    """The same draws in each epoch as ``Balance``, grouped by block and window-shuffled."""
+
+    window: int
+    lanes: int
+
+    @functools.cached_property
+    def _orders(self) -> EpochOrders:
+        return EpochOrders(self.length)
+
+    def locate(self, positions: Indices) -> Indices:
+        return self._orders.locate(positions, self._plan)
+
+    def _plan(self, epoch: int) -> _GroupedDraws:
+        draws = np.empty(self.length, np.int64)
+        parent_size, first = self.parent.size, epoch * self.length
+        steps = [
+            slice(start, min(start + _PLANNED_AT_ONCE, self.length))
+            for start in range(0, self.length, _PLANNED_AT_ONCE)
+        ]
+        # With the index as the high digit and the epoch as the low, one sort in place groups them.
+        radix = 2**62 // parent_size
+        for step in steps:
+            epochs, indices = np.divmod(self._draw(first + np.r_[step]), parent_size)
+            draws[step] = indices * radix + epochs
+        draws.sort()
+        blocks = np.diff(np.searchsorted(draws, np.cumsum(self.parent.blocks) * radix), prepend=0)
+        for step in steps:
+            indices, epochs = np.divmod(draws[step], radix)
+            draws[step] = epochs * parent_size + indices
+        key = derive_key(self.key, epoch)
+        return _GroupedDraws(draws, WindowedOrder.plan(blocks, self.window, self.lanes, key))

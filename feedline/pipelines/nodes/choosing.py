@@ -1,0 +1,111 @@
+"""Choosing samples by a column, as ``where`` and ``balance`` do, beneath any shuffles."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from feedline.core.batch import Array, Batch, Column, Indices, same_values, take
+from feedline.core.errors import SampleError, UsageError
+from feedline.pipelines.nodes.node import PLAIN, Node, NotFixedError, Request, every_position
+from feedline.pipelines.nodes.subset import restricted
+from feedline.pipelines.nodes.transform import SamePositions
+
+_PROBED_ROWS = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Guard(SamePositions):
+    """Checks that a field by which samples were chosen is still what it was then.
+
+    A random stage that does not declare what it writes might change the field in any epoch.
+    """
+
+    field: str
+    #: In the order of ``unshuffled()``.
+    expected: Column
+    chooser: str
+
+    def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
+        batch = self.parent.read(positions, request)
+        found, expected = batch.get(self.field), self.values(self.field, positions)
+        if found is None or same_values(found, expected):
+            return batch
+        row = next(r for r in range(len(positions)) if not same_values(found[r], expected[r]))
+        reason = (
+            f"a random stage changes the field {self.field!r} from epoch to epoch, so samples "
+            f"cannot be chosen by it. Put {self.chooser} before that stage, or use redraw()."
+        )
+        raise SampleError(self.chooser, reason, row, self.name_sample(int(positions[row])))
+
+    def values(self, name: str, positions: Indices | None = None) -> Column:
+        if name != self.field:
+            return self.parent.values(name, positions)
+        return take(self.expected, self.fixed_index(every_position(self, positions)))
+
+    def varies(self, name: str | None) -> bool:
+        return name != self.field and self.parent.varies(name)
+
+    def restrict(self, keep: Array) -> Node:
+        expected = take(self.expected, np.flatnonzero(keep))
+        return dataclasses.replace(self, parent=restricted(self.parent, keep), expected=expected)
+
+
+def fixed_order(node: Node, chooser: str) -> Node:
+    try:
+        return node.unshuffled()
+    except NotFixedError as error:
+        remedy = {
+            "take() after shuffle()": "For a fixed subset, use split() in place of take().",
+            "mix()": f"Put {chooser} on each part before mix(), or join the parts with concat().",
+        }.get(str(error), f"Put {chooser} first.")
+        raise UsageError(
+            f"{chooser} follows {error}, which gives other samples in each epoch. {remedy}"
+        ) from None
+
+
+def guarded(node: Node, field: str, expected: Column, chooser: str) -> Node:
+    """``node``, behind a guard if it needs one. A plain case of change is refused at once."""
+    if not node.varies(field):
+        return node
+    guard = Guard(node, field, expected, chooser)
+    try:
+        guard.read(node.size + np.arange(min(node.size, _PROBED_ROWS)))
+    except SampleError as error:
+        if error.stage == chooser:
+            raise UsageError(error.reason) from None
+        raise
+    return guard
+
+
+def where(node: Node, field: str, predicate: Callable[[Array], Any]) -> tuple[Node, Array]:
+    """The matching samples, and which of the unshuffled ones they are."""
+    fixed = fixed_order(node, "where()")
+    column = fixed.values(field)
+    keep = np.asarray(predicate(_as_array(column)))
+    if keep.dtype != bool or keep.shape != (fixed.size,):
+        raise UsageError(
+            f"the predicate of where() gets the whole column {field!r} and must return one boolean "
+            f"a sample, as `lambda {field}: {field} > 0` does. It returned {keep.dtype} of shape "
+            f"{keep.shape}."
+        )
+    if not keep.any():
+        raise UsageError(f"where({field!r}) matches none of the {fixed.size:,} samples.")
+    subset = restricted(node, keep)
+    if subset.varies(field):
+        subset = guarded(subset, field, take(column, np.flatnonzero(keep)), "where()")
+    return subset, keep
+
+
+def _as_array(column: Column) -> Array:
+    """A read-only array, so that ``==`` works row by row and the predicate can harm nothing."""
+    if isinstance(column, np.ndarray):
+        array = column.view()
+    elif all(isinstance(value, str) for value in column):
+        array = np.array(column, np.dtypes.StringDType())
+    else:
+        array = np.fromiter(column, object, len(column))
+    array.flags.writeable = False
+    return array

@@ -1,0 +1,151 @@
+"""Stages with several parents."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from feedline.core.batch import ORIGIN, Array, Batch, Column, Indices, Keys, interleave
+from feedline.core.errors import SampleError, UsageError, listing
+from feedline.pipelines.nodes.node import PLAIN, Node, NotFixedError, Request, every_position
+from feedline.pipelines.nodes.subset import restricted
+from feedline.pipelines.ordering.schedule import schedule
+
+
+@dataclass(frozen=True, eq=False)
+class Combination(Node):
+    parts: tuple[Node, ...]
+
+    def route(self, positions: Indices) -> tuple[Indices, Indices]:
+        """For each position, its part and its position there."""
+        raise NotImplementedError
+
+    @property
+    def parents(self) -> tuple[Node, ...]:
+        return self.parts
+
+    def with_parents(self, parents: tuple[Node, ...]) -> Self:
+        return dataclasses.replace(self, parts=parents)
+
+    def _shares(self, positions: Indices) -> Iterator[tuple[int, Indices, Indices]]:
+        numbers, inner = self.route(positions)
+        for number in np.unique(numbers).tolist():
+            rows = np.flatnonzero(numbers == number)
+            yield number, rows, inner[rows]
+
+    def _collect(self, name: str, positions: Indices, get: Callable[[int, Indices], Any]) -> Any:
+        shares = list(self._shares(positions))
+        columns = [get(number, inner) for number, _, inner in shares]
+        return interleave(columns, [rows for _, rows, _ in shares], name)
+
+    def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
+        batches, places = [], []
+        for number, rows, inner in self._shares(positions):
+            try:
+                batches.append(self.parts[number].read(inner, request))
+            except SampleError as error:
+                error.row = None if error.row is None else int(rows[error.row])
+                raise
+            places.append(rows)
+            if batches[-1].keys() != batches[0].keys():
+                first, other = (
+                    listing(sorted(b.keys() - {ORIGIN})) for b in (batches[0], batches[-1])
+                )
+                raise UsageError(
+                    f"{type(self).__name__.lower()}() needs the same fields in every pipeline, but "
+                    f"one has {first} and another has {other}. Make them agree with map()."
+                )
+        return {name: interleave([b[name] for b in batches], places, name) for name in batches[0]}
+
+    def values(self, name: str, positions: Indices | None = None) -> Column:
+        column: Column = self._collect(
+            name, every_position(self, positions), lambda n, at: self.parts[n].values(name, at)
+        )
+        return column
+
+    def origins(self, positions: Indices) -> Keys:
+        return np.asarray(self._collect(ORIGIN, positions, lambda n, at: self.parts[n].origins(at)))
+
+    def name_sample(self, position: int) -> str:
+        number, _, inner = next(self._shares(np.array([position])))
+        return self.parts[number].name_sample(int(inner[0]))
+
+    @functools.cached_property
+    def meta(self) -> dict[str, Any]:
+        return _undisputed([part.meta for part in self.parts])
+
+    @property
+    def preferred_codecs(self) -> dict[str, str]:
+        first, *others = (part.preferred_codecs for part in self.parts)
+        return {n: codec for n, codec in first.items() if all(o.get(n) == codec for o in others)}
+
+
+@dataclass(frozen=True, eq=False)
+class Mix(Combination):
+    forks: Array
+    length: int
+    key: int
+
+    @property
+    def size(self) -> int:
+        return self.length
+
+    def route(self, positions: Indices) -> tuple[Indices, Indices]:
+        return schedule(positions, self.length, self.forks, np.uint64(self.key))
+
+    def unshuffled(self) -> Node:
+        raise NotFixedError("mix()")
+
+
+@dataclass(frozen=True, eq=False)
+class Concat(Combination):
+    @functools.cached_property
+    def _starts(self) -> Indices:
+        return np.cumsum([0, *(part.size for part in self.parts)])
+
+    @property
+    def size(self) -> int:
+        return int(self._starts[-1])
+
+    def route(self, positions: Indices) -> tuple[Indices, Indices]:
+        epochs, indices = np.divmod(positions, self.size)
+        numbers = np.searchsorted(self._starts, indices, side="right") - 1
+        return numbers, epochs * np.diff(self._starts)[numbers] + indices - self._starts[numbers]
+
+    @property
+    def blocks(self) -> Indices:
+        return np.concatenate([part.blocks for part in self.parts])
+
+    def fixed_index(self, positions: Indices) -> Indices:
+        def in_part(number: int, inner: Indices) -> Indices:
+            return np.asarray(self._starts[number] + self.parts[number].fixed_index(inner))
+
+        return np.asarray(self._collect("index", positions, in_part))
+
+    def restrict(self, keep: Array) -> Node:
+        pairs = zip(self.parts, np.split(keep, self._starts[1:-1]), strict=True)
+        return Concat(tuple(restricted(part, kept) for part, kept in pairs if kept.any()))
+
+
+def independent(parts: list[Node]) -> tuple[Node, ...]:
+    """The parts, with new draws for any that would repeat the draws of an earlier one."""
+    seen: set[int] = set()
+    result = []
+    for number, part in enumerate(parts):
+        while seen & _keys_of(part):
+            part = part.rekeyed(f"part {number}")
+        seen |= _keys_of(part)
+        result.append(part)
+    return tuple(result)
+
+
+def _keys_of(node: Node) -> set[int]:
+    return {key for each in node.walk() if (key := getattr(each, "key", None)) is not None}
+
+
+def _undisputed(dicts: list[dict[str, Any]]) -> dict[str, Any]:
+    merged = {name: value for each in dicts for name, value in each.items()}
+    return {n: value for n, value in merged.items() if all(d.get(n, value) == value for d in dicts)}

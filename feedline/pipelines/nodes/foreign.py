@@ -1,0 +1,86 @@
+"""Calling code that is not ours: one thread at a time, and with failures pinned to a row."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from feedline.core.batch import Indices
+from feedline.core.errors import DamagedSampleError, RowError, SampleError, ShardError, explain
+from feedline.pipelines.nodes.node import Request
+
+Result = TypeVar("Result")
+
+
+class _Turn:
+    """Holds its owner, so that the owner's id stays taken for as long as the lock exists."""
+
+    def __init__(self, owner: object) -> None:
+        self.owner = owner
+        self.lock = threading.RLock()
+
+
+_turns: weakref.WeakValueDictionary[int, _Turn] = weakref.WeakValueDictionary()
+_turns_lock = threading.Lock()
+
+
+def _forget_locks() -> None:
+    global _turns, _turns_lock
+    _turns, _turns_lock = weakref.WeakValueDictionary(), threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_locks)
+
+
+def run_foreign(
+    owner: object, thread_safe: bool, request: Request, call: Callable[[], Result]
+) -> Result:
+    """Unless it is thread-safe, two loaders that share ``owner`` take turns with it too."""
+    if thread_safe:
+        return call()
+
+    def in_turn() -> Result:
+        with _turns_lock:
+            turn = _turns.setdefault(id(owner), _Turn(owner))
+        with turn.lock:
+            return call()
+
+    result: Result = request.run_serial(in_turn)
+    return result
+
+
+def located(
+    error: Exception,
+    stage: str,
+    positions: Indices,
+    name_sample: Callable[[int], str],
+    retry: Callable[[Indices], Any],
+) -> SampleError:
+    """The error to raise for a failed batch. If it names no row, rows are retried to find one."""
+    cause: BaseException = error
+    row = None
+    if isinstance(error, RowError):
+        cause, row = error.__cause__ or error, error.row
+    elif len(positions) == 1:
+        row = 0
+    else:
+        row, cause = _first_failing(positions, retry) or (None, error)
+    kind = DamagedSampleError if isinstance(cause, ShardError) else SampleError
+    sample = None if row is None else name_sample(int(positions[row]))
+    failure = kind(stage, explain(cause), row, sample)
+    failure.__cause__ = cause
+    return failure
+
+
+def _first_failing(
+    positions: Indices, retry: Callable[[Indices], Any]
+) -> tuple[int, BaseException] | None:
+    for row in range(len(positions)):
+        try:
+            retry(positions[row : row + 1])
+        except RowError as error:
+            return row, error.__cause__ or error
+        except Exception as error:
+            return row, error
+    return None

@@ -1,0 +1,61 @@
+"""Stages that shorten or lengthen an epoch."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from feedline.core.batch import Array, Indices
+from feedline.core.errors import UsageError
+from feedline.pipelines.nodes.node import Node, NotFixedError, Wrapper
+from feedline.pipelines.nodes.subset import restricted
+
+
+@dataclass(frozen=True, eq=False)
+class Take(Wrapper):
+    count: int
+
+    @property
+    def size(self) -> int:
+        return self.count
+
+    def locate(self, positions: Indices) -> Indices:
+        epochs = positions // self.count
+        # Epochs of a huge parent wrap, far beyond any real run, before positions can overflow.
+        wrapped = epochs % max(1, 2**62 // self.parent.size)
+        return positions - epochs * self.count + wrapped * self.parent.size
+
+    @property
+    def blocks(self) -> Indices:
+        sizes = np.diff(np.minimum(np.cumsum(self.parent.blocks), self.count), prepend=0)
+        return sizes[sizes > 0]
+
+    def unshuffled(self) -> Node:
+        if self.parent.unshuffled() is not self.parent:
+            raise NotFixedError("take() after shuffle()")
+        return self
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat(Wrapper):
+    times: int
+
+    @property
+    def size(self) -> int:
+        return self.parent.size * self.times
+
+    @property
+    def blocks(self) -> Indices:
+        return np.tile(self.parent.blocks, self.times)
+
+    def fixed_index(self, positions: Indices) -> Indices:
+        copy_start = positions % self.size - positions % self.parent.size
+        return copy_start + self.parent.fixed_index(positions)
+
+    def restrict(self, keep: Array) -> Node:
+        copies = keep.reshape(self.times, -1)
+        if (copies != copies[0]).any():
+            raise UsageError(
+                "where() keeps a sample in one of its repeats but not in another. "
+                "Put where() before repeat()."
+            )
+        return Repeat(restricted(self.parent, copies[0]), self.times)

@@ -1,0 +1,90 @@
+"""Rejection sampling."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from feedline.core.batch import Array, Batch, Column, Indices, interleave, take
+from feedline.core.columns import scan
+from feedline.core.digest import derive_key
+from feedline.core.errors import SampleError
+from feedline.core.random import row_keys
+from feedline.pipelines.nodes.foreign import located, run_foreign
+from feedline.pipelines.nodes.node import (
+    PLAIN,
+    Node,
+    NotFixedError,
+    Request,
+    Wrapper,
+    every_position,
+)
+from feedline.pipelines.nodes.transform import decoded
+from feedline.plugins.functions import for_each_sample, takes
+
+
+@dataclass(frozen=True, eq=False)
+class Redraw(Wrapper):
+    predicate: Callable[..., Any]
+    max_tries: int
+    is_thread_safe: bool
+    key: int
+
+    @property
+    def thread_safe(self) -> bool:
+        return self.is_thread_safe
+
+    @functools.cached_property
+    def _substitutes(self) -> Node:
+        """With draws of its own, so that a substitute is not the twin of another position."""
+        return self.parent.rekeyed(f"redraw {self.key}")
+
+    def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
+        pending = np.arange(len(positions))
+        batches, places = [], []
+        for attempt in range(self.max_tries):
+            try:
+                batch, accepted = self._try(positions[pending], attempt, request)
+            except SampleError as error:
+                error.row = None if error.row is None else int(pending[error.row])
+                raise
+            if accepted.any():
+                rows = np.flatnonzero(accepted)
+                batches.append({name: take(column, rows) for name, column in batch.items()})
+                places.append(pending[rows])
+            pending = pending[~accepted]
+            if not len(pending):
+                return {n: interleave([b[n] for b in batches], places, n) for n in batches[0]}
+        reason = (
+            f"the predicate rejected {self.max_tries:,} samples in a row. Loosen it, raise "
+            "max_tries, or choose the samples with where()."
+        )
+        raise SampleError("redraw()", reason, int(pending[0]))
+
+    def _try(self, positions: Indices, attempt: int, request: Request) -> tuple[Batch, Array]:
+        node, drawn = self.parent, positions
+        if attempt:
+            picks = row_keys(derive_key(self.key, "pick", attempt), positions) % np.uint64(
+                self.size
+            )
+            node, drawn = self._substitutes, positions - positions % self.size + picks.astype(int)
+        batch = node.read(drawn, request)
+        keys = row_keys(derive_key(self.key, "judge", attempt), positions)
+        try:
+            keyed = keys if takes(self.predicate, "rng") else None
+            judge = functools.partial(for_each_sample, self.predicate, decoded(batch), keyed, bool)
+            return batch, np.array(run_foreign(self.predicate, self.thread_safe, request, judge))
+        except Exception as error:
+            failure = located(error, "redraw()", drawn, node.name_sample, node.read)
+            raise failure from failure.__cause__
+
+    def values(self, name: str, positions: Indices | None = None) -> Column:
+        return scan(self.read, name, every_position(self, positions))
+
+    def name_sample(self, position: int) -> str:
+        return f"{self.parent.name_sample(position)}, or its redraw"
+
+    def unshuffled(self) -> Node:
+        raise NotFixedError("redraw()")

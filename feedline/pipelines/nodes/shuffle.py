@@ -1,0 +1,48 @@
+"""A new permutation each epoch, global or by windows of blocks."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from feedline.core.batch import Array, Indices
+from feedline.core.digest import derive_key
+from feedline.pipelines.nodes.node import Node, Wrapper
+from feedline.pipelines.nodes.subset import restricted
+from feedline.pipelines.ordering.epochs import EpochOrders
+from feedline.pipelines.ordering.permutation import shuffled
+from feedline.pipelines.ordering.windowed import WindowedOrder
+
+
+@dataclass(frozen=True, eq=False)
+class Shuffle(Wrapper):
+    key: int
+
+    def locate(self, positions: Indices) -> Indices:
+        return shuffled(positions, self.size, np.uint64(self.key))
+
+    def unshuffled(self) -> Node:
+        return self.parent.unshuffled()
+
+    def fixed_index(self, positions: Indices) -> Indices:
+        return self.parent.fixed_index(self.locate(positions))
+
+    def restrict(self, keep: Array) -> Node:
+        return self.with_parents((restricted(self.parent, keep),))
+
+
+@dataclass(frozen=True, eq=False)
+class WindowedShuffle(Shuffle):
+    window: int
+    lanes: int
+
+    @functools.cached_property
+    def _orders(self) -> EpochOrders:
+        return EpochOrders(self.size)
+
+    def locate(self, positions: Indices) -> Indices:
+        return positions // self.size * self.size + self._orders.locate(positions, self._plan)
+
+    def _plan(self, epoch: int) -> WindowedOrder:
+        key = derive_key(self.key, epoch)
+        return WindowedOrder.plan(self.parent.blocks, self.window, self.lanes, key)

@@ -1,0 +1,133 @@
+"""The root of every pipeline."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from feedline.core.batch import ORIGIN, Batch, Column, Indices, Keys, take
+from feedline.core.columns import scan
+from feedline.core.digest import derive_key, literal
+from feedline.core.errors import PluginError
+from feedline.core.jsonable import as_plain_json
+from feedline.core.random import row_keys
+from feedline.pipelines.nodes.adapter import SourceAdapter
+from feedline.pipelines.nodes.foreign import located, run_foreign
+from feedline.pipelines.nodes.node import PLAIN, Node, Request, check_table_fits, every_position
+
+# Asking a source for a whole column is cheap up to about this length, however few rows we need.
+_CHEAP_COLUMN = 2**24
+
+
+@dataclass(frozen=True, eq=False)
+class SourceNode(Node):
+    adapter: SourceAdapter
+    name: str
+    identity: str
+    length: int
+
+    @property
+    def size(self) -> int:
+        return self.length
+
+    def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
+        adapter = self.adapter
+
+        def read_source(indices: Indices) -> Batch:
+            call = functools.partial(adapter.read, indices, request.for_storage)
+            return run_foreign(adapter.source, adapter.thread_safe, request, call)
+
+        indices = _within_epoch(positions, self.length)
+        try:
+            batch = read_source(indices)
+        except Exception as error:
+            failure = located(
+                error, f"source {self.name!r}", indices, self.name_sample, read_source
+            )
+            raise failure from failure.__cause__
+        if request.for_storage:
+            batch[ORIGIN] = self._origins(indices, batch)
+        return batch
+
+    def values(self, name: str, positions: Indices | None = None) -> Column:
+        wants_most = positions is None or 2 * len(positions) >= self.length
+        column = self.adapter.columns.get(name)
+        if column is None and (wants_most or self.length <= _CHEAP_COLUMN):
+            column = self._given_column(name)
+        if column is None and wants_most:
+            column = self.adapter.columns[name] = scan(self.read, name, every_position(self))
+        if column is None:
+            return scan(self.read, name, every_position(self, positions))
+        return column if positions is None else take(column, positions % self.length)
+
+    def _given_column(self, name: str) -> Column | None:
+        check_table_fits(self.length)
+        call = functools.partial(self.adapter.column, name)
+        column = run_foreign(self.adapter.source, self.adapter.thread_safe, PLAIN, call)
+        if column is not None and len(column) != self.length:
+            raise PluginError(
+                f"source {self.name!r} has {self.length:,} samples, but its column({name!r}) has "
+                f"{len(column):,} rows"
+            )
+        return column
+
+    def origins(self, positions: Indices) -> Keys:
+        return self._origins(positions % self.length, {})
+
+    def _origins(self, indices: Indices, batch: Batch) -> Keys:
+        if self.adapter.offers("sample_origins"):
+            return np.asarray(self.adapter.source.sample_origins(indices), np.uint64)
+        key = derive_key(self.identity, "origin")
+        group = getattr(self.adapter.source, "split_group", None)
+        if group is None:
+            return row_keys(key, indices)
+        groups = batch[group] if group in batch else self.values(group, indices)
+        if isinstance(groups, np.ndarray) and groups.dtype.kind in "iu" and groups.ndim == 1:
+            return row_keys(key, groups)
+        return np.array([derive_key(key, literal(each)) for each in groups], np.uint64)
+
+    def name_sample(self, position: int) -> str:
+        index = position % self.length
+        if self.adapter.offers("name_sample"):
+            return str(self.adapter.source.name_sample(index))
+        return f"sample {index} of {self.name}"
+
+    @functools.cached_property
+    def blocks(self) -> Indices:
+        given = getattr(self.adapter.source, "blocks", None)
+        given = given() if callable(given) else given
+        blocks = np.array([self.length] if given is None else given, np.int64)
+        if blocks.ndim != 1 or (blocks < 0).any() or blocks.sum() != self.length:
+            raise PluginError(
+                f"the blocks of source {self.name!r} must be sizes that add up to {self.length:,}"
+            )
+        return blocks
+
+    @functools.cached_property
+    def meta(self) -> dict[str, Any]:
+        meta = getattr(self.adapter.source, "meta", None)
+        meta = meta() if callable(meta) else meta
+        try:
+            return dict(as_plain_json(dict(meta))) if isinstance(meta, Mapping) else {}
+        except (TypeError, ValueError) as error:
+            raise PluginError(f"the meta of source {self.name!r} must be JSON: {error}") from None
+
+    @property
+    def preferred_codecs(self) -> dict[str, str]:
+        return dict(getattr(self.adapter.source, "preferred_codecs", {}))
+
+    @property
+    def thread_safe(self) -> bool:
+        return self.adapter.thread_safe
+
+
+def _within_epoch(positions: Indices, size: int) -> Indices:
+    """``positions % size``. Most reads lie in one epoch, and then need no division."""
+    start = int(positions.min()) // size * size
+    return (
+        positions - start
+        if positions.max() < start + size
+        else positions - positions // size * size
+    )

@@ -1,0 +1,40 @@
+"""Some of the samples of a fixed node."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from feedline.core.batch import Array, Column, Indices, take
+from feedline.pipelines.nodes.node import Node, Wrapper
+
+
+@dataclass(frozen=True, eq=False)
+class Subset(Wrapper):
+    #: Ascending, so that the parent's blocks stay runs.
+    indices: Array
+
+    @property
+    def size(self) -> int:
+        return len(self.indices)
+
+    def locate(self, positions: Indices) -> Indices:
+        epochs = positions // self.size
+        return np.asarray(epochs * self.parent.size + self.indices[positions - epochs * self.size])
+
+    def values(self, name: str, positions: Indices | None = None) -> Column:
+        if positions is None and 2 * self.size >= self.parent.size:
+            return take(self.parent.values(name), self.indices)
+        return super().values(name, positions)
+
+    @functools.cached_property
+    def blocks(self) -> Indices:
+        sizes = np.diff(np.searchsorted(self.indices, np.cumsum(self.parent.blocks)), prepend=0)
+        return sizes[sizes > 0]
+
+
+def restricted(node: Node, keep: Array) -> Node:
+    """The samples that ``keep`` marks in ``node.unshuffled()``, still shuffled as they were."""
+    if node.unshuffled() is node:
+        return Subset(node, np.flatnonzero(keep).astype(np.int32))
+    return node.restrict(keep)

@@ -1,0 +1,1 @@
+"""Orders as pure functions of positions. Saved states depend on every bit of them."""

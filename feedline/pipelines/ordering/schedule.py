@@ -1,0 +1,125 @@
+"""Interleaving parts in exact proportion, without state: mix and balance both rest on this.
+
+The weights are halved recursively. Of the first q draws at a fork, round(q·f) go left, f being
+the left share. So any prefix holds each part's share to within the depth of the tree.
+"""
+
+import itertools
+from fractions import Fraction
+
+import numpy as np
+
+from feedline.core.batch import Array, Indices
+from feedline.core.intrinsics import multiply_high
+from feedline.core.jit import U64, i64, inlined, kernel, u64
+from feedline.core.random import draw, subkey
+from feedline.pipelines.ordering.permutation import permute
+
+#: Draws are permuted within windows this long, or strided ranks would each get their own parts.
+WINDOW = 64
+# Positions wrap far beyond any real run, so that they never overflow.
+_LAST_POSITION = 2**62
+
+
+def forks(weights: Array) -> Array:
+    """Left shares as 64-bit fractions, for weights above zero.
+
+    The fork over parts [low, high) is stored at the part where it cuts, (low + high) // 2.
+    """
+    totals = [Fraction(0), *itertools.accumulate(map(Fraction, weights.tolist()))]
+    shares = np.zeros(len(weights), np.uint64)
+    pending = [(0, len(weights))]
+    while pending:
+        low, high = pending.pop()
+        if high - low > 1:
+            cut = (low + high) // 2
+            shares[cut] = int((totals[cut] - totals[low]) / (totals[high] - totals[low]) * 2**64)
+            pending += [(low, cut), (cut, high)]
+    return shares
+
+
+@inlined
+def _slot_in_window(slot: int, length: int, first: U64, second: U64) -> int:
+    """A 6-bit Feistel network whose round functions are looked up in two random words."""
+    value = u64(slot)
+    while True:
+        low, high = value & u64(7), value >> u64(3)
+        low ^= (first >> (high * u64(4))) & u64(7)
+        high = (high + (first >> (low * u64(4) + u64(32)))) & u64(7)
+        low ^= (second >> (high * u64(4))) & u64(7)
+        high = (high + (second >> (low * u64(4) + u64(32)))) & u64(7)
+        value = high * u64(8) + low
+        if value < u64(length):
+            return i64(value)
+
+
+@kernel
+def schedule(positions: Indices, size: int, shares: Array, key: U64) -> tuple[Indices, Indices]:
+    """For each position, its part and how many draws from that part come before it."""
+    parts, counters = np.empty_like(positions), np.empty_like(positions)
+    epoch_start, start, length, first, second = -size, 0, 0, u64(0), u64(0)
+    for row in range(len(positions)):
+        position = positions[row]
+        if not 0 <= position - start < length:
+            if not 0 <= position - epoch_start < size:
+                epoch_start = position // size * size
+            # Windows end with their epoch, so that each epoch has its exact shares.
+            start = position - ((position - epoch_start) & (WINDOW - 1))
+            length = min(WINDOW, epoch_start + size - start)
+            window_key = subkey(key, start)
+            first, second = draw(window_key, 0), draw(window_key, 1)
+        counter = u64(start + _slot_in_window(position - start, length, first, second))
+        low, high = u64(0), u64(len(shares))
+        while high - low > u64(1):
+            cut = (low + high) >> u64(1)
+            share = shares[cut]
+            # round(counter * share), and whether one more draw would raise it.
+            fraction = counter * share
+            went_left = multiply_high(counter, share) + (fraction >> u64(63))
+            goes_left = (fraction ^ u64(2**63)) + share < share
+            counter = went_left if goes_left else counter - went_left
+            low, high = (low, cut) if goes_left else (cut, high)
+        parts[row], counters[row] = low, counter
+    return parts, counters
+
+
+@kernel
+def class_members(
+    parts: Indices,
+    counters: Indices,
+    starts: Indices,
+    members: Array,
+    parent_size: int,
+    overlapping: bool,
+    key: U64,
+) -> Indices:
+    """The parent's position for each draw. Each lap of a class has its own order and epoch."""
+    slots, epoch_starts = np.empty_like(parts), np.empty_like(parts)
+    last_epoch = _LAST_POSITION // parent_size
+    for row in range(len(parts)):
+        part = parts[row]
+        count = starts[part + 1] - starts[part]
+        lap = i64(u64(counters[row]) // u64(count))
+        turn = lap * (len(starts) - 1) + part
+        slots[row] = starts[part] + permute(counters[row] - lap * count, count, draw(key, turn))
+        # A sample in two classes must not get the same augmentation in both.
+        epoch = turn if overlapping else lap
+        epoch_starts[row] = (epoch if epoch < last_epoch else epoch % last_epoch) * parent_size
+    # A loop of its own, so that many of these cache misses are in flight at once.
+    for row in range(len(parts)):
+        epoch_starts[row] += members[slots[row]]
+    return epoch_starts
+
+
+@kernel
+def group_by_class(codes: Array, class_count: int) -> tuple[Indices, Array]:
+    """Where each class starts among the members, and the members: a counting sort."""
+    starts = np.zeros(class_count + 1, np.int64)
+    for code in codes:
+        starts[code + 1] += 1
+    starts = np.cumsum(starts)
+    filled, members = starts.copy(), np.empty(len(codes), np.int32)
+    for index in range(len(codes)):
+        members[filled[codes[index]]] = index
+        filled[codes[index]] += 1
+    return starts, members

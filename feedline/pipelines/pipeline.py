@@ -1,0 +1,302 @@
+"""The value that users hold. Its methods check arguments and wrap a node in another."""
+
+import copy
+import operator
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from feedline.core.batch import Array, Batch, Column, Sample, samples_of
+from feedline.core.digest import call_text, derive_key, digest
+from feedline.core.errors import PluginError, UsageError, whole_number
+from feedline.core.protocols import Stage
+from feedline.pipelines.lineage import Lineage
+from feedline.pipelines.loader.loader import Loader
+from feedline.pipelines.loader.ranks import Placement
+from feedline.pipelines.nodes.balance import Balance, WindowedBalance
+from feedline.pipelines.nodes.choosing import fixed_order, guarded, where
+from feedline.pipelines.nodes.classes import find_classes
+from feedline.pipelines.nodes.length import Repeat, Take
+from feedline.pipelines.nodes.node import LONGEST_EPOCH, Node
+from feedline.pipelines.nodes.redraw import Redraw
+from feedline.pipelines.nodes.shuffle import Shuffle, WindowedShuffle
+from feedline.pipelines.nodes.split import split
+from feedline.pipelines.nodes.transform import Transform
+from feedline.pipelines.reading import read_at
+from feedline.pipelines.writing import write
+from feedline.plugins.arguments import bind, parameters_of
+from feedline.plugins.functions import PerBatch, field_names, per_sample, takes
+from feedline.plugins.registry import registry
+
+_ITERATED_AT_ONCE = 32
+Fields = str | Iterable[str] | None
+
+
+class Pipeline:
+    """An immutable sequence of N samples an epoch; position p lies in epoch p // N.
+
+    Each position yields the same sample, augmentation included, however it is read.
+    Make one with ``fl.source``, ``fl.open``, ``fl.mix`` or ``fl.concat``.
+    """
+
+    __slots__ = ("_lineage", "_node")
+
+    def __init__(self, node: Node, lineage: Lineage) -> None:
+        self._node = node
+        self._lineage = lineage
+
+    def __repr__(self) -> str:
+        return f"<Pipeline of {len(self):,} samples: {self._lineage.text}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import cloudpickle  # Unlike pickle, it carries lambdas and a script's own classes.
+
+        return cloudpickle.loads, (cloudpickle.dumps(_Parts(self._node, self._lineage)),)
+
+    def __len__(self) -> int:
+        return self._node.size
+
+    def __getitem__(self, index: int) -> Sample:
+        """One sample of epoch 0."""
+        if isinstance(index, str | slice):
+            raise TypeError("a pipeline is indexed by one integer; see column(), read() and take()")
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"index {index} is outside a pipeline of {len(self):,} samples")
+        return next(samples_of(self.read([operator.index(index) % len(self)])))
+
+    def __iter__(self) -> Iterator[Sample]:
+        """The samples of epoch 0."""
+        for start in range(0, len(self), _ITERATED_AT_ONCE):
+            stop = min(start + _ITERATED_AT_ONCE, len(self))
+            yield from samples_of(self.read(np.arange(start, stop)))
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        """A copy of what the source says about its data, such as class names."""
+        return copy.deepcopy(self._node.meta)
+
+    @property
+    def blocks(self) -> list[int]:
+        """Sizes of the runs of indices that are cheap to read together."""
+        return [int(size) for size in self._node.blocks]
+
+    def read(self, positions: ArrayLike) -> Batch:
+        """The batch at some positions, which may lie in any epochs."""
+        given = np.asarray(positions)
+        if given.shape == (0,):
+            return {name: column[:0] for name, column in self.read([0]).items()}
+        if given.ndim != 1 or given.dtype.kind not in "iu" or given.astype(np.int64).min() < 0:
+            raise UsageError("read() takes a flat sequence of whole numbers, none negative")
+        return read_at(self._node, given.astype(np.int64))
+
+    def column(self, name: str) -> Column:
+        """One field of all epoch 0, without reading the samples where that can be avoided."""
+        return copy.deepcopy(self._node.values(name))
+
+    def shuffle(
+        self, seed: int | None = None, *, window: int | None = None, lanes: int = 8
+    ) -> "Pipeline":
+        """A new permutation each epoch: global, or within ``window`` blocks of each lane."""
+        lineage, key = self._lineage.keyed("shuffle", seed)
+        windowing = _windowing(window, lanes)
+        kind = WindowedShuffle if windowing else Shuffle
+        call = call_text("shuffle", seed=lineage.seed, **windowing)
+        return Pipeline(kind(self._node, key, **windowing), lineage.then_ordering(call))
+
+    def balance(
+        self,
+        by: str = "label",
+        weights: Mapping[Any, float] | Sequence[float] | Literal["equal", "sqrt"] | None = None,
+        size: int | None = None,
+        *,
+        seed: int | None = None,
+        window: int | None = None,
+        lanes: int = 8,
+    ) -> "Pipeline":
+        """Shuffled draws with the classes in target shares, ``size`` to an epoch.
+
+        No sample repeats before its whole class has been used, and each repeat is augmented
+        afresh. A class that ``weights`` does not list is left out. Keeps 4 bytes a sample.
+        """
+        lineage, key = self._lineage.keyed("balance", seed)
+        windowing = _windowing(window, lanes)
+        length = len(self) if size is None else whole_number("size", size)
+        fixed = fixed_order(self._node, "balance()")
+        column = fixed.values(by)
+        classes = find_classes(column, by, weights, fixed.meta)
+        # The shuffles that balance replaces still lend it their seeds.
+        shuffles = [each.key for each in self._node.walk() if isinstance(each, Shuffle)]
+        kind = WindowedBalance if windowing else Balance
+        parent = guarded(fixed, by, column, "balance()")
+        node = kind(parent, classes, length, derive_key(key, *shuffles), **windowing)
+        call = call_text(
+            "balance", by, weights=weights, size=length, seed=lineage.seed, **windowing
+        )
+        return Pipeline(node, lineage.then_ordering(call, classes.stamp))
+
+    def split(
+        self,
+        fractions: Mapping[str, float],
+        *,
+        seed: int | None = None,
+        stratify: str | None = None,
+        group: str | Literal[False] | None = None,
+    ) -> dict[str, "Pipeline"]:
+        """Disjoint parts, the same in every epoch.
+
+        Samples with one value of the field ``group`` stay together. By default those made from
+        one original do; ``group=False`` turns that off.
+        """
+        lineage, key = self._lineage.keyed("split", seed)
+        call = call_text("split", fractions, seed=lineage.seed, stratify=stratify, group=group)
+        return {
+            name: Pipeline(part, lineage.part(f"{call}[{name!r}]", digest(part.indices)))
+            for name, part in split(self._node, fractions, stratify, group, key).items()
+        }
+
+    def where(self, field: str, predicate: Callable[[Array], Any]) -> "Pipeline":
+        """The samples for which ``predicate(whole column)`` is true."""
+        if not callable(predicate):
+            raise UsageError(f"where() takes a function, such as lambda v: v == {predicate!r}")
+        node, keep = where(self._node, field, predicate)
+        return Pipeline(node, self._lineage.part(call_text("where", field), digest(keep)))
+
+    def redraw(
+        self,
+        predicate: Callable[..., Any],
+        *,
+        seed: int | None = None,
+        max_tries: int = 1000,
+        thread_safe: bool = False,
+    ) -> "Pipeline":
+        """Replace each sample that ``predicate(sample)`` rejects with a keyed random draw.
+
+        The predicate gets an ``rng`` if it names one.
+        """
+        takes(predicate, "rng")
+        lineage, key = self._lineage.keyed("redraw", seed)
+        tries = whole_number("max_tries", max_tries)
+        node = Redraw(self._node, predicate, tries, thread_safe, key)
+        return Pipeline(
+            node, lineage.then_ordering(call_text("redraw", predicate, seed=lineage.seed))
+        )
+
+    def take(self, n: int) -> "Pipeline":
+        """The first ``n`` samples of each epoch. After ``shuffle`` they change every epoch."""
+        count = whole_number("the n of take()", n)
+        if count >= len(self):
+            return self
+        return Pipeline(Take(self._node, count), self._lineage.then_ordering(f"take({count})"))
+
+    def repeat(self, k: int) -> "Pipeline":
+        """``k`` epochs as one."""
+        times = whole_number("the k of repeat()", k)
+        if len(self) * times > LONGEST_EPOCH:
+            raise UsageError(f"repeat({times}) gives more than {LONGEST_EPOCH:,} samples")
+        node = Repeat(self._node, times)
+        return Pipeline(node, self._lineage.then_ordering(f"repeat({times})"))
+
+    def apply(self, name: str, /, *, seed: int | None = None, **arguments: Any) -> "Pipeline":
+        """Add a registered stage."""
+        if not isinstance(name, str):
+            raise UsageError("apply() takes the name of a stage. For a function, use map().")
+        factory = registry().find("stage", name).factory
+        own_seed = {"seed": seed} if seed is not None and "seed" in parameters_of(factory) else {}
+        bound = bind(f"stage {name!r}", factory, arguments | own_seed)
+        stage = factory(**bound.values)
+        if not callable(stage):
+            raise PluginError(f"the factory of stage {name!r} must return fn(batch, keys)")
+        call = call_text("apply", name, **bound.identifying | {"seed": seed})
+        return self._transformed(stage, name, f"stage {name!r}", call, seed)
+
+    def map(
+        self,
+        fn: Callable[..., Sample],
+        *,
+        seed: int | None = None,
+        writes: Fields = None,
+        thread_safe: bool = False,
+    ) -> "Pipeline":
+        """Apply ``fn(sample)``, or ``fn(sample, rng)`` if it names that parameter.
+
+        ``writes`` names the only fields that it changes, which spares later stages a scan.
+        """
+        stage = per_sample(fn, writes=writes, thread_safe=thread_safe)
+        call = call_text("map", fn, seed=seed)
+        return self._transformed(stage, "map", call_text("map", fn), call, seed)
+
+    def map_batch(
+        self,
+        fn: Callable[..., Batch],
+        *,
+        seed: int | None = None,
+        writes: Fields = None,
+        thread_safe: bool = False,
+    ) -> "Pipeline":
+        """Apply ``fn(batch)``, or ``fn(batch, keys)`` with one uint64 key a row.
+
+        Each row of the result must depend on that row and its key alone.
+        """
+        stage = PerBatch(fn, field_names(writes), thread_safe)
+        call = call_text("map_batch", fn, seed=seed)
+        return self._transformed(stage, "map_batch", call_text("map_batch", fn), call, seed)
+
+    def _transformed(
+        self, stage: Stage, kind: str, name: str, call: str, seed: int | None
+    ) -> "Pipeline":
+        lineage, key = self._lineage.keyed(kind, seed)
+        return Pipeline(Transform(self._node, stage, name, key), lineage.then(call))
+
+    def write(
+        self,
+        dest: str | os.PathLike[str],
+        samples_per_shard: int | None = None,
+        *,
+        codecs: Mapping[str, str] | None = None,
+        workers: int | None = None,
+        overwrite: bool = False,
+    ) -> "Pipeline":
+        """Write epoch 0, in order, as WebDataset shards, and return the opened set.
+
+        The bytes are the same for any ``workers``. After a kill, the same call continues.
+        """
+        from feedline.pipelines.entry import open as open_shards
+
+        write(self._node, self._lineage, dest, samples_per_shard, codecs or {}, workers, overwrite)
+        return open_shards(dest)
+
+    def loader(
+        self,
+        batch_size: int,
+        *,
+        workers: int | None = None,
+        tail: Literal["keep", "pad", "drop"] = "keep",
+        steps: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: Any = None,
+        device: Any = None,
+    ) -> Loader:
+        """Batches of tensors for this rank. See ``docs/distributed.md``."""
+        placement = Placement(rank, world_size, group)
+        return Loader(
+            self._node, self._lineage, batch_size, workers, tail, steps, placement, device
+        )
+
+
+class _Parts:
+    """Unpickles as a pipeline."""
+
+    def __init__(self, *parts: Any) -> None:
+        self._parts = parts
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pipeline, self._parts
+
+
+def _windowing(window: int | None, lanes: int) -> dict[str, int]:
+    lanes = whole_number("lanes", lanes)
+    return {} if window is None else {"window": whole_number("window", window), "lanes": lanes}

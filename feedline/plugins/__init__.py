@@ -1,0 +1,1 @@
+"""Hooks, the registry, and the built-in sources, stages and codecs."""

@@ -1,0 +1,135 @@
+"""Checking and converting arguments against a factory's signature."""
+
+import ast
+import contextlib
+import inspect
+import json
+import os
+import re
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from feedline.core.digest import literal
+from feedline.core.errors import UsageError, listing, unknown
+from feedline.core.protocols import Incidental
+
+_PATH_NAME = re.compile(r"(.+_)?(path|dir|directory|folder|file|filename|root|url)s?")
+_PATH_TYPE = re.compile(r"\b(Pure)?(Posix)?Path(Like)?\b")
+_EMPTY = inspect.Parameter.empty
+
+
+class Typed(str):
+    """Text from a command line, which may stand for a number, a list or just itself."""
+
+
+@dataclass(frozen=True)
+class Bound:
+    #: Every given argument, converted.
+    values: dict[str, Any]
+    #: Those that say what the data is: no paths, and none that equals its default, so that a
+    #: factory can gain an argument without changing what saved states and orders mean.
+    identifying: dict[str, Any]
+
+
+def parameters_of(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """The parameters, with annotations evaluated as far as they can be."""
+    try:
+        parameters = dict(inspect.signature(factory).parameters)
+    except ValueError:
+        return {"arguments": inspect.Parameter("arguments", inspect.Parameter.VAR_KEYWORD)}
+    function = factory.__init__ if isinstance(factory, type) else inspect.unwrap(factory)  # type: ignore[misc]
+    scope = getattr(function, "__globals__", None) or vars(inspect.getmodule(factory) or typing)
+    for name, parameter in parameters.items():
+        if isinstance(parameter.annotation, str):
+            # A name that is imported only for type checkers leaves its argument unchecked.
+            with contextlib.suppress(Exception):
+                parameters[name] = parameter.replace(annotation=eval(parameter.annotation, scope))
+    return parameters
+
+
+def bind(owner: str, factory: Callable[..., Any], given: Mapping[str, Any]) -> Bound:
+    parameters = parameters_of(factory)
+    named = {
+        name: parameter
+        for name, parameter in parameters.items()
+        if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+    }
+    takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+    for name in given:
+        if name not in named and not takes_any:
+            raise unknown("argument", name, named, owner)
+    if missing := [name for name, p in named.items() if p.default is _EMPTY and name not in given]:
+        raise UsageError(f"{owner} needs the argument {listing(f'{name}=' for name in missing)}")
+
+    values, identifying = {}, {}
+    for name, value in sorted(given.items()):
+        parameter = named.get(name) or inspect.Parameter("_", inspect.Parameter.KEYWORD_ONLY)
+        values[name] = value = _convert(owner, name, value, parameter)
+        if not _is_incidental(name, value, parameter) and not _is_default(value, parameter):
+            identifying[name] = value
+    return Bound(values, identifying)
+
+
+def _is_default(value: Any, parameter: inspect.Parameter) -> bool:
+    default = parameter.default
+    if isinstance(value, float) and isinstance(default, int):
+        return value == default
+    return default is not _EMPTY and literal(value) == literal(default)
+
+
+def _is_incidental(name: str, value: Any, parameter: inspect.Parameter) -> bool:
+    if Incidental in getattr(parameter.annotation, "__metadata__", ()):
+        return True
+    items = value if isinstance(value, list | tuple) and value else [value]
+    if all(isinstance(item, os.PathLike) for item in items):
+        return True
+    meant_as_path = _PATH_NAME.fullmatch(name) or _PATH_TYPE.search(str(parameter.annotation))
+    return bool(meant_as_path) and all(isinstance(item, str) for item in items)
+
+
+def _convert(owner: str, name: str, value: Any, parameter: inspect.Parameter) -> Any:
+    import pydantic
+
+    annotation = parameter.annotation
+    if value is None and parameter.default is None:
+        return None
+    if annotation is _EMPTY or isinstance(annotation, str):
+        is_text = isinstance(parameter.default, str) or _PATH_NAME.fullmatch(name)
+        if isinstance(value, Typed):
+            return str(value) if is_text else _guess(str(value), parameter.default)
+        return value
+    try:
+        config = pydantic.ConfigDict(arbitrary_types_allowed=True)
+        adapter = pydantic.TypeAdapter(tuple[annotation], config=config)  # type: ignore[valid-type]
+    except Exception:  # A type that cannot be checked at run time, such as a plain Protocol.
+        return _guess(str(value), None) if isinstance(value, Typed) else value
+
+    reasons = []
+    for reading in _readings(str(value)) if isinstance(value, Typed) else [value]:
+        try:
+            return adapter.validate_python((reading,))[0]
+        except pydantic.ValidationError as error:
+            reasons.append(dict.fromkeys(problem["msg"] for problem in error.errors()))
+    reason = "; or ".join(text[0].lower() + text[1:] for text in reasons[0])
+    shown = literal(str(value) if isinstance(value, Typed) else value)
+    raise UsageError(f"{owner} cannot take {name}={shown}: {reason}.")
+
+
+def _readings(text: str) -> Iterator[Any]:
+    """What some typed text could mean, likeliest first."""
+    yield _parse(text)
+    yield text
+    yield [_parse(part.strip()) for part in text.strip("[]()").split(",")]
+
+
+def _guess(text: str, default: Any) -> Any:
+    return list(_readings(text))[-1] if isinstance(default, list | tuple) else _parse(text)
+
+
+def _parse(text: str) -> Any:
+    for parser in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            return parser(text)
+    return text

@@ -1,0 +1,132 @@
+"""PNG and JPEG. Pictures are channels-first arrays, turned upright by their EXIF tag."""
+
+import io
+import struct
+from typing import Any
+
+import numpy as np
+
+from feedline.core.batch import Array
+from feedline.core.pixels import channels_first, from_pil, is_pil
+
+_SIGNATURES = {"jpg": b"\xff\xd8\xff", "png": b"\x89PNG\r\n\x1a\n"}
+_JPEG_QUALITY = 95
+_ORIENTATION_TAG = 0x0112
+# For each EXIF orientation: whether to swap the axes, then the step along rows and columns.
+_UPRIGHT = {
+    2: (False, 1, -1),
+    3: (False, -1, -1),
+    4: (False, -1, 1),
+    5: (True, 1, 1),
+    6: (True, 1, -1),
+    7: (True, -1, -1),
+    8: (True, -1, 1),
+}
+
+
+class Png:
+    """A lossless picture: uint8 with 1 to 4 channels, or uint16 with one."""
+
+    thread_safe = True
+
+    def encode(self, value: Any) -> bytes:
+        if isinstance(value, bytes):
+            return _already_encoded(value, "png")
+        image = _planes(value)
+        if not (image.dtype == np.uint8 and len(image) <= 4) and not (
+            image.dtype == np.uint16 and len(image) == 1
+        ):
+            raise ValueError(f"PNG cannot hold {len(image)} channels of {image.dtype}; use npy")
+        return _save(image, format="PNG")
+
+    def decode(self, data: bytes) -> Array:
+        return decode_image(data)
+
+
+class Jpeg:
+    """A lossy picture: uint8 with 1 or 3 channels, at quality 95."""
+
+    thread_safe = True
+
+    def encode(self, value: Any) -> bytes:
+        if isinstance(value, bytes):
+            return _already_encoded(value, "jpg")
+        image = _planes(value)
+        if image.dtype != np.uint8 or len(image) not in (1, 3):
+            raise ValueError(f"JPEG cannot hold {len(image)} channels of {image.dtype}; use npy")
+        return _save(image, format="JPEG", quality=_JPEG_QUALITY, subsampling=0)
+
+    def decode(self, data: bytes) -> Array:
+        return decode_image(data)
+
+
+def picture_extension(data: bytes) -> str | None:
+    """``jpg`` or ``png`` by content, since file names often say otherwise."""
+    return next((name for name, start in _SIGNATURES.items() if data.startswith(start)), None)
+
+
+def decode_image(data: bytes) -> Array:
+    """C×H×W from any format that Pillow reads. A file that is cut short is an error."""
+    if picture_extension(data) == "jpg" and (pixels := _decode_plain_jpeg(data)) is not None:
+        return channels_first(_upright(pixels, _jpeg_orientation(data)))
+    from PIL import Image, ImageOps, UnidentifiedImageError
+
+    try:
+        with Image.open(io.BytesIO(data)) as image:
+            image.load()
+            ImageOps.exif_transpose(image, in_place=True)
+            return from_pil(image)
+    except UnidentifiedImageError:
+        raise ValueError("it is not a picture in any known format") from None
+
+
+def _decode_plain_jpeg(data: bytes) -> Array | None:
+    """H×W×C through libjpeg-turbo. None leaves CMYK and odd files to Pillow, which is laxer."""
+    import simplejpeg
+
+    try:
+        space = simplejpeg.decode_jpeg_header(data)[2]
+        if space in ("CMYK", "YCCK"):
+            return None
+        return np.asarray(simplejpeg.decode_jpeg(data, "GRAY" if space == "Gray" else "RGB"))
+    except (ValueError, KeyError):
+        return None
+
+
+def _jpeg_orientation(data: bytes) -> int:
+    if b"Exif\0\0" not in data[: 2**17]:
+        return 1
+    from PIL import Image
+
+    try:
+        with Image.open(io.BytesIO(data)) as image:
+            return int(image.getexif().get(_ORIENTATION_TAG, 1))
+    except (OSError, ValueError, TypeError, SyntaxError, struct.error):
+        return 1  # Cameras write broken tags, and viewers show such pictures as stored.
+
+
+def _upright(pixels: Array, orientation: int) -> Array:
+    swap, row_step, column_step = _UPRIGHT.get(orientation, (False, 1, 1))
+    return (pixels.swapaxes(0, 1) if swap else pixels)[::row_step, ::column_step]
+
+
+def _already_encoded(data: bytes, extension: str) -> bytes:
+    if picture_extension(data) != extension:
+        raise ValueError(f"these bytes are not a {extension} file")
+    return data
+
+
+def _planes(value: Any) -> Array:
+    image = from_pil(value) if is_pil(value) else np.asarray(value)
+    if image.ndim not in (2, 3):
+        raise ValueError(f"a picture is H×W or C×H×W, not of shape {image.shape}")
+    return image[None] if image.ndim == 2 else image
+
+
+def _save(image: Array, **options: Any) -> bytes:
+    from PIL import Image
+
+    buffer = io.BytesIO()
+    pixels = image[0] if len(image) == 1 else image.transpose(1, 2, 0)
+    Image.fromarray(np.ascontiguousarray(pixels)).save(buffer, **options)
+    return buffer.getvalue()

@@ -1,0 +1,87 @@
+"""The adapters from users' functions to stages."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from feedline.core.batch import Batch, Keys, Sample, collate, own_sample, samples_of
+from feedline.core.errors import RowError, UsageError
+from feedline.core.protocols import Stage
+
+
+def takes(function: Callable[..., Any], parameter: str) -> bool:
+    """Whether a function names a parameter."""
+    if not callable(function):
+        raise UsageError(f"expected a function, not {function!r}. For a stage's name, use apply().")
+    try:
+        return parameter in inspect.signature(function).parameters
+    except ValueError:
+        return False
+
+
+def field_names(names: str | Iterable[str] | None) -> tuple[str, ...] | None:
+    if names is None:
+        return None
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def for_each_sample(
+    function: Callable[..., Any], batch: Batch, keys: Keys | None, finish: Callable[[Any], Any]
+) -> list[Any]:
+    """Call ``function(sample)``, or with keys ``function(sample, rng=...)``, on each row."""
+    results: list[Any] = []
+    try:
+        for row, sample in enumerate(samples_of(batch)):
+            extra = {} if keys is None else {"rng": np.random.default_rng(int(keys[row]))}
+            results.append(finish(function(sample, **extra)))
+    except Exception as error:
+        raise RowError(len(results)) from error
+    return results
+
+
+class PerSample:
+    returns_copies = True
+
+    def __init__(
+        self, function: Callable[..., Sample], writes: tuple[str, ...] | None, thread_safe: bool
+    ) -> None:
+        self.random = takes(function, "rng")
+        self.function = function
+        self.writes = writes
+        self.thread_safe = thread_safe
+
+    def __call__(self, batch: Batch, keys: Keys) -> Batch:
+        keyed = keys if self.random else None
+        return collate(for_each_sample(self.function, batch, keyed, own_sample))
+
+
+class PerBatch:
+    # Nothing vouches that the function treats rows alone, so it never gets merged batches.
+    row_wise = False
+
+    def __init__(
+        self, function: Callable[..., Batch], writes: tuple[str, ...] | None, thread_safe: bool
+    ) -> None:
+        self.random = takes(function, "keys")
+        self.function = function
+        self.writes = writes
+        self.thread_safe = thread_safe
+
+    def __call__(self, batch: Batch, keys: Keys) -> Batch:
+        return self.function(batch, keys=keys) if self.random else self.function(batch)
+
+
+def per_sample(
+    function: Callable[..., Sample],
+    *,
+    writes: str | Iterable[str] | None = None,
+    thread_safe: bool = False,
+) -> Stage:
+    """Make a stage of ``function(sample)`` or ``function(sample, rng)``.
+
+    ``rng`` is a NumPy generator seeded by the row's key. ``writes`` names the only fields that
+    the function changes.
+    """
+    return PerSample(function, field_names(writes), thread_safe)

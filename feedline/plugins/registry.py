@@ -1,0 +1,164 @@
+"""Which sources, stages and codecs exist, and which package each came from."""
+
+import functools
+import inspect
+import re
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib import import_module, metadata
+from typing import Any
+
+import pluggy
+
+from feedline.core.errors import PluginError, UsageError, explain, unknown
+from feedline.plugins import hooks
+
+KINDS = ("source", "stage", "codec")
+_HOOKS = {kind: f"feedline_{kind}s" for kind in KINDS}
+_EXTENSION = re.compile(r"[a-z0-9_]+")
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: str
+    name: str
+    factory: Callable[..., Any]
+    package: str
+
+
+class Registry:
+    def __init__(self) -> None:
+        # Keyed by id, since a plugin need not be hashable; the value keeps it alive.
+        self._plugins: dict[int, tuple[object, list[Entry]]] = {}
+        #: Why each installed plugin that is missing here could not be loaded.
+        self.failures: dict[str, str] = {}
+
+    def discover(self) -> None:
+        """Add the built-ins and every installed plugin. One that fails is noted and left out."""
+        self.add(import_module("feedline.plugins.builtin"), hooks.PROJECT)
+        for point in metadata.entry_points(group=hooks.PROJECT):
+            package = point.dist.name if point.dist else point.module
+            try:
+                plugin = point.load()
+                # A clash is kept, and raised when its name is asked for: neither package wins.
+                self._plugins[id(plugin)] = plugin, _entries_of(plugin, package)
+            except (Exception, SystemExit) as error:
+                self.failures[f"{point.name} (package {package})"] = explain(error)
+
+    def add(self, plugin: object, package: str) -> None:
+        """Add all of a plugin or none of it. Adding one again renews its entries."""
+        entries = _entries_of(plugin, package)
+        others = [e for key, (_, own) in self._plugins.items() if key != id(plugin) for e in own]
+        for entry in entries:
+            if rivals := [e for e in others if (e.kind, e.name) == (entry.kind, entry.name)]:
+                raise _clash([*rivals, entry])
+        self._plugins[id(plugin)] = plugin, entries
+
+    def remove(self, plugin: object) -> None:
+        self._plugins.pop(id(plugin), None)
+
+    def entries(self, kind: str) -> list[Entry]:
+        found = [e for _, own in list(self._plugins.values()) for e in own if e.kind == kind]
+        return sorted(found, key=lambda entry: entry.name)
+
+    def find(self, kind: str, name: str) -> Entry:
+        entries = self.entries(kind)
+        matches = [entry for entry in entries if entry.name == name]
+        if len(matches) > 1:
+            raise _clash(matches)
+        if not matches:
+            error = unknown(kind, name, dict.fromkeys(entry.name for entry in entries))
+            raise UsageError(" ".join([str(error), *self.failure_reports()]))
+        return matches[0]
+
+    def failure_reports(self) -> list[str]:
+        return [f"Plugin {name} failed to load: {why}" for name, why in self.failures.items()]
+
+
+_lock = threading.RLock()
+_registry: Registry | None = None
+
+
+def registry() -> Registry:
+    """The registry of this process; the first call discovers plugins."""
+    global _registry
+    with _lock:
+        if _registry is None:
+            # Set before discovery, because importing a plugin may call back in here.
+            _registry = Registry()
+            _registry.discover()
+            for report in _registry.failure_reports():
+                warnings.warn(report, PluginWarning, stacklevel=2)
+        return _registry
+
+
+class PluginWarning(UserWarning):
+    """An installed plugin could not be loaded."""
+
+
+def register(plugin: object) -> None:
+    """Add the sources, stages and codecs of a module or object with ``@fl.hookimpl`` functions."""
+    if inspect.ismodule(plugin):
+        name = plugin.__name__
+    else:
+        owner: Any = plugin if hasattr(plugin, "__qualname__") else type(plugin)
+        name = f"{owner.__module__}.{owner.__qualname__}"
+    registry().add(plugin, name)
+
+
+def unregister(plugin: object) -> None:
+    """Undo ``register``. Pipelines that are built already go on working."""
+    registry().remove(plugin)
+
+
+def _entries_of(plugin: object, package: str) -> list[Entry]:
+    # A manager of its own tells us which plugin returned what, and confines its failures.
+    manager = pluggy.PluginManager(hooks.PROJECT)
+    manager.add_hookspecs(hooks)
+    try:
+        manager.register(plugin, package)
+    except pluggy.PluginValidationError as error:
+        raise PluginError(f"plugin {package}: hooks take no arguments. {error}") from error
+    implemented = [caller.name for caller in manager.get_hookcallers(plugin) or ()]
+    for name in implemented:
+        if name not in _HOOKS.values():
+            raise PluginError(f"plugin {package}: {unknown('hook', name, _HOOKS.values())}")
+    if not implemented:
+        raise PluginError(
+            f"plugin {package} implements no hook. Give a module or an object that has one of "
+            f"{', '.join(_HOOKS.values())}, marked with @fl.hookimpl."
+        )
+    make = functools.partial(_entry, package=package)
+    entries = []
+    for kind, hook in _HOOKS.items():
+        for table in getattr(manager.hook, hook)():
+            if not isinstance(table, Mapping):
+                raise PluginError(f"plugin {package}: {hook} must return {{name: callable}}.")
+            entries += [make(kind, name, factory) for name, factory in table.items()]
+    return entries
+
+
+def _entry(kind: str, name: Any, factory: Any, package: str) -> Entry:
+    if kind == "codec" and not isinstance(factory, type) and hasattr(factory, "decode"):
+        factory = functools.partial(_itself, factory)
+    if not isinstance(name, str) or not callable(factory):
+        raise PluginError(f"plugin {package}: {kind} {name!r} must be a name for a callable.")
+    if kind == "codec" and not _EXTENSION.fullmatch(name):
+        raise PluginError(
+            f"plugin {package}: codec {name!r} must be a lower-case file extension without dots."
+        )
+    return Entry(kind, name, factory, package)
+
+
+def _itself(codec: Any) -> Any:
+    return codec
+
+
+def _clash(entries: list[Entry]) -> PluginError:
+    packages = " and ".join(entry.package for entry in entries)
+    return PluginError(
+        f"the {entries[0].kind} {entries[0].name!r} is registered by both {packages}. "
+        "Rename it in one of them, or remove one."
+    )

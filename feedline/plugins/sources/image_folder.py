@@ -1,0 +1,136 @@
+"""Pictures in one folder per class."""
+
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from feedline.core.batch import Array, Batch, Indices, stack
+from feedline.core.digest import digest
+from feedline.core.errors import RowError, UsageError, listing
+from feedline.core.pixels import as_rgb
+from feedline.core.protocols import Encoded
+from feedline.plugins.codecs.images import Png, decode_image, picture_extension
+from feedline.plugins.sources.indexed import BatchSource
+
+_JPEG_EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif")
+_EXTENSIONS = (*_JPEG_EXTENSIONS, ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+_SPLIT_FOLDERS = {
+    "train": ("train", "training"),
+    "valid": ("valid", "val", "validation"),
+    "test": ("test", "testing"),
+}
+_NOT_DATA = ("__MACOSX", "__pycache__", "@eaDir")
+_HASHED_FILES = 16
+
+
+class ImageFolder(BatchSource):
+    """Pictures in one folder per class, as RGB of their own sizes."""
+
+    def __init__(self, path: Path, split: Literal["train", "valid", "test"] | None = None) -> None:
+        root = Path(path).expanduser().absolute()
+        if not root.is_dir():
+            raise UsageError(f"{root} is not a folder. Give one that has a folder for each class.")
+        self._folder, siblings = _choose_split(root, split)
+        classes = sorted({name for folder in siblings for name in _subfolders(folder)})
+        names: list[str] = []
+        labels: list[int] = []
+        sizes: list[int] = []
+        for label, name in enumerate(classes):
+            for file, size in _pictures(self._folder, name):
+                names.append(file)
+                labels.append(label)
+                sizes.append(size)
+        if not names:
+            raise UsageError(
+                f"{self._folder} has no pictures inside class folders. Lay them out as "
+                f"<class>/<picture>, with one of the extensions {listing(_EXTENSIONS)}."
+            )
+        # One array of bytes, so that forked workers share it and no object is kept per sample.
+        self._names = np.array([os.fsencode(name) for name in names])
+        self._labels = np.array(labels, np.int64)
+        self.meta = {"class_to_idx": {name: label for label, name in enumerate(classes)}}
+        hashed = range(0, len(names), -(-len(names) // _HASHED_FILES))
+        contents = (digest(self._file(index).read_bytes()) for index in hashed)
+        self.fingerprint = digest(*classes, self._labels, np.array(sizes), *contents)
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def read(self, indices: Indices) -> Batch:
+        return self._read(indices, lambda data: as_rgb(decode_image(data)))
+
+    def read_encoded(self, indices: Indices) -> Batch:
+        return self._read(indices, _as_file)
+
+    def column(self, name: str) -> Array:
+        return {"label": self._labels}[name]
+
+    def name_sample(self, index: int) -> str:
+        return f"file {self._file(index)}"
+
+    def _file(self, index: int) -> Path:
+        return self._folder / os.fsdecode(self._names[index])
+
+    def _read(self, indices: Indices, convert: Callable[[bytes], Any]) -> Batch:
+        images: list[Any] = []
+        try:
+            for index in indices.tolist():
+                images.append(convert(self._file(index).read_bytes()))
+        except Exception as error:
+            raise RowError(len(images)) from error
+        return {"image": stack(images), "label": self._labels[indices]}
+
+
+def _as_file(data: bytes) -> Encoded:
+    # Decoded even when the bytes are kept: a broken file should stop the write, not the training.
+    image = as_rgb(decode_image(data))
+    extension = picture_extension(data)
+    return Encoded(extension or "png", data if extension else Png().encode(image), "RGB")
+
+
+def _choose_split(root: Path, split: str | None) -> tuple[Path, list[Path]]:
+    """The folder to read, and all those whose classes share its mapping."""
+    present = _subfolders(root)
+    splits = {
+        name: root / folder
+        for name, spellings in _SPLIT_FOLDERS.items()
+        for spelling in reversed(spellings)
+        for folder in present
+        if folder.lower() == spelling
+    }
+    if split is None:
+        # "train" may also be a class, as among vehicles; then it holds pictures, not folders.
+        nested = [name for name, folder in splits.items() if _subfolders(folder)]
+        if len(nested) > 1 or (nested and len(splits) == len(present)):
+            raise UsageError(f"{root} holds splits, not classes. Add split={nested[0]!r}.")
+        return root, [root]
+    if split not in splits:
+        raise UsageError(f"{root} has no {split!r} folder. It holds: {listing(present) or 'none'}.")
+    return splits[split], list(splits.values())
+
+
+def _visible(folder: Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        shown = [each for each in entries if each.name[0] != "." and each.name not in _NOT_DATA]
+    return sorted(shown, key=lambda entry: entry.name)
+
+
+def _subfolders(folder: Path) -> list[str]:
+    return [entry.name for entry in _visible(folder) if entry.is_dir()]
+
+
+def _pictures(root: Path, relative: str, above: tuple[str, ...] = ()) -> Iterator[tuple[str, int]]:
+    """Name and size of each picture below a folder, following links but not their loops."""
+    real = os.path.realpath(root / relative)
+    if real in above or not os.path.isdir(real):
+        return
+    for entry in _visible(root / relative):
+        if entry.is_dir():
+            yield from _pictures(root, f"{relative}/{entry.name}", (*above, real))
+        elif entry.name.lower().endswith(_EXTENSIONS):
+            if not entry.is_file():
+                raise UsageError(f"{entry.path} is a broken link. Mend or remove it.")
+            yield f"{relative}/{entry.name}", entry.stat().st_size

@@ -1,0 +1,100 @@
+"""The kernels that move a batch from mapped tars into its arrays."""
+
+from feedline.core.batch import Array
+from feedline.core.intrinsics import copy_bytes, load8, load64, prefetch, store64
+from feedline.core.jit import helper, i64, inlined, kernel, u64
+from feedline.shards.crc32c import ALL_ONES, feed
+from feedline.shards.sidecar import BLOCK
+
+# A row of ``jobs``: the field's place in a sample, what to do, and for what output.
+PLACE, ACTION, TARGET, ROW_BYTES = range(4)
+# Actions: copy the member's last bytes; parse it as an int64; leave it for a codec.
+COPY_TAIL, PARSE_DECIMAL, CHECK_ONLY = range(3)
+# What ``locate`` finds for each member.
+ADDRESS, SIZE, CHECKSUM, CODEC = range(4)
+
+_RECORD_BYTES = 16
+_ROWS_AHEAD = 8
+_LINE = 64
+_PREFETCHED_BYTES = 512
+
+
+@inlined
+def _shard_of(starts: Array, index: int) -> int:
+    """A binary search without branches, which shuffled indices would mispredict."""
+    shard, span = 0, len(starts) - 1
+    while span > 1:
+        half = span >> 1
+        shard += half * (starts[u64(shard + half)] <= index)
+        span -= half
+    return shard
+
+
+@kernel
+def locate(
+    indices: Array, starts: Array, addresses: Array, width: int, jobs: Array, members: Array
+) -> bool:
+    """Fill ``members[row, job]`` from the sidecars. False if a shard is not open yet."""
+    for row in range(len(indices)):
+        shard = _shard_of(starts, indices[row])
+        if addresses[shard, 0] == 0:
+            return False
+        records = addresses[shard, 1] + (indices[row] - starts[shard]) * width * _RECORD_BYTES
+        members[row, 0, ADDRESS], members[row, 0, SIZE] = addresses[shard, 0], records
+    # A loop of its own, so that many of these cache misses are in flight at once.
+    for row in range(len(indices)):
+        if row + 2 * _ROWS_AHEAD < len(indices):
+            prefetch(members[row + 2 * _ROWS_AHEAD, 0, SIZE])
+        tar, records = members[row, 0, ADDRESS], members[row, 0, SIZE]
+        for job in range(len(jobs)):
+            record = records + jobs[job, PLACE] * _RECORD_BYTES
+            first, second = load64(record), load64(record + 8)
+            members[row, job, ADDRESS] = tar + i64(first & ALL_ONES) * BLOCK
+            members[row, job, SIZE] = first >> u64(32)
+            members[row, job, CHECKSUM] = second & ALL_ONES
+            members[row, job, CODEC] = second >> u64(32)
+    return True
+
+
+@helper
+def _parse_decimal(address: int, size: int, target: int) -> bool:
+    negative = size > 0 and load8(address) == 45
+    value = u64(0)
+    for at in range(address + negative, address + size):
+        digit = u64(load8(at)) - u64(48)
+        if digit > u64(9):
+            return False
+        value = value * u64(10) + digit
+    store64(target, u64(0) - value if negative else value)
+    return size > negative
+
+
+@kernel
+def gather(members: Array, jobs: Array, verify: bool) -> int:
+    """Carry out the jobs. Returns the flat place of the first damaged member, or -1."""
+    rows, width = members.shape[:2]
+    for row in range(rows):
+        for job in range(width):
+            if row + _ROWS_AHEAD < rows:
+                later = members[row + _ROWS_AHEAD, job]
+                for line in range(0, min(later[SIZE], _PREFETCHED_BYTES), _LINE):
+                    prefetch(later[ADDRESS] + line)
+            address, size = members[row, job, ADDRESS], members[row, job, SIZE]
+            upcoming = members[min(row + 1, rows - 1), job, ADDRESS]
+            action, row_bytes = jobs[job, ACTION], jobs[job, ROW_BYTES]
+            target = jobs[job, TARGET] + row * row_bytes
+            copied = row_bytes if action == COPY_TAIL else 0
+            skipped = size - copied
+            if skipped < 0:
+                return row * width + job
+            if verify:
+                state = feed(ALL_ONES, address, skipped, 0, upcoming)
+                if copied:
+                    state = feed(state, address + skipped, copied, target, upcoming)
+                if i64(state ^ ALL_ONES) != members[row, job, CHECKSUM]:
+                    return row * width + job
+            elif copied:
+                copy_bytes(target, address + skipped, copied)
+            if action == PARSE_DECIMAL and not _parse_decimal(address, size, target):
+                return row * width + job
+    return -1

@@ -1,0 +1,68 @@
+"""Writing one shard. Its bytes depend on nothing but its samples."""
+
+from collections.abc import Mapping
+from typing import BinaryIO
+
+import numpy as np
+
+from feedline.core.batch import ORIGIN, Array, Batch
+from feedline.core.errors import UsageError
+from feedline.shards.crc32c import crc32c
+from feedline.shards.encoding import Members
+from feedline.shards.schema import Schema, merge_schemas
+from feedline.shards.sidecar import BLOCK, Sidecar
+from feedline.shards.tar import END_OF_ARCHIVE, Packer
+
+#: Fields of up to this many bytes a sample are repeated in the sidecar, for ``column``.
+SMALL_COLUMN_BYTES = 128
+_LARGEST_SHARD = BLOCK * 2**32
+_EXACT_CODECS = ("cls", "npy")
+
+
+class ShardWriter:
+    def __init__(self, file: BinaryIO, key_digits: int) -> None:
+        self._file = file
+        self._packer = Packer(key_digits)
+        self._size = 0
+        self._checksum = 0
+        self._schema: Schema = {}
+        self._records: list[Array] = []
+        self._columns: dict[str, list[Array]] = {}
+
+    def add(self, batch: Batch, fields: Mapping[str, Members], keys: Array) -> None:
+        data, records = self._packer.pack(fields, keys)
+        if self._size + len(data) >= _LARGEST_SHARD:
+            raise UsageError("a shard holds at most 2 TiB. Lower samples_per_shard.")
+        schema = {name: members.field for name, members in fields.items()}
+        self._schema = merge_schemas(self._schema or schema, schema)
+        records["block"] += self._size // BLOCK
+        for place, (name, field) in enumerate(self._schema.items()):
+            if field.codecs != schema[name].codecs:
+                places = np.array([field.codecs.index(each) for each in schema[name].codecs])
+                records["codec"][:, place] = places[records["codec"][:, place]]
+            if self._is_small(name):
+                self._columns.setdefault(name, []).append(np.array(batch[name]))
+        self._columns.setdefault(ORIGIN, []).append(batch[ORIGIN])
+        self._records.append(records)
+        self._write(data)
+
+    def finish(self, plan: str) -> Sidecar:
+        self._write(np.frombuffer(END_OF_ARCHIVE, np.uint8))
+        columns = {
+            name: np.concatenate(parts)
+            for name, parts in self._columns.items()
+            if name == ORIGIN or self._is_small(name)
+        }
+        records = np.concatenate(self._records)
+        return Sidecar(plan, self._size, self._checksum, self._schema, records, columns)
+
+    def _is_small(self, name: str) -> bool:
+        field = self._schema[name]
+        size = field.fixed_bytes
+        exact = all(codec.split(".")[0] in _EXACT_CODECS for codec in field.codecs)
+        return exact and size is not None and size <= SMALL_COLUMN_BYTES
+
+    def _write(self, data: Array) -> None:
+        self._checksum = crc32c(data, self._checksum)
+        self._size += len(data)
+        self._file.write(data.data)

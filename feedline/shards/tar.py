@@ -1,0 +1,131 @@
+"""Building ustar blocks for a batch at a time."""
+
+import functools
+import tarfile
+from collections.abc import Mapping
+
+import numpy as np
+
+from feedline.core.batch import Array
+from feedline.core.errors import UsageError
+from feedline.core.intrinsics import copy_bytes
+from feedline.core.jit import helper, i64, kernel
+from feedline.shards.crc32c import ALL_ONES, feed
+from feedline.shards.encoding import Members
+from feedline.shards.sidecar import BLOCK, MEMBER
+
+END_OF_ARCHIVE = bytes(2 * BLOCK)
+
+_LONGEST_NAME = 100
+_SIZE_END = 135
+_CHECKSUM_START, _CHECKSUM_END = 148, 154
+# What the packing kernel is told about each member.
+_TEMPLATE, _PREFIX_AT, _PREFIX_SIZE, _DATA_AT, _DATA_SIZE = range(5)
+
+
+def key_width(sample_count: int) -> int:
+    return max(9, len(str(sample_count - 1)))
+
+
+def check_field_names(names: list[str]) -> None:
+    """Refuse names that another WebDataset reader would lose or confuse."""
+    for name in names:
+        plain = isinstance(name, str) and name.isprintable() and not set(name) & set("/\\")
+        if not plain or not name or name.startswith("__"):
+            raise UsageError(
+                f"field {name!r} cannot name a tar member: it must be text, without slashes or "
+                "a leading '__'. Rename it."
+            )
+        if twins := [
+            other for other in names if other != name and str(other).lower() == name.lower()
+        ]:
+            raise UsageError(
+                f"fields {name!r} and {twins[0]!r} differ only in case, which WebDataset ignores. "
+                "Rename one."
+            )
+
+
+class Packer:
+    """Packs batches into one buffer, which stays in cache and is valid until the next call."""
+
+    def __init__(self, key_digits: int) -> None:
+        self._key_digits = key_digits
+        self._buffer = np.empty(0, np.uint8)
+
+    def pack(self, fields: Mapping[str, Members], keys: Array) -> tuple[Array, Array]:
+        """The tar bytes of some samples, and their records with blocks counted from 0."""
+        jobs = np.empty((len(keys), len(fields), 5), np.int64)
+        records = np.empty(jobs.shape[:2], MEMBER)
+        templates: list[bytes] = []
+        prefixes = [np.frombuffer(members.prefix, np.uint8) for members in fields.values()]
+        for place, (name, members) in enumerate(fields.items()):
+            job = jobs[:, place]
+            job[:, _TEMPLATE] = members.codecs + len(templates)
+            job[:, _PREFIX_AT] = prefixes[place].ctypes.data
+            job[:, _PREFIX_SIZE] = len(members.prefix)
+            job[:, _DATA_AT] = members.starts + members.data.ctypes.data
+            job[:, _DATA_SIZE] = members.sizes
+            records["codec"][:, place] = members.codecs
+            templates += [_template(self._key_digits, name, each) for each in members.field.codecs]
+        most = int(jobs[..., _PREFIX_SIZE].sum() + jobs[..., _DATA_SIZE].sum())
+        most += 2 * BLOCK * records.size
+        if len(self._buffer) < most:
+            self._buffer = np.empty(most, np.uint8)
+        headers = np.frombuffer(b"".join(templates), np.uint8).reshape(-1, BLOCK)
+        words = records.view(np.uint32).reshape(*records.shape, 4)
+        used = _pack(jobs, keys, self._key_digits, headers, self._buffer, words)
+        return self._buffer[:used], records
+
+
+@functools.lru_cache(maxsize=1024)
+def _template(key_digits: int, field: str, extension: str) -> bytes:
+    """The header of an empty member with key 0, with its checksum field as blanks."""
+    name = f"{'0' * key_digits}.{field}.{extension}"
+    if len(name.encode()) > _LONGEST_NAME:
+        raise UsageError(f"field {field!r} makes member names longer than 100 bytes. Shorten it.")
+    header = tarfile.TarInfo(name).tobuf(tarfile.USTAR_FORMAT, "utf-8")
+    return header[:_CHECKSUM_START] + b" " * 8 + header[_CHECKSUM_START + 8 :]
+
+
+@helper
+def _write_digits(out: Array, end: int, number: int, base: int) -> int:
+    """Write a number over a run of '0's that ends at ``end``; return the sum of its digits."""
+    total = 0
+    while number:
+        end -= 1
+        total += number % base
+        out[end] = 48 + number % base
+        number //= base
+    return total
+
+
+@kernel
+def _pack(jobs: Array, keys: Array, digits: int, headers: Array, out: Array, records: Array) -> int:
+    sums = np.zeros(len(headers), np.int64)
+    for template in range(len(headers)):
+        for byte in headers[template]:
+            sums[template] += byte
+    base = i64(out.ctypes.data)
+    at = 0
+    for row in range(jobs.shape[0]):
+        for place in range(jobs.shape[1]):
+            job = jobs[row, place]
+            size = job[_PREFIX_SIZE] + job[_DATA_SIZE]
+            copy_bytes(base + at, i64(headers.ctypes.data) + job[_TEMPLATE] * BLOCK, BLOCK)
+            total = sums[job[_TEMPLATE]] + _write_digits(out, at + digits, keys[row], 10)
+            total += _write_digits(out, at + _SIZE_END, size, 8)
+            out[at + _CHECKSUM_START : at + _CHECKSUM_END] = 48
+            out[at + _CHECKSUM_END] = 0
+            _write_digits(out, at + _CHECKSUM_END, total, 8)
+            at += BLOCK
+
+            data, count = job[_DATA_AT], job[_DATA_SIZE]
+            state = feed(ALL_ONES, job[_PREFIX_AT], job[_PREFIX_SIZE], base + at, data)
+            state = feed(state, data, count, base + at + job[_PREFIX_SIZE], data + count)
+            records[row, place, 0] = at // BLOCK
+            records[row, place, 1] = size
+            records[row, place, 2] = state ^ ALL_ONES
+            end = at + (size + BLOCK - 1) // BLOCK * BLOCK
+            out[at + size : end] = 0
+            at = end
+    return at
