@@ -4,16 +4,38 @@ These machines drift, so contenders take turns and are compared round by round.
 """
 
 import gc
+import os
+import platform
+import re
 import statistics
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
 
 #: Does one whole run, checks it, and returns the number of samples.
 Run = Callable[[], int]
 
-_SHORTEST_TIMING = 0.3
+_SHORTEST_TIMING = 0.5
+# A run of this many seconds is not repeated: warming up would be lost in its noise.
+_NEEDS_NO_WARM_UP = 8
+
+
+@dataclass(frozen=True)
+class Settings:
+    rounds: int
+    disk: Path
+    ram: Path
+
+    @contextmanager
+    def scratch(self, in_ram: bool = False) -> Iterator[Path]:
+        parent = self.ram if in_ram else self.disk
+        with tempfile.TemporaryDirectory(prefix="feedline-bench-", dir=parent) as folder:
+            yield Path(folder)
 
 
 @dataclass(frozen=True)
@@ -34,22 +56,36 @@ class Race:
 
 
 def race(
-    title: str, runs: Mapping[str, Run], rounds: int, reset: Callable[[], None] | None = None
+    title: str,
+    runs: Mapping[str, Run],
+    rounds: int,
+    reset: Callable[[], None] | None = None,
+    finalists: tuple[str, ...] = (),
 ) -> Race:
-    """Time every run in every round, right after warming it up. ``reset`` is not timed."""
+    """Time every run in every round, right after warming it up. ``reset`` is not timed.
+
+    ``finalists`` are name prefixes. Of the settings under each, those that reach less than
+    three quarters of the best in the first round leave the race.
+    """
     rates: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(rounds):
-        for name, run in runs.items():
+    for round_number in range(rounds):
+        for name in rates:
             gc.collect()
-            _time(run, reset, 0)
-            rates[name].append(_time(run, reset, _SHORTEST_TIMING))
+            rate, seconds = _time(runs[name], reset, 0)
+            rates[name].append(rate if seconds > _NEEDS_NO_WARM_UP else _time(runs[name], reset)[0])
+        for prefix in finalists if round_number == 0 else ():
+            firsts = {name: each[0] for name, each in rates.items() if name.startswith(prefix)}
+            for name in [name for name in firsts if firsts[name] < 0.75 * max(firsts.values())]:
+                del rates[name]
     result = Race(rates)
-    for name in runs:
+    for name in rates:
         print(f"  {title}: {name}: {result.rate(name):,.0f} a second", file=sys.stderr)
     return result
 
 
-def _time(run: Run, reset: Callable[[], None] | None, at_least: float) -> float:
+def _time(
+    run: Run, reset: Callable[[], None] | None, at_least: float = _SHORTEST_TIMING
+) -> tuple[float, float]:
     samples, seconds = 0, 0.0
     while not samples or seconds < at_least:
         if reset:
@@ -57,7 +93,16 @@ def _time(run: Run, reset: Callable[[], None] | None, at_least: float) -> float:
         began = time.perf_counter()
         samples += run()
         seconds += time.perf_counter() - began
-    return samples / seconds
+    return samples / seconds, seconds
+
+
+def machine() -> str:
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    packages = ("numpy", "numba", "torch", "webdataset", "litdata")
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in packages)
+    processor = model[1] if model else platform.machine()
+    return f"{os.cpu_count()} cores of {processor}; Python {platform.python_version()}, {versions}."
 
 
 def figure(rate: float) -> str:

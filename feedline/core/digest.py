@@ -42,7 +42,7 @@ def literal(value: Any) -> str:
     return text
 
 
-def call_text(name: str, *values: Any, **arguments: Any) -> str:
+def call_text(name: str, /, *values: Any, **arguments: Any) -> str:
     """A call as one would type it, leaving out the keywords that are None."""
     keywords = [f"{key}={literal(value)}" for key, value in arguments.items() if value is not None]
     return f"{name}({', '.join([*map(literal, values), *keywords])})"

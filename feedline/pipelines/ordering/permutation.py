@@ -8,7 +8,7 @@ from feedline.core.jit import U64, i64, inlined, kernel, u64
 from feedline.core.random import GOLDEN, MIX_1, MIX_2, subkey
 
 # Small domains have few round functions to choose from, and need more rounds to mix evenly.
-_SMALL = 1024
+_TINY, _SMALL = 16, 1024
 
 
 @inlined
@@ -33,7 +33,7 @@ def permute(index: int, size: int, key: U64) -> int:
     value = u64(index)
     while True:
         low, high, round_key = value & mask, value >> bits, key
-        for _ in range(6 if size < _SMALL else 2):
+        for _ in range(12 if size < _TINY else 6 if size < _SMALL else 2):
             low ^= _round(high, round_key) & mask
             high += (_round(low, round_key + GOLDEN) * highs) >> u64(32)
             high = min(high, high - highs)

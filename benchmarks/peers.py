@@ -1,0 +1,100 @@
+"""Each peer's writer and reader, with the settings that serve it best."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import litdata
+import numpy as np
+import torch
+import webdataset
+from litdata.streaming import Cache
+from torch.utils.data import DataLoader
+
+from benchmarks.workloads import Workload
+
+Epochs = Iterable[dict[str, Any]]
+
+_SHUFFLE_BUFFER = 1000
+
+
+def write_webdataset(work: Workload, folder: Path) -> int:
+    """Raw bytes, which spare webdataset the parsing of .npy headers."""
+    folder.mkdir()
+    pattern = str(folder / "%06d.tar")
+    with webdataset.ShardWriter(
+        pattern, maxcount=work.per_shard, verbose=0, mtime=0, encoder=False
+    ) as sink:
+        for index in range(work.size):
+            sample: dict[str, Any] = {
+                f"{n}.bin": work.data[n][index].tobytes() for n in work.layout
+            }
+            if work.labelled:
+                sample["label.cls"] = b"%d" % work.data["label"][index]
+            sink.write({"__key__": f"{index:09d}", **sample})
+    return work.size
+
+
+def read_webdataset(work: Workload, folder: Path, workers: int) -> Epochs:
+    urls = sorted(map(str, folder.glob("*.tar")))
+    dataset = webdataset.WebDataset(urls, shardshuffle=len(urls), seed=0, detshuffle=True)
+    collate = functools.partial(_collate_members, work.layout)
+    batches = dataset.shuffle(min(_SHUFFLE_BUFFER, work.per_shard)).batched(
+        work.batch_size, collation_fn=collate
+    )
+    return DataLoader(batches, None, num_workers=workers, persistent_workers=workers > 0)
+
+
+def _collate_members(layout: dict[str, Any], samples: list[dict[str, Any]]) -> dict[str, Any]:
+    batch = {}
+    for name, (dtype, shape) in layout.items():
+        joined = bytearray().join(sample[f"{name}.bin"] for sample in samples)
+        batch[name] = np.frombuffer(joined, dtype).reshape(-1, *shape)
+    if "label.cls" in samples[0]:
+        batch["label"] = np.array([int(sample["label.cls"]) for sample in samples])
+    return batch
+
+
+def write_litdata(work: Workload, folder: Path) -> int:
+    """Through its writer directly: ``optimize`` adds seconds of process start-up."""
+    folder.mkdir()
+    cache = Cache(str(folder), chunk_size=work.per_shard)
+    for index in range(work.size):
+        sample: dict[str, Any] = {name: work.data[name][index] for name in work.layout}
+        if work.labelled:
+            sample["label"] = int(work.data["label"][index])
+        cache[index] = sample
+    cache.done()
+    cache.merge()
+    return work.size
+
+
+def read_litdata(work: Workload, folder: Path, workers: int, batch_decode: int | str) -> Epochs:
+    dataset = litdata.StreamingDataset(str(folder), shuffle=True, batch_decode=batch_decode)
+    return litdata.StreamingDataLoader(
+        dataset,
+        batch_size=work.batch_size,
+        num_workers=workers,
+        persistent_workers=workers > 0,
+        collate_fn=_collate_arrays,
+    )
+
+
+def _collate_arrays(samples: list[dict[str, Any]]) -> dict[str, Any]:
+    """Faster than torch's default, which makes a tensor of each sample first."""
+    return {name: torch.from_numpy(np.array([s[name] for s in samples])) for name in samples[0]}
+
+
+class RamLimit:
+    """``np.take`` from one array for each field, on one thread, in a new order each epoch."""
+
+    def __init__(self, work: Workload) -> None:
+        self._work = work
+        self._rng = np.random.default_rng(0)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        order, size = self._rng.permutation(self._work.size), self._work.batch_size
+        for start in range(0, len(order), size):
+            rows = order[start : start + size]
+            yield {n: torch.from_numpy(a.take(rows, axis=0)) for n, a in self._work.data.items()}

@@ -1,0 +1,58 @@
+import os
+from pathlib import Path
+
+import pytest
+
+import feedline as fl
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not (SHARED / "data").is_dir():
+        reason = "needs the real data files in ../shared/data"
+        pytest.fail(reason) if os.environ.get("CI") else pytest.skip(reason)
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def data(shared):
+    return shared / "data"
+
+
+@pytest.fixture(autouse=True)
+def _no_ranks_from_outside(monkeypatch):
+    for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def plugin():
+    """``plugin(sources={...}, stages={...}, codecs={...})`` registers them for one test."""
+    made = []
+
+    def register(sources=None, stages=None, codecs=None):
+        class Plugin:
+            @fl.hookimpl
+            def feedline_sources(self):
+                return sources
+
+            @fl.hookimpl
+            def feedline_stages(self):
+                return stages
+
+            @fl.hookimpl
+            def feedline_codecs(self):
+                return codecs
+
+        made.append(Plugin())
+        fl.register(made[-1])
+        return made[-1]
+
+    yield register
+    for each in made:
+        fl.unregister(each)

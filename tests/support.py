@@ -1,0 +1,108 @@
+"""What several test files share."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from hypothesis import settings
+
+import feedline as fl
+
+ROOT = Path(__file__).resolve().parents[1]
+
+seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None)
+
+
+def numbered(size, classes=3, **columns):
+    """Samples that know their own index. Class 0 is the commonest."""
+    ids = np.arange(size)
+    labels = np.where(ids % 2, ids // 2 % classes, 0)
+    return fl.source("arrays", data={"id": ids, "label": labels, **columns})
+
+
+def with_noise(sample, rng):
+    return {**sample, "noise": int(rng.integers(2**62))}
+
+
+def epoch(pipeline, number=0, field="id"):
+    size = len(pipeline)
+    return pipeline.read(np.arange(number * size, (number + 1) * size))[field].tolist()
+
+
+def rows_of(batch, fields=("id", "noise")):
+    """The valid rows of a loader's batch, as tuples."""
+    valid = batch["__valid__"]
+    return list(zip(*(batch[f][valid].tolist() for f in fields if f in batch), strict=True))
+
+
+def global_rows(batches, fields=("id", "noise")):
+    """One step of every rank, back in the order of positions."""
+    per_rank = [rows_of(batch, fields) for batch in batches]
+    longest = max(map(len, per_rank))
+    return [rows[place] for place in range(longest) for rows in per_rank if place < len(rows)]
+
+
+def ranks(pipeline, world_size, batch_size, **options):
+    return [
+        pipeline.loader(batch_size, rank=rank, world_size=world_size, **options)
+        for rank in range(world_size)
+    ]
+
+
+def one_pass(loaders):
+    return [global_rows(step) for step in zip(*loaders, strict=True)]
+
+
+def assert_same(left, right):
+    """Equal batches, samples, columns or values, dtypes included."""
+    if isinstance(left, dict):
+        assert left.keys() == right.keys()
+        for name in left:
+            assert_same(left[name], right[name])
+    elif isinstance(left, list):
+        assert len(left) == len(right)
+        for ours, theirs in zip(left, right, strict=True):
+            assert_same(ours, theirs)
+    else:
+        np.testing.assert_array_equal(np.asarray(left), np.asarray(right), strict=True)
+
+
+def whole(pipeline):
+    return pipeline.read(np.arange(len(pipeline)))
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())}
+
+
+def python(*arguments, check=True, env=None, **options):
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=280,
+        env={**os.environ, "COLUMNS": "200", **(env or {})},
+        **options,
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def feedline(*arguments, **options):
+    return python("-m", "feedline", *arguments, **options)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(world_size, *arguments, **options):
+    launcher = [f"--nproc-per-node={world_size}", "--master-addr=127.0.0.1"]
+    env = {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1], "OMP_NUM_THREADS": "1"}
+    command = ["-m", "torch.distributed.run", *launcher, f"--master-port={free_port()}"]
+    return python(*command, *arguments, env=env, **options)

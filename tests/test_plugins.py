@@ -1,0 +1,152 @@
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import pytest
+
+import feedline as fl
+from feedline.plugins.arguments import Typed
+from tests.support import epoch, feedline, numbered, python
+
+
+class Squares:
+    def __init__(self, size: int = 100):
+        self.size = size
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, i):
+        return {"x": np.float32(i * i), "label": i % 2}
+
+
+def test_the_smallest_plugin_goes_through_balance_and_shards(plugin, tmp_path):
+    plugin(sources={"squares": Squares})
+    shards = fl.source("squares", size="6").balance(weights={1: 1}).write(tmp_path)
+    assert sorted(epoch(shards, 0, "x")) == [1, 1, 9, 9, 25, 25]
+    assert shards[0]["x"].dtype == np.float32
+
+
+def test_stages_per_batch_and_per_sample(plugin):
+    def shift(by: int = 1):
+        return lambda batch, keys: {**batch, "id": batch["id"] + by}
+
+    def jitter(scale: float):
+        return fl.per_sample(lambda sample, rng: {**sample, "x": rng.normal(0, scale)})
+
+    plugin(stages={"shift": shift, "jitter": jitter})
+    assert epoch(numbered(3).apply("shift", by=5)) == [5, 6, 7]
+    assert np.std(epoch(numbered(2000).apply("jitter", scale=3), 0, "x")) == pytest.approx(3, 0.05)
+
+
+def test_a_codec_writes_and_reads_members(plugin, tmp_path):
+    class Backwards:
+        def encode(self, value):
+            return value[::-1].encode()
+
+        def decode(self, data):
+            return data.decode()[::-1]
+
+    plugin(codecs={"rev": Backwards})
+    shards = numbered(1, text=["drawer"]).write(tmp_path, codecs={"text": "rev"})
+    assert b"reward" in (tmp_path / "shard-000000.tar").read_bytes()
+    assert shards[0]["text"] == "drawer"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("count", "1e3", 1000),
+        ("name", "007", "007"),
+        ("shape", "3,32", (3, 32)),
+        ("shape", "[5]", (5,)),
+        ("flag", "false", False),
+        ("path", "my data/1", Path("my data/1")),
+        ("mode", "b", "b"),
+        ("untyped", "2.5", 2.5),
+    ],
+)
+def test_typed_arguments_are_converted(plugin, name, text, expected):
+    seen = {}
+
+    def make(
+        count: int = 0,
+        name: str = "",
+        shape: tuple[int, ...] = (),
+        flag: bool = True,
+        path: Path | None = None,
+        mode: Literal["a", "b"] = "a",
+        untyped=None,
+    ):
+        seen.update(locals())
+        return Squares()
+
+    plugin(sources={"probe": make})
+    fl.source("probe", **{name: Typed(text)})
+    assert (seen[name], type(seen[name])) == (expected, type(expected))
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: fl.source("gausian"), "Did you mean 'gaussian'.*Valid: arrays, gaussian"),
+        (lambda: fl.source("squares", sise=3), "Did you mean 'size'.*Valid: size"),
+        (lambda: fl.source("squares", size="many"), "cannot take size='many'.*integer"),
+        (lambda: fl.source("image_folder"), "needs the argument path="),
+        (lambda: numbered(2).apply("shfit"), "unknown stage.*Did you mean 'shift'"),
+    ],
+)
+def test_mistakes_list_what_is_valid(plugin, build, message):
+    plugin(sources={"squares": Squares}, stages={"shift": lambda: None})
+    with pytest.raises(fl.UsageError, match=message):
+        build()
+
+
+def test_a_duplicate_name_is_refused_whole(plugin):
+    with pytest.raises(fl.PluginError, match=r"'gaussian'.*both feedline and .*Plugin"):
+        plugin(sources={"squares": Squares, "gaussian": Squares})
+    with pytest.raises(fl.UsageError, match="unknown source"):
+        fl.source("squares")
+
+
+def test_a_misspelled_hook_is_refused():
+    class Misspelled:
+        @fl.hookimpl
+        def feedline_source(self):
+            return {}
+
+    with pytest.raises(fl.PluginError, match="Did you mean 'feedline_sources'"):
+        fl.register(Misspelled())
+
+
+def install(folder, package, code):
+    (folder / f"{package}.py").write_text(code)
+    info = folder / f"{package}-1.0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text(f"[feedline]\n{package} = {package}\n")
+
+
+def offering(*names):
+    table = ", ".join(f"{name!r}: lambda: [{{'x': 41}}]" for name in names)
+    return f"import feedline as fl\n@fl.hookimpl\ndef feedline_sources(): return {{{table}}}\n"
+
+
+def test_installed_plugins(tmp_path):
+    install(tmp_path, "apples", offering("apple", "fruit"))
+    install(tmp_path, "pears", offering("fruit"))
+    install(tmp_path, "rotten", "import a_module_that_is_missing")
+    env = {"PYTHONPATH": str(tmp_path)}
+
+    used = python("-c", "import feedline as fl; print(fl.source('apple')[0]['x'])", env=env)
+    assert used.stdout == "41\n"
+    assert "rotten (package rotten) failed to load" in used.stderr
+    assert "a_module_that_is_missing" in used.stderr
+
+    clash = feedline("write", "fruit", tmp_path / "out", env=env, check=False)
+    assert clash.returncode == 1
+    assert "both apples and pears" in clash.stderr or "both pears and apples" in clash.stderr
+
+    listed = feedline("plugins", env=env)
+    assert ["source", "apple", "apples"] in [line.split() for line in listed.stdout.splitlines()]
+    assert "rotten" in listed.stderr

@@ -1,0 +1,190 @@
+"""Each position yields the same sample, however it is read."""
+
+import json
+import pickle
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import feedline as fl
+from tests.support import (
+    epoch,
+    global_rows,
+    numbered,
+    one_pass,
+    ranks,
+    rows_of,
+    seeded,
+    with_noise,
+)
+
+CHAINS = {
+    "plain": lambda p: p,
+    "shuffle": lambda p: p.shuffle(seed=3),
+    "windowed": lambda p: fl.concat([p, p]).shuffle(window=1, lanes=2),
+    "balance": lambda p: p.balance(),
+    "windowed balance": lambda p: p.balance(window=2),
+    "mix": lambda p: fl.mix([p.shuffle(), p.take(1)], [3, 1]),
+    "redraw": lambda p: p.shuffle().redraw(lambda sample, rng: rng.random() < 0.5),
+    "where": lambda p: p.shuffle().where("label", lambda label: label == 0),
+    "repeat": lambda p: p.shuffle().take(7).repeat(3).shuffle(),
+}
+pipelines = st.builds(
+    lambda name, size: CHAINS[name](numbered(size).map(with_noise, writes="noise")),
+    st.sampled_from(sorted(CHAINS)),
+    st.integers(1, 70),
+)
+worlds, workers = st.integers(1, 5), st.integers(0, 3)
+
+
+def rows_at(pipeline, start, stop):
+    """The reference: every position read alone."""
+    samples = (pipeline.read([position]) for position in range(start, stop))
+    return [(int(sample["id"][0]), int(sample["noise"][0])) for sample in samples]
+
+
+def flat(steps):
+    return [row for step in steps for row in step]
+
+
+@pytest.mark.parametrize("chain", CHAINS)
+def test_global_batches_are_the_same_for_any_world_and_workers(chain):
+    pipeline = CHAINS[chain](numbered(131).map(with_noise, writes="noise", thread_safe=True))
+    rows = rows_at(pipeline, 0, len(pipeline))
+    expected = [rows[start : start + 60] for start in range(0, len(rows), 60)]
+    for world_size in range(1, 6):
+        for count in range(4):
+            loaders = ranks(pipeline, world_size, 60 // world_size, workers=count)
+            assert one_pass(loaders) == expected
+
+
+@seeded
+@given(pipelines, worlds, st.integers(1, 9), workers, st.sampled_from(["keep", "pad"]))
+def test_passes_are_whole_epochs_in_equal_steps(pipeline, world_size, batch_size, count, tail):
+    loaders = ranks(pipeline, world_size, batch_size, workers=count, tail=tail)
+    size = len(pipeline)
+    for number in range(2):
+        steps = one_pass(loaders)
+        assert [len(loader) for loader in loaders] == [len(steps)] * world_size
+        assert flat(steps) == rows_at(pipeline, number * size, (number + 1) * size)
+
+
+@seeded
+@given(st.integers(1, 300), worlds, st.integers(1, 40), st.sampled_from([None, 1, 3]))
+def test_each_sample_comes_exactly_once_an_epoch(size, world_size, batch_size, window):
+    loaders = ranks(numbered(size).shuffle(window=window), world_size, batch_size)
+    for _ in range(2):
+        assert sorted(flat(one_pass(loaders))) == [(index,) for index in range(size)]
+
+
+def run_and_save(loaders, passes):
+    """Each step's rows, and the state after it."""
+    for _ in range(passes):
+        for step in zip(*loaders, strict=True):
+            states = [json.dumps(loader.state_dict()) for loader in loaders]
+            assert len(set(states)) == 1
+            yield global_rows(step), json.loads(states[0])
+
+
+def resumed(pipeline, state, world_size, batch_size, **options):
+    loaders = ranks(pipeline, world_size, batch_size, **options)
+    for loader in loaders:
+        loader.load_state_dict(state)
+    return loaders
+
+
+@seeded
+@given(pipelines, worlds, st.integers(3, 9), worlds, st.integers(1, 9), workers)
+def test_resuming_at_any_step_equals_the_unbroken_run(
+    pipeline, world_size, batch_size, new_world, new_batch, count
+):
+    run = list(run_and_save(ranks(pipeline, world_size, batch_size, workers=count), 2))
+    everything = rows_at(pipeline, 0, 4 * len(pipeline))
+    done = 0
+    for rows, state in run:
+        done += len(rows)
+        loaders = resumed(pipeline, state, new_world, new_batch, workers=count)
+        stop = (done // len(pipeline) + 1) * len(pipeline)
+        assert loaders[0].epoch == done // len(pipeline)
+        assert flat(one_pass(loaders)) == everything[done:stop]
+        assert flat(one_pass(loaders)) == everything[stop : stop + len(pipeline)]
+
+
+@seeded
+@given(pipelines, st.lists(st.tuples(worlds, st.integers(1, 9)), min_size=2, max_size=12))
+def test_resuming_after_every_single_step(pipeline, layouts):
+    state, seen = pipeline.loader(1).state_dict(), []
+    for world_size, batch_size in layouts:
+        # Saved again before any batch, as when a job dies twice in a row.
+        state = resumed(pipeline, state, world_size, batch_size)[0].state_dict()
+        rows, state = next(run_and_save(resumed(pipeline, state, world_size, batch_size), 1))
+        seen += rows
+    assert seen == rows_at(pipeline, 0, len(seen))
+
+
+@seeded
+@given(pipelines, worlds, st.integers(1, 6), st.integers(1, 5))
+def test_steps_run_on_across_epochs_and_resume(pipeline, world_size, batch_size, steps):
+    run = list(run_and_save(ranks(pipeline, world_size, batch_size, steps=steps), 3))
+    unbroken = [rows for rows, _ in run]
+    assert flat(unbroken) == rows_at(pipeline, 0, 3 * steps * world_size * batch_size)
+    for done, (_, state) in enumerate(run[: 2 * steps], 1):
+        loaders = resumed(pipeline, state, 1, world_size * batch_size, steps=steps)
+        assert one_pass(loaders) == unbroken[done : (done // steps + 1) * steps]
+
+
+@pytest.mark.parametrize("world_size", [1, 2, 3, 4, 5, 8])
+@pytest.mark.parametrize("weights", [[1, 1], [1, 1, 1, 1], [6, 3, 1]])
+def test_class_shares_hold_on_every_rank(world_size, weights):
+    pipeline = numbered(900, len(weights)).balance(weights=weights, size=5000 * world_size)
+    for loader in ranks(pipeline, world_size, 500):
+        labels = [label for batch in loader for (label,) in rows_of(batch, ["label"])]
+        shares = np.bincount(labels) / len(labels)
+        np.testing.assert_allclose(shares, np.array(weights) / sum(weights), atol=0.025)
+
+
+@pytest.mark.parametrize("chain", CHAINS)
+def test_a_pickled_pipeline_gives_the_same_samples(chain):
+    pipeline = CHAINS[chain](numbered(20).map(lambda sample, rng: with_noise(sample, rng)))
+    expected = epoch(pipeline, 1, "noise")
+    copy = pickle.loads(pickle.dumps(pipeline))
+    assert (epoch(copy, 1, "noise"), repr(copy)) == (expected, repr(pipeline))
+
+
+def test_keys_differ_by_seed_epoch_stage_and_twin():
+    base = numbered(50)
+    once = base.map(with_noise)
+    draws = [
+        epoch(once, 0, "noise"),
+        epoch(once, 1, "noise"),
+        epoch(once.map(with_noise), 0, "noise"),
+        epoch(base.map(with_noise, seed=1), 0, "noise"),
+        epoch(numbered(50, 2).map(with_noise), 0, "noise"),
+    ]
+    assert len(set(flat(draws))) == 250
+    assert len(set(epoch(fl.mix([once, once]), 0, "noise"))) == 100
+    assert len(set(epoch(fl.concat([once, once]), 0, "noise"))) == 100
+
+
+def test_a_stage_inherits_the_nearest_seed():
+    def noise(pipeline):
+        return epoch(pipeline, 0, "noise")
+
+    shuffled = numbered(9).shuffle(seed=4)
+    assert noise(shuffled.map(with_noise)) == noise(shuffled.map(with_noise, seed=4))
+    assert noise(shuffled.map(with_noise)) != noise(shuffled.map(with_noise, seed=0))
+
+
+def test_a_shard_set_has_keys_of_its_own(tmp_path):
+    written = numbered(20).map(with_noise).write(tmp_path)
+    assert not set(epoch(written, 0, "noise")) & set(epoch(written.map(with_noise), 0, "noise"))
+
+
+def test_global_generators_are_left_alone():
+    np.random.seed(1)
+    expected = np.random.random()
+    np.random.seed(1)
+    list(numbered(20).balance().map(with_noise).loader(4))
+    assert np.random.random() == expected

@@ -1,0 +1,157 @@
+import numpy as np
+import pytest
+
+import feedline as fl
+from tests.support import assert_same, contents, epoch, numbered, whole, with_noise
+
+
+def augmented():
+    return fl.source("gaussian", size=500, shape=300).map(with_noise, thread_safe=True).balance()
+
+
+def test_the_bytes_are_the_same_however_they_are_written(tmp_path):
+    for run, workers in enumerate([0, 0, 1, 3]):
+        shards = augmented().write(tmp_path / str(run), 64, workers=workers)
+        assert contents(tmp_path / str(run)) == contents(tmp_path / "0")
+    assert shards.blocks == [64] * 7 + [52]
+    assert_same(whole(shards), whole(augmented()))
+
+
+@pytest.mark.parametrize(
+    "dtype", ["bool", "int8", "uint8", "int32", "uint64", "float16", "float64", "complex64"]
+)
+@pytest.mark.parametrize("shape", [(), (0,), (1,), (3, 700)])
+@pytest.mark.parametrize("verify", [True, False])
+def test_arrays_come_back_exactly(dtype, shape, verify, tmp_path):
+    values = np.random.default_rng(0).integers(-99, 99, (9, *shape)).astype(dtype)
+    fl.source("arrays", data={"x": values}).write(tmp_path, 4)
+    shards, order = fl.open(tmp_path, verify=verify), [8, 0, 3, 4, 4]
+    assert_same(shards.read(order), {"x": values[order]})
+    assert_same(shards.column("x"), values)
+
+
+@pytest.mark.parametrize(
+    ("codec", "values"),
+    [
+        ("cls", np.array([0, -1, 2**63 - 1, -(2**63)])),
+        ("npy.zst", np.arange(24.0).reshape(2, 3, 4)),
+        ("txt.gz", ["", "één"]),
+        ("json.zst", [{"a": 1}, {"b": [1, "x"]}]),
+        ("png", np.arange(24, dtype=np.uint8).reshape(2, 3, 4)),
+        ("png", np.arange(96, dtype=np.uint8).reshape(2, 4, 3, 4)),
+        ("png", np.arange(24, dtype=np.uint16).reshape(2, 1, 3, 4) * 2500),
+    ],
+)
+def test_codecs_lose_nothing(codec, values, tmp_path):
+    shards = fl.source("arrays", data={"v": values}).write(tmp_path, codecs={"v": codec})
+    assert f"000000001.v.{codec}\0".encode() in (tmp_path / "shard-000000.tar").read_bytes()
+    assert_same(whole(shards)["v"], values)
+
+
+def test_jpeg_is_close(tmp_path):
+    ramp = np.broadcast_to(np.arange(64, dtype=np.uint8) * 3, (1, 3, 16, 64))
+    image = fl.source("arrays", data={"v": ramp}).write(tmp_path, codecs={"v": "jpg"})[0]["v"]
+    np.testing.assert_allclose(image.astype(int), ramp[0], atol=2)
+
+
+def test_shapes_may_differ_between_shards(tmp_path):
+    values = [np.full(1 + index // 2, index) for index in range(6)]
+    shards = fl.source("arrays", data={"v": values}).write(tmp_path, 2)
+    assert_same(whole(shards)["v"], values)
+    assert_same(shards.column("v"), values)
+
+
+@pytest.mark.parametrize(
+    ("columns", "codecs", "message"),
+    [
+        ({"x": [1.5]}, {"y": "npy"}, "unknown field 'y'"),
+        ({"x": [1.5]}, {"x": "npz"}, "unknown codec 'npz'. Did you mean 'npy'"),
+        ({"x": [1.5]}, {"x": "cls"}, "'x' cannot be stored as cls"),
+        ({"x": np.zeros((1, 2, 2))}, {"x": "png"}, "PNG cannot hold"),
+        ({"x": [object()]}, {}, "cannot be stored as json"),
+        ({"../x": [1]}, {}, "cannot name a tar member"),
+        ({"x": [1], "X": [1]}, {}, "differ only in case"),
+        ({"x" * 99: [1]}, {}, "longer than 100 bytes"),
+    ],
+)
+def test_what_cannot_be_stored_is_refused(columns, codecs, message, tmp_path):
+    with pytest.raises(fl.FeedlineError, match=message):
+        fl.source("arrays", data=columns).write(tmp_path / "set", codecs=codecs)
+    assert not (tmp_path / "set").exists()
+
+
+class Interruptible:
+    """Stands for a database, which may fail or change between runs."""
+
+    def __init__(self, fails_at=None, offset=0):
+        self.fails_at, self.offset, self.reads = fails_at, offset, 0
+
+    def __len__(self):
+        return 1000
+
+    def __getitem__(self, index):
+        self.reads += 1
+        if index == self.fails_at:
+            raise ConnectionError("gone")
+        return {"id": index + self.offset}
+
+
+def broken_write(folder):
+    with pytest.raises(fl.SampleError, match="position 850"):
+        fl.source(Interruptible(850)).write(folder, 200)
+
+
+def test_a_broken_write_cannot_be_opened_and_continues(tmp_path):
+    broken_write(tmp_path / "set")
+    with pytest.raises(fl.ShardError, match="unfinished"):
+        fl.open(tmp_path / "set")
+    source = Interruptible()
+    fl.source(source).write(tmp_path / "set", 200)
+    assert source.reads < 400
+    fl.source(Interruptible()).write(tmp_path / "unbroken", 200)
+    assert contents(tmp_path / "set") == contents(tmp_path / "unbroken")
+
+
+def test_continuing_with_changed_data_is_refused(tmp_path):
+    broken_write(tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(fl.ShardError, match="field 'id' of sample 0 differs"):
+        fl.source(Interruptible(offset=1)).write(tmp_path, 200)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "overwrite"),
+    [("thesis.txt", False), ("shard-000000.tar", True), ("index.json", True)],
+)
+def test_other_peoples_files_are_refused_and_untouched(name, overwrite, tmp_path):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(fl.ShardError, match=f"no part of a Feedline shard set .{name}"):
+        numbered(3).write(tmp_path, overwrite=overwrite)
+    assert contents(tmp_path) == {name: b"{}"}
+
+
+def test_overwrite_replaces_only_the_sets_own_files(tmp_path):
+    numbered(30).write(tmp_path, 10)
+    before = contents(tmp_path)
+    with pytest.raises(fl.ShardError, match="different shard set.*overwrite=True"):
+        numbered(5).write(tmp_path)
+    assert contents(tmp_path) == before
+    (tmp_path / "notes.txt").write_text("mine")
+    assert epoch(numbered(5).write(tmp_path, overwrite=True)) == [0, 1, 2, 3, 4]
+    assert [*contents(tmp_path)] == [
+        "index.json", "notes.txt", "shard-000000.idx", "shard-000000.tar",
+    ]  # fmt: skip
+
+
+def test_the_set_being_read_is_never_overwritten(tmp_path):
+    shards = numbered(5).write(tmp_path / "set")
+    (tmp_path / "link").symlink_to(tmp_path / "set")
+    with pytest.raises(fl.ShardError, match="this pipeline reads"):
+        fl.concat([numbered(2), shards.shuffle()]).write(tmp_path / "link", overwrite=True)
+    assert epoch(fl.open(tmp_path / "set")) == [0, 1, 2, 3, 4]
+
+
+def test_a_copy_elsewhere_has_the_same_order(tmp_path):
+    first, second = (numbered(50).write(tmp_path / name) for name in "ab")
+    assert epoch(first.shuffle()) == epoch(second.shuffle())
