@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.harness import Settings, machine
 
-SUITES = ("reading", "writing", "photos")
+SUITES = ("reading", "writing", "photos", "augmenting", "svrt")
 
 
 def main() -> None:

@@ -32,7 +32,7 @@ def run(settings: Settings) -> str:
     files = make_photos()
     with settings.scratch() as folder:
         shards = _write_all(files, folder)
-        ours = shards.shuffle().map(_augment, writes="image", thread_safe=True)
+        ours = shards.shuffle().apply("random_resized_crop", size=SIDE).apply("flip")
         loaders: dict[str, Any] = {"feedline": ours.loader(BATCH_SIZE)}
         for decoder in (with_pillow, with_torchvision):
             for name, read in (("webdataset", _read_webdataset), ("litdata", _read_litdata)):
@@ -79,14 +79,17 @@ def _write_all(files: list[bytes], folder: Path) -> fl.Pipeline:
     return source.write(folder / "feedline", SIZE // SHARDS, codecs={"image": "jpg"})
 
 
-def _random_box(rng: Any = random) -> tuple[int, int, int, int]:
+def _random_box() -> tuple[int, int, int, int]:
     """Left, top, width and height, distributed as torchvision's, without its tensor overhead."""
     for _ in range(10):
-        area = _WIDTH * _HEIGHT * rng.uniform(0.08, 1)
-        ratio = math.exp(rng.uniform(math.log(3 / 4), math.log(4 / 3)))
+        area = _WIDTH * _HEIGHT * random.uniform(0.08, 1)
+        ratio = math.exp(random.uniform(math.log(3 / 4), math.log(4 / 3)))
         width, height = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
         if width <= _WIDTH and height <= _HEIGHT:
-            left, top = rng.random() * (_WIDTH - width + 1), rng.random() * (_HEIGHT - height + 1)
+            left, top = (
+                random.random() * (_WIDTH - width + 1),
+                random.random() * (_HEIGHT - height + 1),
+            )
             return int(left), int(top), width, height
     return 0, 0, _WIDTH, _HEIGHT
 
@@ -102,17 +105,9 @@ def with_pillow(data: bytes) -> torch.Tensor:
 
 def with_torchvision(data: bytes) -> torch.Tensor:
     image = decode_jpeg(torch.frombuffer(bytearray(data), dtype=torch.uint8))
-    return _crop_and_flip(image, random)
-
-
-def _crop_and_flip(image: torch.Tensor, rng: Any) -> torch.Tensor:
-    left, top, width, height = _random_box(rng)
+    left, top, width, height = _random_box()
     image = functional.resized_crop(image, top, left, height, width, [SIDE, SIDE], antialias=True)
-    return functional.horizontal_flip(image) if rng.random() < 0.5 else image
-
-
-def _augment(sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
-    return {**sample, "image": _crop_and_flip(torch.from_numpy(sample["image"]), rng)}
+    return functional.horizontal_flip(image) if random.random() < 0.5 else image
 
 
 def _collate(decoder: Any, samples: list[dict[str, Any]]) -> dict[str, torch.Tensor]:

@@ -61,3 +61,7 @@ def workloads() -> Iterator[Workload]:
     yield Workload("vignette", 30_000, {"image": ("uint8", (1, 128, 128))}, 256)
     patch = {"image": ("uint8", (4, 256, 256)), "mask": ("uint8", (256, 256))}
     yield Workload("patch", 2_000, patch, 32, labelled=False)
+
+
+def workload(name: str) -> Workload:
+    return next(each for each in workloads() if each.name == name)

@@ -17,17 +17,12 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from PIL import Image
+from ranks import process_group, report
 from torch import nn
 
 import feedline as fl
 
 SIDE = 64
-
-
-def shrink(sample: dict[str, Any]) -> dict[str, Any]:
-    planes = [Image.fromarray(plane).resize((SIDE, SIDE)) for plane in sample["image"]]
-    return {**sample, "image": np.stack(planes)}
 
 
 def make_network(example: np.ndarray, classes: int) -> nn.Module:
@@ -45,7 +40,7 @@ def accuracy(network: nn.Module, loader: fl.Loader, field: str) -> tuple[float, 
     totals = torch.zeros(2, dtype=torch.int64)
     with torch.no_grad():
         for batch in loader:
-            right = network(batch[field].float()).argmax(1) == batch["label"]
+            right = network(batch[field]).argmax(1) == batch["label"]
             totals += torch.stack([right[batch["__valid__"]].sum(), batch["__valid__"].sum()])
     dist.all_reduce(totals)
     return float(totals[0] / totals[1]), int(totals[1])
@@ -58,14 +53,15 @@ def save(path: Path, parts: dict[str, Any]) -> None:
 
 
 def main(options: argparse.Namespace) -> None:
-    report = print if dist.get_rank() == 0 else lambda *words: None
     data = fl.open(options.shards)
     field = "image" if "image" in data[0] else "x"
     if field == "image" and max(data[0]["image"].shape) > 2 * SIDE:
-        data = data.map(shrink, writes="image", thread_safe=True)
+        data = data.apply("resize", size=(SIDE, SIDE))
     parts = data.split({"train": 0.8, "valid": 0.2}, stratify="label")
+    train = parts["train"].apply("normalize")
+    valid = parts["valid"].apply("normalize", **train.meta["normalize"])
     per_rank = options.batch_size // dist.get_world_size()
-    loader = parts["train"].balance("label", seed=1).loader(per_rank, tail="pad")
+    loader = train.balance("label", seed=1).loader(per_rank, tail="pad")
 
     classes = int(data.column("label").max()) + 1
     torch.manual_seed(0)
@@ -84,7 +80,7 @@ def main(options: argparse.Namespace) -> None:
         network.train()
         for step, batch in enumerate(loader, 1):
             optimizer.zero_grad()
-            nn.functional.cross_entropy(model(batch[field].float()), batch["label"]).backward()
+            nn.functional.cross_entropy(model(batch[field]), batch["label"]).backward()
             optimizer.step()
             steps[dist.get_rank()] = step
             seen += batch["label"][batch["__valid__"]].bincount(minlength=classes)
@@ -103,7 +99,7 @@ def main(options: argparse.Namespace) -> None:
     # Each rank has its own running statistics; evaluate one model, not several.
     for buffer in network.buffers():
         dist.broadcast(buffer, 0)
-    share, count = accuracy(network.eval(), parts["valid"].loader(per_rank), field)
+    share, count = accuracy(network.eval(), valid.loader(per_rank), field)
     report(f"Accuracy: {share:.1%} on {count:,} held-out samples.")
 
 
@@ -115,10 +111,5 @@ if __name__ == "__main__":
     parser.add_argument("--checkpoint", type=Path)
     parser.add_argument("--save-every", type=int, default=100, metavar="STEPS")
     arguments = parser.parse_args()
-    if "RANK" not in os.environ:
-        parser.error("start this with torchrun, as in: torchrun --nproc-per-node 2 " + __file__)
-    dist.init_process_group("gloo")
-    try:
+    with process_group():
         main(arguments)
-    finally:
-        dist.destroy_process_group()

@@ -17,6 +17,7 @@ from feedline.plugins.hooks import hookimpl
 if TYPE_CHECKING:
     from feedline.pipelines.entry import concat, mix, open, source
     from feedline.pipelines.loader.loader import Loader
+    from feedline.pipelines.models import average_views, features
     from feedline.pipelines.pipeline import Pipeline
     from feedline.plugins.functions import per_sample
     from feedline.plugins.registry import register, unregister
@@ -31,7 +32,9 @@ __all__ = [
     "ShardError",
     "UsageError",
     "__version__",
+    "average_views",
     "concat",
+    "features",
     "hookimpl",
     "mix",
     "open",
@@ -45,6 +48,7 @@ __all__ = [
 _HOMES = {
     "pipelines.entry": ("concat", "mix", "open", "source"),
     "pipelines.loader.loader": ("Loader",),
+    "pipelines.models": ("average_views", "features"),
     "pipelines.pipeline": ("Pipeline",),
     "plugins.functions": ("per_sample",),
     "plugins.registry": ("register", "unregister"),

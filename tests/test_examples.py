@@ -1,5 +1,7 @@
 import re
 
+import torch
+
 from tests.support import ROOT, feedline, python, torchrun
 
 EXAMPLES = ROOT / "examples"
@@ -22,3 +24,29 @@ def test_photos_to_shards_to_two_ranks_and_a_resume_on_one(data, tmp_path):
 def test_the_demo_learns(tmp_path):
     printed = python(EXAMPLES / "demo.py", cwd=tmp_path).stdout
     assert float(re.search(r"Accuracy: ([\d.]+)%", printed)[1]) > 90
+    assert (tmp_path / "out" / "demo" / "sheet.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_svrt_network_learns():
+    printed = python(EXAMPLES / "train_svrt.py", "--size=6000").stdout
+    assert float(re.search(r"Accuracy: ([\d.]+)%", printed)[1]) > 90
+
+
+def test_the_classifier_evaluates_exactly_on_any_number_of_ranks(data, tmp_path):
+    for number, file in enumerate(sorted((data / "imagefolder").glob("*/*.jpg"))):
+        split = (
+            "valid" if number % 8 == 0 else "test" if number % 8 == 1 and number > 8 else "train"
+        )
+        link = tmp_path / "photos" / split / file.parent.name / file.name
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(file)
+    command = [EXAMPLES / "classify_folders.py", tmp_path / "photos", tmp_path / "model.pt"]
+    trained = torchrun(2, *command, "--epochs=2").stdout.splitlines()
+    again = torchrun(1, *command, "--epochs=2").stdout.splitlines()
+    assert "of 9 right" in trained[-1]
+    assert again == trained[-1:]
+    assert torch.load(tmp_path / "model.pt")["class_to_idx"]["hat"] == 1
+
+
+def test_two_implementations_agree_on_a_replayed_batch():
+    assert "agree" in python(EXAMPLES / "compare_models.py").stdout

@@ -2,12 +2,15 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
 import numpy as np
+from numba.core import event
 
 from feedline.core.digest import digest
 
@@ -41,9 +44,34 @@ def helper(function: Function) -> Function:
     return cast(Function, numba.extending.register_jitable(**_OPTIONS)(function))
 
 
+def lean(function: Function) -> Function:
+    """A helper that allocates nothing, so that its arrays need no reference counts."""
+    options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True, **_OPTIONS}
+    return cast(Function, numba.njit(**options)(function))
+
+
 def inlined(function: Function) -> Function:
     """A helper for hot loops, which is always merged into its caller."""
     return cast(Function, numba.extending.register_jitable(forceinline=True, **_OPTIONS)(function))
+
+
+@contextmanager
+def announcing_compilation(what: str) -> Iterator[None]:
+    """Say so if a kernel that is called within has to be compiled, which takes a while."""
+
+    class Announcer(event.Listener):  # type: ignore[misc]
+        said = False
+
+        def on_start(self, _: Any) -> None:
+            if not self.said:
+                self.said = True
+                print(f"Feedline is compiling {what}; later runs load it.", file=sys.stderr)
+
+        def on_end(self, _: Any) -> None:
+            pass
+
+    with event.install_listener("numba:compile", Announcer()):
+        yield
 
 
 @functools.cache

@@ -25,6 +25,10 @@ def from_pil(image: Any) -> Array:
 
 
 def channels_first(pixels: Array) -> Array:
+    if pixels.shape[2:] == (3,) and pixels.dtype == np.uint8 and pixels.flags.carray:
+        from feedline.core.pixel_kernels import split_rgb
+
+        return split_rgb(pixels.reshape(-1)).reshape(3, *pixels.shape[:2])
     planes = pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1)
     return np.array(planes, dtype=planes.dtype.newbyteorder("="), order="C")
 

@@ -1,6 +1,6 @@
 """What plugins provide. None of them needs a base class; ``docs/plugins.md`` has the extras."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
@@ -21,6 +21,16 @@ class Codec(Protocol):
     def encode(self, value: Any, /) -> bytes: ...
 
     def decode(self, data: bytes, /) -> Any: ...
+
+
+class Upstream(Protocol):
+    """What comes before a stage, as its ``prepare`` sees it."""
+
+    @property
+    def meta(self) -> dict[str, Any]: ...
+
+    def batches(self, most_samples: int, /) -> Iterator[Batch]:
+        """A fair sample of the data, the same on every rank."""
 
 
 Stage: TypeAlias = Callable[[Batch, Keys], Batch]

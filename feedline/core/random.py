@@ -91,6 +91,16 @@ def row_keys(key: int, numbers: Array) -> Keys:
 
 
 @kernel
+def uniforms(keys: Keys, count: int) -> Array:
+    """The first ``count`` numbers in [0, 1) of each key."""
+    out = np.empty((len(keys), count))
+    for row in range(len(keys)):
+        for number in range(count):
+            out[row, number] = unit(draw(keys[row], number))
+    return out
+
+
+@kernel
 def _row_keys(key: U64, numbers: Array) -> Keys:
     keys = np.empty(len(numbers), np.uint64)
     for row in range(len(numbers)):

@@ -1,6 +1,7 @@
 """The functions that start a pipeline."""
 
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -25,7 +26,8 @@ from feedline.plugins.registry import registry
 def source(what: Any, /, **arguments: Any) -> Pipeline:
     """A registered source by name, a source's class, or any object with a length and items.
 
-    ``fields=`` names the parts of samples that are tuples.
+    ``fields=`` names the parts of samples that are tuples. With ``seed_globals=True``, the default
+    for a torch Dataset, the global generators are seeded for each position and then restored.
     """
     if isinstance(what, str):
         return _from_factory(what, registry().find("source", what).factory, arguments)
@@ -35,10 +37,10 @@ def source(what: Any, /, **arguments: Any) -> Pipeline:
         raise UsageError("source() takes a name or an object. For a shard set, use fl.open(path).")
     if isinstance(what, Mapping):
         raise UsageError("for a dict of columns, use fl.source('arrays', data={...}).")
-    fields = bind("a source object", _object_arguments, arguments).values.get("fields")
+    options = bind("a source object", _object_arguments, arguments).values
     if isinstance(what, Pipeline):
         return what
-    return _from_object(type(what).__name__, what, {}, fields)
+    return _from_object(type(what).__name__, what, {}, **options)
 
 
 def open(url: str | os.PathLike[str], *, verify: bool = True) -> Pipeline:
@@ -74,20 +76,30 @@ def concat(pipelines: Iterable[Pipeline]) -> Pipeline:
     return Pipeline(Concat(independent([part._node for part in parts])), lineage)
 
 
-def _object_arguments(fields: str | Sequence[str] | None = None) -> None:
+def _object_arguments(
+    fields: str | Sequence[str] | None = None,
+    seed_globals: bool | None = None,
+    seed: int | None = None,
+) -> None:
     """The signature that the arguments for an object are checked against."""
 
 
 def _from_factory(name: str, factory: Callable[..., Any], arguments: dict[str, Any]) -> Pipeline:
-    fields = None
-    if "fields" in arguments and "fields" not in parameters_of(factory):
-        given = {"fields": arguments.pop("fields")}
-        fields = bind(f"source {name!r}", _object_arguments, given).values["fields"]
+    ours = {"fields", "seed_globals"} - parameters_of(factory).keys()
+    given = {option: arguments.pop(option) for option in ours & arguments.keys()}
+    options = bind(f"source {name!r}", _object_arguments, given).values
     bound = bind(f"source {name!r}", factory, arguments)
-    return _from_object(name, factory(**bound.values), bound.identifying, fields)
+    return _from_object(name, factory(**bound.values), bound.identifying, **options)
 
 
-def _from_object(name: str, made: Any, arguments: dict[str, Any], fields: Any) -> Pipeline:
+def _from_object(
+    name: str,
+    made: Any,
+    arguments: dict[str, Any],
+    fields: Any = None,
+    seed_globals: bool | None = None,
+    seed: int | None = None,
+) -> Pipeline:
     adapter = SourceAdapter(made, field_names(fields))
     if not (
         adapter.offers("__len__") and (adapter.offers("__getitem__") or adapter.offers("read"))
@@ -102,7 +114,12 @@ def _from_object(name: str, made: Any, arguments: dict[str, Any], fields: Any) -
     fingerprint = fingerprint() if callable(fingerprint) else fingerprint
     call = call_text("source", name, **arguments)
     lineage = Lineage.of_source(call, length, None if fingerprint is None else str(fingerprint))
-    return Pipeline(SourceNode(adapter, name, lineage.identity, length), lineage)
+    if seed_globals is None:
+        dataset = getattr(sys.modules.get("torch.utils.data"), "Dataset", ())
+        seed_globals = isinstance(made, dataset) and not adapter.offers("read")
+    lineage, key = lineage.keyed("source", seed)
+    node = SourceNode(adapter, name, lineage.identity, length, key if seed_globals else None)
+    return Pipeline(node, lineage)
 
 
 def _checked_parts(name: str, pipelines: Iterable[Pipeline]) -> list[Pipeline]:

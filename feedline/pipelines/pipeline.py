@@ -3,19 +3,21 @@
 import copy
 import operator
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from feedline.core.batch import Array, Batch, Column, Sample, samples_of
 from feedline.core.digest import call_text, derive_key, digest
-from feedline.core.errors import PluginError, UsageError, whole_number
+from feedline.core.errors import UsageError, whole_number
+from feedline.core.machine import byte_size, memory_share
 from feedline.core.protocols import Stage
 from feedline.pipelines.lineage import Lineage
-from feedline.pipelines.loader.loader import Loader
+from feedline.pipelines.loader.loader import Loader, Options
 from feedline.pipelines.loader.ranks import Placement
+from feedline.pipelines.memory.cache import cache
 from feedline.pipelines.nodes.balance import Balance, WindowedBalance
 from feedline.pipelines.nodes.choosing import fixed_order, guarded, where
 from feedline.pipelines.nodes.classes import find_classes
@@ -25,17 +27,15 @@ from feedline.pipelines.nodes.redraw import Redraw
 from feedline.pipelines.nodes.shuffle import Shuffle, WindowedShuffle
 from feedline.pipelines.nodes.split import split
 from feedline.pipelines.nodes.transform import Transform
-from feedline.pipelines.reading import read_at
+from feedline.pipelines.reading import NodeUpstream, read_at
+from feedline.pipelines.staging import Staging
 from feedline.pipelines.writing import write
-from feedline.plugins.arguments import bind, parameters_of
-from feedline.plugins.functions import PerBatch, field_names, per_sample, takes
-from feedline.plugins.registry import registry
+from feedline.plugins.functions import takes
 
 _ITERATED_AT_ONCE = 32
-Fields = str | Iterable[str] | None
 
 
-class Pipeline:
+class Pipeline(Staging):
     """An immutable sequence of N samples an epoch; position p lies in epoch p // N.
 
     Each position yields the same sample, augmentation included, however it is read.
@@ -199,56 +199,21 @@ class Pipeline:
         node = Repeat(self._node, times)
         return Pipeline(node, self._lineage.then_ordering(f"repeat({times})"))
 
-    def apply(self, name: str, /, *, seed: int | None = None, **arguments: Any) -> "Pipeline":
-        """Add a registered stage."""
-        if not isinstance(name, str):
-            raise UsageError("apply() takes the name of a stage. For a function, use map().")
-        factory = registry().find("stage", name).factory
-        own_seed = {"seed": seed} if seed is not None and "seed" in parameters_of(factory) else {}
-        bound = bind(f"stage {name!r}", factory, arguments | own_seed)
-        stage = factory(**bound.values)
-        if not callable(stage):
-            raise PluginError(f"the factory of stage {name!r} must return fn(batch, keys)")
-        call = call_text("apply", name, **bound.identifying | {"seed": seed})
-        return self._transformed(stage, name, f"stage {name!r}", call, seed)
+    def cache(self, budget: int | str | None = None) -> "Pipeline":
+        """Read every sample now and hold it in memory, compressed where that pays.
 
-    def map(
-        self,
-        fn: Callable[..., Sample],
-        *,
-        seed: int | None = None,
-        writes: Fields = None,
-        thread_safe: bool = False,
-    ) -> "Pipeline":
-        """Apply ``fn(sample)``, or ``fn(sample, rng)`` if it names that parameter.
-
-        ``writes`` names the only fields that it changes, which spares later stages a scan.
+        ``budget``, such as ``"2GB"``, is by default half of this rank's share of the machine.
         """
-        stage = per_sample(fn, writes=writes, thread_safe=thread_safe)
-        call = call_text("map", fn, seed=seed)
-        return self._transformed(stage, "map", call_text("map", fn), call, seed)
+        limit = memory_share() // 2 if budget is None else byte_size("budget", budget)
+        return Pipeline(cache(self._node, limit), self._lineage.then("cache()"))
 
-    def map_batch(
-        self,
-        fn: Callable[..., Batch],
-        *,
-        seed: int | None = None,
-        writes: Fields = None,
-        thread_safe: bool = False,
-    ) -> "Pipeline":
-        """Apply ``fn(batch)``, or ``fn(batch, keys)`` with one uint64 key a row.
+    def _upstream(self) -> NodeUpstream:
+        return NodeUpstream(self._node)
 
-        Each row of the result must depend on that row and its key alone.
-        """
-        stage = PerBatch(fn, field_names(writes), thread_safe)
-        call = call_text("map_batch", fn, seed=seed)
-        return self._transformed(stage, "map_batch", call_text("map_batch", fn), call, seed)
-
-    def _transformed(
-        self, stage: Stage, kind: str, name: str, call: str, seed: int | None
-    ) -> "Pipeline":
-        lineage, key = self._lineage.keyed(kind, seed)
-        return Pipeline(Transform(self._node, stage, name, key), lineage.then(call))
+    def _with_stage(
+        self, stage: Stage, name: str, key: int, meta: dict[str, Any], lineage: Lineage
+    ) -> Self:
+        return type(self)(Transform(self._node, stage, name, key, meta), lineage)
 
     def write(
         self,
@@ -273,17 +238,22 @@ class Pipeline:
         batch_size: int,
         *,
         workers: int | None = None,
+        processes: bool | Literal["fork", "spawn", "forkserver"] = False,
         tail: Literal["keep", "pad", "drop"] = "keep",
         steps: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         group: Any = None,
         device: Any = None,
+        channels_last: bool = False,
+        on_error: Literal["raise", "skip"] = "raise",
+        max_errors: int = 100,
     ) -> Loader:
         """Batches of tensors for this rank. See ``docs/distributed.md``."""
         placement = Placement(rank, world_size, group)
+        options = Options(workers, processes, tail, steps, on_error, max_errors)
         return Loader(
-            self._node, self._lineage, batch_size, workers, tail, steps, placement, device
+            self._node, self._lineage, batch_size, placement, device, channels_last, options
         )
 
 

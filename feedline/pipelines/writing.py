@@ -29,8 +29,8 @@ def write(
     if samples_per_shard is not None:
         samples_per_shard = whole_number("samples_per_shard", samples_per_shard)
     _refuse_to_replace_input(node, folder)
-    threads = thread_count(node, workers)
-    with shared_request(node, threads, for_storage=True) as request:
+    threads = thread_count(node.running(), workers)
+    with shared_request(node.running(), threads, for_storage=True) as request:
         samples = Samples(
             count=node.size,
             read=functools.partial(read_at, node, request=request),
@@ -39,6 +39,7 @@ def write(
             identity=lineage.order,
             meta=node.meta,
             suggested_codecs=node.preferred_codecs,
+            row_wise=all(each.row_wise for each in node.running()),
         )
         SetWriter(samples, codecs, samples_per_shard, Codecs()).write(folder, threads, overwrite)
 

@@ -11,11 +11,43 @@ from feedline.plugins.sources.arrays import Arrays
 from feedline.plugins.sources.gaussian import Gaussian
 from feedline.plugins.sources.image_folder import ImageFolder
 from feedline.plugins.sources.shards import Shards
+from feedline.plugins.sources.svrt.source import Svrt
+from feedline.plugins.stages import colour, conversion, fields, normalize, resizing, windows
 
 
 @hookimpl
 def feedline_sources() -> dict[str, Callable[..., Any]]:
-    return {"arrays": Arrays, "gaussian": Gaussian, "image_folder": ImageFolder, "shards": Shards}
+    return {
+        "arrays": Arrays,
+        "gaussian": Gaussian,
+        "image_folder": ImageFolder,
+        "shards": Shards,
+        "svrt": Svrt,
+    }
+
+
+@hookimpl
+def feedline_stages() -> dict[str, Callable[..., Any]]:
+    return {
+        "band_jitter": colour.BandJitter,
+        "cast": conversion.Cast,
+        "center_crop": windows.CenterCrop,
+        "color_jitter": colour.ColorJitter,
+        "dihedral": windows.Dihedral,
+        "erase": colour.Erase,
+        "flip": windows.Flip,
+        "gaussian_noise": colour.GaussianNoise,
+        "multiview": windows.Multiview,
+        "normalize": normalize.Normalize,
+        "one_hot": conversion.OneHot,
+        "pad": conversion.Pad,
+        "random_crop": windows.RandomCrop,
+        "random_resized_crop": resizing.RandomResizedCrop,
+        "rename": fields.Rename,
+        "resize": resizing.Resize,
+        "select": fields.Select,
+        "to_pil": conversion.ToPil,
+    }
 
 
 @hookimpl

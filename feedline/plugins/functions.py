@@ -1,5 +1,6 @@
 """The adapters from users' functions to stages."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from feedline.core.batch import Batch, Keys, Sample, collate, own_sample, samples_of
 from feedline.core.errors import RowError, UsageError
+from feedline.core.global_seeds import GlobalSeeds
 from feedline.core.protocols import Stage
 
 
@@ -28,12 +30,18 @@ def field_names(names: str | Iterable[str] | None) -> tuple[str, ...] | None:
 
 
 def for_each_sample(
-    function: Callable[..., Any], batch: Batch, keys: Keys | None, finish: Callable[[Any], Any]
+    function: Callable[..., Any],
+    batch: Batch,
+    keys: Keys | None,
+    finish: Callable[[Any], Any],
+    before: Callable[[int], None] | None = None,
 ) -> list[Any]:
     """Call ``function(sample)``, or with keys ``function(sample, rng=...)``, on each row."""
     results: list[Any] = []
     try:
         for row, sample in enumerate(samples_of(batch)):
+            if before:
+                before(row)
             extra = {} if keys is None else {"rng": np.random.default_rng(int(keys[row]))}
             results.append(finish(function(sample, **extra)))
     except Exception as error:
@@ -45,16 +53,27 @@ class PerSample:
     returns_copies = True
 
     def __init__(
-        self, function: Callable[..., Sample], writes: tuple[str, ...] | None, thread_safe: bool
+        self,
+        function: Callable[..., Sample],
+        writes: tuple[str, ...] | None,
+        thread_safe: bool,
+        seed_globals: bool,
     ) -> None:
-        self.random = takes(function, "rng")
+        self._takes_rng = takes(function, "rng")
+        self._seeds = GlobalSeeds(function)
+        self.random = self._takes_rng or seed_globals
         self.function = function
         self.writes = writes
         self.thread_safe = thread_safe
+        self.seeds_globals = seed_globals
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
-        keyed = keys if self.random else None
-        return collate(for_each_sample(self.function, batch, keyed, own_sample))
+        keyed = keys if self._takes_rng else None
+        each = functools.partial(for_each_sample, self.function, batch, keyed, own_sample)
+        if not self.seeds_globals:
+            return collate(each())
+        with self._seeds.borrowed() as seed:
+            return collate(each(lambda row: seed(int(keys[row]))))
 
 
 class PerBatch:
@@ -78,10 +97,11 @@ def per_sample(
     *,
     writes: str | Iterable[str] | None = None,
     thread_safe: bool = False,
+    seed_globals: bool = False,
 ) -> Stage:
     """Make a stage of ``function(sample)`` or ``function(sample, rng)``.
 
     ``rng`` is a NumPy generator seeded by the row's key. ``writes`` names the only fields that
-    the function changes.
+    the function changes. ``seed_globals`` seeds the global generators by that key as well.
     """
-    return PerSample(function, field_names(writes), thread_safe)
+    return PerSample(function, field_names(writes), thread_safe, bool(seed_globals))

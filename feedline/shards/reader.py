@@ -1,5 +1,6 @@
 """Reading batches from a shard set by index."""
 
+import contextlib
 import ctypes
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from feedline.core.batch import Array, Batch, Column, Indices, join, stack
-from feedline.core.errors import RowError, ShardError
+from feedline.core.errors import RowError, ShardError, UsageError
 from feedline.core.pixels import as_rgb
 from feedline.core.protocols import CodecFinder, Encoded
 from feedline.shards import gather
@@ -34,6 +35,10 @@ class ShardReader:
         self._open = OpenShards(folder, index)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        # A finder carries the codecs that it has made, to where they may not be registered.
+        for extension in {each for field in self._index.schema.values() for each in field.codecs}:
+            with contextlib.suppress(UsageError):
+                self._find_codec(extension)
         return ShardReader, (self._folder, self._index, self._find_codec, self._verify)
 
     def read(self, indices: Indices, names: Sequence[str], keep_files: bool = False) -> Batch:

@@ -3,7 +3,8 @@
 import functools
 import json
 import threading
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +28,8 @@ from feedline.shards.tar import Packer, check_field_names, key_width
 
 _SHARD_BYTES = 128 * 2**20
 _CHUNK_BYTES = 2 * 2**20
+_CHUNK_SECONDS = 0.25
+_SHORT_CHUNK = 128
 _FIRST_LOOK = 32
 _RECHECKED = 16
 
@@ -44,6 +47,8 @@ class Samples:
     identity: tuple[str, ...]
     meta: dict[str, Any]
     suggested_codecs: Mapping[str, str]
+    #: False if a value may depend on its batch, as a model's output does in its last bits.
+    row_wise: bool
 
 
 class _CancelledError(Exception):
@@ -73,6 +78,8 @@ class SetWriter:
         data, _ = Packer(self._key_digits).pack(self._encode(batch, positions), positions)
         sample_bytes = len(data) // len(positions)
         self._chunk = max(1, _CHUNK_BYTES // sample_bytes)
+        if not samples.row_wise:
+            self._chunk = min(self._chunk, _SHORT_CHUNK)
         if samples_per_shard is None:
             shard_count = -(-samples.count * sample_bytes // _SHARD_BYTES)
             samples_per_shard = -(-samples.count // shard_count)
@@ -127,16 +134,25 @@ class SetWriter:
         start = number * self._per_shard
         return range(start, min(start + self._per_shard, self._samples.count))
 
+    def _chunks(self, span: range) -> Iterator[Indices]:
+        """Small samples may be made from large ones, so chunks grow only while they are quick."""
+        start, length = span.start, min(self._chunk, _SHORT_CHUNK)
+        while start < span.stop:
+            began = time.perf_counter()
+            yield np.arange(start, min(start + length, span.stop))
+            start += length
+            if time.perf_counter() - began < _CHUNK_SECONDS:
+                length = min(2 * length, self._chunk)
+
     def _write_shard(
         self, destination: Destination, advance: Callable[[int], None], number: int
     ) -> tuple[ShardEntry, Schema]:
         span, name = self._span(number), tar_name(number)
         with destination.publishing(name) as tar:
             writer = ShardWriter(tar, self._key_digits)
-            for start in span[:: self._chunk]:
+            for positions in self._chunks(span):
                 if self._cancelled.is_set():
                     raise _CancelledError
-                positions = np.arange(start, min(start + self._chunk, span.stop))
                 batch = self._samples.read(positions)
                 writer.add(batch, self._encode(batch, positions), positions)
                 advance(len(positions))
@@ -158,6 +174,8 @@ class SetWriter:
         if sidecar.plan != self._plan or tar.stat().st_size != sidecar.tar_size:
             return None
         rows = np.unique(np.linspace(0, len(span) - 1, _RECHECKED).astype(np.int64))
+        if not self._samples.row_wise:
+            rows = next(self._chunks(span)) - span.start
         positions = rows + span.start
         fields = self._encode(self._samples.read(positions), positions)
         _, records = Packer(self._key_digits).pack(fields, positions)

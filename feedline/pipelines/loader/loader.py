@@ -1,15 +1,20 @@
 """Passes, epochs and checkpoints."""
 
 import contextlib
-import weakref
-from collections.abc import Generator, Iterator, Mapping
-from typing import Any, Self
+import warnings
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass
+from typing import Any
 
-from feedline.core.errors import UsageError, unknown, whole_number
+from feedline.core.batch import Batch
+from feedline.core.errors import SampleError, UsageError, unknown, whole_number
+from feedline.core.machine import default_threads
 from feedline.pipelines.lineage import Lineage
+from feedline.pipelines.loader.passes import Passes
 from feedline.pipelines.loader.prefetch import Prefetcher
 from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.loader.state import Cursor, from_state, to_state
+from feedline.pipelines.loader.step_reader import SKIPPED, StepReader
 from feedline.pipelines.loader.steps import Steps
 from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.reading import thread_count
@@ -17,7 +22,33 @@ from feedline.pipelines.reading import thread_count
 _TAILS = ("keep", "pad", "drop")
 
 
-class Loader:
+@dataclass(frozen=True)
+class Options:
+    """The arguments of ``Pipeline.loader`` that only a pipeline's loader takes."""
+
+    workers: int | None
+    processes: bool | str
+    tail: str
+    steps: int | None
+    on_error: str
+    max_errors: int
+
+    def __post_init__(self) -> None:
+        if self.tail not in _TAILS:
+            raise unknown("tail", self.tail, _TAILS, "loader()")
+        if self.on_error not in ("raise", "skip"):
+            raise unknown("on_error", self.on_error, ("raise", "skip"), "loader()")
+        whole_number("max_errors", self.max_errors, least=0)
+
+    def worker_count(self, node: Node) -> int:
+        if not self.processes:
+            return thread_count(node.running(), self.workers)
+        return (
+            default_threads() if self.workers is None else whole_number("workers", self.workers, 0)
+        )
+
+
+class Loader(Passes):
     """This rank's batches, as dicts of tensors. Each pass over it is the next epoch.
 
     Every rank gets the same number of batches, and no collective is ever called.
@@ -29,23 +60,20 @@ class Loader:
         node: Node,
         lineage: Lineage,
         batch_size: int,
-        workers: int | None,
-        tail: str,
-        steps: int | None,
         placement: Placement,
         device: Any,
+        channels_last: bool,
+        options: Options,
     ) -> None:
-        if tail not in _TAILS:
-            raise unknown("tail", tail, _TAILS, "loader()")
-        self.batch_size = whole_number("batch_size", batch_size)
+        super().__init__(lineage, batch_size, placement, device, channels_last)
+        #: How many samples ``on_error="skip"`` has replaced on this rank, over all passes.
+        self.skipped = 0
         self._size = node.size
-        self._lineage = lineage
-        self._tail = tail
-        self._steps = None if steps is None else whole_number("steps", steps)
-        self._placement = placement
-        self._device = _checked_device(device)
-        self._prefetcher = Prefetcher(node, thread_count(node, workers))
-        self._passes: weakref.WeakSet[Generator[dict[str, Any], None, None]] = weakref.WeakSet()
+        self._tail = options.tail
+        self._steps = None if options.steps is None else whole_number("steps", options.steps)
+        self._max_errors = options.max_errors
+        reader = StepReader(node, options.on_error == "skip")
+        self._prefetcher = Prefetcher(reader, options.worker_count(node), options.processes)
 
         self._cursor = Cursor(0, 0, 0)
         # Whether the next pass goes on from the cursor. Otherwise it starts the epoch after.
@@ -53,38 +81,18 @@ class Loader:
         # A loaded state that no pass has used yet; set_epoch() of its epoch comes back to it.
         self._loaded: Cursor | None = None
 
-    def __repr__(self) -> str:
-        return f"<Loader of {self.batch_size} samples a batch: {self._lineage.text}>"
-
     def __len__(self) -> int:
         """The batches in a whole pass. A pass that resumes a state yields only the rest."""
         return len(self._plan(Cursor(0, 0, 0)))
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        batches = self._run_pass()
-        self._passes.add(batches)
-        return batches
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     def close(self) -> None:
-        """End any unfinished pass and its threads. The loader can be used again."""
-        for batches in list(self._passes):
-            batches.close()
+        super().close()
+        self._prefetcher.close()
 
     @property
     def epoch(self) -> int:
         """The epoch of the pass under way; once its last batch is out, that of the next."""
         return self._cursor.epoch + (self._is_finished(self._cursor) and not self._stays)
-
-    @property
-    def sampler(self) -> "_Sampler":
-        """Where trainers look for ``set_epoch``."""
-        return _Sampler(self)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. That of a state just loaded keeps its position."""
@@ -110,7 +118,7 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state, under any world size, worker count and batch size."""
         cursor = from_state(state, self._steps, self._lineage.order, self._size)
-        self.close()
+        super().close()
         self._cursor = self._loaded = cursor
         self._stays = not self._is_finished(cursor)
 
@@ -137,34 +145,27 @@ class Loader:
                 )
         return Steps(first, cursor.position, stop, rank, world_size, self.batch_size, self._tail)
 
-    def _run_pass(self) -> Generator[dict[str, Any], None, None]:
-        """A generator, so that nothing happens before the first ``next()``."""
-        from feedline.pipelines.loader.tensors import to_tensors
-
+    def _run_pass(self) -> Generator[Batch, None, None]:
         start = self._cursor if self._stays else self._after(self._cursor)
         steps = self._plan(start)
         self._cursor = start if len(steps) else start._replace(position=steps.stop)
         self._stays, self._loaded = False, None
-        with contextlib.closing(self._prefetcher.batches(steps)) as batches:
-            for step, batch in enumerate(batches):
-                tensors = to_tensors(batch, self._device)
+        most_skipped = self.skipped + self._max_errors
+        with contextlib.closing(self._prefetcher.batches(steps, self._handover.ahead)) as batches:
+            for step, batch in enumerate(self._handover.deliver(batches)):
+                for failure in batch.pop(SKIPPED, ()):
+                    self._count_skipped(failure, most_skipped)
                 if not self._stays:  # Unless set_epoch() has chosen the next pass meanwhile.
                     done = start.step + step + 1
                     self._cursor = Cursor(start.epoch, steps.position_after(step), done)
-                yield tensors
+                yield batch
 
-
-class _Sampler:
-    def __init__(self, loader: Loader) -> None:
-        self.set_epoch = loader.set_epoch
-
-
-def _checked_device(device: Any) -> Any:
-    if device is None:
-        return None
-    import torch
-
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, TypeError, AssertionError) as error:
-        raise UsageError(f"device={device!r} cannot be used here: {error}") from None
+    def _count_skipped(self, failure: str, most: int) -> None:
+        if self.skipped == most:
+            reason = (
+                f"more than max_errors={self._max_errors} samples of one pass are bad. Mend the "
+                f"data, or raise max_errors. The latest: {failure}"
+            )
+            raise SampleError("on_error='skip'", reason, None)
+        self.skipped += 1
+        warnings.warn(f"Skipped a sample: {failure}", stacklevel=4)

@@ -5,6 +5,8 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from feedline.core.errors import UsageError, whole_number
 
 
@@ -47,10 +49,20 @@ class Placement:
             if self.group is not None:
                 raise UsageError("group= was given, but torch.distributed is not initialised")
             return None
+        if hasattr(self.group, "get_coordinate"):
+            return _place_in_mesh(self.group)
         rank = distributed.get_rank(self.group)
         if rank < 0:
             raise UsageError("this process is not a member of the given group=")
         return rank, distributed.get_world_size(self.group)
+
+
+def _place_in_mesh(mesh: Any) -> tuple[int, int]:
+    """Every dimension of a ``DeviceMesh`` divides the data; slice it to those that should."""
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
+        raise UsageError("this process is not a member of the given group=")
+    return int(np.ravel_multi_index(coordinate, mesh.shape)), mesh.size()
 
 
 def _from_environment() -> tuple[int, int] | None:

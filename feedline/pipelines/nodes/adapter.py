@@ -3,11 +3,21 @@
 import copy
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from feedline.core.batch import Batch, Column, Indices, Sample, collate, own_column, own_sample
+from feedline.core.batch import (
+    Batch,
+    Column,
+    Indices,
+    Keys,
+    Sample,
+    collate,
+    own_column,
+    own_sample,
+)
 from feedline.core.errors import PluginError, RowError, UsageError, listing
+from feedline.core.global_seeds import GlobalSeeds
 from feedline.core.pixels import from_pil, is_pil
 
 
@@ -20,6 +30,7 @@ class SourceAdapter:
         self._has_read = self.offers("read")
         self._has_open = self.offers("open")
         self._local = threading.local()
+        self._seeds = GlobalSeeds(source)
         #: Whole columns, once something has paid for them.
         self.columns: dict[str, Column] = {}
 
@@ -29,10 +40,21 @@ class SourceAdapter:
     def offers(self, method: str) -> bool:
         return callable(getattr(self.source, method, None))
 
+    def read_seeded(self, indices: Indices, keys: Keys) -> Batch:
+        """Each sample alone, with the global generators seeded by its key."""
+        source = self._opened()
+        with self._seeds.borrowed() as seed:
+
+            def sample_at(row: int) -> Any:
+                seed(int(keys[row]))
+                return source[int(indices[row])]
+
+            return self._collect(sample_at, range(len(indices)))
+
     def read(self, indices: Indices, encoded: bool = False) -> Batch:
         source = self._opened()
         if not self._has_read:
-            return self._read_one_by_one(source, indices)
+            return self._collect(source.__getitem__, indices.tolist())
         if not self._returns_copies:
             indices = indices.copy()
         read = source.read_encoded if encoded and self.offers("read_encoded") else source.read
@@ -56,35 +78,37 @@ class SourceAdapter:
             self._local.source, self._local.process = source, os.getpid()
         return self._local.source
 
-    def _read_one_by_one(self, source: Any, indices: Indices) -> Batch:
+    def _collect(self, get: Callable[[int], Any], numbers: Iterable[int]) -> Batch:
         samples: list[Sample] = []
         try:
-            for index in indices.tolist():
-                sample = own_sample(self._named(source[index]))
-                samples.append({n: from_pil(v) if is_pil(v) else v for n, v in sample.items()})
+            for number in numbers:
+                samples.append(as_sample(get(number), self._fields))
         except Exception as error:
             raise RowError(len(samples)) from error
         return collate(samples)
 
-    def _named(self, sample: Any) -> Any:
-        if isinstance(sample, Mapping) or sample is None:
-            return sample
-        fields = self._fields or getattr(sample, "_fields", None)
-        is_parts = isinstance(sample, tuple) or (
-            isinstance(sample, list) and len(fields or ()) != 1
+
+def as_sample(item: Any, fields: tuple[str, ...] | None) -> Sample:
+    """What a source gave, as a sample of our own."""
+    sample = own_sample(_named(item, fields))
+    return {name: from_pil(value) if is_pil(value) else value for name, value in sample.items()}
+
+
+def _named(sample: Any, fields: tuple[str, ...] | None) -> Any:
+    if isinstance(sample, Mapping) or sample is None:
+        return sample
+    fields = fields or getattr(sample, "_fields", None)
+    is_parts = isinstance(sample, tuple) or (isinstance(sample, list) and len(fields or ()) != 1)
+    parts = sample if is_parts else (sample,)
+    if fields is None:
+        example = ["image", "label"] if len(parts) == 2 else [*"xyz", "..."][: len(parts)]
+        raise UsageError(
+            f"its samples are of type {type(sample).__name__}, not dicts. "
+            f"Name their parts, as in fields={example}."
         )
-        parts = sample if is_parts else (sample,)
-        if fields is None:
-            example = ["image", "label"] if len(parts) == 2 else [*"xyz", "..."][: len(parts)]
-            raise UsageError(
-                f"its samples are of type {type(sample).__name__}, not dicts. "
-                f"Name their parts: fl.source(..., fields={example})."
-            )
-        if len(fields) != len(parts):
-            raise UsageError(
-                f"fields= names {listing(fields)}, but a sample has {len(parts)} parts"
-            )
-        return dict(zip(fields, parts, strict=True))
+    if len(fields) != len(parts):
+        raise UsageError(f"fields= names {listing(fields)}, but a sample has {len(parts)} parts")
+    return dict(zip(fields, parts, strict=True))
 
 
 def checked_batch(batch: Any, rows: int, given: Batch, is_copy: bool) -> Batch:

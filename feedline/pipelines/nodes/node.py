@@ -97,6 +97,21 @@ class Node:
         """Whether it surely cannot tell how rows were divided into batches."""
         return True
 
+    @property
+    def seeds_globals(self) -> bool:
+        """Whether it borrows the global generators, and so must not run beside the model."""
+        return False
+
+    @property
+    def in_random_order(self) -> bool:
+        try:
+            return self.unshuffled() is not self
+        except NotFixedError:
+            return True
+
+    def anticipate(self, positions: Indices) -> None:
+        """These will be read soon."""
+
     def varies(self, name: str | None) -> bool:
         """Whether a field of one original (or any field) may differ from epoch to epoch."""
         return any(parent.varies(name) for parent in self.parents)
@@ -125,6 +140,12 @@ class Node:
         yield self
         for parent in self.parents:
             yield from parent.walk()
+
+    def running(self) -> Iterator["Node"]:
+        """The nodes whose code a read runs."""
+        yield self
+        for parent in self.parents:
+            yield from parent.running()
 
     def __getstate__(self) -> dict[str, Any]:
         """The fields alone: cached tables and locks are made again."""

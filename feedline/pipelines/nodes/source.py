@@ -27,6 +27,8 @@ class SourceNode(Node):
     name: str
     identity: str
     length: int
+    #: For a source that draws from the global generators, as torch Datasets often do.
+    key: int | None
 
     @property
     def size(self) -> int:
@@ -35,20 +37,21 @@ class SourceNode(Node):
     def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
         adapter = self.adapter
 
-        def read_source(indices: Indices) -> Batch:
+        def read_source(rows: Indices) -> Batch:
+            indices = _within_epoch(rows, self.length)
             call = functools.partial(adapter.read, indices, request.for_storage)
-            return run_foreign(adapter.source, adapter.thread_safe, request, call)
+            if self.key is not None:
+                call = functools.partial(adapter.read_seeded, indices, row_keys(self.key, rows))
+            return run_foreign(adapter.source, self.thread_safe, request, call)
 
-        indices = _within_epoch(positions, self.length)
         try:
-            batch = read_source(indices)
+            batch = read_source(positions)
         except Exception as error:
-            failure = located(
-                error, f"source {self.name!r}", indices, self.name_sample, read_source
-            )
+            stage = f"source {self.name!r}"
+            failure = located(error, stage, positions, self.name_sample, read_source)
             raise failure from failure.__cause__
         if request.for_storage:
-            batch[ORIGIN] = self._origins(indices, batch)
+            batch[ORIGIN] = self._origins(positions % self.length, batch)
         return batch
 
     def values(self, name: str, positions: Indices | None = None) -> Column:
@@ -120,7 +123,14 @@ class SourceNode(Node):
 
     @property
     def thread_safe(self) -> bool:
-        return self.adapter.thread_safe
+        return self.adapter.thread_safe and not self.seeds_globals
+
+    @property
+    def seeds_globals(self) -> bool:
+        return self.key is not None
+
+    def varies(self, name: str | None) -> bool:
+        return self.seeds_globals
 
 
 def _within_epoch(positions: Indices, size: int) -> Indices:

@@ -1,21 +1,22 @@
 """Stages that change samples and leave their order alone."""
 
+import contextlib
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.core.batch import ORIGIN, Array, Batch, Column, Indices, same_values, stack
+from feedline.core.batch import ORIGIN, Array, Batch, Column, Indices, Keys, stack
 from feedline.core.columns import scan
-from feedline.core.errors import PluginError, RowError, listing
+from feedline.core.errors import RowError, UsageError
 from feedline.core.pixels import as_rgb
 from feedline.core.protocols import Encoded, Stage
 from feedline.core.random import row_keys
-from feedline.pipelines.nodes.adapter import checked_batch
-from feedline.pipelines.nodes.foreign import located, run_foreign
+from feedline.pipelines.nodes.foreign import located
 from feedline.pipelines.nodes.node import PLAIN, Node, Request, Wrapper, every_position
+from feedline.pipelines.nodes.stage_call import StageCall
 from feedline.pipelines.nodes.subset import restricted
 from feedline.plugins.codecs.images import decode_image
-from feedline.plugins.functions import field_names
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,24 +39,52 @@ class Transform(SamePositions):
     stage: Stage
     name: str
     key: int
+    added_meta: dict[str, Any]
 
     @functools.cached_property
-    def writes(self) -> tuple[str, ...] | None:
-        return field_names(getattr(self.stage, "writes", None))
+    def call(self) -> StageCall:
+        return StageCall(self.stage, self.name, self.key)
 
     @property
     def thread_safe(self) -> bool:
-        return getattr(self.stage, "thread_safe", False) is True
+        return self.call.thread_safe
 
     @property
     def row_wise(self) -> bool:
-        return bool(getattr(self.stage, "row_wise", True))
+        return self.call.row_wise
 
-    def may_write(self, name: str | None) -> bool:
-        return name is None or self.writes is None or name in self.writes
+    @property
+    def seeds_globals(self) -> bool:
+        return self.call.seeds_globals
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        return self.parent.meta | self.added_meta
+
+    @functools.cached_property
+    def _fusion(self) -> tuple[list["Transform"], Callable[[Batch, list[Keys]], Batch]] | None:
+        """The longest run of stages up to this one that can be done in one pass, and that pass."""
+        run, best = [self], None
+        while hasattr(self.stage, "fused_with") and isinstance(run[0].parent, Transform):
+            run = [run[0].parent, *run]
+            if (one_pass := self.stage.fused_with([each.stage for each in run[:-1]])) is None:
+                break
+            best = run, one_pass
+        return best
 
     def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
-        batch = self.parent.read(positions, request)
+        if self._fusion is None or request.for_storage:
+            return self._after(self.parent.read(positions, request), positions, request)
+        run, one_pass = self._fusion
+        batch = run[0].parent.read(positions, request)
+        # If the pass refuses the batch, the separate stages say which of them does, and where.
+        with contextlib.suppress(UsageError, RowError):
+            return one_pass(batch, [row_keys(each.key, positions) for each in run])
+        for each in run:
+            batch = each._after(batch, positions, request)
+        return batch
+
+    def _after(self, batch: Batch, positions: Indices, request: Request) -> Batch:
         try:
             return self._transform(batch, positions, request)
         except Exception as error:
@@ -68,33 +97,22 @@ class Transform(SamePositions):
 
     def _transform(self, batch: Batch, positions: Indices, request: Request) -> Batch:
         if not request.for_storage:
-            return self._call(batch, positions, request)
-        result = self._call(decoded(batch), positions, request)
-        untouched = {name: batch[name] for name in result if not self.may_write(name)}
+            return self.call(batch, positions, request)
+        if self.call.renames is not None:
+            origins = batch.pop(ORIGIN)
+            return {**self.call(batch, positions, request), ORIGIN: origins}
+        result = self.call(decoded(batch), positions, request)
+        untouched = {name: batch[name] for name in result if not self.call.may_write(name)}
         return {**result, **untouched, ORIGIN: batch[ORIGIN]}
 
-    def _call(self, batch: Batch, positions: Indices, request: Request) -> Batch:
-        call = functools.partial(self.stage, dict(batch), row_keys(self.key, positions))
-        owner = getattr(self.stage, "function", self.stage)
-        result = run_foreign(owner, self.thread_safe, request, call)
-        is_copy = getattr(self.stage, "returns_copies", False) is True
-        result = checked_batch(result, len(positions), batch, is_copy)
-        for name, column in result.items():
-            if not self.may_write(name) and not same_values(column, batch.get(name)):
-                raise PluginError(
-                    f"it changed the field {name!r}, but declares that it writes only "
-                    f"[{listing(self.writes or ())}]. Add the field to writes."
-                )
-        return result
-
     def values(self, name: str, positions: Indices | None = None) -> Column:
-        if self.may_write(name):
+        if self.call.may_write(name):
             first = every_position(self, positions)[:1]
             fields = self.read(first)
             # What is a field neither before nor after can only be a source's extra column.
             if name in fields or name in self.parent.read(first) or not self._offered(name, first):
                 return scan(self.read, name, every_position(self, positions))
-        return self.parent.values(name, positions)
+        return self.parent.values(self.call.earlier_name(name), positions)
 
     def _offered(self, name: str, positions: Indices) -> bool:
         try:
@@ -104,14 +122,15 @@ class Transform(SamePositions):
         return True
 
     def varies(self, name: str | None) -> bool:
-        if not self.may_write(name):
-            return self.parent.varies(name)
-        return bool(getattr(self.stage, "random", True)) or self.parent.varies(None)
+        if not self.call.may_write(name):
+            return self.parent.varies(name and self.call.earlier_name(name))
+        return self.call.random is not False or self.parent.varies(None)
 
     @property
     def preferred_codecs(self) -> dict[str, str]:
-        codecs = self.parent.preferred_codecs
-        return {name: codec for name, codec in codecs.items() if not self.may_write(name)}
+        codecs, renames = self.parent.preferred_codecs, self.call.renames or {}
+        kept = {name: codec for name, codec in codecs.items() if not self.call.may_write(name)}
+        return {renames.get(name, name): codec for name, codec in kept.items()}
 
 
 def decoded(batch: Batch) -> Batch:

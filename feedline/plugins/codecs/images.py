@@ -33,9 +33,7 @@ class Png:
         if isinstance(value, bytes):
             return _already_encoded(value, "png")
         image = _planes(value)
-        if not (image.dtype == np.uint8 and len(image) <= 4) and not (
-            image.dtype == np.uint16 and len(image) == 1
-        ):
+        if image.dtype.kind != "u" or not _fits_pillow(image):
             raise ValueError(f"PNG cannot hold {len(image)} channels of {image.dtype}; use npy")
         return _save(image, format="PNG")
 
@@ -123,10 +121,24 @@ def _planes(value: Any) -> Array:
     return image[None] if image.ndim == 2 else image
 
 
-def _save(image: Array, **options: Any) -> bytes:
+def _fits_pillow(image: Array) -> bool:
+    return len(image) <= {"uint8": 4, "uint16": 1, "float32": 1}.get(image.dtype.name, 0)
+
+
+def to_pil(value: Any) -> Any:
     from PIL import Image
 
-    buffer = io.BytesIO()
+    image = _planes(value)
+    if not _fits_pillow(image):
+        raise ValueError(
+            f"Pillow cannot hold {len(image)} channels of {image.dtype}. Cast to uint8, and keep "
+            "at most four bands."
+        )
     pixels = image[0] if len(image) == 1 else image.transpose(1, 2, 0)
-    Image.fromarray(np.ascontiguousarray(pixels)).save(buffer, **options)
+    return Image.fromarray(np.array(pixels, order="C"))
+
+
+def _save(image: Array, **options: Any) -> bytes:
+    buffer = io.BytesIO()
+    to_pil(image).save(buffer, **options)
     return buffer.getvalue()

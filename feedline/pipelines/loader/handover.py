@@ -1,0 +1,101 @@
+"""Columns as tensors, on the device that they are wanted on."""
+
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from feedline.core.batch import Array, Batch, stack
+from feedline.core.errors import UsageError
+
+_TENSOR_TYPES = set("?bBhHiIlLqQefdFD")
+
+
+class Handover:
+    """``ahead`` is the part of the work that a worker thread can do; ``deliver`` does the rest."""
+
+    def __init__(self, device: Any, channels_last: bool) -> None:
+        try:
+            self._device = None if device is None else torch.empty(0, device=device).device
+        except (RuntimeError, TypeError, AssertionError) as error:
+            raise UsageError(f"device={device!r} cannot be used here: {error}") from None
+        self._on_cuda = self._device is not None and self._device.type == "cuda"
+        self._channels_last = channels_last
+        self.ahead = self._stage if self._on_cuda or channels_last else None
+
+    def deliver(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        tensors = batches if self.ahead else map(to_tensors, batches)
+        if self._on_cuda:
+            return self._copied_one_ahead(tensors)
+        if self._device is None or self._device.type == "cpu":
+            return tensors
+        return (_each_tensor(batch, lambda tensor: tensor.to(self._device)) for batch in tensors)
+
+    def _stage(self, batch: Batch) -> Batch:
+        if not self._on_cuda:
+            return _each_tensor(to_tensors(batch), self._lay_out)
+        # Pinning on a fresh thread would otherwise open a context on device 0.
+        with torch.cuda.device(self._device):
+            return _each_tensor(to_tensors(batch), self._lay_out)
+
+    def _lay_out(self, tensor: torch.Tensor) -> torch.Tensor:
+        rearranged = self._channels_last and tensor.ndim == 4
+        if not (rearranged or self._on_cuda):
+            return tensor
+        layout = torch.channels_last if rearranged else torch.contiguous_format
+        out = torch.empty(
+            tensor.shape, dtype=tensor.dtype, memory_format=layout, pin_memory=self._on_cuda
+        )
+        return out.copy_(tensor)
+
+    def _copied_one_ahead(self, batches: Iterator[Batch]) -> Generator[Batch, None, None]:
+        """The next batch crosses the bus on a side stream while this one trains."""
+        side = torch.cuda.Stream(self._device)
+
+        def send() -> tuple[Batch, Any] | Exception:
+            try:
+                batch = next(batches)
+                with torch.cuda.stream(side):
+                    sent = _each_tensor(batch, lambda t: t.to(self._device, non_blocking=True))
+                return sent, side.record_event()
+            except Exception as error:  # Raised in its turn, after the batch before it.
+                return error
+
+        upcoming = send()
+        while not isinstance(upcoming, Exception):
+            (batch, arrived), upcoming = upcoming, send()
+            training = torch.cuda.current_stream(self._device)
+            training.wait_event(arrived)
+            # Or the side stream could reuse this memory while training still reads it.
+            _each_tensor(batch, lambda tensor, stream=training: tensor.record_stream(stream))
+            yield batch
+        if not isinstance(upcoming, StopIteration):
+            raise upcoming
+
+
+def to_tensors(batch: Batch) -> Batch:
+    """Arrays become tensors without a copy. Text, bytes and other objects stay in lists."""
+    return {name: _column(column) for name, column in batch.items()}
+
+
+def _column(column: Any) -> Any:
+    if isinstance(column, list):
+        # Part of a ragged read may be even, and must come out as if it had been read alone.
+        column = stack(column)
+    if isinstance(column, np.ndarray):
+        return _tensor(column)
+    return [_tensor(each) if isinstance(each, np.ndarray) else each for each in column]
+
+
+def _tensor(array: Array) -> Any:
+    if array.dtype.char not in _TENSOR_TYPES:
+        return array
+    return torch.from_numpy(array if array.flags.carray else array.copy())
+
+
+def _each_tensor(batch: Batch, change: Callable[..., Any]) -> Batch:
+    def visit(value: Any) -> Any:
+        return change(value) if isinstance(value, torch.Tensor) else value
+
+    return {n: [*map(visit, c)] if isinstance(c, list) else visit(c) for n, c in batch.items()}

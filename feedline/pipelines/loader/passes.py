@@ -1,0 +1,77 @@
+"""What the loaders of pipelines and of streams share."""
+
+import time
+import weakref
+from collections.abc import Generator, Iterator
+from typing import Any, Self
+
+from feedline.core.batch import Batch
+from feedline.core.errors import whole_number
+from feedline.pipelines.lineage import Lineage
+from feedline.pipelines.loader.ranks import Placement
+
+
+class Passes:
+    def __init__(
+        self,
+        lineage: Lineage,
+        batch_size: int,
+        placement: Placement,
+        device: Any,
+        channels_last: bool,
+    ) -> None:
+        from feedline.pipelines.loader.handover import Handover
+
+        self.batch_size = whole_number("batch_size", batch_size)
+        #: How long the training loop has waited for batches, over all passes.
+        self.waited_seconds = 0.0
+        self._lineage = lineage
+        self._placement = placement
+        self._handover = Handover(device, channels_last)
+        self._passes: weakref.WeakSet[Generator[Batch, None, None]] = weakref.WeakSet()
+
+    def __repr__(self) -> str:
+        return f"<Loader of {self.batch_size} samples a batch: {self._lineage.text}>"
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        batches = self._timed_pass()
+        self._passes.add(batches)
+        return batches
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End any unfinished pass, and all threads and processes. The loader can be used again."""
+        for batches in list(self._passes):
+            batches.close()
+
+    @property
+    def sampler(self) -> "_Sampler":
+        """Where trainers look for ``set_epoch``."""
+        return _Sampler(self)
+
+    def set_epoch(self, epoch: int) -> None:
+        raise NotImplementedError
+
+    def _run_pass(self) -> Generator[Batch, None, None]:
+        raise NotImplementedError
+
+    def _timed_pass(self) -> Generator[Batch, None, None]:
+        """A generator, so that nothing happens before the first ``next()``."""
+        began, batches = time.perf_counter(), self._run_pass()
+        try:
+            for batch in batches:
+                self.waited_seconds += time.perf_counter() - began
+                yield batch
+                began = time.perf_counter()
+        finally:
+            batches.close()
+
+
+class _Sampler:
+    def __init__(self, loader: Passes) -> None:
+        self.set_epoch = loader.set_epoch

@@ -1,0 +1,165 @@
+"""Worker processes, each at the end of a socket of its own.
+
+A shared queue, as in the standard pools, hangs when a worker is killed halfway through a
+result. A socket that only the worker holds ends with it, and leaves nothing in shared memory.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import queue
+import signal
+import socket
+import sys
+import traceback
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import cloudpickle
+
+from feedline.core.errors import FeedlineError, UsageError, explain, unknown
+from feedline.pipelines.loader.step_reader import Read, StepReader
+from feedline.pipelines.loader.steps import Steps
+
+_BUFFER_BYTES = 4 * 2**20
+_our_ends: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _close_our_ends() -> None:
+    """A forked child that kept these would stop workers from noticing that we have died."""
+    for end in list(_our_ends):
+        if (descriptor := end.detach()) >= 0:
+            os.close(descriptor)
+
+
+os.register_at_fork(after_in_child=_close_our_ends)
+
+
+class Crew:
+    """Any thread may call ``read``, which takes a free worker."""
+
+    def __init__(self, reader: StepReader, count: int, context: Any) -> None:
+        self._workers: list[tuple[Any, socket.socket]] = []
+        self._free: queue.SimpleQueue[tuple[Any, socket.socket]] = queue.SimpleQueue()
+        self.stop = weakref.finalize(self, _stop, self._workers, os.getpid())
+        work = reader if context.get_start_method() == "fork" else _pickled(reader)
+        for _ in range(count):
+            ours, theirs = socket.socketpair()
+            _our_ends.add(ours)
+            with theirs:
+                theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
+                inherited = work if work is reader else None
+                process = context.Process(target=_serve, args=(theirs, inherited), daemon=True)
+                process.start()
+            self._workers.append((process, ours))
+            self._free.put((process, ours))
+        # Not as an argument: starting would block on it, for good if the child died meanwhile.
+        for process, ours in self._workers if isinstance(work, bytes) else ():
+            with _watching(process):
+                ours.sendall(pickle.dumps(work))
+                ours.recv(1)
+
+    def read(self, steps: Steps, step: int, count: int) -> Read:
+        process, connection = worker = self._free.get()
+        try:
+            with _watching(process), connection.makefile("rb") as replies:
+                connection.sendall(pickle.dumps((steps, step, count)))
+                read, cause = pickle.load(replies)
+        finally:
+            self._free.put(worker)
+        if read.error is not None:
+            read.error.__cause__ = cause
+        return read
+
+
+@contextlib.contextmanager
+def _watching(process: Any) -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, OSError, pickle.UnpicklingError):
+        process.join(2)
+        code = process.exitcode or 0
+        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+        raise FeedlineError(
+            f"worker process {process.pid} {how}. It may have run out of memory or crashed in a "
+            "library; workers=0 shows where. Under spawn or forkserver, a script needs "
+            "`if __name__ == '__main__':`."
+        ) from None
+
+
+def _stop(workers: list[tuple[Any, socket.socket]], owner: int) -> None:
+    for process, connection in workers if os.getpid() == owner else ():
+        process.kill()
+        process.join()
+        connection.close()
+
+
+class WorkerProcesses:
+    """Keeps a crew from one finished pass to the next, since spawning one takes seconds."""
+
+    def __init__(self, reader: StepReader, count: int, start_method: bool | str) -> None:
+        if start_method not in (True, *multiprocessing.get_all_start_methods()):
+            raise unknown(
+                "processes", start_method, [True, *multiprocessing.get_all_start_methods()]
+            )
+        self._reader, self._count = reader, count
+        self._method = start_method if isinstance(start_method, str) else None
+        self._idle: Crew | None = None
+
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[Crew]:
+        crew, self._idle = self._idle, None
+        crew = crew or Crew(self._reader, self._count, multiprocessing.get_context(self._method))
+        try:
+            yield crew
+        except BaseException:
+            crew.stop()
+            raise
+        self._idle = crew
+
+    def stop(self) -> None:
+        if self._idle:
+            self._idle.stop()
+            self._idle = None
+
+
+def _pickled(reader: StepReader) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(reader))
+    except Exception as error:
+        raise UsageError(
+            f"this pipeline cannot be sent to worker processes ({explain(error)}). Open files and "
+            "connections in the source's open(), not in its constructor."
+        ) from error
+
+
+def _serve(connection: socket.socket, reader: StepReader | None) -> None:
+    # Ctrl-C reaches the whole process group; the parent decides what becomes of us.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    with contextlib.suppress(EOFError, ConnectionError), connection.makefile("rwb") as channel:
+        if reader is None:
+            reader = pickle.loads(pickle.load(channel))
+            connection.sendall(b"!")
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(1)
+        while True:
+            read = reader.read(*pickle.load(channel))
+            cause = read.error and read.error.__cause__
+            if read.error is not None:
+                read.error, cause = _portable(read.error), cause and _portable(cause)
+            cloudpickle.dump((read, cause), channel)
+            channel.flush()
+
+
+def _portable(error: BaseException) -> BaseException:
+    """An exception that survives pickling, with the traceback that pickling would lose."""
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    try:
+        copy: BaseException = pickle.loads(cloudpickle.dumps(error))
+    except Exception:
+        copy = RuntimeError(explain(error))
+    copy.add_note(f"In a worker process:\n{frames}")
+    return copy

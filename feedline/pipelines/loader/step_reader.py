@@ -1,0 +1,78 @@
+"""Reading some steps of a pass at once, on whatever thread or process."""
+
+import time
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from feedline.core.batch import VALID, Array, Batch, Indices, byte_count
+from feedline.core.digest import derive_key
+from feedline.core.errors import SampleError
+from feedline.pipelines.loader.steps import Steps
+from feedline.pipelines.nodes.node import PLAIN, Node, Request
+from feedline.pipelines.reading import read_at
+
+#: The key under which a batch carries the failures that it has skipped, as text.
+SKIPPED = "__skipped__"
+_SUBSTITUTE_TRIES = 100
+
+
+@dataclass
+class Read:
+    batches: list[Batch] = field(default_factory=list)
+    #: Raised once the batches before it have been delivered.
+    error: BaseException | None = None
+    #: What a step cost; 0 when that is not known.
+    seconds: float = 0
+    nbytes: float = 0
+
+
+@dataclass(frozen=True)
+class StepReader:
+    node: Node
+    skips_errors: bool
+
+    def read(self, steps: Steps, step: int, count: int, request: Request = PLAIN) -> Read:
+        began = time.perf_counter()
+        positions, valid = steps.rows(step, count)
+        try:
+            batch = read_at(self.node, positions, request)
+        except Exception as error:
+            return self._read_singly(steps, range(step, step + count), request, error)
+        nbytes, size = byte_count(batch), steps.batch_size
+        batch[VALID] = valid
+        starts = range(0, len(positions), size)
+        batches = [{name: column[s : s + size] for name, column in batch.items()} for s in starts]
+        return Read(batches, None, (time.perf_counter() - began) / count, nbytes / count)
+
+    def _read_singly(
+        self, steps: Steps, numbers: range, request: Request, error: Exception
+    ) -> Read:
+        """A failure must come at its own step, however many were read together."""
+        if len(numbers) == 1 and not self.skips_errors:
+            return Read(error=error)
+        read = Read()
+        try:
+            for step in numbers:
+                read.batches.append(self._read_step(*steps.rows(step, 1), request))
+        except Exception as own_error:
+            read.error = own_error
+        return read if read.error or self.skips_errors else Read(error=error)
+
+    def _read_step(self, positions: Indices, valid: Array, request: Request) -> Batch:
+        wanted, tries = positions.copy(), np.zeros(len(positions), int)
+        skipped: list[str] = []
+        while True:
+            try:
+                batch = {**read_at(self.node, positions, request), VALID: valid}
+                return batch | {SKIPPED: skipped} if skipped else batch
+            except SampleError as error:
+                row = error.row
+                if not self.skips_errors or row is None or tries[row] == _SUBSTITUTE_TRIES:
+                    raise
+                if valid[row]:
+                    skipped.append(str(error))
+            valid[row], size, position = False, self.node.size, int(wanted[row])
+            tries[row] += 1
+            pick = derive_key("substitute", position, int(tries[row])) % size
+            positions[row] = position - position % size + pick

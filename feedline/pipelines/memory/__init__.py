@@ -1,0 +1,1 @@
+"""Holding samples in memory, for ``cache()``."""

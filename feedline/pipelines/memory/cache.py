@@ -1,0 +1,99 @@
+"""The node that holds its parent's samples."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from feedline.core.batch import ORIGIN, Batch, Column, Indices, row_count, same_values
+from feedline.core.columns import scan
+from feedline.core.errors import UsageError, listing
+from feedline.core.machine import size_text
+from feedline.core.progress import progress
+from feedline.pipelines.memory.columns import HeldColumn
+from feedline.pipelines.nodes.node import PLAIN, Node, NotFixedError, Request, every_position
+from feedline.pipelines.nodes.transform import SamePositions, Transform
+from feedline.pipelines.reading import read_at, read_in_chunks
+
+# The first samples may be unlike the rest, so they must promise far too much to be refused.
+_SURELY_TOO_MUCH = 4
+_ENOUGH_TO_JUDGE = 1000
+
+
+@dataclass(frozen=True, eq=False)
+class Cache(SamePositions):
+    columns: dict[str, HeldColumn]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(column.nbytes for column in self.columns.values())
+
+    def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
+        indices = positions % self.size
+        batch: Batch = {name: column.read(indices) for name, column in self.columns.items()}
+        return batch | {ORIGIN: self.origins(positions)} if request.for_storage else batch
+
+    def values(self, name: str, positions: Indices | None = None) -> Column:
+        if name not in self.columns:
+            return self.parent.values(name, positions)
+        indices = every_position(self, positions) % self.size
+        return scan(lambda rows: {name: self.columns[name].read(rows)}, name, indices)
+
+    def varies(self, name: str | None) -> bool:
+        return False
+
+    def running(self) -> Iterator[Node]:
+        yield self
+
+    def anticipate(self, positions: Indices) -> None:
+        pass
+
+
+def cache(node: Node, budget: int) -> Cache:
+    _refuse_randomness(node)
+    held = Cache(node, {})
+    done = 0
+    with progress("Caching", node.size) as advance:
+        for batch in read_in_chunks(node, range(node.size)):
+            # What does not say whether it is random shows it by differing in the next epoch.
+            if not done or node.varies(None):
+                again = read_at(node, node.size + done + np.arange(row_count(batch)))
+                if changed := [n for n in batch if not same_values(batch[n], again.get(n))]:
+                    raise _frozen(f"code that changes the field {changed[0]!r} in each epoch")
+            if done and batch.keys() != held.columns.keys():
+                raise UsageError(
+                    f"sample {done} has the fields {listing(batch)}, but the first has "
+                    f"{listing(held.columns)}. Give every sample the same fields."
+                )
+            for name, column in batch.items():
+                held.columns.setdefault(name, HeldColumn(column)).add(column)
+            done += row_count(batch)
+            _check_budget(held.nbytes, done, node.size, budget)
+            advance(row_count(batch))
+    return held
+
+
+def _refuse_randomness(node: Node) -> None:
+    try:
+        cause = None if node.unshuffled() is node else "shuffle()"
+    except NotFixedError as error:
+        cause = str(error)
+    drawing = [n.name for n in node.running() if isinstance(n, Transform) and n.call.random]
+    if cause or drawing:
+        raise _frozen(cause or f"the random {drawing[0]}")
+
+
+def _frozen(cause: str) -> UsageError:
+    return UsageError(
+        f"cache() follows {cause}, and would freeze it at its first epoch. Put cache() before "
+        "that. To keep fixed copies on purpose, write() them."
+    )
+
+
+def _check_budget(used: int, done: int, total: int, budget: int) -> None:
+    expected = used / done * total
+    if used > budget or (done >= _ENOUGH_TO_JUDGE and expected > _SURELY_TOO_MUCH * budget):
+        raise UsageError(
+            f"cache() would need about {size_text(expected)} for {total:,} samples, and its budget "
+            f"is {size_text(budget)}. Raise budget=, take() fewer, or write() shards instead."
+        )

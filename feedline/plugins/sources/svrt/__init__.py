@@ -1,0 +1,1 @@
+"""The Synthetic Visual Reasoning Test: rules in ``problems``, carried out by ``machine``."""

@@ -1,0 +1,187 @@
+"""The one kernel that carries out the steps of every problem."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from feedline.core.batch import Array, Keys
+from feedline.core.jit import announcing_compilation, i64, inlined, kernel, lean
+from feedline.plugins.sources.svrt import geometry, outlines
+from feedline.plugins.sources.svrt.outlines import chance
+from feedline.plugins.sources.svrt.scene import SIDE, Op, Scene
+
+#: New outlines are drawn when this many layouts of the old ones have been rejected.
+_LAYOUTS = 200
+_OUTLINE_SETS = 500
+_CONTACT_TRIES = 100
+# The outermost rows and columns stay blank.
+_FIRST, _LAST = 1, SIDE - 2
+_SHAPE, _X, _Y = range(3)
+
+
+@dataclass(frozen=True)
+class Programs:
+    """Scenes as arrays, with a row for each."""
+
+    steps: Array
+    #: The number of outline steps, and of all steps.
+    lengths: Array
+    registers: Array
+    most_shapes: int
+    most_pieces: int
+
+    @classmethod
+    def of(cls, scenes: list[Scene]) -> "Programs":
+        lengths = np.cumsum([[len(s.outline_steps), len(s.steps)] for s in scenes], axis=1)
+        steps = np.zeros((len(scenes), lengths.max(), 5), np.int64)
+        registers = np.zeros((len(scenes), max(len(s.registers) for s in scenes)), complex)
+        for row, scene in enumerate(scenes):
+            steps[row, : lengths[row, 1]] = scene.outline_steps + scene.steps
+            registers[row, : len(scene.registers)] = scene.registers
+        shapes, pieces = max(len(s.shapes) for s in scenes), max(len(s.pieces) for s in scenes)
+        return cls(steps, lengths, registers, shapes, pieces)
+
+    def draw(self, scenes: Array, keys: Keys, images: Array) -> int:
+        """Fill the images. Returns the first row for which no layout was found, or -1."""
+        shapes = np.empty(self.most_shapes, outlines.SHAPE)
+        pieces, luck = np.empty((self.most_pieces, 3), np.int64), np.empty(1, np.uint64)
+        program = self.steps, self.lengths, self.registers.copy()
+        call = functools.partial(_draw, *program, shapes, pieces, luck, scenes, keys, images)
+        if getattr(_draw, "overloads", None):
+            return call()
+        with announcing_compilation("the SVRT generator"):
+            return call()
+
+
+@inlined
+def _below(luck: Array, bound: int) -> int:
+    return i64(chance(luck) * bound)
+
+
+@inlined
+def _compute(op: int, a: complex, b: complex, luck: Array) -> complex:
+    if op == Op.ADD:
+        return a + b
+    if op == Op.SUBTRACT:
+        return a - b
+    if op == Op.MULTIPLY:
+        return a * b
+    if op == Op.DIVIDE:
+        return a * complex(b.real, -b.imag) * (1 / outlines.norm(b))
+    if op == Op.CONJUGATE:
+        return complex(a.real, -a.imag)
+    if op == Op.LENGTH:
+        return complex(np.sqrt(outlines.norm(a)), 0.0)
+    if op == Op.REAL:
+        return complex(a.real, 0.0)
+    return complex(chance(luck), 0.0) if op == Op.CHANCE else outlines.direction(luck)
+
+
+@lean
+def _touching(shape: Any, other: Any, most_shared: int, luck: Array) -> tuple[int, int]:
+    """An offset that brings a shape into contact with another, or one far off the canvas."""
+    for _ in range(_CONTACT_TRIES):
+        own, theirs = _below(luck, shape.pixels), _below(luck, other.pixels)
+        dx, dy = other.x[theirs] - shape.x[own], other.y[theirs] - shape.y[own]
+        if geometry.in_contact(shape, other, dx, dy, most_shared):
+            return dx, dy
+    return 2 * SIDE, 0
+
+
+@lean
+def _holds(op: int, a: Any, b: Any, dx: int, dy: int) -> bool:
+    if op == Op.INSIDE and not geometry.enclosed(a, b, dx, dy):
+        return False
+    if op == Op.OUTSIDE and (geometry.enclosed(a, b, dx, dy) or geometry.enclosed(b, a, -dx, -dy)):
+        return False
+    return geometry.apart(a, b, dx, dy)
+
+
+@lean
+def _run(
+    steps: Array, start: int, stop: int, values: Array, shapes: Array, pieces: Array, luck: Array
+) -> int:
+    """Carry out some steps. Returns the number of pieces placed, or -1 for a rejection."""
+    placed = 0
+    for at in range(start, stop):
+        op, target, a, b, c = steps[at, 0], steps[at, 1], steps[at, 2], steps[at, 3], steps[at, 4]
+        if op <= Op.DIRECTION:
+            values[target] = _compute(op, values[a], values[b], luck)
+        elif op >= Op.APART or op == Op.STEPS:
+            one, other = shapes[pieces[a, _SHAPE]], shapes[pieces[b, _SHAPE]]
+            dx, dy = pieces[a, _X] - pieces[b, _X], pieces[a, _Y] - pieces[b, _Y]
+            if op == Op.STEPS:
+                values[target] = geometry.steps_between(one, other, dx, dy, c)
+            elif not _holds(op, one, other, dx, dy):
+                return -1
+        elif op == Op.AT_LEAST:
+            if not values[a].real >= values[b].real:
+                return -1
+        elif op == Op.SPREAD:
+            gap = values[a] - values[b]
+            if max(abs(gap.real), abs(gap.imag)) < c:
+                return -1
+        elif op == Op.COPY:
+            outlines.trace(shapes[target], shapes[a], values[b], c)
+        elif op == Op.OUTLINE:
+            if not outlines.draw_curve(shapes[target], luck, values[a].real, values[b].real):
+                return -1
+            outlines.trace(shapes[target], shapes[target], 1 + 0j, c)
+        else:
+            shape = shapes[a]
+            left, top = _FIRST - shape.left, _FIRST - shape.top
+            right, bottom = _LAST - shape.right, _LAST - shape.bottom
+            if op == Op.PLACE:
+                x, y = i64(np.rint(values[b].real)), i64(np.rint(values[b].imag))
+            elif op == Op.PLACE_ANYWHERE:
+                x, y = left + _below(luck, right - left + 1), top + _below(luck, bottom - top + 1)
+            else:
+                dx, dy = _touching(shape, shapes[pieces[b, _SHAPE]], c, luck)
+                x, y = pieces[b, _X] + dx, pieces[b, _Y] + dy
+            if not (left <= x <= right and top <= y <= bottom):
+                return -1
+            pieces[placed, _SHAPE], pieces[placed, _X], pieces[placed, _Y] = a, x, y
+            values[target] = complex(x, y)
+            placed += 1
+    return placed
+
+
+@kernel
+def _draw(
+    steps: Array,
+    lengths: Array,
+    registers: Array,
+    shapes: Array,
+    pieces: Array,
+    luck: Array,
+    scenes: Array,
+    keys: Keys,
+    images: Array,
+) -> int:
+    for row in range(len(scenes)):
+        scene, luck[0], placed = scenes[row], keys[row], -1
+        # One loop over outlines and layouts alike, so that the steps are compiled only once.
+        has_outlines = False
+        for attempt in range(_OUTLINE_SETS * _LAYOUTS):
+            has_outlines = has_outlines and attempt % _LAYOUTS != 0
+            start = lengths[scene, 0] if has_outlines else 0
+            stop = lengths[scene, 1] if has_outlines else lengths[scene, 0]
+            placed = _run(steps[scene], start, stop, registers[scene], shapes, pieces, luck)
+            if placed > 0:
+                break
+            has_outlines = has_outlines or placed == 0
+        if placed <= 0:
+            return row
+        image = images[row]
+        for pixel in range(SIDE * SIDE):
+            image[pixel] = 255
+        for piece in range(placed):
+            shape, anchor = (
+                shapes[pieces[piece, _SHAPE]],
+                pieces[piece, _Y] * SIDE + pieces[piece, _X],
+            )
+            for pixel in range(shape.pixels):
+                image[anchor + shape.y[pixel] * SIDE + shape.x[pixel]] = 0
+    return -1

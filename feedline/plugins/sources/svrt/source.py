@@ -1,0 +1,103 @@
+"""SVRT as a source."""
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+import numpy as np
+from annotated_types import Ge
+
+from feedline.core.batch import Array, Batch, Indices
+from feedline.core.digest import derive_key
+from feedline.core.errors import RowError, UsageError
+from feedline.plugins.sources.indexed import BatchSource
+from feedline.plugins.sources.svrt.problems import PROBLEMS, SAME_DIFFERENT, SPATIAL
+from feedline.plugins.sources.svrt.scene import SIDE, Scene
+
+if TYPE_CHECKING:
+    from feedline.plugins.sources.svrt.machine import Programs
+
+# The scenes of a problem, in order: label 0, label 1, and the rarer kind of label 0.
+_SCENES = 3
+
+
+class Svrt(BatchSource):
+    """The 23 problems of the Synthetic Visual Reasoning Test, as 128×128 line drawings."""
+
+    def __init__(
+        self,
+        problem: int | Sequence[int] | str = 1,
+        size: Annotated[int, Ge(0)] = 100_000,
+        seed: int = 0,
+    ) -> None:
+        numbers = _problem_numbers(problem)
+        self._problems = np.array(numbers)
+        self._rare_shares = np.array([PROBLEMS[number].rare_share for number in numbers])
+        self._size = size
+        self._key = derive_key("svrt", seed)
+        self.meta = {"classes": 2, "problems": numbers}
+        self.preferred_codecs = {"image": "npy.gz"}
+
+    def __len__(self) -> int:
+        return self._size
+
+    def read(self, indices: Indices) -> Batch:
+        places, keys, labels = self._decide(indices)
+        # The label is the key's lowest bit, and the kind of label 0 comes from its highest.
+        rare = (labels == 0) & (keys * 2.0**-64 < self._rare_shares[places])
+        images = np.empty((len(indices), 1, SIDE, SIDE), np.uint8)
+        programs = _programs(tuple(self._problems.tolist()))
+        scenes = places * _SCENES + labels + 2 * rare
+        failed = programs.draw(scenes, keys, images.reshape(-1, SIDE * SIDE))
+        if failed >= 0:
+            number = self._problems[places[failed]]
+            raise RowError(failed) from UsageError(f"no layout meets the rule of problem {number}")
+        return {"image": images, "label": labels, "problem": self._problems[places]}
+
+    def column(self, name: str) -> Array:
+        if name not in ("label", "problem"):
+            raise KeyError(name)
+        places, _, labels = self._decide(np.arange(self._size))
+        return labels if name == "label" else self._problems[places]
+
+    def _decide(self, indices: Indices) -> tuple[Indices, Array, Array]:
+        """Each sample's place among the problems, its key and its label.
+
+        Problems take turns, and a problem has the same pictures in any mix of them.
+        """
+        from feedline.core.random import row_keys
+
+        turns, places = np.divmod(indices, len(self._problems))
+        keys = row_keys(self._key, turns * 1024 + self._problems[places])
+        return places, keys, (keys & np.uint64(1)).astype(np.int64)
+
+
+@functools.cache
+def _programs(numbers: tuple[int, ...]) -> "Programs":
+    from feedline.plugins.sources.svrt.machine import Programs
+
+    scenes = []
+    for problem in (PROBLEMS[number] for number in numbers):
+        rare = {"rare": True} if problem.rare_share else {}
+        for label, options in ((0, {}), (1, {}), (0, rare)):
+            scenes.append(Scene())
+            problem.rule(scenes[-1], label, **options)
+    return Programs.of(scenes)
+
+
+def _problem_numbers(problem: Any) -> list[int]:
+    if problem in ("all", SAME_DIFFERENT, SPATIAL):
+        return [number for number, each in PROBLEMS.items() if problem in ("all", each.family)]
+    if isinstance(problem, str):
+        numbers = [int(part) if part.strip().isdecimal() else part for part in problem.split(",")]
+    else:
+        numbers = [problem] if isinstance(problem, int) else list(problem)
+    strangers = [number for number in numbers if number not in PROBLEMS]
+    if strangers or not numbers:
+        raise UsageError(
+            f"SVRT has no problem {(strangers or [problem])[0]!r}. Give a number from 1 to "
+            f"{max(PROBLEMS)}, a list of them, 'all', {SAME_DIFFERENT!r} or {SPATIAL!r}."
+        )
+    if len(set(numbers)) < len(numbers):
+        raise UsageError(f"problem={problem} names a problem twice. To weight them, use mix().")
+    return [int(number) for number in numbers]

@@ -1,0 +1,151 @@
+"""Stages that change the values of an image and leave its masks alone."""
+
+from typing import Annotated
+
+import numpy as np
+from annotated_types import Ge, Le
+
+from feedline.core.batch import Array, Batch, Keys
+from feedline.core.errors import UsageError
+from feedline.plugins.stages.base import (
+    Amount,
+    BuiltinStage,
+    Share,
+    as_pixel,
+    as_range,
+    chances,
+    highest_value,
+    on_arrays,
+    pixel_planes,
+)
+from feedline.plugins.stages.resizing import random_boxes
+
+
+class _ColourStage(BuiltinStage):
+    random = True
+
+    def __init__(self, field: str) -> None:
+        self._field = field
+        self.writes = (field,)
+
+    def _change(self, images: Array, keys: Keys) -> Array:
+        raise NotImplementedError
+
+    def __call__(self, batch: Batch, keys: Keys) -> Batch:
+        def change(arrays: Batch, rows: slice) -> Batch:
+            images = arrays[self._field]
+            return {self._field: self._change(images, keys[rows]).reshape(images.shape)}
+
+        return on_arrays(change, batch, [self._field])
+
+    def _bands(self, images: Array) -> Array:
+        """N×bands×pixels."""
+        planes = pixel_planes(images, self._field)
+        return planes.reshape(*planes.shape[:2], -1)
+
+
+def _factors(draws: Array, spread: float) -> Array:
+    lowest = max(0.0, 1 - spread)
+    return lowest + (1 + spread - lowest) * draws
+
+
+class ColorJitter(_ColourStage):
+    """Random brightness, contrast, saturation and hue, in that order."""
+
+    def __init__(
+        self,
+        brightness: Amount = 0,
+        contrast: Amount = 0,
+        saturation: Amount = 0,
+        hue: Annotated[float, Ge(0), Le(0.5)] = 0,
+        field: str = "image",
+    ) -> None:
+        super().__init__(field)
+        self._spreads, self._hue = (brightness, contrast, saturation), hue
+        if not (any(self._spreads) or hue):
+            raise UsageError(
+                "color_jitter would change nothing. Give brightness=, contrast=, saturation= or "
+                "hue=, as in brightness=0.4."
+            )
+
+    def _change(self, images: Array, keys: Keys) -> Array:
+        from feedline.plugins.stages import colour_kernels as kernels
+
+        draws = chances(keys, 4).T
+        factors = [_factors(each, spread) for each, spread in zip(draws, self._spreads)]  # noqa: B905
+        settings = np.stack([*factors, (2 * draws[3] - 1) * self._hue], axis=1).astype(np.float32)
+        bands = self._bands(images)
+        # Views and frames are pictures of their own, which share their sample's draw.
+        pictures = bands.reshape(-1, images.shape[-3] if images.ndim > 3 else 1, bands.shape[2])
+        settings = np.repeat(settings, len(pictures) // len(bands), axis=0)
+        out = np.empty_like(pictures)
+        kernels.jitter(pictures, settings, highest_value(images), out)
+        return out
+
+
+class BandJitter(_ColourStage):
+    """Contrast and brightness drawn for each band, about its own mean; float32, never clipped."""
+
+    def __init__(
+        self, contrast: Amount = 0.05, brightness: Amount = 0.05, field: str = "image"
+    ) -> None:
+        super().__init__(field)
+        self._spreads = contrast, brightness
+
+    def _change(self, images: Array, keys: Keys) -> Array:
+        from feedline.plugins.stages import colour_kernels as kernels
+
+        bands = self._bands(images)
+        draws = chances(keys, 2 * bands.shape[1])
+        contrast, brightness = (_factors(draws[:, i::2], self._spreads[i]) for i in (0, 1))
+        out = np.empty(bands.shape, np.float32)
+        kernels.jitter_bands(bands, contrast, brightness, out)
+        return out
+
+
+class GaussianNoise(_ColourStage):
+    """Add normal noise whose std is in the field's own units; integers are rounded and clipped."""
+
+    def __init__(self, std: Amount, field: str = "image") -> None:
+        super().__init__(field)
+        self._std = np.float32(std)
+
+    def _change(self, images: Array, keys: Keys) -> Array:
+        from feedline.plugins.stages import colour_kernels as kernels
+
+        values = self._bands(images.reshape(len(images), 1, -1))[:, 0]
+        if images.dtype.kind == "u" and 0 < self._std < 0.25:
+            raise UsageError(
+                f"noise of std {self._std:g} would be rounded away in {images.dtype}. Give std in "
+                "the field's own units, or normalize first."
+            )
+        out = np.empty_like(values)
+        kernels.add_noise(values, keys, self._std, highest_value(images), out)
+        return out
+
+
+class Erase(_ColourStage):
+    """With probability p, fill a box of random area (scale) and proportions (ratio)."""
+
+    def __init__(
+        self,
+        p: Share = 0.5,
+        scale: tuple[float, float] = (0.02, 0.33),
+        ratio: tuple[float, float] = (0.3, 3.3),
+        value: float = 0,
+        field: str = "image",
+    ) -> None:
+        super().__init__(field)
+        self._p, self._value = p, value
+        self._scale, self._ratio = as_range("scale", scale), as_range("ratio", ratio)
+
+    def _change(self, images: Array, keys: Keys) -> Array:
+        planes = pixel_planes(images, self._field).copy()
+        value = as_pixel(self._value, planes.dtype, self._field)
+        height, width = planes.shape[2:]
+        boxes, found = random_boxes(keys, height, width, self._scale, self._ratio)
+        # A key's own bits are independent of the draws that it gives.
+        chosen = np.flatnonzero(found & (keys * 2.0**-64 < self._p))
+        for row, (top, left, high, wide) in zip(chosen, boxes[chosen].tolist(), strict=True):
+            planes[row, :, top : top + high, left : left + wide] = value
+        return planes

@@ -1,0 +1,111 @@
+"""The compiled part of the colour stages. Pictures are N×bands×pixels."""
+
+from typing import Any
+
+import numpy as np
+
+from feedline.core.batch import Array, Keys
+from feedline.core.jit import f32, inlined, kernel
+from feedline.core.random import fill_normal
+from feedline.plugins.stages.resize_kernels import store
+
+_RED, _GREEN, _BLUE = f32(0.2989), f32(0.587), f32(0.114)
+_SUMMED_AT_ONCE = 16
+
+
+@inlined
+def _clipped(value: Any, highest: Any) -> Any:
+    return min(max(value, f32(0)), highest) if highest else value
+
+
+@inlined
+def _mean(values: Array, sums: Array) -> float:
+    """Of the finite values. Several running sums vectorise where one would not."""
+    sums[:] = 0
+    whole, finite = len(values) - len(values) % len(sums), 0
+    for start in range(0, whole, len(sums)):
+        for lane in range(len(sums)):
+            sums[lane] += values[start + lane]
+    total = sums.sum()
+    for at in range(whole, len(values)):
+        total += values[at]
+    if np.isfinite(total):
+        return total / len(values)
+    total = 0.0
+    for value in values:
+        total, finite = (total + value, finite + 1) if np.isfinite(value) else (total, finite)
+    return total / max(finite, 1)
+
+
+@inlined
+def _hue_channel(sextant: Any, offset: Any, top: Any, chroma: Any) -> Any:
+    angle = sextant + offset
+    angle -= f32(6) * np.floor(angle * f32(1 / 6))
+    return top - chroma * max(min(min(angle, f32(4) - angle), f32(1)), f32(0))
+
+
+@inlined
+def _turn_hue(reds: Array, greens: Array, blues: Array, turn: Any) -> None:
+    for at in range(len(reds)):
+        red, green, blue = reds[at], greens[at], blues[at]
+        top = max(red, max(green, blue))
+        chroma = top - min(red, min(green, blue))
+        rise = green - blue if top == red else blue - red if top == green else red - green
+        start = f32(0) if top == red else f32(2) if top == green else f32(4)
+        sextant = start + rise / max(chroma, f32(1e-30)) + f32(6) * turn
+        reds[at] = _hue_channel(sextant, f32(5), top, chroma)
+        greens[at] = _hue_channel(sextant, f32(3), top, chroma)
+        blues[at] = _hue_channel(sextant, f32(1), top, chroma)
+
+
+@kernel
+def jitter(pictures: Array, settings: Array, highest: Any, out: Array) -> None:
+    """The first three bands, where there are three, are taken as red, green and blue."""
+    count, depth, pixels = pictures.shape
+    work, sums = np.empty((depth, pixels), np.float32), np.empty(_SUMMED_AT_ONCE)
+    target = out.reshape(-1)
+    for row in range(count):
+        brightness, contrast, saturation, hue = settings[row]
+        for band in range(depth):
+            for at in range(pixels):
+                work[band, at] = _clipped(f32(pictures[row, band, at]) * brightness, highest)
+        if contrast != 1:
+            grey = _mean(work[0], sums)
+            if depth >= 3:
+                grey = _RED * grey + _GREEN * _mean(work[1], sums) + _BLUE * _mean(work[2], sums)
+            shift = f32(grey * (1 - contrast))
+            for band in range(depth):
+                for at in range(pixels):
+                    work[band, at] = _clipped(work[band, at] * contrast + shift, highest)
+        if depth >= 3 and saturation != 1:
+            for at in range(pixels):
+                luma = _RED * work[0, at] + _GREEN * work[1, at] + _BLUE * work[2, at]
+                for band in range(3):
+                    value = work[band, at] * saturation + luma * (f32(1) - saturation)
+                    work[band, at] = _clipped(value, highest)
+        if depth >= 3 and hue != 0:
+            _turn_hue(work[0], work[1], work[2], hue)
+        for band in range(depth):
+            for at in range(pixels):
+                store(target, (row * depth + band) * pixels + at, work[band, at], highest)
+
+
+@kernel
+def jitter_bands(pictures: Array, contrast: Array, brightness: Array, out: Array) -> None:
+    sums = np.empty(_SUMMED_AT_ONCE)
+    for row in range(pictures.shape[0]):
+        for band in range(pictures.shape[1]):
+            factor = f32(contrast[row, band])
+            shift = f32(_mean(pictures[row, band], sums) * (brightness[row, band] - factor))
+            for at in range(pictures.shape[2]):
+                out[row, band, at] = f32(pictures[row, band, at]) * factor + shift
+
+
+@kernel
+def add_noise(values: Array, keys: Keys, std: Any, highest: Any, out: Array) -> None:
+    noise = np.empty(values.shape[1], np.float32)
+    for row in range(len(values)):
+        fill_normal(keys[row], noise)
+        target = out[row]
+        for at in range(len(noise)):
+            store(target, at, f32(values[row, at]) + std * noise[at], highest)

@@ -1,0 +1,171 @@
+"""Stages that change how values are held."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.core.batch import Array, Batch, Keys
+from feedline.core.errors import RowError, UsageError
+from feedline.plugins.codecs.images import to_pil
+from feedline.plugins.stages.base import (
+    BuiltinStage,
+    Fields,
+    Side,
+    as_dtype,
+    as_names,
+    as_pixel,
+    column_of,
+    on_arrays,
+)
+
+
+class _EachField(BuiltinStage):
+    def __init__(self, field: Fields) -> None:
+        self._fields = self.writes = as_names(field)
+
+    def _convert(self, values: Array, name: str) -> Array:
+        raise NotImplementedError
+
+    def __call__(self, batch: Batch, keys: Keys) -> Batch:
+        def convert(arrays: Batch, rows: slice) -> Batch:
+            return {name: self._convert(values, name) for name, values in arrays.items()}
+
+        for name in self._fields:
+            batch = on_arrays(convert, batch, [name])
+        return batch
+
+
+class Cast(_EachField):
+    """To another dtype, times scale if given. Integers are rounded to, and must fit."""
+
+    def __init__(self, dtype: Any, field: Fields = "image", scale: float = 1) -> None:
+        super().__init__(field)
+        self._dtype, self._scale = as_dtype(dtype), scale
+
+    def _convert(self, values: Array, name: str) -> Array:
+        dtype = self._dtype
+        if self._scale != 1:
+            values = np.multiply(values, self._scale, dtype="f4" if dtype == "f4" else "f8")
+        if dtype.kind in "iu" and values.size and not np.can_cast(values.dtype, dtype):
+            values = np.rint(values) if values.dtype.kind == "f" else values
+            lowest, highest = values.min().item(), values.max().item()
+            if not np.iinfo(dtype).min <= lowest <= highest <= np.iinfo(dtype).max:
+                raise UsageError(
+                    f"field {name!r} holds values from {lowest:g} to {highest:g}, which do not fit "
+                    f"{dtype}. Choose a wider dtype, or give scale=."
+                )
+        return values.astype(dtype, copy=False)
+
+
+class OneHot(_EachField):
+    """Integers as one-hot rows along a new axis; an ignored value gives all zeros."""
+
+    def __init__(
+        self,
+        classes: Side,
+        field: Fields = "label",
+        axis: int = -1,
+        ignore: int | Sequence[int] = (),
+        dtype: Any = "float32",
+    ) -> None:
+        super().__init__(field)
+        self._classes, self._axis, self._dtype = classes, axis, as_dtype(dtype)
+        self._ignore = np.atleast_1d(ignore).astype(np.int64)
+
+    def _convert(self, values: Array, name: str) -> Array:
+        if values.dtype.kind not in "biu":
+            raise UsageError(
+                f"field {name!r} is {values.dtype}, not integers. Convert it first: "
+                f"apply('cast', field={name!r}, dtype='int64')."
+            )
+        if not -values.ndim <= self._axis < values.ndim:
+            raise UsageError(
+                f"samples of shape {values.shape[1:]} have no room for axis={self._axis}"
+            )
+        known = (values >= 0) & (values < self._classes)
+        ignored = np.isin(values, self._ignore) if len(self._ignore) else False
+        if not (known | ignored).all():
+            raise UsageError(
+                f"field {name!r} holds {values[~(known | ignored)][0]}, which is outside 0 to "
+                f"{self._classes - 1}. Raise classes=, or list it in ignore=."
+            )
+        counted = known & ~ignored if len(self._ignore) else None
+        return one_hot(values, self._classes, self._axis % values.ndim + 1, self._dtype, counted)
+
+
+def one_hot(values: Array, classes: int, axis: int, dtype: Any, counted: Any = None) -> Array:
+    """``values`` lie in [0, classes), or else are false in ``counted``."""
+    outer, inner = math.prod(values.shape[:axis]), math.prod(values.shape[axis:])
+    if inner >= classes:
+        hot = values.reshape(outer, 1, inner) == np.arange(classes)[:, None]
+        out = (hot if counted is None else hot & counted.reshape(outer, 1, inner)).astype(dtype)
+    else:
+        out = np.zeros(outer * classes * inner, dtype)
+        rows = np.arange(outer)[:, None] * classes + values.reshape(outer, inner).astype(np.int64)
+        places = (rows * inner + np.arange(inner)).reshape(-1)
+        out[places if counted is None else places[counted.reshape(-1)]] = 1
+    return out.reshape(*values.shape[:axis], classes, *values.shape[axis:])
+
+
+class Pad(BuiltinStage):
+    """Pad the end of an axis to length, or to the batch's longest, and add <field>_length."""
+
+    def __init__(
+        self,
+        field: Fields,
+        length: Side | None = None,
+        value: float = 0,
+        axis: int | Sequence[int] = 0,
+        truncate: bool = False,
+    ) -> None:
+        self._fields = as_names(field)
+        self._length, self._value, self._axis, self._truncate = length, value, axis, truncate
+        self.writes = (*self._fields, *(f"{name}_length" for name in self._fields))
+        self.row_wise = length is not None
+
+    def __call__(self, batch: Batch, keys: Keys) -> Batch:
+        for name in self._fields:
+            values = [np.asarray(value) for value in column_of(batch, name)]
+            batch[name], batch[f"{name}_length"] = self._pad(values, name)
+        return batch
+
+    def _pad(self, values: list[Array], name: str) -> tuple[Array, Array]:
+        axes, rank = np.atleast_1d(self._axis), values[0].ndim
+        if any(v.ndim != rank or v.dtype.kind not in "biufc" for v in values) or not (
+            -rank <= axes.min() <= axes.max() < rank
+        ):
+            raise UsageError(f"field {name!r} must hold arrays that all have the axis {self._axis}")
+        shapes = np.array([value.shape for value in values])
+        shape = shapes.max(axis=0)
+        if (np.delete(shapes != shape, axes, axis=1)).any():
+            raise UsageError(
+                f"the samples of field {name!r} differ along other axes than {self._axis}. "
+                "List all that differ in axis=, or resize first."
+            )
+        if self._length is not None:
+            shape[axes] = self._length
+        if (too_long := (shapes > shape).any(axis=1)).any() and not self._truncate:
+            raise RowError(int(too_long.argmax())) from UsageError(
+                f"field {name!r} is longer than {self._length}. Raise length, or add truncate=True."
+            )
+        # An empty list has no dtype of its own.
+        dtype = np.result_type(*{v.dtype for v in values if v.size} or {values[0].dtype})
+        out = np.full((len(values), *shape), as_pixel(self._value, dtype, name)[0], dtype)
+        kept = np.minimum(shapes, shape)
+        for row, value in enumerate(values):
+            part = tuple(map(slice, kept[row]))
+            out[row][part] = value[part]
+        return out, kept[:, self._axis if isinstance(self._axis, int) else axes].copy()
+
+
+class ToPil(BuiltinStage):
+    """Pictures as Pillow images, for transforms that expect them."""
+
+    def __init__(self, field: str = "image") -> None:
+        self._field = field
+        self.writes = (field,)
+
+    def __call__(self, batch: Batch, keys: Keys) -> Batch:
+        return {**batch, self._field: [to_pil(image) for image in column_of(batch, self._field)]}

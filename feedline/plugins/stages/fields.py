@@ -1,0 +1,37 @@
+"""Stages that choose and name fields."""
+
+from collections.abc import Mapping
+
+from feedline.core.batch import Batch, Keys
+from feedline.core.errors import UsageError
+from feedline.plugins.stages.base import BuiltinStage, Fields, as_names, column_of
+
+
+class Select(BuiltinStage):
+    """Keep only some fields."""
+
+    def __init__(self, fields: Fields) -> None:
+        self._fields = as_names(fields)
+        self.renames: dict[str, str] = {}
+        if not self._fields:
+            raise UsageError("select needs at least one field")
+
+    def __call__(self, batch: Batch, keys: Keys) -> Batch:
+        return {name: column_of(batch, name) for name in self._fields}
+
+
+class Rename(BuiltinStage):
+    """Give fields new names, as old="new" or fields={"old": "new"}."""
+
+    def __init__(self, fields: Mapping[str, str] | None = None, **pairs: str) -> None:
+        self.renames = {**(fields or {}), **pairs}
+        if not self.renames:
+            raise UsageError("rename needs at least one pair, as in apply('rename', jpg='image')")
+
+    def __call__(self, batch: Batch, keys: Keys) -> Batch:
+        for name in self.renames:
+            column_of(batch, name)
+        names = [self.renames.get(name, name) for name in batch]
+        if taken := [name for name in names if names.count(name) > 1]:
+            raise UsageError(f"two fields would be named {taken[0]!r}. Rename or drop the other.")
+        return dict(zip(names, batch.values(), strict=True))

@@ -1,0 +1,163 @@
+"""Subtracting a mean and dividing by a standard deviation, given or computed."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.core.batch import Array, Batch, Keys
+from feedline.core.errors import RowError, UsageError
+from feedline.core.protocols import Upstream
+from feedline.plugins.stages.base import BuiltinStage, Side, on_arrays
+from feedline.plugins.stages.windows import OnePass
+
+Numbers = float | Sequence[float] | np.ndarray
+
+
+class Normalize(BuiltinStage):
+    """(value·scale − mean) / std as float32; mean and std are computed unless given."""
+
+    def __init__(
+        self,
+        mean: Numbers | None = None,
+        std: Numbers | None = None,
+        scale: float | None = None,
+        per_channel: bool = True,
+        max_samples: Side = 10_000,
+        field: str | None = None,
+        axis: int | None = None,
+    ) -> None:
+        if (mean is None) != (std is None):
+            raise UsageError("normalize takes both mean= and std=, or neither to compute them")
+        self._scale, self._per_channel, self._max_samples = scale, per_channel, max_samples
+        self._field, self._axis = field, axis
+        self.writes = (field,) if field else ("image", "x")
+        self._statistics = None if mean is None else _checked(mean, std)
+
+    def prepare(self, upstream: Upstream) -> dict[str, Any]:
+        if self._statistics is None:
+            self._statistics = self._measure(upstream.batches(self._max_samples))
+            self._scale = 1.0 if self._scale is None else self._scale
+        mean, std = (each.tolist() for each in self._statistics)
+        given = {"scale": self._scale, "field": self._field, "axis": self._axis}
+        arguments = {"mean": mean, "std": std} | {k: v for k, v in given.items() if v is not None}
+        return {"normalize": arguments}
+
+    def __call__(self, batch: Batch, keys: Keys) -> Batch:
+        from feedline.plugins.stages import window_kernels as kernels
+
+        name = self._field_in(batch)
+
+        def normalize(arrays: Batch, rows: slice) -> Batch:
+            values = self._by_channel(arrays[name])
+            scaled = kernels.scale(values, *self._coefficients(arrays[name], values.shape[1]))
+            return {name: scaled.reshape(arrays[name].shape)}
+
+        return on_arrays(normalize, batch, [name])
+
+    def fused_with(self, earlier: Sequence[Any]) -> OnePass | None:
+        same_field = getattr(earlier[0], "field", None) == (self._field or "image")
+        return OnePass.of(earlier, self._of_planes) if same_field and self._axis is None else None
+
+    def _of_planes(self, images: Array) -> tuple[Array, Array]:
+        channels, planes = self._by_channel(images).shape[1], math.prod(images.shape[1:-2])
+        factors, offsets = self._coefficients(images, channels)
+        return np.resize(factors, planes), np.resize(offsets, planes)
+
+    def _field_in(self, batch: Batch) -> str:
+        return self._field or ("x" if "x" in batch and "image" not in batch else "image")
+
+    def _by_channel(self, column: Array) -> Array:
+        """Outer×channels×inner. Channels are the C of C×H×W, or the entries of a vector."""
+        if column.dtype.kind not in "biuf":
+            raise UsageError(f"normalize needs real numbers, not {column.dtype}")
+        dimensions = column.ndim - 1
+        axis = {0: None, 1: 0, 2: None}.get(dimensions, -3) if self._axis is None else self._axis
+        if axis is None:
+            return column.reshape(len(column), 1, -1)
+        if not -dimensions <= axis < dimensions:
+            raise UsageError(f"samples of shape {column.shape[1:]} have no axis {axis}")
+        axis = axis % dimensions + 1
+        return column.reshape(math.prod(column.shape[:axis]), column.shape[axis], -1)
+
+    def _coefficients(self, column: Array, channels: int) -> tuple[Array, Array]:
+        assert self._statistics is not None
+        mean, std = self._statistics
+        if len(mean) not in (1, channels):
+            raise UsageError(
+                f"mean and std have {len(mean)} values, but samples of shape {column.shape[1:]} "
+                f"have {channels} channels. Give one value, or one a channel; axis= says which "
+                "axis that is."
+            )
+        fractions = ((mean > 0) & (mean < 1) & (std < 1)).all()
+        if fractions and self._scale is None and column.dtype.kind in "iu":
+            raise UsageError(
+                f"mean and std suit values from 0 to 1, but the field is {column.dtype}. Add "
+                "scale=1/255, or scale=1 if the values really are that small."
+            )
+        coefficients = (1.0 if self._scale is None else self._scale) / std, -mean / std
+        factors, offsets = (np.resize(each, channels).astype(np.float32) for each in coefficients)
+        return factors, offsets
+
+    def _measure(self, batches: Iterable[Batch]) -> tuple[Array, Array]:
+        moments = _Moments()
+
+        def add(arrays: Batch, rows: slice) -> Batch:
+            values = self._by_channel(*arrays.values())
+            moments.add(values if self._per_channel else values.reshape(len(values), 1, -1))
+            return {}
+
+        try:
+            for batch in batches:
+                on_arrays(add, batch, [self._field_in(batch)])
+        except RowError as failure:
+            raise failure.__cause__ or failure from None
+        mean, std = moments.result()
+        scale = 1.0 if self._scale is None else self._scale
+        # A constant channel is only centred.
+        return mean * scale, np.where(std > 0, std * abs(scale), 1.0)
+
+
+class _Moments:
+    """Chan's merging of means and squared deviations, which a large offset does not upset."""
+
+    def __init__(self) -> None:
+        self._count = self._mean = self._squares = np.zeros(0)
+
+    def add(self, values: Array) -> None:
+        if not len(self._count):
+            self._count = self._mean = self._squares = np.zeros(values.shape[1])
+        if values.shape[1] != len(self._count):
+            raise UsageError(
+                f"normalize finds samples with {len(self._count)} channels and with "
+                f"{values.shape[1]}. Convert them to one number, or use per_channel=False."
+            )
+        wide = values.astype(np.float64)
+        missing = ~np.isfinite(values)
+        count = missing[:, 0].size - missing.sum(axis=(0, 2))
+        wide[missing] = 0
+        mean = wide.sum(axis=(0, 2)) / np.maximum(count, 1)
+        wide -= mean[:, None]
+        wide[missing] = 0
+        shift, share = mean - self._mean, count / np.maximum(self._count + count, 1)
+        squares = np.square(wide, out=wide).sum(axis=(0, 2))
+        self._squares = self._squares + squares + shift**2 * self._count * share
+        self._mean, self._count = self._mean + shift * share, self._count + count
+
+    def result(self) -> tuple[Array, Array]:
+        if not self._count.all():
+            raise UsageError("normalize finds a channel without one finite value. Leave it out.")
+        return self._mean, np.sqrt(self._squares / self._count)
+
+
+def _checked(mean: Any, std: Any) -> tuple[Array, Array]:
+    means, stds = (np.asarray(each, np.float64).reshape(-1) for each in (mean, std))
+    if not (means.size and stds.size) or (
+        means.size != stds.size and 1 not in (means.size, stds.size)
+    ):
+        raise UsageError(f"normalize got {means.size} values for mean and {stds.size} for std")
+    if not (np.isfinite(means).all() and np.isfinite(stds).all() and (stds > 0).all()):
+        raise UsageError("normalize needs a finite mean, and a finite std above 0")
+    means, stds = np.broadcast_arrays(means, stds)
+    return means, stds

@@ -1,0 +1,96 @@
+"""Resampling a box of each sample to the size of the output."""
+
+from typing import Any
+
+import numpy as np
+
+from feedline.core.batch import Array
+from feedline.core.jit import f32, helper, i32, i64, inlined, kernel, u64
+
+# Output rows that are filtered across together, so that this pass vectorises as well.
+_BAND = 32
+
+
+@inlined
+def store(out: Array, at: int, value: Any, highest: Any) -> None:
+    """Rounded and clipped to [0, highest], unless that is 0, as it is for floats."""
+    if highest:
+        out[u64(at)] = i32(min(max(value, f32(0)), highest) + f32(0.5))
+    else:
+        out[u64(at)] = value
+
+
+@helper
+def _triangle_filter(length: int, out_length: int) -> tuple[Array, Array, Array]:
+    """For each output pixel: its first input pixel, their number, and their weights."""
+    scale = length / out_length
+    reach = max(scale, 1.0)
+    firsts, counts = np.empty(out_length, np.int64), np.empty(out_length, np.int64)
+    weights = np.empty((out_length, i64(2 * reach) + 2), np.float32)
+    for at in range(out_length):
+        centre = (at + 0.5) * scale
+        first = max(i64(centre - reach + 0.5), 0)
+        count, total = min(i64(centre + reach + 0.5), length) - first, 0.0
+        for tap in range(count):
+            weights[at, tap] = max(1 - abs(first + tap + 0.5 - centre) / reach, 0.0)
+            total += weights[at, tap]
+        for tap in range(count):
+            weights[at, tap] /= total
+        firsts[at], counts[at] = first, count
+    return firsts, counts, weights
+
+
+@kernel
+def bilinear(planes: Array, boxes: Array, highest: Any, out: Array) -> None:
+    count, depth, height, width = planes.shape
+    out_height, out_width = out.shape[2:]
+    source, target = planes.reshape(-1), out.reshape(-1)
+    line, band = np.empty(width, np.float32), np.zeros((width, _BAND), np.float32)
+    done = np.empty((out_width, _BAND), np.float32)
+    for row in range(count):
+        top, left, wide = boxes[row, 0], boxes[row, 1], boxes[row, 3]
+        first_ys, y_counts, y_weights = _triangle_filter(boxes[row, 2], out_height)
+        first_xs, x_counts, x_weights = _triangle_filter(wide, out_width)
+        for plane in range(row * depth, (row + 1) * depth):
+            for band_top in range(0, out_height, _BAND):
+                lanes = min(_BAND, out_height - band_top)
+                for lane in range(lanes):
+                    y = band_top + lane
+                    at, weight = (
+                        (plane * height + top + first_ys[y]) * width + left,
+                        y_weights[y, 0],
+                    )
+                    for x in range(wide):
+                        line[x] = f32(source[u64(at + x)]) * weight
+                    for tap in range(1, y_counts[y]):
+                        at, weight = at + width, y_weights[y, tap]
+                        for x in range(wide):
+                            line[x] += f32(source[u64(at + x)]) * weight
+                    for x in range(wide):
+                        band[x, lane] = line[x]
+                for x in range(out_width):
+                    for lane in range(_BAND):
+                        done[x, lane] = 0
+                    for tap in range(x_counts[x]):
+                        column, weight = u64(first_xs[x] + tap), x_weights[x, tap]
+                        for lane in range(lanes):
+                            done[x, lane] += band[column, lane] * weight
+                for lane in range(lanes):
+                    to = (plane * out_height + band_top + lane) * out_width
+                    for x in range(out_width):
+                        store(target, to + x, done[x, lane], highest)
+
+
+@kernel
+def nearest(planes: Array, boxes: Array, out: Array) -> None:
+    """Each output pixel takes the input pixel under its centre."""
+    out_height, out_width = out.shape[2:]
+    columns = np.empty(out_width, np.uint64)
+    for row in range(len(planes)):
+        for x in range(out_width):
+            columns[x] = boxes[row, 1] + (2 * x + 1) * boxes[row, 3] // (2 * out_width)
+        for plane in range(planes.shape[1]):
+            for y in range(out_height):
+                line = boxes[row, 0] + (2 * y + 1) * boxes[row, 2] // (2 * out_height)
+                for x in range(out_width):
+                    out[row, plane, y, x] = planes[row, plane, u64(line), columns[x]]

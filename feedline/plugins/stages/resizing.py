@@ -1,0 +1,102 @@
+"""Stages that resample: images with an antialiased bilinear filter, masks by nearest neighbour."""
+
+from typing import Any
+
+import numpy as np
+
+from feedline.core.batch import Array, Batch, Keys
+from feedline.plugins.stages.base import (
+    Fields,
+    Size,
+    SpatialStage,
+    as_pair,
+    as_range,
+    chances,
+    highest_value,
+    on_arrays,
+    pixel_planes,
+)
+
+_BOX_TRIES = 10
+
+
+class _Resampling(SpatialStage):
+    def _plan(self, keys: Keys, height: int, width: int) -> tuple[tuple[int, int], Array]:
+        """The size of the output, and each sample's top, left, height and width in the input."""
+        raise NotImplementedError
+
+    def __call__(self, batch: Batch, keys: Keys) -> Batch:
+        def resample(arrays: Batch, rows: slice) -> Batch:
+            return self._resample(arrays, keys[rows])
+
+        return on_arrays(resample, batch, self.moved_fields(batch))
+
+    def _resample(self, arrays: Batch, keys: Keys) -> Batch:
+        from feedline.plugins.stages import resize_kernels as kernels
+
+        planes = self.planes(arrays)
+        size, boxes = self._plan(keys, *planes[self.field].shape[2:])
+        result = {}
+        for name, source in planes.items():
+            out = np.empty((*source.shape[:2], *size), source.dtype)
+            if name == self.field:
+                kernels.bilinear(pixel_planes(source, name), boxes, highest_value(source), out)
+            else:
+                bits = np.dtype(f"u{source.itemsize}")
+                kernels.nearest(source.view(bits), boxes, out.view(bits))
+            result[name] = out.reshape(*arrays[name].shape[:-2], *size)
+        return result
+
+
+class Resize(_Resampling):
+    """To size=(height, width); one number sets the shorter side and keeps the proportions."""
+
+    def __init__(self, size: Size, field: str = "image", masks: Fields | None = None) -> None:
+        super().__init__(field, masks)
+        self._size = size
+
+    def _plan(self, keys: Keys, height: int, width: int) -> tuple[tuple[int, int], Array]:
+        size, shorter = as_pair(self._size), min(height, width)
+        if isinstance(self._size, int):
+            size = self._size * height // shorter, self._size * width // shorter
+        return size, np.tile([0, 0, height, width], (len(keys), 1))
+
+
+class RandomResizedCrop(_Resampling):
+    """A box of random area (scale) and proportions (ratio), resized to size."""
+
+    random = True
+
+    def __init__(
+        self,
+        size: Size,
+        scale: tuple[float, float] = (0.08, 1.0),
+        ratio: tuple[float, float] = (3 / 4, 4 / 3),
+        field: str = "image",
+        masks: Fields | None = None,
+    ) -> None:
+        super().__init__(field, masks)
+        self._size = as_pair(size)
+        self._scale, self._ratio = as_range("scale", scale), as_range("ratio", ratio)
+
+    def _plan(self, keys: Keys, height: int, width: int) -> tuple[tuple[int, int], Array]:
+        boxes, found = random_boxes(keys, height, width, self._scale, self._ratio)
+        # Where no try fits, the largest centred box of an allowed ratio stands in.
+        high = max(1, min(height, round(width / self._ratio[0])))
+        wide = max(1, min(width, round(height * self._ratio[1])))
+        boxes[~found] = (height - high) // 2, (width - wide) // 2, high, wide
+        return self._size, boxes
+
+
+def random_boxes(
+    keys: Keys, height: int, width: int, scale: tuple[float, float], ratio: tuple[float, float]
+) -> tuple[Array, Any]:
+    """Top, left, height and width of the first of ten tries that fits, and whether one does."""
+    draws = chances(keys, 2 * _BOX_TRIES + 2)
+    areas = height * width * (scale[0] + (scale[1] - scale[0]) * draws[:, :_BOX_TRIES])
+    ratios = ratio[0] * (ratio[1] / ratio[0]) ** draws[:, _BOX_TRIES:-2]
+    sides = np.rint(np.sqrt(np.stack([areas / ratios, areas * ratios], axis=-1)))
+    fits: Any = ((sides >= 1) & (sides <= (height, width))).all(axis=-1)
+    chosen = sides[np.arange(len(keys)), fits.argmax(axis=1)]
+    corners = draws[:, -2:] * (np.array([height, width]) - chosen + 1)
+    return np.hstack([corners, chosen]).astype(np.int64), fits.any(axis=1)

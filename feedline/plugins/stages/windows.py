@@ -1,0 +1,203 @@
+"""Stages that only move pixels. Any run of them, and a ``normalize`` after it, is one pass."""
+
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Literal, NamedTuple
+
+import numpy as np
+from annotated_types import Ge
+
+from feedline.core.batch import Array, Batch, Keys
+from feedline.core.errors import UsageError
+from feedline.plugins.stages.base import (
+    Fields,
+    Share,
+    Size,
+    SpatialStage,
+    as_pair,
+    as_pixel,
+    chances,
+    on_arrays,
+)
+
+Margin = Annotated[int, Ge(0)]
+#: Gives the float32 factor and offset of each plane of some images.
+Scaling = Callable[[Array], tuple[Array, Array]]
+
+
+class Windows(NamedTuple):
+    """Output (y, x) is input (top + row_step·y, left + column_step·x), or with y and x swapped."""
+
+    size: tuple[int, int]
+    #: For each sample: top, left, row_step, column_step, swapped.
+    maps: Array
+
+    @classmethod
+    def of(cls, size: tuple[int, int], rows: int, *columns: Any) -> "Windows":
+        maps = np.empty((rows, 5), np.int64)
+        for place, column in enumerate((*columns, *(0, 0, 1, 1, 0)[len(columns) :])):
+            maps[:, place] = column
+        return cls(size, maps)
+
+
+class Padding(NamedTuple):
+    reflect: bool = False
+    fill: float = 0
+    mask_fill: float = 0
+
+
+class WindowStage(SpatialStage):
+    #: What lies beyond the edges, for a stage whose windows may reach there.
+    padding: Padding | None = None
+
+    def windows(self, keys: Keys, height: int, width: int) -> Windows:
+        raise NotImplementedError
+
+    def __call__(self, batch: Batch, keys: Keys) -> Batch:
+        return OnePass([self])(batch, [keys])
+
+    def fused_with(self, earlier: Sequence[Any]) -> "OnePass | None":
+        return OnePass.of([*earlier, self])
+
+
+class OnePass:
+    def __init__(self, stages: Sequence[WindowStage], scaling: Scaling | None = None) -> None:
+        self._stages = stages
+        self._scaling = scaling
+
+    @classmethod
+    def of(cls, stages: Sequence[Any], scaling: Scaling | None = None) -> "OnePass | None":
+        if not all(isinstance(each, WindowStage) for each in stages):
+            return None
+        # A later stage's padding would uncover what an earlier one has cut away.
+        if any(each.padding or not each.moves_as(stages[0]) for each in stages[1:]):
+            return None
+        return cls(stages, scaling)
+
+    def __call__(self, batch: Batch, keys: Sequence[Keys]) -> Batch:
+        def move(arrays: Batch, rows: slice) -> Batch:
+            return self._move(arrays, [each[rows] for each in keys])
+
+        return on_arrays(move, batch, self._stages[0].moved_fields(batch))
+
+    def _move(self, arrays: Batch, keys: list[Keys]) -> Batch:
+        from feedline.plugins.stages import window_kernels as kernels
+
+        first = self._stages[0]
+        planes = first.planes(arrays)
+        size, maps = first.windows(keys[0], *planes[first.field].shape[2:])
+        for stage, stage_keys in zip(self._stages[1:], keys[1:], strict=False):
+            size, later = stage.windows(stage_keys, *size)
+            kernels.compose(maps, later)
+        padding, moved = first.padding or Padding(), {}
+        for name, source in planes.items():
+            is_image = name == first.field
+            fill = as_pixel(padding.fill if is_image else padding.mask_fill, source.dtype, name)
+            scaling = self._scaling(arrays[name]) if is_image and self._scaling else None
+            out = kernels.move(source, maps, size, fill, padding.reflect, scaling)
+            moved[name] = out.reshape(*arrays[name].shape[:-2], *size)
+        return moved
+
+
+def _slack(size: tuple[int, int], height: int, width: int, remedy: str) -> tuple[int, int]:
+    if size[0] > height or size[1] > width:
+        raise UsageError(
+            f"a crop of {size[0]}×{size[1]} is larger than its image of {height}×{width}. "
+            f"Lower size, {remedy}or resize first."
+        )
+    return height - size[0], width - size[1]
+
+
+class RandomCrop(WindowStage):
+    """A crop at a uniformly drawn offset, after padding each edge if asked."""
+
+    random = True
+
+    def __init__(
+        self,
+        size: Size,
+        padding: Margin | tuple[Margin, Margin] = 0,
+        padding_mode: Literal["constant", "reflect"] = "constant",
+        fill: float = 0,
+        mask_fill: float = 0,
+        field: str = "image",
+        masks: Fields | None = None,
+    ) -> None:
+        super().__init__(field, masks)
+        self._size, self._margins = as_pair(size), as_pair(padding)
+        if any(self._margins):
+            self.padding = Padding(padding_mode == "reflect", fill, mask_fill)
+
+    def windows(self, keys: Keys, height: int, width: int) -> Windows:
+        above, beside = self._margins
+        down, across = _slack(self._size, height + 2 * above, width + 2 * beside, "add padding=, ")
+        offsets = (chances(keys, 2) * (down + 1, across + 1)).astype(np.int64)
+        return Windows.of(self._size, len(keys), offsets[:, 0] - above, offsets[:, 1] - beside)
+
+
+class CenterCrop(WindowStage):
+    """The middle of each image."""
+
+    def __init__(self, size: Size, field: str = "image", masks: Fields | None = None) -> None:
+        super().__init__(field, masks)
+        self._size = as_pair(size)
+
+    def windows(self, keys: Keys, height: int, width: int) -> Windows:
+        down, across = _slack(self._size, height, width, "")
+        return Windows.of(self._size, len(keys), round(down / 2), round(across / 2))
+
+
+class Flip(WindowStage):
+    """Mirror left to right with probability p."""
+
+    def __init__(self, p: Share = 0.5, field: str = "image", masks: Fields | None = None) -> None:
+        super().__init__(field, masks)
+        self._p = p
+        self.random = 0 < p < 1
+
+    def windows(self, keys: Keys, height: int, width: int) -> Windows:
+        flipped = chances(keys, 1)[:, 0] < self._p
+        return Windows.of((height, width), len(keys), 0, flipped * (width - 1), 1, 1 - 2 * flipped)
+
+
+class Dihedral(WindowStage):
+    """One of the eight turns and mirror images of a square, each equally likely."""
+
+    random = True
+
+    def __init__(self, field: str = "image", masks: Fields | None = None) -> None:
+        super().__init__(field, masks)
+
+    def windows(self, keys: Keys, height: int, width: int) -> Windows:
+        if height != width:
+            raise UsageError(
+                f"a quarter turn needs a square, not {height}×{width}. Crop first, or use flip."
+            )
+        up, back, swapped = (chances(keys, 3) < 0.5).T
+        corner = up * (height - 1), back * (width - 1)
+        return Windows.of((height, width), len(keys), *corner, 1 - 2 * up, 1 - 2 * back, swapped)
+
+
+class Multiview(SpatialStage):
+    """The centre and four corner crops, then their mirror images, on a new first axis."""
+
+    def __init__(
+        self, size: Size, mirrors: bool = True, field: str = "image", masks: Fields | None = None
+    ) -> None:
+        super().__init__(field, masks)
+        self._size = as_pair(size)
+        self._mirrors = mirrors
+
+    def __call__(self, batch: Batch, keys: Keys) -> Batch:
+        return on_arrays(self._views, batch, self.moved_fields(batch))
+
+    def _views(self, arrays: Batch, rows: slice) -> Batch:
+        height, width = self._size
+        *_, full_height, full_width = self.planes(arrays)[self.field].shape
+        down, across = _slack(self._size, full_height, full_width, "")
+        centre = round(down / 2), round(across / 2)
+        corners = [centre, (0, 0), (0, across), (down, 0), (down, across)]
+        result = {}
+        for name, array in arrays.items():
+            views = [array[..., y : y + height, x : x + width] for y, x in corners]
+            result[name] = np.stack(views + [v[..., ::-1] for v in views if self._mirrors], axis=1)
+        return result
