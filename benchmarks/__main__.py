@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.harness import Settings, machine
 
-SUITES = ("reading", "writing", "photos", "augmenting", "svrt")
+SUITES = ("reading", "writing", "photos", "augmenting", "svrt", "landcover", "words")
 
 
 def main() -> None:

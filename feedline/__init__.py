@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from feedline.pipelines.pipeline import Pipeline
     from feedline.plugins.functions import per_sample
     from feedline.plugins.registry import register, unregister
+    from feedline.plugins.sources.words.vocabulary import save_word_positions
 
 __all__ = [
     "CheckpointError",
@@ -40,6 +41,7 @@ __all__ = [
     "open",
     "per_sample",
     "register",
+    "save_word_positions",
     "source",
     "unregister",
 ]
@@ -52,6 +54,7 @@ _HOMES = {
     "pipelines.pipeline": ("Pipeline",),
     "plugins.functions": ("per_sample",),
     "plugins.registry": ("register", "unregister"),
+    "plugins.sources.words.vocabulary": ("save_word_positions",),
 }
 
 if not TYPE_CHECKING:

@@ -25,6 +25,15 @@ def data(shared):
 
 
 @pytest.fixture(autouse=True)
+def cache_dir(tmp_path_factory, monkeypatch):
+    """Every test has an empty disk cache, and never sees the user's."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("FEEDLINE_CACHE_DIR", str(folder))
+    monkeypatch.delenv("FEEDLINE_CACHE_SIZE", raising=False)
+    return folder
+
+
+@pytest.fixture(autouse=True)
 def _no_ranks_from_outside(monkeypatch):
     for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         monkeypatch.delenv(name, raising=False)

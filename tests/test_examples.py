@@ -50,3 +50,17 @@ def test_the_classifier_evaluates_exactly_on_any_number_of_ranks(data, tmp_path)
 
 def test_two_implementations_agree_on_a_replayed_batch():
     assert "agree" in python(EXAMPLES / "compare_models.py").stdout
+
+
+def test_segmentation_beats_the_majority_class_on_held_out_tiles(data, tmp_path):
+    tiles = data / "landcover" / "naip_1m"
+    printed = torchrun(2, EXAMPLES / "train_landcover.py", tiles, tmp_path).stdout
+    ours, majority = map(float, re.findall(r"([\d.]+)%", printed))
+    assert ours > majority + 5
+
+
+def test_the_language_model_is_far_better_than_a_uniform_guess(data):
+    texts = [data / "text" / "wikitext-2" / name for name in ("test.txt", "valid.txt")]
+    printed = torchrun(2, EXAMPLES / "train_lightrnn.py", *texts, "--epochs=1").stdout
+    ours, _, uniform = map(int, re.findall(r": (\d+)", printed))
+    assert ours < uniform / 10

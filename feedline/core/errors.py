@@ -16,6 +16,10 @@ class UsageError(FeedlineError, ValueError):
     """A name, an argument, an input file or a chain of stages cannot work as given."""
 
 
+class UnknownNameError(UsageError):
+    """There is no source, stage, field or argument of this name."""
+
+
 class PluginError(FeedlineError):
     """A plugin cannot be registered, or breaks its contract."""
 
@@ -72,7 +76,7 @@ def unknown(kind: str, name: object, valid: Iterable[object], owner: str = "") -
     by_lowercase = {each.lower(): each for each in names}
     if nearest := difflib.get_close_matches(str(name).lower(), by_lowercase, n=1, cutoff=0.5):
         message += f" Did you mean {by_lowercase[nearest[0]]!r}?"
-    return UsageError(f"{message} Valid: {listing(names) or 'none'}.")
+    return UnknownNameError(f"{message} Valid: {listing(names) or 'none'}.")
 
 
 def listing(names: Iterable[object]) -> str:

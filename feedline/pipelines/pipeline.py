@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from feedline.core.batch import Array, Batch, Column, Sample, samples_of
 from feedline.core.digest import call_text, derive_key, digest
 from feedline.core.errors import UsageError, whole_number
+from feedline.core.jsonable import as_plain_json
 from feedline.core.machine import byte_size, memory_share
 from feedline.core.protocols import Stage
 from feedline.pipelines.lineage import Lineage
@@ -76,7 +77,7 @@ class Pipeline(Staging):
     @property
     def meta(self) -> dict[str, Any]:
         """A copy of what the source says about its data, such as class names."""
-        return copy.deepcopy(self._node.meta)
+        return dict(as_plain_json(self._node.meta))
 
     @property
     def blocks(self) -> list[int]:
@@ -153,7 +154,7 @@ class Pipeline(Staging):
         lineage, key = self._lineage.keyed("split", seed)
         call = call_text("split", fractions, seed=lineage.seed, stratify=stratify, group=group)
         return {
-            name: Pipeline(part, lineage.part(f"{call}[{name!r}]", digest(part.indices)))
+            name: Pipeline(part, lineage.part(f"{call}[{name!r}]", part.stamp))
             for name, part in split(self._node, fractions, stratify, group, key).items()
         }
 

@@ -10,9 +10,19 @@ from feedline.plugins.hooks import hookimpl
 from feedline.plugins.sources.arrays import Arrays
 from feedline.plugins.sources.gaussian import Gaussian
 from feedline.plugins.sources.image_folder import ImageFolder
+from feedline.plugins.sources.landcover.source import LandCover
 from feedline.plugins.sources.shards import Shards
 from feedline.plugins.sources.svrt.source import Svrt
-from feedline.plugins.stages import colour, conversion, fields, normalize, resizing, windows
+from feedline.plugins.sources.words.source import WordPosition
+from feedline.plugins.stages import (
+    colour,
+    conversion,
+    fields,
+    normalize,
+    resizing,
+    super_resolution,
+    windows,
+)
 
 
 @hookimpl
@@ -21,8 +31,10 @@ def feedline_sources() -> dict[str, Callable[..., Any]]:
         "arrays": Arrays,
         "gaussian": Gaussian,
         "image_folder": ImageFolder,
+        "landcover": LandCover,
         "shards": Shards,
         "svrt": Svrt,
+        "word_position": WordPosition,
     }
 
 
@@ -37,6 +49,7 @@ def feedline_stages() -> dict[str, Callable[..., Any]]:
         "erase": colour.Erase,
         "flip": windows.Flip,
         "gaussian_noise": colour.GaussianNoise,
+        "label_intervals": super_resolution.LabelIntervals,
         "multiview": windows.Multiview,
         "normalize": normalize.Normalize,
         "one_hot": conversion.OneHot,
@@ -47,6 +60,7 @@ def feedline_stages() -> dict[str, Callable[..., Any]]:
         "resize": resizing.Resize,
         "select": fields.Select,
         "to_pil": conversion.ToPil,
+        "weight_map": super_resolution.WeightMap,
     }
 
 

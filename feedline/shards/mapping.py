@@ -9,6 +9,7 @@ import mmap
 import os
 import weakref
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -36,11 +37,15 @@ class _Mapping:
 def map_file(path: Path) -> Array:
     """The bytes of a file, unmapped once the array and its views are gone."""
     with path.open("rb", buffering=0) as file:
-        size = os.fstat(file.fileno()).st_size
-        if size == 0:
-            return np.empty(0, np.uint8)
-        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+        return map_open_file(file)
+
+
+def map_open_file(file: BinaryIO) -> Array:
+    size = os.fstat(file.fileno()).st_size
+    if size == 0:
+        return np.empty(0, np.uint8)
+    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
     if address == _MAP_FAILED:
         code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code), str(path))
+        raise OSError(code, os.strerror(code), str(file.name))
     return np.asarray(_Mapping(address, size))

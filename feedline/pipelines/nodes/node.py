@@ -15,6 +15,7 @@ Result = TypeVar("Result")
 
 #: Stages that keep a table with an entry a sample index it with 32 bits.
 LARGEST_TABLE = 2**31 - 1
+_LARGE_TABLE = 2**24
 #: Positions are int64, and this leaves room for thousands of epochs.
 LONGEST_EPOCH = 10**15
 
@@ -71,6 +72,10 @@ class Node:
     def origins(self, positions: Indices) -> Keys:
         """Equal for samples that ``split`` must keep together."""
         raise NotImplementedError
+
+    def group_runs(self) -> Indices | None:
+        """Lengths of runs of samples with one origin, if known: ``split`` then needs no table."""
+        return None
 
     def name_sample(self, position: int) -> str:
         raise NotImplementedError
@@ -176,6 +181,9 @@ class Wrapper(Node):
         return self.parent.read(self.locate(positions), request)
 
     def values(self, name: str, positions: Indices | None = None) -> Column:
+        if positions is None and self.size > _LARGE_TABLE:
+            # The source may refuse the column, and should do so before we fill the memory.
+            self.parent.values(name, self.locate(np.arange(1)))
         return self.parent.values(name, self.locate(every_position(self, positions)))
 
     def origins(self, positions: Indices) -> Keys:
@@ -193,9 +201,9 @@ def every_position(node: Node, positions: Indices | None = None) -> Indices:
     return np.arange(node.size)
 
 
-def check_table_fits(size: int) -> None:
+def check_table_fits(size: int, remedy: str | None = None) -> None:
     if size > LARGEST_TABLE:
         raise UsageError(
             f"this needs a table with an entry for each of {size:,} samples, and the limit is "
-            f"{LARGEST_TABLE:,}. Use a smaller source, or take() a part of it first."
+            f"{LARGEST_TABLE:,}. {remedy or 'Use a smaller source, or take() a part of it first.'}"
         )

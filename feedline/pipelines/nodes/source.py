@@ -57,7 +57,8 @@ class SourceNode(Node):
     def values(self, name: str, positions: Indices | None = None) -> Column:
         wants_most = positions is None or 2 * len(positions) >= self.length
         column = self.adapter.columns.get(name)
-        if column is None and (wants_most or self.length <= _CHEAP_COLUMN):
+        is_extra = name in getattr(self.adapter.source, "extra_columns", ())
+        if column is None and (wants_most or is_extra or self.length <= _CHEAP_COLUMN):
             column = self._given_column(name)
         if column is None and wants_most:
             column = self.adapter.columns[name] = scan(self.read, name, every_position(self))
@@ -66,7 +67,7 @@ class SourceNode(Node):
         return column if positions is None else take(column, positions % self.length)
 
     def _given_column(self, name: str) -> Column | None:
-        check_table_fits(self.length)
+        check_table_fits(self.length, getattr(self.adapter.source, "too_large_remedy", None))
         call = functools.partial(self.adapter.column, name)
         column = run_foreign(self.adapter.source, self.adapter.thread_safe, PLAIN, call)
         if column is not None and len(column) != self.length:
@@ -90,6 +91,10 @@ class SourceNode(Node):
         if isinstance(groups, np.ndarray) and groups.dtype.kind in "iu" and groups.ndim == 1:
             return row_keys(key, groups)
         return np.array([derive_key(key, literal(each)) for each in groups], np.uint64)
+
+    def group_runs(self) -> Indices | None:
+        are_groups = getattr(self.adapter.source, "blocks_are_groups", False)
+        return self.blocks[self.blocks > 0] if are_groups else None
 
     def name_sample(self, position: int) -> str:
         index = position % self.length

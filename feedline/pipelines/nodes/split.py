@@ -10,7 +10,7 @@ from feedline.core.columns import categories
 from feedline.core.errors import UsageError
 from feedline.core.weights import checked_weights
 from feedline.pipelines.nodes.node import Node, NotFixedError, every_position
-from feedline.pipelines.nodes.subset import Subset
+from feedline.pipelines.nodes.subset import Runs, Subset
 from feedline.pipelines.ordering.partition import partition
 
 
@@ -20,7 +20,7 @@ def split(
     stratify: str | None,
     group: str | bool | None,
     key: int,
-) -> dict[str, Subset]:
+) -> dict[str, Subset | Runs]:
     _refuse_unless_fixed(node)
     if not isinstance(fractions, Mapping):
         raise UsageError("split() takes a dict such as {'train': 0.9, 'valid': 0.1}")
@@ -35,12 +35,16 @@ def split(
     if not shares.all():
         raise UsageError(f"the part {names[int(shares.argmin())]!r} would be empty. Leave it out.")
 
-    groups = _groups(node, group)
+    runs = node.group_runs() if group is None and stratify is None else None
+    groups = _groups(node, group) if runs is None else node.origins(np.cumsum(runs) - runs)
     if len(names) > (group_count := len(np.unique(groups))):
         which = "samples" if group_count == node.size else "groups of samples that stay together"
         raise UsageError(f"split() cannot make {len(names)} parts from {group_count} {which}.")
     strata = None if stratify is None else _strata(node, stratify)
-    parts = partition(groups, strata, shares / shares.sum(), key)
+    parts = partition(groups, strata, shares / shares.sum(), key, runs)
+    if runs is not None:
+        kept = {name: parts == names.index(name) for name in fractions}
+        return {n: Runs(node, (np.cumsum(runs) - runs)[k], runs[k]) for n, k in kept.items()}
     return {
         name: Subset(node, np.flatnonzero(parts == names.index(name)).astype(np.int32))
         for name in fractions

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from feedline.core.batch import Array, Column, Indices, take
+from feedline.core.digest import digest
 from feedline.pipelines.nodes.node import Node, Wrapper
 
 
@@ -17,6 +18,10 @@ class Subset(Wrapper):
     @property
     def size(self) -> int:
         return len(self.indices)
+
+    @property
+    def stamp(self) -> str:
+        return digest(self.indices)
 
     def locate(self, positions: Indices) -> Indices:
         epochs = positions // self.size
@@ -31,6 +36,38 @@ class Subset(Wrapper):
     def blocks(self) -> Indices:
         sizes = np.diff(np.searchsorted(self.indices, np.cumsum(self.parent.blocks)), prepend=0)
         return sizes[sizes > 0]
+
+
+@dataclass(frozen=True, eq=False)
+class Runs(Wrapper):
+    """A subset of long runs, with no entry for each sample."""
+
+    firsts: Indices
+    lengths: Indices
+
+    @functools.cached_property
+    def _starts(self) -> Indices:
+        return np.concatenate([[0], np.cumsum(self.lengths)])
+
+    @property
+    def size(self) -> int:
+        return int(self._starts[-1])
+
+    @property
+    def stamp(self) -> str:
+        return digest(self.firsts, self.lengths)
+
+    def locate(self, positions: Indices) -> Indices:
+        epochs, indices = np.divmod(positions, self.size)
+        runs = np.searchsorted(self._starts, indices, side="right") - 1
+        return epochs * self.parent.size + self.firsts[runs] + indices - self._starts[runs]
+
+    @property
+    def blocks(self) -> Indices:
+        return self.lengths
+
+    def group_runs(self) -> Indices:
+        return self.lengths
 
 
 def restricted(node: Node, keep: Array) -> Node:

@@ -8,7 +8,7 @@ from typing import Any
 
 from feedline.core.batch import ORIGIN, Array, Batch, Column, Indices, Keys, stack
 from feedline.core.columns import scan
-from feedline.core.errors import RowError, UsageError
+from feedline.core.errors import RowError, UnknownNameError, UsageError
 from feedline.core.pixels import as_rgb
 from feedline.core.protocols import Encoded, Stage
 from feedline.core.random import row_keys
@@ -29,6 +29,9 @@ class SamePositions(Wrapper):
 
     def fixed_index(self, positions: Indices) -> Indices:
         return self.parent.fixed_index(positions)
+
+    def group_runs(self) -> Indices | None:
+        return self.parent.group_runs()
 
     def restrict(self, keep: Array) -> Node:
         return self.with_parents((restricted(self.parent, keep),))
@@ -117,7 +120,7 @@ class Transform(SamePositions):
     def _offered(self, name: str, positions: Indices) -> bool:
         try:
             self.parent.values(name, positions)
-        except ValueError:
+        except UnknownNameError:
             return False
         return True
 

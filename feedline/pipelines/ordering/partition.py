@@ -8,13 +8,18 @@ from feedline.core.random import row_keys
 _GOLDEN_FRACTION = 0.6180339887498949
 
 
-def partition(groups: Array, strata: Array | None, shares: Array, key: int) -> Array:
+def partition(
+    groups: Array, strata: Array | None, shares: Array, key: int, counts: Array | None = None
+) -> Array:
     """The part of each sample. Samples with equal ``groups`` get the same part.
+
+    With ``counts``, each entry stands for that many samples.
 
     Each group gets a place in [0, 1) by spreading its stratum's groups, shuffled, over that
     range. Cutting the groups in order of place then gives every part its share of every stratum.
     """
     ids, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    sizes = sizes if counts is None else np.bincount(group_of, counts)
     order = np.argsort(row_keys(key, ids))
     if strata is not None:
         stratum_of = _commonest(strata, group_of, len(ids))
@@ -27,7 +32,7 @@ def partition(groups: Array, strata: Array | None, shares: Array, key: int) -> A
         order = order[np.argsort((before + offset * size) / totals[stratum], kind="stable")]
 
     middles = np.cumsum(sizes[order]) - sizes[order] / 2
-    cuts = np.searchsorted(middles, np.cumsum(shares)[:-1] * len(groups)).tolist()
+    cuts = np.searchsorted(middles, np.cumsum(shares)[:-1] * sizes.sum()).tolist()
     # Large groups can leave a part with none; it then takes one from its neighbour.
     for part in range(len(cuts)):
         lowest = cuts[part - 1] + 1 if part else 1

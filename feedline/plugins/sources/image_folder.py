@@ -10,6 +10,7 @@ import numpy as np
 from feedline.core.batch import Array, Batch, Indices, stack
 from feedline.core.digest import digest
 from feedline.core.errors import RowError, UsageError, listing
+from feedline.core.paths import is_litter
 from feedline.core.pixels import as_rgb
 from feedline.core.protocols import Encoded
 from feedline.plugins.codecs.images import Png, decode_image, picture_extension
@@ -22,7 +23,6 @@ _SPLIT_FOLDERS = {
     "valid": ("valid", "val", "validation"),
     "test": ("test", "testing"),
 }
-_NOT_DATA = ("__MACOSX", "__pycache__", "@eaDir")
 _HASHED_FILES = 16
 
 
@@ -114,7 +114,7 @@ def _choose_split(root: Path, split: str | None) -> tuple[Path, list[Path]]:
 
 def _visible(folder: Path) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as entries:
-        shown = [each for each in entries if each.name[0] != "." and each.name not in _NOT_DATA]
+        shown = [each for each in entries if not is_litter(each.name)]
     return sorted(shown, key=lambda entry: entry.name)
 
 

@@ -1,0 +1,1 @@
+"""Patches of GeoTIFF imagery and its labels."""

@@ -1,0 +1,91 @@
+"""Tables from the codes in label files to the values that samples hold."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from feedline.core.batch import Array
+from feedline.core.errors import UsageError, listing, unknown
+from feedline.core.tables import read_table
+
+RemapArgument: TypeAlias = Mapping[int, int] | str | Path | None
+
+NLCD_CODES = (
+    0,
+    11,
+    12,
+    21,
+    22,
+    23,
+    24,
+    31,
+    41,
+    42,
+    43,
+    51,
+    52,
+    71,
+    72,
+    73,
+    74,
+    81,
+    82,
+    90,
+    95,
+    255,
+)
+
+
+@dataclass(frozen=True)
+class Remap:
+    table: dict[int, int]
+    #: What any other code becomes; None makes it an error.
+    otherwise: int | None = None
+    #: Whether 0 surely stands for no data.
+    knows_nodata: bool = False
+
+    def apply(self, codes: Array, file: Path) -> Array:
+        if codes.dtype not in (np.uint8, np.uint16):
+            return self._look_up(codes, file)
+        present = np.flatnonzero(np.bincount(codes.reshape(-1)))
+        values = np.zeros(2**16, np.int64)
+        values[present] = self._look_up(present, file)
+        return values.take(codes)
+
+    def _look_up(self, codes: Array, file: Path) -> Array:
+        known, values = np.array(sorted(self.table.items())).T
+        places = np.searchsorted(known, codes).clip(max=len(known) - 1)
+        found = known[places] == codes
+        if self.otherwise is None and not found.all():
+            missing = listing(np.unique(codes[~found]).tolist())
+            raise UsageError(f"{file} holds values that remap lacks: {missing}. Add them to it.")
+        return np.where(found, values[places], self.otherwise or 0)
+
+
+_NAMED = {
+    "chesapeake": Remap({0: 0, 1: 1, 2: 2, 3: 3, 4: 4, 5: 4, 6: 4, 15: 0}, knows_nodata=True),
+    "nlcd": Remap({code: index for index, code in enumerate(NLCD_CODES)}, 0, knows_nodata=True),
+}
+
+
+def as_remap(given: RemapArgument) -> Remap | None:
+    if given is None or isinstance(given, Mapping):
+        if given is not None and not given:
+            raise UsageError("remap is empty. Leave it out to keep the values as they are.")
+        return None if given is None else Remap(dict(sorted(given.items())))
+    if str(given) in _NAMED:
+        return _NAMED[str(given)]
+    path = Path(given).expanduser()
+    if not path.exists():
+        raise UsageError(f"{unknown('remap', str(given), _NAMED)} Nor is there such a file.")
+    rows = read_table(path, whole=True)
+    if rows.shape[1] != 2:
+        raise UsageError(f"{path} must have two columns, code and new value, not {rows.shape[1]}")
+    table: dict[int, int] = {}
+    for code, value in sorted(rows.tolist()):
+        if table.setdefault(code, value) != value:
+            raise UsageError(f"{path} maps {code} to both {table[code]} and {value}. Keep one.")
+    return Remap(table)

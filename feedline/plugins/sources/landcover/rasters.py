@@ -1,0 +1,198 @@
+"""Everything that goes through rasterio. Decoding yields a few rows at a time."""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import rasterio
+from rasterio.enums import MaskFlags
+from rasterio.vrt import WarpedVRT
+from rasterio.warp import transform_bounds
+from rasterio.windows import Window
+
+from feedline.core.batch import Array
+from feedline.core.digest import digest
+from feedline.core.errors import FeedlineError, UsageError
+from feedline.core.paths import file_stamp
+
+_ROWS_BYTES = 8 * 2**20
+_GDAL_CACHE_BYTES = 64 * 2**20
+_SAMPLED_BYTES = 2**14
+# GDAL interpolates between exactly transformed points, to within this many label pixels.
+_WARP_TOLERANCE = 0.001
+_ANY_CRS = "EPSG:3857"
+_opening = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Raster:
+    path: Path
+    stamp: str
+    content: str
+    shape: tuple[int, int]
+    bands: int
+    dtype: str
+    nodata: float | None
+    crs: str | None
+    #: None without georeferencing.
+    transform: tuple[float, ...] | None
+
+    def lies_on(self, image: "Raster") -> bool:
+        """Whether its pixels are those of the image, one for one."""
+        if self.transform is None or image.transform is None:
+            return self.shape == image.shape
+        same_crs = not (self.crs and image.crs) or self.crs == image.crs
+        return same_crs and (self.shape, self.transform) == (image.shape, image.transform)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with rasterio.Env(GDAL_CACHEMAX=_GDAL_CACHE_BYTES, GDAL_ERROR_ON_LIBJPEG_WARNING=True):
+            with _opening, warnings.catch_warnings():
+                warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
+                dataset = rasterio.open(path)
+            with dataset:
+                yield dataset
+    except (rasterio.errors.RasterioError, rasterio._err.CPLE_BaseError) as error:
+        raise UsageError(
+            f"{path} cannot be read, and may be cut short ({error.__cause__ or error}). Restore it."
+        ) from error
+
+
+def inspect(path: Path) -> Raster:
+    with _opened(path) as dataset:
+        if not dataset.count or "complex" in dataset.dtypes[0]:
+            raise UsageError(f"{path} has no bands of real numbers. Convert it to a plain GeoTIFF.")
+        # The last block is the first to be lost when a file is cut short.
+        dataset.read(dataset.count, window=Window(dataset.width - 1, dataset.height - 1, 1, 1))
+        transform = None if dataset.transform.is_identity else tuple(dataset.transform)[:6]
+        crs = dataset.crs.to_wkt() if dataset.crs else None
+        facts = dataset.shape, dataset.count, dataset.dtypes[0], dataset.nodata, crs, transform
+    return Raster(path, file_stamp(path), _sampled_digest(path), *facts)
+
+
+def _sampled_digest(path: Path) -> str:
+    """Hashing all of every tile would read the whole data set, on every rank."""
+    size, parts = path.stat().st_size, []
+    with path.open("rb") as file:
+        for start in np.linspace(0, max(size - _SAMPLED_BYTES, 0), 8).astype(int).tolist():
+            file.seek(start)
+            parts.append(file.read(_SAMPLED_BYTES))
+    return digest(str(size), *parts)
+
+
+def check_labels(labels: Raster, image: Raster) -> None:
+    if labels.bands != 1:
+        raise UsageError(
+            f"{labels.path} has {labels.bands} bands. Labels need one, of class codes."
+        )
+    if labels.lies_on(image):
+        return
+    if labels.transform is None or image.transform is None:
+        raise UsageError(
+            f"{labels.path} is {labels.shape} and {image.path} is {image.shape}. Files without "
+            "georeferencing must have equal shapes."
+        )
+    own, theirs = _bounds(labels), _bounds(image)
+    if labels.crs and image.crs:
+        try:
+            theirs = np.array(transform_bounds(image.crs, labels.crs, *theirs))
+        except Exception as error:
+            raise UsageError(
+                f"{labels.path} cannot be warped onto {image.path}: {error}"
+            ) from error
+    # Bounds that cross the antimeridian come back reversed; decoding judges those.
+    if theirs[0] < theirs[2] and not (
+        (own[:2] < theirs[2:]).all() and (theirs[:2] < own[2:]).all()
+    ):
+        raise _missed(labels, image)
+
+
+def _missed(labels: Raster, image: Raster) -> UsageError:
+    return UsageError(f"{labels.path} does not overlap {image.path}. Check the pair and their CRS.")
+
+
+def _bounds(raster: Raster) -> Array:
+    height, width = raster.shape
+    corners = np.reshape(raster.transform or (), (2, 3)) @ [
+        [0, width] * 2,
+        [0, 0, height, height],
+        [1] * 4,
+    ]
+    return np.concatenate([corners.min(axis=1), corners.max(axis=1)])
+
+
+@contextlib.contextmanager
+def _unchanged(raster: Raster) -> Iterator[Any]:
+    with _opened(raster.path) as dataset:
+        yield dataset
+    if file_stamp(raster.path) != raster.stamp and _sampled_digest(raster.path) != raster.content:
+        raise FeedlineError(
+            f"{raster.path} has changed since the source was opened. Open it again."
+        )
+
+
+def _row_windows(dataset: Any, pixel_bytes: int) -> Iterator[Window]:
+    block, fitting = (
+        dataset.block_shapes[0][0],
+        max(1, _ROWS_BYTES // (dataset.width * pixel_bytes)),
+    )
+    # Whole blocks where that is near the budget, so that none is decoded twice.
+    rows = max(fitting // block, 1) * block if block <= 8 * fitting else fitting
+    for top in range(0, dataset.height, rows):
+        yield Window(0, top, dataset.width, min(rows, dataset.height - top))
+
+
+def image_rows(image: Raster, bands: Sequence[int]) -> Iterator[Array]:
+    with _unchanged(image) as dataset:
+        for window in _row_windows(dataset, len(bands) * np.dtype(image.dtype).itemsize):
+            yield dataset.read([band + 1 for band in bands], window=window)
+
+
+def valid_rows(image: Raster, bands: Sequence[int]) -> Iterator[Array]:
+    """1 unless all bands hold nodata, any is NaN, or a mask band says so. Alpha is data."""
+    with _unchanged(image) as dataset:
+        flags = dataset.mask_flag_enums[0]
+        has_mask_band = MaskFlags.per_dataset in flags and MaskFlags.alpha not in flags
+        for window in _row_windows(dataset, len(bands) * np.dtype(image.dtype).itemsize):
+            pixels = dataset.read([band + 1 for band in bands], window=window)
+            invalid = (pixels == image.nodata).all(axis=0) | (pixels != pixels).any(axis=0)
+            if has_mask_band:
+                invalid |= dataset.read_masks(1, window=window) == 0
+            yield (~invalid)[None].view(np.uint8)
+
+
+def label_rows(labels: Raster, image: Raster) -> Iterator[tuple[Array, Array]]:
+    """Codes on the image's grid, by nearest neighbour, and where there are none."""
+    with _unchanged(labels) as dataset, contextlib.ExitStack() as stack:
+        warped, covered = not labels.lies_on(image), False
+        if warped:
+            dataset = stack.enter_context(_warped(dataset, labels, image))
+        for window in _row_windows(dataset, 16):
+            codes = dataset.read(1, window=window)
+            missing = (codes != codes) | (codes == labels.nodata)
+            covered = covered or not missing.all()
+            yield codes, missing
+    # Labels that are no data throughout are allowed, and look the same after a warp.
+    if warped and not covered and labels.nodata is None:
+        raise _missed(labels, image)
+
+
+def _warped(dataset: Any, labels: Raster, image: Raster) -> Any:
+    return WarpedVRT(
+        dataset,
+        src_crs=labels.crs or image.crs or _ANY_CRS,
+        crs=image.crs or labels.crs or _ANY_CRS,
+        transform=rasterio.Affine(*image.transform or ()),
+        height=image.shape[0],
+        width=image.shape[1],
+        dtype=np.result_type(labels.dtype, np.float32).name,
+        nodata=np.nan,
+        tolerance=_WARP_TOLERANCE,
+    )

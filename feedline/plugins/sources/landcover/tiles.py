@@ -1,0 +1,165 @@
+"""Opening and checking the tiles of a source."""
+
+import collections
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from feedline.core.errors import UsageError, listing
+from feedline.core.machine import default_threads
+from feedline.core.progress import progress
+from feedline.plugins.sources.landcover import rasters
+from feedline.plugins.sources.landcover.codes import Remap
+from feedline.plugins.sources.landcover.layers import ImageLayer, LabelLayer, Labelling
+from feedline.plugins.sources.landcover.layout import TileFiles
+from feedline.plugins.sources.landcover.rasters import Raster
+from feedline.shards.disk_cache import DiskCache
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_LABEL_FIELDS = ("mask", "coarse")
+
+
+@dataclass(frozen=True)
+class Tile:
+    name: str
+    image: ImageLayer
+    #: Only the label fields for which it has a file.
+    labels: dict[str, LabelLayer]
+
+
+@dataclass(frozen=True)
+class _Headers:
+    name: str
+    image: Raster
+    labels: dict[str, Raster]
+
+
+def for_each(what: str, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    results = []
+    pool = ThreadPoolExecutor(default_threads(), thread_name_prefix="feedline-tiles")
+    try:
+        with progress(what, len(items)) as advance:
+            for result in pool.map(work, items):
+                results.append(result)
+                advance(1)
+            return results
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+class TileOpener:
+    def __init__(self, cache: DiskCache, patch: tuple[int, int], skip: bool) -> None:
+        self._cache, self._patch, self._skip = cache, patch, skip
+        #: Why each tile that was left out could not be used.
+        self.skipped: dict[str, str] = {}
+        self.labellings: dict[str, Labelling] = {}
+
+    def open(
+        self,
+        files: list[TileFiles],
+        bands: Sequence[int] | None,
+        remaps: dict[str, Remap | None],
+        nodata: dict[str, int | None],
+    ) -> list[Tile]:
+        headers = self._agreeing(self._inspect(files))
+        first = headers[0].image
+        chosen = list(range(first.bands) if bands is None else bands)
+        if not chosen or not all(0 <= band < first.bands for band in chosen):
+            raise UsageError(
+                f"bands={chosen} cannot be read from {first.path}: its bands count from 0 to "
+                f"{first.bands - 1}."
+            )
+        for field in _LABEL_FIELDS:
+            own = [each.labels[field] for each in headers if field in each.labels]
+            if own or (field == "mask" and headers[0].labels):
+                self.labellings[field] = Labelling.of(own, remaps[field], nodata[field])
+        tiles = [self._tile(each, chosen) for each in headers]
+        if self._skip:
+            tiles = self._those_left(for_each("Checking tiles", self._decoded, tiles))
+        if self.skipped:
+            told = listing(f"{name} ({why})" for name, why in sorted(self.skipped.items()))
+            warnings.warn(
+                f"Left out {len(self.skipped)} of {len(files)} tiles: {told}", stacklevel=5
+            )
+        return tiles
+
+    @contextlib.contextmanager
+    def _judging(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except UsageError as error:
+            if not self._skip:
+                raise UsageError(f"{error} on_error='skip' leaves such tiles out.") from error
+            self.skipped[name] = str(error)
+
+    def _those_left(self, results: list[Result | None]) -> list[Result]:
+        if left := [each for each in results if each is not None]:
+            return left
+        raise UsageError(f"no tile can be used. The first: {min(self.skipped.items())[1]}")
+
+    def _inspect(self, files: list[TileFiles]) -> list[_Headers]:
+        inspect = functools.cache(rasters.inspect)
+        any_labels = any(each.mask or each.coarse for each in files)
+        uses = collections.Counter(path for each in files for path in (each.mask, each.coarse))
+
+        def headers_of(tile: TileFiles) -> _Headers | None:
+            paths: dict[str, Path] = {f: path for f in _LABEL_FIELDS if (path := getattr(tile, f))}
+            with self._judging(tile.name):
+                if tile.image is None:
+                    raise UsageError(f"{tile.mask or tile.coarse} has no image beside it.")
+                if any_labels and not paths:
+                    raise UsageError(f"{tile.image} has no labels, though other tiles have.")
+                image = inspect(tile.image)
+                if image.shape[0] < self._patch[0] or image.shape[1] < self._patch[1]:
+                    raise UsageError(
+                        f"{tile.image} is {image.shape}, smaller than a patch of {self._patch}. "
+                        "Lower patch."
+                    )
+                labels = {field: inspect(path) for field, path in paths.items()}
+                for each in labels.values():
+                    rasters.check_labels(each, image)
+                    if uses[each.path] > 1 and not (each.transform and image.transform):
+                        raise UsageError(
+                            f"{each.path} is given for several images, which takes georeferencing."
+                        )
+                return _Headers(tile.name, image, labels)
+            return None
+
+        return self._those_left(for_each("Opening tiles", headers_of, files))
+
+    def _agreeing(self, headers: list[_Headers]) -> list[_Headers]:
+        """The tiles with the commonest number of bands and dtype."""
+        kinds = [f"{each.image.bands} bands of {each.image.dtype}" for each in headers]
+        usual = collections.Counter(kinds).most_common(1)[0][0]
+        for each, kind in zip(headers, kinds, strict=True):
+            with self._judging(each.name):
+                if kind != usual:
+                    other = headers[kinds.index(usual)].image.path
+                    raise UsageError(f"{each.image.path} has {kind}, but {other} has {usual}.")
+        return [each for each, kind in zip(headers, kinds, strict=True) if kind == usual]
+
+    def _tile(self, headers: _Headers, bands: list[int]) -> Tile:
+        cache, image, labellings = self._cache, headers.image, self.labellings
+        labels = {
+            field: LabelLayer(cache, image, 1, labellings[field].dtype, raster, labellings[field])
+            for field, raster in headers.labels.items()
+        }
+        return Tile(
+            headers.name, ImageLayer(cache, image, len(bands), np.dtype(image.dtype), bands), labels
+        )
+
+    def _decoded(self, tile: Tile) -> Tile | None:
+        """Only decoding shows some faults. That it went well is remembered past an eviction."""
+        with self._judging(tile.name):
+            for layer in (*tile.labels.values(), tile.image):
+                self._cache.get(f"sound {layer.key}", lambda _, layer=layer: layer.load())  # type: ignore[misc]
+            return tile
+        return None

@@ -1,0 +1,1 @@
+"""LightRNN's row and column streams from plain text."""

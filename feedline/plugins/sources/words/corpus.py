@@ -1,0 +1,152 @@
+"""A corpus tokenised once, in the disk cache. It knows no vocabulary, table or end marker."""
+
+import functools
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import xxhash
+
+from feedline.core.batch import Array, Indices
+from feedline.core.errors import FeedlineError, UsageError
+from feedline.core.jit import i64, kernel, u64
+from feedline.core.paths import file_stamp
+from feedline.core.progress import progress
+from feedline.core.text_files import text_chunks
+from feedline.plugins.sources.words.tokeniser import ENDS_LINE, Tokeniser
+from feedline.shards.bundle import BundleWriter, read_bundle
+from feedline.shards.disk_cache import DiskCache
+
+_FORMAT = "tokens 1"
+#: The token at which every so-manieth pair begins is noted, for random access.
+_PAIRS_A_MARK = 32
+_LONGEST_WORD = 2**20
+_COPIED_BYTES = 2**22
+STREAMS = ("input1", "input2", "label1", "label2", "word1", "word2")
+
+
+class Corpus:
+    def __init__(self, files: list[Path], encoding: str | None, cache: DiskCache) -> None:
+        self._arguments = files, encoding, cache
+        key = f"{_FORMAT} {encoding} {[file_stamp(file) for file in files]}"
+        parts = read_bundle(
+            cache.get(key, functools.partial(_write, files, encoding, cache.folder))
+        )
+        self._tokens, self._marks, self._spellings = (
+            parts[n] for n in ("tokens", "marks", "words")
+        )
+        #: How often each word occurs, in order of first appearance.
+        self.counts: Array = parts["counts"]
+        #: Lines that are not empty.
+        self.lines: int = parts["lines"]
+        self.content: str = parts["content"]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopened, (self._arguments, self.content)
+
+    def words(self) -> list[str]:
+        return self._spellings.tobytes().decode().split("\n")[:-1]
+
+    def pair_count(self, with_end_marker: bool) -> int:
+        return len(self._tokens) - (0 if with_end_marker else self.lines)
+
+    def streams(self, first_pairs: Indices, length: int, cells: Array, end_marker: bool) -> Array:
+        """``cells`` has the id, row and column of each word, and last those of the end marker."""
+        out = np.empty((len(STREAMS), len(first_pairs), length), np.int64)
+        _streams(self._tokens, self._marks, first_pairs, cells, end_marker, out)
+        return out
+
+
+def _reopened(arguments: tuple[Any, ...], content: str) -> Corpus:
+    corpus = Corpus(*arguments)
+    if corpus.content != content:
+        raise FeedlineError(f"{arguments[0][0]} has changed since it was opened. Open it again.")
+    return corpus
+
+
+def _write(files: list[Path], encoding: str | None, folder: Path, file: BinaryIO) -> None:
+    tokeniser, hasher, writer = Tokeniser(), xxhash.xxh3_64(), BundleWriter(file)
+    total = lines = 0
+    with (
+        tempfile.TemporaryFile(dir=folder) as marks,
+        progress("Tokenising", sum(each.stat().st_size for each in files)) as advance,
+    ):
+
+        def noted(tokens: Array) -> Array:
+            nonlocal total, lines
+            starts = np.flatnonzero(tokens < ENDS_LINE)
+            marks.write((starts[(lines - total) % _PAIRS_A_MARK :: _PAIRS_A_MARK] + total).data)
+            total, lines = total + len(tokens), lines + len(tokens) - len(starts)
+            hasher.update(tokens.data)
+            return tokens
+
+        writer.add("tokens", map(noted, _token_chunks(files, encoding, tokeniser, advance)))
+        marks.seek(0)
+        sizes = range(0, (total - lines) // _PAIRS_A_MARK * 8 + 1, _COPIED_BYTES)
+        writer.add("marks", (np.frombuffer(marks.read(_COPIED_BYTES), np.int64) for _ in sizes))
+    hasher.update(tokeniser.spellings.data)
+    writer.add("words", [tokeniser.spellings])
+    writer.add("counts", [tokeniser.counts])
+    writer.finish(lines=lines, content=hasher.hexdigest())
+
+
+def _token_chunks(
+    files: list[Path], encoding: str | None, tokeniser: Tokeniser, advance: Callable[[int], None]
+) -> Iterator[Array]:
+    """A chunk is held back until it is known whether its last token ends a line."""
+    held = np.zeros(0, np.uint32)
+    for path in files:
+        for text in _whole_words(path, text_chunks(path, encoding, advance)):
+            tokens, line_ended = tokeniser.tokens(text)
+            if line_ended:
+                held[-1:] |= ENDS_LINE
+            if len(tokens):
+                yield held
+                held = tokens
+    yield held
+
+
+def _whole_words(path: Path, chunks: Iterator[str]) -> Iterator[str]:
+    rest = ""
+    for chunk in chunks:
+        text = rest + chunk
+        rest = "" if text[-1:].isspace() else "".join(text[-_LONGEST_WORD:].rsplit(None, 1)[-1:])
+        if len(rest) == _LONGEST_WORD:
+            raise UsageError(
+                f"{path} has a word of a million characters. Put spaces between words."
+            )
+        yield text[: len(text) - len(rest)]
+    yield rest + "\n"
+
+
+@kernel
+def _streams(
+    tokens: Array,
+    marks: Array,
+    first_pairs: Indices,
+    cells: Array,
+    has_end_marker: bool,
+    out: Array,
+) -> None:
+    for row in range(len(first_pairs)):
+        # With an end marker each token begins a pair; without, the last of a line does not.
+        at = first_pairs[row]
+        if not has_end_marker:
+            at = marks[first_pairs[row] // _PAIRS_A_MARK]
+            for _ in range(first_pairs[row] % _PAIRS_A_MARK):
+                at += 1
+                while tokens[u64(at)] >= ENDS_LINE:
+                    at += 1
+        for place in range(out.shape[2]):
+            while not has_end_marker and tokens[u64(at)] >= ENDS_LINE:
+                at += 1
+            token = tokens[u64(at)]
+            following = len(cells) - 1 if token >= ENDS_LINE else i64(tokens[u64(at + 1)])
+            word, next_word = u64(token & (ENDS_LINE - 1)), u64(following & (ENDS_LINE - 1))
+            out[0, row, place] = cells[word, 1]
+            out[1, row, place] = out[2, row, place] = cells[word, 2]
+            out[3, row, place] = cells[next_word, 1]
+            out[4, row, place], out[5, row, place] = cells[word, 0], cells[next_word, 0]
+            at += 1

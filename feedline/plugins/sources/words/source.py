@@ -1,0 +1,113 @@
+"""Word positions as a source."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import numpy as np
+
+from feedline.core.batch import Array, Batch, Indices
+from feedline.core.digest import digest
+from feedline.core.errors import UsageError
+from feedline.core.paths import find_files
+from feedline.core.protocols import Incidental
+from feedline.plugins.sources.indexed import BatchSource
+from feedline.plugins.sources.words import vocabulary
+from feedline.plugins.sources.words.vocabulary import UNKNOWN
+from feedline.plugins.stages.base import Side
+from feedline.plugins.stages.conversion import one_hot
+from feedline.shards.disk_cache import DiskCache
+
+if TYPE_CHECKING:
+    from feedline.plugins.sources.words.corpus import Corpus
+
+_DEFAULT_VOCABULARY = 10_000
+
+
+class WordPosition(BatchSource):
+    """LightRNN's row and column streams, from plain or gzipped text."""
+
+    def __init__(
+        self,
+        path: Path | Sequence[Path],
+        seq_len: Side = 32,
+        eos: str | None = None,
+        vocab: Annotated[Path | Sequence[str] | None, Incidental] = None,
+        table: Annotated[Path | np.ndarray | Sequence[Any] | None, Incidental] = None,
+        vocab_size: Annotated[Side | None, Incidental] = None,
+        seed: Annotated[int, Incidental] = 0,
+        one_hot: bool = False,
+        encoding: Annotated[str | None, Incidental] = None,
+        cache_dir: Annotated[Path | None, Incidental] = None,
+        cache_size: Annotated[int | str | None, Incidental] = None,
+    ) -> None:
+        from feedline.plugins.sources.words.corpus import Corpus
+
+        if eos is not None and eos.split() != [eos]:
+            raise UsageError(f"eos must be one word, such as '</s>', not {eos!r}")
+        if vocab is not None and vocab_size is not None:
+            raise UsageError("vocab_size is for building a vocabulary. With vocab=, leave it out.")
+        given = None if vocab is None else vocabulary.given_vocabulary(vocab, encoding)
+        files = find_files(path, (".txt", ".txt.gz", ".tokens"))
+        self._corpus = Corpus(files, encoding, DiskCache("text", cache_dir, cache_size))
+        self._length, self._eos, self._one_hot = seq_len, eos, one_hot
+        if not len(self):
+            raise UsageError(
+                f"{path} is too short for one sequence: it has "
+                f"{self._corpus.pair_count(bool(eos))} pairs of adjacent words within its lines, "
+                f"and seq_len is {seq_len}. Lower seq_len, or give more text."
+            )
+        words = self._corpus.words()
+        self._vocab = given or _built(self._corpus, words, vocab_size or _DEFAULT_VOCABULARY, eos)
+        size = len(self._vocab)
+        self._table = (
+            vocabulary.allocated_table(size, seed)
+            if table is None
+            else vocabulary.given_table(table, size)
+        )
+        ids = _ids_of(words, self._vocab, eos)
+        places = np.argsort(self._table, axis=None)[-size:][ids]
+        self._cells = np.stack([ids, *np.divmod(places, len(self._table))], axis=1).astype(np.int32)
+        self.fingerprint = digest(self._corpus.content, "\n".join(self._vocab), self._table)
+
+    def __len__(self) -> int:
+        return self._corpus.pair_count(bool(self._eos)) // self._length
+
+    def meta(self) -> dict[str, Any]:
+        sizes = {"vocab_size": len(self._vocab), "side": len(self._table)}
+        return {**sizes, "eos": self._eos, "vocab": self._vocab, "table": self._table}
+
+    def read(self, indices: Indices) -> Batch:
+        from feedline.plugins.sources.words.corpus import STREAMS
+
+        streams = self._corpus.streams(
+            indices * self._length, self._length, self._cells, bool(self._eos)
+        )
+        batch = dict(zip(STREAMS, streams, strict=True))
+        for name in STREAMS[:4] if self._one_hot else ():
+            batch[name] = one_hot(batch[name], len(self._table), 2, np.float32)
+        return batch
+
+
+def _built(corpus: "Corpus", words: list[str], size: int, eos: str | None) -> list[str]:
+    counts = corpus.counts.copy()
+    if eos is not None:
+        if eos not in words:
+            words, counts = [*words, eos], np.append(counts, 0)
+        counts[words.index(eos)] += corpus.lines
+    return vocabulary.commonest(words, counts, size, list(dict.fromkeys([eos or UNKNOWN, UNKNOWN])))
+
+
+def _ids_of(words: list[str], vocab: list[str], eos: str | None) -> Array:
+    """The id of each word of the corpus, and then that of the end marker."""
+    numbers = {word: number for number, word in enumerate(vocab)}
+    if eos is not None and eos not in numbers:
+        raise UsageError(f"the vocabulary lacks the end marker {eos!r}. Add it, or leave out eos=.")
+    unknown = numbers.get(UNKNOWN, -1)
+    ids = np.array([*(numbers.get(word, unknown) for word in words), numbers.get(eos or "", 0)])
+    if ids.min() < 0:
+        raise UsageError(
+            f"the word {words[ids.argmin()]!r} is not in the vocabulary, which has no {UNKNOWN} to "
+            "stand for it. Add either."
+        )
+    return ids

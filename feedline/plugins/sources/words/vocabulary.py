@@ -1,0 +1,112 @@
+"""Vocabularies and location tables: building, checking, and LightRNN's files for them."""
+
+import collections
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from feedline.core.batch import Array
+from feedline.core.digest import derive_key
+from feedline.core.errors import UsageError
+from feedline.core.tables import read_table
+from feedline.core.text_files import read_text
+
+UNKNOWN = "<unk>"
+_GAP = -1
+
+
+def commonest(words: list[str], counts: Array, size: int, always: list[str]) -> list[str]:
+    """By count, ties by spelling. Those of ``always`` that miss the cut replace the last."""
+    if size < len(always):
+        raise UsageError(f"vocab_size must leave room for {' and '.join(always)}")
+    least = np.partition(counts, -size)[-size] if size < len(counts) else 0
+    chosen = sorted(np.flatnonzero(counts >= least).tolist(), key=words.__getitem__)
+    ranked = [words[n] for n in np.array(chosen)[np.argsort(-counts[chosen], kind="stable")][:size]]
+    missing = [word for word in always if word not in ranked]
+    for _ in range(len(ranked) + len(missing) - size):
+        del ranked[next(n for n in reversed(range(len(ranked))) if ranked[n] not in always)]
+    return ranked + missing
+
+
+def given_vocabulary(given: Path | Sequence[str], encoding: str | None) -> list[str]:
+    origin = "vocab"
+    if isinstance(given, Path):
+        origin, lines = str(given), _vocabulary_text(given.expanduser(), encoding).split("\n")
+        given = [word for line in lines if (word := line.strip())]
+    if not given:
+        raise UsageError(f"{origin} holds no words")
+    if odd := next((repr(word) for word in given if word.split() != [word]), None):
+        raise UsageError(
+            f"{origin} holds {odd}, which is not one word. Give one a line, no counts."
+        )
+    if len(set(given)) < len(given):
+        word = collections.Counter(given).most_common(1)[0][0]
+        raise UsageError(f"{origin} holds the duplicate word {word!r}. Keep one.")
+    return list(given)
+
+
+def _vocabulary_text(path: Path, encoding: str | None) -> str:
+    """LightRNN's files are UTF-8, whatever the corpus is; text that decodes as such surely is."""
+    try:
+        return read_text(path)
+    except UsageError:
+        return read_text(path, encoding)
+
+
+def allocated_table(size: int, seed: int) -> Array:
+    """Shuffled ids in the first cells of the smallest square that holds them."""
+    from feedline.core.random import row_keys
+
+    side = math.isqrt(size - 1) + 1
+    ids = np.argsort(row_keys(derive_key("word table", seed), np.arange(size)))
+    return np.pad(ids, (0, side * side - size), constant_values=_GAP).reshape(side, side)
+
+
+def given_table(given: Any, size: int) -> Array:
+    origin = "table"
+    if isinstance(given, str | os.PathLike):
+        origin, given = str(given), read_table(Path(given).expanduser(), whole=True)
+    try:
+        table = np.asarray(given)
+    except ValueError:
+        raise UsageError(f"{origin} is not square: its rows differ in length") from None
+    if table.ndim != 2 or table.shape[0] != table.shape[1] or table.dtype.kind not in "iu":
+        raise UsageError(
+            f"{origin} is not a square of integers, but {table.shape} of {table.dtype}"
+        )
+    ids = table[table != _GAP].astype(np.int64)
+    if len(strangers := ids[(ids < 0) | (ids >= size)]):
+        raise UsageError(
+            f"{origin} holds the id {strangers[0]}, but the vocabulary has {size:,} words. Give "
+            "the vocab= that it was made for."
+        )
+    uses = np.bincount(ids, minlength=size)
+    if (uses != 1).any():
+        fault = (
+            f"repeats the id {uses.argmax()}"
+            if uses.max() > 1
+            else f"misses the id {uses.argmin()}"
+        )
+        raise UsageError(f"{origin} {fault}. Each word needs exactly one cell.")
+    return table.astype(np.int64)
+
+
+def save_word_positions(
+    pipeline: Any,
+    vocab: str | os.PathLike[str] | None = None,
+    table: str | os.PathLike[str] | None = None,
+) -> None:
+    """Save the vocabulary and table of a ``word_position`` pipeline in LightRNN's formats."""
+    meta = pipeline.meta
+    if not {"vocab", "table"} <= meta.keys():
+        raise UsageError("this pipeline has no vocabulary: it does not come from 'word_position'")
+    if vocab is None and table is None:
+        raise UsageError("give a path as vocab=, as table=, or both")
+    rows = ("".join(f"{cell} " for cell in row) for row in meta["table"])
+    for path, lines in ((vocab, meta["vocab"]), (table, rows)):
+        if path is not None:
+            Path(path).expanduser().write_bytes("".join(f"{line}\n" for line in lines).encode())

@@ -1,0 +1,76 @@
+"""What label super-resolution needs beside images and labels."""
+
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from annotated_types import Ge
+
+from feedline.core.batch import Array, Batch, Keys, row_count
+from feedline.core.errors import UsageError
+from feedline.core.tables import read_table
+from feedline.plugins.sources.landcover.codes import NLCD_CODES
+from feedline.plugins.stages.base import Amount, BuiltinStage, on_arrays
+
+_WATER, _IMPERVIOUS = 1, 4
+_DEVELOPED = slice(NLCD_CODES.index(21), NLCD_CODES.index(24) + 1)
+_TUNING = 0.25
+_LEAST_CENTRE, _LEAST_RADIUS = 1e-6, 1e-4
+
+
+class WeightMap(BuiltinStage):
+    """Add weight, 1×H×W: 0 where the mask has no data, edge_weight near the edge, else 1."""
+
+    writes = ("weight",)
+
+    def __init__(
+        self,
+        field: str = "mask",
+        nodata: int = 0,
+        edge: Annotated[int, Ge(0)] = 0,
+        edge_weight: Amount = 0,
+    ) -> None:
+        self._field, self._nodata, self._edge, self._edge_weight = field, nodata, edge, edge_weight
+
+    def __call__(self, batch: Batch, keys: Keys) -> Batch:
+        return on_arrays(self._weigh, batch, [self._field])
+
+    def _weigh(self, arrays: Batch, rows: slice) -> Batch:
+        masks = arrays[self._field]
+        if masks.ndim != 3:
+            raise UsageError(f"field {self._field!r} must be H×W. Put weight_map before one_hot.")
+        weights = np.full(masks.shape[1:], self._edge_weight, np.float32)
+        inner = slice(self._edge, -self._edge or None)
+        weights[inner, inner] = 1
+        return {"weight": (weights * (masks != self._nodata))[:, None]}
+
+
+class LabelIntervals(BuiltinStage):
+    """Add centres and radii: the share of each fine class that each NLCD class may hold."""
+
+    writes = ("centres", "radii")
+
+    def __init__(self, means: Path, deviations: Path, tune: bool = False) -> None:
+        centres, radii = _read(means), _read(deviations)
+        centres[:, 1:] = np.maximum(centres[:, 1:], _LEAST_CENTRE)
+        if tune:
+            centres[_DEVELOPED, _IMPERVIOUS] += _TUNING
+            centres[2:, _WATER] = np.maximum(centres[2:, _WATER] - _TUNING, 0)
+            centres /= centres.sum(axis=1, keepdims=True)
+            centres[[0, -1]] = 0
+        self._tables = {"centres": centres, "radii": np.maximum(radii, _LEAST_RADIUS)}
+
+    def __call__(self, batch: Batch, keys: Keys) -> Batch:
+        copies = row_count(batch), 1, 1
+        return batch | {n: np.tile(t.astype(np.float32), copies) for n, t in self._tables.items()}
+
+
+def _read(path: Path) -> Array:
+    """With a first column of zeros, for no data."""
+    table = read_table(path.expanduser())
+    if table.shape != (len(NLCD_CODES), _IMPERVIOUS) or table.min() < 0:
+        raise UsageError(
+            f"{path} must have a row for each of {len(NLCD_CODES)} NLCD classes, a column for each "
+            f"of {_IMPERVIOUS} fine classes, and no negative value. It is {table.shape}."
+        )
+    return np.pad(table, [(0, 0), (1, 0)])

@@ -1,0 +1,37 @@
+import pytest
+
+import feedline as fl
+from feedline.core.tables import read_table
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1 0.5\n15 -2\n",
+        "1,0.5\r\n15, -2",
+        "code\tnew value\r1\t0.5\t\r\r15\t-2\t\r",
+        'sep=;\n"Größe";"to"\n1;0,5\n15;-2\n;\n',
+        "# a comment\n  1   .5  # another\n1.5e1 -2.0\n",
+        '"1","0.5"\n"15","-2"\n',
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_table_reads_the_same_however_it_was_saved(text, encoding, tmp_path):
+    (tmp_path / "table").write_bytes(text.encode(encoding))
+    assert read_table(tmp_path / "table").tolist() == [[1, 0.5], [15, -2]]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("1 2\n3\n", "line 2, has 1 values"),
+        ("1O 2\n3 4\n", "line 1: '1O' is not a whole number"),
+        ("1,,2\n", "line 1: '' is not"),
+        ("1 2.5\n", "'2.5' is not a whole number"),
+        ("from to\n", "no rows"),
+    ],
+)
+def test_a_fault_names_its_line(text, message, tmp_path):
+    (tmp_path / "table").write_text(text)
+    with pytest.raises(fl.UsageError, match=message):
+        read_table(tmp_path / "table", whole=True)
