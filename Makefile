@@ -7,7 +7,7 @@ demo: .venv/.has-base
 	$(BIN)/python examples/demo.py
 
 test: .venv/.has-dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal
 
 lint: .venv/.has-dev
 	$(BIN)/ruff check .

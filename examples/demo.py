@@ -5,11 +5,7 @@ import socket
 import subprocess
 import sys
 import time
-from functools import partial
 from pathlib import Path
-
-import numpy as np
-from PIL import Image
 
 import feedline as fl
 
@@ -27,22 +23,13 @@ def train_on_two_ranks(*arguments: object) -> None:
     subprocess.run([*torchrun, *loopback, script, *map(str, arguments)], env=env, check=True)
 
 
-def save_contact_sheet(data: fl.Pipeline, path: Path) -> None:
-    """Two rows of label 0 above two rows of label 1."""
-    rows = []
-    for label in (0, 1):
-        images = data.where("label", partial(np.equal, label)).read(range(16))["image"][:, 0]
-        framed = np.pad(images, [(0, 0), (2, 2), (2, 2)], constant_values=160)
-        rows += [np.hstack(framed[:8]), np.hstack(framed[8:])]
-    Image.fromarray(np.vstack(rows)).save(path)
-
-
 def main() -> None:
     print("SVRT problem 2: is the small shape central (label 0) or by the outline (1)?", flush=True)
     source = fl.source("svrt", problem=2, size=10_000)
     shards = source.write(OUT / "shards", samples_per_shard=2_500, overwrite=True)
-    save_contact_sheet(shards, OUT / "sheet.png")
-    print(f"Wrote {len(shards):,} samples to {OUT}/shards; see {OUT}/sheet.png.", flush=True)
+    preview = [sys.executable, "-m", "feedline", "preview", OUT / "shards", "-o", OUT / "sheet.png"]
+    print(f"Wrote {len(shards):,} samples to {OUT}/shards.", flush=True)
+    subprocess.run(preview, check=True)
 
     loader = shards.shuffle().loader(256)
     list(loader)  # The first pass loads the kernels.

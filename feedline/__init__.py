@@ -15,10 +15,12 @@ from feedline.core.version import __version__
 from feedline.plugins.hooks import hookimpl
 
 if TYPE_CHECKING:
-    from feedline.pipelines.entry import concat, mix, open, source
+    from feedline.cli.recipes import load
+    from feedline.pipelines.entry import concat, mix, open, source, verify
     from feedline.pipelines.loader.loader import Loader
     from feedline.pipelines.models import average_views, features
     from feedline.pipelines.pipeline import Pipeline
+    from feedline.pipelines.streams.stream import Stream, stream
     from feedline.plugins.functions import per_sample
     from feedline.plugins.registry import register, unregister
     from feedline.plugins.sources.words.vocabulary import save_word_positions
@@ -31,27 +33,33 @@ __all__ = [
     "PluginError",
     "SampleError",
     "ShardError",
+    "Stream",
     "UsageError",
     "__version__",
     "average_views",
     "concat",
     "features",
     "hookimpl",
+    "load",
     "mix",
     "open",
     "per_sample",
     "register",
     "save_word_positions",
     "source",
+    "stream",
     "unregister",
+    "verify",
 ]
 
 # Loaded on first use, since pipelines bring in numba and a plugin needs only `hookimpl`.
 _HOMES = {
-    "pipelines.entry": ("concat", "mix", "open", "source"),
+    "cli.recipes": ("load",),
+    "pipelines.entry": ("concat", "mix", "open", "source", "verify"),
     "pipelines.loader.loader": ("Loader",),
     "pipelines.models": ("average_views", "features"),
     "pipelines.pipeline": ("Pipeline",),
+    "pipelines.streams.stream": ("Stream", "stream"),
     "plugins.functions": ("per_sample",),
     "plugins.registry": ("register", "unregister"),
     "plugins.sources.words.vocabulary": ("save_word_positions",),

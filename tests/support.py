@@ -101,8 +101,8 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def torchrun(world_size, *arguments, **options):
+def torchrun(world_size, *arguments, port=None, **options):
     launcher = [f"--nproc-per-node={world_size}", "--master-addr=127.0.0.1"]
     env = {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1], "OMP_NUM_THREADS": "1"}
-    command = ["-m", "torch.distributed.run", *launcher, f"--master-port={free_port()}"]
+    command = ["-m", "torch.distributed.run", *launcher, f"--master-port={port or free_port()}"]
     return python(*command, *arguments, env=env, **options)

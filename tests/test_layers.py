@@ -5,7 +5,7 @@ import pytest
 import feedline as fl
 from tests.support import ROOT, python
 
-LAYERS = ["cli", "pipelines", "plugins", "shards", "core"]
+LAYERS = ["cli", "testing", "pipelines", "plugins", "shards", "core"]
 
 
 def imported_layers(path):

@@ -9,7 +9,7 @@ from feedline.core.tables import read_table
     [
         "1 0.5\n15 -2\n",
         "1,0.5\r\n15, -2",
-        "code\tnew value\r1\t0.5\t\r\r15\t-2\t\r",
+        "My codes\rcode\tnew value\r1\t0.5\t\r\r15\t-2\t\r",
         'sep=;\n"Größe";"to"\n1;0,5\n15;-2\n;\n',
         "# a comment\n  1   .5  # another\n1.5e1 -2.0\n",
         '"1","0.5"\n"15","-2"\n',
@@ -28,6 +28,7 @@ def test_a_table_reads_the_same_however_it_was_saved(text, encoding, tmp_path):
         ("1O 2\n3 4\n", "line 1: '1O' is not a whole number"),
         ("1,,2\n", "line 1: '' is not"),
         ("1 2.5\n", "'2.5' is not a whole number"),
+        ("1,2\n#DIV/0!,3\n", "'#DIV/0!' is not"),
         ("from to\n", "no rows"),
     ],
 )

@@ -1,44 +1,108 @@
 """``feedline info``."""
 
-from pathlib import Path
-from typing import Annotated
+import collections
+from typing import Any
 
-import typer
-from rich.filesize import decimal
+import numpy as np
 
-from feedline.cli.output import console, print_table
+import feedline as fl
+from feedline.cli.data import Arguments, AsJson, Source, build
+from feedline.cli.output import bar, console, print_json, print_table
 from feedline.core.jsonable import to_json
-from feedline.shards.index import read_index
-from feedline.shards.schema import Field
+from feedline.core.machine import size_text
 
-_LONGEST_META = 400
+_LONGEST_META = 70
+_LOOKED_AT = 16
+_LARGEST_CHEAP_COLUMN, _LARGEST_SCAN = 2**24, 1000
+_MOST_CLASSES_SHOWN = 30
+_CLASS_FIELDS = ("label", "cls")
 
 
-def info(dest: Annotated[Path, typer.Argument(help="The folder of a shard set.")]) -> None:
-    """Show the size, fields and origin of a shard set."""
-    index = read_index(dest.expanduser())
-    facts: list[list[object]] = [
-        ["Samples", f"{sum(shard.nsamples for shard in index.shards):,}"],
-        ["Shards", f"{len(index.shards):,}"],
-        ["Size", decimal(sum(shard.filesize for shard in index.shards))],
-        ["Pipeline", index.pipeline],
-        ["Written by", index.written_by],
-    ]
-    for name, value in index.meta.items():
-        text = to_json(value)
+def info(source: Source, arguments: Arguments = None, as_json: AsJson = False) -> None:
+    """Show the size, fields, classes and origin of some data."""
+    data = build(source, arguments)
+    report = _report(data)
+    print_json(report | {"meta": data.meta}) if as_json else _show(report, data.meta)
+
+
+def _report(data: Any) -> dict[str, Any]:
+    is_pipeline = isinstance(data, fl.Pipeline)
+    head = data.take(_LOOKED_AT) if is_pipeline else data
+    samples = [sample for _, sample in zip(range(_LOOKED_AT), head, strict=False)]
+    report = {
+        "samples": len(data) if is_pipeline else None,
+        "pipeline": data._lineage.text,
+        "fields": {name: _layout([each[name] for each in samples]) for name in samples[0]},
+    }
+    source = getattr(getattr(getattr(data, "_node", None), "adapter", None), "source", None)
+    if index := getattr(getattr(source, "files", None), "index", None):
+        size = sum(shard.filesize for shard in index.shards)
+        report |= {"shards": len(index.shards), "bytes": size, "pipeline": index.pipeline}
+        report["written_by"] = index.written_by
+        for name in report["fields"].keys() & index.schema.keys():
+            report["fields"][name]["codec"] = ", ".join(index.schema[name].codecs)
+    return report | (_histogram(data, samples[0]) if is_pipeline else {})
+
+
+def _layout(values: list[Any]) -> dict[str, Any]:
+    """A side on which the samples differ is None."""
+    values = [value for value in values if value is not None] or values
+    if not all(isinstance(value, np.ndarray | np.generic) for value in values):
+        return {"dtype": type(values[0]).__name__, "shape": None}
+    sides = zip(*(value.shape for value in values), strict=False)
+    return {
+        "dtype": values[0].dtype.name,
+        "shape": [s[0] if len(set(s)) == 1 else None for s in sides],
+    }
+
+
+def _histogram(data: "fl.Pipeline", sample: dict[str, Any]) -> dict[str, Any]:
+    field = next((name for name in _CLASS_FIELDS if name in sample), None)
+    if not isinstance(sample.get(field or ""), np.integer | np.bool_ | str):
+        return {}
+    adapters = [node.adapter for node in data._node.walk() if hasattr(node, "adapter")]
+    cheap = all(adapter.offers("column") for adapter in adapters)
+    whole = len(data) <= (_LARGEST_CHEAP_COLUMN if cheap else _LARGEST_SCAN)
+    column = (data if whole else data.shuffle().take(_LARGEST_SCAN)).column(field or "")
+    if isinstance(column, list):
+        counts = dict(sorted(collections.Counter(map(str, column)).items()))
+    else:
+        counts = dict(
+            zip(*(a.tolist() for a in np.unique(column, return_counts=True)), strict=True)
+        )
+    names = {number: name for name, number in data.meta.get("class_to_idx", {}).items()}
+    named = {f"{value} {names.get(value, '')}".strip(): count for value, count in counts.items()}
+    return {"classes": named, "classes_counted_over": len(column)}
+
+
+def _show(report: dict[str, Any], meta: dict[str, Any]) -> None:
+    facts = [["Samples", "a stream" if report["samples"] is None else f"{report['samples']:,}"]]
+    if "shards" in report:
+        facts += [["Shards", f"{report['shards']:,}"], ["Size", size_text(report["bytes"])]]
+        facts += [["Written by", report["written_by"]]]
+    facts.append(["Pipeline", report["pipeline"]])
+    for name, text in ((name, to_json(value)) for name, value in meta.items()):
         facts.append([f"meta.{name}", text[:_LONGEST_META] + "..." * (len(text) > _LONGEST_META)])
     print_table(facts)
     console.print()
-    fields: list[list[object]] = [
-        [name, ", ".join(field.codecs), *_layout(field)] for name, field in index.schema.items()
+    rows = [
+        [name, each["dtype"], _shape_text(each["shape"]), each.get("codec", "")]
+        for name, each in report["fields"].items()
     ]
-    print_table(fields, "Field", "Codec", "Dtype", "Shape")
+    print_table(rows, "Field", "Dtype", "Shape", "Codec" * ("shards" in report))
+    if classes := report.get("classes"):
+        total, most = report["classes_counted_over"], max(classes.values())
+        shown = list(classes.items())[:_MOST_CLASSES_SHOWN]
+        rows = [
+            [name, f"{count:,}", f"{count / total:.1%}", bar(count / most)] for name, count in shown
+        ]
+        rows += [[f"{len(classes) - len(shown):,} more", "", "", ""]] * (len(classes) > len(shown))
+        console.print()
+        heading = "Samples" if total == report["samples"] else f"Of {total:,} drawn"
+        print_table(rows, "Class", f">{heading}", ">Share", "")
 
 
-def _layout(field: Field) -> tuple[str, str]:
-    if field.mode == "RGB":
-        return "uint8", "3×?×?"
-    if field.shape is None:
-        return field.dtype or "", ""
-    sides = "×".join("?" if side is None else str(side) for side in field.shape)
-    return field.dtype or "varies", sides or "scalar"
+def _shape_text(shape: list[int | None] | None) -> str:
+    return (
+        "" if shape is None else "×".join("?" if s is None else str(s) for s in shape) or "scalar"
+    )

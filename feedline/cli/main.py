@@ -1,22 +1,43 @@
 """The entry point: it lists the commands, and turns mistakes into a few plain lines."""
 
+import importlib.util
 import sys
 import traceback
+import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from feedline.cli import diagnosis, storage
 from feedline.cli.info import info
-from feedline.cli.output import errors
+from feedline.cli.new_plugin import new_plugin
+from feedline.cli.output import complain
 from feedline.cli.plugins import plugins
+from feedline.cli.preview import preview
 from feedline.cli.write import write
-from feedline.core.errors import FeedlineError
+from feedline.core.errors import FeedlineError, UsageError, explain
 from feedline.core.version import __version__
+from feedline.plugins.registry import register
+
+# The files from which we call plugins' code.
+_CALLERS = {
+    "adapter",
+    "chain",
+    "entry",
+    "foreign",
+    "functions",
+    "main",
+    "origin",
+    "registry",
+    "staging",
+}
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (write, info, plugins):
+for command in (info, preview, write, diagnosis.profile, diagnosis.check, plugins, new_plugin):
     app.command()(command)
+for upkeep in (storage.verify, storage.index, storage.cache):
+    app.command()(upkeep)
 
 
 def _show_version(asked: bool) -> None:
@@ -27,33 +48,72 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _options(
+    plugin: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="Load a plugin that is not installed.")
+    ] = None,
     debug: Annotated[bool, typer.Option("--debug", help="Show tracebacks.")] = False,
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """Write data sources to WebDataset shards, and look into them."""
+    """Look at data sources, check them, and write them to WebDataset shards."""
+    for path in plugin or ():
+        _load_plugin(path.expanduser())
+
+
+def _load_plugin(path: Path) -> None:
+    name = path.stem if path.stem not in sys.modules else f"feedline_plugin_{path.stem}"
+    spec = importlib.util.spec_from_file_location(name, path) if path.is_file() else None
+    if spec is None or spec.loader is None:
+        raise UsageError(f"--plugin takes a Python file, and {path} is none")
+    sys.path.append(str(path.absolute().parent))  # For the modules beside it.
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    register(module)
 
 
 def main() -> None:
-    # --debug is accepted after the command's name too, which is where people append it.
-    arguments = [argument for argument in sys.argv[1:] if argument != "--debug"]
     try:
-        app(arguments, prog_name="feedline")
-    except (FeedlineError, OSError) as error:
-        if "--debug" in sys.argv:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            app(_own_options_first(sys.argv[1:]), prog_name="feedline")
+    except Exception as error:
+        frames = _authors_frames(error)
+        expected = frames or isinstance(error, FeedlineError | OSError | SyntaxError)
+        if "--debug" in sys.argv or not expected:
             raise
-        errors.print(f"Error: {error}")
-        if frames := _authors_frames(error):
-            errors.print("".join(traceback.format_list(frames)), end="")
+        complain(f"Error: {explain(error)}\n{''.join(traceback.format_list(frames))}".rstrip())
         sys.exit(1)
 
 
+def _show_warning(message: Any, *place: Any, **stream: Any) -> None:
+    complain(f"Warning: {message}")
+
+
+def _own_options_first(words: list[str]) -> list[str]:
+    """People append these to a command, but the parser wants them before it."""
+    own: list[str] = []
+    others: list[str] = []
+    rest = iter(words)
+    for word in rest:
+        if word == "--plugin":
+            own += [word, next(rest, "")]
+        else:
+            (own if word == "--debug" or word.startswith("--plugin=") else others).append(word)
+    return own + others
+
+
 def _authors_frames(error: BaseException) -> list[traceback.FrameSummary]:
-    """Where a plugin's own code raised: the frame that we called, if it is not a library's."""
-    frames = traceback.extract_tb(error.__cause__.__traceback__) if error.__cause__ else []
-    package = Path(__file__).parents[1]
+    """Where a plugin's own code raised: the frames below the last of ours, if we called it."""
+    while isinstance(error, FeedlineError) and error.__cause__:
+        error = error.__cause__
+    frames, package = traceback.extract_tb(error.__traceback__), Path(__file__).parents[1]
     ours = [place for place, f in enumerate(frames) if Path(f.filename).is_relative_to(package)]
-    if not ours or Path(frames[ours[-1]].filename).name not in ("adapter.py", "functions.py"):
+    if not ours or Path(frames[ours[-1]].filename).stem not in _CALLERS:
         return []
-    return list(frames[ours[-1] + 1 :])
+    below = frames[ours[-1] + 1 :]
+    return [
+        frame
+        for frame in below
+        if not frame.filename.startswith("<") and "/pluggy/" not in frame.filename
+    ]

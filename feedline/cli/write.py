@@ -1,24 +1,22 @@
 """``feedline write``."""
 
+import re
 import time
-from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
-from rich.filesize import decimal
 
 import feedline as fl
-from feedline.cli.output import console, counted, printable
-from feedline.cli.sources import build_pipeline, parse_pairs
-from feedline.shards.index import read_index
+from feedline.cli.data import Arguments, Source, build, parse_pairs
+from feedline.cli.output import counted, say
+from feedline.core.machine import size_text
+from feedline.shards.storage.urls import redacted
 
 
 def write(
-    source: Annotated[str, typer.Argument(help="A source's name, or the folder of a shard set.")],
-    dest: Annotated[str, typer.Argument(help="A new or empty folder.")],
-    arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[NAME=VALUE]...", help="The source's arguments.")
-    ] = None,
+    source: Source,
+    dest: Annotated[str, typer.Argument(help="A new or empty folder, or an object store's URL.")],
+    arguments: Arguments = None,
     samples_per_shard: Annotated[
         int | None, typer.Option(help="By default, as many as make about 128 MB.")
     ] = None,
@@ -26,23 +24,45 @@ def write(
         list[str] | None, typer.Option(metavar="FIELD=CODEC", help="As in x=npy.zst; repeatable.")
     ] = None,
     workers: Annotated[int | None, typer.Option(help="Threads, each writing a shard.")] = None,
+    part: Annotated[
+        str | None,
+        typer.Option(
+            metavar="I/N", help="Write part I, from 0, of N; or 'auto' under torchrun or Slurm."
+        ),
+    ] = None,
+    executor: Annotated[
+        str | None, typer.Option(metavar="ray", help="Hand the parts to Ray.")
+    ] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a shard set that is there.")
     ] = False,
 ) -> None:
-    """Write a source to shards. After an interruption, the same command continues."""
+    """Write a source to shards. The same command continues or repairs a set."""
     if "=" in dest and dest.partition("=")[0].isidentifier():
         raise fl.UsageError(
             f"the destination is missing before {dest!r}. For a folder of that name, write ./{dest}"
         )
-    began = time.monotonic()
-    pipeline = build_pipeline(source, arguments or [])
-    codecs = {field: str(name) for field, name in parse_pairs(codec or []).items()}
-    pipeline.write(dest, samples_per_shard, codecs=codecs, workers=workers, overwrite=overwrite)
-    shards = read_index(Path(dest).expanduser()).shards
-    console.print(
-        f"Wrote {counted(len(pipeline), 'sample')} to {printable(dest)}: "
-        f"{counted(len(shards), 'shard')}, {decimal(sum(s.filesize for s in shards))}, "
-        f"in {time.monotonic() - began:.1f} s.",
-        soft_wrap=True,
+    began, data = time.monotonic(), build(source, arguments)
+    codecs = {field: str(name) for field, name in parse_pairs(codec).items()}
+    division = {"workers": workers, "part": _parse_part(part), "executor": executor}
+    division = {name: value for name, value in division.items() if value is not None}
+    if division and not isinstance(data, fl.Pipeline):
+        raise fl.UsageError(f"a stream is written in one piece, without --{next(iter(division))}")
+    written = data.write(dest, samples_per_shard, codecs=codecs, overwrite=overwrite, **division)
+    if written is None:
+        return say(
+            f"Wrote part {part} to {redacted(dest)}. The set opens once all parts are there."
+        )
+    size = size_text(sum(written._node.adapter.source.block_bytes))
+    say(
+        f"Wrote {counted(len(written), 'sample')} to {redacted(dest)}: "
+        f"{counted(len(written.blocks), 'shard')}, {size}, in {time.monotonic() - began:.1f} s."
     )
+
+
+def _parse_part(text: str | None) -> Any:
+    if text in (None, "auto"):
+        return text
+    if not (match := re.fullmatch(r"(\d+)/(\d+)", text or "")):
+        raise fl.UsageError(f"--part takes I/N, as in 0/8, or auto; not {text!r}")
+    return int(match[1]), int(match[2])

@@ -23,6 +23,8 @@ Batch: TypeAlias = dict[str, Any]
 
 #: The loader's column that is false on filler rows.
 VALID = "__valid__"
+#: Within the loader, the failures that were skipped in a batch, as text.
+SKIPPED = "__skipped__"
 #: Travels with a batch on its way to shards: equal for samples made from one original.
 ORIGIN = "__origin__"
 

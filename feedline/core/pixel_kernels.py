@@ -1,9 +1,10 @@
-"""The compiled part of ``pixels``."""
+"""Rearranging pixels, in compiled code."""
 
 import numpy as np
 
 from feedline.core.batch import Array
-from feedline.core.jit import kernel, u64
+from feedline.core.jit import helper, kernel, u64
+from feedline.core.vectors import LANES, transpose_lanes
 
 
 @kernel
@@ -16,3 +17,19 @@ def split_rgb(interleaved: Array) -> Array:
         planes[1, at] = interleaved[u64(3 * at + 1)]
         planes[2, at] = interleaved[u64(3 * at + 2)]
     return planes
+
+
+@helper
+def transpose(source: Array, at: int, height: int, width: int, target: Array) -> None:
+    """The flat height×width matrix at ``source[at]``, transposed into ``target``."""
+    if min(height, width) < LANES:
+        for y in range(height):
+            for x in range(width):
+                target[x * height + y] = source[at + y * width + x]
+        return
+    # The last square of each direction overlaps the one before it.
+    for top in range(0, height, LANES):
+        y = min(top, height - LANES)
+        for left in range(0, width, LANES):
+            x = min(left, width - LANES)
+            transpose_lanes(target, x * height + y, height, source, at + y * width + x, width)

@@ -14,13 +14,13 @@ _display = threading.Lock()
 
 @contextmanager
 def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yield ``advance(amount)``, which any thread may call."""
+    """Yield ``advance(amount)``, which any thread may call. A total of 0 is an unknown one."""
     if not (sys.stderr is not None and sys.stderr.isatty() and _display.acquire(blocking=False)):
         yield lambda amount: None
         return
     try:
         bar = _bar()
-        task = bar.add_task(description, total=total)
+        task = bar.add_task(description, total=total or None)
         show_from = time.monotonic() + _QUIET_SECONDS
 
         def advance(amount: int) -> None:
@@ -44,7 +44,7 @@ def _bar() -> Any:
     return columns.Progress(
         columns.TextColumn("{task.description}", markup=False),
         columns.BarColumn(),
-        columns.TextColumn("{task.completed:,}/{task.total:,}"),
+        columns.MofNCompleteColumn(),
         columns.TimeRemainingColumn(),
         console=Console(stderr=True),
         transient=True,

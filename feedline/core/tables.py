@@ -11,6 +11,8 @@ from feedline.core.errors import UsageError
 from feedline.core.text_files import read_text
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+# A spreadsheet's errors, such as #DIV/0!, are no comments.
+_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A).*")
 _NOT_A_ROW = re.compile(r"[\s,;\"\x1a]*|sep=.?")
 
 
@@ -20,25 +22,24 @@ def read_table(path: Path, whole: bool = False) -> Array:
     Only ASCII matters in a table, so Latin-1 reads every 8-bit encoding well enough.
     """
     rows: list[list[float]] = []
-    text, has_header = read_text(path, "latin-1", "Save it as CSV or plain text."), False
+    text = read_text(path, "latin-1", "Save it as CSV or plain text.")
     for number, line in enumerate(text.replace("−", "-").split("\n"), 1):
-        line = line.partition("#")[0].strip()
+        line = _COMMENT.sub("", line).strip()
         if _NOT_A_ROW.fullmatch(line):
             continue
         cells = _cells(line)
         wrong = [cell for cell in cells if not _is_number(cell, whole)]
-        if not (rows or has_header or any(map(_NUMBER.fullmatch, cells))):
-            has_header = True
-        elif wrong:
+        if not (rows or any(map(_NUMBER.fullmatch, cells))):
+            continue  # A title or a header.
+        if wrong:
             kind = "whole number" if whole else "number"
             raise UsageError(f"{path}, line {number}: {wrong[0]!r} is not a {kind}. Mend it.")
-        elif rows and len(cells) != len(rows[0]):
+        if rows and len(cells) != len(rows[0]):
             raise UsageError(
                 f"{path}, line {number}, has {len(cells)} values, but the rows above have "
                 f"{len(rows[0])}. Give every row as many."
             )
-        else:
-            rows.append([float(cell) for cell in cells])
+        rows.append([float(cell) for cell in cells])
     if not rows:
         raise UsageError(f"{path} holds no rows of numbers")
     return np.array(rows, np.int64 if whole else np.float64)

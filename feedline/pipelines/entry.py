@@ -43,11 +43,36 @@ def source(what: Any, /, **arguments: Any) -> Pipeline:
     return _from_object(type(what).__name__, what, {}, **options)
 
 
-def open(url: str | os.PathLike[str], *, verify: bool = True) -> Pipeline:
-    """A shard set. Each member's checksum is checked as it is read, unless ``verify=False``."""
-    if "://" in os.fspath(url):
-        raise UsageError("a shard set is opened from a local folder, not from a URL")
-    return source("shards", path=url, verify=verify)
+def open(
+    url: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+    *,
+    fields: str | Sequence[str] | None = None,
+    verify: bool = True,
+    decode: Mapping[str, Callable[[bytes], Any]] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int | str | None = None,
+) -> Pipeline:
+    """WebDataset shards, local or remote: a folder, a tar, a glob, a brace pattern or a wids index.
+
+    Each member's checksum is checked as it is read, unless ``verify=False``. ``decode`` gives
+    functions for extensions of foreign shards, as in ``{"pkl": pickle.loads}``.
+    """
+    storage = {"storage_options": storage_options, "cache_dir": cache_dir, "cache_size": cache_size}
+    return source("shards", path=url, fields=fields, verify=verify, decode=decode, **storage)
+
+
+def verify(
+    url: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+) -> list[str]:
+    """Read all of a shard set where it is stored, and return a line for each fault."""
+    from feedline.shards.disk_cache import DiskCache
+    from feedline.shards.finding import faults_of
+    from feedline.shards.storage.remote import Access
+
+    return faults_of(url, Access(storage_options), DiskCache("shards"))
 
 
 def mix(
@@ -104,7 +129,8 @@ def _from_object(
     if not (
         adapter.offers("__len__") and (adapter.offers("__getitem__") or adapter.offers("read"))
     ):
-        raise UsageError(f"a source needs __len__ and __getitem__, and {name!r} lacks one of them")
+        remedy = " For what can only be iterated, use fl.stream()." * adapter.offers("__iter__")
+        raise UsageError(f"a source needs __len__ and __getitem__, and {name!r} lacks one.{remedy}")
     length = len(made)
     if length == 0:
         raise UsageError(f"source {name!r} is empty: it has no samples. Check its arguments.")

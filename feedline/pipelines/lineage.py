@@ -20,7 +20,7 @@ class Lineage:
     @classmethod
     def of_source(cls, call: str, length: int, fingerprint: str | None) -> "Lineage":
         content = "" if fingerprint is None else f", content {digest(fingerprint)}"
-        order = f"{call} [{length:,} samples{content}]"
+        order = f"{call} [{length:,} samples{content}]" if length else call
         return cls(digest(order), call, (order,))
 
     @classmethod

@@ -30,7 +30,6 @@ from feedline.pipelines.nodes.split import split
 from feedline.pipelines.nodes.transform import Transform
 from feedline.pipelines.reading import NodeUpstream, read_at
 from feedline.pipelines.staging import Staging
-from feedline.pipelines.writing import write
 from feedline.plugins.functions import takes
 
 _ITERATED_AT_ONCE = 32
@@ -224,15 +223,24 @@ class Pipeline(Staging):
         codecs: Mapping[str, str] | None = None,
         workers: int | None = None,
         overwrite: bool = False,
-    ) -> "Pipeline":
+        part: tuple[int, int] | Literal["auto"] | None = None,
+        executor: Literal["ray"] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> Any:
         """Write epoch 0, in order, as WebDataset shards, and return the opened set.
 
-        The bytes are the same for any ``workers``. After a kill, the same call continues.
+        The bytes are the same however the work is divided. After a kill or damage, the same call
+        continues or repairs. With ``part=(i, n)`` the result is None while parts are missing.
         """
         from feedline.pipelines.entry import open as open_shards
+        from feedline.pipelines.writing import Job, destination
 
-        write(self._node, self._lineage, dest, samples_per_shard, codecs or {}, workers, overwrite)
-        return open_shards(dest)
+        if samples_per_shard is not None:
+            samples_per_shard = whole_number("samples_per_shard", samples_per_shard)
+        folder = destination(dest, storage_options)
+        job = Job.of(self._node, self._lineage, folder, samples_per_shard, codecs or {})
+        is_whole = job.run(part, executor, workers, overwrite)
+        return open_shards(dest, storage_options=storage_options) if is_whole else None
 
     def loader(
         self,
@@ -256,6 +264,18 @@ class Pipeline(Staging):
         return Loader(
             self._node, self._lineage, batch_size, placement, device, channels_last, options
         )
+
+    def dataset(self) -> Any:
+        """A map-style torch dataset of single samples. Call its ``set_epoch`` for each epoch."""
+        from feedline.pipelines.torch_data import PipelineDataset
+
+        return PipelineDataset(self)
+
+    def node(self, batch_size: int, **options: Any) -> Any:
+        """This rank's batches as a ``torchdata.nodes.BaseNode``. It takes the loader's options."""
+        from feedline.pipelines.torch_data import LoaderNode
+
+        return LoaderNode(self.loader(batch_size, **options))
 
 
 class _Parts:

@@ -1,53 +1,138 @@
-"""Handing a pipeline to the shard writer."""
+"""Handing a pipeline to the shard writer: here, as one part of many, or on Ray."""
 
 import functools
 import os
 from collections.abc import Mapping
-from pathlib import Path
+from dataclasses import dataclass
+from typing import Any
 
-from feedline.core.errors import ShardError, UsageError, whole_number
+from feedline.core.errors import ShardError, UsageError, unknown, whole_number
 from feedline.pipelines.lineage import Lineage
-from feedline.pipelines.nodes.node import Node
+from feedline.pipelines.nodes.node import Node, Request
 from feedline.pipelines.nodes.source import SourceNode
 from feedline.pipelines.reading import read_at, shared_request, thread_count
 from feedline.plugins.codecs.chain import Codecs
-from feedline.shards.set_writer import Samples, SetWriter
+from feedline.shards.planning import Plan, Samples
+from feedline.shards.set_writer import SetWriter
+from feedline.shards.storage import urls
+from feedline.shards.storage.folder import Folder
+from feedline.shards.storage.remote import Access
+
+# For part="auto": the variables that hold a part's number, the lowest number, and their count.
+_LAUNCHERS = (
+    ("SLURM_ARRAY_TASK_ID", "SLURM_ARRAY_TASK_MIN", "SLURM_ARRAY_TASK_COUNT"),
+    ("RANK", "", "WORLD_SIZE"),
+)
 
 
-def write(
-    node: Node,
-    lineage: Lineage,
-    dest: str | os.PathLike[str],
-    samples_per_shard: int | None,
-    codecs: Mapping[str, str],
-    workers: int | None,
-    overwrite: bool,
-) -> None:
-    if "://" in os.fspath(dest):
-        raise UsageError("shards are written to a local folder, not to a URL")
-    folder = Path(dest).expanduser().absolute()
-    if samples_per_shard is not None:
-        samples_per_shard = whole_number("samples_per_shard", samples_per_shard)
-    _refuse_to_replace_input(node, folder)
-    threads = thread_count(node.running(), workers)
-    with shared_request(node.running(), threads, for_storage=True) as request:
-        samples = Samples(
-            count=node.size,
-            read=functools.partial(read_at, node, request=request),
-            name_sample=node.name_sample,
-            description=lineage.text,
-            identity=lineage.order,
-            meta=node.meta,
-            suggested_codecs=node.preferred_codecs,
-            row_wise=all(each.row_wise for each in node.running()),
-        )
-        SetWriter(samples, codecs, samples_per_shard, Codecs()).write(folder, threads, overwrite)
+@dataclass(frozen=True)
+class Job:
+    """All that a machine needs to write any part of a set."""
+
+    node: Node
+    lineage: Lineage
+    folder: Folder
+    plan: Plan
+
+    @classmethod
+    def of(
+        cls,
+        node: Node,
+        lineage: Lineage,
+        folder: Folder,
+        samples_per_shard: int | None,
+        codecs: Mapping[str, str],
+    ) -> "Job":
+        _refuse_to_replace_input(node, folder)
+        samples = _samples(node, lineage, Request(for_storage=True))
+        return cls(node, lineage, folder, Plan(samples, codecs, samples_per_shard, Codecs()))
+
+    def writer(self, request: Request | None = None) -> SetWriter:
+        samples = _samples(self.node, self.lineage, request or Request(for_storage=True))
+        return SetWriter(samples, self.plan, self.folder)
+
+    def write_part(self, part: int, parts: int, workers: int | None) -> SetWriter:
+        threads = thread_count(self.node.running(), workers)
+        with shared_request(self.node.running(), threads, for_storage=True) as request:
+            writer = self.writer(request)
+            with writer.explaining():
+                writer.write_part(part, parts, threads)
+        return writer
+
+    def run(self, part: Any, executor: str | None, workers: int | None, overwrite: bool) -> bool:
+        """Whether the set is whole afterwards."""
+        if executor not in (None, "ray"):
+            raise unknown("executor", executor, ["ray"], "write()")
+        number, parts = _checked_part(part)
+        if part is not None and (overwrite or executor):
+            raise UsageError(
+                "part= goes with neither overwrite= nor executor=: one part would remove what "
+                "another has just written. Remove the old set before starting the parts."
+            )
+        if workers is not None:
+            whole_number("workers", workers, least=0)
+        writer = self.writer()
+        with writer.explaining():
+            writer.claim(overwrite)
+            if executor:
+                from feedline.pipelines.on_ray import write_on_ray
+
+                write_on_ray(self, writer.shard_count, workers)
+            else:
+                writer = self.write_part(number, parts, workers)
+            whole = writer.publish()
+        if not whole and part is None:
+            raise ShardError(
+                f"shards are missing from {self.folder} after writing them. Every worker must "
+                "see the same folder: use a shared file system or an object store."
+            )
+        return whole
 
 
-def _refuse_to_replace_input(node: Node, folder: Path) -> None:
+def destination(dest: str | os.PathLike[str], storage_options: Mapping[str, Any] | None) -> Folder:
+    return Access(storage_options).folder(urls.checked(dest))
+
+
+def _samples(node: Node, lineage: Lineage, request: Request) -> Samples:
+    return Samples(
+        count=node.size,
+        read=functools.partial(read_at, node, request=request),
+        name_sample=node.name_sample,
+        description=lineage.text,
+        identity=lineage.order,
+        meta=node.meta,
+        suggested_codecs=node.preferred_codecs,
+        row_wise=all(each.row_wise for each in node.running()),
+    )
+
+
+def _checked_part(part: Any) -> tuple[int, int]:
+    if part is None:
+        return 0, 1
+    if part == "auto":
+        names = next((each for each in _LAUNCHERS if each[0] in os.environ), None)
+        if names is None:
+            raise UsageError("part='auto' needs torchrun or a Slurm array. Give part=(i, n).")
+        number, lowest, parts = (int(os.environ.get(name, 0)) for name in names)
+        part = number - lowest, parts
+    if isinstance(part, str) or not hasattr(part, "__len__") or len(part) != 2:
+        raise UsageError(f"part must be (i, n) or 'auto', not {part!r}")
+    number, parts = (
+        whole_number("the i of part", part[0], None),
+        whole_number("the n of part", part[1]),
+    )
+    if not 0 <= number < parts:
+        raise UsageError(f"there is no part {number} of {parts}: they count from 0 to {parts - 1}")
+    return number, parts
+
+
+def _refuse_to_replace_input(node: Node, folder: Folder) -> None:
+    def place(each: Folder) -> str:
+        return str(each).rstrip("/") if each.is_remote else os.path.realpath(each.url)
+
     sources = [each.adapter.source for each in node.walk() if isinstance(each, SourceNode)]
-    for read_from in filter(None, (getattr(source, "shard_folder", None) for source in sources)):
-        if folder.exists() and read_from.exists() and folder.samefile(read_from):
+    for source in sources:
+        if place(folder) in map(place, getattr(source, "shard_folders", ())):
             raise ShardError(
                 f"{folder} is the shard set that this pipeline reads. Write to another folder."
             )

@@ -6,8 +6,10 @@ import inspect
 import json
 import os
 import re
+import sys
+import types
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,12 +51,16 @@ def parameters_of(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return parameters
 
 
-def bind(owner: str, factory: Callable[..., Any], given: Mapping[str, Any]) -> Bound:
+def bind(
+    owner: str, factory: Callable[..., Any], given: Mapping[str, Any], later: Sequence[str] = ()
+) -> Bound:
+    """``later`` names parameters that the caller will supply itself."""
     parameters = parameters_of(factory)
     named = {
         name: parameter
         for name, parameter in parameters.items()
         if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+        and name not in later
     }
     takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
     for name in given:
@@ -87,6 +93,45 @@ def _is_incidental(name: str, value: Any, parameter: inspect.Parameter) -> bool:
         return True
     meant_as_path = _PATH_NAME.fullmatch(name) or _PATH_TYPE.search(str(parameter.annotation))
     return bool(meant_as_path) and all(isinstance(item, str) for item in items)
+
+
+def path_kind(name: str, parameter: inspect.Parameter | None) -> str | None:
+    """Whether text given for a parameter is a "path", one of some "paths", or a "path or text"."""
+    kind = type_text(parameter.annotation) if parameter else ""
+    if _PATH_NAME.fullmatch(name) or re.search(r"list of \(?[\w |]*path", kind):
+        return "paths"
+    options = kind.split(" | ")
+    return None if "path" not in options else "path or text" if "str" in options else "path"
+
+
+def type_text(annotation: Any) -> str:
+    """An annotation in few words."""
+    origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Annotated:
+        return type_text(parts[0])
+    if origin is typing.Literal:
+        return " | ".join(map(repr, parts))
+    if origin in (typing.Union, types.UnionType):
+        return " | ".join(
+            dict.fromkeys(type_text(part) for part in parts if part is not type(None))
+        )
+    if origin is tuple and parts and ... not in parts:
+        return f"({', '.join(map(type_text, parts))})"
+    if isinstance(origin, type) and issubclass(origin, Sequence) and parts:
+        item = type_text(parts[0])
+        return f"list of ({item})" if "|" in item else f"list of {item}"
+    if isinstance(origin, type) and issubclass(origin, Mapping):
+        return "dict"
+    name = getattr(origin or annotation, "__name__", str(annotation))
+    return "any" if annotation in (_EMPTY, Any) else "path" if _PATH_TYPE.fullmatch(name) else name
+
+
+def is_iterated_only(factory: Callable[..., Any]) -> bool:
+    if isinstance(factory, type):
+        inherited = getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ())
+        by_index = hasattr(factory, "__getitem__") or hasattr(factory, "read")
+        return issubclass(factory, inherited) or (hasattr(factory, "__iter__") and not by_index)
+    return inspect.isgeneratorfunction(factory)
 
 
 def _convert(owner: str, name: str, value: Any, parameter: inspect.Parameter) -> Any:

@@ -65,8 +65,19 @@ class DiskCache:
         self._held[key] = [data, time.time()]
         return data
 
-    def has(self, key: str) -> bool:
-        return key in self._held or self._path(key).exists()
+    def sibling(self, kind: str) -> "DiskCache":
+        """Another kind's cache in the same place, of the default size."""
+        return DiskCache(kind, self._arguments[1])
+
+    def touch(self, key: str) -> bool:
+        """Mark an entry as just used. False if there is none."""
+        if held := self._held.get(key):
+            held[1] = time.time()
+        try:
+            os.utime(self._path(key))
+        except OSError:
+            return bool(held) or self._path(key).exists()
+        return True
 
     def discard(self, key: str) -> None:
         """Forget an entry that has proved damaged."""
@@ -165,6 +176,8 @@ class DiskCache:
                         part.unlink()
                     fcntl.flock(file, fcntl.LOCK_UN)  # A forked child may share the descriptor.
         except OSError as error:
+            if error.filename and not str(error.filename).startswith(str(self.folder.parent)):
+                raise  # Not the cache's fault, but that of a file that was to be read.
             raise FeedlineError(
                 f"the cache in {self.folder} cannot be written ({error}). Free some space, or "
                 "choose another folder with cache_dir= or FEEDLINE_CACHE_DIR."

@@ -58,6 +58,8 @@ def locate(
 
 @helper
 def _parse_decimal(address: int, size: int, target: int) -> bool:
+    while size and load8(address + size - 1) in (10, 13, 32):
+        size -= 1
     negative = size > 0 and load8(address) == 45
     value = u64(0)
     for at in range(address + negative, address + size):

@@ -3,8 +3,9 @@
 import json
 import re
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
+
+import xxhash
 
 from feedline.core.digest import digest
 from feedline.core.errors import ShardError
@@ -30,6 +31,8 @@ class ShardEntry:
     filesize: int
     crc32c: int
     sidecar_crc32c: int
+    #: Where each small column starts in the sidecar, and its checksum.
+    columns: dict[str, tuple[int, int]]
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,16 @@ class Index:
         """Follows the content of the tars, and nothing else."""
         return digest(*(f"{s.nsamples} {s.filesize} {s.crc32c}" for s in self.shards))
 
+    @property
+    def checksum(self) -> str:
+        """Of what decides the samples. ``meta`` is left out, so that users may edit it."""
+        rows = [
+            [s.url, s.nsamples, s.filesize, s.crc32c, s.sidecar_crc32c, s.columns]
+            for s in self.shards
+        ]
+        text = json.dumps([rows, schema_to_json(self.schema)], separators=(",", ":"))
+        return xxhash.xxh3_64_hexdigest(text.encode())
+
     def to_bytes(self) -> bytes:
         document = {
             "__kind__": "wids-shard-index-v1",
@@ -57,50 +70,38 @@ class Index:
                 "plan": self.plan,
                 "fields": schema_to_json(self.schema),
                 "meta": self.meta,
+                "checksum": self.checksum,
             },
             "shardlist": [asdict(entry) for entry in self.shards],
         }
-        return json.dumps(document, indent=1).encode() + b"\n"
+        return json.dumps(document, separators=(",", ":")).encode() + b"\n"
 
 
-def read_index(folder: Path) -> Index:
-    path = folder / INDEX_NAME
-    try:
-        document = json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
-        raise ShardError(_why_no_index(folder)) from None
-    except (OSError, ValueError) as error:
-        raise ShardError(f"{path} cannot be read ({error}). Restore it from a copy.") from error
-    if not isinstance(document, dict) or "feedline" not in document:
-        raise ShardError(f"{path} was not written by Feedline, so {folder} is not a shard set.")
+def parse_index(document: Any, shown: str) -> Index:
     try:
         own = document["feedline"]
         if own["format_version"] > FORMAT_VERSION:
             raise ShardError(
-                f"{folder} has shard format {own['format_version']}, and this Feedline reads up "
+                f"{shown} has shard format {own['format_version']}, and this Feedline reads up "
                 f"to {FORMAT_VERSION}. Upgrade Feedline."
             )
         shards = [_entry(entry) for entry in document["shardlist"]]
         schema = schema_from_json(own["fields"])
-        return Index(shards, schema, own["meta"], own["plan"], own["pipeline"], own["written_by"])
-    except (KeyError, TypeError, ValueError) as error:
-        raise ShardError(f"{path} is damaged ({error!r}). Restore it from a copy.") from error
+        index = Index(shards, schema, own["meta"], own["plan"], own["pipeline"], own["written_by"])
+        if own["checksum"] != index.checksum:
+            raise ValueError("its checksum does not match")
+        return index
+    except (KeyError, TypeError, ValueError, AttributeError, SyntaxError) as error:
+        raise ShardError(
+            f"{shown} is damaged ({error!r}). Restore it from a copy, or delete it and run the "
+            "same write again."
+        ) from error
 
 
 def _entry(entry: dict[str, Any]) -> ShardEntry:
     numbers = [entry[key] for key in ("nsamples", "filesize", "crc32c", "sidecar_crc32c")]
-    if not SHARD_FILE.fullmatch(entry["url"]) or any(type(n) is not int or n < 0 for n in numbers):
+    columns = {name: (start, checksum) for name, (start, checksum) in entry["columns"].items()}
+    every = [*numbers, *(number for pair in columns.values() for number in pair)]
+    if not SHARD_FILE.fullmatch(entry["url"]) or any(type(n) is not int or n < 0 for n in every):
         raise ValueError(f"bad entry for {entry['url']}")
-    return ShardEntry(entry["url"], *numbers)
-
-
-def _why_no_index(folder: Path) -> str:
-    if not folder.exists():
-        return f"there is no shard set at {folder}: it does not exist."
-    if not folder.is_dir():
-        return f"{folder} is a file. Give the folder that holds {INDEX_NAME}."
-    if any(folder.glob("shard-*.idx")):
-        return f"the shard set at {folder} is unfinished. Run the same write again to finish it."
-    inside = sorted(path.parent.name for path in folder.glob(f"*/{INDEX_NAME}"))
-    hint = f" There are sets inside it: {', '.join(inside)}." if inside else ""
-    return f"there is no shard set at {folder}: it has no {INDEX_NAME}.{hint}"
+    return ShardEntry(entry["url"], numbers[0], numbers[1], numbers[2], numbers[3], columns)

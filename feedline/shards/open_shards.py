@@ -1,20 +1,18 @@
-"""The shards that are mapped just now, checked as they open and bounded in number."""
+"""The shards that are mapped just now, bounded in number."""
 
 import weakref
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from feedline.core.batch import Array
 from feedline.core.errors import ShardError
-from feedline.shards.index import Index, ShardEntry, sidecar_name
-from feedline.shards.mapping import map_file
-from feedline.shards.sidecar import Sidecar, parse_sidecar, stated_checksum
+from feedline.shards.shard_files import ShardFiles
+from feedline.shards.sidecar import Sidecar
 
 #: Over all sets of a process. Each shard takes two of the 65,530 maps that Linux allows.
 MOST_OPEN_SHARDS = 12_000
-REPAIR = "Restore it from a copy, or delete it and run the same write again."
+_MOST_KEPT_SIDECARS = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,72 +30,57 @@ class Generation:
         self.addresses = np.zeros((shard_count, 2), np.int64)
 
 
+class UnopenableError(ShardError):
+    def __init__(self, message: str, number: int = 0) -> None:
+        super().__init__(message)
+        self.number = number
+
+
 class OpenShards:
-    def __init__(self, folder: Path, index: Index) -> None:
-        self._folder = folder
-        self._index = index
-        self.current = Generation(len(index.shards))
+    def __init__(self, files: ShardFiles) -> None:
+        self._files = files
+        self._sidecars: dict[int, Sidecar] = {}
+        self.current = Generation(len(files.index.shards))
         _all_sets[id(self)] = self
 
     def including(self, numbers: list[int]) -> Generation:
-        """A generation in which these shards are open."""
-        generation = self.current
+        """A generation in which these shards are open. For cached tars it serves one read."""
+        generation = (
+            Generation(len(self.current.addresses)) if self._files.are_cached else self.current
+        )
         wanted = sum(number not in generation.shards for number in numbers)
         sets = [each for reference in _all_sets.valuerefs() if (each := reference())]
         if wanted + sum(len(each.current.shards) for each in sets) > MOST_OPEN_SHARDS:
             for each in sets:
                 each.current = Generation(len(each.current.addresses))
-            generation = self.current
+            generation = generation if self._files.are_cached else self.current
         for number in numbers:
-            shard = generation.shards.get(number)
-            if shard is None:
-                shard = generation.shards.setdefault(number, self._open(number))
+            try:
+                shard = generation.shards.get(number) or generation.shards.setdefault(
+                    number, self._open(number)
+                )
+            except ShardError as error:
+                raise UnopenableError(str(error), number) from error.__cause__
             # The kernel takes a tar's address as the sign that its records are there too.
             generation.addresses[number, 1] = shard.sidecar.members.ctypes.data
             generation.addresses[number, 0] = shard.tar.ctypes.data
         return generation
 
-    def sidecar(self, number: int) -> Sidecar:
-        entry = self._index.shards[number]
-        path = self._folder / sidecar_name(entry.url)
-        data = _map(path)
-        try:
-            sidecar = parse_sidecar(data)
-        except ValueError as error:
-            raise ShardError(f"{path} is damaged: {error}. {REPAIR}") from error
-        if stated_checksum(data) != entry.sidecar_crc32c or not self._agrees(sidecar, entry):
-            raise ShardError(
-                f"{path} is not the sidecar that index.json lists for {entry.url}. If the set "
-                f"was replaced, open it again. Otherwise: {REPAIR}"
-            )
-        return sidecar
-
-    def _agrees(self, sidecar: Sidecar, entry: ShardEntry) -> bool:
-        schema = self._index.schema
-        return (
-            len(sidecar.members) == entry.nsamples
-            and (sidecar.tar_size, sidecar.tar_crc32c) == (entry.filesize, entry.crc32c)
-            and list(sidecar.schema) == list(schema)
-            and all(field.merge(sidecar.schema[name]) == field for name, field in schema.items())
-        )
-
     def _open(self, number: int) -> OpenShard:
-        entry = self._index.shards[number]
-        path = self._folder / entry.url
-        sidecar, tar = self.sidecar(number), _map(path)
-        if len(tar) != entry.filesize:
-            raise ShardError(f"{path} has {len(tar):,} bytes, not {entry.filesize:,}. {REPAIR}")
+        files = self._files
+        sidecar, tar = self._sidecars.get(number) or files.sidecar(number), files.tar(number)
+        if files.are_cached:
+            kept = self._sidecars if len(self._sidecars) < _MOST_KEPT_SIDECARS else {}
+            kept[number], self._sidecars = sidecar, kept
+        if len(tar) != sidecar.tar_size and (key := files.cache_key(number)):
+            files.cache.discard(key)
+            tar = files.tar(number)
+        if len(tar) != sidecar.tar_size:
+            raise ShardError(
+                f"{files.show(number)} has {len(tar):,} bytes, not {sidecar.tar_size:,}. "
+                + files.repair
+            )
         return OpenShard(tar, sidecar)
 
 
 _all_sets: weakref.WeakValueDictionary[int, OpenShards] = weakref.WeakValueDictionary()
-
-
-def _map(path: Path) -> Array:
-    try:
-        return map_file(path)
-    except FileNotFoundError:
-        remedy = "Restore it from a copy, or run the same write again."
-        raise ShardError(f"{path} is missing. {remedy}") from None
-    except OSError as error:
-        raise ShardError(f"{path} cannot be read: {error.strerror}.") from error

@@ -3,99 +3,132 @@
 import contextlib
 import ctypes
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Column, Indices, join, stack
 from feedline.core.errors import RowError, ShardError, UsageError
+from feedline.core.parallel import for_each
 from feedline.core.pixels import as_rgb
 from feedline.core.protocols import CodecFinder, Encoded
-from feedline.shards import gather
-from feedline.shards.index import Index
-from feedline.shards.open_shards import MOST_OPEN_SHARDS, REPAIR, Generation, OpenShards
+from feedline.shards import gather, residency
+from feedline.shards.open_shards import MOST_OPEN_SHARDS, Generation, OpenShards, UnopenableError
 from feedline.shards.schema import Field
-from feedline.shards.tar import key_width
+from feedline.shards.shard_files import ShardFiles
 
-_PICTURE_FILES = {"jpg", "png"}
+_PICTURE_FILES = {"jpg": b"\xff\xd8\xff", "png": b"\x89PNG"}
+_REMOTE_THREADS = 8
 
 
 class ShardReader:
     """Safe to call from several threads. Shards open when first read."""
 
-    def __init__(self, folder: Path, index: Index, find_codec: CodecFinder, verify: bool) -> None:
-        self._folder = folder
-        self._index = index
+    def __init__(self, files: ShardFiles, find_codec: CodecFinder, verify: bool) -> None:
+        self.files = files
+        #: Set while reads are spread over more tars than memory holds.
+        self.is_scattered = False
+        self._schema = files.index.schema
         self._find_codec = find_codec
         self._verify = verify
-        self._places = {name: place for place, name in enumerate(index.schema)}
-        self._layouts = {name: _layout(field) for name, field in index.schema.items()}
-        self._starts = np.cumsum([0, *(entry.nsamples for entry in index.shards)])
-        self._open = OpenShards(folder, index)
+        self._places = {name: place for place, name in enumerate(self._schema)}
+        self._layouts = {name: _layout(field) for name, field in self._schema.items()}
+        self._starts = np.cumsum([0, *(entry.nsamples for entry in files.index.shards)])
+        self._open = OpenShards(files)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A finder carries the codecs that it has made, to where they may not be registered.
-        for extension in {each for field in self._index.schema.values() for each in field.codecs}:
+        for extension in {each for field in self._schema.values() for each in field.codecs}:
             with contextlib.suppress(UsageError):
                 self._find_codec(extension)
-        return ShardReader, (self._folder, self._index, self._find_codec, self._verify)
+        return ShardReader, (self.files, self._find_codec, self._verify)
 
     def read(self, indices: Indices, names: Sequence[str], keep_files: bool = False) -> Batch:
         """Some fields of some samples. With ``keep_files``, pictures stay ``Encoded``."""
         rows = len(indices)
         if rows and not 0 <= indices.min() <= indices.max() < self._starts[-1]:
-            raise IndexError(f"{self._folder} has samples 0 to {self._starts[-1] - 1}")
-        if min(rows, len(self._index.shards)) > MOST_OPEN_SHARDS:
+            raise IndexError(f"this shard set has samples 0 to {self._starts[-1] - 1}")
+        if min(rows, len(self._starts) - 1) > MOST_OPEN_SHARDS:
             return self._read_in_halves(indices, names, keep_files)
 
         batch: Batch = {}
         jobs = np.zeros((len(names), 4), np.int64)
         for job, name in enumerate(names):
             action, shape, dtype = self._layouts[name]
-            batch[name] = out = np.empty((rows, *shape), dtype)
+            batch[name] = out = buffers.empty((rows, *shape), dtype)
             jobs[job] = self._places[name], action, out.ctypes.data, out.nbytes // max(rows, 1)
-
-        members = np.empty((rows, len(names), 4), np.int64)
-        generation, width = self._open.current, len(self._places)
-        while not gather.locate(indices, self._starts, generation.addresses, width, jobs, members):
-            generation = self._open.including(np.unique(self._shards_of(indices)).tolist())
-        damaged = gather.gather(members, jobs, self._verify)
-        if damaged >= 0:
-            row, job = divmod(damaged, len(names))
-            member = self.name_sample(int(indices[row]))
-            raise RowError(row) from ShardError(
-                f"field {names[job]!r} of {member} is damaged: its checksum does not match. "
-                + REPAIR
-            )
+        members, generation = self._gather(indices, names, jobs)
 
         for job, name in enumerate(names):
             action = self._layouts[name][0]
             if action == gather.PARSE_DECIMAL:
-                batch[name] = batch[name].astype(self._index.schema[name].dtype, copy=False)
+                batch[name] = batch[name].astype(self._schema[name].dtype, copy=False)
             elif action == gather.CHECK_ONLY:
                 batch[name] = self._decode(name, indices, members[:, job], generation, keep_files)
         return batch
 
+    def _gather(
+        self, indices: Indices, names: Sequence[str], jobs: Array
+    ) -> tuple[Array, Generation]:
+        members, refetched = buffers.empty((len(indices), len(names), 4), np.int64), set()
+        while True:
+            generation = self._locate(indices, jobs, members)
+            if self.is_scattered:
+                residency.ask_for(*members.reshape(-1, 4).T[[gather.ADDRESS, gather.SIZE]])
+            if (damaged := gather.gather(members, jobs, self._verify)) < 0:
+                return members, generation
+            row, job = divmod(damaged, len(names))
+            number = int(self.shards_of(indices[row]))
+            # The fault may lie in our copy alone.
+            if number in refetched or not (key := self.files.cache_key(number)):
+                raise RowError(row) from ShardError(
+                    f"field {names[job]!r} of {self.name_sample(int(indices[row]))} is damaged: "
+                    f"its checksum does not match. {self.files.repair}"
+                )
+            refetched.add(number)
+            self.files.cache.discard(key)
+
+    def _locate(self, indices: Indices, jobs: Array, members: Array) -> Generation:
+        generation, width = self._open.current, len(self._places)
+        while not gather.locate(indices, self._starts, generation.addresses, width, jobs, members):
+            numbers = self.shards_of(indices)
+            try:
+                generation = self._open.including(np.unique(numbers).tolist())
+            except UnopenableError as error:
+                raise RowError(int((numbers == error.number).argmax())) from error
+        return generation
+
     def stored_column(self, name: str) -> Array | None:
         """A column of the whole set from the sidecars, if they all hold it."""
-        column = None
-        for number, (start, stop) in enumerate(zip(self._starts, self._starts[1:], strict=False)):
-            part = self._open.sidecar(number).columns.get(name)
-            if part is None:
-                return None
-            if column is None:
-                column = np.empty((self._starts[-1], *part.shape[1:]), part.dtype)
-            if (part.dtype, part.shape[1:]) != (column.dtype, column.shape[1:]):
-                return None
-            column[start:stop] = part
-        return column
+        if (first := self.files.column(0, name)) is None:
+            return None
+        column = np.empty((self._starts[-1], *first.shape[1:]), first.dtype)
+
+        def fill(number: int) -> bool:
+            part = self.files.column(number, name) if number else first
+            if part is not None:
+                column[self._starts[number] : self._starts[number + 1]] = part
+            return part is not None
+
+        threads = _REMOTE_THREADS if self.files.is_remote else 1
+        filled = for_each(
+            f"Reading the column {name!r}", fill, range(len(self._starts) - 1), threads
+        )
+        return column if all(filled) else None
+
+    def is_resident(self, number: int) -> bool:
+        """Whether a local tar is in memory. One that cannot open has nothing to wait for."""
+        try:
+            return residency.is_resident(self._open.including([number]).shards[number].tar)
+        except ShardError:
+            return True
 
     def name_sample(self, index: int) -> str:
-        shard = self._index.shards[int(self._shards_of(np.array([index]))[0])]
-        return f"{index:0{key_width(int(self._starts[-1]))}d} in {self._folder / shard.url}"
+        number = int(self.shards_of(index))
+        return self.files.name_sample(number, index - int(self._starts[number]))
 
-    def _shards_of(self, indices: Indices) -> Indices:
+    def shards_of(self, indices: Any) -> Any:
         return np.searchsorted(self._starts, indices, side="right") - 1
 
     def _read_in_halves(self, indices: Indices, names: Sequence[str], keep_files: bool) -> Batch:
@@ -112,11 +145,15 @@ class ShardReader:
         self, name: str, indices: Indices, members: Array, generation: Generation, keep_files: bool
     ) -> Column:
         values: list[Any] = []
-        shards = self._shards_of(indices).tolist()
+        shards = self.shards_of(indices).tolist()
         for row, (address, size, _, codec) in enumerate(members.tolist()):
+            if not size and address == generation.addresses[shards[row], 0]:
+                values.append(None)  # An optional field of a foreign shard.
+                continue
             field = generation.shards[shards[row]].sidecar.schema[name]
             extension, data = field.codecs[codec], ctypes.string_at(address, size)
-            if keep_files and extension in _PICTURE_FILES and field.shape is None:
+            is_file = extension in _PICTURE_FILES and data.startswith(_PICTURE_FILES[extension])
+            if keep_files and is_file and field.shape is None:
                 values.append(Encoded(extension, data, field.mode))
                 continue
             decoder = self._find_codec(extension)
@@ -139,7 +176,7 @@ def _layout(field: Field) -> tuple[int, tuple[int, ...], Any]:
 
 def _restore(value: Any, field: Field) -> Any:
     """Give a value the dtype and axes it was written with, where its file format forgets them."""
-    if field.mode == "RGB":
+    if field.mode == "RGB" and isinstance(value, np.ndarray):
         return as_rgb(value)
     if field.dtype is not None and field.shape is not None:
         value = np.asarray(value, field.dtype)

@@ -53,6 +53,15 @@ class Sidecar:
         return bytes(body)
 
 
+def column_places(sidecar: Sidecar, size: int) -> dict[str, tuple[int, int]]:
+    """Where each column starts in a sidecar of ``size`` bytes, and its checksum."""
+    places, stop = {}, size
+    for name, column in reversed(sidecar.columns.items()):
+        stop = (stop - column.nbytes) // _ALIGNMENT * _ALIGNMENT
+        places[name] = stop, crc32c(column.tobytes())
+    return dict(reversed(places.items()))
+
+
 def stated_checksum(data: bytes | Array) -> int:
     """The checksum that a sidecar gives for itself; ``index.json`` repeats it."""
     return int(_PREAMBLE.unpack(bytes(data[: _PREAMBLE.size]))[1])
@@ -94,5 +103,5 @@ def parse_sidecar(data: Array) -> Sidecar:
         return Sidecar(
             header["plan"], header["tar_size"], header["tar_crc32c"], schema, members, columns
         )
-    except (KeyError, TypeError, RecursionError) as error:
+    except (KeyError, TypeError, RecursionError, SyntaxError, OverflowError) as error:
         raise ValueError(f"its header is malformed ({error!r})") from error

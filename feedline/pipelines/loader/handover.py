@@ -1,12 +1,13 @@
 """Columns as tensors, on the device that they are wanted on."""
 
+import contextlib
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from feedline.core.batch import Array, Batch, stack
+from feedline.core.batch import Array, Batch, Column, stack
 from feedline.core.errors import UsageError
 
 _TENSOR_TYPES = set("?bBhHiIlLqQefdFD")
@@ -22,22 +23,23 @@ class Handover:
             raise UsageError(f"device={device!r} cannot be used here: {error}") from None
         self._on_cuda = self._device is not None and self._device.type == "cuda"
         self._channels_last = channels_last
-        self.ahead = self._stage if self._on_cuda or channels_last else None
+
+    def ahead(self, columns: Batch, batch_size: int) -> list[Batch]:
+        """The batches of tensors in the columns of one step or several."""
+        parts = [_split(column, batch_size) for column in columns.values()]
+        batches = [dict(zip(columns, each, strict=True)) for each in zip(*parts, strict=True)]
+        if not (self._on_cuda or self._channels_last):
+            return batches
+        # Pinning on a fresh thread would otherwise open a context on device 0.
+        with torch.cuda.device(self._device) if self._on_cuda else contextlib.nullcontext():
+            return [_each_tensor(batch, self._lay_out) for batch in batches]
 
     def deliver(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        tensors = batches if self.ahead else map(to_tensors, batches)
         if self._on_cuda:
-            return self._copied_one_ahead(tensors)
+            return self._copied_one_ahead(batches)
         if self._device is None or self._device.type == "cpu":
-            return tensors
-        return (_each_tensor(batch, lambda tensor: tensor.to(self._device)) for batch in tensors)
-
-    def _stage(self, batch: Batch) -> Batch:
-        if not self._on_cuda:
-            return _each_tensor(to_tensors(batch), self._lay_out)
-        # Pinning on a fresh thread would otherwise open a context on device 0.
-        with torch.cuda.device(self._device):
-            return _each_tensor(to_tensors(batch), self._lay_out)
+            return batches
+        return (_each_tensor(batch, lambda tensor: tensor.to(self._device)) for batch in batches)
 
     def _lay_out(self, tensor: torch.Tensor) -> torch.Tensor:
         rearranged = self._channels_last and tensor.ndim == 4
@@ -74,9 +76,20 @@ class Handover:
             raise upcoming
 
 
-def to_tensors(batch: Batch) -> Batch:
+def _split(column: Column, size: int) -> list[Any]:
     """Arrays become tensors without a copy. Text, bytes and other objects stay in lists."""
-    return {name: _column(column) for name, column in batch.items()}
+    whole, parts = len(column) // size * size, []
+    if (
+        isinstance(column, np.ndarray)
+        and column.dtype.char in _TENSOR_TYPES
+        and column.flags.carray
+    ):
+        # Not Tensor.split: each batch has a storage of its own, so saving one saves no others.
+        parts = [
+            *map(torch.from_numpy, column[:whole].reshape(whole // size, size, *column.shape[1:]))
+        ]
+    starts = range(len(parts) * size, len(column), size)
+    return parts + [_column(column[start : start + size]) for start in starts]
 
 
 def _column(column: Any) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.core.batch import Batch
+from feedline.core.batch import SKIPPED, Batch
 from feedline.core.errors import SampleError, UsageError, unknown, whole_number
 from feedline.core.machine import default_threads
 from feedline.pipelines.lineage import Lineage
@@ -14,7 +14,7 @@ from feedline.pipelines.loader.passes import Passes
 from feedline.pipelines.loader.prefetch import Prefetcher
 from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.loader.state import Cursor, from_state, to_state
-from feedline.pipelines.loader.step_reader import SKIPPED, StepReader
+from feedline.pipelines.loader.step_reader import StepReader
 from feedline.pipelines.loader.steps import Steps
 from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.reading import thread_count
@@ -73,7 +73,9 @@ class Loader(Passes):
         self._steps = None if options.steps is None else whole_number("steps", options.steps)
         self._max_errors = options.max_errors
         reader = StepReader(node, options.on_error == "skip")
-        self._prefetcher = Prefetcher(reader, options.worker_count(node), options.processes)
+        self._prefetcher = Prefetcher(
+            reader, options.worker_count(node), options.processes, options.workers is None
+        )
 
         self._cursor = Cursor(0, 0, 0)
         # Whether the next pass goes on from the cursor. Otherwise it starts the epoch after.

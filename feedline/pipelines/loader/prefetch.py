@@ -1,68 +1,87 @@
 """Reading the steps of a pass ahead of the training loop, and yielding them in order."""
 
+import collections
 import contextlib
 from collections.abc import Callable, Generator, Iterator
 
 from feedline.core.batch import Batch
+from feedline.pipelines.loader.lookahead import Lookahead
 from feedline.pipelines.loader.processes import WorkerProcesses
 from feedline.pipelines.loader.step_reader import Read, StepReader
 from feedline.pipelines.loader.steps import Steps
 from feedline.pipelines.reading import in_order, shared_request
 
-# A read should be long enough to hide Python's share of it, and small enough to stay in cache.
-_READ_SECONDS = 0.004
+# A read should be long enough to hide Python's share of it, yet short enough to start soon.
+_READ_SECONDS = 0.008
 _PROCESS_READ_SECONDS = 0.02
-_READ_BYTES = 4 * 2**20
+_READ_BYTES = 16 * 2**20
+# Threads cost more than they save on a step this quick, in handing over the interpreter's lock.
+_LIGHT_SECONDS = 15e-6
 
 
 class Prefetcher:
-    """Remembers from pass to pass how many steps are best read at once."""
+    """Remembers from pass to pass how steps are best read."""
 
-    def __init__(self, reader: StepReader, workers: int, processes: bool | str) -> None:
+    def __init__(
+        self, reader: StepReader, workers: int, processes: bool | str, adapts: bool
+    ) -> None:
         self._reader = reader
         self._workers = workers
         self._processes = (
             WorkerProcesses(reader, workers, processes) if processes and workers else None
         )
+        self._adapts = adapts and not processes
         self._may_group = all(each.row_wise for each in reader.node.running())
         self._steps_at_once = 1
+        self._is_light = False
 
     def close(self) -> None:
         if self._processes:
             self._processes.stop()
 
     def batches(
-        self, steps: Steps, finish: Callable[[Batch], Batch] | None
+        self, steps: Steps, finish: Callable[[Batch, int], list[Batch]]
     ) -> Generator[Batch, None, None]:
-        """``finish`` is applied to each batch ahead of time too."""
+        """``finish(columns, batch_size)`` cuts what was read into batches, ahead of time too."""
+        node, step, total = self._reader.node, 0, len(steps)
+        # Freeing a tensor gives up the interpreter's lock, so workers do that for the loop.
+        spent: collections.deque[Read] = collections.deque()
         with contextlib.ExitStack() as stack:
-            threads = 0 if self._processes else self._workers
-            request = stack.enter_context(shared_request(self._reader.node.running(), threads))
+            # Processes are forked before any thread of this pass exists.
             crew = stack.enter_context(self._processes.lent()) if self._processes else None
+            request = stack.enter_context(
+                shared_request(node.running(), 0 if crew else self._workers)
+            )
+            lookahead = stack.enter_context(contextlib.closing(Lookahead(node, steps)))
+
+            def spans(light: bool) -> Iterator[tuple[int, int]]:
+                nonlocal step
+                while step < total and light == self._is_light:
+                    lookahead.advance(step)
+                    # Shorter towards the end, so that no worker is left with a long last read.
+                    fair = (total - step) // max(1, 0 if light else 2 * self._workers)
+                    count = max(1, min(self._steps_at_once, fair))
+                    step += count
+                    yield step - count, count
 
             def read(span: tuple[int, int]) -> Read:
+                with contextlib.suppress(IndexError):
+                    while len(spent) > 1:
+                        spent.popleft()
                 done = crew.read(steps, *span) if crew else self._reader.read(steps, *span, request)
+                done.batches = [b for each in done.batches for b in finish(each, steps.batch_size)]
                 self._learn(done)
-                if finish:
-                    done.batches = [finish(batch) for batch in done.batches]
                 return done
 
-            reads = in_order(
-                read, self._spans(len(steps)), self._workers, crew.stop if crew else None
-            )
-            for each in stack.enter_context(contextlib.closing(reads)):
-                yield from each.batches
-                if each.error is not None:
-                    raise each.error
-
-    def _spans(self, total: int) -> Iterator[tuple[int, int]]:
-        step = 0
-        while step < total:
-            # Shorter towards the end, so that no worker is left with a long last read.
-            fair = (total - step) // (2 * self._workers) if self._workers else total - step
-            count = max(1, min(self._steps_at_once, fair))
-            yield step, count
-            step += count
+            while step < total:
+                light, abort = self._is_light, crew.stop if crew else None
+                reads = in_order(read, spans(light), 0 if light else self._workers, abort)
+                with contextlib.closing(reads):
+                    for each in reads:
+                        yield from each.batches
+                        spent.append(each)
+                        if each.error is not None:
+                            raise each.error
 
     def _learn(self, read: Read) -> None:
         if self._may_group and read.seconds:
@@ -70,3 +89,5 @@ class Prefetcher:
             by_size = _READ_BYTES / max(read.nbytes, 1)
             growing = max(4 * len(read.batches), self._steps_at_once)
             self._steps_at_once = max(1, int(min(by_time, by_size, growing)))
+            limit = _LIGHT_SECONDS * (4 if self._is_light else 1)
+            self._is_light = self._adapts and read.seconds < limit

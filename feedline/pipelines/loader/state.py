@@ -30,7 +30,7 @@ def to_state(cursor: Cursor, steps: int | None, order: tuple[str, ...]) -> dict[
     }
 
 
-def from_state(state: Any, steps: int | None, order: tuple[str, ...], size: int) -> Cursor:
+def checked_cursor(state: Any, order: tuple[str, ...]) -> Cursor:
     if not isinstance(state, Mapping) or not {"version", "fingerprint"} <= state.keys():
         raise CheckpointError(
             "this is not the state of a Feedline loader. Pass what loader.state_dict() returned."
@@ -41,7 +41,12 @@ def from_state(state: Any, steps: int | None, order: tuple[str, ...], size: int)
             f"{STATE_VERSION}. Upgrade Feedline."
         )
     _compare_orders(str(state["fingerprint"]).split(_SEPARATOR), _shortened(order))
-    epoch, position, step, saved_steps = (_count(state, key) for key in (*Cursor._fields, "steps"))
+    return Cursor(*(_count(state, key) for key in Cursor._fields))
+
+
+def from_state(state: Any, steps: int | None, order: tuple[str, ...], size: int) -> Cursor:
+    epoch, position, step = checked_cursor(state, order)
+    saved_steps = _count(state, "steps")
     if not saved_steps and not epoch * size <= position <= (epoch + 1) * size:
         raise CheckpointError(
             f"this loader state is damaged: epoch {epoch} has no position {position}"

@@ -5,20 +5,19 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from feedline.core.batch import VALID, Array, Batch, Indices, byte_count
+from feedline.core.batch import SKIPPED, VALID, Array, Batch, Indices, byte_count
 from feedline.core.digest import derive_key
 from feedline.core.errors import SampleError
 from feedline.pipelines.loader.steps import Steps
 from feedline.pipelines.nodes.node import PLAIN, Node, Request
 from feedline.pipelines.reading import read_at
 
-#: The key under which a batch carries the failures that it has skipped, as text.
-SKIPPED = "__skipped__"
 _SUBSTITUTE_TRIES = 100
 
 
 @dataclass
 class Read:
+    #: Each holds one step or several.
     batches: list[Batch] = field(default_factory=list)
     #: Raised once the batches before it have been delivered.
     error: BaseException | None = None
@@ -39,11 +38,8 @@ class StepReader:
             batch = read_at(self.node, positions, request)
         except Exception as error:
             return self._read_singly(steps, range(step, step + count), request, error)
-        nbytes, size = byte_count(batch), steps.batch_size
-        batch[VALID] = valid
-        starts = range(0, len(positions), size)
-        batches = [{name: column[s : s + size] for name, column in batch.items()} for s in starts]
-        return Read(batches, None, (time.perf_counter() - began) / count, nbytes / count)
+        seconds, nbytes = time.perf_counter() - began, byte_count(batch)
+        return Read([{**batch, VALID: valid}], None, seconds / count, nbytes / count)
 
     def _read_singly(
         self, steps: Steps, numbers: range, request: Request, error: Exception

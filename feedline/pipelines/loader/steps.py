@@ -1,5 +1,6 @@
 """Which positions a rank reads at each step of a pass. Pure arithmetic."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,7 +20,11 @@ class Steps:
     batch_size: int
     tail: str
 
-    @property
+    @functools.cached_property
+    def _last(self) -> int:
+        return len(self) - 1
+
+    @functools.cached_property
     def width(self) -> int:
         return self.world_size * self.batch_size
 
@@ -32,7 +37,7 @@ class Steps:
         return self.full + (self.tail != "drop" and (self.stop - self.start) % self.width > 0)
 
     def position_after(self, step: int) -> int:
-        return self.stop if step + 1 == len(self) else self.start + (step + 1) * self.width
+        return self.stop if step == self._last else self.start + (step + 1) * self.width
 
     def rows(self, step: int, count: int) -> tuple[Indices, Array]:
         """This rank's positions in ``count`` steps, and which of them are not filler."""

@@ -45,8 +45,8 @@ class Cache(SamePositions):
     def running(self) -> Iterator[Node]:
         yield self
 
-    def anticipate(self, positions: Indices) -> None:
-        pass
+    def trace(self, positions: Indices) -> Iterator[tuple[Node, Indices]]:
+        yield from ()
 
 
 def cache(node: Node, budget: int) -> Cache:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import zstandard
 
+from feedline.core import buffers
 from feedline.core.batch import Array, Column, Indices, stack
 from feedline.core.intrinsics import copy_bytes
 from feedline.core.jit import i64, kernel
@@ -112,7 +113,7 @@ class ArrayColumn(_Rows):
         self._append_each((row.data for row in rows), packed)
 
     def read(self, indices: Indices) -> Column:
-        column = np.empty((len(indices), *self._shape), self._dtype)
+        column = buffers.empty((len(indices), *self._shape), self._dtype)
         out = column.reshape(len(indices), -1).view(np.uint8)
         data, starts, stops, forms = self._locate(indices)
         _copy_rows(data, starts, np.flatnonzero(forms == _Form.RAW.value), out)

@@ -51,10 +51,13 @@ class SourceAdapter:
 
             return self._collect(sample_at, range(len(indices)))
 
+    def read_one_by_one(self, indices: Indices) -> Batch:
+        return self._collect(self._opened().__getitem__, indices.tolist())
+
     def read(self, indices: Indices, encoded: bool = False) -> Batch:
         source = self._opened()
         if not self._has_read:
-            return self._collect(source.__getitem__, indices.tolist())
+            return self.read_one_by_one(indices)
         if not self._returns_copies:
             indices = indices.copy()
         read = source.read_encoded if encoded and self.offers("read_encoded") else source.read

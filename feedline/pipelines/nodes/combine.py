@@ -69,6 +69,10 @@ class Combination(Node):
     def origins(self, positions: Indices) -> Keys:
         return np.asarray(self._collect(ORIGIN, positions, lambda n, at: self.parts[n].origins(at)))
 
+    def trace(self, positions: Indices) -> Iterator[tuple[Node, Indices]]:
+        for number, _, inner in self._shares(positions):
+            yield from self.parts[number].trace(inner)
+
     def name_sample(self, position: int) -> str:
         number, _, inner = next(self._shares(np.array([position])))
         return self.parts[number].name_sample(int(inner[0]))

@@ -114,8 +114,9 @@ class Node:
         except NotFixedError:
             return True
 
-    def anticipate(self, positions: Indices) -> None:
-        """These will be read soon."""
+    def trace(self, positions: Indices) -> Iterator[tuple["Node", Indices]]:
+        """The sources that a read of these positions would go to, and their indices there."""
+        yield self, positions % self.size
 
     def varies(self, name: str | None) -> bool:
         """Whether a field of one original (or any field) may differ from epoch to epoch."""
@@ -188,6 +189,9 @@ class Wrapper(Node):
 
     def origins(self, positions: Indices) -> Keys:
         return self.parent.origins(self.locate(positions))
+
+    def trace(self, positions: Indices) -> Iterator[tuple[Node, Indices]]:
+        return self.parent.trace(self.locate(positions))
 
     def name_sample(self, position: int) -> str:
         return self.parent.name_sample(int(self.locate(np.array([position]))[0]))

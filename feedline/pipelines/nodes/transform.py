@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.core.batch import ORIGIN, Array, Batch, Column, Indices, Keys, stack
+from feedline.core.batch import ORIGIN, Array, Batch, Column, Indices, Keys, byte_count, join, stack
 from feedline.core.columns import scan
-from feedline.core.errors import RowError, UnknownNameError, UsageError
+from feedline.core.errors import RowError, SampleError, UnknownNameError, UsageError
 from feedline.core.pixels import as_rgb
 from feedline.core.protocols import Encoded, Stage
 from feedline.core.random import row_keys
@@ -17,6 +17,9 @@ from feedline.pipelines.nodes.node import PLAIN, Node, Request, Wrapper, every_p
 from feedline.pipelines.nodes.stage_call import StageCall
 from feedline.pipelines.nodes.subset import restricted
 from feedline.plugins.codecs.images import decode_image
+
+_FIRST_SLICE = 16
+_SLICE_BYTES = 4 * 2**20
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +78,13 @@ class Transform(SamePositions):
             best = run, one_pass
         return best
 
+    @property
+    def fused_run(self) -> list[Node]:
+        return [*self._fusion[0]] if self._fusion else [self]
+
     def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
+        if getattr(self.stage, "shrinks", False) and all(n.row_wise for n in self.running()):
+            return self._read_in_slices(positions, request)
         if self._fusion is None or request.for_storage:
             return self._after(self.parent.read(positions, request), positions, request)
         run, one_pass = self._fusion
@@ -86,6 +95,26 @@ class Transform(SamePositions):
         for each in run:
             batch = each._after(batch, positions, request)
         return batch
+
+    @functools.cached_property
+    def _slice_rows(self) -> list[int]:
+        return [_FIRST_SLICE]
+
+    def _read_in_slices(self, positions: Indices, request: Request) -> Batch:
+        """Large inputs are shrunk while they are still in the processor's cache."""
+        parts: list[Batch] = []
+        done = 0
+        while done < len(positions):
+            rows = positions[done : done + self._slice_rows[0]]
+            try:
+                batch = self.parent.read(rows, request)
+                self._slice_rows[0] = max(2, _SLICE_BYTES * len(rows) // max(1, byte_count(batch)))
+                parts.append(self._after(batch, rows, request))
+            except SampleError as error:
+                error.row = None if error.row is None else done + error.row
+                raise
+            done += len(rows)
+        return {name: join([part[name] for part in parts], name) for name in parts[0]}
 
     def _after(self, batch: Batch, positions: Indices, request: Request) -> Batch:
         try:

@@ -55,13 +55,16 @@ class Codecs:
         if extension not in self._made:
             if not isinstance(extension, str):
                 raise UsageError(f"a codec is named by its extension, not by {extension!r}")
-            self._made[extension] = Chain([_make(part) for part in extension.split(".")])
+            self._made[extension] = Chain([self._part(part) for part in extension.split(".")])
         return self._made[extension]
 
+    def _part(self, name: str) -> Codec:
+        entry = registry().find("codec", name)
+        codec: Codec = entry.factory()
+        if not (hasattr(codec, "encode") and hasattr(codec, "decode")):
+            raise PluginError(f"codec {name!r} of {entry.package} needs encode() and decode()")
+        return self._guarded(codec)
 
-def _make(name: str) -> Codec:
-    entry = registry().find("codec", name)
-    codec: Codec = entry.factory()
-    if not (hasattr(codec, "encode") and hasattr(codec, "decode")):
-        raise PluginError(f"codec {name!r} of {entry.package} needs encode() and decode()")
-    return codec if getattr(codec, "thread_safe", False) else _OneAtATime(codec)
+    @staticmethod
+    def _guarded(codec: Codec) -> Codec:
+        return codec if getattr(codec, "thread_safe", False) else _OneAtATime(codec)

@@ -1,10 +1,15 @@
 """Codecs from bytes to bytes, which follow another in an extension such as ``npy.gz``."""
 
-import gzip
-import io
+import struct
+import zlib
 from typing import Any
 
 from feedline.plugins.codecs.plain import need_bytes
+from feedline.shards import limits
+
+# No time, no name and no platform, so that the bytes are the same everywhere.
+_GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0\0\xff"
+_GZIP_WINDOW = 31
 
 
 class Gzip:
@@ -13,14 +18,21 @@ class Gzip:
     thread_safe = True
 
     def encode(self, value: Any) -> bytes:
-        # GzipFile, because gzip.compress writes a header that differs by platform and version.
-        buffer = io.BytesIO()
-        with gzip.GzipFile(fileobj=buffer, mode="wb", compresslevel=6, mtime=0) as file:
-            file.write(need_bytes(value))
-        return buffer.getvalue()
+        data = _within_limit(need_bytes(value))
+        trailer = struct.pack("<II", zlib.crc32(data), len(data))
+        return _GZIP_HEADER + zlib.compress(data, 6, -zlib.MAX_WBITS) + trailer
 
     def decode(self, data: bytes) -> bytes:
-        return gzip.decompress(data)
+        parts: list[bytes] = []
+        room = limits.DECOMPRESSED_MEMBER_BYTES
+        while data or not parts:  # A file may be several gzip streams, end to end.
+            inflater = zlib.decompressobj(_GZIP_WINDOW)
+            parts.append(inflater.decompress(data, room + 1))
+            room -= len(parts[-1])
+            if not inflater.eof or room < 0:
+                raise _too_large() if room < 0 else ValueError("its gzip stream is cut short")
+            data = inflater.unused_data.lstrip(b"\0")
+        return b"".join(parts)
 
 
 class Zstd:
@@ -31,9 +43,22 @@ class Zstd:
     def encode(self, value: Any) -> bytes:
         import zstandard
 
-        return zstandard.compress(need_bytes(value), level=3)
+        return zstandard.compress(_within_limit(need_bytes(value)), level=3)
 
     def decode(self, data: bytes) -> bytes:
         import zstandard
 
-        return zstandard.decompress(data)
+        if zstandard.frame_content_size(data) > limits.DECOMPRESSED_MEMBER_BYTES:
+            raise _too_large()
+        decompress = zstandard.ZstdDecompressor().decompress
+        return decompress(data, limits.DECOMPRESSED_MEMBER_BYTES, allow_extra_data=False)
+
+
+def _within_limit(data: bytes) -> bytes:
+    if len(data) > limits.DECOMPRESSED_MEMBER_BYTES:
+        raise _too_large()
+    return data
+
+
+def _too_large() -> ValueError:
+    return ValueError("it is more than 1 GiB uncompressed, the limit for a compressed member")

@@ -8,8 +8,11 @@ import numpy as np
 
 from feedline.core.batch import Array
 from feedline.core.pixels import channels_first, from_pil, is_pil
+from feedline.shards import limits
 
 _SIGNATURES = {"jpg": b"\xff\xd8\xff", "png": b"\x89PNG\r\n\x1a\n"}
+# Not all that Pillow knows: for EPS it would run another program.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 _JPEG_QUALITY = 95
 _ORIENTATION_TAG = 0x0112
 # For each EXIF orientation: whether to swap the axes, then the step along rows and columns.
@@ -64,13 +67,14 @@ def picture_extension(data: bytes) -> str | None:
 
 
 def decode_image(data: bytes) -> Array:
-    """C×H×W from any format that Pillow reads. A file that is cut short is an error."""
+    """C×H×W from any common format. A file that is cut short is an error."""
     if picture_extension(data) == "jpg" and (pixels := _decode_plain_jpeg(data)) is not None:
         return channels_first(_upright(pixels, _jpeg_orientation(data)))
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     try:
-        with Image.open(io.BytesIO(data)) as image:
+        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+            _check_size(image.height, image.width)
             image.load()
             ImageOps.exif_transpose(image, in_place=True)
             return from_pil(image)
@@ -78,13 +82,20 @@ def decode_image(data: bytes) -> Array:
         raise ValueError("it is not a picture in any known format") from None
 
 
+def _check_size(height: int, width: int) -> None:
+    if height * width > limits.IMAGE_PIXELS:
+        raise ValueError(
+            f"it is {width}×{height}, over the limit of {limits.IMAGE_PIXELS:,} pixels"
+        )
+
+
 def _decode_plain_jpeg(data: bytes) -> Array | None:
     """H×W×C through libjpeg-turbo. None leaves CMYK and odd files to Pillow, which is laxer."""
     import simplejpeg
 
     try:
-        space = simplejpeg.decode_jpeg_header(data)[2]
-        if space in ("CMYK", "YCCK"):
+        height, width, space, _ = simplejpeg.decode_jpeg_header(data)
+        if space in ("CMYK", "YCCK") or height * width > limits.IMAGE_PIXELS:
             return None
         return np.asarray(simplejpeg.decode_jpeg(data, "GRAY" if space == "Gray" else "RGB"))
     except (ValueError, KeyError):

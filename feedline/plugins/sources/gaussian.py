@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from annotated_types import Ge
 
+from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Indices
 from feedline.core.digest import derive_key
 from feedline.core.errors import UsageError
@@ -81,7 +82,7 @@ class Gaussian(BatchSource):
         from feedline.plugins.sources import gaussian_kernels as kernels
 
         labels = self._labels(indices)
-        x = np.empty((len(indices), math.prod(self._shape)), np.float32)
+        x = buffers.empty((len(indices), math.prod(self._shape)), np.float32)
         kernels.draw_features(self._keys[1], indices, labels, self._means, x)
         x = x.reshape(-1, *self._shape)
         if not self._as_image:

@@ -95,7 +95,7 @@ def planes_of(images: Array, name: str) -> Array:
             f"{images.shape[1:]}. Name another field, or reshape this one with map()."
         )
     planes = images.reshape(len(images), -1, *images.shape[-2:])
-    return np.require(planes, requirements=["C", "A", "W"])
+    return planes if planes.flags.carray else planes.copy()
 
 
 def pixel_planes(images: Array, name: str) -> Array:

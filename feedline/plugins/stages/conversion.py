@@ -124,8 +124,10 @@ class Pad(BuiltinStage):
         self._length, self._value, self._axis, self._truncate = length, value, axis, truncate
         self.writes = (*self._fields, *(f"{name}_length" for name in self._fields))
         self.row_wise = length is not None
+        self.follows_batch = length is None
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
+        batch = dict(batch)
         for name in self._fields:
             values = [np.asarray(value) for value in column_of(batch, name)]
             batch[name], batch[f"{name}_length"] = self._pad(values, name)

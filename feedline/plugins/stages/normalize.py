@@ -33,6 +33,7 @@ class Normalize(BuiltinStage):
         self._scale, self._per_channel, self._max_samples = scale, per_channel, max_samples
         self._field, self._axis = field, axis
         self.writes = (field,) if field else ("image", "x")
+        self._by_layout: dict[Any, tuple[Array, Array]] = {}
         self._statistics = None if mean is None else _checked(mean, std)
 
     def prepare(self, upstream: Upstream) -> dict[str, Any]:
@@ -62,8 +63,11 @@ class Normalize(BuiltinStage):
 
     def _of_planes(self, images: Array) -> tuple[Array, Array]:
         channels, planes = self._by_channel(images).shape[1], math.prod(images.shape[1:-2])
-        factors, offsets = self._coefficients(images, channels)
-        return np.resize(factors, planes), np.resize(offsets, planes)
+        layout = images.dtype, channels, planes
+        if layout not in self._by_layout:
+            factors, offsets = self._coefficients(images, channels)
+            self._by_layout[layout] = np.resize(factors, planes), np.resize(offsets, planes)
+        return self._by_layout[layout]
 
     def _field_in(self, batch: Batch) -> str:
         return self._field or ("x" if "x" in batch and "image" not in batch else "image")

@@ -6,6 +6,8 @@ import numpy as np
 
 from feedline.core.batch import Array
 from feedline.core.jit import f32, helper, i32, i64, inlined, kernel, u64
+from feedline.core.pixel_kernels import transpose
+from feedline.core.vectors import LANES, weigh_lanes
 
 # Output rows that are filtered across together, so that this pass vectorises as well.
 _BAND = 32
@@ -40,13 +42,38 @@ def _triangle_filter(length: int, out_length: int) -> tuple[Array, Array, Array]
     return firsts, counts, weights
 
 
+@inlined
+def _weighted_sum(
+    source: Array,
+    at: int,
+    stride: int,
+    weights: Array,
+    row: int,
+    taps: int,
+    out: Array,
+    to: int,
+    length: int,
+) -> None:
+    """Of ``taps`` lines that lie ``stride`` apart."""
+    if length < LANES:
+        for x in range(length):
+            out[to + x] = 0
+            for tap in range(taps):
+                out[to + x] += f32(source[at + tap * stride + x]) * weights[row, tap]
+        return
+    for lane in range(0, length, LANES):
+        x = min(lane, length - LANES)
+        weigh_lanes(out, to + x, source, at + x, stride, weights, row * weights.shape[1], taps)
+
+
 @kernel
 def bilinear(planes: Array, boxes: Array, highest: Any, out: Array) -> None:
     count, depth, height, width = planes.shape
     out_height, out_width = out.shape[2:]
     source, target = planes.reshape(-1), out.reshape(-1)
-    line, band = np.empty(width, np.float32), np.zeros((width, _BAND), np.float32)
-    done = np.empty((out_width, _BAND), np.float32)
+    room = max(width, out_width) * _BAND
+    lines, columns = np.zeros(room, np.float32), np.empty(room, np.float32)
+    done = np.empty(out_width * _BAND, np.float32)
     for row in range(count):
         top, left, wide = boxes[row, 0], boxes[row, 1], boxes[row, 3]
         first_ys, y_counts, y_weights = _triangle_filter(boxes[row, 2], out_height)
@@ -56,29 +83,20 @@ def bilinear(planes: Array, boxes: Array, highest: Any, out: Array) -> None:
                 lanes = min(_BAND, out_height - band_top)
                 for lane in range(lanes):
                     y = band_top + lane
-                    at, weight = (
-                        (plane * height + top + first_ys[y]) * width + left,
-                        y_weights[y, 0],
+                    at = (plane * height + top + first_ys[y]) * width + left
+                    _weighted_sum(
+                        source, at, width, y_weights, y, y_counts[y], lines, lane * wide, wide
                     )
-                    for x in range(wide):
-                        line[x] = f32(source[u64(at + x)]) * weight
-                    for tap in range(1, y_counts[y]):
-                        at, weight = at + width, y_weights[y, tap]
-                        for x in range(wide):
-                            line[x] += f32(source[u64(at + x)]) * weight
-                    for x in range(wide):
-                        band[x, lane] = line[x]
+                transpose(lines, 0, _BAND, wide, columns)
                 for x in range(out_width):
-                    for lane in range(_BAND):
-                        done[x, lane] = 0
-                    for tap in range(x_counts[x]):
-                        column, weight = u64(first_xs[x] + tap), x_weights[x, tap]
-                        for lane in range(lanes):
-                            done[x, lane] += band[column, lane] * weight
-                for lane in range(lanes):
-                    to = (plane * out_height + band_top + lane) * out_width
-                    for x in range(out_width):
-                        store(target, to + x, done[x, lane], highest)
+                    at = first_xs[x] * _BAND
+                    _weighted_sum(
+                        columns, at, _BAND, x_weights, x, x_counts[x], done, x * _BAND, _BAND
+                    )
+                transpose(done, 0, out_width, _BAND, lines)
+                to = (plane * out_height + band_top) * out_width
+                for at in range(lanes * out_width):
+                    store(target, to + at, lines[at], highest)
 
 
 @kernel

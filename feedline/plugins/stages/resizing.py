@@ -21,6 +21,8 @@ _BOX_TRIES = 10
 
 
 class _Resampling(SpatialStage):
+    shrinks = True
+
     def _plan(self, keys: Keys, height: int, width: int) -> tuple[tuple[int, int], Array]:
         """The size of the output, and each sample's top, left, height and width in the input."""
         raise NotImplementedError

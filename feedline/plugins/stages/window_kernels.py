@@ -4,11 +4,15 @@ from typing import Any
 
 import numpy as np
 
+from feedline.core import buffers
 from feedline.core.batch import Array
-from feedline.core.jit import f32, inlined, kernel, u64
+from feedline.core.jit import f32, inlined, kernel
+from feedline.core.pixel_kernels import transpose
+from feedline.core.vectors import LANES, copy_lanes, fill_lanes, scaled_for
 
 _TOP, _LEFT, _ROW_STEP, _COLUMN_STEP, _SWAPPED = range(5)
-_SCALED_DIRECTLY = ("uint8", "uint16", "float32")
+_BAND = 32
+_SCALED_DIRECTLY = (np.uint8, np.uint16, np.float32)
 
 
 def move(
@@ -21,24 +25,25 @@ def move(
 ) -> Array:
     shape = (*planes.shape[:2], *size)
     if scaling is not None:
-        out = np.empty(shape, np.float32)
+        out = buffers.empty(shape, np.float32)
         _move(_scalable(planes), maps, _scalable(fill)[0], reflect, *scaling, out)
         return out
     # Copied as bits, so that one compiled kernel serves every dtype of a width.
-    bits, out = np.dtype(f"u{planes.itemsize}"), np.empty(shape, planes.dtype)
-    _move(planes.view(bits), maps, fill.view(bits)[0], reflect, None, None, out.view(bits))
+    bits, out = np.dtype(f"u{planes.itemsize}"), buffers.empty(shape, planes.dtype)
+    unused = np.empty(planes.shape[1], np.float32)
+    _move(planes.view(bits), maps, fill.view(bits)[0], reflect, unused, unused, out.view(bits))
     return out
 
 
 def scale(values: Array, factors: Array, offsets: Array) -> Array:
     """``values * factor + offset`` in float32, for values of shape outer×channels×inner."""
-    out = np.empty(values.shape, np.float32)
+    out = buffers.empty(values.shape, np.float32)
     _scale(np.require(_scalable(values), requirements=["C", "A", "W"]), factors, offsets, out)
     return out
 
 
 def _scalable(values: Array) -> Array:
-    return values if values.dtype.name in _SCALED_DIRECTLY else values.astype(np.float32)
+    return values if values.dtype in _SCALED_DIRECTLY else values.astype(np.float32)
 
 
 @kernel
@@ -69,13 +74,10 @@ def _reflected(index: int, size: int) -> int:
 
 
 @inlined
-def _scaled(value: Any, factor: Any, offset: Any) -> Any:
-    return value if factor is None else f32(value) * factor + offset
-
-
-@inlined
-def _entry(table: Any, index: int) -> Any:
-    return None if table is None else table[index]
+def _within(start: int, step: int, length: int, out_length: int) -> tuple[int, int]:
+    """The span of an output axis that lies within the input."""
+    first = min(max(-start if step > 0 else start - length + 1, 0), out_length)
+    return first, max(min(length - start if step > 0 else start + 1, out_length), first)
 
 
 @kernel
@@ -84,45 +86,49 @@ def _move(
 ) -> None:
     count, depth, height, width = planes.shape
     out_height, out_width = out.shape[2:]
-    source, target = planes.reshape(-1), out.reshape(-1)
+    pixels, target = planes.reshape(-1), out.reshape(-1)
+    turned = np.empty(height * width, planes.dtype)
     for row in range(count):
-        # Lines of the output run across the input, or down it when the axes are swapped.
-        along, lines = (_TOP, _LEFT) if maps[row, _SWAPPED] else (_LEFT, _TOP)
-        length, line_count = (height, width) if along == _TOP else (width, height)
-        stride, line_stride = (width, 1) if along == _TOP else (1, width)
-        start, step = maps[row, along], maps[row, _ROW_STEP + along]
-        # The part of each line that lies within the input.
-        first = min(max(-start if step > 0 else start - length + 1, 0), out_width)
-        last = max(min(length - start if step > 0 else start + 1, out_width), first)
+        # With swapped axes a plane is transposed first, so that lines always run across.
+        swapped = maps[row, _SWAPPED]
+        source = turned if swapped else pixels
+        length, line_count = (height, width) if swapped else (width, height)
+        start, step = maps[row, _LEFT - swapped], maps[row, _COLUMN_STEP - swapped]
+        first_line, line_step = maps[row, _TOP + swapped], maps[row, _ROW_STEP + swapped]
+        first, last = _within(start, step, length, out_width)
+        top, bottom = _within(first_line, line_step, line_count, out_height)
+        if last - first < LANES:
+            top = bottom = 0
+        has_edges = (last - first) * (bottom - top) < out_width * out_height
         for plane in range(depth):
-            factor, offset = _entry(factors, plane), _entry(offsets, plane)
-            blank = _scaled(fill, factor, offset)
-            for y in range(out_height):
-                to = ((row * depth + plane) * out_height + y) * out_width
-                line = maps[row, lines] + maps[row, _ROW_STEP + lines] * y
-                if not 0 <= line < line_count:
-                    if not reflect:
-                        for x in range(out_width):
-                            target[u64(to + x)] = blank
-                        continue
-                    line = _reflected(line, line_count)
-                base = (row * depth + plane) * height * width + line * line_stride
-                at, begin = base + (start + step * first) * stride, to + first
-                # Three loops, since the first two vectorise.
-                if step * stride == 1:
-                    for x in range(last - first):
-                        target[u64(begin + x)] = _scaled(source[u64(at + x)], factor, offset)
-                elif step * stride == -1:
-                    for x in range(last - first):
-                        target[u64(begin + x)] = _scaled(source[u64(at - x)], factor, offset)
-                else:
-                    for x in range(last - first):
-                        value = source[u64(at + x * step * stride)]
-                        target[u64(begin + x)] = _scaled(value, factor, offset)
-                for edge in range(out_width - (last - first)):
-                    x = edge if edge < first else edge + last - first
-                    if reflect:
-                        value = source[u64(base + _reflected(start + step * x, length) * stride)]
-                        target[u64(to + x)] = _scaled(value, factor, offset)
-                    else:
-                        target[u64(to + x)] = blank
+            factor, offset = factors[plane], offsets[plane]
+            origin = (row * depth + plane) * height * width
+            to = (row * depth + plane) * out_height * out_width
+            if swapped:
+                transpose(pixels, origin, height, width, turned)
+                origin = 0
+            if reflect or top == bottom:
+                for y in range(out_height):
+                    line, lanes_follow = first_line + line_step * y, top <= y < bottom
+                    base = origin + _reflected(line, line_count) * length
+                    for edge in range(out_width - (last - first) * lanes_follow):
+                        x = edge if edge < first else edge + (last - first) * lanes_follow
+                        shown = reflect or (0 <= line < line_count and first <= x < last)
+                        value = (
+                            source[base + _reflected(start + step * x, length)] if shown else fill
+                        )
+                        target[to + y * out_width + x] = scaled_for(target, value, factor, offset)
+            elif has_edges:
+                blank, size = scaled_for(target, fill, factor, offset), out_height * out_width
+                for at in range(0, size, LANES):
+                    fill_lanes(target, to + min(at, size - LANES), blank)
+            # Down a band of columns at a time, since a line alone is too short a loop.
+            at = origin + first_line * length + start - (LANES - 1) * (step < 0)
+            for band in range(top, bottom, _BAND):
+                for lane in range(first, last, LANES):
+                    x = min(lane, last - LANES)
+                    for y in range(band, min(band + _BAND, bottom)):
+                        line = at + line_step * length * y + step * x
+                        copy_lanes(
+                            target, to + y * out_width + x, source, line, step < 0, factor, offset
+                        )

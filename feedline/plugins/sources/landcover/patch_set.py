@@ -4,12 +4,14 @@ import math
 
 import numpy as np
 
+from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Indices
 from feedline.core.errors import FeedlineError, RowError, UsageError
+from feedline.core.parallel import for_each
 from feedline.plugins.sources.landcover import patches, strips
 from feedline.plugins.sources.landcover.layers import Labelling, Layer
 from feedline.plugins.sources.landcover.patches import Grid, PatchIndex
-from feedline.plugins.sources.landcover.tiles import Tile, for_each
+from feedline.plugins.sources.landcover.tiles import Tile
 
 TOO_MANY_PATCHES = "Use a coarser grid of larger patches, then apply('random_crop')."
 _MOST_CELLS = 2**26
@@ -51,7 +53,7 @@ class PatchSet:
             loaded = [_load(layer, which, place) for place, layer in enumerate(layers)]
             like = self._labellings.get(field) or tiles[0].image
             planes = tiles[0].image.planes if field == "image" else 1
-            out = np.empty((len(indices), planes, *self._grid.patch), like.dtype)
+            out = buffers.empty((len(indices), planes, *self._grid.patch), like.dtype)
             if not all(layers):
                 out[:] = self._labellings[field].nodata
             strips.crop(loaded, which, places["row"], places["col"], out)

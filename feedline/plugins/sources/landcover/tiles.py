@@ -4,8 +4,7 @@ import collections
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -13,8 +12,7 @@ from typing import TypeVar
 import numpy as np
 
 from feedline.core.errors import UsageError, listing
-from feedline.core.machine import default_threads
-from feedline.core.progress import progress
+from feedline.core.parallel import for_each
 from feedline.plugins.sources.landcover import rasters
 from feedline.plugins.sources.landcover.codes import Remap
 from feedline.plugins.sources.landcover.layers import ImageLayer, LabelLayer, Labelling
@@ -22,7 +20,6 @@ from feedline.plugins.sources.landcover.layout import TileFiles
 from feedline.plugins.sources.landcover.rasters import Raster
 from feedline.shards.disk_cache import DiskCache
 
-Item = TypeVar("Item")
 Result = TypeVar("Result")
 _LABEL_FIELDS = ("mask", "coarse")
 
@@ -40,19 +37,6 @@ class _Headers:
     name: str
     image: Raster
     labels: dict[str, Raster]
-
-
-def for_each(what: str, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    results = []
-    pool = ThreadPoolExecutor(default_threads(), thread_name_prefix="feedline-tiles")
-    try:
-        with progress(what, len(items)) as advance:
-            for result in pool.map(work, items):
-                results.append(result)
-                advance(1)
-            return results
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 class TileOpener:

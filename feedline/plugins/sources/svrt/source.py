@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 from annotated_types import Ge
 
+from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Indices
 from feedline.core.digest import derive_key
 from feedline.core.errors import RowError, UsageError
@@ -45,7 +46,7 @@ class Svrt(BatchSource):
         places, keys, labels = self._decide(indices)
         # The label is the key's lowest bit, and the kind of label 0 comes from its highest.
         rare = (labels == 0) & (keys * 2.0**-64 < self._rare_shares[places])
-        images = np.empty((len(indices), 1, SIDE, SIDE), np.uint8)
+        images = buffers.empty((len(indices), 1, SIDE, SIDE), np.uint8)
         programs = _programs(tuple(self._problems.tolist()))
         scenes = places * _SCENES + labels + 2 * rare
         failed = programs.draw(scenes, keys, images.reshape(-1, SIDE * SIDE))

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import xxhash
 
+from feedline.core import buffers
 from feedline.core.batch import Array, Indices
 from feedline.core.errors import FeedlineError, UsageError
 from feedline.core.jit import i64, kernel, u64
@@ -54,7 +55,7 @@ class Corpus:
 
     def streams(self, first_pairs: Indices, length: int, cells: Array, end_marker: bool) -> Array:
         """``cells`` has the id, row and column of each word, and last those of the end marker."""
-        out = np.empty((len(STREAMS), len(first_pairs), length), np.int64)
+        out = buffers.empty((len(STREAMS), len(first_pairs), length), np.int64)
         _streams(self._tokens, self._marks, first_pairs, cells, end_marker, out)
         return out
 

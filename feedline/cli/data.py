@@ -1,0 +1,64 @@
+"""From the words of a command line to a pipeline."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import feedline as fl
+from feedline.core.errors import listing
+from feedline.plugins.arguments import Typed
+from feedline.plugins.registry import registry
+
+Source = Annotated[str, typer.Argument(help="A source's name, a recipe file, or shards.")]
+Arguments = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[NAME=VALUE]...", help="The source's arguments, or STAGE.NAME=VALUE."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
+
+
+def parse_pairs(words: list[str] | None) -> dict[str, Typed]:
+    pairs = {}
+    for word in words or ():
+        name, equals, value = word.partition("=")
+        if not (name and equals):
+            raise fl.UsageError(f"{word!r} is not of the form name=value. Quote any spaces.")
+        if name in pairs:
+            raise fl.UsageError(f"{name}= is given twice. Keep one.")
+        pairs[name] = Typed(value)
+    return pairs
+
+
+def is_registered(source: str) -> bool:
+    return source in (entry.name for entry in registry().entries("source"))
+
+
+def build(source: str, words: list[str] | None) -> Any:
+    """A pipeline or a stream."""
+    from feedline.cli.recipes import load, registered_source
+
+    arguments, path = parse_pairs(words), Path(os.path.expanduser(source))
+    if source.lower().endswith(".toml"):
+        if isinstance(made := load(path, **arguments), dict):
+            raise fl.UsageError(
+                f"{source} makes the parts {listing(made)}. Add part={next(iter(made))}"
+            )
+        return made
+    if is_registered(source) or not (path.exists() or set(source) & set("/.*{")):
+        return registered_source(source, arguments)
+    try:
+        return fl.source("shards", **{"path": source, **arguments})
+    except fl.ShardError as error:
+        if "and no tars" not in str(error):
+            raise
+        hint = f"To read other files, name a source, as in: image_folder path={source}"
+        raise fl.ShardError(f"{error} {hint}") from None
+
+
+def first_samples(data: Any, count: int) -> list[dict[str, Any]]:
+    """From all over a pipeline, unless its own order is random already."""
+    if isinstance(data, fl.Pipeline):
+        return list((data if data._node.in_random_order else data.shuffle()).take(count))
+    return [sample for _, sample in zip(range(count), data, strict=False)]

@@ -1,0 +1,76 @@
+"""``feedline profile`` and ``feedline check``."""
+
+import time
+from typing import Annotated, Any
+
+import typer
+
+import feedline as fl
+from feedline.cli.data import Arguments, AsJson, Source, build, is_registered, parse_pairs
+from feedline.cli.output import bar, console, counted, print_json, print_table, say
+
+
+def profile(
+    source: Source,
+    arguments: Arguments = None,
+    batch_size: Annotated[int, typer.Option(min=1)] = 64,
+    workers: Annotated[int | None, typer.Option(help="By default, the loader's choice.")] = None,
+    seconds: Annotated[float, typer.Option(min=0, help="For each of two measurements.")] = 2,
+    as_json: AsJson = False,
+) -> None:
+    """Measure throughput and each stage's share of the time, and name the bottleneck."""
+    from feedline.pipelines.profiling import stage_seconds
+
+    data = _pipeline(build(source, arguments), "profiled")
+    stages = stage_seconds(data._node, batch_size, seconds)
+    total, slowest = sum(each for _, each in stages), max(stages, key=lambda pair: pair[1])[0]
+    rate = _throughput(data.loader(batch_size, workers=workers, steps=10**9), seconds)
+    if as_json:
+        rows: Any = [{"name": n, "seconds_a_sample": s, "share": s / total} for n, s in stages]
+        return print_json({"samples_a_second": rate, "stages": rows, "bottleneck": slowest})
+    rows = [
+        [name, f"{each * 1e6:,.2f}", f"{each / total:.0%}", bar(each / total)]
+        for name, each in stages
+    ]
+    print_table(rows, "Stage", ">µs a sample", ">Share", "")
+    console.print()
+    say(f"The loader gives {rate:,.0f} samples a second. The bottleneck is {slowest}.")
+
+
+def _throughput(loader: "fl.Loader", seconds: float) -> float:
+    with loader:
+        batches, count = iter(loader), 0
+        next(batches)
+        began = time.perf_counter()
+        while not count or time.perf_counter() - began < seconds:
+            count += len(next(batches)["__valid__"])
+        return count / (time.perf_counter() - began)
+
+
+def check(source: Source, arguments: Arguments = None, as_json: AsJson = False) -> None:
+    """Check that a source, or a whole recipe, gives the same samples however it is read."""
+    from feedline.testing.sources import source_findings
+
+    data = _pipeline(build(source, arguments), "checked")
+    findings = (
+        source_findings(source, parse_pairs(arguments))
+        if is_registered(source)
+        else source_findings(data, {})
+    )
+    failures = {name: fault for name, fault in findings.items() if fault}
+    if as_json:
+        print_json({"passed": not failures, "checks": findings})
+    else:
+        print_table(
+            [["FAILED" if fault else "ok", name, fault or ""] for name, fault in findings.items()]
+        )
+        say(f"{len(failures) or 'None'} of {counted(len(findings), 'check')} failed.")
+    raise typer.Exit(bool(failures))
+
+
+def _pipeline(data: Any, done: str) -> "fl.Pipeline":
+    if not isinstance(data, fl.Pipeline):
+        raise fl.UsageError(
+            f"a stream has no positions, so it cannot be {done}. Write it to shards."
+        )
+    return data

@@ -1,0 +1,121 @@
+"""The pictures that stand for a sample: its images, its masks over them, or a plot."""
+
+import colorsys
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from feedline.core.batch import Array, Sample
+from feedline.core.pixels import from_pil, is_pil
+
+_MASKS = ("mask", "coarse", "seg")
+_IMAGES = ("image", "jpg", "jpeg", "png", "webp", "x", "npy")
+_OPACITY = 0.55
+_MOST_IN_LEGEND = 64
+
+
+def pictures_of(samples: list[Sample], side: int) -> tuple[list[list[Image.Image]], dict[str, Any]]:
+    """Each sample's pictures, and for each mask field the colour of each value."""
+    field = _main_field(samples[0])
+    arrays = [_array(sample.get(field or "")) for sample in samples]
+    if not (present := [array for array in arrays if array is not None]):
+        return [[] for _ in samples], {}
+    if present[0].ndim == 1:
+        low, high = _range(present, (0, 100))
+        return [[] if a is None else [_plot((a - low) / (high - low), side)] for a in arrays], {}
+    stretch = _stretch([_bands(array) for array in present])
+    pictures = [[] if a is None else [_fitted(stretch(_bands(a)), side)] for a in arrays]
+    legends = {}
+    for name in (*_MASKS, "label"):
+        masks = [_class_map(sample.get(name)) for sample in samples]
+        if name != field and all(mask is not None for mask in masks) and all(pictures):
+            values = np.unique(np.concatenate([np.unique(np.asarray(mask)) for mask in masks]))
+            colours = np.array([_colour(rank) for rank in range(len(values))], np.uint8)
+            for own, mask in zip(pictures, masks, strict=True):
+                tint = Image.fromarray(colours[np.searchsorted(values, np.asarray(mask))])
+                own.append(
+                    Image.blend(
+                        own[0], tint.resize(own[0].size, Image.Resampling.NEAREST), _OPACITY
+                    )
+                )
+            legends[name] = dict(
+                zip(values[:_MOST_IN_LEGEND].tolist(), map(tuple, colours.tolist()), strict=False)
+            )
+    return pictures, legends
+
+
+def _main_field(sample: Sample) -> str | None:
+    arrays = [name for name, value in sample.items() if _array(value) is not None]
+    named = [name for name in _IMAGES if name in arrays]
+    return next(iter(named or ([] if "word1" in sample else arrays)), None)
+
+
+def _array(value: Any) -> Array | None:
+    value = from_pil(value) if is_pil(value) else value
+    is_plain = isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.size > 1
+    return value if is_plain else None
+
+
+def _bands(image: Array) -> Array:
+    """One or three planes, of the first view."""
+    image = image[(0,) * (image.ndim - 3)] if image.ndim > 2 else image[None]
+    if len(image) > 16 and image.shape[-1] <= 4:
+        image = image.transpose(2, 0, 1)
+    return image[:3] if len(image) >= 3 else image[:1]
+
+
+def _range(arrays: list[Array], percentiles: tuple[float, float]) -> tuple[float, float]:
+    values = np.concatenate([a.reshape(-1)[:: 1 + a.size // 20_001] for a in arrays]).astype(float)
+    values = values[np.isfinite(values)]
+    for bounds in (percentiles, (0, 100)) if len(values) else ():
+        low, high = np.percentile(values, bounds)
+        if low < high:
+            return low, high
+    return 0, 1
+
+
+def _stretch(images: list[Array]) -> Any:
+    """Bytes show as they are. Anything else is stretched alike over the sheet, band by band."""
+    if all(image.dtype == np.uint8 and image.max() > 1 for image in images):
+        return lambda image: image
+    ranges = np.array([_range([i[band % len(i)] for i in images], (1, 99)) for band in range(3)])
+
+    def stretched(image: Array) -> Array:
+        low, high = ranges[: len(image)].T[:, :, None, None]
+        return (np.nan_to_num((image - low) / (high - low)).clip(0, 1) * 255).astype(np.uint8)
+
+    return stretched
+
+
+def _fitted(image: Array, side: int) -> Image.Image:
+    picture = Image.fromarray(np.repeat(image, 3 // len(image), axis=0).transpose(1, 2, 0))
+    scale = side / max(picture.size)
+    size = max(1, round(picture.width * scale)), max(1, round(picture.height * scale))
+    return picture.resize(
+        size, Image.Resampling.NEAREST if scale >= 1 else Image.Resampling.LANCZOS
+    )
+
+
+def _class_map(value: Any) -> Array | None:
+    if (mask := _array(value)) is None or mask.ndim < 2:
+        return None
+    if mask.ndim > 2 and mask.dtype.kind == "f":
+        mask = mask.argmax(axis=-3)  # One-hot.
+    return mask[(0,) * (mask.ndim - 2)].astype(np.int64)
+
+
+def _colour(rank: int) -> list[float]:
+    """Steps of the golden angle keep neighbouring classes far apart."""
+    return [
+        255 * part
+        for part in colorsys.hsv_to_rgb((0.58 + rank * 0.382) % 1, 0.85, 1 - rank // 5 % 2 * 0.35)
+    ]
+
+
+def _plot(values: Array, side: int) -> Image.Image:
+    picture = Image.new("RGB", (side, side), "white")
+    heights = (1 - np.nan_to_num(values).clip(0, 1)) * (side - 9) + 4
+    points = zip(np.linspace(4, side - 5, len(values)).tolist(), heights.tolist(), strict=True)
+    ImageDraw.Draw(picture).line(list(points), (30, 100, 200))
+    return picture

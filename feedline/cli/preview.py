@@ -1,0 +1,33 @@
+"""``feedline preview``."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from feedline.cli.data import Arguments, Source, build, first_samples
+from feedline.cli.output import counted, say
+from feedline.core.errors import UsageError
+
+
+def preview(
+    source: Source,
+    arguments: Arguments = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="A .png or .jpg.")] = Path(
+        "sheet.png"
+    ),
+    count: Annotated[
+        int, typer.Option("--count", "-n", min=1, max=1024, help="Samples to show.")
+    ] = 24,
+) -> None:
+    """Draw some samples, after augmentation, on one sheet."""
+    from feedline.cli.sheet import draw_sheet
+
+    if output.suffix.lower() not in (".png", ".jpg", ".jpeg"):
+        raise UsageError(f"{output} must end in .png or .jpg")
+    data = build(source, arguments)
+    samples = first_samples(data, count)
+    sheet = draw_sheet(samples, data.meta, data._lineage.text)
+    output.expanduser().parent.mkdir(parents=True, exist_ok=True)
+    sheet.save(output.expanduser())
+    say(f"Drew {counted(len(samples), 'sample')} to {output}.")

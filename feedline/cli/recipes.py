@@ -1,0 +1,189 @@
+"""Recipes: a source and its stages in a TOML file. They name code, and never hold any."""
+
+import glob
+import os
+import tomllib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from feedline.core.errors import UsageError, unknown
+from feedline.core.text_files import read_text
+from feedline.pipelines import entry
+from feedline.pipelines.pipeline import Pipeline
+from feedline.pipelines.streams.stream import stream
+from feedline.plugins.arguments import bind, is_iterated_only, parameters_of, path_kind
+from feedline.plugins.registry import registry
+from feedline.shards.storage.urls import is_remote
+
+_METHODS = ("balance", "cache", "repeat", "shuffle", "split", "take", "where")
+_DEEPEST = 16
+
+
+def load(path: str | os.PathLike[str], /, **overrides: Any) -> Any:
+    """The pipeline of a recipe file, or a dict of them if it splits and names no ``part``.
+
+    ``name=value`` overrides an argument of the source, and ``**{"stage.name": value}`` of a stage.
+    """
+    return _load(Path(path).expanduser(), overrides, 0)
+
+
+def registered_source(name: str, arguments: Mapping[str, Any]) -> Any:
+    """A pipeline, or a stream if the source can only be iterated."""
+    start = stream if is_iterated_only(registry().find("source", name).factory) else entry.source
+    return start(name, **arguments)
+
+
+def _load(path: Path, overrides: dict[str, Any], depth: int) -> Any:
+    text = read_text(path, remedy="Save it as UTF-8.")
+    try:
+        return _build(tomllib.loads(text), path.absolute().parent, overrides, depth)
+    except tomllib.TOMLDecodeError as error:
+        hint = " Put a path with backslashes in single quotes." * ("\\" in text)
+        raise UsageError(f"{path} is not valid TOML: {error}.{hint}") from None
+    except UsageError as error:
+        raise UsageError(str(error) if str(path) in str(error) else f"{path}: {error}") from error
+
+
+def _build(recipe: Any, folder: Path, overrides: dict[str, Any], depth: int) -> Any:
+    if depth > _DEEPEST:
+        raise UsageError("its parts include each other without end")
+    if isinstance(recipe, str):
+        return _load(folder / Path(recipe).expanduser(), overrides, depth + 1)
+    if not isinstance(recipe, dict):
+        raise UsageError(f"a part is a recipe's file name or a table with a source, not {recipe!r}")
+    for key in recipe.keys() - {"source", "stages"}:
+        raise unknown("key", key, ("source", "stages"))
+    if "source" not in recipe or not isinstance(recipe.get("stages", []), list):
+        raise UsageError(
+            'it needs source = { name = "..." }, and may have stages = [{ name = "..." }]'
+        )
+    name, arguments = _named(recipe["source"], "the source")
+    stages = [_named(each, f"stage {n}") for n, each in enumerate(recipe.get("stages", []), 1)]
+    parts = arguments.pop("parts", None) if name in ("mix", "concat") else []
+    if not isinstance(parts, list):
+        raise UsageError(f"{name} needs parts = [...], a list of recipes")
+    routed = _route(overrides, [stage for stage, _ in stages], len(parts))
+
+    if name in ("mix", "concat"):
+        built = [_build(each, folder, routed[str(n)], depth + 1) for n, each in enumerate(parts)]
+        join: Any = getattr(entry, name)
+        result = join(built, **bind(name, join, arguments | routed[""], ["pipelines"]).values)
+    else:
+        factory = registry().find("source", name).factory
+        result = registered_source(name, _anchored(factory, arguments, folder) | routed[""])
+    for stage, given in stages:
+        result = _add_stage(result, stage, given, routed[stage], folder)
+    return result
+
+
+def _named(entry: Any, what: str) -> tuple[str, dict[str, Any]]:
+    if isinstance(entry, str):
+        return entry, {}
+    if not isinstance(entry, dict) or not isinstance(entry.get("name"), str):
+        raise UsageError(f'{what} must be a name, or a table that has name = "..."')
+    arguments = {key: value for key, value in entry.items() if key != "name"}
+    nested = arguments.pop("arguments") if isinstance(arguments.get("arguments"), dict) else {}
+    return entry["name"], arguments | nested
+
+
+def _route(overrides: dict[str, Any], stages: list[str], parts: int) -> dict[str, dict[str, Any]]:
+    """The overrides of each stage and of each part by its number, and under "" of the source."""
+    routed: dict[str, dict[str, Any]] = {key: {} for key in ("", *stages, *map(str, range(parts)))}
+    for key, value in overrides.items():
+        key = "split.part" if key == "part" and "split" in stages else key
+        owner, name = key.split(".", 1) if "." in key else ("", key)
+        if owner not in routed:
+            raise unknown("stage", owner, filter(None, routed), f"the override {key}=")
+        routed[owner][name] = value
+    return routed
+
+
+def _add_stage(
+    data: Any, name: str, given: dict[str, Any], overrides: dict[str, Any], folder: Path
+) -> Any:
+    if isinstance(data, dict):
+        return {
+            part: _add_stage(each, name, given, overrides, folder) for part, each in data.items()
+        }
+    if name not in _METHODS:
+        known = [each.name for each in registry().entries("stage")]
+        if name not in known:
+            raise UsageError(
+                " ".join(
+                    [
+                        str(unknown("stage", name, [*_METHODS, *known])),
+                        *registry().failure_reports(),
+                    ]
+                )
+            )
+        arguments = _anchored(registry().find("stage", name).factory, given, folder) | overrides
+        seed = bind(name, _seed, {"seed": arguments.pop("seed", None)}).values
+        return data.apply(name, **seed, **arguments)
+    if not hasattr(data, name):
+        raise UsageError(f"a stream has no {name}. Write it to shards first.")
+    method: Any = {"split": _split, "where": _where}.get(name) or getattr(type(data), name)
+    first = next(iter(parameters_of(method)))
+    return method(data, **bind(name, method, given | overrides, [first]).values)
+
+
+def _seed(seed: int | None = None) -> None:
+    """The signature of what ``apply`` takes beside a stage's own arguments."""
+
+
+def _split(
+    data: Pipeline,
+    fractions: Mapping[str, float],
+    part: str | None = None,
+    seed: int | None = None,
+    stratify: str | None = None,
+    group: Any = None,
+) -> Any:
+    parts = data.split(fractions, seed=seed, stratify=stratify, group=group)
+    if part is not None and part not in parts:
+        raise unknown("part", part, parts)
+    return parts if part is None else parts[part]
+
+
+def _where(
+    data: Pipeline,
+    field: str,
+    values: Sequence[Any] | None = None,
+    min: float | None = None,
+    max: float | None = None,
+) -> Pipeline:
+    if values is None and min is None and max is None:
+        raise UsageError("where needs values = [...], min or max")
+
+    def predicate(column: Any) -> Any:
+        keep = np.ones(len(column), bool) if values is None else np.isin(column.tolist(), values)
+        return keep & (min is None or column >= min) & (max is None or column <= max)
+
+    return data.where(field, predicate)
+
+
+def _anchored(
+    factory: Callable[..., Any], arguments: dict[str, Any], folder: Path
+) -> dict[str, Any]:
+    """The arguments, with their paths made relative to the recipe's folder."""
+
+    def anchor(value: Any, kind: str | None) -> Any:
+        if isinstance(value, list):
+            return [anchor(each, kind) for each in value] if kind == "paths" else value
+        if (
+            not (kind and isinstance(value, str))
+            or is_remote(value)
+            or value.startswith(("~", "pipe:"))
+        ):
+            return value
+        if kind == "path or text" and not (folder / value).exists():
+            return value
+        return os.path.join(glob.escape(str(folder)) if glob.has_magic(value) else folder, value)
+
+    parameters = parameters_of(factory)
+    return {
+        name: anchor(value, path_kind(name, parameters.get(name)))
+        for name, value in arguments.items()
+    }

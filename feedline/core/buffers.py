@@ -1,0 +1,55 @@
+"""Memory for large batches, used again once nothing refers to it.
+
+The system allocator gives such blocks back to the kernel, which then has to clear each page
+anew: that costs more than filling it, and freeing stalls the training loop.
+"""
+
+import collections
+import math
+import weakref
+from typing import Any
+
+import numpy as np
+
+from feedline.core.batch import Array
+
+_SMALLEST, _LARGEST = 2**18, 2**27
+_MOST_IDLE_BYTES = 2**27
+_LINE = 64
+
+# Only atomic operations touch this, since memory comes back from within any thread's collector.
+_idle: collections.deque[Array] = collections.deque(maxlen=32)
+
+
+def empty(shape: tuple[int, ...], dtype: Any) -> Array:
+    """As ``np.empty``."""
+    count = math.prod(shape)
+    size = count * np.dtype(dtype).itemsize
+    if not _SMALLEST <= size <= _LARGEST:
+        return np.empty(shape, dtype)
+    block = _take(size)
+    # Every view and tensor of the result keeps this one array alive.
+    lease = np.frombuffer(block.data, dtype, count, -block.ctypes.data % _LINE)
+    weakref.finalize(lease, _give_back, block).atexit = False
+    return lease.reshape(shape)
+
+
+def _take(size: int) -> Array:
+    """The latest idle block that fits, which is the likeliest to be in the processor's cache."""
+    unfit = []
+    try:
+        while not size + _LINE <= len(block := _idle.pop()) <= 2 * size:
+            unfit.append(block)
+    except IndexError:
+        block = np.empty(size + _LINE, np.uint8)
+    _idle.extend(reversed(unfit))
+    return block
+
+
+def _give_back(block: Array) -> None:
+    _idle.append(block)
+    try:
+        while sum(map(len, _idle.copy())) > _MOST_IDLE_BYTES:
+            _idle.popleft()
+    except IndexError:
+        pass

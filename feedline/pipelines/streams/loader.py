@@ -1,0 +1,179 @@
+"""Passes over a stream, which runs on from one to the next."""
+
+import contextlib
+import warnings
+from collections.abc import Generator, Mapping
+from typing import Any, NamedTuple
+
+from feedline.core.batch import VALID, Batch, Sample
+from feedline.core.digest import digest, literal
+from feedline.core.errors import CheckpointError, FeedlineError, whole_number
+from feedline.pipelines.lineage import Lineage
+from feedline.pipelines.loader.passes import Passes
+from feedline.pipelines.loader.ranks import Placement
+from feedline.pipelines.loader.state import Cursor, checked_cursor, to_state
+from feedline.pipelines.reading import in_order, thread_count
+from feedline.pipelines.streams.operators import on_batch
+from feedline.pipelines.streams.origin import Row
+from feedline.pipelines.streams.run import Bookmark, Flow, Run
+
+_REPLAYED_AT_ONCE = 256
+
+
+class _Place(NamedTuple):
+    """Where this rank is. Without a bookmark, it has to replay from the very start."""
+
+    bookmark: Bookmark | None
+    #: The latest sample, or its digest, to notice a replay that comes out differently.
+    latest: Sample | str | None = None
+
+
+class StreamLoader(Passes):
+    """This rank's batches of a stream. Make one with ``Stream.loader``."""
+
+    def __init__(
+        self,
+        flow: Flow,
+        lineage: Lineage,
+        batch_size: int,
+        placement: Placement,
+        device: Any,
+        channels_last: bool,
+        steps: int,
+        workers: int | None,
+    ) -> None:
+        super().__init__(lineage, batch_size, placement, device, channels_last)
+        self._flow, self._steps = flow, whole_number("steps", steps)
+        self._threads = min(1, thread_count([flow.origin, *flow.operators], workers))
+        #: Its position counts the samples that each rank has been given.
+        self._cursor, self._place = Cursor(0, 0, 0), _Place(Bookmark(0))
+        self._run: Run | None = None
+        self._stays = True
+
+    def __len__(self) -> int:
+        return self._steps
+
+    @property
+    def epoch(self) -> int:
+        return self._cursor.epoch + (self._cursor.step >= self._steps and not self._stays)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Number the next pass. A stream cannot jump, so it goes on from where it is."""
+        if whole_number("epoch", epoch, least=0) != self._cursor.epoch or not self._is_loaded:
+            self._cursor = Cursor(epoch, self._cursor.position, 0)
+        self._stays = True
+
+    @property
+    def _is_loaded(self) -> bool:
+        return isinstance(self._place.latest, str) or self._place.bookmark is None
+
+    def close(self) -> None:
+        super().close()
+        self._drop_run()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Any rank's state serves all; a rank's own spares it the replay of earlier runs."""
+        rank, world_size = self._placement.resolve()
+        bookmark, latest = self._place
+        # A tuple, which torch.distributed.checkpoint keeps whole whatever the source put in it.
+        own = (rank, _digest(latest), *bookmark) if bookmark else ()
+        state = to_state(self._cursor, self._steps, self._lineage.order)
+        return state | {"world_size": world_size, "own": own}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        cursor = checked_cursor(state, self._lineage.order)
+        rank, world_size = self._placement.resolve()
+        if state.get("world_size") != world_size and cursor.position:
+            raise CheckpointError(
+                f"this stream's state was saved on {state.get('world_size')} ranks, and resumes on "
+                f"no other number. Write the stream to shards to resume on {world_size}."
+            )
+        self.close()
+        own: Any = state.get("own") or (None,)
+        self._place = _Place(Bookmark(*own[2:]), own[1]) if own[0] == rank else _Place(None)
+        self._cursor, self._stays = cursor, cursor.step < self._steps
+
+    def _run_pass(self) -> Generator[Batch, None, None]:
+        epoch, position, step = self._cursor
+        epoch, step = (epoch, step) if self._stays else (epoch + 1, 0)
+        self._cursor, self._stays = Cursor(epoch, position, step), False
+        if self._run is None:
+            self._resume()
+        reads, places = in_order(self._read, range(step, self._steps), self._threads), []
+
+        def batches() -> Generator[Batch, None, None]:
+            for batch, place in reads:
+                places.append(place)
+                yield batch
+
+        try:
+            for batch in self._handover.deliver(batches()):
+                position, step = position + self.batch_size, step + 1
+                self._cursor, self._place = Cursor(epoch, position, step), places.pop(0)
+                yield batch
+        finally:
+            reads.close()
+            # What was read ahead, or failed halfway, is read again from the bookmark.
+            if (
+                self._run and self._run.bookmark()[:2] != (self._place.bookmark or ())[:2]
+            ) or places:
+                self._drop_run()
+
+    def _read(self, step: int) -> tuple[Batch, _Place]:
+        try:
+            rows = self._take(self.batch_size)
+        except BaseException:
+            self._drop_run()
+            raise
+        batch = on_batch("loader", rows, lambda batch, positions: batch | {VALID: positions >= 0})
+        assert self._run is not None
+        return self._handover.ahead(batch, self.batch_size)[0], _Place(
+            self._run.bookmark(), rows[-1][1]
+        )
+
+    def _take(self, wanted: int) -> list[Row]:
+        if self._run is None:
+            raise FeedlineError("this stream has failed")
+        rows = self._run.take(wanted)
+        while len(rows) < wanted:
+            if self._run.done < self._steps * self.batch_size:
+                raise FeedlineError(
+                    f"the stream ended after {self._run.done:,} samples on rank "
+                    f"{self._placement.resolve()[0]}, but a pass of {self._steps:,} steps needs "
+                    f"{self._steps * self.batch_size:,}. Lower steps=, or make the stream longer."
+                )
+            self._start(Bookmark(self._run.bookmark().run + 1))
+            rows += self._run.take(wanted - len(rows))
+        return rows
+
+    def _start(self, bookmark: Bookmark) -> None:
+        self._drop_run()
+        self._run = Run(self._flow, bookmark, *self._placement.resolve())
+
+    def _drop_run(self) -> None:
+        run, self._run = self._run, None
+        if run:
+            with contextlib.suppress(ValueError):  # A generator that another thread is running.
+                run.close()
+
+    def _resume(self) -> None:
+        bookmark, latest = self._place
+        self._start(bookmark or Bookmark(0))
+        left, rows = bookmark.done - bookmark.done_then if bookmark else self._cursor.position, []
+        try:
+            while left:
+                rows = self._take(min(left, _REPLAYED_AT_ONCE))
+                left -= len(rows)
+        except BaseException:
+            self._drop_run()
+            raise
+        if rows and latest and _digest(rows[-1][1]) != _digest(latest):
+            warnings.warn(
+                "This stream came out differently when it was replayed, so samples may be repeated "
+                "or lost. Seed its shuffles, or write it to shards.",
+                stacklevel=2,
+            )
+
+
+def _digest(sample: Sample | str | None) -> str:
+    return digest(literal(sample)) if isinstance(sample, dict) else sample or ""

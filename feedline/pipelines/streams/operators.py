@@ -1,0 +1,169 @@
+"""The steps of a stream. Each wraps ``take(n) -> rows``, which gives fewer only at the end."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from feedline.core.batch import Indices, collate, samples_of
+from feedline.core.digest import derive_key
+from feedline.core.errors import SampleError, UsageError, listing, unknown
+from feedline.core.random import row_keys
+from feedline.pipelines.nodes.foreign import located
+from feedline.pipelines.nodes.node import PLAIN
+from feedline.pipelines.nodes.stage_call import StageCall
+from feedline.pipelines.streams.origin import Row, name_row
+from feedline.plugins.functions import for_each_sample, takes
+
+Take: TypeAlias = Callable[[int], list[Row]]
+
+_MOST_REJECTED = 1_000_000
+# A class may run this many samples ahead, so that classes do not simply alternate.
+_LEAD = 3
+
+
+class Operator:
+    #: Whether its output depends on earlier samples, so that resuming has to replay them.
+    remembers = False
+    seeds_globals = False
+    thread_safe = False
+
+    def wrap(self, take: Take) -> Take:
+        raise NotImplementedError
+
+
+def on_batch(stage: str, rows: list[Row], work: Callable[[Any, Indices], Any]) -> Any:
+    by_position = dict(rows)
+
+    def run(positions: Indices) -> Any:
+        return work(collate([by_position[each] for each in positions.tolist()]), positions)
+
+    positions = np.array([position for position, _ in rows])
+    try:
+        return run(positions)
+    except Exception as error:
+        failure = located(error, stage, positions, name_row, run)
+        raise failure from failure.__cause__
+
+
+class Apply(Operator):
+    def __init__(self, call: StageCall) -> None:
+        self._call, self.seeds_globals = call, call.seeds_globals
+
+    def wrap(self, take: Take) -> Take:
+        def applied(wanted: int) -> list[Row]:
+            if not (rows := take(wanted)):
+                return []
+            batch = on_batch(self._call.name, rows, functools.partial(self._call, request=PLAIN))
+            return [(row[0], sample) for row, sample in zip(rows, samples_of(batch), strict=True)]
+
+        return applied
+
+
+def _keeping(
+    stage: str, take: Take, choose: Callable[[list[Row]], list[Row]], why: Callable[[], str]
+) -> Take:
+    def kept(wanted: int) -> list[Row]:
+        chosen: list[Row] = []
+        rejected = 0
+        while len(chosen) < wanted and (rows := take(wanted - len(chosen))):
+            accepted = choose(rows)
+            chosen, rejected = chosen + accepted, 0 if accepted else rejected + len(rows)
+            if rejected >= _MOST_REJECTED:
+                raise SampleError(
+                    stage, f"it rejected {rejected:,} samples in a row. {why()}", None
+                )
+        return chosen
+
+    return kept
+
+
+@dataclass(frozen=True)
+class Filter(Operator):
+    predicate: Callable[..., Any]
+    key: int
+
+    def wrap(self, take: Take) -> Take:
+        keyed = takes(self.predicate, "rng")
+
+        def judge(batch: Any, positions: Indices) -> list[bool]:
+            return for_each_sample(
+                self.predicate, batch, row_keys(self.key, positions) if keyed else None, bool
+            )
+
+        def choose(rows: list[Row]) -> list[Row]:
+            return [
+                row
+                for row, keep in zip(rows, on_batch("filter()", rows, judge), strict=True)
+                if keep
+            ]
+
+        return _keeping("filter()", take, choose, lambda: "Loosen the predicate.")
+
+
+@dataclass(frozen=True)
+class BufferedShuffle(Operator):
+    size: int
+    key: int
+    remembers = True
+
+    def wrap(self, take: Take) -> Take:
+        buffer: list[Row] = []
+        rng = None
+
+        def shuffled(wanted: int) -> list[Row]:
+            nonlocal rng
+            arrivals = iter(take(self.size - len(buffer) + wanted))
+            rows: list[Row] = []
+            buffer.extend(
+                row for _, row in zip(range(self.size - len(buffer)), arrivals, strict=False)
+            )
+            while buffer and len(rows) < wanted:
+                # The first position differs between runs and ranks.
+                rng = rng or np.random.default_rng(derive_key(self.key, buffer[0][0]))
+                place = int(rng.random() * len(buffer))
+                rows.append(buffer[place])
+                buffer[place] = buffer[-1]
+                buffer[-1:] = [] if (arrival := next(arrivals, None)) is None else [arrival]
+            return rows
+
+        return shuffled
+
+
+@dataclass(frozen=True)
+class BalanceByRejection(Operator):
+    """Drops each sample whose class is too far ahead of the class that lags most."""
+
+    field: str
+    weights: Mapping[Any, float] | None
+    remembers = True
+
+    def wrap(self, take: Take) -> Take:
+        weights = {name: weight for name, weight in (self.weights or {}).items() if weight}
+        lightest = min(weights.values(), default=1)
+        levels = dict.fromkeys(weights, 0.0)
+
+        def accepts(sample: Any) -> bool:
+            if self.field not in sample:
+                raise unknown("field", self.field, sample, "balance()")
+            if np.size(sample[self.field]) != 1:
+                raise UsageError(
+                    f"balance() of a stream needs one class a sample in {self.field!r}"
+                )
+            name, lowest = np.asarray(sample[self.field]).item(), min(levels.values(), default=0)
+            if self.weights is None:
+                levels.setdefault(name, lowest)
+            if name not in levels or levels[name] >= lowest + _LEAD:
+                return False
+            levels[name] += lightest / weights.get(name, 1)
+            return True
+
+        def why() -> str:
+            lagging = listing(
+                name for name, level in levels.items() if level == min(levels.values())
+            )
+            return f"Class {lagging} no longer arrives. Leave it out of weights, or shuffle first."
+
+        return _keeping("balance()", take, lambda rows: [r for r in rows if accepts(r[1])], why)

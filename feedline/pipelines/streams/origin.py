@@ -1,0 +1,159 @@
+"""Iterating a stream's source: one rank's part of it, from its start or from a state."""
+
+import contextlib
+import copy
+import inspect
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from feedline.core.batch import Sample
+from feedline.core.digest import derive_key
+from feedline.core.errors import SampleError, UsageError, explain
+from feedline.core.global_seeds import GlobalSeeds
+from feedline.pipelines.nodes.adapter import as_sample
+from feedline.pipelines.streams import web_dataset
+from feedline.plugins.arguments import parameters_of
+
+#: A sample, and its position: a number that no other sample of any run or rank has.
+Row = tuple[int, Sample]
+GIVEN_TO_FACTORIES = ("rank", "world_size", "epoch")
+
+_RUN_POSITIONS = 2**44
+_SIGNS_OF_SPLITTING = {"get_rank", "RANK", "split_by_node", "rank", "process_index", "_distributed"}
+
+
+@dataclass(frozen=True)
+class Origin:
+    name: str
+    #: A function or class that makes an iterable, or else the iterable itself.
+    what: Any
+    arguments: dict[str, Any]
+    fields: tuple[str, ...] | None
+    #: Whether it yields only this rank's samples by itself; None to find out.
+    partitioned: bool | None
+    seeds_globals: bool
+    key: int
+    thread_safe = False
+
+    def make(self, epoch: int, rank: int, world_size: int) -> tuple[Any, bool]:
+        """The iterable, and whether it holds this rank's samples alone."""
+        made, given = self.what, {}
+        if callable(made) and (isinstance(made, type) or not hasattr(made, "__iter__")):
+            offered = zip(GIVEN_TO_FACTORIES, (rank, world_size, epoch), strict=True)
+            given = {name: value for name, value in offered if name in parameters_of(made)}
+            made = made(**self.arguments | given)
+        if callable(getattr(made, "set_epoch", None)):
+            made.set_epoch(epoch)
+        if self.partitioned or {"rank", "world_size"} <= given.keys():
+            return made, self.partitioned is not False
+        if web_dataset.is_web_dataset(made):
+            return web_dataset.part_of(made, rank, world_size), True
+        if self.partitioned is None and world_size > 1 and _seems_to_split(made):
+            raise UsageError(
+                f"{self.name} seems to divide its samples between ranks by itself, and they must "
+                "not be divided twice. Tell fl.stream(): partitioned=True if it does, else False."
+            )
+        return made, False
+
+
+def _seems_to_split(made: Any) -> bool:
+    methods = [each for kind in type(made).__mro__ for each in vars(kind).values()]
+    codes = [each.__code__ for each in methods if inspect.isfunction(each)]
+    codes += [made.gi_code] if inspect.isgenerator(made) else []
+    words = {
+        word for code in codes for word in (*code.co_names, *code.co_consts) if type(word) is str
+    }
+    sampler = getattr(sys.modules.get("torch.utils.data"), "DistributedSampler", ())
+    parts = [made]
+    for part in parts:  # A node graph, or a DataLoader, may end in a sampler that splits.
+        inner = (getattr(part, name, None) for name in ("source", "sampler", "iterable"))
+        parts += [each for each in inner if each is not None and len(parts) < 64]
+    return bool(words & _SIGNS_OF_SPLITTING) or any(isinstance(part, sampler) for part in parts)
+
+
+class Pull:
+    """One run through the source. It never reads beyond the samples that were asked for."""
+
+    def __init__(
+        self,
+        origin: Origin,
+        run: int,
+        rank: int,
+        world_size: int,
+        state: Any = None,
+        count: int = 0,
+    ) -> None:
+        self._origin, self._run, self._rank, self._world_size = origin, run, rank, world_size
+        #: Items taken from the source, other ranks' included.
+        self.count = count
+        with (
+            GlobalSeeds(None).borrowed()
+            if origin.seeds_globals
+            else contextlib.nullcontext() as seed
+        ):
+            if seed:
+                seed(derive_key(origin.key, "start", run))
+            self._made, self._is_own = origin.make(run, rank, world_size)
+            self._items = self._started(state)
+        self._seeds = GlobalSeeds([origin.what, self._made])
+
+    def _started(self, state: Any) -> Iterator[Any]:
+        made = self._made
+        if isinstance(self._made, getattr(sys.modules.get("torchdata.nodes"), "BaseNode", ())):
+            made.reset(copy.deepcopy(state))
+            return made
+        if state is not None:
+            made.load_state_dict(copy.deepcopy(state))
+        if not hasattr(made, "__iter__"):
+            raise UsageError(
+                f"{self._origin.name} gave a {type(made).__name__}, which cannot be iterated"
+            )
+        return iter(made)
+
+    def source_state(self) -> Any:
+        loadable = hasattr(self._made, "load_state_dict") or hasattr(self._made, "reset")
+        has_state = loadable and hasattr(self._made, "state_dict")
+        return copy.deepcopy(self._made.state_dict()) if has_state else None
+
+    def close(self) -> None:
+        if inspect.isgenerator(self._items):
+            self._items.close()
+
+    def take(self, wanted: int) -> list[Row]:
+        """Fewer only at the end."""
+        seeding = self._seeds.borrowed() if self._origin.seeds_globals else contextlib.nullcontext()
+        with seeding as seed:
+            return list(itertools.islice(self._rows(seed), wanted))
+
+    def _rows(self, seed: Callable[[int], None] | None) -> Iterator[Row]:
+        while True:
+            number = self.count * self._world_size + self._rank if self._is_own else self.count
+            position, is_ours = (
+                self._run * _RUN_POSITIONS + number,
+                number % self._world_size == self._rank,
+            )
+            try:
+                if seed:
+                    seed(derive_key(self._origin.key, position))
+                item = next(self._items)
+                sample = (
+                    as_sample(web_dataset.without_places(item), self._origin.fields)
+                    if is_ours
+                    else None
+                )
+            except StopIteration:
+                return
+            except Exception as error:
+                stage = f"stream {self._origin.name!r}"
+                raise SampleError(stage, explain(error), 0, name_row(position)) from error
+            self.count += 1
+            if sample is not None:
+                yield position, sample
+
+
+def name_row(position: int) -> str:
+    run, number = divmod(position, _RUN_POSITIONS)
+    return f"sample {number} of run {run}"

@@ -1,0 +1,62 @@
+"""A source and its operators, and one run through them."""
+
+import contextlib
+import math
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from feedline.pipelines.streams.operators import Operator, Take
+from feedline.pipelines.streams.origin import Origin, Pull, Row
+
+
+@dataclass(frozen=True)
+class Flow:
+    origin: Origin
+    operators: tuple[Operator, ...]
+
+    def chunks(self, length: int, most: float = math.inf) -> Generator[list[Row], None, None]:
+        """The first run, undivided."""
+        with contextlib.closing(Run(self, Bookmark(0), 0, 1)) as run:
+            while rows := run.take(int(min(length, most - run.done))):
+                yield rows
+
+
+class Bookmark(NamedTuple):
+    """A place in a run: a state of the source, or else its start, and how much to replay."""
+
+    run: int
+    #: Samples that have come out in this run.
+    done: int = 0
+    source_state: Any = None
+    #: Items that had been taken from the source, and samples that had come out, at that state.
+    pulled: int = 0
+    done_then: int = 0
+
+
+class Run:
+    def __init__(self, flow: Flow, start: Bookmark, rank: int, world_size: int) -> None:
+        self._pull = Pull(
+            flow.origin, start.run, rank, world_size, start.source_state, start.pulled
+        )
+        self._remembers = any(operator.remembers for operator in flow.operators)
+        if self._remembers and start.source_state is None:
+            start = start._replace(source_state=self._pull.source_state())
+        self._start, self.done = start, start.done_then
+        self._take: Take = self._pull.take
+        for operator in flow.operators:
+            self._take = operator.wrap(self._take)
+
+    def take(self, wanted: int) -> list[Row]:
+        rows = self._take(wanted) if wanted else []
+        self.done += len(rows)
+        return rows
+
+    def bookmark(self) -> Bookmark:
+        state = None if self._remembers else self._pull.source_state()
+        if state is None:
+            return self._start._replace(done=self.done)
+        return Bookmark(self._start.run, self.done, state, self._pull.count, self.done)
+
+    def close(self) -> None:
+        self._pull.close()

@@ -1,0 +1,168 @@
+"""The value that users hold for a source that can only be iterated."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+from feedline.core.batch import Batch, Sample, collate
+from feedline.core.digest import call_text
+from feedline.core.errors import UsageError, whole_number
+from feedline.core.protocols import Stage
+from feedline.core.weights import checked_weights
+from feedline.pipelines.entry import open as open_shards
+from feedline.pipelines.lineage import Lineage
+from feedline.pipelines.loader.ranks import Placement
+from feedline.pipelines.nodes.stage_call import StageCall
+from feedline.pipelines.pipeline import Pipeline
+from feedline.pipelines.staging import Staging
+from feedline.pipelines.streams.loader import StreamLoader
+from feedline.pipelines.streams.operators import (
+    Apply,
+    BalanceByRejection,
+    BufferedShuffle,
+    Filter,
+    Operator,
+)
+from feedline.pipelines.streams.origin import GIVEN_TO_FACTORIES, Origin
+from feedline.pipelines.streams.run import Flow
+from feedline.pipelines.streams.writing import write_stream
+from feedline.pipelines.writing import destination
+from feedline.plugins.arguments import bind, parameters_of
+from feedline.plugins.functions import field_names, takes
+from feedline.plugins.registry import registry
+
+
+def stream(
+    what: Any,
+    /,
+    *,
+    fields: str | Sequence[str] | None = None,
+    partitioned: bool | None = None,
+    seed_globals: bool = True,
+    **arguments: Any,
+) -> "Stream":
+    """A generator function, an iterable dataset, a torchdata node, a WebDataset or a plugin.
+
+    A function or class that names ``rank`` and ``world_size`` is given them, and must yield that
+    part alone; one that names ``epoch`` is told which run this is. ``partitioned=True`` says that
+    the source finds its part by itself. Of any other, each rank keeps every world_size-th sample.
+    """
+    name = what if isinstance(what, str) else getattr(what, "__name__", type(what).__name__)
+    what = registry().find("source", what).factory if isinstance(what, str) else what
+    is_factory = isinstance(what, type) or not hasattr(what, "__iter__")
+    if is_factory and not callable(what):
+        raise UsageError(f"a {name} cannot be iterated. If it has items by index, use fl.source().")
+    if not is_factory and hasattr(what, "send"):
+        raise UsageError(
+            "a generator runs only once. Give its function: fl.stream(fn, **arguments)."
+        )
+    ours = [each for each in GIVEN_TO_FACTORIES if is_factory and each in parameters_of(what)]
+    if clash := arguments.keys() & ours:
+        raise UsageError(f"{clash.pop()}= is given to {name} by the loader. Leave it out here.")
+    bound = bind(f"stream {name!r}", what if is_factory else lambda: None, arguments, ours)
+    call = call_text("stream", name, **bound.identifying)
+    lineage, key = Lineage.of_source(call, 0, None).keyed("source", None)
+    origin = Origin(name, what, bound.values, field_names(fields), partitioned, seed_globals, key)
+    return Stream(Flow(origin, ()), lineage, {})
+
+
+class Stream(Staging):
+    """Samples in the order in which they come. Writing them to shards gives a full pipeline."""
+
+    def __init__(self, flow: Flow, lineage: Lineage, meta: dict[str, Any]) -> None:
+        self._flow, self._lineage, self.meta = flow, lineage, meta
+
+    def __repr__(self) -> str:
+        return f"<Stream: {self._lineage.text}>"
+
+    def __iter__(self) -> Iterator[Sample]:
+        """The samples of the first run, for all ranks."""
+        return (sample for rows in self._flow.chunks(1) for _, sample in rows)
+
+    def filter(self, predicate: Callable[..., Any], *, seed: int | None = None) -> Self:
+        """The samples that ``predicate(sample)`` accepts. It gets an ``rng`` if it names one."""
+        takes(predicate, "rng")
+        lineage, key = self._lineage.keyed("filter", seed)
+        call = call_text("filter", predicate, seed=lineage.seed)
+        return self._then(Filter(predicate, key), lineage.then_ordering(call))
+
+    def shuffle(self, seed: int | None = None, *, buffer: int = 1000) -> Self:
+        """Draw each sample at random from the next ``buffer``."""
+        lineage, key = self._lineage.keyed("shuffle", seed)
+        call = call_text("shuffle", seed=lineage.seed, buffer=buffer)
+        return self._then(
+            BufferedShuffle(whole_number("buffer", buffer), key), lineage.then_ordering(call)
+        )
+
+    def balance(self, by: str = "label", weights: Mapping[Any, float] | None = None) -> Self:
+        """Drop samples of common classes: to ``{class: weight}``, or equal among those seen."""
+        if weights is not None:
+            if not isinstance(weights, Mapping):
+                raise UsageError(f"a stream's weights must be {{class: weight}}, not {weights!r}")
+            checked_weights(weights.values(), "weights")
+        call = call_text("balance", by, weights=weights)
+        return self._then(BalanceByRejection(by, weights), self._lineage.then_ordering(call))
+
+    def write(
+        self,
+        dest: str | os.PathLike[str],
+        samples_per_shard: int | None = None,
+        *,
+        codecs: Mapping[str, str] | None = None,
+        overwrite: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> Pipeline:
+        """Write the first run, to its end, as shards, and return the opened set."""
+        if samples_per_shard is not None:
+            samples_per_shard = whole_number("samples_per_shard", samples_per_shard)
+        folder, settings = (
+            destination(dest, storage_options),
+            (samples_per_shard, codecs or {}, overwrite),
+        )
+        write_stream(self._flow, self._lineage, self.meta, folder, *settings)
+        return open_shards(dest, storage_options=storage_options)
+
+    def loader(
+        self,
+        batch_size: int,
+        *,
+        steps: int | None = None,
+        workers: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: Any = None,
+        device: Any = None,
+        channels_last: bool = False,
+    ) -> StreamLoader:
+        """Passes of ``steps`` full batches. With ``workers``, one thread reads ahead."""
+        if steps is None:
+            raise UsageError(
+                "a stream has no length, so its loader needs steps= for ranks to agree on"
+            )
+        placement = Placement(rank, world_size, group)
+        return StreamLoader(
+            self._flow, self._lineage, batch_size, placement, device, channels_last, steps, workers
+        )
+
+    def _then(
+        self, operator: Operator, lineage: Lineage, meta: dict[str, Any] | None = None
+    ) -> Self:
+        flow = Flow(self._flow.origin, (*self._flow.operators, operator))
+        return type(self)(flow, lineage, self.meta | (meta or {}))
+
+    def _upstream(self) -> "_StreamUpstream":
+        return _StreamUpstream(self._flow, self.meta)
+
+    def _with_stage(
+        self, stage: Stage, name: str, key: int, meta: dict[str, Any], lineage: Lineage
+    ) -> Self:
+        return self._then(Apply(StageCall(stage, name, key)), lineage, meta)
+
+
+class _StreamUpstream:
+    def __init__(self, flow: Flow, meta: dict[str, Any]) -> None:
+        self._flow, self.meta = flow, meta
+
+    def batches(self, most_samples: int) -> Iterator[Batch]:
+        for rows in self._flow.chunks(32, most_samples):
+            yield collate([sample for _, sample in rows])

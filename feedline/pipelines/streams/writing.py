@@ -1,0 +1,62 @@
+"""Writing a stream to shards, one after another."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from feedline.core.batch import ORIGIN, Batch, Indices
+from feedline.core.errors import UsageError
+from feedline.core.progress import progress
+from feedline.core.random import row_keys
+from feedline.pipelines.lineage import Lineage
+from feedline.pipelines.streams.operators import on_batch
+from feedline.pipelines.streams.origin import Row
+from feedline.pipelines.streams.run import Flow
+from feedline.plugins.codecs.chain import Codecs
+from feedline.shards.planning import FIRST_LOOK, Plan, Samples
+from feedline.shards.set_writer import SetWriter
+from feedline.shards.storage.folder import Folder
+
+
+def write_stream(
+    flow: Flow,
+    lineage: Lineage,
+    meta: dict[str, Any],
+    folder: Folder,
+    samples_per_shard: int | None,
+    codecs: Mapping[str, str],
+    overwrite: bool,
+) -> None:
+    """A stream cannot skip, so continuing makes finished shards again and compares them."""
+
+    def stored(batch: Batch, positions: Indices) -> Batch:
+        fields = {name: column for name, column in batch.items() if name != "__key__"}
+        return fields | {ORIGIN: row_keys(flow.origin.key, positions)}
+
+    def batch_of(rows: list[Row]) -> Batch:
+        return dict(on_batch("write", rows, stored))
+
+    rows = itertools.chain.from_iterable(flow.chunks(FIRST_LOOK))
+    if not (first := list(itertools.islice(rows, FIRST_LOOK))):
+        raise UsageError(f"stream {flow.origin.name!r} is empty: it has no samples.")
+    identity = lineage.text, lineage.order
+    samples = Samples(0, lambda _: batch_of(first), "sample {}".format, *identity, meta, {}, True)
+    plan = Plan(samples, codecs, samples_per_shard, Codecs())
+    writer, rows, shards = SetWriter(samples, plan, folder), itertools.chain(first, rows), []
+
+    def chunks(own: Iterator[Row], start: int) -> Iterator[tuple[Indices, Batch]]:
+        while chunk := list(itertools.islice(own, plan.chunk)):
+            yield np.arange(start, start := start + len(chunk)), batch_of(chunk)
+            advance(len(chunk))
+
+    with writer.explaining(), progress("Writing shards", 0) as advance:
+        writer.claim(overwrite)
+        for number, row in enumerate(rows):
+            own = itertools.chain([row], itertools.islice(rows, plan.per_shard - 1))
+            shards.append(
+                writer.write_shard(number, chunks(own, number * plan.per_shard), compare=True)
+            )
+        writer.refuse_leftovers(len(shards))
+        writer.publish_shards(shards)

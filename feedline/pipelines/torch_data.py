@@ -1,0 +1,68 @@
+"""Pipelines as torch datasets and as torchdata nodes."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torchdata.nodes import BaseNode
+
+from feedline.core.batch import Sample, samples_of
+from feedline.core.errors import whole_number
+from feedline.pipelines.nodes.node import Node
+from feedline.pipelines.reading import read_at
+
+
+class PipelineDataset(torch.utils.data.Dataset[Sample]):
+    """Map-style, so that samplers and frameworks divide it exactly once, as they do any other."""
+
+    def __init__(self, pipeline: Any) -> None:
+        self._pipeline = pipeline
+        # Shared, so that workers that persist between epochs see it change.
+        self._epoch = torch.zeros(1, dtype=torch.int64).share_memory_()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Order and augmentation are those of epoch 0 until this is called."""
+        self._epoch[0] = whole_number("epoch", epoch, least=0)
+
+    def __len__(self) -> int:
+        return len(self._pipeline)
+
+    def __getitem__(self, index: int) -> Sample:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: list[int]) -> list[Sample]:
+        node: Node = self._pipeline._node
+        within = np.array([range(node.size)[index] for index in indices], np.int64)
+        return list(samples_of(read_at(node, within + int(self._epoch) * node.size)))
+
+
+class LoaderNode(BaseNode):  # type: ignore[misc]
+    """Yields a loader's batches. Each reset after some use begins the next epoch."""
+
+    def __init__(self, loader: Any) -> None:
+        super().__init__()
+        self.loader = loader
+        self._batches: Iterator[dict[str, Any]] = iter(())
+        self._is_used = False
+
+    def reset(self, initial_state: Mapping[str, Any] | None = None) -> None:
+        super().reset(initial_state)
+        epoch = self.loader.state_dict()["epoch"]
+        if initial_state is not None:
+            self.loader.load_state_dict(initial_state)
+            # A finished epoch gives its empty rest: rolling on is for the graph's Loader to decide.
+            self.loader.set_epoch(initial_state["epoch"])
+        elif self._is_used:
+            self.loader.set_epoch(epoch + 1)
+        self._batches, self._is_used = (
+            iter(self.loader),
+            initial_state is not None and initial_state["step"] > 0,
+        )
+
+    def next(self) -> dict[str, Any]:
+        self._is_used = True
+        return next(self._batches)
+
+    def get_state(self) -> dict[str, Any]:
+        return dict(self.loader.state_dict())

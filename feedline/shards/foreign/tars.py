@@ -1,0 +1,153 @@
+"""One foreign tar: fetching it, unzipping it, and finding or making its sidecar."""
+
+import gzip
+import io
+import tempfile
+import threading
+import zlib
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from feedline.core.batch import Array
+from feedline.core.errors import ShardError
+from feedline.shards import limits
+from feedline.shards.disk_cache import DiskCache
+from feedline.shards.foreign.headers import walk
+from feedline.shards.foreign.indexing import index_tar
+from feedline.shards.mapping import map_file, map_open_file
+from feedline.shards.sidecar import BLOCK, Sidecar, parse_sidecar
+from feedline.shards.storage.folder import Folder, LocalFolder
+from feedline.shards.storage.remote import RemoteFolder
+
+PUBLISHED = ".feedline-idx"
+REINDEX = "If it was changed on purpose, run `feedline index` on it; otherwise restore it."
+_GZIP = b"\x1f\x8b"
+_PIECE_BYTES = 2**22
+
+
+@dataclass(frozen=True)
+class ForeignTar:
+    folder: Folder
+    name: str
+    size: int
+    stamp: str
+    #: Whether what is read is a copy in the cache.
+    is_cached: bool
+
+    @classmethod
+    def find(cls, folder: Folder, name: str) -> "ForeignTar":
+        try:
+            size, stamp = folder.stat(name)
+            return cls(
+                folder, name, size, stamp, folder.is_remote or folder.read(name, 0, 2) == _GZIP
+            )
+        except FileNotFoundError:
+            raise ShardError(
+                f"{folder.show(name)} is missing. Check its name, or restore it."
+            ) from None
+        except OSError as error:
+            raise ShardError(f"{folder.show(name)} cannot be read: {error.strerror}.") from error
+
+    def __str__(self) -> str:
+        return self.folder.show(self.name)
+
+    @property
+    def cache_key(self) -> str:
+        return f"tar {self.stamp}"
+
+    def load(self, cache: DiskCache, stopping: threading.Event | None = None) -> Array:
+        if isinstance(self.folder, LocalFolder) and not self.is_cached:
+            return map_file(self.folder.path / self.name)
+        return cache.get(self.cache_key, lambda file: self._copy(file, cache, stopping), self.size)
+
+    def sidecar(self, cache: DiskCache, indexes: DiskCache) -> Sidecar:
+        """The published one if there is one, so that damage since then is seen."""
+
+        def make(file: BinaryIO) -> None:
+            file.write(self._published() or self._index(self.load(cache)).to_bytes())
+
+        key = f"index 1 {self.stamp} {self._published_stamp()}"
+        for _ in range(2):
+            try:
+                return parse_sidecar(indexes.get(key, make))
+            except ValueError:
+                indexes.discard(key)
+        raise ShardError(f"the index of {self} cannot be kept in {indexes.folder}")
+
+    def publish(self, cache: DiskCache) -> Sidecar:
+        sidecar = self.index_afresh(cache)
+        with self.folder.publishing(self.name + PUBLISHED) as file:
+            file.write(sidecar.to_bytes())
+        return sidecar
+
+    def check(self, cache: DiskCache) -> None:
+        sidecar, published = self.index_afresh(cache), self._published()
+        if published and published != sidecar.to_bytes():
+            raise ShardError(f"{self} differs from its published index. {REINDEX}")
+
+    def index_afresh(self, cache: DiskCache) -> Sidecar:
+        cache.discard(self.cache_key)
+        return self._index(self.load(cache))
+
+    def _index(self, tar: Array) -> Sidecar:
+        return index_tar(tar, str(self), f"foreign {self.size}")
+
+    def _published_stamp(self) -> str | None:
+        try:
+            return None if self.folder.is_remote else self.folder.stat(self.name + PUBLISHED)[1]
+        except OSError:
+            return None
+
+    def _published(self) -> bytes | None:
+        shown = f"{self}{PUBLISHED}"
+        try:
+            data = self.folder.read(self.name + PUBLISHED)
+        except (FileNotFoundError, ShardError):  # Stores answer "forbidden" for what they lack.
+            return None
+        try:
+            plan = parse_sidecar(np.frombuffer(data, np.uint8)).plan
+        except ValueError as error:
+            raise ShardError(f"{shown} is damaged: {error}. Run `feedline index` again.") from None
+        if plan != f"foreign {self.size}":
+            raise ShardError(f"{self} is not of the size that {shown} was made for. {REINDEX}")
+        return data
+
+    def _copy(self, file: BinaryIO, cache: DiskCache, stopping: threading.Event | None) -> None:
+        if isinstance(self.folder, LocalFolder):
+            with (self.folder.path / self.name).open("rb") as zipped:
+                return self._unzip(zipped, file)
+        assert isinstance(self.folder, RemoteFolder)
+        self.folder.download(self.name, file, self.size, None, stopping)
+        file.flush()
+        if bytes(map_open_file(file)[:2]) == _GZIP:
+            with tempfile.TemporaryFile(dir=cache.folder) as spool:
+                spool.write(map_open_file(file).data)
+                spool.seek(0)
+                file.seek(0)
+                self._unzip(spool, file)
+
+    def _unzip(self, zipped: Any, file: BinaryIO) -> None:
+        try:
+            with gzip.GzipFile(fileobj=zipped) as stream:
+                while piece := stream.read(_PIECE_BYTES):
+                    if not file.tell():
+                        self._refuse_unless_tar(piece)
+                    if file.tell() + len(piece) > limits.DECOMPRESSED_SHARD_BYTES:
+                        raise ShardError(f"{self} unzips to more than 32 GiB, the limit. Split it.")
+                    file.write(piece)
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise ShardError(f"{self} is damaged: {error}. Restore it from a copy.") from None
+
+    def _refuse_unless_tar(self, start: bytes) -> None:
+        """By the first piece alone, so that a bomb of some other content costs nothing."""
+        if len(start) < _PIECE_BYTES:
+            return
+        try:
+            walk(np.frombuffer(io.BytesIO(start).getbuffer(), np.uint8))
+            fault = "" if any(start[:BLOCK]) else "it holds only zeros"
+        except ValueError as error:
+            fault = "" if str(error).startswith("it is cut") else str(error)
+        if fault:
+            raise ShardError(f"{self} is damaged: {fault}. Restore it from a copy.")

@@ -1,0 +1,83 @@
+"""Planning a set from its first samples, so that every process arrives at the same plan."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from feedline.core.batch import ORIGIN, Batch, Indices, row_count
+from feedline.core.digest import digest
+from feedline.core.errors import RowError, SampleError, UsageError, explain, listing
+from feedline.core.protocols import CodecFinder
+from feedline.shards.encoding import Members, choose_codecs, encode_column
+from feedline.shards.tar import Packer, check_field_names, key_width
+
+FIRST_LOOK = 32
+_SHARD_BYTES = 128 * 2**20
+_CHUNK_BYTES = 2 * 2**20
+
+
+@dataclass(frozen=True)
+class Samples:
+    """What there is to write."""
+
+    #: 0 for a stream, whose length is not known.
+    count: int
+    #: The batch at some positions, with an ORIGIN column.
+    read: Callable[[Indices], Batch]
+    name_sample: Callable[[int], str]
+    description: str
+    #: What tells these samples from others with the same description.
+    identity: tuple[str, ...]
+    meta: dict[str, Any]
+    suggested_codecs: Mapping[str, str]
+    #: False if a value may depend on its batch, as a model's output does in its last bits.
+    row_wise: bool
+
+
+class Plan:
+    def __init__(
+        self,
+        samples: Samples,
+        codecs: Mapping[str, str],
+        samples_per_shard: int | None,
+        find_codec: CodecFinder,
+    ) -> None:
+        self._find_codec = find_codec
+        self.key_digits = key_width(samples.count)
+        batch = samples.read(np.arange(min(samples.count or FIRST_LOOK, FIRST_LOOK)))
+        positions = np.arange(row_count(batch))
+        fields = {name: column for name, column in batch.items() if name != ORIGIN}
+        check_field_names(list(fields))
+        self._codecs = choose_codecs(fields, codecs, samples.suggested_codecs, find_codec)
+        data, _ = Packer(self.key_digits).pack(self.encode(batch, positions, samples), positions)
+        sample_bytes = len(data) // len(positions)
+        #: How many samples are best packed at once.
+        self.chunk = max(1, _CHUNK_BYTES // sample_bytes)
+        if samples_per_shard is None and samples.count:
+            samples_per_shard = -(
+                -samples.count // -(-samples.count * sample_bytes // _SHARD_BYTES)
+            )
+        per_shard = samples_per_shard or max(1, _SHARD_BYTES // sample_bytes)
+        self.per_shard = min(per_shard, samples.count or per_shard)
+        settings = json.dumps([samples.count, self.per_shard, self._codecs])
+        self.name = digest(samples.description, *samples.identity, settings)
+
+    def encode(self, batch: Batch, positions: Indices, samples: Samples) -> dict[str, Members]:
+        try:
+            if (names := batch.keys() - {ORIGIN}) != self._codecs.keys():
+                raise RowError(0) from UsageError(
+                    f"this sample has the fields {listing(sorted(names))}, but the first has "
+                    f"{listing(self._codecs)}. Give every sample the same fields."
+                )
+            return {
+                name: encode_column(name, batch[name], extension, self._find_codec)
+                for name, extension in self._codecs.items()
+            }
+        except RowError as failure:
+            cause, position = failure.__cause__ or failure, int(positions[failure.row])
+            error = SampleError("write", explain(cause), failure.row, samples.name_sample(position))
+            error.position = position
+            raise error from cause

@@ -1,0 +1,42 @@
+"""Getting local tars into memory before they are read, when the page cache does not hold them."""
+
+import ctypes
+import mmap
+import threading
+
+import numpy as np
+
+from feedline.core.batch import Array
+
+_libc = ctypes.CDLL(None)
+_libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_POPULATE_READ = 22  # Linux 5.14 and later.
+_PIECE_BYTES = 2**23
+_PROBES = 16
+
+
+def is_resident(tar: Array) -> bool:
+    """Judged by a few pages."""
+    flag, address = (ctypes.c_ubyte * 1)(), tar.ctypes.data
+    for page in np.linspace(0, (len(tar) - 1) // mmap.PAGESIZE, _PROBES).astype(int).tolist():
+        if _libc.mincore(address + page * mmap.PAGESIZE, 1, flag) == 0 and not flag[0] & 1:
+            return False
+    return True
+
+
+def read_ahead(tar: Array, stopping: threading.Event) -> None:
+    """From start to end, which disks do many times faster than the pages in a shuffled order."""
+    for start in range(0, len(tar), _PIECE_BYTES):
+        if stopping.is_set():
+            return
+        address, length = tar.ctypes.data + start, min(_PIECE_BYTES, len(tar) - start)
+        if _libc.madvise(address, length, _POPULATE_READ):
+            _libc.madvise(address, length, mmap.MADV_WILLNEED)
+
+
+def ask_for(addresses: Array, sizes: Array) -> None:
+    """Start reading all the members of a batch at once, and nothing around them."""
+    starts = addresses // mmap.PAGESIZE * mmap.PAGESIZE
+    for start, length in zip(starts.tolist(), (addresses + sizes - starts).tolist(), strict=True):
+        _libc.madvise(start, length, mmap.MADV_WILLNEED)

@@ -1,0 +1,1 @@
+"""Where shards lie: local folders, and remote ones through fsspec."""

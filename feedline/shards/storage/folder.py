@@ -1,0 +1,94 @@
+"""A folder of files, and its local kind. A missing file is always a FileNotFoundError."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from feedline.core.errors import ShardError
+from feedline.core.paths import file_stamp
+
+
+class Folder:
+    #: May hold credentials; ``str(folder)`` and ``show`` do not.
+    url: str
+    is_remote = False
+
+    def __str__(self) -> str:
+        return self.url
+
+    def show(self, name: str) -> str:
+        return f"{str(self).rstrip('/')}/{name}"
+
+    def names(self) -> list[str]:
+        raise NotImplementedError
+
+    def stat(self, name: str) -> tuple[int, str]:
+        """The size of a file, and a text that changes when the file does."""
+        raise NotImplementedError
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
+        raise NotImplementedError
+
+    def publishing(self, name: str) -> AbstractContextManager[BinaryIO]:
+        """A file that appears under ``name``, whole and synced, if the block ends normally."""
+        raise NotImplementedError
+
+    def remove(self, name: str) -> None:
+        raise NotImplementedError
+
+    def create(self) -> None:
+        """Make sure that files can be published here."""
+
+    def sync(self) -> None:
+        """Make the names that have appeared outlast a power cut."""
+
+
+class LocalFolder(Folder):
+    def __init__(self, url: str) -> None:
+        self.url, self.path = url, Path(url)
+
+    def names(self) -> list[str]:
+        return sorted(os.listdir(self.path))
+
+    def stat(self, name: str) -> tuple[int, str]:
+        return (self.path / name).stat().st_size, file_stamp(self.path / name)
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
+        with (self.path / name).open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            file.seek(min(start, size))
+            return file.read(max(0, min(size if stop is None else stop, size) - start))
+
+    @contextmanager
+    def publishing(self, name: str) -> Iterator[BinaryIO]:
+        temporary = self.path / f".{name}.{secrets.token_hex(8)}.part"
+        try:
+            with temporary.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            try:
+                temporary.replace(self.path / name)
+            except FileNotFoundError:
+                # Another writer of the same set finished it and swept our file away.
+                if not (self.path / name).exists():
+                    raise
+        finally:
+            temporary.unlink(missing_ok=True)
+
+    def remove(self, name: str) -> None:
+        (self.path / name).unlink(missing_ok=True)
+
+    def create(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise ShardError(f"{self} is a file. Write shards to a new or empty folder.")
+        self.path.mkdir(parents=True, exist_ok=True)
+
+    def sync(self) -> None:
+        descriptor = os.open(self.path, os.O_RDONLY)
+        with suppress(OSError):  # Some network file systems cannot sync a folder.
+            os.fsync(descriptor)
+        os.close(descriptor)

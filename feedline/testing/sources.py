@@ -1,0 +1,129 @@
+"""The checks of a source, or of a whole pipeline."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from feedline.core.batch import Sample, own_sample, same_values, samples_of, take
+from feedline.pipelines import entry
+from feedline.pipelines.nodes.source import SourceNode
+from feedline.pipelines.pipeline import Pipeline
+from feedline.testing import findings
+from feedline.testing.findings import Findings, difference
+
+_CHECKED = 32
+_LARGEST_COLUMN = 2**24
+_BY_INDEX = "make each sample from its index alone, as with np.random.default_rng([seed, index])"
+
+
+def check_source(source: Any, /, **arguments: Any) -> None:
+    """Check a source, given as to ``fl.source``, or a whole pipeline."""
+    name = getattr(source, "__name__", source if isinstance(source, str) else type(source).__name__)
+    findings.conclude(f"Source {name}", source_findings(source, arguments))
+
+
+def source_findings(source: Any, arguments: dict[str, Any]) -> Findings:
+    trial = _Trial(lambda: entry.source(source, **arguments))
+    return findings.run(
+        {
+            "reading": (trial.reading, "return a dict of fields for every index below len()"),
+            "schema": (
+                lambda: findings.schema_change(trial.samples),
+                "give every sample the same fields and dtypes",
+            ),
+            "global randomness": (lambda: findings.uses_globals(trial.each_alone), _BY_INDEX),
+            "read order": (trial.read_order, f"keep no state between reads; {_BY_INDEX}"),
+            "new instance": (
+                trial.new_instance,
+                "seed the constructor by an argument, and sort any listing",
+            ),
+            "batch size": (
+                trial.batch_size,
+                "make each row of read() from its own index, as __getitem__ does",
+            ),
+            "mutation": (trial.mutation, "return new arrays, or do not set returns_copies"),
+            "threads": (trial.threads, "open handles in open(), or do not set thread_safe"),
+            "pickling": (trial.pickling, "open files and connections in open(), not in __init__"),
+            "columns": (trial.columns, "return from column() just what the samples hold, in order"),
+        }
+    )
+
+
+class _Trial:
+    def __init__(self, make: Callable[[], Pipeline]) -> None:
+        self._make, self._data = make, make()
+        size, half = len(self._data), _CHECKED // 2
+        spread = [step * (size - 1) // half for step in range(half + 1)]
+        self._indices = np.unique([*range(min(size, half)), *spread])
+        self._node = self._data._node
+        self.samples: list[Sample] = []
+
+    def each_alone(self, data: Pipeline | None = None) -> list[Sample]:
+        return [(data or self._data)[index] for index in self._indices.tolist()]
+
+    def reading(self) -> None:
+        self.samples = [own_sample(sample) for sample in self.each_alone()]
+        _ = self._data.meta, self._data.blocks
+
+    def read_order(self) -> str | None:
+        backwards = [self._data[index] for index in self._indices[::-1].tolist()]
+        return difference(self.samples, backwards[::-1], "when samples are read again, in reverse")
+
+    def new_instance(self) -> str | None:
+        return difference(self.samples, self.each_alone(self._make()), "in a second instance")
+
+    def batch_size(self) -> str | None:
+        if any(
+            getattr(getattr(n, "stage", None), "follows_batch", False) for n in self._node.running()
+        ):
+            return None  # Padding to the longest follows the batch on purpose.
+        together = list(samples_of(self._data.read(self._indices)))
+        if fault := difference(self.samples, together, "when samples are read together"):
+            return fault
+        node = self._node
+        if (
+            isinstance(node, SourceNode)
+            and node.adapter.offers("read")
+            and node.adapter.offers("__getitem__")
+        ):
+            items = samples_of(node.adapter.read_one_by_one(self._indices))
+            return difference(self.samples, list(items), "between read() and __getitem__")
+        return None
+
+    def mutation(self) -> str | None:
+        for _ in range(2):
+            kept = findings.scribbled(self._data.read(self._indices))
+            again = samples_of(self._data.read(self._indices))
+            if fault := difference(
+                list(samples_of(kept)), list(again), "after a batch was written to"
+            ):
+                return fault
+        return None
+
+    def threads(self) -> str | None:
+        if not all(node.thread_safe for node in self._node.running()):
+            return None
+        found = findings.on_threads(
+            lambda row: self._data[int(self._indices[row])], len(self._indices)
+        )
+        return difference(self.samples * 2, found, "when it is read on several threads")
+
+    def pickling(self) -> str | None:
+        return difference(
+            self.samples, self.each_alone(findings.pickled(self._data)), "after pickling"
+        )
+
+    def columns(self) -> str | None:
+        node = self._node
+        if not isinstance(node, SourceNode) or len(self._data) > _LARGEST_COLUMN:
+            return None
+        for name, value in self.samples[0].items():
+            column = node.adapter.column(name) if getattr(value, "size", 1) <= 64 else None
+            if column is not None and len(column) != len(self._data):
+                return f"column({name!r}) has {len(column):,} rows for {len(self._data):,} samples"
+            if column is not None and not same_values(
+                list(take(column, self._indices)), [s[name] for s in self.samples]
+            ):
+                return f"column({name!r}) disagrees with the samples"
+        return None

@@ -1,0 +1,118 @@
+"""The checks of a stage."""
+
+import copy
+from typing import Any
+
+import numpy as np
+
+from feedline.core.batch import Batch, Indices, Sample, collate, samples_of
+from feedline.pipelines import entry
+from feedline.pipelines.nodes.node import PLAIN
+from feedline.pipelines.nodes.stage_call import StageCall
+from feedline.pipelines.pipeline import Pipeline
+from feedline.plugins.arguments import bind
+from feedline.plugins.registry import registry
+from feedline.testing import findings
+from feedline.testing.findings import difference
+
+_ROWS = 24
+_BY_KEY = "draw from each row's own key alone, as fl.per_sample does with its rng"
+
+
+def check_stage(stage: Any, data: Pipeline | Batch | None = None, /, **arguments: Any) -> None:
+    """Check a stage, given by name or as its factory, on a pipeline or a batch.
+
+    By default the data has a uint8 ``image`` of 3×32×32, a ``mask`` and a ``label``.
+    """
+    name = stage if isinstance(stage, str) else getattr(stage, "__name__", type(stage).__name__)
+    factory = registry().find("stage", stage).factory if isinstance(stage, str) else stage
+    made = factory(**bind(f"stage {name!r}", factory, arguments).values)
+    if not isinstance(data, Pipeline):
+        data = entry.source("arrays", data=data or _default_batch())
+    if hasattr(made, "prepare"):
+        made.prepare(data._upstream())
+    trial = _Trial(StageCall(made, name, 1), list(samples_of(data.read(np.arange(_ROWS)))))
+    checks = {
+        "calling": (trial.calling, "return a dict of columns with a row for each key"),
+        "schema": (
+            lambda: findings.schema_change(trial.alone),
+            "return the same fields and dtypes for every row",
+        ),
+        "global randomness": (lambda: findings.uses_globals(trial.together), _BY_KEY),
+        "order": (trial.order, f"keep no state between calls; {_BY_KEY}"),
+        "batch size": (trial.batch_size, f"use nothing of a row's neighbours; {_BY_KEY}"),
+        "randomness": (trial.randomness, "set random = True"),
+        "mutation": (trial.mutation, "return new arrays, and leave the given ones as they are"),
+        "threads": (trial.threads, "share no buffers between calls, or do not set thread_safe"),
+        "pickling": (trial.pickling, "hold no open files, locks or connections"),
+    }
+    findings.conclude(f"Stage {name}", findings.run(checks))
+
+
+def _default_batch() -> Batch:
+    rng = np.random.default_rng(0)
+    image, mask = (
+        rng.integers(0, top, (_ROWS, *shape), np.uint8)
+        for top, shape in ((256, (3, 32, 32)), (5, (32, 32)))
+    )
+    return {"image": image, "mask": mask, "label": rng.integers(0, 3, _ROWS)}
+
+
+class _Trial:
+    def __init__(self, call: StageCall, inputs: list[Sample]) -> None:
+        self._call, self._inputs, self._rows = call, inputs, np.arange(len(inputs))
+        self.alone: list[Sample] = []
+
+    def _batch(self, rows: Indices) -> Batch:
+        return collate(copy.deepcopy([self._inputs[row] for row in rows]))
+
+    def _run(self, rows: Indices, call: StageCall | None = None, shift: int = 0) -> list[Sample]:
+        return list(samples_of((call or self._call)(self._batch(rows), rows + shift, PLAIN)))
+
+    def _one(self, row: Any, call: StageCall | None = None) -> Sample:
+        return self._run(np.array([row]), call)[0]
+
+    def together(self) -> list[Sample]:
+        return self._run(self._rows)
+
+    def calling(self) -> None:
+        self.alone = [self._one(row) for row in self._rows]
+        self.together()
+
+    def order(self) -> str | None:
+        backwards = [self._one(row) for row in self._rows[::-1]]
+        return difference(self.alone, backwards[::-1], "when rows come again, in reverse")
+
+    def batch_size(self) -> str | None:
+        return (
+            difference(self.alone, self.together(), "when rows come together")
+            if self._call.row_wise
+            else None
+        )
+
+    def randomness(self) -> str | None:
+        if self._call.random is not False:
+            return None
+        return difference(self.together(), self._run(self._rows, shift=1000), "with other keys")
+
+    def mutation(self) -> str | None:
+        batch = self._batch(self._rows)
+        self._call(batch, self._rows, PLAIN)
+        return difference(
+            list(samples_of(self._batch(self._rows))),
+            list(samples_of(batch)),
+            "in its input afterwards",
+        )
+
+    def threads(self) -> str | None:
+        if not self._call.thread_safe:
+            return None
+        return difference(
+            self.alone * 2, findings.on_threads(self._one, len(self._rows)), "on several threads"
+        )
+
+    def pickling(self) -> str | None:
+        twin = findings.pickled(self._call)
+        return difference(
+            self.alone, [self._one(row, twin) for row in self._rows], "after pickling"
+        )

@@ -1,0 +1,69 @@
+"""Servers on loopback, for remote storage."""
+
+import collections
+import contextlib
+import http.server
+import os
+import re
+import threading
+import urllib.parse
+import uuid
+
+
+class Files(http.server.BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.answer(with_body=False)
+
+    def do_GET(self):
+        self.answer(with_body=True)
+
+    def answer(self, with_body):
+        server, name = self.server, urllib.parse.unquote(self.path.partition("?")[0]).lstrip("/")
+        fault = server.fault(name)
+        if isinstance(fault, int) or not (server.folder / name).is_file():
+            return self.send_error(fault if isinstance(fault, int) else 404)
+        body = (server.folder / name).read_bytes()
+        span = server.ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        body = body[int(span[1]) : int(span[2]) + 1] if span else body
+        self.send_response(206 if span else 200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if with_body:
+            server.sent[name] += len(body)
+            with contextlib.suppress(ConnectionError):
+                self.wfile.write(body[: len(body) // 2] if fault == "cut" else body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@contextlib.contextmanager
+def web_server(folder):
+    """``server.fault(name)`` may give a status or "cut"; ``server.sent`` counts bytes by file."""
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Files) as server:
+        server.folder, server.sent, server.ranges = folder, collections.Counter(), True
+        server.fault, server.url = lambda name: None, f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@contextlib.contextmanager
+def s3_bucket():
+    """A URL and its options: on moto, or on the server of yours that FEEDLINE_TEST_S3 names."""
+    import s3fs
+    from moto.server import ThreadedMotoServer
+
+    with contextlib.ExitStack() as stack:
+        if not (endpoint := os.environ.get("FEEDLINE_TEST_S3")):
+            server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+            server.start()
+            stack.callback(server.stop)
+            endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+        options = {"key": "dummy-key", "secret": "dummy-secret", "endpoint_url": endpoint}
+        system, bucket = (
+            s3fs.S3FileSystem(**options, use_listings_cache=False),
+            f"b{uuid.uuid4().hex}",
+        )
+        system.call_s3("create_bucket", Bucket=bucket)
+        yield f"s3://{bucket}", options, system

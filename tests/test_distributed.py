@@ -1,0 +1,61 @@
+"""Real processes, over gloo on loopback."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from tests.support import ROOT, free_port, numbered, torchrun
+
+GLOO, FRAMEWORKS = ROOT / "tests" / "jobs" / "gloo.py", ROOT / "tests" / "jobs" / "frameworks.py"
+
+
+def report(done):
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def test_ranks_stay_even_and_metrics_exact(tmp_path):
+    assert numbered(101).write(tmp_path).blocks == [101]
+    found, cubes = report(torchrun(4, GLOO, "evenness", tmp_path)), sum(n**3 for n in range(101))
+    assert (found["early"], found["three"], found["metrics"]) == ([cubes, 101], [9, 3], [cubes] * 3)
+    assert found["mesh"] == [[0, 2], [0, 2], [1, 3], [1, 3]]
+
+
+def test_a_job_killed_on_four_ranks_resumes_on_two_even_across_nodes(tmp_path):
+    unbroken = report(torchrun(1, GLOO, "training", tmp_path / "none", 0))
+    killed = torchrun(4, GLOO, "training", tmp_path / "saved", 15, check=False)
+    assert "SIGKILL" in killed.stderr
+    job, port = [GLOO, "training", tmp_path / "saved", 0], free_port()
+    with ThreadPoolExecutor() as pool:
+        nodes = list(
+            pool.map(
+                lambda n: torchrun(1, "--nnodes=2", f"--node-rank={n}", *job, port=port), range(2)
+            )
+        )
+    for resumed in (report(torchrun(2, *job)), report(nodes[0])):
+        assert resumed["seen"] == unbroken["seen"][13:]
+        np.testing.assert_allclose(resumed["weights"], unbroken["weights"], rtol=1e-5)
+
+
+def test_lightning_and_accelerate(tmp_path):
+    torchrun(2, FRAMEWORKS, tmp_path)
+    reports = [json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in range(2)]
+    for name, (steps, checkpoints) in {
+        "lightning": (3, 12),
+        "limited": (2, 9),
+        "accelerate": (3, 9),
+    }.items():
+        ranks = [each[name] for each in reports]
+        epochs = [
+            [i for r in ranks for e, ids in r["unbroken"] if e == n for i in ids] for n in range(3)
+        ]
+        assert all(len(set(each)) == len(each) == min(11, 4 * steps) for each in epochs), name
+        assert len(set(map(tuple, epochs))) == 3
+        assert sorted(ranks[0]["validated"] + ranks[1]["validated"]) == list(range(11)), name
+        for rank in ranks:
+            assert len(rank["resumes"]) == checkpoints
+            for checkpoint, trained in rank["resumes"].items():
+                assert trained == rank["unbroken"][int(checkpoint.rpartition("=")[2]) :], (
+                    name,
+                    checkpoint,
+                )
