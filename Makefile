@@ -15,7 +15,7 @@ lint: .venv/.has-dev
 	$(BIN)/mypy
 
 bench: .venv/.has-bench
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks --publish
 
 clean:
 	rm -rf .venv out

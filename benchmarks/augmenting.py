@@ -74,6 +74,7 @@ def run(settings: Settings) -> str:
         peers = ("torchvision", "kornia")
         result = race("augment", runs, settings.rounds, finalists=peers)
         waiting = statistics.median(_share_waited(ours) for _ in range(settings.rounds))
+    settings.gains["Crop, flip, normalise"] = result.ratio("feedline", result.best(*peers))
     column = {
         "**Feedline**, from shards": figure(result.rate("feedline")),
         "torchvision, per sample, 2 workers": figure(result.rate(result.best("torchvision"))),

@@ -13,7 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 
@@ -22,7 +22,7 @@ Run = Callable[[], int]
 
 _SHORTEST_TIMING = 0.5
 # A run of this many seconds is not repeated: warming up would be lost in its noise.
-_NEEDS_NO_WARM_UP = 8
+_NEEDS_NO_WARM_UP = 2
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class Settings:
     rounds: int
     disk: Path
     ram: Path
+    #: Filled by the suites, for the chart: Feedline over the fastest peer.
+    gains: dict[str, float] = field(default_factory=dict)
 
     @contextmanager
     def scratch(self, in_ram: bool = False) -> Iterator[Path]:
@@ -61,8 +63,11 @@ def race(
     rounds: int,
     reset: Callable[[], None] | None = None,
     finalists: tuple[str, ...] = (),
+    files: Path | None = None,
 ) -> Race:
     """Time every run in every round, right after warming it up. ``reset`` is not timed.
+
+    The folder in ``files`` that is named by a run's first word is read into memory before it.
 
     ``finalists`` are name prefixes. Of the settings under each, those that reach less than
     three quarters of the best in the first round leave the race.
@@ -70,6 +75,10 @@ def race(
     rates: dict[str, list[float]] = {name: [] for name in runs}
     for round_number in range(rounds):
         for name in rates:
+            for path in (files / name.split()[0]).glob("*") if files else ():
+                with path.open("rb") as file:
+                    while file.read(2**20):
+                        pass
             gc.collect()
             rate, seconds = _time(runs[name], reset, 0)
             rates[name].append(rate if seconds > _NEEDS_NO_WARM_UP else _time(runs[name], reset)[0])
@@ -99,7 +108,7 @@ def _time(
 def machine() -> str:
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
-    packages = ("numpy", "numba", "torch", "webdataset", "litdata")
+    packages = ("numpy", "numba", "torch", "webdataset", "litdata", "grain", "torchgeo")
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in packages)
     processor = model[1] if model else platform.machine()
     return f"{os.cpu_count()} cores of {processor}; Python {platform.python_version()}, {versions}."

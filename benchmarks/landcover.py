@@ -43,6 +43,7 @@ def run(settings: Settings) -> str:
             for name in ("tiles", "many")
         )
     theirs = result.best("torchgeo")
+    settings.gains["Land-cover patches"] = result.ratio("feedline", theirs)
     column = {
         "**Feedline**, cached": figure(result.rate("feedline")),
         "Feedline, first pass over the grid": figure(result.rate("first")),

@@ -1,18 +1,21 @@
 """Each peer's writer and reader, with the settings that serve it best."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import grain
 import litdata
 import numpy as np
 import torch
 import webdataset
+from array_record.python.array_record_module import ArrayRecordWriter
 from litdata.streaming import Cache
 from torch.utils.data import DataLoader
 
-from benchmarks.workloads import Workload
+from benchmarks.workloads import SHARDS, Workload
 
 Epochs = Iterable[dict[str, Any]]
 
@@ -84,6 +87,77 @@ def read_litdata(work: Workload, folder: Path, workers: int, batch_decode: int |
 def _collate_arrays(samples: list[dict[str, Any]]) -> dict[str, Any]:
     """Faster than torch's default, which makes a tensor of each sample first."""
     return {name: torch.from_numpy(np.array([s[name] for s in samples])) for name in samples[0]}
+
+
+def write_records(folder: Path, records: Iterator[bytes], count: int) -> int:
+    folder.mkdir()
+    for number in range(SHARDS):
+        writer = ArrayRecordWriter(
+            str(folder / f"{number}.array_record"), "group_size:1,uncompressed"
+        )
+        for record in itertools.islice(records, count // SHARDS):
+            writer.write(record)
+        writer.close()
+    return count
+
+
+def write_grain(work: Workload, folder: Path) -> int:
+    columns = list(work.data.values())
+    return write_records(
+        folder, (b"".join(c[i].tobytes() for c in columns) for i in range(work.size)), work.size
+    )
+
+
+def read_grain(work: Workload, folder: Path, threads: int) -> Epochs:
+    record = np.dtype([(name, array.dtype, array.shape[1:]) for name, array in work.data.items()])
+
+    def collate(records: list[bytes]) -> dict[str, Any]:
+        rows = np.frombuffer(b"".join(records), record)
+        return {name: torch.from_numpy(rows[name].copy()) for name in work.data}
+
+    return GrainEpochs(folder, work.batch_size, collate, threads)
+
+
+class GrainEpochs:
+    def __init__(self, folder: Path, batch_size: int, collate: Any, threads: int) -> None:
+        source = grain.sources.ArrayRecordDataSource(sorted(map(str, folder.iterdir())))
+        self._records, self._seeds = grain.MapDataset.source(source), itertools.count()
+        self._batching = {"batch_size": batch_size, "batch_fn": collate}
+        self._options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        batches = self._records.shuffle(next(self._seeds)).batch(**self._batching)
+        return iter(batches.to_iter_dataset(self._options))
+
+
+def write_arrays(work: Workload, folder: Path) -> None:
+    folder.mkdir()
+    for name, array in work.data.items():
+        np.save(folder / name, array)
+
+
+def read_memory_map(work: Workload, folder: Path, workers: int) -> Epochs:
+    options = {"collate_fn": _as_tensors, "num_workers": workers, "persistent_workers": workers > 0}
+    return DataLoader(_Mapped(folder, work.size), work.batch_size, shuffle=True, **options)
+
+
+class _Mapped(torch.utils.data.Dataset):
+    """A whole batch with one ``take``, which is as fast as a Dataset can be."""
+
+    def __init__(self, folder: Path, size: int) -> None:
+        self._arrays = {f.stem: np.asarray(np.load(f, mmap_mode="r")) for f in folder.iterdir()}
+        self._size = size
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitems__(self, indices: list[int]) -> dict[str, Any]:
+        rows = np.array(indices)
+        return {name: array.take(rows, axis=0) for name, array in self._arrays.items()}
+
+
+def _as_tensors(batch: dict[str, Any]) -> dict[str, Any]:
+    return {name: torch.from_numpy(array) for name, array in batch.items()}
 
 
 class RamLimit:

@@ -21,6 +21,7 @@ from torchvision.transforms.v2 import functional
 
 import feedline as fl
 from benchmarks.harness import Settings, figure, race, table, times
+from benchmarks.peers import GrainEpochs, write_records
 from benchmarks.workloads import SHARDS
 
 SIZE, BATCH_SIZE, SIDE = 4_000, 64, 224
@@ -35,11 +36,17 @@ def run(settings: Settings) -> str:
         ours = shards.shuffle().apply("random_resized_crop", size=SIDE).apply("flip")
         loaders: dict[str, Any] = {"feedline": ours.loader(BATCH_SIZE)}
         for decoder in (with_pillow, with_torchvision):
-            for name, read in (("webdataset", _read_webdataset), ("litdata", _read_litdata)):
+            readers = {
+                "webdataset": _read_webdataset,
+                "litdata": _read_litdata,
+                "grain": _read_grain,
+            }
+            for name, read in readers.items():
                 loaders[f"{name} {decoder.__name__}"] = read(folder / name, decoder)
         runs = {name: functools.partial(_consume, each) for name, each in loaders.items()}
-        peers = ("webdataset", "litdata")
-        result = race("jpeg", runs, settings.rounds, finalists=peers)
+        peers = ("webdataset", "litdata", "grain")
+        result = race("jpeg", runs, settings.rounds, finalists=peers, files=folder)
+    settings.gains["JPEG, crop and flip"] = result.ratio("feedline", result.best(*peers))
     column = {
         "**Feedline**": figure(result.rate("feedline")),
         **{peer: figure(result.rate(result.best(peer))) for peer in peers},
@@ -73,6 +80,7 @@ def _write_all(files: list[bytes], folder: Path) -> fl.Pipeline:
         for index, file in enumerate(files):
             sink.write({"__key__": f"{index:09d}", "jpg": file, "cls": index % 10})
             cache[index] = {"jpg": file, "cls": index % 10}
+    write_records(folder / "grain", (bytes([n % 10]) + file for n, file in enumerate(files)), SIZE)
     cache.done()
     cache.merge()
     source = fl.source("arrays", data={"image": files, "label": np.arange(SIZE) % 10})
@@ -132,6 +140,13 @@ def _read_litdata(folder: Path, decoder: Any) -> DataLoader:
         persistent_workers=True,
         collate_fn=functools.partial(_collate, decoder),
     )
+
+
+def _read_grain(folder: Path, decoder: Any) -> Iterable[dict[str, Any]]:
+    def collate(records: list[bytes]) -> dict[str, torch.Tensor]:
+        return _collate(decoder, [{"jpg": record[1:], "cls": record[0]} for record in records])
+
+    return GrainEpochs(folder, BATCH_SIZE, collate, threads=2)
 
 
 def _consume(batches: Iterable[dict[str, Any]]) -> int:

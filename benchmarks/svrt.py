@@ -38,12 +38,11 @@ def run(settings: Settings) -> str:
     result = race("svrt", runs, settings.rounds)
     ratios = {n: _per_yardstick(n, settings) / rate for n, rate in enumerate(_ORIGINAL, 1)}
     lowest = min(ratios, key=ratios.__getitem__)
+    gain = settings.gains["SVRT"] = _per_yardstick("all", settings) / _ORIGINAL_MIX
     column = {
         "Even mix, one thread": figure(result.rate("one")),
         "Even mix, two threads": figure(result.rate("two")),
-        "**Even mix over the original, one core**": times(
-            _per_yardstick("all", settings) / _ORIGINAL_MIX
-        ),
+        "**Even mix over the original, one core**": times(gain),
         "Least gain over the original": f"{times(ratios[lowest])} (problem {lowest})",
         "Shuffled from `cache()`": figure(result.rate("cached")),
         "Bytes a vignette in `cache()`": f"{cached._node.nbytes / len(cached):.0f}",

@@ -30,6 +30,7 @@ def run(settings: Settings) -> str:
         result = race("words", runs, settings.rounds)
         large = _make_corpus(folder / "large.txt", 10**9, _DISTINCT)
         (seconds, distinct), peak = isolated(prepare, large, folder)
+    settings.gains["Word positions"] = result.ratio("feedline", "loop")
     column = {
         "**Feedline**": figure(result.rate("feedline")),
         "Per-token Python loop": figure(result.rate("loop")),

@@ -26,6 +26,7 @@ def _column(work: Workload, settings: Settings) -> dict[str, str]:
             "feedline inline": functools.partial(write, ram / "out", workers=0),
             "webdataset": functools.partial(peers.write_webdataset, work, ram / "out"),
             "litdata": functools.partial(peers.write_litdata, work, ram / "out"),
+            "grain": functools.partial(peers.write_grain, work, ram / "out"),
             "disk": functools.partial(write, disk / "out"),
         }
 
@@ -34,12 +35,16 @@ def _column(work: Workload, settings: Settings) -> dict[str, str]:
                 shutil.rmtree(folder / "out", ignore_errors=True)
 
         result = race(f"write {work.name}", runs, settings.rounds, reset)
+    gain = result.ratio("feedline", result.best("webdataset", "litdata", "grain"))
+    settings.gains[f"Write {work.name}"] = gain
     return {
         "**Feedline**": figure(result.rate("feedline")),
         "Feedline, `workers=0`": figure(result.rate("feedline inline")),
         "webdataset": figure(result.rate("webdataset")),
         "litdata": figure(result.rate("litdata")),
+        "grain's ArrayRecord": figure(result.rate("grain")),
         "**Over webdataset**": times(result.ratio("feedline", "webdataset")),
         "Over webdataset, `workers=0`": times(result.ratio("feedline inline", "webdataset")),
+        "Over the fastest peer": times(gain),
         "Feedline to disk, with fsync": figure(result.rate("disk")),
     }

@@ -1,10 +1,14 @@
+import gc
+import json
 import sys
 
+import numpy as np
 import pytest
+from PIL import Image
 
 import feedline as fl
 from feedline.cli.main import main
-from tests.support import assert_same, whole
+from tests.support import assert_same, feedline, numbered, python, whole
 
 
 @pytest.fixture
@@ -30,7 +34,7 @@ def test_write_then_info(run):
     assert_same(whole(fl.open("my set")), whole(fl.source("gaussian", size=2500, shape=(2, 3))))
     lines = [line.split() for line in run("info", "my set")[1].splitlines()]
     assert ["Samples", "2,500"] in lines
-    assert ["x", "npy.zst", "float32", "2×3"] in lines
+    assert ["x", "float32", "2×3", "npy.zst"] in lines
 
 
 def test_a_shard_set_is_a_source(run):
@@ -46,7 +50,7 @@ def test_a_shard_set_is_a_source(run):
         (["write", "gaussian", "out", "sise=3"], "Did you mean 'size'"),
         (["write", "gaussian", "out", "size"], "name=value"),
         (["write", "gaussian", "size=3"], "destination is missing"),
-        (["info", "nothing"], "does not exist"),
+        (["info", "./nothing"], "does not exist"),
     ],
 )
 def test_mistakes_get_one_line(run, words, message, tmp_path):
@@ -54,3 +58,116 @@ def test_mistakes_get_one_line(run, words, message, tmp_path):
     assert (status, out, len(err.splitlines())) == (1, "", 1)
     assert message in err
     assert not list(tmp_path.iterdir())
+
+
+def test_parts_verify_and_repair(run, tmp_path):
+    words = ["write", "gaussian", "set", "size=40", "--samples-per-shard=10"]
+    assert "once all parts are there" in run(*words, "--part=1/2")[1]
+    assert "4 shards" in run(*words, "--part=0/2")[1]
+    (tmp_path / "set" / "shard-000001.tar").unlink()
+    (tmp_path / "set" / "shard-000002.idx").write_bytes(b"")
+    status, out, _ = run("verify", "set", "--json")
+    assert (status, len(json.loads(out)["faults"])) == (1, 2)
+    run(*words)
+    assert run("verify", "set")[:2] == (0, "Found 0 faults.\n")
+
+
+def test_info_counts_classes_and_prints_data_as_text(run):
+    numbered(4, label=["[red]a", "\x1b[2Jb", "[red]a", "[red]a"]).write("set")
+    assert json.loads(run("info", "set", "--json")[1])["classes"] == {"\x1b[2Jb": 1, "[red]a": 3}
+    out = run("info", "set")[1]
+    assert ("[red]a" in out, "\x1b" in out) == (True, False)
+
+
+def test_plugins_shows_arguments(run):
+    (report,) = json.loads(run("plugins", "flip", "--json")[1])
+    assert report["arguments"][0] == {"name": "p", "type": "float", "default": "0.5"}
+    assert "Did you mean 'flip'" in run("plugins", "flop")[2]
+
+
+def test_preview_shows_augmented_samples(run, tmp_path):
+    recipe = 'source = "svrt"\nstages = ["shuffle", { name = "flip", p = 1 }]'
+    (tmp_path / "r.toml").write_text(recipe)
+    assert run("preview", "r.toml", "problem=7", "-o", "a/b.png")[0] == 0
+    sheet, first = (
+        np.asarray(Image.open("a/b.png"))[..., 0],
+        fl.load("r.toml", problem=7)[0]["image"][0],
+    )
+    assert any(np.array_equal(sheet[top : top + 128, 12:140], first) for top in range(100))
+
+
+def test_preview_and_info_of_every_kind_of_data(run, data):
+    sentinel = data / "landcover" / "slovenia"
+    for words in (
+        ["gaussian"],
+        ["image_folder", f"path={data / 'imagefolder'}"],
+        [
+            "landcover",
+            f"images={sentinel / 'sentinel2_l1c.tif'}",
+            f"masks={sentinel / 'lulc.tif'}",
+            "patch=50",
+        ],
+        ["word_position", f"path={data / 'text' / 'wikitext-2' / 'valid.txt'}"],
+        *([tar] for tar in (data / "webdataset").iterdir()),
+    ):
+        assert run("preview", *words, "-n3")[0] == run("info", *words)[0] == 0
+        assert np.asarray(Image.open("sheet.png"))[30:].std() > 5
+
+
+PLUGIN = """
+import time, feedline as fl
+
+def rows(size: int = 50):
+    return [{"x": 1 / (size - index)} for index in range(size + (size == 13))]
+
+def lines():
+    yield from rows()
+
+@fl.hookimpl
+def feedline_sources(): return {"rows": rows, "lines": lines}
+@fl.hookimpl
+def feedline_stages(): return {"slow": lambda: fl.per_sample(lambda s: time.sleep(0.002) or s)}
+"""
+
+
+def test_a_plugin_file_its_profile_and_its_authors_frame(tmp_path):
+    (tmp_path / "mine.py").write_text(PLUGIN)
+    (tmp_path / "r.toml").write_text('source = "rows"\nstages = ["shuffle", "slow"]')
+
+    def command(*words, **options):
+        return feedline(*words, "--plugin", "mine.py", cwd=tmp_path, **options)
+
+    report = json.loads(command("profile", "r.toml", "--seconds=0.1", "--json").stdout)
+    assert [stage["name"] for stage in report["stages"]] == ["source rows", "shuffle", "slow"]
+    assert report["bottleneck"] == "slow"
+    assert "50 samples" in command("write", "lines", "set").stdout
+    failed = command("info", "rows", "size=13", check=False)
+    assert (failed.returncode, "Traceback" in failed.stderr) == (1, False)
+    assert 'mine.py", line 5, in rows' in failed.stderr
+    assert "Traceback" in command("info", "rows", "size=13", "--debug", check=False).stderr
+
+
+def test_cache_shows_and_clears(run, data):
+    fl.open(data / "webdataset" / "sample.tgz")
+    gc.collect()
+    for words, expected in (([], [1, 1]), (["--clear", "shards"], [0]), (["--clear"], [0, 0])):
+        kinds = json.loads(run("cache", *words, "--json")[1])["kinds"]
+        assert [
+            kinds[kind]["entries"] for kind in ("shards", "indexes") if kind in kinds
+        ] == expected
+
+
+def test_a_new_plugin_passes_its_own_tests_and_the_checks(run, tmp_path):
+    assert run("new-plugin", "my-data")[0] == 0
+    assert "3 passed" in python("-m", "pytest", "-q", cwd=tmp_path / "my-data").stdout
+    assert (
+        "None of 10" in feedline("check", "my_data", "--plugin=my-data/feedline_my_data.py").stdout
+    )
+    assert "not empty" in run("new-plugin", "my-data")[2]
+
+
+@pytest.mark.parametrize("words", [["--help"], ["plugins"], ["write", "svrt", "set", "size=9"]])
+def test_commands_that_need_no_torch_do_not_import_it(words, tmp_path):
+    imports = python("-X", "importtime", "-m", "feedline", *words, cwd=tmp_path).stderr.split()
+    assert ("typer" in imports, "torch" in imports) == (True, False)
+    assert ("numba" in imports) == ("write" in words)

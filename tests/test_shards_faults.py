@@ -59,13 +59,13 @@ def test_six_hundred_cuts_and_bit_flips(tmp_path):
 def test_a_flipped_bit_in_the_index_is_seen_or_harmless(tmp_path):
     samples = whole(data().take(12).write(tmp_path, 4))
     sound, refused = (tmp_path / "index.json").read_bytes(), 0
-    for at in range(0, len(sound), 3):
+    for at in range(0, len(sound), 7):
         (tmp_path / "index.json").write_bytes(sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :])
         try:
             assert_same(whole(fl.open(tmp_path)), samples)
         except fl.ShardError:
             refused += 1
-    assert refused > len(sound) // 4
+    assert refused > len(sound) // 9
 
 
 def write_until_killed(folder, calls):

@@ -232,9 +232,10 @@ def fuzz(rounds, seed=0):
             (index_tar, (tar, "", "")),
             (parse_sidecar, [np.frombuffer(sidecar, "u1")]),
         ):
+            refusal = fl.ShardError if parse is index_tar else ValueError
             try:
                 found = parse(*arguments)
-            except fl.ShardError if parse is index_tar else ValueError:
+            except refusal:
                 continue
             parsed += 1
             assert (

@@ -104,8 +104,8 @@ def test_four_ranks_with_small_caches_download_the_set_about_once(server, stage,
         seen += ids(getattr(shards, stage)(window=2).loader(8, rank=rank, world_size=4))
         kept = sum(path.stat().st_size for path in (tmp_path / str(rank) / "shards").iterdir())
         assert kept <= server.set_bytes // 8
-    assert sorted(seen) == sorted(epoch(getattr(shards, stage)(window=2)))
     assert sum(server.sent.values()) <= 1.2 * server.set_bytes
+    assert sorted(seen) == sorted(epoch(getattr(fl.open(server.folder), stage)(window=2)))
 
 
 def test_resuming_fetches_only_what_is_still_needed(server):

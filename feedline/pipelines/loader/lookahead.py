@@ -1,6 +1,7 @@
 """Telling sources which blocks a pass is about to need, and refusing orders that would thrash."""
 
 import math
+import sys
 import threading
 import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -38,6 +39,9 @@ class Lookahead:
         self._next_look = 0
         rows = min((each.size / len(each.blocks) for each in self._fetching), default=0)
         self._horizon = max(4, int(_BLOCKS_AHEAD * rows) // steps.batch_size)
+        cached = [each for each in self._fetching if each.adapter.source.needs_cache]
+        #: Reads that are under way hold their blocks, so they must not get far ahead of a cache.
+        self.most_steps_ahead = self._horizon // 2 if cached else sys.maxsize
         for source in sized if len(steps) else ():
             self._check(source)
 

@@ -12,6 +12,9 @@ from feedline.pipelines.loader.ranks import Placement
 
 
 class Passes:
+    #: Lightning expects one of whatever has a ``sampler``.
+    batch_sampler = None
+
     def __init__(
         self,
         lineage: Lineage,

@@ -43,7 +43,7 @@ class Prefetcher:
         self, steps: Steps, finish: Callable[[Batch, int], list[Batch]]
     ) -> Generator[Batch, None, None]:
         """``finish(columns, batch_size)`` cuts what was read into batches, ahead of time too."""
-        node, step, total = self._reader.node, 0, len(steps)
+        node, step, delivered, total = self._reader.node, 0, 0, len(steps)
         # Freeing a tensor gives up the interpreter's lock, so workers do that for the loop.
         spent: collections.deque[Read] = collections.deque()
         with contextlib.ExitStack() as stack:
@@ -57,10 +57,11 @@ class Prefetcher:
             def spans(light: bool) -> Iterator[tuple[int, int]]:
                 nonlocal step
                 while step < total and light == self._is_light:
-                    lookahead.advance(step)
+                    lookahead.advance(delivered)
                     # Shorter towards the end, so that no worker is left with a long last read.
                     fair = (total - step) // max(1, 0 if light else 2 * self._workers)
-                    count = max(1, min(self._steps_at_once, fair))
+                    near = lookahead.most_steps_ahead // (2 * self._workers + 1)
+                    count = max(1, min(self._steps_at_once, fair, near))
                     step += count
                     yield step - count, count
 
@@ -80,6 +81,7 @@ class Prefetcher:
                     for each in reads:
                         yield from each.batches
                         spent.append(each)
+                        delivered += len(each.batches)
                         if each.error is not None:
                             raise each.error
 

@@ -1,0 +1,91 @@
+"""Many samples, many shards and many ranks."""
+
+import resource
+import time
+import tracemalloc
+from typing import Any
+
+import numpy as np
+
+import feedline as fl
+from benchmarks.harness import Settings, figure, table
+from benchmarks.memory import isolated, megabytes, own_bytes
+from feedline.pipelines.loader.steps import Steps
+
+_RANKS, _SAMPLES, _SHARDS, _BATCH_SIZE = 1024, 10**9, 100_000, 256
+
+
+def run(settings: Settings) -> str:
+    columns = {}
+    for samples, shards in ((10**6, 100), (10**6, 10_000), (10**7, 100)):
+        with settings.scratch(in_ram=True) as folder:
+            source = fl.source("gaussian", size=samples, shape=1, classes=10)
+            source.apply("select", fields="label").write(folder, samples // shards)
+            columns[f"{samples:,} in {shards:,} shards"] = isolated(measure, folder)[0]
+    return f"{table('One label a sample, 256 open files', columns)}\n\n{_many_ranks()}"
+
+
+def measure(folder: str) -> dict[str, str]:
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+    # Loads torch and the kernels.
+    with Settings(0, folder, folder).scratch() as scratch:
+        list(fl.source("gaussian", size=999).write(scratch).balance().shuffle().loader(_BATCH_SIZE))
+    before, began = own_bytes(), time.perf_counter()
+    shards = fl.open(folder)
+    opened, loader = time.perf_counter(), shards.shuffle().loader(_BATCH_SIZE)
+    next(iter(loader))
+    first, rates = time.perf_counter(), []
+    for _ in range(2):
+        start = time.perf_counter()
+        rates.append(sum(len(batch["label"]) for batch in loader) / (time.perf_counter() - start))
+    grown = own_bytes() - before
+    tracemalloc.start()
+    shards.balance()
+    return {
+        "Opening": f"{(opened - began) * 1e3:,.0f} ms",
+        "Opening and the first shuffled batch": f"{(first - began) * 1e3:,.0f} ms",
+        "Samples a second, first epoch": figure(rates[0]),
+        "Samples a second, second epoch": figure(rates[1]),
+        "Growth of own memory": megabytes(grown),
+        "Peak bytes a sample in `balance`": f"{tracemalloc.get_traced_memory()[1] / len(shards):.1f}",
+    }
+
+
+class _Positions:
+    """Samples that are only their own index, so that nothing is stored."""
+
+    thread_safe = True
+
+    def __init__(self, size: int, part: int = 0) -> None:
+        self._size, self._part = size, part
+        self.blocks = np.full(size // (_SAMPLES // _SHARDS), _SAMPLES // _SHARDS)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def read(self, indices: np.ndarray) -> dict[str, Any]:
+        return {
+            "shard": indices // (_SAMPLES // _SHARDS),
+            "label": np.full(len(indices), self._part),
+        }
+
+
+def _many_ranks() -> str:
+    """Whole epochs of every 128th rank. A mix of classes has the schedule that balance has."""
+    source = fl.source(_Positions(_SAMPLES))
+    classes = fl.mix([fl.source(_Positions(_SAMPLES // 10, part)).shuffle() for part in range(10)])
+    plans = [Steps(0, 0, _SAMPLES, rank, _RANKS, _BATCH_SIZE, "keep") for rank in range(_RANKS)]
+    steps = {len(source.loader(_BATCH_SIZE, rank=r, world_size=_RANKS)) for r in range(_RANKS)}
+    epochs = [positions[valid] for positions, valid in (p.rows(0, len(p)) for p in plans[::128])]
+    shares = np.array([np.bincount(classes.read(each)["label"]) / len(each) for each in epochs])
+
+    def touched(pipeline: fl.Pipeline) -> str:
+        return f"{max(len(np.unique(pipeline.read(each)['shard'])) for each in epochs):,}"
+
+    column = {
+        "Steps, on every rank": ", ".join(f"{each:,}" for each in steps),
+        "A rank's share of each of 10 classes": f"{shares.min():.2%} to {shares.max():.2%}",
+        "Most shards that a rank touches, global shuffle": touched(source.shuffle()),
+        "The same with `window=4, lanes=1024`": touched(source.shuffle(window=4, lanes=_RANKS)),
+    }
+    return table("From positions alone", {"1,024 ranks, 10⁹ samples, 100,000 shards": column})
