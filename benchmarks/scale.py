@@ -41,13 +41,15 @@ def measure(folder: str) -> dict[str, str]:
     grown = own_bytes() - before
     tracemalloc.start()
     shards.balance()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
     return {
         "Opening": f"{(opened - began) * 1e3:,.0f} ms",
         "Opening and the first shuffled batch": f"{(first - began) * 1e3:,.0f} ms",
         "Samples a second, first epoch": figure(rates[0]),
         "Samples a second, second epoch": figure(rates[1]),
         "Growth of own memory": megabytes(grown),
-        "Peak bytes a sample in `balance`": f"{tracemalloc.get_traced_memory()[1] / len(shards):.1f}",
+        "Peak bytes a sample in `balance`": f"{peak / len(shards):.1f}",
     }
 
 

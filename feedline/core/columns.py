@@ -13,7 +13,7 @@ _FIRST_CHUNK = 16
 _CHUNK_BYTES = 8 * 2**20
 _LONGEST_CHUNK = 65_536
 _DENSE_RANGE = 2**16
-_STEP = 2**20
+_STEP = 2**16
 
 
 def scan(read: Callable[[Indices], Batch], name: str, positions: Indices) -> Column:

@@ -128,6 +128,13 @@ def feed(state: U64, source: int, count: int, target: int, upcoming: int) -> U64
         done += _STRIDE
     if target:
         copy_bytes(target + done, source + done, count - done)
+    return feed_few(state, source + done, count - done)
+
+
+@inlined
+def feed_few(state: U64, source: int, count: int) -> U64:
+    """For too few bytes to fill the lanes."""
+    done = 0
     while done + 8 <= count:
         state = _feed_word(state, load64(source + done))
         done += 8

@@ -2,8 +2,8 @@
 
 from feedline.core.batch import Array
 from feedline.core.intrinsics import copy_bytes, load8, load64, prefetch, store64
-from feedline.core.jit import helper, i64, inlined, kernel, u64
-from feedline.shards.crc32c import ALL_ONES, feed
+from feedline.core.jit import i64, inlined, kernel, u64
+from feedline.shards.crc32c import ALL_ONES, feed, feed_few
 from feedline.shards.sidecar import BLOCK
 
 # A row of ``jobs``: the field's place in a sample, what to do, and for what output.
@@ -14,8 +14,9 @@ COPY_TAIL, PARSE_DECIMAL, CHECK_ONLY = range(3)
 ADDRESS, SIZE, CHECKSUM, CODEC = range(4)
 
 _RECORD_BYTES = 16
-_ROWS_AHEAD = 8
+_ROWS_AHEAD = 16
 _LINE = 64
+_SHORT_MEMBER = 768
 _PREFETCHED_BYTES = 512
 
 
@@ -56,7 +57,7 @@ def locate(
     return True
 
 
-@helper
+@inlined
 def _parse_decimal(address: int, size: int, target: int) -> bool:
     while size and load8(address + size - 1) in (10, 13, 32):
         size -= 1
@@ -90,8 +91,12 @@ def gather(members: Array, jobs: Array, verify: bool) -> int:
             if skipped < 0:
                 return row * width + job
             if verify:
-                state = feed(ALL_ONES, address, skipped, 0, upcoming)
-                if copied:
+                if size < _SHORT_MEMBER:
+                    state = feed_few(ALL_ONES, address, size)
+                    if copied:
+                        copy_bytes(target, address + skipped, copied)
+                else:
+                    state = feed(ALL_ONES, address, skipped, 0, upcoming)
                     state = feed(state, address + skipped, copied, target, upcoming)
                 if i64(state ^ ALL_ONES) != members[row, job, CHECKSUM]:
                     return row * width + job

@@ -54,7 +54,7 @@ class OpenShards:
             for each in sets:
                 each.current = Generation(len(each.current.addresses))
             generation = generation if self._files.are_cached else self.current
-        for number in numbers:
+        for number in np.compress(generation.addresses[numbers, 0] == 0, numbers).tolist():
             try:
                 shard = generation.shards.get(number) or generation.shards.setdefault(
                     number, self._open(number)

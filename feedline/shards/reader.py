@@ -120,7 +120,8 @@ class ShardReader:
     def is_resident(self, number: int) -> bool:
         """Whether a local tar is in memory. One that cannot open has nothing to wait for."""
         try:
-            return residency.is_resident(self._open.including([number]).shards[number].tar)
+            shard = self._open.current.shards.get(number)
+            return residency.is_resident(shard.tar if shard else self.files.tar(number))
         except ShardError:
             return True
 

@@ -4,8 +4,6 @@ import ctypes
 import mmap
 import threading
 
-import numpy as np
-
 from feedline.core.batch import Array
 
 _libc = ctypes.CDLL(None)
@@ -13,13 +11,16 @@ _libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _POPULATE_READ = 22  # Linux 5.14 and later.
 _PIECE_BYTES = 2**23
-_PROBES = 16
+_PROBES = 8
 
 
 def is_resident(tar: Array) -> bool:
     """Judged by a few pages."""
+    if not len(tar):
+        return True
     flag, address = (ctypes.c_ubyte * 1)(), tar.ctypes.data
-    for page in np.linspace(0, (len(tar) - 1) // mmap.PAGESIZE, _PROBES).astype(int).tolist():
+    last = (len(tar) - 1) // mmap.PAGESIZE
+    for page in (last * probe // _PROBES for probe in range(1, _PROBES + 1)):
         if _libc.mincore(address + page * mmap.PAGESIZE, 1, flag) == 0 and not flag[0] & 1:
             return False
     return True

@@ -19,6 +19,8 @@ from feedline.pipelines.nodes.source import SourceNode
 _SIMULATED_ROWS = 100_000
 _MOST_REFETCHING = 3
 _BLOCKS_AHEAD = 4
+# Local files are read so fast that looking often would cost more than the reading.
+_LEAST_LOCAL_ROWS = 2**16
 _PROBED_ROWS = 2048
 _FETCHING_THREADS = 4
 # The rest of a cache is left to what has been read but not yet evicted.
@@ -38,8 +40,9 @@ class Lookahead:
         self._stopping = threading.Event()
         self._next_look = 0
         rows = min((each.size / len(each.blocks) for each in self._fetching), default=0)
-        self._horizon = max(4, int(_BLOCKS_AHEAD * rows) // steps.batch_size)
         cached = [each for each in self._fetching if each.adapter.source.needs_cache]
+        ahead = max(int(_BLOCKS_AHEAD * rows), 0 if cached else _LEAST_LOCAL_ROWS)
+        self._horizon = max(4, ahead // steps.batch_size)
         #: Reads that are under way hold their blocks, so they must not get far ahead of a cache.
         self.most_steps_ahead = self._horizon // 2 if cached else sys.maxsize
         for source in sized if len(steps) else ():

@@ -103,7 +103,10 @@ def _decode_plain_jpeg(data: bytes) -> Array | None:
 
 
 def _jpeg_orientation(data: bytes) -> int:
-    if b"Exif\0\0" not in data[: 2**17]:
+    at = 2  # The tables and the tags come as segments, before the pixels' marker 0xDA.
+    while data[at : at + 1] == b"\xff" and data[at + 1 : at + 2] not in b"\xe1\xda\xff":
+        at += 2 + int.from_bytes(data[at + 2 : at + 4])
+    if data[at : at + 2] == b"\xff\xda":
         return 1
     from PIL import Image
 

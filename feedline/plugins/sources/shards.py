@@ -1,6 +1,7 @@
 """A shard set as a source."""
 
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,6 +20,8 @@ from feedline.shards import residency
 from feedline.shards.disk_cache import DiskCache
 
 _KEY = "__key__"
+# For this long, a local tar that was in memory, or was sent for, is not looked at again.
+_TRUSTED_SECONDS = 30
 
 
 class Shards(BatchSource):
@@ -51,6 +54,7 @@ class Shards(BatchSource):
         self._fields, self._with_keys = [name for name in wanted if name != _KEY], _KEY in wanted
         self._origins: Keys | None = None
         self.blocks = np.array([entry.nsamples for entry in index.shards])
+        self._trusted_until = [0.0] * len(index.shards)
         self.block_bytes = [entry.filesize for entry in index.shards]
         self.is_remote, self.needs_cache = files.is_remote, files.are_cached
         self.cache_bytes = cache.capacity if files.are_cached else memory_share() * local_ranks()
@@ -106,8 +110,13 @@ class Shards(BatchSource):
             self._reader.is_scattered = True
             return []
         self._reader.is_scattered = False
+        if not files.are_cached:
+            blocks = [block for block in blocks if self._trusted_until[block] < time.monotonic()]
         for block in blocks:
-            key = files.cache_key(block)
+            key, self._trusted_until[block] = (
+                files.cache_key(block),
+                time.monotonic() + _TRUSTED_SECONDS,
+            )
             if not (files.cache.touch(key) if key else self._reader.is_resident(block)):
                 missing.append(block)
         return missing

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Keys
 from feedline.plugins.stages.base import (
     Fields,
@@ -40,7 +41,7 @@ class _Resampling(SpatialStage):
         size, boxes = self._plan(keys, *planes[self.field].shape[2:])
         result = {}
         for name, source in planes.items():
-            out = np.empty((*source.shape[:2], *size), source.dtype)
+            out = buffers.empty((*source.shape[:2], *size), source.dtype)
             if name == self.field:
                 kernels.bilinear(pixel_planes(source, name), boxes, highest_value(source), out)
             else:
