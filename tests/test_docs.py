@@ -1,0 +1,57 @@
+"""The manual's examples run, its links lead somewhere, and it names all that users can name."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import feedline as fl
+from feedline.cli.main import app
+from feedline.plugins import hooks
+from feedline.plugins.registry import KINDS, registry
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"```(python|toml|sh)\n(.*?)```", re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.stem)
+def test_examples_run(page, data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    texts = data / "text" / "wikitext-2"
+    files = {"photos": data / "imagefolder", "tiles": data / "landcover" / "naip_1m", "mnist": data / "webdataset"}
+    for name, target in (files | {"train.txt": texts / "test.txt", "valid.txt": texts / "valid.txt"}).items():
+        Path(name).symlink_to(target)
+    names, ran = {"__name__": "page"}, 0
+    for language, code in BLOCK.findall(page.read_text()):
+        if language == "python":
+            exec(compile(code, page, "exec"), names)
+            ran += 1
+        elif language == "toml":
+            Path(code.split()[1]).write_text(code)
+        for command in re.findall(r"^feedline (.*)", code, re.MULTILINE):
+            assert not app(shlex.split(command), standalone_mode=False)
+    assert ran
+
+
+def test_every_registered_and_public_name_is_documented():
+    text = "".join(page.read_text() for page in PAGES)
+    names = [entry.name for kind in KINDS for entry in registry().entries(kind)]
+    names += [name for name in fl.__all__ if name != "__version__"]
+    names += [name for kind in (fl.Pipeline, fl.Stream) for name in dir(kind) if name[0] != "_"]
+    names += [name for name in dir(hooks) if name.startswith("feedline_")]
+    names += [command.callback.__name__.replace("_", "-") for command in app.registered_commands]
+    assert [name for name in names if not re.search(rf"[`.]{name}[`( \n]", text)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    text = page.read_text()
+    assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text()
+    for path, _, anchor in (link.partition("#") for link in re.findall(r"\]\((\S+?)\)", text)):
+        assert (target := page.parent / path).exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [each.lower().replace(" ", "-") for each in headings]
+    assert all((ROOT / path).exists() for path in re.findall(r"(?:examples|feedline)/[\w/.]*\w", text))
