@@ -83,3 +83,8 @@ def test_the_budget():
         numbered(3).cache(budget="lots")
     compressible = numbered(100, x=np.tile(np.arange(100.0), (100, 100)))
     assert len(compressible.cache(budget="100kB")) == 100
+
+
+def test_padding_to_the_longest_is_not_frozen():
+    with pytest.raises(fl.UsageError, match="follows the batch"):
+        numbered(2, words=[[1], [2, 3]]).apply("pad", field="words").cache()

@@ -16,12 +16,20 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"```(python|toml|sh)\n(.*?)```", re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.stem)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.stem
+)
 def test_examples_run(page, data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     texts = data / "text" / "wikitext-2"
-    files = {"photos": data / "imagefolder", "tiles": data / "landcover" / "naip_1m", "mnist": data / "webdataset"}
-    for name, target in (files | {"train.txt": texts / "test.txt", "valid.txt": texts / "valid.txt"}).items():
+    files = {
+        "photos": data / "imagefolder",
+        "tiles": data / "landcover" / "naip_1m",
+        "mnist": data / "webdataset",
+    }
+    for name, target in (
+        files | {"train.txt": texts / "test.txt", "valid.txt": texts / "valid.txt"}
+    ).items():
         Path(name).symlink_to(target)
     names, ran = {"__name__": "page"}, 0
     for language, code in BLOCK.findall(page.read_text()):
@@ -54,4 +62,6 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [each.lower().replace(" ", "-") for each in headings]
-    assert all((ROOT / path).exists() for path in re.findall(r"(?:examples|feedline)/[\w/.]*\w", text))
+    assert all(
+        (ROOT / path).exists() for path in re.findall(r"(?:examples|feedline)/[\w/.]*\w", text)
+    )

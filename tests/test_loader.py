@@ -231,3 +231,10 @@ def test_open_runs_once_in_each_reading_thread():
     source = Connected()
     assert ids(fl.source(source).loader(2, workers=3)) == list(range(200))
     assert sorted(opened) == sorted(source.threads)
+
+
+def test_an_iterator_that_has_not_begun_follows_a_loaded_state():
+    loader = numbered(10).loader(4)
+    batches = iter(loader)
+    loader.load_state_dict(state_after(numbered(10), 1))
+    assert ids(batches) == [4, 5, 6, 7, 8, 9]

@@ -216,3 +216,14 @@ def test_an_empty_source_is_refused():
     for build in (lambda: fl.source([]), lambda: fl.source("gaussian", size=0)):
         with pytest.raises(fl.UsageError, match="is empty"):
             build()
+
+
+def test_a_source_may_name_the_field_that_split_keeps_together():
+    class Overlapping(list):
+        split_group = "scene"
+
+    source = fl.source(Overlapping({"scene": f"s{n // 5}"} for n in range(50)))
+    left, right = (
+        {s["scene"] for s in part} for part in source.split({"a": 0.6, "b": 0.4}).values()
+    )
+    assert (len(left), len(right), left & right) == (6, 4, set())

@@ -80,7 +80,8 @@ def test_thirty_abandoned_epochs_leave_nothing(processes, tmp_path):
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_no_worker_outlives_its_parent(how):
     code = """
-import itertools, os, time, feedline as fl
+import os, signal, time, feedline as fl
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 slow = fl.source("gaussian").map(lambda sample: time.sleep(0.01) or {"pid": os.getpid()})
 for batch in slow.loader(1, workers=2, processes=True):
     print(int(batch["pid"]), flush=True)

@@ -89,6 +89,7 @@ def test_every_way_to_name_tars_gives_one_set_and_changes_nothing(folder):
     assert states == [fl.open(folder / "wids.json").shuffle().loader(2).state_dict()] * 5
     assert sum(epoch(fl.open(folder).balance("cls", size=20), 0, "cls")) == 10
     assert list(fl.open(tars[0], fields="cls")[0]) == ["cls"]
+    assert_same(whole(fl.open(folder, fields=["x", "x", "cls"])), whole(fl.open(folder)))
 
 
 @pytest.mark.parametrize("form", [tarfile.PAX_FORMAT, tarfile.GNU_FORMAT, tarfile.USTAR_FORMAT])

@@ -373,3 +373,33 @@ def test_weight_map_edges():
     source = fl.source("arrays", data={"mask": np.array([[[1, 1, 1], [0, 2, 1], [1, 1, 1]]])})
     weight = source.apply("weight_map", edge=1, edge_weight=0.5)[0]["weight"]
     assert weight.tolist() == [[[0.5, 0.5, 0.5], [0, 1, 0.5], [0.5, 0.5, 0.5]]]
+
+
+def test_no_data_never_becomes_a_class_by_default(tmp_path):
+    image, mask = write(tmp_path / "a.tif", imagery()), write(tmp_path / "b.tif", codes(), nodata=6)
+    arguments = {"images": image, "masks": mask, "patch": 9, "remap": {n + 1: n for n in range(5)}}
+    with pytest.raises(fl.UsageError, match="marks no data as 6.*nodata="):
+        landcover(**arguments)
+    assert whole(landcover(**arguments, nodata=255))["mask"].max() == 255
+
+
+def test_a_misnamed_mask_is_not_passed_over(folder):
+    (folder / "b_LandCover.tif").rename(folder / "b2_LandCover.tif")
+    with pytest.raises(fl.UsageError, match="b2_LandCover.tif matches no image"):
+        landcover(images=folder / "*_NAIP.tif", masks=folder / "*_LandCover.tif", patch=9)
+
+
+def test_every_grid_over_equal_tiles_splits_them_alike(data):
+    sources = (
+        landcover(path=data / "landcover" / "naip_1m", patch=n, stride=n - 9) for n in (50, 90, 200)
+    )
+    parts = {frozenset(each.split({"a": 0.7, "b": 0.3})["b"].column("tile")) for each in sources}
+    assert len(parts) == 1
+
+
+def test_a_weight_map_moves_with_its_mask_and_a_plain_weight_stays():
+    mask = RNG.integers(0, 2, (20, 4, 4))
+    source = fl.source("arrays", data={"image": mask[:, None], "mask": mask, "weight": np.ones(20)})
+    assert_same(whole(source.apply("flip"))["weight"], np.ones(20))
+    batch = whole(source.apply("weight_map").apply("dihedral"))
+    assert (batch["weight"][:, 0] == batch["mask"]).all()

@@ -208,6 +208,7 @@ def test_to_pil():
         ("normalize", {"mean": 1, "std": 0}, "std above 0"),
         ("normalize", {"field": "imag"}, "Did you mean 'image'"),
         ("cast", {"dtype": "int8"}, "do not fit int8"),
+        ("cast", {"dtype": "float16", "scale": 1000}, "do not fit float16"),
         ("cast", {"dtype": "bfloat16"}, "must name a NumPy number"),
         ("one_hot", {"classes": 3}, "holds 3, which is outside 0 to 2"),
         ("one_hot", {"classes": 3, "field": "ragged"}, "not integers"),

@@ -177,7 +177,8 @@ class SplitsItself(torch.utils.data.IterableDataset):
 @pytest.mark.parametrize(
     ("use", "message"),
     [
-        (lambda: fl.stream(counting()), "Give its function"),
+        (lambda: fl.stream(counting()), "runs only once"),
+        (lambda: fl.stream(map(dict, [])), "runs only once"),
         (lambda: fl.stream(counting, sise=1), "Did you mean 'size'"),
         (lambda: fl.stream(counting).loader(2), "needs steps="),
         (lambda: fl.source(Stateful()), "use fl.stream"),
@@ -194,3 +195,59 @@ class SplitsItself(torch.utils.data.IterableDataset):
 def test_mistakes(use, message):
     with pytest.raises(fl.FeedlineError, match=message):
         use()
+
+
+@pytest.mark.parametrize("kind", ["wrapped", "rank alone", "own splitter"])
+def test_what_may_divide_itself_is_never_divided_again(kind, tmp_path):
+    def own_splitter():
+        return webdataset.WebDataset(
+            ["a.tar", "b.tar"], shardshuffle=False, nodesplitter=lambda s: s
+        )
+
+    wrapped = torch.utils.data.DataLoader(SplitsItself(), None)
+    what = {"wrapped": wrapped, "rank alone": lambda rank: [], "own splitter": own_splitter()}[kind]
+    with pytest.raises(fl.UsageError, match="partitioned=True"):
+        list(fl.stream(what).loader(1, steps=1, rank=0, world_size=2))
+
+
+def test_a_stream_that_divides_itself_keeps_its_users_seeds():
+    def permuted(rank, world_size):
+        yield from ({"id": n} for n in torch.randperm(40)[rank::world_size])
+
+    seen = []
+    for loader in ranks(fl.stream(permuted), 2, 4, steps=5):
+        torch.manual_seed(0)
+        seen += rows(loader)
+    assert sorted(seen) == [(n,) for n in range(40)]
+
+
+def test_each_use_of_a_stateful_object_begins_at_its_start():
+    stream = fl.stream(Stateful())
+    stream.apply("normalize", field="id", max_samples=7)
+    assert [sample["id"] for sample in stream] == list(range(60))
+
+
+def test_a_held_pass_and_an_early_set_epoch_lose_nothing():
+    loader = fl.stream(own_part).loader(2, steps=5, workers=1)
+    held = iter(loader)
+    seen = rows([next(held)])
+    for batch in loader:
+        loader.set_epoch(2)
+        seen += rows([batch])
+    assert seen + rows(loader) == [(n,) for n in range(22)]
+
+
+def test_a_stream_never_overwrites_what_it_reads(tmp_path):
+    dataset = web(tmp_path, 10)
+    for stream in (fl.stream(fl.open(tmp_path)), fl.stream(dataset, fields="id")):
+        with pytest.raises(fl.ShardError, match="this pipeline reads"):
+            stream.write(tmp_path, overwrite=True)
+    assert fl.verify(tmp_path) == []
+
+
+def test_secrets_are_no_part_of_what_is_stored(tmp_path):
+    def records(dsn, token):
+        return counting(3)
+
+    fl.stream(records, dsn="postgresql://me:hunter22@db/x", token="hunter22").write(tmp_path)
+    assert b"hunter22" not in contents(tmp_path)["index.json"]

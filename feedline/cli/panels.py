@@ -101,7 +101,8 @@ def _class_map(value: Any) -> Array | None:
     if (mask := _array(value)) is None or mask.ndim < 2:
         return None
     if mask.ndim > 2 and mask.dtype.kind == "f":
-        mask = mask.argmax(axis=-3)  # One-hot.
+        # One-hot, along whichever end has the shorter axis.
+        mask = mask.argmax(axis=-1 if mask.shape[-1] < min(mask.shape[-3:-1]) else -3)
     return mask[(0,) * (mask.ndim - 2)].astype(np.int64)
 
 

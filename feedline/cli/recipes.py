@@ -178,7 +178,7 @@ def _anchored(
             or value.startswith(("~", "pipe:"))
         ):
             return value
-        if kind == "path or text" and not (folder / value).exists():
+        if kind == "path or text" and not (folder / value).is_file():
             return value
         return os.path.join(glob.escape(str(folder)) if glob.has_magic(value) else folder, value)
 

@@ -151,6 +151,9 @@ class Pipeline(Staging):
         one original do; ``group=False`` turns that off.
         """
         lineage, key = self._lineage.keyed("split", seed)
+        if self._node.group_runs() is not None:
+            # Tiles are known by their content, so every grid over them can rank them alike.
+            key = derive_key(lineage.seed, "split")
         call = call_text("split", fractions, seed=lineage.seed, stratify=stratify, group=group)
         return {
             name: Pipeline(part, lineage.part(f"{call}[{name!r}]", part.stamp))

@@ -43,7 +43,7 @@ class Job:
         samples_per_shard: int | None,
         codecs: Mapping[str, str],
     ) -> "Job":
-        _refuse_to_replace_input(node, folder)
+        refuse_to_replace_input(folders_read_by(node), folder)
         samples = _samples(node, lineage, Request(for_storage=True))
         return cls(node, lineage, folder, Plan(samples, codecs, samples_per_shard, Codecs()))
 
@@ -126,13 +126,16 @@ def _checked_part(part: Any) -> tuple[int, int]:
     return number, parts
 
 
-def _refuse_to_replace_input(node: Node, folder: Folder) -> None:
-    def place(each: Folder) -> str:
-        return str(each).rstrip("/") if each.is_remote else os.path.realpath(each.url)
-
+def folders_read_by(node: Node) -> set[str]:
     sources = [each.adapter.source for each in node.walk() if isinstance(each, SourceNode)]
-    for source in sources:
-        if place(folder) in map(place, getattr(source, "shard_folders", ())):
-            raise ShardError(
-                f"{folder} is the shard set that this pipeline reads. Write to another folder."
-            )
+    return {folder.url for source in sources for folder in getattr(source, "shard_folders", ())}
+
+
+def refuse_to_replace_input(read_from: set[str], folder: Folder) -> None:
+    def place(url: str) -> str:
+        return urls.redacted(url).rstrip("/") if urls.is_remote(url) else os.path.realpath(url)
+
+    if place(folder.url) in map(place, read_from):
+        raise ShardError(
+            f"{folder} is the shard set that this pipeline reads. Write to another folder."
+        )

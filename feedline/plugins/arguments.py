@@ -16,8 +16,12 @@ from typing import Any
 from feedline.core.digest import literal
 from feedline.core.errors import UsageError, listing, unknown
 from feedline.core.protocols import Incidental
+from feedline.shards.storage.urls import redacted
 
 _PATH_NAME = re.compile(r"(.+_)?(path|dir|directory|folder|file|filename|root|url)s?")
+_SECRET = re.compile(
+    r"(.+_)?(password|secret|credentials|storage_options)|((access|api|auth)_)?token|api_key"
+)
 _PATH_TYPE = re.compile(r"\b(Pure)?(Posix)?Path(Like)?\b")
 _EMPTY = inspect.Parameter.empty
 
@@ -30,8 +34,8 @@ class Typed(str):
 class Bound:
     #: Every given argument, converted.
     values: dict[str, Any]
-    #: Those that say what the data is: no paths, and none that equals its default, so that a
-    #: factory can gain an argument without changing what saved states and orders mean.
+    #: Those that say what the data is: no paths or secrets, and none that equals its default,
+    #: so that a factory can gain an argument without changing what saved states mean.
     identifying: dict[str, Any]
 
 
@@ -74,7 +78,7 @@ def bind(
         parameter = named.get(name) or inspect.Parameter("_", inspect.Parameter.KEYWORD_ONLY)
         values[name] = value = _convert(owner, name, value, parameter)
         if not _is_incidental(name, value, parameter) and not _is_default(value, parameter):
-            identifying[name] = value
+            identifying[name] = redacted(value) if isinstance(value, str) else value
     return Bound(values, identifying)
 
 
@@ -86,7 +90,7 @@ def _is_default(value: Any, parameter: inspect.Parameter) -> bool:
 
 
 def _is_incidental(name: str, value: Any, parameter: inspect.Parameter) -> bool:
-    if Incidental in getattr(parameter.annotation, "__metadata__", ()):
+    if Incidental in getattr(parameter.annotation, "__metadata__", ()) or _SECRET.fullmatch(name):
         return True
     items = value if isinstance(value, list | tuple) and value else [value]
     if all(isinstance(item, os.PathLike) for item in items):

@@ -190,7 +190,8 @@ def _wids_entries(document: Any, folder: Folder, access: Access, depth: int) -> 
         yield _listed(url, _access_for(url, folder, access), entry.get("nsamples"))
     for part in document.get("datasets", ()):
         if "source_url" not in part:
-            yield from _wids_entries(part, access.folder(base), access, depth + 1)
+            own = _access_for(base, folder, access)
+            yield from _wids_entries(part, own.folder(base), own, depth + 1)
             continue
         parent, name = urls.parent_and_name(_resolved(part["source_url"], folder))
         own = _access_for(parent, folder, access)

@@ -120,7 +120,7 @@ class Loader(Passes):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state, under any world size, worker count and batch size."""
         cursor = from_state(state, self._steps, self._lineage.order, self._size)
-        super().close()
+        self._end_passes()
         self._cursor = self._loaded = cursor
         self._stays = not self._is_finished(cursor)
 

@@ -1,5 +1,6 @@
 """What the loaders of pipelines and of streams share."""
 
+import inspect
 import time
 import weakref
 from collections.abc import Generator, Iterator
@@ -49,8 +50,13 @@ class Passes:
 
     def close(self) -> None:
         """End any unfinished pass, and all threads and processes. The loader can be used again."""
+        self._end_passes()
+
+    def _end_passes(self) -> None:
+        """An iterator that has not begun is no pass yet, and stays usable."""
         for batches in list(self._passes):
-            batches.close()
+            if inspect.getgeneratorstate(batches) == inspect.GEN_SUSPENDED:
+                batches.close()
 
     @property
     def sampler(self) -> "_Sampler":

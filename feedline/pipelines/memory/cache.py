@@ -79,6 +79,10 @@ def _refuse_randomness(node: Node) -> None:
     except NotFixedError as error:
         cause = str(error)
     drawing = [n.name for n in node.running() if isinstance(n, Transform) and n.call.random]
+    if any(
+        getattr(getattr(each, "stage", None), "follows_batch", False) for each in node.running()
+    ):
+        raise UsageError("cache() follows a pad whose length follows the batch. Put cache() first.")
     if cause or drawing:
         raise _frozen(cause or f"the random {drawing[0]}")
 

@@ -94,6 +94,7 @@ class StreamLoader(Passes):
         self._cursor, self._stays = cursor, cursor.step < self._steps
 
     def _run_pass(self) -> Generator[Batch, None, None]:
+        self._end_passes()  # One that is still held may have read ahead.
         epoch, position, step = self._cursor
         epoch, step = (epoch, step) if self._stays else (epoch + 1, 0)
         self._cursor, self._stays = Cursor(epoch, position, step), False
@@ -109,7 +110,9 @@ class StreamLoader(Passes):
         try:
             for batch in self._handover.deliver(batches()):
                 position, step = position + self.batch_size, step + 1
-                self._cursor, self._place = Cursor(epoch, position, step), places.pop(0)
+                chosen = self._cursor._replace(position=position)  # By set_epoch(), meanwhile.
+                self._cursor = chosen if self._stays else Cursor(epoch, position, step)
+                self._place = places.pop(0)
                 yield batch
         finally:
             reads.close()
@@ -142,13 +145,13 @@ class StreamLoader(Passes):
                     f"{self._placement.resolve()[0]}, but a pass of {self._steps:,} steps needs "
                     f"{self._steps * self.batch_size:,}. Lower steps=, or make the stream longer."
                 )
-            self._start(Bookmark(self._run.bookmark().run + 1))
+            self._start(Bookmark(self._run.bookmark().run + 1), follows_on=True)
             rows += self._run.take(wanted - len(rows))
         return rows
 
-    def _start(self, bookmark: Bookmark) -> None:
+    def _start(self, bookmark: Bookmark, follows_on: bool = False) -> None:
         self._drop_run()
-        self._run = Run(self._flow, bookmark, *self._placement.resolve())
+        self._run = Run(self._flow, bookmark, *self._placement.resolve(), follows_on)
 
     def _drop_run(self) -> None:
         run, self._run = self._run, None

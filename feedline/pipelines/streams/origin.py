@@ -36,6 +36,8 @@ class Origin:
     partitioned: bool | None
     seeds_globals: bool
     key: int
+    #: Of an object that keeps its place, so that each use can begin where the first did.
+    first_state: Any
     thread_safe = False
 
     def make(self, epoch: int, rank: int, world_size: int) -> tuple[Any, bool]:
@@ -51,7 +53,11 @@ class Origin:
             return made, self.partitioned is not False
         if web_dataset.is_web_dataset(made):
             return web_dataset.part_of(made, rank, world_size), True
-        if self.partitioned is None and world_size > 1 and _seems_to_split(made):
+        if (
+            self.partitioned is None
+            and world_size > 1
+            and ("rank" in given or _seems_to_split(made))
+        ):
             raise UsageError(
                 f"{self.name} seems to divide its samples between ranks by itself, and they must "
                 "not be divided twice. Tell fl.stream(): partitioned=True if it does, else False."
@@ -60,18 +66,28 @@ class Origin:
 
 
 def _seems_to_split(made: Any) -> bool:
-    methods = [each for kind in type(made).__mro__ for each in vars(kind).values()]
-    codes = [each.__code__ for each in methods if inspect.isfunction(each)]
-    codes += [made.gi_code] if inspect.isgenerator(made) else []
-    words = {
-        word for code in codes for word in (*code.co_names, *code.co_consts) if type(word) is str
-    }
-    sampler = getattr(sys.modules.get("torch.utils.data"), "DistributedSampler", ())
     parts = [made]
-    for part in parts:  # A node graph, or a DataLoader, may end in a sampler that splits.
-        inner = (getattr(part, name, None) for name in ("source", "sampler", "iterable"))
+    for part in parts:  # A node graph, or a DataLoader, may wrap what splits.
+        inner = (getattr(part, name, None) for name in ("source", "sampler", "iterable", "dataset"))
         parts += [each for each in inner if each is not None and len(parts) < 64]
-    return bool(words & _SIGNS_OF_SPLITTING) or any(isinstance(part, sampler) for part in parts)
+    methods = [
+        each for part in parts for kind in type(part).__mro__ for each in vars(kind).values()
+    ]
+    codes = [each.__code__ for each in methods if inspect.isfunction(each)]
+    codes += [part.gi_code for part in parts if inspect.isgenerator(part)]
+    words = (word for code in codes for word in (*code.co_names, *code.co_consts))
+    wraps_web_dataset = any(map(web_dataset.is_web_dataset, parts))
+    return wraps_web_dataset or any(type(w) is str and w in _SIGNS_OF_SPLITTING for w in words)
+
+
+def is_node(made: Any) -> bool:
+    return isinstance(made, getattr(sys.modules.get("torchdata.nodes"), "BaseNode", ()))
+
+
+def state_of(made: Any) -> Any:
+    """None if it cannot save and load one."""
+    has_state = is_node(made) or (hasattr(made, "state_dict") and hasattr(made, "load_state_dict"))
+    return copy.deepcopy(made.state_dict()) if has_state else None
 
 
 class Pull:
@@ -102,7 +118,7 @@ class Pull:
 
     def _started(self, state: Any) -> Iterator[Any]:
         made = self._made
-        if isinstance(self._made, getattr(sys.modules.get("torchdata.nodes"), "BaseNode", ())):
+        if is_node(made):
             made.reset(copy.deepcopy(state))
             return made
         if state is not None:
@@ -114,9 +130,12 @@ class Pull:
         return iter(made)
 
     def source_state(self) -> Any:
-        loadable = hasattr(self._made, "load_state_dict") or hasattr(self._made, "reset")
-        has_state = loadable and hasattr(self._made, "state_dict")
-        return copy.deepcopy(self._made.state_dict()) if has_state else None
+        return state_of(self._made)
+
+    @property
+    def has_begun(self) -> bool:
+        """A generator's body, which may reset its object's state, has not run before ``take``."""
+        return not inspect.isgenerator(self._items)
 
     def close(self) -> None:
         if inspect.isgenerator(self._items):

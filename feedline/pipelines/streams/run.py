@@ -35,12 +35,15 @@ class Bookmark(NamedTuple):
 
 
 class Run:
-    def __init__(self, flow: Flow, start: Bookmark, rank: int, world_size: int) -> None:
-        self._pull = Pull(
-            flow.origin, start.run, rank, world_size, start.source_state, start.pulled
-        )
+    def __init__(
+        self, flow: Flow, start: Bookmark, rank: int, world_size: int, follows_on: bool = False
+    ) -> None:
+        """With ``follows_on``, the source has just ended a run and is left to begin its next."""
+        state = start.source_state
+        state = flow.origin.first_state if state is None and not follows_on else state
+        self._pull = Pull(flow.origin, start.run, rank, world_size, state, start.pulled)
         self._remembers = any(operator.remembers for operator in flow.operators)
-        if self._remembers and start.source_state is None:
+        if self._remembers and start.source_state is None and self._pull.has_begun:
             start = start._replace(source_state=self._pull.source_state())
         self._start, self.done = start, start.done_then
         self._take: Take = self._pull.take

@@ -23,8 +23,9 @@ from feedline.pipelines.streams.operators import (
     Filter,
     Operator,
 )
-from feedline.pipelines.streams.origin import GIVEN_TO_FACTORIES, Origin
+from feedline.pipelines.streams.origin import GIVEN_TO_FACTORIES, Origin, state_of
 from feedline.pipelines.streams.run import Flow
+from feedline.pipelines.streams.web_dataset import is_web_dataset
 from feedline.pipelines.streams.writing import write_stream
 from feedline.pipelines.writing import destination
 from feedline.plugins.arguments import bind, parameters_of
@@ -38,7 +39,7 @@ def stream(
     *,
     fields: str | Sequence[str] | None = None,
     partitioned: bool | None = None,
-    seed_globals: bool = True,
+    seed_globals: bool | None = None,
     **arguments: Any,
 ) -> "Stream":
     """A generator function, an iterable dataset, a torchdata node, a WebDataset or a plugin.
@@ -52,17 +53,20 @@ def stream(
     is_factory = isinstance(what, type) or not hasattr(what, "__iter__")
     if is_factory and not callable(what):
         raise UsageError(f"a {name} cannot be iterated. If it has items by index, use fl.source().")
-    if not is_factory and hasattr(what, "send"):
-        raise UsageError(
-            "a generator runs only once. Give its function: fl.stream(fn, **arguments)."
-        )
+    first_state = None if is_factory else state_of(what)
+    if not is_factory and hasattr(what, "__next__") and first_state is None:
+        raise UsageError(f"a {type(what).__name__} runs only once. Give a function that makes it.")
     ours = [each for each in GIVEN_TO_FACTORIES if is_factory and each in parameters_of(what)]
     if clash := arguments.keys() & ours:
         raise UsageError(f"{clash.pop()}= is given to {name} by the loader. Leave it out here.")
     bound = bind(f"stream {name!r}", what if is_factory else lambda: None, arguments, ours)
     call = call_text("stream", name, **bound.identifying)
     lineage, key = Lineage.of_source(call, 0, None).keyed("source", None)
-    origin = Origin(name, what, bound.values, field_names(fields), partitioned, seed_globals, key)
+    if seed_globals is None:
+        # A source that divides itself may rely on the seeds that its user has set on each rank.
+        seed_globals = not (partitioned or "rank" in ours or is_web_dataset(what))
+    settings = field_names(fields), partitioned, seed_globals, key, first_state
+    origin = Origin(name, what, bound.values, *settings)
     return Stream(Flow(origin, ()), lineage, {})
 
 

@@ -3,12 +3,22 @@
 import copy
 import functools
 import itertools
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from feedline.core.errors import UsageError
+from feedline.shards.storage.urls import parent_and_name
 
+_OPENING = (
+    "StreamingOpen",
+    "FileCache",
+    "url_opener",
+    "tar_file_expander",
+    "group_by_keys",
+    "tarfile_samples",
+)
 _SPLITTERS = ("single_node_only", "split_by_node", "split_by_worker")
 
 
@@ -25,6 +35,11 @@ def without_places(item: Any) -> Any:
     return item
 
 
+def folders_of(dataset: Any) -> set[str]:
+    urls = getattr(dataset.pipeline[0], "urls", ()) if is_web_dataset(dataset) else ()
+    return {parent_and_name(os.fspath(url))[0] for url in urls}
+
+
 def part_of(dataset: Any, rank: int, world_size: int) -> Any:
     """A copy that reads every world_size-th shard, or sample if there are too few shards."""
     import webdataset
@@ -38,9 +53,12 @@ def part_of(dataset: Any, rank: int, world_size: int) -> Any:
     grouped = next(
         (n for n, name in enumerate(names, 1) if name in ("group_by_keys", "tarfile_samples")), 0
     )
-    if not isinstance(shards, webdataset.SimpleShardList) or not grouped:
+    # Any other stage before the tars open may be a splitter of the user's own.
+    foreign = [name for name in names[:grouped] if name not in _OPENING and "shuffle" not in name]
+    if not isinstance(shards, webdataset.SimpleShardList) or not grouped or foreign:
         raise UsageError(
-            "this webdataset pipeline cannot be divided. Divide it, and give partitioned=True."
+            "this webdataset pipeline has stages of its own before its samples, so Feedline cannot "
+            "divide it between ranks. Let it divide itself, and give partitioned=True."
         )
     if len(shards.urls) >= world_size:
         part.pipeline[0] = webdataset.SimpleShardList(shards.urls[rank::world_size], shards.seed)

@@ -11,9 +11,12 @@ from feedline.core.errors import UsageError
 from feedline.core.progress import progress
 from feedline.core.random import row_keys
 from feedline.pipelines.lineage import Lineage
+from feedline.pipelines.pipeline import Pipeline
 from feedline.pipelines.streams.operators import on_batch
 from feedline.pipelines.streams.origin import Row
 from feedline.pipelines.streams.run import Flow
+from feedline.pipelines.streams.web_dataset import folders_of
+from feedline.pipelines.writing import folders_read_by, refuse_to_replace_input
 from feedline.plugins.codecs.chain import Codecs
 from feedline.shards.planning import FIRST_LOOK, Plan, Samples
 from feedline.shards.set_writer import SetWriter
@@ -38,6 +41,9 @@ def write_stream(
     def batch_of(rows: list[Row]) -> Batch:
         return dict(on_batch("write", rows, stored))
 
+    what = flow.origin.what
+    read_from = folders_read_by(what._node) if isinstance(what, Pipeline) else folders_of(what)
+    refuse_to_replace_input(read_from, folder)
     rows = itertools.chain.from_iterable(flow.chunks(FIRST_LOOK))
     if not (first := list(itertools.islice(rows, FIRST_LOOK))):
         raise UsageError(f"stream {flow.origin.name!r} is empty: it has no samples.")

@@ -47,7 +47,7 @@ class Shards(BatchSource):
         self._reader = ShardReader(
             files, ForeignCodecs(decode or {}) if is_foreign else Codecs(), verify
         )
-        wanted = [fields] if isinstance(fields, str) else list(fields or index.schema)
+        wanted = [fields] if isinstance(fields, str) else [*dict.fromkeys(fields or index.schema)]
         for name in wanted:
             if name not in index.schema and not (name == _KEY and is_foreign):
                 raise unknown("field", name, index.schema, "fields=")

@@ -135,7 +135,7 @@ class SpatialStage(BuiltinStage):
     def __init__(self, field: str, masks: Fields | None) -> None:
         self.field = field
         self._masks_are_named = masks is not None
-        names = ("mask", "coarse") if masks is None else as_names(masks)
+        names = ("mask", "coarse", "weight") if masks is None else as_names(masks)
         self.masks = tuple(name for name in names if name != field)
         self.writes = (field, *self.masks)
 
@@ -143,7 +143,11 @@ class SpatialStage(BuiltinStage):
         return (self.writes, self._masks_are_named) == (other.writes, other._masks_are_named)
 
     def moved_fields(self, batch: Batch) -> list[str]:
-        return [self.field, *(n for n in self.masks if self._masks_are_named or n in batch)]
+        if self._masks_are_named:
+            return [self.field, *self.masks]
+        # A weight may be a map, as weight_map makes, or one number for the whole sample.
+        present = (name for name in self.masks if name in batch)
+        return [self.field, *(n for n in present if n != "weight" or np.ndim(batch[n][0]) > 1)]
 
     def planes(self, arrays: Batch) -> dict[str, Array]:
         planes = {name: planes_of(array, name) for name, array in arrays.items()}

@@ -56,7 +56,14 @@ class Cast(_EachField):
                     f"field {name!r} holds values from {lowest:g} to {highest:g}, which do not fit "
                     f"{dtype}. Choose a wider dtype, or give scale=."
                 )
-        return values.astype(dtype, copy=False)
+        try:
+            with np.errstate(over="raise"):
+                return values.astype(dtype, copy=False)
+        except FloatingPointError:
+            raise UsageError(
+                f"field {name!r} holds values that do not fit {dtype}. Choose a wider dtype, or "
+                "give scale=."
+            ) from None
 
 
 class OneHot(_EachField):

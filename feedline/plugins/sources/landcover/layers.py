@@ -86,6 +86,12 @@ class Labelling:
         declared = (
             nodata is not None or bool(tags) or not files or bool(remap and remap.knows_nodata)
         )
+        unmapped = remap and tag is not None and tag not in remap.table and not remap.knows_nodata
+        if nodata is None and remap and unmapped and 0 in remap.table.values():
+            raise UsageError(
+                f"{next(f.path for f in files if f.nodata == tag)} marks no data as {tag}, which "
+                "remap lacks, and 0 is taken by a class. Add it to remap, or give nodata=."
+            )
         if nodata is None:
             nodata = (remap.table.get(tag, 0) if remap and tag is not None else tag) or 0
         if remap:

@@ -88,6 +88,12 @@ def _pair(images: list[Path], labels: Labels, argument: str) -> list[Path | None
             f"the files of {argument}= cannot be paired with the images by name, as with "
             f"{files[0]} and {images[0]}. Give both as lists in the same order."
         )
+    bare = [image for image, key in zip(images, image_keys, strict=True) if key not in by_key]
+    if bare and (spare := sorted(by_key.keys() - image_keys)):
+        raise UsageError(
+            f"{bare[0]} has no match in {argument}=, and {by_key[spare[0]]} matches no image. "
+            "Rename one, or give both as lists in the same order."
+        )
     return [by_key.get(key) for key in image_keys]
 
 
