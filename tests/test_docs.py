@@ -58,7 +58,8 @@ def test_links_lead_somewhere(page):
     text = page.read_text()
     assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text()
     for path, _, anchor in (link.partition("#") for link in re.findall(r"\]\((\S+?)\)", text)):
-        assert (target := page.parent / path).exists()
+        target = page.parent / path
+        assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [each.lower().replace(" ", "-") for each in headings]

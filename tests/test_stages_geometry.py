@@ -218,3 +218,9 @@ def test_errors_name_the_stage_and_the_remedy(name, arguments, message):
     chain = pictures(**others)[0].apply(name, **arguments).apply("flip")
     with pytest.raises(fl.SampleError, match=f"stage '{name}' failed at position 0.*{message}"):
         whole(chain.apply("normalize", mean=1, std=2))
+
+
+def test_a_batch_that_is_streamed_past_the_caches_equals_its_rows():
+    chain = pictures(400, (3, 32, 32))[0].apply("random_crop", size=32, padding=4).apply("dihedral")
+    chain = chain.apply("normalize", mean=100, std=7)
+    assert_same(whole(chain)["image"], np.stack([sample["image"] for sample in chain]))

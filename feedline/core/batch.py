@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.core import buffers
 from feedline.core.errors import RowError, UsageError, listing
 
 Array: TypeAlias = NDArray[Any]
@@ -65,7 +66,7 @@ def stack(values: list[Any]) -> Column:
         isinstance(value, np.ndarray) and value.shape == first.shape and value.dtype == first.dtype
         for value in values
     ):
-        return np.stack(values)
+        return np.stack(values, out=buffers.empty((len(values), *first.shape), first.dtype))
     return values
 
 

@@ -10,22 +10,21 @@ import weakref
 from typing import Any
 
 import numpy as np
-
-from feedline.core.batch import Array
+from numpy.typing import NDArray
 
 _SMALLEST, _LARGEST = 2**18, 2**27
 _MOST_IDLE_BYTES = 2**27
 _LINE = 64
 
 # Only atomic operations touch this, since memory comes back from within any thread's collector.
-_idle: collections.deque[Array] = collections.deque(maxlen=32)
+_idle: collections.deque[NDArray[Any]] = collections.deque(maxlen=32)
 
 
-def empty(shape: tuple[int, ...], dtype: Any) -> Array:
+def empty(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
     """As ``np.empty``."""
     count = math.prod(shape)
     size = count * np.dtype(dtype).itemsize
-    if not _SMALLEST <= size <= _LARGEST:
+    if not _SMALLEST <= size <= _LARGEST or np.dtype(dtype).kind not in "biufc":
         return np.empty(shape, dtype)
     block = _take(size)
     # Every view and tensor of the result keeps this one array alive.
@@ -34,7 +33,7 @@ def empty(shape: tuple[int, ...], dtype: Any) -> Array:
     return lease.reshape(shape)
 
 
-def _take(size: int) -> Array:
+def _take(size: int) -> NDArray[Any]:
     """The latest idle block that fits, which is the likeliest to be in the processor's cache."""
     unfit = []
     try:
@@ -46,7 +45,7 @@ def _take(size: int) -> Array:
     return block
 
 
-def _give_back(block: Array) -> None:
+def _give_back(block: NDArray[Any]) -> None:
     _idle.append(block)
     try:
         while sum(map(len, _idle.copy())) > _MOST_IDLE_BYTES:

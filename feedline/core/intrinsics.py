@@ -65,6 +65,21 @@ def copy_bytes(builder: Any, target: Any, source: Any, count: Any) -> None:
     )
 
 
+@instruction(types.void(types.int64, types.int64))
+def stream_line(builder: Any, target: Any, source: Any) -> None:
+    """Copy 64 bytes to an aligned target past the caches, which saves reading it first."""
+    line = ir.VectorType(_I64, 8)
+    values = builder.load(_pointer(builder, source, line), align=1)
+    store = builder.store(values, _pointer(builder, target, line), align=64)
+    store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
+
+@instruction(types.void(types.int64))
+def finish_streaming(builder: Any, _: Any) -> None:
+    """Make streamed lines visible to other threads."""
+    builder.fence("seq_cst")
+
+
 @instruction(types.void(types.int64))
 def prefetch(builder: Any, address: Any) -> None:
     """Ask for a cache line that will be read soon. Any address is safe."""

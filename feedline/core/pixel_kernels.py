@@ -1,22 +1,17 @@
 """Rearranging pixels, in compiled code."""
 
-import numpy as np
-
 from feedline.core.batch import Array
 from feedline.core.jit import helper, kernel, u64
 from feedline.core.vectors import LANES, transpose_lanes
 
 
 @kernel
-def split_rgb(interleaved: Array) -> Array:
+def split_rgb(interleaved: Array, planes: Array) -> None:
     """Unlike NumPy's transposing copy, this vectorises."""
-    count = len(interleaved) // 3
-    planes = np.empty((3, count), np.uint8)
-    for at in range(count):
+    for at in range(planes.shape[1]):
         planes[0, at] = interleaved[u64(3 * at)]
         planes[1, at] = interleaved[u64(3 * at + 1)]
         planes[2, at] = interleaved[u64(3 * at + 2)]
-    return planes
 
 
 @helper

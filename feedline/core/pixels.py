@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.core import buffers
 from feedline.core.batch import Array
 
 _PLAIN_MODES = {"L", "LA", "RGB", "RGBA", "I", "F", "I;16", "I;16L", "I;16B"}
@@ -28,7 +29,9 @@ def channels_first(pixels: Array) -> Array:
     if pixels.shape[2:] == (3,) and pixels.dtype == np.uint8 and pixels.flags.carray:
         from feedline.core.pixel_kernels import split_rgb
 
-        return split_rgb(pixels.reshape(-1)).reshape(3, *pixels.shape[:2])
+        planes = buffers.empty((3, *pixels.shape[:2]), np.uint8)
+        split_rgb(pixels.reshape(-1), planes.reshape(3, -1))
+        return planes
     planes = pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1)
     return np.array(planes, dtype=planes.dtype.newbyteorder("="), order="C")
 

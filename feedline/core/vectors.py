@@ -1,4 +1,4 @@
-"""Operations on eight neighbouring elements of flat arrays, for kernels. No bounds are checked.
+"""Operations on several neighbouring elements of flat arrays, for kernels. No bounds are checked.
 
 The compiler vectorises long loops by itself, but on a line of 32 pixels its set-up costs several
 times the work, and it never vectorises a transposition.
@@ -12,12 +12,15 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 LANES = 8
-_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+#: Sums run this wide, so that each weight is loaded once for several registers.
+WIDE_LANES = 32
 
 
-def _address(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:
+def _address(
+    context: Any, builder: Any, kind: Any, array: Any, index: Any, lanes: int = LANES
+) -> Any:
     data = context.make_array(kind)(context, builder, array).data
-    vector = ir.VectorType(context.get_data_type(kind.dtype), LANES)
+    vector = ir.VectorType(context.get_data_type(kind.dtype), lanes)
     return builder.bitcast(builder.gep(data, [index]), vector.as_pointer())
 
 
@@ -26,15 +29,16 @@ def _shuffle(builder: Any, left: Any, right: Any, order: Any) -> Any:
     return builder.shuffle_vector(left, right, mask)
 
 
-def _repeated(builder: Any, value: Any) -> Any:
+def _repeated(builder: Any, value: Any, lanes: int = LANES) -> Any:
     empty = ir.Constant(ir.VectorType(value.type, LANES), ir.Undefined)
     one = builder.insert_element(empty, value, ir.IntType(32)(0))
-    return _shuffle(builder, one, one, [0] * LANES)
+    return _shuffle(builder, one, one, [0] * lanes)
 
 
 def _as_floats(builder: Any, values: Any) -> Any:
     """From unsigned integers, or from float32 as they are."""
-    return values if values.type == _FLOATS else builder.uitofp(values, _FLOATS)
+    floats = ir.VectorType(ir.FloatType(), values.type.count)
+    return values if values.type == floats else builder.uitofp(values, floats)
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -49,19 +53,25 @@ def weigh_lanes(
     first: Any,
     count: Any,
 ) -> Any:
-    """The float32 sum of ``count`` lines, ``stride`` apart, times the weights from ``first`` on."""
+    """The float32 sum of ``count`` wide lines, ``stride`` apart, weighted from ``first`` on."""
 
     def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
         factors = context.make_array(weights)(context, builder, operands[5]).data
-        total = cgutils.alloca_once_value(builder, ir.Constant(_FLOATS, None))
+        total = cgutils.alloca_once_value(
+            builder, ir.Constant(ir.VectorType(ir.FloatType(), WIDE_LANES), None)
+        )
         with cgutils.for_range(builder, operands[7]) as loop:
             index = builder.add(operands[3], builder.mul(loop.index, operands[4]))
-            values = builder.load(_address(context, builder, source, operands[2], index), align=1)
+            values = builder.load(
+                _address(context, builder, source, operands[2], index, WIDE_LANES), align=1
+            )
             weight = builder.load(builder.gep(factors, [builder.add(operands[6], loop.index)]))
-            term = builder.fmul(_as_floats(builder, values), _repeated(builder, weight))
+            term = builder.fmul(_as_floats(builder, values), _repeated(builder, weight, WIDE_LANES))
             builder.store(builder.fadd(builder.load(total), term), total)
         builder.store(
-            builder.load(total), _address(context, builder, target, *operands[:2]), align=1
+            builder.load(total),
+            _address(context, builder, target, operands[0], operands[1], WIDE_LANES),
+            align=1,
         )
 
     place = types.int64

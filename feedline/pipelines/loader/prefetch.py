@@ -15,6 +15,8 @@ from feedline.pipelines.reading import in_order, shared_request
 _READ_SECONDS = 0.008
 _PROCESS_READ_SECONDS = 0.02
 _READ_BYTES = 16 * 2**20
+# Making hundreds of tensors at once sets off Python's garbage collector.
+_MOST_STEPS = 48
 # Threads cost more than they save on a step this quick, in handing over the interpreter's lock.
 _LIGHT_SECONDS = 15e-6
 
@@ -90,6 +92,6 @@ class Prefetcher:
             by_time = (_PROCESS_READ_SECONDS if self._processes else _READ_SECONDS) / read.seconds
             by_size = _READ_BYTES / max(read.nbytes, 1)
             growing = max(4 * len(read.batches), self._steps_at_once)
-            self._steps_at_once = max(1, int(min(by_time, by_size, growing)))
+            self._steps_at_once = max(1, int(min(by_time, by_size, growing, _MOST_STEPS)))
             limit = _LIGHT_SECONDS * (4 if self._is_light else 1)
             self._is_light = self._adapts and read.seconds < limit

@@ -19,7 +19,7 @@ from feedline.pipelines.nodes.subset import restricted
 from feedline.plugins.codecs.images import decode_image
 
 _FIRST_SLICE = 16
-_SLICE_BYTES = 4 * 2**20
+_SLICE_BYTES = 6 * 2**20
 
 
 @dataclass(frozen=True, eq=False)

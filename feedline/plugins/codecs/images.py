@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.core import buffers
 from feedline.core.batch import Array
 from feedline.core.pixels import channels_first, from_pil, is_pil
 from feedline.shards import limits
@@ -97,7 +98,9 @@ def _decode_plain_jpeg(data: bytes) -> Array | None:
         height, width, space, _ = simplejpeg.decode_jpeg_header(data)
         if space in ("CMYK", "YCCK") or height * width > limits.IMAGE_PIXELS:
             return None
-        return np.asarray(simplejpeg.decode_jpeg(data, "GRAY" if space == "Gray" else "RGB"))
+        pixels = buffers.empty((height, width, 1 if space == "Gray" else 3), np.uint8)
+        simplejpeg.decode_jpeg(data, "GRAY" if space == "Gray" else "RGB", buffer=pixels)
+        return pixels
     except (ValueError, KeyError):
         return None
 

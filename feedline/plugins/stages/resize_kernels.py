@@ -7,10 +7,10 @@ import numpy as np
 from feedline.core.batch import Array
 from feedline.core.jit import f32, helper, i32, i64, inlined, kernel, u64
 from feedline.core.pixel_kernels import transpose
-from feedline.core.vectors import LANES, weigh_lanes
+from feedline.core.vectors import WIDE_LANES, weigh_lanes
 
 # Output rows that are filtered across together, so that this pass vectorises as well.
-_BAND = 32
+_BAND = WIDE_LANES
 
 
 @inlined
@@ -55,14 +55,14 @@ def _weighted_sum(
     length: int,
 ) -> None:
     """Of ``taps`` lines that lie ``stride`` apart."""
-    if length < LANES:
+    if length < WIDE_LANES:
         for x in range(length):
             out[to + x] = 0
             for tap in range(taps):
                 out[to + x] += f32(source[at + tap * stride + x]) * weights[row, tap]
         return
-    for lane in range(0, length, LANES):
-        x = min(lane, length - LANES)
+    for lane in range(0, length, WIDE_LANES):
+        x = min(lane, length - WIDE_LANES)
         weigh_lanes(out, to + x, source, at + x, stride, weights, row * weights.shape[1], taps)
 
 

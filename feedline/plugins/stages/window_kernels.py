@@ -6,12 +6,14 @@ import numpy as np
 
 from feedline.core import buffers
 from feedline.core.batch import Array
-from feedline.core.jit import f32, inlined, kernel
+from feedline.core.intrinsics import finish_streaming, stream_line
+from feedline.core.jit import f32, i64, inlined, kernel
 from feedline.core.pixel_kernels import transpose
 from feedline.core.vectors import LANES, copy_lanes, fill_lanes, scaled_for
 
 _TOP, _LEFT, _ROW_STEP, _COLUMN_STEP, _SWAPPED = range(5)
-_BAND = 32
+_BAND, _LINE = 32, 64
+_CACHE_BYTES, _PLANE_BYTES = 2**21, 2**18
 _SCALED_DIRECTLY = (np.uint8, np.uint16, np.float32)
 
 
@@ -86,7 +88,15 @@ def _move(
 ) -> None:
     count, depth, height, width = planes.shape
     out_height, out_width = out.shape[2:]
-    pixels, target = planes.reshape(-1), out.reshape(-1)
+    # A batch that outgrows the caches is made a small plane at a time, and streamed past them.
+    address, plane_bytes = i64(out.ctypes.data), out_height * out_width * out.itemsize
+    streams = (
+        out.nbytes > _CACHE_BYTES
+        and plane_bytes <= _PLANE_BYTES
+        and (address | plane_bytes) % _LINE == 0
+    )
+    pixels = planes.reshape(-1)
+    target = np.empty(out_height * out_width, out.dtype) if streams else out.reshape(-1)
     turned = np.empty(height * width, planes.dtype)
     for row in range(count):
         # With swapped axes a plane is transposed first, so that lines always run across.
@@ -103,7 +113,7 @@ def _move(
         for plane in range(depth):
             factor, offset = factors[plane], offsets[plane]
             origin = (row * depth + plane) * height * width
-            to = (row * depth + plane) * out_height * out_width
+            to = 0 if streams else (row * depth + plane) * out_height * out_width
             if swapped:
                 transpose(pixels, origin, height, width, turned)
                 origin = 0
@@ -132,3 +142,8 @@ def _move(
                         copy_lanes(
                             target, to + y * out_width + x, source, line, step < 0, factor, offset
                         )
+            for at in range(0, plane_bytes if streams else 0, _LINE):
+                stream_line(
+                    address + (row * depth + plane) * plane_bytes + at, i64(target.ctypes.data) + at
+                )
+    finish_streaming(address)
