@@ -23,10 +23,8 @@ _STEP_SECONDS = 0.01
 
 class _PerSample(Dataset):
     def __init__(self, work: Workload, library: Any) -> None:
-        self._images, self._labels = (
-            torch.from_numpy(work.data["image"]),
-            work.data["label"].tolist(),
-        )
+        self._images = torch.from_numpy(work.data["image"])
+        self._labels = work.data["label"].tolist()
         self._move = library.Compose([library.RandomCrop(32, 4), library.RandomHorizontalFlip()])
         self._normalize = library.Normalize(_MEAN, _STD, inplace=True)
 

@@ -94,10 +94,8 @@ def _random_box() -> tuple[int, int, int, int]:
         ratio = math.exp(random.uniform(math.log(3 / 4), math.log(4 / 3)))
         width, height = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
         if width <= _WIDTH and height <= _HEIGHT:
-            left, top = (
-                random.random() * (_WIDTH - width + 1),
-                random.random() * (_HEIGHT - height + 1),
-            )
+            left = random.random() * (_WIDTH - width + 1)
+            top = random.random() * (_HEIGHT - height + 1)
             return int(left), int(top), width, height
     return 0, 0, _WIDTH, _HEIGHT
 

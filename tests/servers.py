@@ -61,9 +61,7 @@ def s3_bucket():
             stack.callback(server.stop)
             endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
         options = {"key": "dummy-key", "secret": "dummy-secret", "endpoint_url": endpoint}
-        system, bucket = (
-            s3fs.S3FileSystem(**options, use_listings_cache=False),
-            f"b{uuid.uuid4().hex}",
-        )
+        system = s3fs.S3FileSystem(**options, use_listings_cache=False)
+        bucket = f"b{uuid.uuid4().hex}"
         system.call_s3("create_bucket", Bucket=bucket)
         yield f"s3://{bucket}", options, system

@@ -89,10 +89,8 @@ def test_preview_shows_augmented_samples(run, tmp_path):
     recipe = 'source = "svrt"\nstages = ["shuffle", { name = "flip", p = 1 }]'
     (tmp_path / "r.toml").write_text(recipe)
     assert run("preview", "r.toml", "problem=7", "-o", "a/b.png")[0] == 0
-    sheet, first = (
-        np.asarray(Image.open("a/b.png"))[..., 0],
-        fl.load("r.toml", problem=7)[0]["image"][0],
-    )
+    sheet = np.asarray(Image.open("a/b.png"))[..., 0]
+    first = fl.load("r.toml", problem=7)[0]["image"][0]
     assert any(np.array_equal(sheet[top : top + 128, 12:140], first) for top in range(100))
 
 

@@ -25,10 +25,8 @@ def test_a_shard_set():
 
 
 def test_a_recipe_and_a_loader_state_resume_to_the_same_samples():
-    saved, loader = (
-        json.loads((STORED / "run.json").read_text()),
-        fl.load(STORED / "recipe.toml").loader(2),
-    )
+    saved = json.loads((STORED / "run.json").read_text())
+    loader = fl.load(STORED / "recipe.toml").loader(2)
     loader.load_state_dict(saved["state"])
     batches = [batch for _ in range(2) for batch in loader]
     assert [

@@ -144,10 +144,8 @@ def read_epoch(url, cache_size, seed):
 
 def test_four_processes_share_a_cache_of_a_few_shards(server, cache_dir):
     (cache_dir / "shards").mkdir()
-    mine, abandoned = (
-        cache_dir / "shards" / "thesis.tar",
-        cache_dir / "shards" / f"{'0' * 32}.feedline.part",
-    )
+    mine = cache_dir / "shards" / "thesis.tar"
+    abandoned = cache_dir / "shards" / f"{'0' * 32}.feedline.part"
     mine.write_bytes(bytes(10**6)), abandoned.write_bytes(b"half")
     jobs = [(server.url, server.set_bytes // SHARDS * 5, seed) for seed in range(4)]
     with multiprocessing.get_context("fork").Pool(4) as pool:

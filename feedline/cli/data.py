@@ -39,7 +39,8 @@ def build(source: str, words: list[str] | None) -> Any:
     """A pipeline or a stream."""
     from feedline.cli.recipes import load, registered_source
 
-    arguments, path = parse_pairs(words), Path(os.path.expanduser(source))
+    arguments = parse_pairs(words)
+    path = Path(os.path.expanduser(source))
     if source.lower().endswith(".toml"):
         if isinstance(made := load(path, **arguments), dict):
             raise fl.UsageError(

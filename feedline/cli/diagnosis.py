@@ -23,7 +23,8 @@ def profile(
 
     data = _pipeline(build(source, arguments), "profiled")
     stages = stage_seconds(data._node, batch_size, seconds)
-    total, slowest = sum(each for _, each in stages), max(stages, key=lambda pair: pair[1])[0]
+    total = sum(each for _, each in stages)
+    slowest = max(stages, key=lambda pair: pair[1])[0]
     rate = _throughput(data.loader(batch_size, workers=workers, steps=10**9), seconds)
     if as_json:
         rows: Any = [{"name": n, "seconds_a_sample": s, "share": s / total} for n, s in stages]

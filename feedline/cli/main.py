@@ -107,7 +107,8 @@ def _authors_frames(error: BaseException) -> list[traceback.FrameSummary]:
     """Where a plugin's own code raised: the frames below the last of ours, if we called it."""
     while isinstance(error, FeedlineError) and error.__cause__:
         error = error.__cause__
-    frames, package = traceback.extract_tb(error.__traceback__), Path(__file__).parents[1]
+    frames = traceback.extract_tb(error.__traceback__)
+    package = Path(__file__).parents[1]
     ours = [place for place, f in enumerate(frames) if Path(f.filename).is_relative_to(package)]
     if not ours or Path(frames[ours[-1]].filename).stem not in _CALLERS:
         return []

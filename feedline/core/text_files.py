@@ -54,7 +54,9 @@ def text_chunks(
                 advance(file.tell() - done)
                 if not data:
                     return
-                data, done, lines = stream.read(_CHUNK_BYTES), file.tell(), lines + text.count("\n")
+                data = stream.read(_CHUNK_BYTES)
+                done = file.tell()
+                lines = lines + text.count("\n")
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UsageError(f"{path} is a damaged gzip file ({error}). Restore it.") from error
     except UnicodeError as error:

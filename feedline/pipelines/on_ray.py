@@ -55,7 +55,8 @@ def _user_code_by_value(job: "Job") -> Iterator[None]:
     """Workers have the installed packages, but not the modules that lie beside a user's script."""
     things: list[Any] = [entry.factory for kind in KINDS for entry in registry().entries(kind)]
     for node in job.node.walk():
-        stage, adapter = getattr(node, "stage", None), getattr(node, "adapter", None)
+        stage = getattr(node, "stage", None)
+        adapter = getattr(node, "adapter", None)
         things += [stage, getattr(stage, "function", None), getattr(node, "predicate", None)]
         things += [adapter and adapter.source]
     installed = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())

@@ -55,10 +55,8 @@ class LoaderNode(BaseNode):  # type: ignore[misc]
             self.loader.set_epoch(initial_state["epoch"])
         elif self._is_used:
             self.loader.set_epoch(epoch + 1)
-        self._batches, self._is_used = (
-            iter(self.loader),
-            initial_state is not None and initial_state["step"] > 0,
-        )
+        self._batches = iter(self.loader)
+        self._is_used = initial_state is not None and initial_state["step"] > 0
 
     def next(self) -> dict[str, Any]:
         self._is_used = True

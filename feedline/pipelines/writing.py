@@ -117,10 +117,8 @@ def _checked_part(part: Any) -> tuple[int, int]:
         part = number - lowest, parts
     if isinstance(part, str) or not hasattr(part, "__len__") or len(part) != 2:
         raise UsageError(f"part must be (i, n) or 'auto', not {part!r}")
-    number, parts = (
-        whole_number("the i of part", part[0], None),
-        whole_number("the n of part", part[1]),
-    )
+    number = whole_number("the i of part", part[0], None)
+    parts = whole_number("the n of part", part[1])
     if not 0 <= number < parts:
         raise UsageError(f"there is no part {number} of {parts}: they count from 0 to {parts - 1}")
     return number, parts

@@ -110,7 +110,8 @@ def path_kind(name: str, parameter: inspect.Parameter | None) -> str | None:
 
 def type_text(annotation: Any) -> str:
     """An annotation in few words."""
-    origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
+    origin = typing.get_origin(annotation)
+    parts = typing.get_args(annotation)
     if origin is typing.Annotated:
         return type_text(parts[0])
     if origin is typing.Literal:

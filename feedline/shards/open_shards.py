@@ -68,7 +68,8 @@ class OpenShards:
 
     def _open(self, number: int) -> OpenShard:
         files = self._files
-        sidecar, tar = self._sidecars.get(number) or files.sidecar(number), files.tar(number)
+        sidecar = self._sidecars.get(number) or files.sidecar(number)
+        tar = files.tar(number)
         if files.are_cached:
             kept = self._sidecars if len(self._sidecars) < _MOST_KEPT_SIDECARS else {}
             kept[number], self._sidecars = sidecar, kept

@@ -77,7 +77,8 @@ class Plan:
                 for name, extension in self._codecs.items()
             }
         except RowError as failure:
-            cause, position = failure.__cause__ or failure, int(positions[failure.row])
+            cause = failure.__cause__ or failure
+            position = int(positions[failure.row])
             error = SampleError("write", explain(cause), failure.row, samples.name_sample(position))
             error.position = position
             raise error from cause

@@ -71,7 +71,8 @@ class ShardReader:
     def _gather(
         self, indices: Indices, names: Sequence[str], jobs: Array
     ) -> tuple[Array, Generation]:
-        members, refetched = buffers.empty((len(indices), len(names), 4), np.int64), set()
+        members = buffers.empty((len(indices), len(names), 4), np.int64)
+        refetched = set()
         while True:
             generation = self._locate(indices, jobs, members)
             if self.is_scattered:
@@ -152,7 +153,8 @@ class ShardReader:
                 values.append(None)  # An optional field of a foreign shard.
                 continue
             field = generation.shards[shards[row]].sidecar.schema[name]
-            extension, data = field.codecs[codec], ctypes.string_at(address, size)
+            extension = field.codecs[codec]
+            data = ctypes.string_at(address, size)
             is_file = extension in _PICTURE_FILES and data.startswith(_PICTURE_FILES[extension])
             if keep_files and is_file and field.shape is None:
                 values.append(Encoded(extension, data, field.mode))

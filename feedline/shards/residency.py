@@ -31,7 +31,8 @@ def read_ahead(tar: Array, stopping: threading.Event) -> None:
     for start in range(0, len(tar), _PIECE_BYTES):
         if stopping.is_set():
             return
-        address, length = tar.ctypes.data + start, min(_PIECE_BYTES, len(tar) - start)
+        address = tar.ctypes.data + start
+        length = min(_PIECE_BYTES, len(tar) - start)
         if _libc.madvise(address, length, _POPULATE_READ):
             _libc.madvise(address, length, mmap.MADV_WILLNEED)
 

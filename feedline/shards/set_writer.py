@@ -60,7 +60,8 @@ class SetWriter:
         self._destination.claim(self._plan.name, overwrite)
 
     def write_part(self, part: int, parts: int, workers: int) -> None:
-        numbers, names = range(part, self.shard_count, parts), set(self._destination.names())
+        numbers = range(part, self.shard_count, parts)
+        names = set(self._destination.names())
         # Fetching every shard again is worth it to repair a remote set, but not to continue one.
         thorough = not self._folder.is_remote or INDEX_NAME in names
         # All finished shards are checked first, so that a refusal leaves the folder as it was.
@@ -73,7 +74,8 @@ class SetWriter:
 
     def publish(self) -> bool:
         """Publish the index if every shard is there, whoever wrote it."""
-        numbers, names = range(self.shard_count), set(self._destination.names())
+        numbers = range(self.shard_count)
+        names = set(self._destination.names())
         if not names.issuperset(map(tar_name, numbers)):
             return False
         for number in numbers:

@@ -90,7 +90,8 @@ class OwnFiles(ShardFiles):
 
     def sidecar(self, number: int) -> Sidecar:
         entry, folder = self.index.shards[number], self._folder
-        name, key = sidecar_name(entry.url), f"sidecar {self.cache_key(number)}"
+        name = sidecar_name(entry.url)
+        key = f"sidecar {self.cache_key(number)}"
         with self.reading(folder.show(name)):
             if isinstance(folder, LocalFolder):
                 return self._parse(map_file(folder.path / name), entry)
@@ -103,7 +104,8 @@ class OwnFiles(ShardFiles):
                 raise
 
     def _parse(self, data: Array, entry: ShardEntry) -> Sidecar:
-        shown, schema = self._folder.show(sidecar_name(entry.url)), self.index.schema
+        shown = self._folder.show(sidecar_name(entry.url))
+        schema = self.index.schema
         try:
             sidecar = parse_sidecar(data)
         except ValueError as error:
@@ -123,15 +125,14 @@ class OwnFiles(ShardFiles):
 
     def column(self, number: int, name: str) -> Array | None:
         """Just its bytes are fetched, since every rank needs the labels of every shard."""
-        entry, field = self.index.shards[number], self.index.schema.get(name, _ORIGINS)
+        entry = self.index.shards[number]
+        field = self.index.schema.get(name, _ORIGINS)
         dtype, shape = np.dtype(field.dtype), field.fixed_shape
         if name not in entry.columns or shape is None:
             return None
         start, checksum = entry.columns[name]
-        stop, sidecar = (
-            start + entry.nsamples * dtype.itemsize * int(np.prod(shape)),
-            sidecar_name(entry.url),
-        )
+        stop = start + entry.nsamples * dtype.itemsize * int(np.prod(shape))
+        sidecar = sidecar_name(entry.url)
         read = functools.partial(self._folder.read, sidecar, start, stop)
         with self.reading(self._folder.show(sidecar)):
             if self.is_remote and stop > start:

@@ -33,7 +33,8 @@ def check_codec(codec: Any, values: Sequence[Any], /, *, lossy: bool = False) ->
         return f"encode returned a {wrong[0]}" if wrong else None
 
     def returns(number: int, coder: Any = codec) -> bool:
-        value, found = values[number], coder.decode(bytes(encode(number, coder)))
+        value = values[number]
+        found = coder.decode(bytes(encode(number, coder)))
         if isinstance(value, np.ndarray) and (value.dtype, value.shape) != (
             getattr(found, "dtype", 0),
             np.shape(found),

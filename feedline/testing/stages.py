@@ -60,7 +60,9 @@ def _default_batch() -> Batch:
 
 class _Trial:
     def __init__(self, call: StageCall, inputs: list[Sample]) -> None:
-        self._call, self._inputs, self._rows = call, inputs, np.arange(len(inputs))
+        self._call = call
+        self._inputs = inputs
+        self._rows = np.arange(len(inputs))
         self.alone: list[Sample] = []
 
     def _batch(self, rows: Indices) -> Batch:

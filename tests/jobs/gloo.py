@@ -64,10 +64,8 @@ def training(folder, kill_at):
     loader = data.loader(12 // size)
     torch.manual_seed(0)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 2))
-    optimizer, parts = (
-        torch.optim.SGD(model.parameters(), 0.01),
-        {"model": model.module, "data": loader},
-    )
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    parts = {"model": model.module, "data": loader}
     if folder.exists():
         dcp.load(parts, checkpoint_id=folder)
     seen = []

@@ -66,7 +66,8 @@ def _place_in_mesh(mesh: Any) -> tuple[int, int]:
 
 
 def _from_environment() -> tuple[int, int] | None:
-    rank, world_size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
+    rank = os.environ.get("RANK")
+    world_size = os.environ.get("WORLD_SIZE")
     if world_size in (None, "") or (rank is None and world_size == "1"):
         return None
     try:

@@ -90,7 +90,8 @@ class _Rows:
                 failures += 1
 
     def _locate(self, indices: Indices) -> tuple[Array, Array, Array, Array]:
-        ends, forms = np.frombuffer(self._ends, np.int64), np.frombuffer(self._forms, np.uint8)
+        ends = np.frombuffer(self._ends, np.int64)
+        forms = np.frombuffer(self._forms, np.uint8)
         return np.frombuffer(self._data, np.uint8), ends[indices], ends[indices + 1], forms[indices]
 
 

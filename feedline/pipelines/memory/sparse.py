@@ -16,7 +16,9 @@ def pack(rows: Array, out: Array, sizes: Array) -> None:
     """Pack each row into its row of ``out``. Its size is 0 if it is not of this kind."""
     width, room = rows.shape[1], out.shape[1] - _LONGEST_GAP
     for row in range(len(rows)):
-        values, packed, address = rows[row], out[row], i64(rows.ctypes.data) + row * width
+        values = rows[row]
+        packed = out[row]
+        address = i64(rows.ctypes.data) + row * width
         background = ink = values[0]
         size, at, after_ink = 2, 0, 0
         while at < width and size:

@@ -30,7 +30,8 @@ class Guard(SamePositions):
 
     def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
         batch = self.parent.read(positions, request)
-        found, expected = batch.get(self.field), self.values(self.field, positions)
+        found = batch.get(self.field)
+        expected = self.values(self.field, positions)
         if found is None or same_values(found, expected):
             return batch
         row = next(r for r in range(len(positions)) if not same_values(found[r], expected[r]))

@@ -69,7 +69,8 @@ class Redraw(Wrapper):
             picks = row_keys(derive_key(self.key, "pick", attempt), positions) % np.uint64(
                 self.size
             )
-            node, drawn = self._substitutes, positions - positions % self.size + picks.astype(int)
+            node = self._substitutes
+            drawn = positions - positions % self.size + picks.astype(int)
         batch = node.read(drawn, request)
         keys = row_keys(derive_key(self.key, "judge", attempt), positions)
         try:

@@ -28,7 +28,8 @@ class WindowedOrder:
 
     @classmethod
     def plan(cls, blocks: Indices, window: int, lanes: int, key: int) -> "WindowedOrder":
-        starts, sizes = (np.cumsum(blocks) - blocks)[blocks > 0], blocks[blocks > 0]
+        starts = (np.cumsum(blocks) - blocks)[blocks > 0]
+        sizes = blocks[blocks > 0]
         order = shuffled(np.arange(len(sizes)), len(sizes), u64(derive_key(key, "blocks")))
         line_starts = np.concatenate([[0], np.cumsum(sizes[order])])
         size = int(line_starts[-1])

@@ -100,7 +100,8 @@ class StreamLoader(Passes):
         self._cursor, self._stays = Cursor(epoch, position, step), False
         if self._run is None:
             self._resume()
-        reads, places = in_order(self._read, range(step, self._steps), self._threads), []
+        reads = in_order(self._read, range(step, self._steps), self._threads)
+        places = []
 
         def batches() -> Generator[Batch, None, None]:
             for batch, place in reads:
@@ -162,7 +163,8 @@ class StreamLoader(Passes):
     def _resume(self) -> None:
         bookmark, latest = self._place
         self._start(bookmark or Bookmark(0))
-        left, rows = bookmark.done - bookmark.done_then if bookmark else self._cursor.position, []
+        left = bookmark.done - bookmark.done_then if bookmark else self._cursor.position
+        rows = []
         try:
             while left:
                 rows = self._take(min(left, _REPLAYED_AT_ONCE))

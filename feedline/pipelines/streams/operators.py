@@ -70,7 +70,8 @@ def _keeping(
         rejected = 0
         while len(chosen) < wanted and (rows := take(wanted - len(chosen))):
             accepted = choose(rows)
-            chosen, rejected = chosen + accepted, 0 if accepted else rejected + len(rows)
+            chosen = chosen + accepted
+            rejected = 0 if accepted else rejected + len(rows)
             if rejected >= _MOST_REJECTED:
                 raise SampleError(
                     stage, f"it rejected {rejected:,} samples in a row. {why()}", None
@@ -152,7 +153,8 @@ class BalanceByRejection(Operator):
                 raise UsageError(
                     f"balance() of a stream needs one class a sample in {self.field!r}"
                 )
-            name, lowest = np.asarray(sample[self.field]).item(), min(levels.values(), default=0)
+            name = np.asarray(sample[self.field]).item()
+            lowest = min(levels.values(), default=0)
             if self.weights is None:
                 levels.setdefault(name, lowest)
             if name not in levels or levels[name] >= lowest + _LEAD:

@@ -150,10 +150,8 @@ class Pull:
     def _rows(self, seed: Callable[[int], None] | None) -> Iterator[Row]:
         while True:
             number = self.count * self._world_size + self._rank if self._is_own else self.count
-            position, is_ours = (
-                self._run * _RUN_POSITIONS + number,
-                number % self._world_size == self._rank,
-            )
+            position = self._run * _RUN_POSITIONS + number
+            is_ours = number % self._world_size == self._rank
             try:
                 if seed:
                     seed(derive_key(self._origin.key, position))

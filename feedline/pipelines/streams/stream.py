@@ -119,10 +119,8 @@ class Stream(Staging):
         """Write the first run, to its end, as shards, and return the opened set."""
         if samples_per_shard is not None:
             samples_per_shard = whole_number("samples_per_shard", samples_per_shard)
-        folder, settings = (
-            destination(dest, storage_options),
-            (samples_per_shard, codecs or {}, overwrite),
-        )
+        folder = destination(dest, storage_options)
+        settings = (samples_per_shard, codecs or {}, overwrite)
         write_stream(self._flow, self._lineage, self.meta, folder, *settings)
         return open_shards(dest, storage_options=storage_options)
 

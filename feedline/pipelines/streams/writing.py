@@ -50,7 +50,9 @@ def write_stream(
     identity = lineage.text, lineage.order
     samples = Samples(0, lambda _: batch_of(first), "sample {}".format, *identity, meta, {}, True)
     plan = Plan(samples, codecs, samples_per_shard, Codecs())
-    writer, rows, shards = SetWriter(samples, plan, folder), itertools.chain(first, rows), []
+    writer = SetWriter(samples, plan, folder)
+    rows = itertools.chain(first, rows)
+    shards = []
 
     def chunks(own: Iterator[Row], start: int) -> Iterator[tuple[Indices, Batch]]:
         while chunk := list(itertools.islice(own, plan.chunk)):

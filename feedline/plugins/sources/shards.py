@@ -51,7 +51,8 @@ class Shards(BatchSource):
         for name in wanted:
             if name not in index.schema and not (name == _KEY and is_foreign):
                 raise unknown("field", name, index.schema, "fields=")
-        self._fields, self._with_keys = [name for name in wanted if name != _KEY], _KEY in wanted
+        self._fields = [name for name in wanted if name != _KEY]
+        self._with_keys = _KEY in wanted
         self._origins: Keys | None = None
         self.blocks = np.array([entry.nsamples for entry in index.shards])
         self._trusted_until = [0.0] * len(index.shards)
@@ -113,10 +114,8 @@ class Shards(BatchSource):
         if not files.are_cached:
             blocks = [block for block in blocks if self._trusted_until[block] < time.monotonic()]
         for block in blocks:
-            key, self._trusted_until[block] = (
-                files.cache_key(block),
-                time.monotonic() + _TRUSTED_SECONDS,
-            )
+            key = files.cache_key(block)
+            self._trusted_until[block] = time.monotonic() + _TRUSTED_SECONDS
             if not (files.cache.touch(key) if key else self._reader.is_resident(block)):
                 missing.append(block)
         return missing

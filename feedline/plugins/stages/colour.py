@@ -137,7 +137,8 @@ class Erase(_ColourStage):
     ) -> None:
         super().__init__(field)
         self._p, self._value = p, value
-        self._scale, self._ratio = as_range("scale", scale), as_range("ratio", ratio)
+        self._scale = as_range("scale", scale)
+        self._ratio = as_range("ratio", ratio)
 
     def _change(self, images: Array, keys: Keys) -> Array:
         planes = pixel_planes(images, self._field).copy()

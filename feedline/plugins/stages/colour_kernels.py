@@ -62,7 +62,8 @@ def _turn_hue(reds: Array, greens: Array, blues: Array, turn: Any) -> None:
 def jitter(pictures: Array, settings: Array, highest: Any, out: Array) -> None:
     """The first three bands, where there are three, are taken as red, green and blue."""
     count, depth, pixels = pictures.shape
-    work, sums = np.empty((depth, pixels), np.float32), np.empty(_SUMMED_AT_ONCE)
+    work = np.empty((depth, pixels), np.float32)
+    sums = np.empty(_SUMMED_AT_ONCE)
     target = out.reshape(-1)
     for row in range(count):
         brightness, contrast, saturation, hue = settings[row]

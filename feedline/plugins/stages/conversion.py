@@ -78,7 +78,9 @@ class OneHot(_EachField):
         dtype: Any = "float32",
     ) -> None:
         super().__init__(field)
-        self._classes, self._axis, self._dtype = classes, axis, as_dtype(dtype)
+        self._classes = classes
+        self._axis = axis
+        self._dtype = as_dtype(dtype)
         self._ignore = np.atleast_1d(ignore).astype(np.int64)
 
     def _convert(self, values: Array, name: str) -> Array:
@@ -104,7 +106,8 @@ class OneHot(_EachField):
 
 def one_hot(values: Array, classes: int, axis: int, dtype: Any, counted: Any = None) -> Array:
     """``values`` lie in [0, classes), or else are false in ``counted``."""
-    outer, inner = math.prod(values.shape[:axis]), math.prod(values.shape[axis:])
+    outer = math.prod(values.shape[:axis])
+    inner = math.prod(values.shape[axis:])
     if inner >= classes:
         hot = values.reshape(outer, 1, inner) == np.arange(classes)[:, None]
         out = (hot if counted is None else hot & counted.reshape(outer, 1, inner)).astype(dtype)

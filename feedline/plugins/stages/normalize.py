@@ -62,7 +62,8 @@ class Normalize(BuiltinStage):
         return OnePass.of(earlier, self._of_planes) if same_field and self._axis is None else None
 
     def _of_planes(self, images: Array) -> tuple[Array, Array]:
-        channels, planes = self._by_channel(images).shape[1], math.prod(images.shape[1:-2])
+        channels = self._by_channel(images).shape[1]
+        planes = math.prod(images.shape[1:-2])
         layout = images.dtype, channels, planes
         if layout not in self._by_layout:
             factors, offsets = self._coefficients(images, channels)
@@ -144,7 +145,8 @@ class _Moments:
         mean = wide.sum(axis=(0, 2)) / np.maximum(count, 1)
         wide -= mean[:, None]
         wide[missing] = 0
-        shift, share = mean - self._mean, count / np.maximum(self._count + count, 1)
+        shift = mean - self._mean
+        share = count / np.maximum(self._count + count, 1)
         squares = np.square(wide, out=wide).sum(axis=(0, 2))
         self._squares = self._squares + squares + shift**2 * self._count * share
         self._mean, self._count = self._mean + shift * share, self._count + count

@@ -27,7 +27,8 @@ def _triangle_filter(length: int, out_length: int) -> tuple[Array, Array, Array]
     """For each output pixel: its first input pixel, their number, and their weights."""
     scale = length / out_length
     reach = max(scale, 1.0)
-    firsts, counts = np.empty(out_length, np.int64), np.empty(out_length, np.int64)
+    firsts = np.empty(out_length, np.int64)
+    counts = np.empty(out_length, np.int64)
     weights = np.empty((out_length, i64(2 * reach) + 2), np.float32)
     for at in range(out_length):
         centre = (at + 0.5) * scale
@@ -72,7 +73,8 @@ def bilinear(planes: Array, boxes: Array, highest: Any, out: Array) -> None:
     out_height, out_width = out.shape[2:]
     source, target = planes.reshape(-1), out.reshape(-1)
     room = max(width, out_width) * _BAND
-    lines, columns = np.zeros(room, np.float32), np.empty(room, np.float32)
+    lines = np.zeros(room, np.float32)
+    columns = np.empty(room, np.float32)
     done = np.empty(out_width * _BAND, np.float32)
     for row in range(count):
         top, left, wide = boxes[row, 0], boxes[row, 1], boxes[row, 3]

@@ -80,7 +80,8 @@ class RandomResizedCrop(_Resampling):
     ) -> None:
         super().__init__(field, masks)
         self._size = as_pair(size)
-        self._scale, self._ratio = as_range("scale", scale), as_range("ratio", ratio)
+        self._scale = as_range("scale", scale)
+        self._ratio = as_range("ratio", ratio)
 
     def _plan(self, keys: Keys, height: int, width: int) -> tuple[tuple[int, int], Array]:
         boxes, found = random_boxes(keys, height, width, self._scale, self._ratio)

@@ -31,7 +31,8 @@ def move(
         _move(_scalable(planes), maps, _scalable(fill)[0], reflect, *scaling, out)
         return out
     # Copied as bits, so that one compiled kernel serves every dtype of a width.
-    bits, out = np.dtype(f"u{planes.itemsize}"), buffers.empty(shape, planes.dtype)
+    bits = np.dtype(f"u{planes.itemsize}")
+    out = buffers.empty(shape, planes.dtype)
     unused = np.empty(planes.shape[1], np.float32)
     _move(planes.view(bits), maps, fill.view(bits)[0], reflect, unused, unused, out.view(bits))
     return out
@@ -89,7 +90,8 @@ def _move(
     count, depth, height, width = planes.shape
     out_height, out_width = out.shape[2:]
     # A batch that outgrows the caches is made a small plane at a time, and streamed past them.
-    address, plane_bytes = i64(out.ctypes.data), out_height * out_width * out.itemsize
+    address = i64(out.ctypes.data)
+    plane_bytes = out_height * out_width * out.itemsize
     streams = (
         out.nbytes > _CACHE_BYTES
         and plane_bytes <= _PLANE_BYTES
@@ -129,7 +131,8 @@ def _move(
                         )
                         target[to + y * out_width + x] = scaled_for(target, value, factor, offset)
             elif has_edges:
-                blank, size = scaled_for(target, fill, factor, offset), out_height * out_width
+                blank = scaled_for(target, fill, factor, offset)
+                size = out_height * out_width
                 for at in range(0, size, LANES):
                     fill_lanes(target, to + min(at, size - LANES), blank)
             # Down a band of columns at a time, since a line alone is too short a loop.

@@ -22,11 +22,9 @@ _FAULTS = (
     "there is data after the end of the archive, as when tars are joined with cat",
 )
 _DONE, _CUT, _BAD_HEADER, _BAD_EXTENSION, _LONG_NAME, _LARGE, _SPARSE, _TRAILING, _FULL = range(9)
-_EXTENDED_BYTES, _NAME_BYTES, _MEMBER_BYTES = (
-    limits.EXTENDED_HEADER_BYTES,
-    limits.NAME_BYTES,
-    limits.MEMBER_BYTES,
-)
+_EXTENDED_BYTES = limits.EXTENDED_HEADER_BYTES
+_NAME_BYTES = limits.NAME_BYTES
+_MEMBER_BYTES = limits.MEMBER_BYTES
 _SIZE, _CHECKSUM, _KIND, _MAGIC, _PREFIX = 124, 148, 156, 257, 345
 _FILE, _CONTIGUOUS, _LINK, _SYMLINK, _FOLDER, _PIPE = b"071256"
 _PAX, _SOLARIS_PAX, _LONG, _GNU_SPARSE, _CONTINUED, _SLASH, _DOT, _SPACE, _ZERO = b"xXLSM/. 0"
@@ -121,7 +119,8 @@ def _read_pax(tar: Array, at: int, stop: int, given: Array) -> int:
         if not start < end < stop or tar[end] != 10:
             return _BAD_EXTENSION
         if _starts_with(tar, start, end, _PATH_KEY):
-            given[0], given[1] = start + 5, _text_length(tar, start + 5, end - start - 5)
+            given[0] = start + 5
+            given[1] = _text_length(tar, start + 5, end - start - 5)
         elif _starts_with(tar, start, end, _SIZE_KEY):
             given[2] = _number(tar, start + 5, end - start - 5, 10)
             if given[2] < 0:
@@ -162,7 +161,9 @@ def _walk(tar: Array, state: Array, records: Array, names: Array) -> int:
             if tar[at:].any():
                 return _TRAILING
             return _DONE if at + 2 * BLOCK <= len(tar) and at == state[_AT] else _CUT
-        kind, data, size = tar[at + _KIND], at + BLOCK, _number(tar, at + _SIZE, 12, 8)
+        kind = tar[at + _KIND]
+        data = at + BLOCK
+        size = _number(tar, at + _SIZE, 12, 8)
         is_extension = kind > _CONTIGUOUS and kind != _GNU_SPARSE and kind != _CONTINUED
         size = given[2] if given[2] >= 0 and not is_extension else size
         size = 0 if _LINK <= kind <= _PIPE and size >= 0 else size
@@ -204,11 +205,10 @@ def _walk(tar: Array, state: Array, records: Array, names: Array) -> int:
         if _split_name(names, start, end):
             state[_LINKS] += kind in (_LINK, _SYMLINK)
             if kind in (0, _FILE, _CONTIGUOUS):
-                row, checksum = state[_COUNT], feed(ALL_ONES, address + data, size, 0, address + at)
-                records[row, 0], records[row, 1], records[row, 2] = (
-                    data // BLOCK,
-                    size,
-                    checksum ^ ALL_ONES,
-                )
+                row = state[_COUNT]
+                checksum = feed(ALL_ONES, address + data, size, 0, address + at)
+                records[row, 0] = data // BLOCK
+                records[row, 1] = size
+                records[row, 2] = checksum ^ ALL_ONES
                 names[end], state[_NAMES_USED], state[_COUNT] = 0, end + 1, row + 1
         given[:], state[_AT] = -1, at

@@ -55,7 +55,8 @@ def index_tar(tar: Array, shown: str, plan: str) -> Sidecar:
         twice = f"{keys[rows[lost[0]]].decode(errors='replace')}.{suffixes[places[lost[0]]]}"
         raise ShardError(f"{shown} holds {twice!r} twice. Make the tar again without one of them.")
 
-    schema, columns = {}, {KEY: np.array(keys, f"S{longest}").view(np.uint8).reshape(-1, longest)}
+    schema = {}
+    columns = {KEY: np.array(keys, f"S{longest}").view(np.uint8).reshape(-1, longest)}
     for place, suffix in enumerate(suffixes):
         schema[suffix], column = _describe(tar, suffix, records[:, place])
         columns |= {} if column is None else {suffix: column}
@@ -86,7 +87,8 @@ def _numbered(names: Sequence[Name]) -> tuple[list[Name], Array]:
 
 def _describe(tar: Array, suffix: str, records: Array) -> tuple[Field, Array | None]:
     """Arrays of one layout, and integers, are marked so that the compiled gather reads them."""
-    extension, present = extension_of(suffix), records[records["block"] > 0]
+    extension = extension_of(suffix)
+    present = records[records["block"] > 0]
     addresses = tar.ctypes.data + present["block"].astype(np.int64) * BLOCK
     complete = len(present) == len(records)
     if extension == "npy" and complete and (records["size"] == records["size"][0]).all():

@@ -88,7 +88,8 @@ class _Checking:
         self.failure: OSError | None = None
 
     def write(self, data: bytes) -> None:
-        self.size, self.checksum = self.size + len(data), crc32c(data, self.checksum)
+        self.size = self.size + len(data)
+        self.checksum = crc32c(data, self.checksum)
         if self._stopping and self._stopping.is_set():
             raise FeedlineError("the download is no longer needed")
         if self.size > self._most:

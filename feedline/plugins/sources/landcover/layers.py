@@ -117,7 +117,8 @@ class LabelLayer(Layer):
         remap = self.labelling.remap
         for codes, missing in rasters.label_rows(self.labels, self.image):
             present = ~missing if missing.any() else slice(None)
-            values, codes = np.full(codes.shape, self.labelling.nodata, self.dtype), codes[present]
+            values = np.full(codes.shape, self.labelling.nodata, self.dtype)
+            codes = codes[present]
             if codes.dtype.kind == "f" and (codes != np.rint(codes)).any():
                 raise UsageError(f"{self.labels.path} holds fractions, not class codes. Round it.")
             values[present] = remap.apply(codes, self.labels.path) if remap else codes

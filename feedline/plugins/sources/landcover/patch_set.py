@@ -72,10 +72,8 @@ class PatchSet:
         field = "coarse" if name.startswith("coarse_") else "mask"
         if name != "labelled":
             return self._by_class(name, field)
-        labelling, has_file = (
-            self._labellings[field],
-            np.array([field in t.labels for t in self.tiles]),
-        )
+        labelling = self._labellings[field]
+        has_file = np.array([field in t.labels for t in self.tiles])
         labelled = np.repeat(has_file, self.index.blocks)
         if labelling.nodata_is_declared:
             classes = self.column("classes")
@@ -83,7 +81,8 @@ class PatchSet:
         return labelled
 
     def _by_class(self, name: str, field: str) -> Array:
-        labelling, area = self._labellings[field], math.prod(self._grid.patch)
+        labelling = self._labellings[field]
+        area = math.prod(self._grid.patch)
         layers = [tile.labels.get(field) for tile in self.tiles]
         if labelling.nodata < 0 and not all(layers):
             raise UsageError(
@@ -101,10 +100,8 @@ class PatchSet:
         stops = np.cumsum(self.index.blocks)
 
         def fill(tile: int) -> None:
-            rows, layer = (
-                np.arange(stops[tile] - self.index.blocks[tile], stops[tile]),
-                layers[tile],
-            )
+            rows = np.arange(stops[tile] - self.index.blocks[tile], stops[tile])
+            layer = layers[tile]
             counts = np.array([[area]])
             if layer:
                 every_patch = patches.pixel_counts(layer, values[tile], self._grid)

@@ -139,10 +139,8 @@ def _unchanged(raster: Raster) -> Iterator[Any]:
 
 
 def _row_windows(dataset: Any, pixel_bytes: int) -> Iterator[Window]:
-    block, fitting = (
-        dataset.block_shapes[0][0],
-        max(1, _ROWS_BYTES // (dataset.width * pixel_bytes)),
-    )
+    block = dataset.block_shapes[0][0]
+    fitting = max(1, _ROWS_BYTES // (dataset.width * pixel_bytes))
     # Whole blocks where that is near the budget, so that none is decoded twice.
     rows = max(fitting // block, 1) * block if block <= 8 * fitting else fitting
     for top in range(0, dataset.height, rows):

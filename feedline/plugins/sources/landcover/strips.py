@@ -51,7 +51,8 @@ def _crop(
     for sample in range(count):
         address, strips, height = table[which[sample]]
         for plane in range(planes if address else 0):
-            target, done = i64(out.ctypes.data) + (sample * planes + plane) * rows * row_bytes, 0
+            target = i64(out.ctypes.data) + (sample * planes + plane) * rows * row_bytes
+            done = 0
             while done < row_bytes:
                 strip, within = divmod(lefts[sample] * itemsize + done, strip_bytes)
                 length = min(strip_bytes - within, row_bytes - done)

@@ -40,13 +40,15 @@ class Programs:
         for row, scene in enumerate(scenes):
             steps[row, : lengths[row, 1]] = scene.outline_steps + scene.steps
             registers[row, : len(scene.registers)] = scene.registers
-        shapes, pieces = max(len(s.shapes) for s in scenes), max(len(s.pieces) for s in scenes)
+        shapes = max(len(s.shapes) for s in scenes)
+        pieces = max(len(s.pieces) for s in scenes)
         return cls(steps, lengths, registers, shapes, pieces)
 
     def draw(self, scenes: Array, keys: Keys, images: Array) -> int:
         """Fill the images. Returns the first row for which no layout was found, or -1."""
         shapes = np.empty(self.most_shapes, outlines.SHAPE)
-        pieces, luck = np.empty((self.most_pieces, 3), np.int64), np.empty(1, np.uint64)
+        pieces = np.empty((self.most_pieces, 3), np.int64)
+        luck = np.empty(1, np.uint64)
         program = self.steps, self.lengths, self.registers.copy()
         call = functools.partial(_draw, *program, shapes, pieces, luck, scenes, keys, images)
         if getattr(_draw, "overloads", None):
@@ -136,7 +138,8 @@ def _run(
             if op == Op.PLACE:
                 x, y = i64(np.rint(values[b].real)), i64(np.rint(values[b].imag))
             elif op == Op.PLACE_ANYWHERE:
-                x, y = left + _below(luck, right - left + 1), top + _below(luck, bottom - top + 1)
+                x = left + _below(luck, right - left + 1)
+                y = top + _below(luck, bottom - top + 1)
             else:
                 dx, dy = _touching(shape, shapes[pieces[b, _SHAPE]], c, luck)
                 x, y = pieces[b, _X] + dx, pieces[b, _Y] + dy
@@ -178,10 +181,8 @@ def _draw(
         for pixel in range(SIDE * SIDE):
             image[pixel] = 255
         for piece in range(placed):
-            shape, anchor = (
-                shapes[pieces[piece, _SHAPE]],
-                pieces[piece, _Y] * SIDE + pieces[piece, _X],
-            )
+            shape = shapes[pieces[piece, _SHAPE]]
+            anchor = pieces[piece, _Y] * SIDE + pieces[piece, _X]
             for pixel in range(shape.pixels):
                 image[anchor + shape.y[pixel] * SIDE + shape.x[pixel]] = 0
     return -1

@@ -70,7 +70,8 @@ def hugging_or_central(s: Scene, label: int) -> None:
 
 @problem(3, SPATIAL)
 def two_pairs_or_a_triple(s: Scene, label: int) -> None:
-    first, second = [s.place(s.outline(MEDIUM))], [s.place(s.outline(MEDIUM))]
+    first = [s.place(s.outline(MEDIUM))]
+    second = [s.place(s.outline(MEDIUM))]
     for group in (first, second if label else first):
         group.append(s.place_touching(s.outline(MEDIUM), group[-1], most_shared=3))
     for a, b in itertools.product(first, second):
@@ -147,7 +148,8 @@ def big_one_at_the_apex(s: Scene, label: int) -> None:
 
 @problem(13, SPATIAL)
 def same_offsets(s: Scene, label: int) -> None:
-    (a, b), small = s.place_all(copies(s, (32, 16), 2)), s.outline((10, 5))
+    (a, b) = s.place_all(copies(s, (32, 16), 2))
+    small = s.outline((10, 5))
     c = s.place_apart(small)
     d = s.place_apart(small, c.at - a.at + b.at if label else None)
     s.steps_at_most(c, a, 34)
@@ -183,7 +185,8 @@ def mirror_image(s: Scene, label: int) -> None:
 @problem(17, SPATIAL)
 def odd_one_equally_far(s: Scene, label: int) -> None:
     odd = s.place(s.outline(TINY)).at
-    centre, radius = odd if label else odd + s.direction() * s.between(22, 40), s.between(24, 52)
+    centre = odd if label else odd + s.direction() * s.between(22, 40)
+    radius = s.between(24, 52)
     for shape in copies(s, TINY, 3):
         s.place(shape, centre + s.direction() * radius)
     s.spread()

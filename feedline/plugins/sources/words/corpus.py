@@ -68,7 +68,9 @@ def _reopened(arguments: tuple[Any, ...], content: str) -> Corpus:
 
 
 def _write(files: list[Path], encoding: str | None, folder: Path, file: BinaryIO) -> None:
-    tokeniser, hasher, writer = Tokeniser(), xxhash.xxh3_64(), BundleWriter(file)
+    tokeniser = Tokeniser()
+    hasher = xxhash.xxh3_64()
+    writer = BundleWriter(file)
     total = lines = 0
     with (
         tempfile.TemporaryFile(dir=folder) as marks,
@@ -145,7 +147,8 @@ def _streams(
                 at += 1
             token = tokens[u64(at)]
             following = len(cells) - 1 if token >= ENDS_LINE else i64(tokens[u64(at + 1)])
-            word, next_word = u64(token & (ENDS_LINE - 1)), u64(following & (ENDS_LINE - 1))
+            word = u64(token & (ENDS_LINE - 1))
+            next_word = u64(following & (ENDS_LINE - 1))
             out[0, row, place] = cells[word, 1]
             out[1, row, place] = out[2, row, place] = cells[word, 2]
             out[3, row, place] = cells[next_word, 1]

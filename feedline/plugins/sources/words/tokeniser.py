@@ -22,7 +22,8 @@ class Tokeniser:
     def __init__(self) -> None:
         self._sizes = np.zeros(2, np.int64)
         self._spellings = np.empty(0, np.uint8)
-        self._starts, self._counts = np.zeros(1, np.int64), np.zeros(0, np.int64)
+        self._starts = np.zeros(1, np.int64)
+        self._counts = np.zeros(0, np.int64)
         self._slots = np.zeros(0, np.uint64)
 
     @property
@@ -52,7 +53,8 @@ class Tokeniser:
             self._spellings = _grown(self._spellings, 2 * used + text_bytes)
         if words == len(self._counts):
             room = max(2 * len(self._counts), 1024)
-            self._counts, self._starts = _grown(self._counts, room), _grown(self._starts, room + 1)
+            self._counts = _grown(self._counts, room)
+            self._starts = _grown(self._starts, room + 1)
             self._slots = _rehashed(self._slots, 2 * room)
 
 

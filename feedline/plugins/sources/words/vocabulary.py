@@ -35,7 +35,8 @@ def commonest(words: list[str], counts: Array, size: int, always: list[str]) -> 
 def given_vocabulary(given: Path | Sequence[str], encoding: str | None) -> list[str]:
     origin = "vocab"
     if isinstance(given, Path):
-        origin, lines = str(given), _vocabulary_text(given.expanduser(), encoding).split("\n")
+        origin = str(given)
+        lines = _vocabulary_text(given.expanduser(), encoding).split("\n")
         given = [word for line in lines if (word := line.strip())]
     if not given:
         raise UsageError(f"{origin} holds no words")
@@ -69,7 +70,8 @@ def allocated_table(size: int, seed: int) -> Array:
 def given_table(given: Any, size: int) -> Array:
     origin = "table"
     if isinstance(given, str | os.PathLike):
-        origin, given = str(given), read_table(Path(given).expanduser(), whole=True)
+        origin = str(given)
+        given = read_table(Path(given).expanduser(), whole=True)
     try:
         table = np.asarray(given)
     except ValueError:
