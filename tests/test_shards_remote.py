@@ -154,7 +154,7 @@ def test_four_processes_share_a_cache_of_a_few_shards(server, cache_dir):
 
 
 def test_eviction_passes_over_a_shard_in_use(server, cache_dir):
-    files = fl.open(server.url, cache_size=1)._node.adapter.source.files
+    files = fl.open(server.url, cache_size=1)._node.adapter.source._reader.files
     in_use = files.tar(0)
     (first,) = (cache_dir / "shards").glob("*.feedline")
     for number in (1, 2, 3):

@@ -1,5 +1,6 @@
 """From the words of a command line to a pipeline."""
 
+import itertools
 import os
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,6 +11,8 @@ import feedline as fl
 from feedline.core.errors import listing
 from feedline.plugins.arguments import Typed
 from feedline.plugins.registry import registry
+from feedline.plugins.sources.shards import Shards
+from feedline.shards.index import Index
 
 Source = Annotated[str, typer.Argument(help="A source's name, a recipe file, or shards.")]
 Arguments = Annotated[
@@ -32,12 +35,13 @@ def parse_pairs(words: list[str] | None) -> dict[str, Typed]:
 
 
 def is_registered(source: str) -> bool:
-    return source in (entry.name for entry in registry().entries("source"))
+    return source in registry().names("source")
 
 
 def build(source: str, words: list[str] | None) -> Any:
     """A pipeline or a stream."""
     from feedline.cli.recipes import load, registered_source
+    from feedline.shards.finding import NoTarsError
 
     arguments = parse_pairs(words)
     path = Path(os.path.expanduser(source))
@@ -51,9 +55,7 @@ def build(source: str, words: list[str] | None) -> Any:
         return registered_source(source, arguments)
     try:
         return fl.source("shards", **{"path": source, **arguments})
-    except fl.ShardError as error:
-        if "and no tars" not in str(error):
-            raise
+    except NoTarsError as error:
         hint = f"To read other files, name a source, as in: image_folder path={source}"
         raise fl.ShardError(f"{error} {hint}") from None
 
@@ -61,5 +63,19 @@ def build(source: str, words: list[str] | None) -> Any:
 def first_samples(data: Any, count: int) -> list[dict[str, Any]]:
     """From all over a pipeline, unless its own order is random already."""
     if isinstance(data, fl.Pipeline):
-        return list((data if data._node.in_random_order else data.shuffle()).take(count))
-    return [sample for _, sample in zip(range(count), data, strict=False)]
+        return list((data if data._node.reordered_by() else data.shuffle()).take(count))
+    return list(itertools.islice(data, count))
+
+
+def shard_index(data: Any) -> Index | None:
+    """The index of a shard set that has been opened, with no stage after it."""
+    from feedline.pipelines.nodes.source import SourceNode
+
+    if isinstance(data, fl.Pipeline) and isinstance(data._node, SourceNode):
+        source = data._node.adapter.source
+        return source.index if isinstance(source, Shards) else None
+    return None
+
+
+def class_names(meta: dict[str, Any]) -> dict[Any, str]:
+    return {number: name for name, number in meta.get("class_to_idx", {}).items()}

@@ -1,15 +1,16 @@
 """``feedline info``."""
 
 import collections
+import itertools
 from typing import Any
 
 import numpy as np
 
 import feedline as fl
-from feedline.cli.data import Arguments, AsJson, Source, build
+from feedline.cli.data import Arguments, AsJson, Source, build, class_names, shard_index
 from feedline.cli.output import bar, console, print_json, print_table
+from feedline.core.errors import size_text
 from feedline.core.jsonable import to_json
-from feedline.core.machine import size_text
 
 _LONGEST_META = 70
 _LOOKED_AT = 16
@@ -22,23 +23,23 @@ def info(source: Source, arguments: Arguments = None, as_json: AsJson = False) -
     """Show the size, fields, classes and origin of some data."""
     data = build(source, arguments)
     report = _report(data)
-    print_json(report | {"meta": data.meta}) if as_json else _show(report, data.meta)
+    if as_json:
+        return print_json(report | {"meta": data.meta})
+    _show(report, data.meta)
 
 
 def _report(data: Any) -> dict[str, Any]:
     is_pipeline = isinstance(data, fl.Pipeline)
     head = data.take(_LOOKED_AT) if is_pipeline else data
-    samples = [sample for _, sample in zip(range(_LOOKED_AT), head, strict=False)]
+    samples = list(itertools.islice(head, _LOOKED_AT))
     report = {
         "samples": len(data) if is_pipeline else None,
         "pipeline": data._lineage.text,
         "fields": {name: _layout([each[name] for each in samples]) for name in samples[0]},
     }
-    source = getattr(getattr(getattr(data, "_node", None), "adapter", None), "source", None)
-    if index := getattr(getattr(source, "files", None), "index", None):
-        size = sum(shard.filesize for shard in index.shards)
-        report |= {"shards": len(index.shards), "bytes": size, "pipeline": index.pipeline}
-        report["written_by"] = index.written_by
+    if index := shard_index(data):
+        report |= {"shards": len(index.shards), "bytes": index.tar_bytes}
+        report |= {"pipeline": index.pipeline, "written_by": index.written_by}
         for name in report["fields"].keys() & index.schema.keys():
             report["fields"][name]["codec"] = ", ".join(index.schema[name].codecs)
     return report | (_histogram(data, samples[0]) if is_pipeline else {})
@@ -57,20 +58,20 @@ def _layout(values: list[Any]) -> dict[str, Any]:
 
 
 def _histogram(data: "fl.Pipeline", sample: dict[str, Any]) -> dict[str, Any]:
-    field = next((name for name in _CLASS_FIELDS if name in sample), None)
-    if not isinstance(sample.get(field or ""), np.integer | np.bool_ | str):
+    from feedline.pipelines.nodes.source import sources_among
+
+    field = next((name for name in _CLASS_FIELDS if name in sample), "")
+    if not isinstance(sample.get(field), np.integer | np.bool_ | str):
         return {}
-    adapters = [node.adapter for node in data._node.walk() if hasattr(node, "adapter")]
-    cheap = all(adapter.offers("column") for adapter in adapters)
+    cheap = all(source.adapter.offers("column") for source in sources_among(data._node.walk()))
     whole = len(data) <= (_LARGEST_CHEAP_COLUMN if cheap else _LARGEST_SCAN)
-    column = (data if whole else data.shuffle().take(_LARGEST_SCAN)).column(field or "")
+    column = (data if whole else data.shuffle().take(_LARGEST_SCAN)).column(field)
     if isinstance(column, list):
         counts = dict(sorted(collections.Counter(map(str, column)).items()))
     else:
-        counts = dict(
-            zip(*(a.tolist() for a in np.unique(column, return_counts=True)), strict=True)
-        )
-    names = {number: name for name, number in data.meta.get("class_to_idx", {}).items()}
+        values, totals = np.unique(column, return_counts=True)
+        counts = dict(zip(values.tolist(), totals.tolist(), strict=True))
+    names = class_names(data.meta)
     named = {f"{value} {names.get(value, '')}".strip(): count for value, count in counts.items()}
     return {"classes": named, "classes_counted_over": len(column)}
 
@@ -103,6 +104,6 @@ def _show(report: dict[str, Any], meta: dict[str, Any]) -> None:
 
 
 def _shape_text(shape: list[int | None] | None) -> str:
-    return (
-        "" if shape is None else "×".join("?" if s is None else str(s) for s in shape) or "scalar"
-    )
+    if shape is None:
+        return ""
+    return "×".join("?" if side is None else str(side) for side in shape) or "scalar"

@@ -20,18 +20,20 @@ from feedline.core.errors import FeedlineError, UsageError, explain
 from feedline.core.version import __version__
 from feedline.plugins.registry import register
 
-# The files from which we call plugins' code.
-_CALLERS = {
-    "adapter",
-    "chain",
-    "entry",
-    "foreign",
-    "functions",
-    "main",
-    "origin",
-    "registry",
-    "staging",
-}
+# The files from which we call plugins' code. Below any other, a failure is our own.
+_CALLERS = (
+    "cli/main.py",
+    "codecs/chain.py",
+    "codecs/foreign.py",
+    "nodes/adapter.py",
+    "nodes/user_code.py",
+    "pipelines/entry.py",
+    "pipelines/staging.py",
+    "plugins/functions.py",
+    "plugins/registry.py",
+    "streams/pull.py",
+    "streams/source.py",
+)
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (info, preview, write, diagnosis.profile, diagnosis.check, plugins, new_plugin):
@@ -110,7 +112,7 @@ def _authors_frames(error: BaseException) -> list[traceback.FrameSummary]:
     frames = traceback.extract_tb(error.__traceback__)
     package = Path(__file__).parents[1]
     ours = [place for place, f in enumerate(frames) if Path(f.filename).is_relative_to(package)]
-    if not ours or Path(frames[ours[-1]].filename).stem not in _CALLERS:
+    if not ours or not frames[ours[-1]].filename.endswith(_CALLERS):
         return []
     below = frames[ours[-1] + 1 :]
     return [

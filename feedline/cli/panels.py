@@ -34,14 +34,10 @@ def pictures_of(samples: list[Sample], side: int) -> tuple[list[list[Image.Image
             colours = np.array([_colour(rank) for rank in range(len(values))], np.uint8)
             for own, mask in zip(pictures, masks, strict=True):
                 tint = Image.fromarray(colours[np.searchsorted(values, np.asarray(mask))])
-                own.append(
-                    Image.blend(
-                        own[0], tint.resize(own[0].size, Image.Resampling.NEAREST), _OPACITY
-                    )
-                )
-            legends[name] = dict(
-                zip(values[:_MOST_IN_LEGEND].tolist(), map(tuple, colours.tolist()), strict=False)
-            )
+                tint = tint.resize(own[0].size, Image.Resampling.NEAREST)
+                own.append(Image.blend(own[0], tint, _OPACITY))
+            shown = values[:_MOST_IN_LEGEND].tolist()
+            legends[name] = dict(zip(shown, map(tuple, colours.tolist()), strict=False))
     return pictures, legends
 
 
@@ -108,10 +104,8 @@ def _class_map(value: Any) -> Array | None:
 
 def _colour(rank: int) -> list[float]:
     """Steps of the golden angle keep neighbouring classes far apart."""
-    return [
-        255 * part
-        for part in colorsys.hsv_to_rgb((0.58 + rank * 0.382) % 1, 0.85, 1 - rank // 5 % 2 * 0.35)
-    ]
+    hue, brightness = (0.58 + rank * 0.382) % 1, 1 - rank // 5 % 2 * 0.35
+    return [255 * part for part in colorsys.hsv_to_rgb(hue, 0.85, brightness)]
 
 
 def _plot(values: Array, side: int) -> Image.Image:

@@ -9,13 +9,13 @@ from feedline.cli.data import Arguments, Source, build, first_samples
 from feedline.cli.output import counted, say
 from feedline.core.errors import UsageError
 
+_SHEET = Path("sheet.png")
+
 
 def preview(
     source: Source,
     arguments: Arguments = None,
-    output: Annotated[Path, typer.Option("--output", "-o", help="A .png or .jpg.")] = Path(
-        "sheet.png"
-    ),
+    output: Annotated[Path, typer.Option("--output", "-o", help="A .png or .jpg.")] = _SHEET,
     count: Annotated[
         int, typer.Option("--count", "-n", min=1, max=1024, help="Samples to show.")
     ] = 24,

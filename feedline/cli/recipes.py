@@ -14,8 +14,9 @@ from feedline.core.text_files import read_text
 from feedline.pipelines import entry
 from feedline.pipelines.pipeline import Pipeline
 from feedline.pipelines.streams.stream import stream
-from feedline.plugins.arguments import bind, is_iterated_only, parameters_of, path_kind
+from feedline.plugins.arguments import bind
 from feedline.plugins.registry import registry
+from feedline.plugins.signatures import is_iterated_only, parameters_of, path_kind
 from feedline.shards.storage.urls import is_remote
 
 _METHODS = ("balance", "cache", "repeat", "shuffle", "split", "take", "where")
@@ -109,16 +110,8 @@ def _add_stage(
             part: _add_stage(each, name, given, overrides, folder) for part, each in data.items()
         }
     if name not in _METHODS:
-        known = [each.name for each in registry().entries("stage")]
-        if name not in known:
-            raise UsageError(
-                " ".join(
-                    [
-                        str(unknown("stage", name, [*_METHODS, *known])),
-                        *registry().failure_reports(),
-                    ]
-                )
-            )
+        if name not in (known := registry().names("stage")):
+            raise registry().lacks("stage", name, [*_METHODS, *known])
         arguments = _anchored(registry().find("stage", name).factory, given, folder) | overrides
         seed = bind(name, _seed, {"seed": arguments.pop("seed", None)}).values
         return data.apply(name, **seed, **arguments)
@@ -172,11 +165,9 @@ def _anchored(
     def anchor(value: Any, kind: str | None) -> Any:
         if isinstance(value, list):
             return [anchor(each, kind) for each in value] if kind == "paths" else value
-        if (
-            not (kind and isinstance(value, str))
-            or is_remote(value)
-            or value.startswith(("~", "pipe:"))
-        ):
+        if not (kind and isinstance(value, str)):
+            return value
+        if is_remote(value) or value.startswith(("~", "pipe:")):
             return value
         if kind == "path or text" and not (folder / value).is_file():
             return value

@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from feedline.cli import panels
+from feedline.cli.data import class_names
 from feedline.cli.output import printable
 from feedline.core.batch import Sample
 
@@ -66,7 +67,7 @@ def _legend_places(legends: dict[str, dict[int, Any]], width: int, y: int) -> tu
 
 
 def _caption(sample: Sample, meta: dict[str, Any], width: int, is_short: bool) -> list[str]:
-    names = {number: name for name, number in meta.get("class_to_idx", {}).items()}
+    names = class_names(meta)
     facts, texts = [], []
     if "vocab" in meta and "word1" in sample:
         texts.append(" ".join(meta["vocab"][word] for word in sample["word1"].tolist()))
@@ -80,7 +81,7 @@ def _caption(sample: Sample, meta: dict[str, Any], width: int, is_short: bool) -
         elif isinstance(value, str | dict | list):
             texts.append(f"{field}: {str(value)[:2000]}")
     most = _CAPTION_LINES if is_short else _TEXT_LINES
-    paragraphs = (printable(" ".join(text.split(" "))) for text in [", ".join(facts), *texts])
+    paragraphs = (printable(text) for text in [", ".join(facts), *texts])
     lines = [
         line
         for each in paragraphs

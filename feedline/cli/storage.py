@@ -7,8 +7,7 @@ import typer
 import feedline as fl
 from feedline.cli.data import AsJson
 from feedline.cli.output import complain, counted, print_json, print_table, say
-from feedline.core.errors import unknown
-from feedline.core.machine import size_text
+from feedline.core.errors import size_text, unknown
 from feedline.shards.disk_cache import KINDS, DiskCache, cache_root
 
 Shards = Annotated[list[str], typer.Argument(help="A folder, URL, pattern, wids index or tars.")]
@@ -29,7 +28,7 @@ def index(shards: Shards) -> None:
     """Index other tools' tars, and put each index beside its tar for every reader to use."""
     from feedline.shards.finding import OwnSet, find
     from feedline.shards.foreign.files import each_tar
-    from feedline.shards.storage.remote import Access
+    from feedline.shards.storage.access import Access
 
     found, cache = find(shards, Access()), DiskCache("shards")
     if isinstance(found, OwnSet):

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import typer
 
 import feedline as fl
-from feedline.cli.data import Arguments, Source, build, parse_pairs
+from feedline.cli.data import Arguments, Source, build, parse_pairs, shard_index
 from feedline.cli.output import counted, say
-from feedline.core.machine import size_text
+from feedline.core.errors import size_text
 from feedline.shards.storage.urls import redacted
 
 
@@ -49,11 +49,11 @@ def write(
     if division and not isinstance(data, fl.Pipeline):
         raise fl.UsageError(f"a stream is written in one piece, without --{next(iter(division))}")
     written = data.write(dest, samples_per_shard, codecs=codecs, overwrite=overwrite, **division)
-    if written is None:
+    if (index := shard_index(written)) is None:
         return say(
             f"Wrote part {part} to {redacted(dest)}. The set opens once all parts are there."
         )
-    size = size_text(sum(written._node.adapter.source.block_bytes))
+    size = size_text(index.tar_bytes)
     say(
         f"Wrote {counted(len(written), 'sample')} to {redacted(dest)}: "
         f"{counted(len(written.blocks), 'shard')}, {size}, in {time.monotonic() - began:.1f} s."

@@ -6,7 +6,7 @@ otherwise. That one rule holds however a batch was put together.
 
 import copy
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -28,6 +28,8 @@ VALID = "__valid__"
 SKIPPED = "__skipped__"
 #: Travels with a batch on its way to shards: equal for samples made from one original.
 ORIGIN = "__origin__"
+#: WebDataset's name for a sample's key.
+KEY = "__key__"
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 _NUMERIC_KINDS = "biufc"
@@ -50,6 +52,17 @@ def byte_count(batch: Batch) -> int:
 def samples_of(batch: Batch) -> Iterator[Sample]:
     for values in zip(*batch.values(), strict=True):
         yield dict(zip(batch, values, strict=True))
+
+
+def row_by_row(work: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+    """The results in order. A failure is raised as a RowError for its row."""
+    results: list[Any] = []
+    try:
+        for item in items:
+            results.append(work(item))
+    except Exception as error:
+        raise RowError(len(results)) from error
+    return results
 
 
 def stack(values: list[Any]) -> Column:

@@ -1,9 +1,7 @@
 """The errors Feedline raises, and the wording they share."""
 
 import difflib
-import operator
 from collections.abc import Iterable
-from typing import Any
 
 _MOST_LISTED = 40
 
@@ -86,16 +84,7 @@ def listing(names: Iterable[object]) -> str:
     return ", ".join(texts[:_MOST_LISTED]) + more
 
 
-def whole_number(name: str, value: Any, least: int | None = 1) -> int:
-    """``value`` as an int, or an error that names the argument."""
-    bound = "" if least is None else f" of at least {least}"
-    complaint = UsageError(f"{name} must be a whole number{bound}, not {value!r}")
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise complaint from None
-    if isinstance(value, bool) or (least is not None and number < least):
-        raise complaint
-    return number
+def size_text(size: float) -> str:
+    from rich.filesize import decimal
+
+    return decimal(int(size))

@@ -2,9 +2,6 @@
 
 import os
 from pathlib import Path
-from typing import Any
-
-from feedline.core.errors import UsageError
 
 _MOST_DEFAULT_THREADS = 8
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -28,22 +25,3 @@ def memory_share() -> int:
 def local_ranks() -> int:
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
     return max(1, int(ranks) if ranks.isdecimal() else 1)
-
-
-def byte_size(name: str, value: Any) -> int:
-    """A number of bytes, from a number or from text such as ``"2GB"`` or ``"512 MiB"``."""
-    import pydantic
-
-    try:
-        size = int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(value))
-    except pydantic.ValidationError:
-        size = 0
-    if size <= 0:
-        raise UsageError(f"{name} must be a number of bytes, or text like '2GB', not {value!r}")
-    return size
-
-
-def size_text(size: float) -> str:
-    from rich.filesize import decimal
-
-    return decimal(int(size))

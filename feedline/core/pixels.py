@@ -1,4 +1,4 @@
-"""Pictures as channels-first arrays."""
+"""Pictures as channels-first arrays, and telling their files apart."""
 
 import sys
 from typing import Any
@@ -9,6 +9,7 @@ from feedline.core import buffers
 from feedline.core.batch import Array
 
 _PLAIN_MODES = {"L", "LA", "RGB", "RGBA", "I", "F", "I;16", "I;16L", "I;16B"}
+_SIGNATURES = {"jpg": b"\xff\xd8\xff", "png": b"\x89PNG\r\n\x1a\n"}
 
 
 def is_pil(value: Any) -> bool:
@@ -43,3 +44,8 @@ def as_rgb(image: Array) -> Array:
     if image.dtype != np.uint8:
         image = (image.clip(0, 65535) >> 8).astype(np.uint8)
     return np.repeat(image[:1], 3, axis=0) if len(image) < 3 else image[:3]
+
+
+def picture_extension(data: bytes) -> str | None:
+    """``jpg`` or ``png`` by content, since file names often say otherwise."""
+    return next((name for name, start in _SIGNATURES.items() if data.startswith(start)), None)

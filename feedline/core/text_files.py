@@ -56,7 +56,7 @@ def text_chunks(
                     return
                 data = stream.read(_CHUNK_BYTES)
                 done = file.tell()
-                lines = lines + text.count("\n")
+                lines += text.count("\n")
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UsageError(f"{path} is a damaged gzip file ({error}). Restore it.") from error
     except UnicodeError as error:

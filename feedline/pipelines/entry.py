@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from feedline.core.checking import checked_weights, whole_number
 from feedline.core.digest import call_text, literal
-from feedline.core.errors import UsageError, whole_number
-from feedline.core.weights import checked_weights
+from feedline.core.errors import UsageError
 from feedline.pipelines.lineage import Lineage
 from feedline.pipelines.nodes.adapter import SourceAdapter
 from feedline.pipelines.nodes.combine import Concat, Mix, independent
@@ -18,9 +18,10 @@ from feedline.pipelines.nodes.node import LONGEST_EPOCH
 from feedline.pipelines.nodes.source import SourceNode
 from feedline.pipelines.ordering.schedule import forks
 from feedline.pipelines.pipeline import Pipeline
-from feedline.plugins.arguments import bind, parameters_of
-from feedline.plugins.functions import field_names
+from feedline.plugins.argument_types import as_optional_names
+from feedline.plugins.arguments import bind
 from feedline.plugins.registry import registry
+from feedline.plugins.signatures import parameters_of
 
 
 def source(what: Any, /, **arguments: Any) -> Pipeline:
@@ -69,8 +70,8 @@ def verify(
 ) -> list[str]:
     """Read all of a shard set where it is stored, and return a line for each fault."""
     from feedline.shards.disk_cache import DiskCache
-    from feedline.shards.finding import faults_of
-    from feedline.shards.storage.remote import Access
+    from feedline.shards.opening import faults_of
+    from feedline.shards.storage.access import Access
 
     return faults_of(url, Access(storage_options), DiskCache("shards"))
 
@@ -125,10 +126,9 @@ def _from_object(
     seed_globals: bool | None = None,
     seed: int | None = None,
 ) -> Pipeline:
-    adapter = SourceAdapter(made, field_names(fields))
-    if not (
-        adapter.offers("__len__") and (adapter.offers("__getitem__") or adapter.offers("read"))
-    ):
+    adapter = SourceAdapter(made, as_optional_names(fields))
+    has_samples = adapter.offers("__getitem__") or adapter.offers("read")
+    if not (has_samples and adapter.offers("__len__")):
         remedy = " For what can only be iterated, use fl.stream()." * adapter.offers("__iter__")
         raise UsageError(f"a source needs __len__ and __getitem__, and {name!r} lacks one.{remedy}")
     length = len(made)
@@ -156,10 +156,8 @@ def _checked_parts(name: str, pipelines: Iterable[Pipeline]) -> list[Pipeline]:
     labels: dict[int, str] = {}
     for part in parts:
         for label, number in part._node.meta.get("class_to_idx", {}).items():
-            if (numbers.setdefault(label, number), labels.setdefault(number, label)) != (
-                number,
-                label,
-            ):
+            earlier = numbers.setdefault(label, number), labels.setdefault(number, label)
+            if earlier != (number, label):
                 warnings.warn(
                     f"{name}() joins pipelines that number their classes differently: {label!r} is "
                     f"{number} in only some of them. Renumber their labels with map() first.",

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from feedline.core.checking import whole_number
 from feedline.core.digest import derive_key, digest
-from feedline.core.errors import whole_number
 
 
 @dataclass(frozen=True)

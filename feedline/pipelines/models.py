@@ -9,8 +9,10 @@ import numpy as np
 import torch
 
 from feedline.core.batch import Batch
-from feedline.core.errors import UsageError, unknown, whole_number
-from feedline.plugins.stages.base import as_names, column_of
+from feedline.core.checking import whole_number
+from feedline.core.errors import UsageError, unknown
+from feedline.plugins.argument_types import as_names
+from feedline.plugins.stages.base import column_of
 
 
 def average_views(model: Callable[[torch.Tensor], torch.Tensor], views: Any) -> torch.Tensor:

@@ -6,21 +6,22 @@ import site
 import sys
 import sysconfig
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cloudpickle
 
 from feedline.core.errors import FeedlineError, ShardError, UsageError
 from feedline.core.progress import progress
+from feedline.pipelines.nodes.redraw import Redraw
+from feedline.pipelines.nodes.source import SourceNode
+from feedline.pipelines.nodes.transform import Transform
+from feedline.pipelines.writing import Job
 from feedline.plugins.registry import KINDS, registry
-
-if TYPE_CHECKING:
-    from feedline.pipelines.writing import Job
 
 _MOST_TASKS = 1024
 
 
-def write_on_ray(job: "Job", shard_count: int, workers: int | None) -> None:
+def write_on_ray(job: Job, shard_count: int, workers: int | None) -> None:
     """A task that Ray runs again, after its worker has died, continues from its finished shards."""
     try:
         import ray
@@ -47,18 +48,21 @@ def write_on_ray(job: "Job", shard_count: int, workers: int | None) -> None:
 
 
 def _write_part(payload: bytes, part: int, parts: int) -> None:
-    pickle.loads(payload).write_part(part, parts, workers=0)
+    with pickle.loads(payload).writer() as writer:
+        writer.write_part(part, parts, workers=0)
 
 
 @contextlib.contextmanager
-def _user_code_by_value(job: "Job") -> Iterator[None]:
+def _user_code_by_value(job: Job) -> Iterator[None]:
     """Workers have the installed packages, but not the modules that lie beside a user's script."""
     things: list[Any] = [entry.factory for kind in KINDS for entry in registry().entries(kind)]
     for node in job.node.walk():
-        stage = getattr(node, "stage", None)
-        adapter = getattr(node, "adapter", None)
-        things += [stage, getattr(stage, "function", None), getattr(node, "predicate", None)]
-        things += [adapter and adapter.source]
+        if isinstance(node, Transform):
+            things += [node.stage, node.call.hints.function]
+        elif isinstance(node, Redraw):
+            things.append(node.predicate)
+        elif isinstance(node, SourceNode):
+            things.append(node.adapter.source)
     installed = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
     names = {getattr(each, "__module__", None) or "" for each in things}
     names -= {"__main__", *cloudpickle.list_registry_pickle_by_value()}

@@ -4,24 +4,25 @@ import copy
 import operator
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
+import cloudpickle
 import numpy as np
 from numpy.typing import ArrayLike
 
 from feedline.core.batch import Array, Batch, Column, Sample, samples_of
+from feedline.core.checking import byte_size, whole_number
 from feedline.core.digest import call_text, derive_key, digest
-from feedline.core.errors import UsageError, whole_number
+from feedline.core.errors import UsageError
 from feedline.core.jsonable import as_plain_json
-from feedline.core.machine import byte_size, memory_share
+from feedline.core.machine import memory_share
 from feedline.core.protocols import Stage
 from feedline.pipelines.lineage import Lineage
 from feedline.pipelines.loader.loader import Loader, Options
 from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.memory.cache import cache
-from feedline.pipelines.nodes.balance import Balance, WindowedBalance
-from feedline.pipelines.nodes.choosing import fixed_order, guarded, where
-from feedline.pipelines.nodes.classes import find_classes
+from feedline.pipelines.nodes.balance import balance
+from feedline.pipelines.nodes.choosing import where
 from feedline.pipelines.nodes.length import Repeat, Take
 from feedline.pipelines.nodes.node import LONGEST_EPOCH, Node
 from feedline.pipelines.nodes.redraw import Redraw
@@ -30,7 +31,10 @@ from feedline.pipelines.nodes.split import split
 from feedline.pipelines.nodes.transform import Transform
 from feedline.pipelines.reading import NodeUpstream, read_at
 from feedline.pipelines.staging import Staging
-from feedline.plugins.functions import takes
+from feedline.plugins.signatures import takes
+
+if TYPE_CHECKING:
+    from feedline.pipelines.torch_data import LoaderNode, PipelineDataset
 
 _ITERATED_AT_ONCE = 32
 
@@ -52,8 +56,7 @@ class Pipeline(Staging):
         return f"<Pipeline of {len(self):,} samples: {self._lineage.text}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        import cloudpickle  # Unlike pickle, it carries lambdas and a script's own classes.
-
+        # Unlike pickle, cloudpickle carries lambdas and a script's own classes.
         return cloudpickle.loads, (cloudpickle.dumps(_Parts(self._node, self._lineage)),)
 
     def __len__(self) -> int:
@@ -124,18 +127,11 @@ class Pipeline(Staging):
         lineage, key = self._lineage.keyed("balance", seed)
         windowing = _windowing(window, lanes)
         length = len(self) if size is None else whole_number("size", size)
-        fixed = fixed_order(self._node, "balance()")
-        column = fixed.values(by)
-        classes = find_classes(column, by, weights, fixed.meta)
-        # The shuffles that balance replaces still lend it their seeds.
-        shuffles = [each.key for each in self._node.walk() if isinstance(each, Shuffle)]
-        kind = WindowedBalance if windowing else Balance
-        parent = guarded(fixed, by, column, "balance()")
-        node = kind(parent, classes, length, derive_key(key, *shuffles), **windowing)
+        node = balance(self._node, by, weights, length, key, windowing)
         call = call_text(
             "balance", by, weights=weights, size=length, seed=lineage.seed, **windowing
         )
-        return Pipeline(node, lineage.then_ordering(call, classes.stamp))
+        return Pipeline(node, lineage.then_ordering(call, node.classes.stamp))
 
     def split(
         self,
@@ -183,9 +179,8 @@ class Pipeline(Staging):
         lineage, key = self._lineage.keyed("redraw", seed)
         tries = whole_number("max_tries", max_tries)
         node = Redraw(self._node, predicate, tries, thread_safe, key)
-        return Pipeline(
-            node, lineage.then_ordering(call_text("redraw", predicate, seed=lineage.seed))
-        )
+        call = call_text("redraw", predicate, seed=lineage.seed)
+        return Pipeline(node, lineage.then_ordering(call))
 
     def take(self, n: int) -> "Pipeline":
         """The first ``n`` samples of each epoch. After ``shuffle`` they change every epoch."""
@@ -238,8 +233,6 @@ class Pipeline(Staging):
         from feedline.pipelines.entry import open as open_shards
         from feedline.pipelines.writing import Job, destination
 
-        if samples_per_shard is not None:
-            samples_per_shard = whole_number("samples_per_shard", samples_per_shard)
         folder = destination(dest, storage_options)
         job = Job.of(self._node, self._lineage, folder, samples_per_shard, codecs or {})
         is_whole = job.run(part, executor, workers, overwrite)
@@ -268,13 +261,13 @@ class Pipeline(Staging):
             self._node, self._lineage, batch_size, placement, device, channels_last, options
         )
 
-    def dataset(self) -> Any:
+    def dataset(self) -> "PipelineDataset":
         """A map-style torch dataset of single samples. Call its ``set_epoch`` for each epoch."""
         from feedline.pipelines.torch_data import PipelineDataset
 
         return PipelineDataset(self)
 
-    def node(self, batch_size: int, **options: Any) -> Any:
+    def node(self, batch_size: int, **options: Any) -> "LoaderNode":
         """This rank's batches as a ``torchdata.nodes.BaseNode``. It takes the loader's options."""
         from feedline.pipelines.torch_data import LoaderNode
 

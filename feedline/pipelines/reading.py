@@ -1,26 +1,19 @@
 """Reading a whole pipeline, as its users, the loader and the writer do."""
 
-import collections
-import functools
-import sys
-import threading
 import time
-import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from contextlib import closing
 
 import numpy as np
 
 from feedline.core.batch import Batch, Indices, byte_count
-from feedline.core.errors import SampleError, whole_number
-from feedline.core.machine import default_threads
+from feedline.core.errors import SampleError
 from feedline.pipelines.nodes.node import PLAIN, Node, Request
 from feedline.pipelines.ordering.permutation import shuffled
-
-Job = TypeVar("Job")
-Result = TypeVar("Result")
+from feedline.pipelines.threads import (
+    in_order,
+    thread_count,
+)
 
 _CHUNK_BYTES = 4 * 2**20
 _FIRST_CHUNK = 16
@@ -35,77 +28,6 @@ def read_at(node: Node, positions: Indices, request: Request = PLAIN) -> Batch:
     except SampleError as error:
         error.position = int(positions[error.row or 0])
         raise
-
-
-def thread_count(parts: Iterable[Any], workers: int | None) -> int:
-    """By default, code that is not thread-safe stays on the caller's thread."""
-    parts = list(parts)
-    if workers is None:
-        return default_threads() if all(each.thread_safe for each in parts) else 0
-    if whole_number("workers", workers, least=0) and any(each.seeds_globals for each in parts):
-        warnings.warn(
-            f"workers={workers} is not used: this pipeline seeds the global generators, which "
-            "threads share with the model. A loader can use processes=True.",
-            stacklevel=4,
-        )
-        return 0
-    return int(workers)
-
-
-@contextmanager
-def shared_request(
-    parts: Iterable[Any], threads: int, for_storage: bool = False
-) -> Iterator[Request]:
-    """A request for several threads, which sends code that is not thread-safe to a single one."""
-    if threads <= 1 or all(each.thread_safe for each in parts):
-        yield Request(for_storage)
-        return
-    serial = ThreadPoolExecutor(1, thread_name_prefix="feedline-serial")
-    try:
-        yield Request(for_storage, functools.partial(_run_on, serial))
-    finally:
-        _shut_down(serial)
-
-
-def _run_on(pool: ThreadPoolExecutor, call: Callable[[], Any]) -> Any:
-    return pool.submit(call).result()
-
-
-def in_order(
-    work: Callable[[Job], Result],
-    jobs: Iterable[Job],
-    threads: int,
-    abort: Callable[[], object] | None = None,
-) -> Generator[Result, None, None]:
-    """Results in the order of their jobs, worked out a bounded way ahead.
-
-    ``abort`` is called if the results are abandoned, before waiting for the threads.
-    """
-    if not threads:
-        yield from map(work, jobs)
-        return
-    pool = ThreadPoolExecutor(threads, thread_name_prefix="feedline-worker")
-    queue: collections.deque[Future[Result]] = collections.deque()
-    try:
-        for job in jobs:
-            queue.append(pool.submit(work, job))
-            if len(queue) > 2 * threads:
-                yield queue.popleft().result()
-        while queue:
-            yield queue.popleft().result()
-    except BaseException:
-        pool.shutdown(wait=False, cancel_futures=True)
-        if abort:
-            abort()
-        raise
-    finally:
-        _shut_down(pool)
-
-
-def _shut_down(pool: ThreadPoolExecutor) -> None:
-    # The collector may close an abandoned pass on a worker, which cannot wait for itself.
-    on_worker = threading.current_thread().name.startswith("feedline-")
-    pool.shutdown(wait=not (on_worker or sys.is_finalizing()), cancel_futures=True)
 
 
 def read_in_chunks(node: Node, positions: Indices | range, fixed: bool = False) -> Iterator[Batch]:
@@ -147,6 +69,6 @@ class NodeUpstream:
         size = self._node.size
         positions = np.arange(min(most_samples, size))
         # The start of a random order is a fair sample already, and keeps to its windows.
-        if most_samples < size and not self._node.in_random_order:
+        if most_samples < size and not self._node.reordered_by():
             positions = np.sort(shuffled(positions, size, np.uint64(0)))
         return read_in_chunks(self._node, positions, fixed=True)

@@ -9,9 +9,11 @@ from feedline.core.errors import PluginError, UsageError
 from feedline.core.jsonable import as_plain_json
 from feedline.core.protocols import Stage, Upstream
 from feedline.pipelines.lineage import Lineage
-from feedline.plugins.arguments import bind, parameters_of
-from feedline.plugins.functions import PerBatch, field_names, per_sample
+from feedline.plugins.argument_types import as_optional_names
+from feedline.plugins.arguments import bind
+from feedline.plugins.functions import PerBatch, per_sample
 from feedline.plugins.registry import registry
+from feedline.plugins.signatures import parameters_of
 
 Fields = str | Iterable[str] | None
 
@@ -71,7 +73,7 @@ class Staging:
 
         Each row of the result must depend on that row and its key alone.
         """
-        stage = PerBatch(fn, field_names(writes), thread_safe)
+        stage = PerBatch(fn, as_optional_names(writes), thread_safe)
         call = call_text("map_batch", fn, seed=seed)
         return self._add(stage, "map_batch", call_text("map_batch", fn), call, seed)
 

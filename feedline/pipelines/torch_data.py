@@ -8,15 +8,16 @@ import torch
 from torchdata.nodes import BaseNode
 
 from feedline.core.batch import Sample, samples_of
-from feedline.core.errors import whole_number
-from feedline.pipelines.nodes.node import Node
+from feedline.core.checking import whole_number
+from feedline.pipelines.loader.loader import Loader
+from feedline.pipelines.pipeline import Pipeline
 from feedline.pipelines.reading import read_at
 
 
 class PipelineDataset(torch.utils.data.Dataset[Sample]):
     """Map-style, so that samplers and frameworks divide it exactly once, as they do any other."""
 
-    def __init__(self, pipeline: Any) -> None:
+    def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         # Shared, so that workers that persist between epochs see it change.
         self._epoch = torch.zeros(1, dtype=torch.int64).share_memory_()
@@ -32,7 +33,7 @@ class PipelineDataset(torch.utils.data.Dataset[Sample]):
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: list[int]) -> list[Sample]:
-        node: Node = self._pipeline._node
+        node = self._pipeline._node
         within = np.array([range(node.size)[index] for index in indices], np.int64)
         return list(samples_of(read_at(node, within + int(self._epoch) * node.size)))
 
@@ -40,7 +41,7 @@ class PipelineDataset(torch.utils.data.Dataset[Sample]):
 class LoaderNode(BaseNode):  # type: ignore[misc]
     """Yields a loader's batches. Each reset after some use begins the next epoch."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Loader) -> None:
         super().__init__()
         self.loader = loader
         self._batches: Iterator[dict[str, Any]] = iter(())
@@ -63,4 +64,4 @@ class LoaderNode(BaseNode):  # type: ignore[misc]
         return next(self._batches)
 
     def get_state(self) -> dict[str, Any]:
-        return dict(self.loader.state_dict())
+        return self.loader.state_dict()

@@ -1,22 +1,25 @@
 """Handing a pipeline to the shard writer: here, as one part of many, or on Ray."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.core.errors import ShardError, UsageError, unknown, whole_number
+from feedline.core.checking import whole_number
+from feedline.core.errors import ShardError, UsageError, unknown
 from feedline.pipelines.lineage import Lineage
 from feedline.pipelines.nodes.node import Node, Request
-from feedline.pipelines.nodes.source import SourceNode
-from feedline.pipelines.reading import read_at, shared_request, thread_count
+from feedline.pipelines.nodes.source import sources_among
+from feedline.pipelines.reading import read_at
+from feedline.pipelines.threads import shared_request, thread_count
 from feedline.plugins.codecs.chain import Codecs
 from feedline.shards.planning import Plan, Samples
 from feedline.shards.set_writer import SetWriter
 from feedline.shards.storage import urls
+from feedline.shards.storage.access import Access
 from feedline.shards.storage.folder import Folder
-from feedline.shards.storage.remote import Access
 
 # For part="auto": the variables that hold a part's number, the lowest number, and their count.
 _LAUNCHERS = (
@@ -47,17 +50,12 @@ class Job:
         samples = _samples(node, lineage, Request(for_storage=True))
         return cls(node, lineage, folder, Plan(samples, codecs, samples_per_shard, Codecs()))
 
-    def writer(self, request: Request | None = None) -> SetWriter:
-        samples = _samples(self.node, self.lineage, request or Request(for_storage=True))
-        return SetWriter(samples, self.plan, self.folder)
-
-    def write_part(self, part: int, parts: int, workers: int | None) -> SetWriter:
-        threads = thread_count(self.node.running(), workers)
+    @contextlib.contextmanager
+    def writer(self, threads: int = 0) -> Iterator[SetWriter]:
         with shared_request(self.node.running(), threads, for_storage=True) as request:
-            writer = self.writer(request)
+            writer = SetWriter(_samples(self.node, self.lineage, request), self.plan, self.folder)
             with writer.explaining():
-                writer.write_part(part, parts, threads)
-        return writer
+                yield writer
 
     def run(self, part: Any, executor: str | None, workers: int | None, overwrite: bool) -> bool:
         """Whether the set is whole afterwards."""
@@ -71,15 +69,15 @@ class Job:
             )
         if workers is not None:
             whole_number("workers", workers, least=0)
-        writer = self.writer()
-        with writer.explaining():
+        threads = 0 if executor else thread_count(self.node.running(), workers)
+        with self.writer(threads) as writer:
             writer.claim(overwrite)
             if executor:
                 from feedline.pipelines.on_ray import write_on_ray
 
                 write_on_ray(self, writer.shard_count, workers)
             else:
-                writer = self.write_part(number, parts, workers)
+                writer.write_part(number, parts, threads)
             whole = writer.publish()
         if not whole and part is None:
             raise ShardError(
@@ -125,8 +123,7 @@ def _checked_part(part: Any) -> tuple[int, int]:
 
 
 def folders_read_by(node: Node) -> set[str]:
-    sources = [each.adapter.source for each in node.walk() if isinstance(each, SourceNode)]
-    return {folder.url for source in sources for folder in getattr(source, "shard_folders", ())}
+    return {url for each in sources_among(node.walk()) for url in each.adapter.hints.folder_urls}
 
 
 def refuse_to_replace_input(read_from: set[str], folder: Folder) -> None:

@@ -6,9 +6,6 @@ import inspect
 import json
 import os
 import re
-import sys
-import types
-import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,13 +13,16 @@ from typing import Any
 from feedline.core.digest import literal
 from feedline.core.errors import UsageError, listing, unknown
 from feedline.core.protocols import Incidental
+from feedline.plugins.signatures import (
+    PATH_NAME,
+    PATH_TYPE,
+    parameters_of,
+)
 from feedline.shards.storage.urls import redacted
 
-_PATH_NAME = re.compile(r"(.+_)?(path|dir|directory|folder|file|filename|root|url)s?")
 _SECRET = re.compile(
     r"(.+_)?(password|secret|credentials|storage_options)|((access|api|auth)_)?token|api_key"
 )
-_PATH_TYPE = re.compile(r"\b(Pure)?(Posix)?Path(Like)?\b")
 _EMPTY = inspect.Parameter.empty
 
 
@@ -37,22 +37,6 @@ class Bound:
     #: Those that say what the data is: no paths or secrets, and none that equals its default,
     #: so that a factory can gain an argument without changing what saved states mean.
     identifying: dict[str, Any]
-
-
-def parameters_of(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """The parameters, with annotations evaluated as far as they can be."""
-    try:
-        parameters = dict(inspect.signature(factory).parameters)
-    except ValueError:
-        return {"arguments": inspect.Parameter("arguments", inspect.Parameter.VAR_KEYWORD)}
-    function = factory.__init__ if isinstance(factory, type) else inspect.unwrap(factory)  # type: ignore[misc]
-    scope = getattr(function, "__globals__", None) or vars(inspect.getmodule(factory) or typing)
-    for name, parameter in parameters.items():
-        if isinstance(parameter.annotation, str):
-            # A name that is imported only for type checkers leaves its argument unchecked.
-            with contextlib.suppress(Exception):
-                parameters[name] = parameter.replace(annotation=eval(parameter.annotation, scope))
-    return parameters
 
 
 def bind(
@@ -95,48 +79,8 @@ def _is_incidental(name: str, value: Any, parameter: inspect.Parameter) -> bool:
     items = value if isinstance(value, list | tuple) and value else [value]
     if all(isinstance(item, os.PathLike) for item in items):
         return True
-    meant_as_path = _PATH_NAME.fullmatch(name) or _PATH_TYPE.search(str(parameter.annotation))
+    meant_as_path = PATH_NAME.fullmatch(name) or PATH_TYPE.search(str(parameter.annotation))
     return bool(meant_as_path) and all(isinstance(item, str) for item in items)
-
-
-def path_kind(name: str, parameter: inspect.Parameter | None) -> str | None:
-    """Whether text given for a parameter is a "path", one of some "paths", or a "path or text"."""
-    kind = type_text(parameter.annotation) if parameter else ""
-    if _PATH_NAME.fullmatch(name) or re.search(r"list of \(?[\w |]*path", kind):
-        return "paths"
-    options = kind.split(" | ")
-    return None if "path" not in options else "path or text" if "str" in options else "path"
-
-
-def type_text(annotation: Any) -> str:
-    """An annotation in few words."""
-    origin = typing.get_origin(annotation)
-    parts = typing.get_args(annotation)
-    if origin is typing.Annotated:
-        return type_text(parts[0])
-    if origin is typing.Literal:
-        return " | ".join(map(repr, parts))
-    if origin in (typing.Union, types.UnionType):
-        return " | ".join(
-            dict.fromkeys(type_text(part) for part in parts if part is not type(None))
-        )
-    if origin is tuple and parts and ... not in parts:
-        return f"({', '.join(map(type_text, parts))})"
-    if isinstance(origin, type) and issubclass(origin, Sequence) and parts:
-        item = type_text(parts[0])
-        return f"list of ({item})" if "|" in item else f"list of {item}"
-    if isinstance(origin, type) and issubclass(origin, Mapping):
-        return "dict"
-    name = getattr(origin or annotation, "__name__", str(annotation))
-    return "any" if annotation in (_EMPTY, Any) else "path" if _PATH_TYPE.fullmatch(name) else name
-
-
-def is_iterated_only(factory: Callable[..., Any]) -> bool:
-    if isinstance(factory, type):
-        inherited = getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ())
-        by_index = hasattr(factory, "__getitem__") or hasattr(factory, "read")
-        return issubclass(factory, inherited) or (hasattr(factory, "__iter__") and not by_index)
-    return inspect.isgeneratorfunction(factory)
 
 
 def _convert(owner: str, name: str, value: Any, parameter: inspect.Parameter) -> Any:
@@ -146,7 +90,7 @@ def _convert(owner: str, name: str, value: Any, parameter: inspect.Parameter) ->
     if value is None and parameter.default is None:
         return None
     if annotation is _EMPTY or isinstance(annotation, str):
-        is_text = isinstance(parameter.default, str) or _PATH_NAME.fullmatch(name)
+        is_text = isinstance(parameter.default, str) or PATH_NAME.fullmatch(name)
         if isinstance(value, Typed):
             return str(value) if is_text else _guess(str(value), parameter.default)
         return value

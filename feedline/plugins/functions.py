@@ -1,32 +1,17 @@
 """The adapters from users' functions to stages."""
 
 import functools
-import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from feedline.core.batch import Batch, Keys, Sample, collate, own_sample, samples_of
-from feedline.core.errors import RowError, UsageError
+from feedline.core.batch import Batch, Keys, Sample, collate, own_sample, row_by_row, samples_of
 from feedline.core.global_seeds import GlobalSeeds
+from feedline.core.hints import StageHints
 from feedline.core.protocols import Stage
-
-
-def takes(function: Callable[..., Any], parameter: str) -> bool:
-    """Whether a function names a parameter."""
-    if not callable(function):
-        raise UsageError(f"expected a function, not {function!r}. For a stage's name, use apply().")
-    try:
-        return parameter in inspect.signature(function).parameters
-    except ValueError:
-        return False
-
-
-def field_names(names: str | Iterable[str] | None) -> tuple[str, ...] | None:
-    if names is None:
-        return None
-    return (names,) if isinstance(names, str) else tuple(names)
+from feedline.plugins.argument_types import as_optional_names
+from feedline.plugins.signatures import takes
 
 
 def for_each_sample(
@@ -37,19 +22,19 @@ def for_each_sample(
     before: Callable[[int], None] | None = None,
 ) -> list[Any]:
     """Call ``function(sample)``, or with keys ``function(sample, rng=...)``, on each row."""
-    results: list[Any] = []
-    try:
-        for row, sample in enumerate(samples_of(batch)):
-            if before:
-                before(row)
-            extra = {} if keys is None else {"rng": np.random.default_rng(int(keys[row]))}
-            results.append(finish(function(sample, **extra)))
-    except Exception as error:
-        raise RowError(len(results)) from error
-    return results
+
+    def call(numbered: tuple[int, Sample]) -> Any:
+        row, sample = numbered
+        if before:
+            before(row)
+        extra = {} if keys is None else {"rng": np.random.default_rng(int(keys[row]))}
+        return finish(function(sample, **extra))
+
+    return row_by_row(call, enumerate(samples_of(batch)))
 
 
-class PerSample:
+class PerSample(StageHints):
+    function: Callable[..., Sample]
     returns_copies = True
 
     def __init__(
@@ -76,7 +61,8 @@ class PerSample:
             return collate(each(lambda row: seed(int(keys[row]))))
 
 
-class PerBatch:
+class PerBatch(StageHints):
+    function: Callable[..., Batch]
     # Nothing vouches that the function treats rows alone, so it never gets merged batches.
     row_wise = False
 
@@ -104,4 +90,4 @@ def per_sample(
     ``rng`` is a NumPy generator seeded by the row's key. ``writes`` names the only fields that
     the function changes. ``seed_globals`` seeds the global generators by that key as well.
     """
-    return PerSample(function, field_names(writes), thread_safe, bool(seed_globals))
+    return PerSample(function, as_optional_names(writes), thread_safe, bool(seed_globals))

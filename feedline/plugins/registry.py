@@ -64,14 +64,19 @@ class Registry:
         return sorted(found, key=lambda entry: entry.name)
 
     def find(self, kind: str, name: str) -> Entry:
-        entries = self.entries(kind)
-        matches = [entry for entry in entries if entry.name == name]
+        matches = [entry for entry in self.entries(kind) if entry.name == name]
         if len(matches) > 1:
             raise _clash(matches)
         if not matches:
-            error = unknown(kind, name, dict.fromkeys(entry.name for entry in entries))
-            raise UsageError(" ".join([str(error), *self.failure_reports()]))
+            raise self.lacks(kind, name, self.names(kind))
         return matches[0]
+
+    def names(self, kind: str) -> list[str]:
+        return list(dict.fromkeys(entry.name for entry in self.entries(kind)))
+
+    def lacks(self, kind: str, name: str, valid: list[str]) -> UsageError:
+        """The error for an unknown name, which may be that of a plugin that failed to load."""
+        return UsageError(" ".join([str(unknown(kind, name, valid)), *self.failure_reports()]))
 
     def failure_reports(self) -> list[str]:
         return [f"Plugin {name} failed to load: {why}" for name, why in self.failures.items()]

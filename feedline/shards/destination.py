@@ -6,8 +6,14 @@ import numpy as np
 
 from feedline.core.batch import Array
 from feedline.core.errors import ShardError, listing
-from feedline.shards.finding import read_document
-from feedline.shards.index import INDEX_NAME, SHARD_FILE, Index, parse_index, sidecar_name
+from feedline.shards.index import (
+    INDEX_NAME,
+    SHARD_FILE,
+    Index,
+    parse_index,
+    read_document,
+    sidecar_name,
+)
 from feedline.shards.sidecar import MAGIC, Sidecar, parse_sidecar
 from feedline.shards.storage.folder import Folder
 

@@ -18,8 +18,8 @@ from typing import Any, BinaryIO
 import xxhash
 
 from feedline.core.batch import Array
+from feedline.core.checking import byte_size
 from feedline.core.errors import FeedlineError
-from feedline.core.machine import byte_size
 from feedline.shards.mapping import map_open_file
 
 KINDS = ("indexes", "shards", "text", "tiles")
@@ -103,11 +103,10 @@ class DiskCache:
 
     def shrink(self, size: int) -> None:
         """Evict down to ``size``, as far as entries are not in use, and sweep abandoned parts."""
-        entries = self.entries()
-        entries = [
-            e for e in entries if not (e[0].suffix == ".part" and _remove_unless_locked(e[0]))
-        ]
-        excess = sum(status.st_size for _, status in entries) - size
+        excess = -size
+        for path, status in self.entries():
+            if not (path.suffix == ".part" and _remove_unless_locked(path)):
+                excess += status.st_size
         if excess <= 0 and size:
             return
         (self.folder / ".pressure").touch()

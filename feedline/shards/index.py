@@ -1,5 +1,6 @@
 """``index.json``: the list of a set's shards, in a form that wids accepts too."""
 
+import functools
 import json
 import re
 from dataclasses import asdict, dataclass
@@ -7,9 +8,13 @@ from typing import Any
 
 import xxhash
 
+from feedline.core.batch import Indices
 from feedline.core.digest import digest
 from feedline.core.errors import ShardError
+from feedline.core.runs import run_starts
+from feedline.shards import limits
 from feedline.shards.schema import Schema, schema_from_json, schema_to_json
+from feedline.shards.storage.folder import Folder
 
 INDEX_NAME = "index.json"
 FORMAT_VERSION = 1
@@ -43,6 +48,15 @@ class Index:
     plan: str
     pipeline: str
     written_by: str
+
+    @functools.cached_property
+    def starts(self) -> Indices:
+        """The index of each shard's first sample, and then the number of samples."""
+        return run_starts([entry.nsamples for entry in self.shards])
+
+    @property
+    def tar_bytes(self) -> int:
+        return sum(entry.filesize for entry in self.shards)
 
     @property
     def fingerprint(self) -> str:
@@ -105,3 +119,13 @@ def _entry(entry: dict[str, Any]) -> ShardEntry:
     if not SHARD_FILE.fullmatch(entry["url"]) or any(type(n) is not int or n < 0 for n in every):
         raise ValueError(f"bad entry for {entry['url']}")
     return ShardEntry(entry["url"], numbers[0], numbers[1], numbers[2], numbers[3], columns)
+
+
+def read_document(folder: Folder, name: str) -> Any:
+    data = folder.read(name, 0, None if folder.is_remote else limits.INDEX_BYTES)
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ShardError(
+            f"{folder.show(name)} is damaged ({error}). Restore it from a copy."
+        ) from None

@@ -45,22 +45,21 @@ class OpenShards:
 
     def including(self, numbers: list[int]) -> Generation:
         """A generation in which these shards are open. For cached tars it serves one read."""
-        generation = (
-            Generation(len(self.current.addresses)) if self._files.are_cached else self.current
-        )
-        wanted = sum(number not in generation.shards for number in numbers)
+        wanted = sum(number not in self.current.shards for number in numbers)
         sets = [each for reference in _all_sets.valuerefs() if (each := reference())]
         if wanted + sum(len(each.current.shards) for each in sets) > MOST_OPEN_SHARDS:
             for each in sets:
                 each.current = Generation(len(each.current.addresses))
-            generation = generation if self._files.are_cached else self.current
+        generation = self.current
+        if self._files.are_cached:
+            generation = Generation(len(generation.addresses))
         for number in np.compress(generation.addresses[numbers, 0] == 0, numbers).tolist():
             try:
-                shard = generation.shards.get(number) or generation.shards.setdefault(
-                    number, self._open(number)
-                )
+                shard = generation.shards.get(number) or self._open(number)
             except ShardError as error:
                 raise UnopenableError(str(error), number) from error.__cause__
+            # Another thread may have been quicker, and its addresses may be in use.
+            shard = generation.shards.setdefault(number, shard)
             # The kernel takes a tar's address as the sign that its records are there too.
             generation.addresses[number, 1] = shard.sidecar.members.ctypes.data
             generation.addresses[number, 0] = shard.tar.ctypes.data

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from feedline.core.batch import ORIGIN, Batch, Indices, row_count
+from feedline.core.checking import whole_number
 from feedline.core.digest import digest
 from feedline.core.errors import RowError, SampleError, UsageError, explain, listing
 from feedline.core.protocols import CodecFinder
@@ -45,6 +46,8 @@ class Plan:
         samples_per_shard: int | None,
         find_codec: CodecFinder,
     ) -> None:
+        if samples_per_shard is not None:
+            samples_per_shard = whole_number("samples_per_shard", samples_per_shard)
         self._find_codec = find_codec
         self.key_digits = key_width(samples.count)
         batch = samples.read(np.arange(min(samples.count or FIRST_LOOK, FIRST_LOOK)))
@@ -57,9 +60,8 @@ class Plan:
         #: How many samples are best packed at once.
         self.chunk = max(1, _CHUNK_BYTES // sample_bytes)
         if samples_per_shard is None and samples.count:
-            samples_per_shard = -(
-                -samples.count // -(-samples.count * sample_bytes // _SHARD_BYTES)
-            )
+            shard_count = -(-samples.count * sample_bytes // _SHARD_BYTES)
+            samples_per_shard = -(-samples.count // shard_count)
         per_shard = samples_per_shard or max(1, _SHARD_BYTES // sample_bytes)
         self.per_shard = min(per_shard, samples.count or per_shard)
         settings = json.dumps([samples.count, self.per_shard, self._codecs])

@@ -11,14 +11,14 @@ from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Column, Indices, join, stack
 from feedline.core.errors import RowError, ShardError, UsageError
 from feedline.core.parallel import for_each
-from feedline.core.pixels import as_rgb
-from feedline.core.protocols import CodecFinder, Encoded
+from feedline.core.protocols import CodecFinder
+from feedline.core.runs import locate_in_runs
 from feedline.shards import gather, residency
+from feedline.shards.decoding import as_file, decode_member
 from feedline.shards.open_shards import MOST_OPEN_SHARDS, Generation, OpenShards, UnopenableError
 from feedline.shards.schema import Field
 from feedline.shards.shard_files import ShardFiles
 
-_PICTURE_FILES = {"jpg": b"\xff\xd8\xff", "png": b"\x89PNG"}
 _REMOTE_THREADS = 8
 
 
@@ -34,7 +34,7 @@ class ShardReader:
         self._verify = verify
         self._places = {name: place for place, name in enumerate(self._schema)}
         self._layouts = {name: _layout(field) for name, field in self._schema.items()}
-        self._starts = np.cumsum([0, *(entry.nsamples for entry in files.index.shards)])
+        self._starts = files.index.starts
         self._open = OpenShards(files)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -80,7 +80,7 @@ class ShardReader:
             if (damaged := gather.gather(members, jobs, self._verify)) < 0:
                 return members, generation
             row, job = divmod(damaged, len(names))
-            number = int(self.shards_of(indices[row]))
+            number = int(self._shards_of(indices[row]))
             # The fault may lie in our copy alone.
             if number in refetched or not (key := self.files.cache_key(number)):
                 raise RowError(row) from ShardError(
@@ -93,7 +93,7 @@ class ShardReader:
     def _locate(self, indices: Indices, jobs: Array, members: Array) -> Generation:
         generation, width = self._open.current, len(self._places)
         while not gather.locate(indices, self._starts, generation.addresses, width, jobs, members):
-            numbers = self.shards_of(indices)
+            numbers = self._shards_of(indices)
             try:
                 generation = self._open.including(np.unique(numbers).tolist())
             except UnopenableError as error:
@@ -113,9 +113,8 @@ class ShardReader:
             return part is not None
 
         threads = _REMOTE_THREADS if self.files.is_remote else 1
-        filled = for_each(
-            f"Reading the column {name!r}", fill, range(len(self._starts) - 1), threads
-        )
+        numbers = range(len(self.files.index.shards))
+        filled = for_each(f"Reading the column {name!r}", fill, numbers, threads)
         return column if all(filled) else None
 
     def is_resident(self, number: int) -> bool:
@@ -127,11 +126,14 @@ class ShardReader:
             return True
 
     def name_sample(self, index: int) -> str:
-        number = int(self.shards_of(index))
-        return self.files.name_sample(number, index - int(self._starts[number]))
+        return self.files.name_sample(*map(int, locate_in_runs(self._starts, index)))
 
-    def shards_of(self, indices: Any) -> Any:
-        return np.searchsorted(self._starts, indices, side="right") - 1
+    def keys(self, indices: Indices) -> list[str]:
+        numbers, rows = locate_in_runs(self._starts, indices)
+        return list(map(self.files.key, numbers.tolist(), rows.tolist()))
+
+    def _shards_of(self, indices: Any) -> Any:
+        return locate_in_runs(self._starts, indices)[0]
 
     def _read_in_halves(self, indices: Indices, names: Sequence[str], keep_files: bool) -> Batch:
         middle = len(indices) // 2
@@ -147,7 +149,7 @@ class ShardReader:
         self, name: str, indices: Indices, members: Array, generation: Generation, keep_files: bool
     ) -> Column:
         values: list[Any] = []
-        shards = self.shards_of(indices).tolist()
+        shards = self._shards_of(indices).tolist()
         for row, (address, size, _, codec) in enumerate(members.tolist()):
             if not size and address == generation.addresses[shards[row], 0]:
                 values.append(None)  # An optional field of a foreign shard.
@@ -155,13 +157,12 @@ class ShardReader:
             field = generation.shards[shards[row]].sidecar.schema[name]
             extension = field.codecs[codec]
             data = ctypes.string_at(address, size)
-            is_file = extension in _PICTURE_FILES and data.startswith(_PICTURE_FILES[extension])
-            if keep_files and is_file and field.shape is None:
-                values.append(Encoded(extension, data, field.mode))
+            if keep_files and (file := as_file(data, extension, field)):
+                values.append(file)
                 continue
             decoder = self._find_codec(extension)
             try:
-                values.append(_restore(decoder.decode(data), field))
+                values.append(decode_member(data, decoder, field))
             except Exception as error:
                 raise RowError(row) from error
         return stack(values)
@@ -175,14 +176,3 @@ def _layout(field: Field) -> tuple[int, tuple[int, ...], Any]:
     if shape == () and field.codecs == ("cls",):
         return gather.PARSE_DECIMAL, (), np.int64
     return gather.CHECK_ONLY, (0,), np.uint8
-
-
-def _restore(value: Any, field: Field) -> Any:
-    """Give a value the dtype and axes it was written with, where its file format forgets them."""
-    if field.mode == "RGB" and isinstance(value, np.ndarray):
-        return as_rgb(value)
-    if field.dtype is not None and field.shape is not None:
-        value = np.asarray(value, field.dtype)
-        if value.ndim == len(field.shape) + 1 and len(value) == 1:
-            value = value[0]
-    return value[()] if isinstance(value, np.ndarray) and value.ndim == 0 else value

@@ -33,9 +33,9 @@ class Field:
         if self == other:
             return self
         shape = None
-        if self.shape is not None and other.shape is not None:
-            sides = tuple(a if a == b else None for a, b in zip(self.shape, other.shape))  # noqa: B905
-            shape = sides if len(self.shape) == len(other.shape) else None
+        ours, theirs = self.shape, other.shape
+        if ours is not None and theirs is not None and len(ours) == len(theirs):
+            shape = tuple(a if a == b else None for a, b in zip(ours, theirs, strict=True))
         return Field(
             codecs=tuple(dict.fromkeys(self.codecs + other.codecs)),
             dtype=self.dtype if self.dtype == other.dtype else None,

@@ -16,9 +16,9 @@ from feedline.core.progress import progress
 from feedline.core.version import __version__
 from feedline.shards.destination import Destination
 from feedline.shards.index import INDEX_NAME, Index, ShardEntry, sidecar_name, tar_name
+from feedline.shards.own_files import tar_fault
 from feedline.shards.planning import Plan, Samples
 from feedline.shards.schema import Schema, merge_schemas
-from feedline.shards.shard_files import tar_fault
 from feedline.shards.shard_writer import ShardWriter
 from feedline.shards.sidecar import Sidecar, column_places, stated_checksum
 from feedline.shards.storage.folder import Folder

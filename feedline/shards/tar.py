@@ -36,9 +36,8 @@ def check_field_names(names: list[str]) -> None:
                 f"field {name!r} cannot name a tar member: it must be text, without slashes or "
                 "a leading '__'. Rename it."
             )
-        if twins := [
-            other for other in names if other != name and str(other).lower() == name.lower()
-        ]:
+        twins = [other for other in names if other != name and str(other).lower() == name.lower()]
+        if twins:
             raise UsageError(
                 f"fields {name!r} and {twins[0]!r} differ only in case, which WebDataset ignores. "
                 "Rename one."

@@ -25,28 +25,21 @@ def check_codec(codec: Any, values: Sequence[Any], /, *, lossy: bool = False) ->
 
     def encoding() -> str | None:
         encoded.extend(map(encode, range(len(values))))
-        wrong = [
-            type(each).__name__
-            for each in encoded
-            if not isinstance(each, bytes | bytearray | memoryview)
-        ]
-        return f"encode returned a {wrong[0]}" if wrong else None
+        wrong = [each for each in encoded if not isinstance(each, bytes | bytearray | memoryview)]
+        return f"encode returned a {type(wrong[0]).__name__}" if wrong else None
 
     def returns(number: int, coder: Any = codec) -> bool:
         value = values[number]
         found = coder.decode(bytes(encode(number, coder)))
-        if isinstance(value, np.ndarray) and (value.dtype, value.shape) != (
-            getattr(found, "dtype", 0),
-            np.shape(found),
-        ):
-            return False
+        if isinstance(value, np.ndarray):
+            layout = getattr(found, "dtype", 0), np.shape(found)
+            if (value.dtype, value.shape) != layout:
+                return False
         return lossy or same_values(value, found)
 
     def round_trip(coder: Any = codec) -> str | None:
-        return next(
-            (f"value {n} comes back changed" for n in range(len(values)) if not returns(n, coder)),
-            None,
-        )
+        changed = [number for number in range(len(values)) if not returns(number, coder)]
+        return f"value {changed[0]} comes back changed" if changed else None
 
     def repeating() -> str | None:
         again = [encode(number) for number in reversed(range(len(values)))]

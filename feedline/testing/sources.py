@@ -74,45 +74,35 @@ class _Trial:
         return difference(self.samples, self.each_alone(self._make()), "in a second instance")
 
     def batch_size(self) -> str | None:
-        if any(
-            getattr(getattr(n, "stage", None), "follows_batch", False) for n in self._node.running()
-        ):
+        if any(node.follows_batch for node in self._node.running()):
             return None  # Padding to the longest follows the batch on purpose.
         together = list(samples_of(self._data.read(self._indices)))
         if fault := difference(self.samples, together, "when samples are read together"):
             return fault
         node = self._node
-        if (
-            isinstance(node, SourceNode)
-            and node.adapter.offers("read")
-            and node.adapter.offers("__getitem__")
-        ):
+        if isinstance(node, SourceNode) and all(map(node.adapter.offers, ("read", "__getitem__"))):
             items = samples_of(node.adapter.read_one_by_one(self._indices))
             return difference(self.samples, list(items), "between read() and __getitem__")
         return None
 
     def mutation(self) -> str | None:
         for _ in range(2):
-            kept = findings.scribbled(self._data.read(self._indices))
-            again = samples_of(self._data.read(self._indices))
-            if fault := difference(
-                list(samples_of(kept)), list(again), "after a batch was written to"
-            ):
+            kept = list(samples_of(findings.scribbled(self._data.read(self._indices))))
+            again = list(samples_of(self._data.read(self._indices)))
+            if fault := difference(kept, again, "after a batch was written to"):
                 return fault
         return None
 
     def threads(self) -> str | None:
         if not all(node.thread_safe for node in self._node.running()):
             return None
-        found = findings.on_threads(
-            lambda row: self._data[int(self._indices[row])], len(self._indices)
-        )
+        indices = self._indices.tolist()
+        found = findings.on_threads(lambda row: self._data[indices[row]], len(indices))
         return difference(self.samples * 2, found, "when it is read on several threads")
 
     def pickling(self) -> str | None:
-        return difference(
-            self.samples, self.each_alone(findings.pickled(self._data)), "after pickling"
-        )
+        twin = findings.pickled(self._data)
+        return difference(self.samples, self.each_alone(twin), "after pickling")
 
     def columns(self) -> str | None:
         node = self._node
@@ -120,10 +110,10 @@ class _Trial:
             return None
         for name, value in self.samples[0].items():
             column = node.adapter.column(name) if getattr(value, "size", 1) <= 64 else None
-            if column is not None and len(column) != len(self._data):
+            if column is None:
+                continue
+            if len(column) != len(self._data):
                 return f"column({name!r}) has {len(column):,} rows for {len(self._data):,} samples"
-            if column is not None and not same_values(
-                list(take(column, self._indices)), [s[name] for s in self.samples]
-            ):
+            if not same_values(list(take(column, self._indices)), [s[name] for s in self.samples]):
                 return f"column({name!r}) disagrees with the samples"
         return None

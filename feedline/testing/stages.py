@@ -51,10 +51,8 @@ def check_stage(stage: Any, data: Pipeline | Batch | None = None, /, **arguments
 
 def _default_batch() -> Batch:
     rng = np.random.default_rng(0)
-    image, mask = (
-        rng.integers(0, top, (_ROWS, *shape), np.uint8)
-        for top, shape in ((256, (3, 32, 32)), (5, (32, 32)))
-    )
+    image = rng.integers(0, 256, (_ROWS, 3, 32, 32), np.uint8)
+    mask = rng.integers(0, 5, (_ROWS, 32, 32), np.uint8)
     return {"image": image, "mask": mask, "label": rng.integers(0, 3, _ROWS)}
 
 
@@ -86,11 +84,9 @@ class _Trial:
         return difference(self.alone, backwards[::-1], "when rows come again, in reverse")
 
     def batch_size(self) -> str | None:
-        return (
-            difference(self.alone, self.together(), "when rows come together")
-            if self._call.row_wise
-            else None
-        )
+        if not self._call.hints.row_wise:
+            return None
+        return difference(self.alone, self.together(), "when rows come together")
 
     def randomness(self) -> str | None:
         if self._call.random is not False:
@@ -100,21 +96,16 @@ class _Trial:
     def mutation(self) -> str | None:
         batch = self._batch(self._rows)
         self._call(batch, self._rows, PLAIN)
-        return difference(
-            list(samples_of(self._batch(self._rows))),
-            list(samples_of(batch)),
-            "in its input afterwards",
-        )
+        before = list(samples_of(self._batch(self._rows)))
+        return difference(before, list(samples_of(batch)), "in its input afterwards")
 
     def threads(self) -> str | None:
         if not self._call.thread_safe:
             return None
-        return difference(
-            self.alone * 2, findings.on_threads(self._one, len(self._rows)), "on several threads"
-        )
+        found = findings.on_threads(self._one, len(self._rows))
+        return difference(self.alone * 2, found, "on several threads")
 
     def pickling(self) -> str | None:
         twin = findings.pickled(self._call)
-        return difference(
-            self.alone, [self._one(row, twin) for row in self._rows], "after pickling"
-        )
+        found = [self._one(row, twin) for row in self._rows]
+        return difference(self.alone, found, "after pickling")

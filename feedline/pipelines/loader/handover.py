@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.core.batch import Array, Batch, Column, stack
+from feedline.core.batch import Array, Batch, stack
 from feedline.core.errors import UsageError
 
 _TENSOR_TYPES = set("?bBhHiIlLqQefdFD")
@@ -76,18 +76,14 @@ class Handover:
             raise upcoming
 
 
-def _split(column: Column, size: int) -> list[Any]:
+def _split(column: Any, size: int) -> list[Any]:
     """Arrays become tensors without a copy. Text, bytes and other objects stay in lists."""
-    whole, parts = len(column) // size * size, []
-    if (
-        isinstance(column, np.ndarray)
-        and column.dtype.char in _TENSOR_TYPES
-        and column.flags.carray
-    ):
+    full, parts = len(column) // size, []
+    is_numeric = isinstance(column, np.ndarray) and column.dtype.char in _TENSOR_TYPES
+    if is_numeric and column.flags.carray:
         # Not Tensor.split: each batch has a storage of its own, so saving one saves no others.
-        parts = [
-            *map(torch.from_numpy, column[:whole].reshape(whole // size, size, *column.shape[1:]))
-        ]
+        steps = column[: full * size].reshape(full, size, *column.shape[1:])
+        parts = list(map(torch.from_numpy, steps))
     starts = range(len(parts) * size, len(column), size)
     return parts + [_column(column[start : start + size]) for start in starts]
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline.core.batch import SKIPPED, Batch
-from feedline.core.errors import SampleError, UsageError, unknown, whole_number
+from feedline.core.checking import whole_number
+from feedline.core.errors import SampleError, UsageError, unknown
 from feedline.core.machine import default_threads
 from feedline.pipelines.lineage import Lineage
 from feedline.pipelines.loader.passes import Passes
@@ -17,7 +18,7 @@ from feedline.pipelines.loader.state import Cursor, from_state, to_state
 from feedline.pipelines.loader.step_reader import StepReader
 from feedline.pipelines.loader.steps import Steps
 from feedline.pipelines.nodes.node import Node
-from feedline.pipelines.reading import thread_count
+from feedline.pipelines.threads import thread_count
 
 _TAILS = ("keep", "pad", "drop")
 
@@ -43,9 +44,9 @@ class Options:
     def worker_count(self, node: Node) -> int:
         if not self.processes:
             return thread_count(node.running(), self.workers)
-        return (
-            default_threads() if self.workers is None else whole_number("workers", self.workers, 0)
-        )
+        if self.workers is None:
+            return default_threads()
+        return whole_number("workers", self.workers, least=0)
 
 
 class Loader(Passes):

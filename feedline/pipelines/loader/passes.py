@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator
 from typing import Any, Self
 
 from feedline.core.batch import Batch
-from feedline.core.errors import whole_number
+from feedline.core.checking import whole_number
 from feedline.pipelines.lineage import Lineage
 from feedline.pipelines.loader.ranks import Placement
 

@@ -7,9 +7,10 @@ from collections.abc import Callable, Generator, Iterator
 from feedline.core.batch import Batch
 from feedline.pipelines.loader.lookahead import Lookahead
 from feedline.pipelines.loader.processes import WorkerProcesses
+from feedline.pipelines.loader.refetching import check_refetching
 from feedline.pipelines.loader.step_reader import Read, StepReader
 from feedline.pipelines.loader.steps import Steps
-from feedline.pipelines.reading import in_order, shared_request
+from feedline.pipelines.threads import in_order, shared_request
 
 # A read should be long enough to hide Python's share of it, yet short enough to start soon.
 _READ_SECONDS = 0.008
@@ -46,14 +47,14 @@ class Prefetcher:
     ) -> Generator[Batch, None, None]:
         """``finish(columns, batch_size)`` cuts what was read into batches, ahead of time too."""
         node, step, delivered, total = self._reader.node, 0, 0, len(steps)
+        check_refetching(node, steps)
         # Freeing a tensor gives up the interpreter's lock, so workers do that for the loop.
         spent: collections.deque[Read] = collections.deque()
         with contextlib.ExitStack() as stack:
             # Processes are forked before any thread of this pass exists.
             crew = stack.enter_context(self._processes.lent()) if self._processes else None
-            request = stack.enter_context(
-                shared_request(node.running(), 0 if crew else self._workers)
-            )
+            threads = 0 if crew else self._workers
+            request = stack.enter_context(shared_request(node.running(), threads))
             lookahead = stack.enter_context(contextlib.closing(Lookahead(node, steps)))
 
             def spans(light: bool) -> Iterator[tuple[int, int]]:

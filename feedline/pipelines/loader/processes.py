@@ -100,10 +100,9 @@ class WorkerProcesses:
     """Keeps a crew from one finished pass to the next, since spawning one takes seconds."""
 
     def __init__(self, reader: StepReader, count: int, start_method: bool | str) -> None:
-        if start_method not in (True, *multiprocessing.get_all_start_methods()):
-            raise unknown(
-                "processes", start_method, [True, *multiprocessing.get_all_start_methods()]
-            )
+        valid = [True, *multiprocessing.get_all_start_methods()]
+        if start_method not in valid:
+            raise unknown("processes", start_method, valid)
         self._reader, self._count = reader, count
         self._method = start_method if isinstance(start_method, str) else None
         self._idle: Crew | None = None

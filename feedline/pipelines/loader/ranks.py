@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core.errors import UsageError, whole_number
+from feedline.core.checking import whole_number
+from feedline.core.errors import UsageError
 
 
 @dataclass(frozen=True)

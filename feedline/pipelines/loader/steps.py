@@ -39,6 +39,11 @@ class Steps:
     def position_after(self, step: int) -> int:
         return self.stop if step == self._last else self.start + (step + 1) * self.width
 
+    def positions(self, step: int, count: int, every: int = 1) -> Indices:
+        """One in ``every`` of this rank's positions in ``count`` steps, without filler."""
+        begin = self.start + step * self.width + self.rank
+        return np.arange(begin, min(begin + count * self.width, self.stop), every * self.world_size)
+
     def rows(self, step: int, count: int) -> tuple[Indices, Array]:
         """This rank's positions in ``count`` steps, and which of them are not filler."""
         begin = self.start + step * self.width + self.rank

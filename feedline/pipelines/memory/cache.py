@@ -7,12 +7,12 @@ import numpy as np
 
 from feedline.core.batch import ORIGIN, Batch, Column, Indices, row_count, same_values
 from feedline.core.columns import scan
-from feedline.core.errors import UsageError, listing
-from feedline.core.machine import size_text
+from feedline.core.errors import UsageError, listing, size_text
 from feedline.core.progress import progress
 from feedline.pipelines.memory.columns import HeldColumn
-from feedline.pipelines.nodes.node import PLAIN, Node, NotFixedError, Request, every_position
-from feedline.pipelines.nodes.transform import SamePositions, Transform
+from feedline.pipelines.nodes.node import PLAIN, Node, Request, every_position
+from feedline.pipelines.nodes.same_positions import SamePositions
+from feedline.pipelines.nodes.transform import Transform
 from feedline.pipelines.reading import read_at, read_in_chunks
 
 # The first samples may be unlike the rest, so they must promise far too much to be refused.
@@ -74,14 +74,9 @@ def cache(node: Node, budget: int) -> Cache:
 
 
 def _refuse_randomness(node: Node) -> None:
-    try:
-        cause = None if node.unshuffled() is node else "shuffle()"
-    except NotFixedError as error:
-        cause = str(error)
+    cause = node.reordered_by()
     drawing = [n.name for n in node.running() if isinstance(n, Transform) and n.call.random]
-    if any(
-        getattr(getattr(each, "stage", None), "follows_batch", False) for each in node.running()
-    ):
+    if any(each.follows_batch for each in node.running()):
         raise UsageError("cache() follows a pad whose length follows the batch. Put cache() first.")
     if cause or drawing:
         raise _frozen(cause or f"the random {drawing[0]}")

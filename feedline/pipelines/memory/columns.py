@@ -5,6 +5,7 @@ import pickle
 from enum import IntEnum
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import zstandard
 
@@ -133,8 +134,6 @@ class ObjectColumn(_Rows):
         return True
 
     def add(self, column: Any) -> None:
-        import cloudpickle
-
         self._append_each(map(cloudpickle.dumps, column), {})
 
     def read(self, indices: Indices) -> Column:
@@ -152,9 +151,8 @@ class HeldColumn:
     def __init__(self, first: Column) -> None:
         self._held: PlainColumn | ArrayColumn | ObjectColumn = ObjectColumn()
         if isinstance(first, np.ndarray) and _layout(first):
-            self._held = (PlainColumn if first[:1].nbytes < _SHORTEST_PACKED else ArrayColumn)(
-                first
-            )
+            is_short = first[:1].nbytes < _SHORTEST_PACKED
+            self._held = PlainColumn(first) if is_short else ArrayColumn(first)
 
     @property
     def nbytes(self) -> int:
@@ -172,8 +170,9 @@ class HeldColumn:
 
 
 def _layout(column: Column) -> tuple[np.dtype[Any], tuple[int, ...]] | None:
-    numeric = isinstance(column, np.ndarray) and column.dtype.kind in "biufc"
-    return (column.dtype, column.shape[1:]) if numeric else None  # type: ignore[union-attr]
+    if isinstance(column, np.ndarray) and column.dtype.kind in "biufc":
+        return column.dtype, column.shape[1:]
+    return None
 
 
 @kernel

@@ -2,13 +2,16 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from feedline.core.batch import Indices
 from feedline.core.digest import derive_key
-from feedline.pipelines.nodes.classes import Classes
+from feedline.pipelines.nodes.choosing import fixed_order, guarded
+from feedline.pipelines.nodes.classes import Classes, find_classes
 from feedline.pipelines.nodes.node import Node, NotFixedError, Wrapper
+from feedline.pipelines.nodes.shuffle import Shuffle
 from feedline.pipelines.ordering.epochs import EpochOrders
 from feedline.pipelines.ordering.schedule import class_members, schedule
 from feedline.pipelines.ordering.windowed import WindowedOrder
@@ -89,3 +92,16 @@ class WindowedBalance(Balance):
             draws[step] = epochs * parent_size + indices
         key = derive_key(self.key, epoch)
         return _GroupedDraws(draws, WindowedOrder.plan(blocks, self.window, self.lanes, key))
+
+
+def balance(
+    node: Node, field: str, weights: Any, length: int, key: int, windowing: dict[str, int]
+) -> Balance:
+    fixed = fixed_order(node, "balance()")
+    column = fixed.values(field)
+    classes = find_classes(column, field, weights, fixed.meta)
+    # The shuffles that balance replaces still lend it their seeds.
+    shuffles = [each.key for each in node.walk() if isinstance(each, Shuffle)]
+    parent = guarded(fixed, field, column, "balance()")
+    kind = WindowedBalance if windowing else Balance
+    return kind(parent, classes, length, derive_key(key, *shuffles), **windowing)

@@ -10,8 +10,8 @@ import numpy as np
 from feedline.core.batch import Array, Batch, Column, Indices, same_values, take
 from feedline.core.errors import SampleError, UsageError
 from feedline.pipelines.nodes.node import PLAIN, Node, NotFixedError, Request, every_position
+from feedline.pipelines.nodes.same_positions import SamePositions
 from feedline.pipelines.nodes.subset import restricted
-from feedline.pipelines.nodes.transform import SamePositions
 
 _PROBED_ROWS = 64
 

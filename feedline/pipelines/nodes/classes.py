@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from feedline.core.batch import Array, Column, Indices
+from feedline.core.checking import checked_weights
 from feedline.core.columns import categories
 from feedline.core.digest import digest
 from feedline.core.errors import UsageError, listing, unknown
-from feedline.core.weights import checked_weights
+from feedline.core.runs import run_starts
 from feedline.pipelines.ordering.schedule import forks, group_by_class
 
 
@@ -39,7 +40,7 @@ def find_classes(column: Column, field: str, weights: Any, meta: Mapping[str, An
     shares = _shares(values, counts, weights, field, meta.get("class_to_idx", {}))
     if not shares.all():
         members = members[np.repeat(shares > 0, counts)]
-        starts = np.concatenate([[0], np.cumsum(counts[shares > 0])])
+        starts = run_starts(counts[shares > 0])
     return Classes(starts, members, forks(shares[shares > 0]), overlapping)
 
 
@@ -65,7 +66,7 @@ def _memberships(column: Array, field: str) -> tuple[list[Any], Indices, Array]:
     }
     if not pools:
         raise UsageError(f"no sample belongs to any class in field {field!r}.")
-    starts = np.cumsum([0, *map(len, pools.values())])
+    starts = run_starts([len(pool) for pool in pools.values()])
     return list(pools), starts, np.concatenate(list(pools.values()))
 
 

@@ -9,9 +9,11 @@ from typing import Any, Self
 import numpy as np
 
 from feedline.core.batch import ORIGIN, Array, Batch, Column, Indices, Keys, interleave
-from feedline.core.errors import SampleError, UsageError, listing
+from feedline.core.errors import UsageError, listing
+from feedline.core.runs import locate_in_runs, run_starts
 from feedline.pipelines.nodes.node import PLAIN, Node, NotFixedError, Request, every_position
 from feedline.pipelines.nodes.subset import restricted
+from feedline.pipelines.nodes.user_code import reading_rows
 from feedline.pipelines.ordering.schedule import schedule
 
 
@@ -44,16 +46,11 @@ class Combination(Node):
     def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
         batches, places = [], []
         for number, rows, inner in self._shares(positions):
-            try:
+            with reading_rows(rows):
                 batches.append(self.parts[number].read(inner, request))
-            except SampleError as error:
-                error.row = None if error.row is None else int(rows[error.row])
-                raise
             places.append(rows)
             if batches[-1].keys() != batches[0].keys():
-                first, other = (
-                    listing(sorted(b.keys() - {ORIGIN})) for b in (batches[0], batches[-1])
-                )
+                first, other = (listing(sorted(batches[n].keys() - {ORIGIN})) for n in (0, -1))
                 raise UsageError(
                     f"{type(self).__name__.lower()}() needs the same fields in every pipeline, but "
                     f"one has {first} and another has {other}. Make them agree with map()."
@@ -108,7 +105,7 @@ class Mix(Combination):
 class Concat(Combination):
     @functools.cached_property
     def _starts(self) -> Indices:
-        return np.cumsum([0, *(part.size for part in self.parts)])
+        return run_starts([part.size for part in self.parts])
 
     @property
     def size(self) -> int:
@@ -116,8 +113,8 @@ class Concat(Combination):
 
     def route(self, positions: Indices) -> tuple[Indices, Indices]:
         epochs, indices = np.divmod(positions, self.size)
-        numbers = np.searchsorted(self._starts, indices, side="right") - 1
-        return numbers, epochs * np.diff(self._starts)[numbers] + indices - self._starts[numbers]
+        numbers, offsets = locate_in_runs(self._starts, indices)
+        return numbers, epochs * np.diff(self._starts)[numbers] + offsets
 
     @property
     def blocks(self) -> Indices:

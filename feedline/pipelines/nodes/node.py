@@ -108,11 +108,16 @@ class Node:
         return False
 
     @property
-    def in_random_order(self) -> bool:
+    def follows_batch(self) -> bool:
+        """Whether its output is meant to depend on the batch."""
+        return False
+
+    def reordered_by(self) -> str | None:
+        """The stage that gives each epoch another order or other samples; None if it is fixed."""
         try:
-            return self.unshuffled() is not self
-        except NotFixedError:
-            return True
+            return None if self.unshuffled() is self else "shuffle()"
+        except NotFixedError as error:
+            return str(error)
 
     def trace(self, positions: Indices) -> Iterator[tuple["Node", Indices]]:
         """The sources that a read of these positions would go to, and their indices there."""

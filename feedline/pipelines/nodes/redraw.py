@@ -12,7 +12,6 @@ from feedline.core.columns import scan
 from feedline.core.digest import derive_key
 from feedline.core.errors import SampleError
 from feedline.core.random import row_keys
-from feedline.pipelines.nodes.foreign import located, run_foreign
 from feedline.pipelines.nodes.node import (
     PLAIN,
     Node,
@@ -21,8 +20,10 @@ from feedline.pipelines.nodes.node import (
     Wrapper,
     every_position,
 )
-from feedline.pipelines.nodes.transform import decoded
-from feedline.plugins.functions import for_each_sample, takes
+from feedline.pipelines.nodes.user_code import located, reading_rows, run_user_code
+from feedline.plugins.codecs.encoded import decoded
+from feedline.plugins.functions import for_each_sample
+from feedline.plugins.signatures import takes
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,11 +46,8 @@ class Redraw(Wrapper):
         pending = np.arange(len(positions))
         batches, places = [], []
         for attempt in range(self.max_tries):
-            try:
+            with reading_rows(pending):
                 batch, accepted = self._try(positions[pending], attempt, request)
-            except SampleError as error:
-                error.row = None if error.row is None else int(pending[error.row])
-                raise
             if accepted.any():
                 rows = np.flatnonzero(accepted)
                 batches.append({name: take(column, rows) for name, column in batch.items()})
@@ -66,17 +64,16 @@ class Redraw(Wrapper):
     def _try(self, positions: Indices, attempt: int, request: Request) -> tuple[Batch, Array]:
         node, drawn = self.parent, positions
         if attempt:
-            picks = row_keys(derive_key(self.key, "pick", attempt), positions) % np.uint64(
-                self.size
-            )
+            draws = row_keys(derive_key(self.key, "pick", attempt), positions)
+            picks = (draws % np.uint64(self.size)).astype(np.int64)
             node = self._substitutes
-            drawn = positions - positions % self.size + picks.astype(int)
+            drawn = positions - positions % self.size + picks
         batch = node.read(drawn, request)
         keys = row_keys(derive_key(self.key, "judge", attempt), positions)
         try:
             keyed = keys if takes(self.predicate, "rng") else None
             judge = functools.partial(for_each_sample, self.predicate, decoded(batch), keyed, bool)
-            return batch, np.array(run_foreign(self.predicate, self.thread_safe, request, judge))
+            return batch, np.array(run_user_code(self.predicate, self.thread_safe, request, judge))
         except Exception as error:
             failure = located(error, "redraw()", drawn, node.name_sample, node.read)
             raise failure from failure.__cause__

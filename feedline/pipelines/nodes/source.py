@@ -1,7 +1,7 @@
 """The root of every pipeline."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +13,10 @@ from feedline.core.digest import derive_key, literal
 from feedline.core.errors import PluginError
 from feedline.core.jsonable import as_plain_json
 from feedline.core.random import row_keys
+from feedline.core.runs import locate_in_runs, run_starts
 from feedline.pipelines.nodes.adapter import SourceAdapter
-from feedline.pipelines.nodes.foreign import located, run_foreign
 from feedline.pipelines.nodes.node import PLAIN, Node, Request, check_table_fits, every_position
+from feedline.pipelines.nodes.user_code import located, run_user_code
 
 # Asking a source for a whole column is cheap up to about this length, however few rows we need.
 _CHEAP_COLUMN = 2**24
@@ -42,7 +43,7 @@ class SourceNode(Node):
             call = functools.partial(adapter.read, indices, request.for_storage)
             if self.key is not None:
                 call = functools.partial(adapter.read_seeded, indices, row_keys(self.key, rows))
-            return run_foreign(adapter.source, self.thread_safe, request, call)
+            return run_user_code(adapter.source, self.thread_safe, request, call)
 
         try:
             batch = read_source(positions)
@@ -57,7 +58,7 @@ class SourceNode(Node):
     def values(self, name: str, positions: Indices | None = None) -> Column:
         wants_most = positions is None or 2 * len(positions) >= self.length
         column = self.adapter.columns.get(name)
-        is_extra = name in getattr(self.adapter.source, "extra_columns", ())
+        is_extra = name in self.adapter.hints.extra_columns
         if column is None and (wants_most or is_extra or self.length <= _CHEAP_COLUMN):
             column = self._given_column(name)
         if column is None and wants_most:
@@ -67,9 +68,9 @@ class SourceNode(Node):
         return column if positions is None else take(column, positions % self.length)
 
     def _given_column(self, name: str) -> Column | None:
-        check_table_fits(self.length, getattr(self.adapter.source, "too_large_remedy", None))
+        check_table_fits(self.length, self.adapter.hints.too_large_remedy)
         call = functools.partial(self.adapter.column, name)
-        column = run_foreign(self.adapter.source, self.adapter.thread_safe, PLAIN, call)
+        column = run_user_code(self.adapter.source, self.adapter.thread_safe, PLAIN, call)
         if column is not None and len(column) != self.length:
             raise PluginError(
                 f"source {self.name!r} has {self.length:,} samples, but its column({name!r}) has "
@@ -81,8 +82,8 @@ class SourceNode(Node):
         return self._origins(positions % self.length, {})
 
     def _origins(self, indices: Indices, batch: Batch) -> Keys:
-        if self.adapter.offers("sample_origins"):
-            return np.asarray(self.adapter.source.sample_origins(indices), np.uint64)
+        if (known := self.adapter.hints.sample_origins(indices)) is not None:
+            return known
         key = derive_key(self.identity, "origin")
         group = getattr(self.adapter.source, "split_group", None)
         if group is None:
@@ -93,8 +94,7 @@ class SourceNode(Node):
         return np.array([derive_key(key, literal(each)) for each in groups], np.uint64)
 
     def group_runs(self) -> Indices | None:
-        are_groups = getattr(self.adapter.source, "blocks_are_groups", False)
-        return self.blocks[self.blocks > 0] if are_groups else None
+        return self.blocks[self.blocks > 0] if self.adapter.hints.blocks_are_groups else None
 
     def name_sample(self, position: int) -> str:
         index = position % self.length
@@ -141,8 +141,19 @@ class SourceNode(Node):
 def _within_epoch(positions: Indices, size: int) -> Indices:
     """``positions % size``. Most reads lie in one epoch, and then need no division."""
     start = int(positions.min()) // size * size
-    return (
-        positions - start
-        if positions.max() < start + size
-        else positions - positions // size * size
-    )
+    if positions.max() < start + size:
+        return positions - start
+    return positions - positions // size * size
+
+
+def sources_among(nodes: Iterable[Node]) -> list[SourceNode]:
+    return [node for node in nodes if isinstance(node, SourceNode)]
+
+
+def blocks_read(node: Node, positions: Indices) -> dict[Node, list[int]]:
+    """For each source that a read of these positions goes to, the block of each of its rows."""
+    blocks: dict[Node, list[int]] = {}
+    for source, indices in node.trace(positions) if len(positions) else ():
+        numbers, _ = locate_in_runs(run_starts(source.blocks), indices)
+        blocks.setdefault(source, []).extend(numbers.tolist())
+    return blocks

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from feedline.core.batch import Array
+from feedline.core.checking import checked_weights
 from feedline.core.columns import categories
 from feedline.core.errors import UsageError
-from feedline.core.weights import checked_weights
-from feedline.pipelines.nodes.node import Node, NotFixedError, every_position
+from feedline.core.runs import run_starts
+from feedline.pipelines.nodes.node import Node, every_position
 from feedline.pipelines.nodes.subset import Runs, Subset
 from feedline.pipelines.ordering.partition import partition
 
@@ -21,7 +22,11 @@ def split(
     group: str | bool | None,
     key: int,
 ) -> dict[str, Subset | Runs]:
-    _refuse_unless_fixed(node)
+    if cause := node.reordered_by():
+        raise UsageError(
+            f"split() follows {cause}, so samples would leak between the parts from one epoch "
+            "to the next. Split first, then do that to each part."
+        )
     if not isinstance(fractions, Mapping):
         raise UsageError("split() takes a dict such as {'train': 0.9, 'valid': 0.1}")
     # By name, so that the order in which parts are written down does not decide their members.
@@ -36,7 +41,7 @@ def split(
         raise UsageError(f"the part {names[int(shares.argmin())]!r} would be empty. Leave it out.")
 
     runs = node.group_runs() if group is None and stratify is None else None
-    groups = _groups(node, group) if runs is None else node.origins(np.cumsum(runs) - runs)
+    groups = _groups(node, group) if runs is None else node.origins(run_starts(runs)[:-1])
     if len(names) > (group_count := len(np.unique(groups))):
         which = "samples" if group_count == node.size else "groups of samples that stay together"
         raise UsageError(f"split() cannot make {len(names)} parts from {group_count} {which}.")
@@ -44,23 +49,11 @@ def split(
     parts = partition(groups, strata, shares / shares.sum(), key, runs)
     if runs is not None:
         kept = {name: parts == names.index(name) for name in fractions}
-        return {n: Runs(node, (np.cumsum(runs) - runs)[k], runs[k]) for n, k in kept.items()}
+        return {n: Runs(node, run_starts(runs)[:-1][k], runs[k]) for n, k in kept.items()}
     return {
         name: Subset(node, np.flatnonzero(parts == names.index(name)).astype(np.int32))
         for name in fractions
     }
-
-
-def _refuse_unless_fixed(node: Node) -> None:
-    try:
-        cause = None if node.unshuffled() is node else "shuffle()"
-    except NotFixedError as error:
-        cause = str(error)
-    if cause:
-        raise UsageError(
-            f"split() follows {cause}, so samples would leak between the parts from one epoch "
-            "to the next. Split first, then do that to each part."
-        )
 
 
 def _groups(node: Node, group: str | bool | None) -> Array:

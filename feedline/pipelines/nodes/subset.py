@@ -7,6 +7,7 @@ import numpy as np
 
 from feedline.core.batch import Array, Column, Indices, take
 from feedline.core.digest import digest
+from feedline.core.runs import locate_in_runs, run_starts
 from feedline.pipelines.nodes.node import Node, Wrapper
 
 
@@ -47,7 +48,7 @@ class Runs(Wrapper):
 
     @functools.cached_property
     def _starts(self) -> Indices:
-        return np.concatenate([[0], np.cumsum(self.lengths)])
+        return run_starts(self.lengths)
 
     @property
     def size(self) -> int:
@@ -59,8 +60,8 @@ class Runs(Wrapper):
 
     def locate(self, positions: Indices) -> Indices:
         epochs, indices = np.divmod(positions, self.size)
-        runs = np.searchsorted(self._starts, indices, side="right") - 1
-        return epochs * self.parent.size + self.firsts[runs] + indices - self._starts[runs]
+        runs, offsets = locate_in_runs(self._starts, indices)
+        return epochs * self.parent.size + self.firsts[runs] + offsets
 
     @property
     def blocks(self) -> Indices:

@@ -2,42 +2,23 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.core.batch import ORIGIN, Array, Batch, Column, Indices, Keys, byte_count, join, stack
+from feedline.core.batch import ORIGIN, Batch, Column, Indices, byte_count, join
 from feedline.core.columns import scan
-from feedline.core.errors import RowError, SampleError, UnknownNameError, UsageError
-from feedline.core.pixels import as_rgb
-from feedline.core.protocols import Encoded, Stage
+from feedline.core.errors import RowError, UnknownNameError, UsageError
+from feedline.core.hints import FusedPass
+from feedline.core.protocols import Stage
 from feedline.core.random import row_keys
-from feedline.pipelines.nodes.foreign import located
-from feedline.pipelines.nodes.node import PLAIN, Node, Request, Wrapper, every_position
+from feedline.pipelines.nodes.node import PLAIN, Node, Request, every_position
+from feedline.pipelines.nodes.same_positions import SamePositions
 from feedline.pipelines.nodes.stage_call import StageCall
-from feedline.pipelines.nodes.subset import restricted
-from feedline.plugins.codecs.images import decode_image
+from feedline.pipelines.nodes.user_code import located, reading_rows
+from feedline.plugins.codecs.encoded import decoded
 
 _FIRST_SLICE = 16
 _SLICE_BYTES = 6 * 2**20
-
-
-@dataclass(frozen=True, eq=False)
-class SamePositions(Wrapper):
-    """A node whose position p is its parent's position p."""
-
-    @property
-    def blocks(self) -> Indices:
-        return self.parent.blocks
-
-    def fixed_index(self, positions: Indices) -> Indices:
-        return self.parent.fixed_index(positions)
-
-    def group_runs(self) -> Indices | None:
-        return self.parent.group_runs()
-
-    def restrict(self, keep: Array) -> Node:
-        return self.with_parents((restricted(self.parent, keep),))
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,23 +38,28 @@ class Transform(SamePositions):
 
     @property
     def row_wise(self) -> bool:
-        return self.call.row_wise
+        return self.call.hints.row_wise
+
+    @property
+    def follows_batch(self) -> bool:
+        return self.call.hints.follows_batch
 
     @property
     def seeds_globals(self) -> bool:
-        return self.call.seeds_globals
+        return self.call.hints.seeds_globals
 
     @property
     def meta(self) -> dict[str, Any]:
         return self.parent.meta | self.added_meta
 
     @functools.cached_property
-    def _fusion(self) -> tuple[list["Transform"], Callable[[Batch, list[Keys]], Batch]] | None:
+    def _fusion(self) -> tuple[list["Transform"], FusedPass] | None:
         """The longest run of stages up to this one that can be done in one pass, and that pass."""
         run, best = [self], None
-        while hasattr(self.stage, "fused_with") and isinstance(run[0].parent, Transform):
+        while isinstance(run[0].parent, Transform):
             run = [run[0].parent, *run]
-            if (one_pass := self.stage.fused_with([each.stage for each in run[:-1]])) is None:
+            one_pass = self.call.hints.fused_with([each.stage for each in run[:-1]])
+            if one_pass is None:
                 break
             best = run, one_pass
         return best
@@ -83,7 +69,7 @@ class Transform(SamePositions):
         return [*self._fusion[0]] if self._fusion else [self]
 
     def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
-        if getattr(self.stage, "shrinks", False) and all(n.row_wise for n in self.running()):
+        if self.call.hints.shrinks and all(n.row_wise for n in self.running()):
             return self._read_in_slices(positions, request)
         if self._fusion is None or request.for_storage:
             return self._after(self.parent.read(positions, request), positions, request)
@@ -106,13 +92,10 @@ class Transform(SamePositions):
         done = 0
         while done < len(positions):
             rows = positions[done : done + self._slice_rows[0]]
-            try:
+            with reading_rows(range(done, done + len(rows))):
                 batch = self.parent.read(rows, request)
                 self._slice_rows[0] = max(2, _SLICE_BYTES * len(rows) // max(1, byte_count(batch)))
                 parts.append(self._after(batch, rows, request))
-            except SampleError as error:
-                error.row = None if error.row is None else done + error.row
-                raise
             done += len(rows)
         return {name: join([part[name] for part in parts], name) for name in parts[0]}
 
@@ -130,7 +113,7 @@ class Transform(SamePositions):
     def _transform(self, batch: Batch, positions: Indices, request: Request) -> Batch:
         if not request.for_storage:
             return self.call(batch, positions, request)
-        if self.call.renames is not None:
+        if self.call.hints.renames is not None:
             origins = batch.pop(ORIGIN)
             return {**self.call(batch, positions, request), ORIGIN: origins}
         result = self.call(decoded(batch), positions, request)
@@ -160,27 +143,6 @@ class Transform(SamePositions):
 
     @property
     def preferred_codecs(self) -> dict[str, str]:
-        codecs, renames = self.parent.preferred_codecs, self.call.renames or {}
+        codecs, renames = self.parent.preferred_codecs, self.call.hints.renames or {}
         kept = {name: codec for name, codec in codecs.items() if not self.call.may_write(name)}
         return {renames.get(name, name): codec for name, codec in kept.items()}
-
-
-def decoded(batch: Batch) -> Batch:
-    """A batch that was read for storage, as stages expect to see it."""
-    return {
-        name: _decoded_column(column) if isinstance(column, list) else column
-        for name, column in batch.items()
-        if name != ORIGIN
-    }
-
-
-def _decoded_column(column: list[Any]) -> Column:
-    values = list(column)
-    for row, value in enumerate(column):
-        if isinstance(value, Encoded):
-            try:
-                image = decode_image(value.data)
-                values[row] = as_rgb(image) if value.mode == "RGB" else image
-            except Exception as error:
-                raise RowError(row) from error
-    return stack(values)

@@ -57,11 +57,8 @@ def _slot_in_window(slot: int, length: int, first: U64, second: U64) -> int:
 def schedule(positions: Indices, size: int, shares: Array, key: U64) -> tuple[Indices, Indices]:
     """For each position, its part and how many draws from that part come before it."""
     parts, counters = np.empty_like(positions), np.empty_like(positions)
-    epoch_start = -size
-    start = 0
-    length = 0
-    first = u64(0)
-    second = u64(0)
+    epoch_start, start, length = -size, 0, 0
+    first = second = u64(0)
     for row in range(len(positions)):
         position = positions[row]
         if not 0 <= position - start < length:

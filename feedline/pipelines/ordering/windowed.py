@@ -8,6 +8,7 @@ from feedline.core.batch import Indices
 from feedline.core.digest import derive_key
 from feedline.core.jit import U64, kernel, u64
 from feedline.core.random import subkey
+from feedline.core.runs import locate_in_runs, run_starts
 from feedline.pipelines.ordering.permutation import permute, shuffled
 
 
@@ -28,14 +29,14 @@ class WindowedOrder:
 
     @classmethod
     def plan(cls, blocks: Indices, window: int, lanes: int, key: int) -> "WindowedOrder":
-        starts = (np.cumsum(blocks) - blocks)[blocks > 0]
+        starts = run_starts(blocks)[:-1][blocks > 0]
         sizes = blocks[blocks > 0]
         order = shuffled(np.arange(len(sizes)), len(sizes), u64(derive_key(key, "blocks")))
-        line_starts = np.concatenate([[0], np.cumsum(sizes[order])])
+        line_starts = run_starts(sizes[order])
         size = int(line_starts[-1])
         lanes = min(lanes, size)
-        lane_starts = np.concatenate([[0], np.cumsum((size - np.arange(lanes) - 1) // lanes + 1)])
-        firsts = np.searchsorted(line_starts, lane_starts, side="right") - 1
+        lane_starts = run_starts((size - np.arange(lanes) - 1) // lanes + 1)
+        firsts, _ = locate_in_runs(line_starts, lane_starts)
         cuts = [line_starts[firsts[i] + window : firsts[i + 1] + 1 : window] for i in range(lanes)]
         window_starts = np.unique(np.concatenate([lane_starts, *cuts]))
         return cls(u64(key), lane_starts, window_starts, line_starts, starts[order])

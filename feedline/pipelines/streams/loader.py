@@ -6,16 +6,17 @@ from collections.abc import Generator, Mapping
 from typing import Any, NamedTuple
 
 from feedline.core.batch import VALID, Batch, Sample
+from feedline.core.checking import whole_number
 from feedline.core.digest import digest, literal
-from feedline.core.errors import CheckpointError, FeedlineError, whole_number
+from feedline.core.errors import CheckpointError, FeedlineError
 from feedline.pipelines.lineage import Lineage
 from feedline.pipelines.loader.passes import Passes
 from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.loader.state import Cursor, checked_cursor, to_state
-from feedline.pipelines.reading import in_order, thread_count
 from feedline.pipelines.streams.operators import on_batch
-from feedline.pipelines.streams.origin import Row
+from feedline.pipelines.streams.pull import Row
 from feedline.pipelines.streams.run import Bookmark, Flow, Run
+from feedline.pipelines.threads import in_order, thread_count
 
 _REPLAYED_AT_ONCE = 256
 
@@ -44,7 +45,7 @@ class StreamLoader(Passes):
     ) -> None:
         super().__init__(lineage, batch_size, placement, device, channels_last)
         self._flow, self._steps = flow, whole_number("steps", steps)
-        self._threads = min(1, thread_count([flow.origin, *flow.operators], workers))
+        self._threads = min(1, thread_count([flow.source, *flow.operators], workers))
         #: Its position counts the samples that each rank has been given.
         self._cursor, self._place = Cursor(0, 0, 0), _Place(Bookmark(0))
         self._run: Run | None = None
@@ -118,9 +119,8 @@ class StreamLoader(Passes):
         finally:
             reads.close()
             # What was read ahead, or failed halfway, is read again from the bookmark.
-            if (
-                self._run and self._run.bookmark()[:2] != (self._place.bookmark or ())[:2]
-            ) or places:
+            delivered = (self._place.bookmark or ())[:2]
+            if (self._run and self._run.bookmark()[:2] != delivered) or places:
                 self._drop_run()
 
     def _read(self, step: int) -> tuple[Batch, _Place]:
@@ -131,9 +131,8 @@ class StreamLoader(Passes):
             raise
         batch = on_batch("loader", rows, lambda batch, positions: batch | {VALID: positions >= 0})
         assert self._run is not None
-        return self._handover.ahead(batch, self.batch_size)[0], _Place(
-            self._run.bookmark(), rows[-1][1]
-        )
+        place = _Place(self._run.bookmark(), rows[-1][1])
+        return self._handover.ahead(batch, self.batch_size)[0], place
 
     def _take(self, wanted: int) -> list[Row]:
         if self._run is None:

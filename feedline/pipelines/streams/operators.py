@@ -1,6 +1,7 @@
 """The steps of a stream. Each wraps ``take(n) -> rows``, which gives fewer only at the end."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -11,13 +12,14 @@ from feedline.core.batch import Indices, collate, samples_of
 from feedline.core.digest import derive_key
 from feedline.core.errors import SampleError, UsageError, listing, unknown
 from feedline.core.random import row_keys
-from feedline.pipelines.nodes.foreign import located
 from feedline.pipelines.nodes.node import PLAIN
 from feedline.pipelines.nodes.stage_call import StageCall
-from feedline.pipelines.streams.origin import Row, name_row
-from feedline.plugins.functions import for_each_sample, takes
+from feedline.pipelines.nodes.user_code import located
+from feedline.pipelines.streams.pull import Row, name_row
+from feedline.plugins.functions import for_each_sample
+from feedline.plugins.signatures import takes
 
-Take: TypeAlias = Callable[[int], list[Row]]
+TakeRows: TypeAlias = Callable[[int], list[Row]]
 
 _MOST_REJECTED = 1_000_000
 # A class may run this many samples ahead, so that classes do not simply alternate.
@@ -30,7 +32,7 @@ class Operator:
     seeds_globals = False
     thread_safe = False
 
-    def wrap(self, take: Take) -> Take:
+    def wrap(self, take: TakeRows) -> TakeRows:
         raise NotImplementedError
 
 
@@ -50,9 +52,10 @@ def on_batch(stage: str, rows: list[Row], work: Callable[[Any, Indices], Any]) -
 
 class Apply(Operator):
     def __init__(self, call: StageCall) -> None:
-        self._call, self.seeds_globals = call, call.seeds_globals
+        self._call = call
+        self.seeds_globals = call.hints.seeds_globals
 
-    def wrap(self, take: Take) -> Take:
+    def wrap(self, take: TakeRows) -> TakeRows:
         def applied(wanted: int) -> list[Row]:
             if not (rows := take(wanted)):
                 return []
@@ -63,14 +66,14 @@ class Apply(Operator):
 
 
 def _keeping(
-    stage: str, take: Take, choose: Callable[[list[Row]], list[Row]], why: Callable[[], str]
-) -> Take:
+    stage: str, take: TakeRows, choose: Callable[[list[Row]], list[Row]], why: Callable[[], str]
+) -> TakeRows:
     def kept(wanted: int) -> list[Row]:
         chosen: list[Row] = []
         rejected = 0
         while len(chosen) < wanted and (rows := take(wanted - len(chosen))):
             accepted = choose(rows)
-            chosen = chosen + accepted
+            chosen += accepted
             rejected = 0 if accepted else rejected + len(rows)
             if rejected >= _MOST_REJECTED:
                 raise SampleError(
@@ -86,20 +89,15 @@ class Filter(Operator):
     predicate: Callable[..., Any]
     key: int
 
-    def wrap(self, take: Take) -> Take:
+    def wrap(self, take: TakeRows) -> TakeRows:
         keyed = takes(self.predicate, "rng")
 
         def judge(batch: Any, positions: Indices) -> list[bool]:
-            return for_each_sample(
-                self.predicate, batch, row_keys(self.key, positions) if keyed else None, bool
-            )
+            keys = row_keys(self.key, positions) if keyed else None
+            return for_each_sample(self.predicate, batch, keys, bool)
 
         def choose(rows: list[Row]) -> list[Row]:
-            return [
-                row
-                for row, keep in zip(rows, on_batch("filter()", rows, judge), strict=True)
-                if keep
-            ]
+            return list(itertools.compress(rows, on_batch("filter()", rows, judge)))
 
         return _keeping("filter()", take, choose, lambda: "Loosen the predicate.")
 
@@ -110,7 +108,7 @@ class BufferedShuffle(Operator):
     key: int
     remembers = True
 
-    def wrap(self, take: Take) -> Take:
+    def wrap(self, take: TakeRows) -> TakeRows:
         buffer: list[Row] = []
         rng = None
 
@@ -118,9 +116,7 @@ class BufferedShuffle(Operator):
             nonlocal rng
             arrivals = iter(take(self.size - len(buffer) + wanted))
             rows: list[Row] = []
-            buffer.extend(
-                row for _, row in zip(range(self.size - len(buffer)), arrivals, strict=False)
-            )
+            buffer.extend(itertools.islice(arrivals, self.size - len(buffer)))
             while buffer and len(rows) < wanted:
                 # The first position differs between runs and ranks.
                 rng = rng or np.random.default_rng(derive_key(self.key, buffer[0][0]))
@@ -141,7 +137,7 @@ class BalanceByRejection(Operator):
     weights: Mapping[Any, float] | None
     remembers = True
 
-    def wrap(self, take: Take) -> Take:
+    def wrap(self, take: TakeRows) -> TakeRows:
         weights = {name: weight for name, weight in (self.weights or {}).items() if weight}
         lightest = min(weights.values(), default=1)
         levels = dict.fromkeys(weights, 0.0)
@@ -163,9 +159,8 @@ class BalanceByRejection(Operator):
             return True
 
         def why() -> str:
-            lagging = listing(
-                name for name, level in levels.items() if level == min(levels.values())
-            )
+            lowest = min(levels.values())
+            lagging = listing(name for name, level in levels.items() if level == lowest)
             return f"Class {lagging} no longer arrives. Leave it out of weights, or shuffle first."
 
         return _keeping("balance()", take, lambda rows: [r for r in rows if accepts(r[1])], why)

@@ -6,13 +6,14 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from feedline.pipelines.streams.operators import Operator, Take
-from feedline.pipelines.streams.origin import Origin, Pull, Row
+from feedline.pipelines.streams.operators import Operator, TakeRows
+from feedline.pipelines.streams.pull import Pull, Row
+from feedline.pipelines.streams.source import StreamSource
 
 
 @dataclass(frozen=True)
 class Flow:
-    origin: Origin
+    source: StreamSource
     operators: tuple[Operator, ...]
 
     def chunks(self, length: int, most: float = math.inf) -> Generator[list[Row], None, None]:
@@ -40,13 +41,13 @@ class Run:
     ) -> None:
         """With ``follows_on``, the source has just ended a run and is left to begin its next."""
         state = start.source_state
-        state = flow.origin.first_state if state is None and not follows_on else state
-        self._pull = Pull(flow.origin, start.run, rank, world_size, state, start.pulled)
+        state = flow.source.first_state if state is None and not follows_on else state
+        self._pull = Pull(flow.source, start.run, rank, world_size, state, start.pulled)
         self._remembers = any(operator.remembers for operator in flow.operators)
         if self._remembers and start.source_state is None and self._pull.has_begun:
             start = start._replace(source_state=self._pull.source_state())
         self._start, self.done = start, start.done_then
-        self._take: Take = self._pull.take
+        self._take: TakeRows = self._pull.take
         for operator in flow.operators:
             self._take = operator.wrap(self._take)
 

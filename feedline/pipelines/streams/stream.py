@@ -1,14 +1,15 @@
 """The value that users hold for a source that can only be iterated."""
 
+import copy
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from feedline.core.batch import Batch, Sample, collate
+from feedline.core.checking import checked_weights, whole_number
 from feedline.core.digest import call_text
-from feedline.core.errors import UsageError, whole_number
+from feedline.core.errors import UsageError
 from feedline.core.protocols import Stage
-from feedline.core.weights import checked_weights
 from feedline.pipelines.entry import open as open_shards
 from feedline.pipelines.lineage import Lineage
 from feedline.pipelines.loader.ranks import Placement
@@ -23,14 +24,15 @@ from feedline.pipelines.streams.operators import (
     Filter,
     Operator,
 )
-from feedline.pipelines.streams.origin import GIVEN_TO_FACTORIES, Origin, state_of
 from feedline.pipelines.streams.run import Flow
+from feedline.pipelines.streams.source import GIVEN_TO_FACTORIES, StreamSource, state_of
 from feedline.pipelines.streams.web_dataset import is_web_dataset
 from feedline.pipelines.streams.writing import write_stream
 from feedline.pipelines.writing import destination
-from feedline.plugins.arguments import bind, parameters_of
-from feedline.plugins.functions import field_names, takes
+from feedline.plugins.argument_types import as_optional_names
+from feedline.plugins.arguments import bind
 from feedline.plugins.registry import registry
+from feedline.plugins.signatures import parameters_of, takes
 
 
 def stream(
@@ -65,16 +67,16 @@ def stream(
     if seed_globals is None:
         # A source that divides itself may rely on the seeds that its user has set on each rank.
         seed_globals = not (partitioned or "rank" in ours or is_web_dataset(what))
-    settings = field_names(fields), partitioned, seed_globals, key, first_state
-    origin = Origin(name, what, bound.values, *settings)
-    return Stream(Flow(origin, ()), lineage, {})
+    settings = as_optional_names(fields), partitioned, seed_globals, key, first_state
+    source = StreamSource(name, what, bound.values, *settings)
+    return Stream(Flow(source, ()), lineage, {})
 
 
 class Stream(Staging):
     """Samples in the order in which they come. Writing them to shards gives a full pipeline."""
 
     def __init__(self, flow: Flow, lineage: Lineage, meta: dict[str, Any]) -> None:
-        self._flow, self._lineage, self.meta = flow, lineage, meta
+        self._flow, self._lineage, self._meta = flow, lineage, meta
 
     def __repr__(self) -> str:
         return f"<Stream: {self._lineage.text}>"
@@ -82,6 +84,11 @@ class Stream(Staging):
     def __iter__(self) -> Iterator[Sample]:
         """The samples of the first run, for all ranks."""
         return (sample for rows in self._flow.chunks(1) for _, sample in rows)
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        """A copy of what its stages say about the data."""
+        return copy.deepcopy(self._meta)
 
     def filter(self, predicate: Callable[..., Any], *, seed: int | None = None) -> Self:
         """The samples that ``predicate(sample)`` accepts. It gets an ``rng`` if it names one."""
@@ -94,9 +101,8 @@ class Stream(Staging):
         """Draw each sample at random from the next ``buffer``."""
         lineage, key = self._lineage.keyed("shuffle", seed)
         call = call_text("shuffle", seed=lineage.seed, buffer=buffer)
-        return self._then(
-            BufferedShuffle(whole_number("buffer", buffer), key), lineage.then_ordering(call)
-        )
+        operator = BufferedShuffle(whole_number("buffer", buffer), key)
+        return self._then(operator, lineage.then_ordering(call))
 
     def balance(self, by: str = "label", weights: Mapping[Any, float] | None = None) -> Self:
         """Drop samples of common classes: to ``{class: weight}``, or equal among those seen."""
@@ -117,8 +123,6 @@ class Stream(Staging):
         storage_options: Mapping[str, Any] | None = None,
     ) -> Pipeline:
         """Write the first run, to its end, as shards, and return the opened set."""
-        if samples_per_shard is not None:
-            samples_per_shard = whole_number("samples_per_shard", samples_per_shard)
         folder = destination(dest, storage_options)
         settings = (samples_per_shard, codecs or {}, overwrite)
         write_stream(self._flow, self._lineage, self.meta, folder, *settings)
@@ -149,7 +153,7 @@ class Stream(Staging):
     def _then(
         self, operator: Operator, lineage: Lineage, meta: dict[str, Any] | None = None
     ) -> Self:
-        flow = Flow(self._flow.origin, (*self._flow.operators, operator))
+        flow = Flow(self._flow.source, (*self._flow.operators, operator))
         return type(self)(flow, lineage, self.meta | (meta or {}))
 
     def _upstream(self) -> "_StreamUpstream":

@@ -11,14 +11,8 @@ from typing import Any
 from feedline.core.errors import UsageError
 from feedline.shards.storage.urls import parent_and_name
 
-_OPENING = (
-    "StreamingOpen",
-    "FileCache",
-    "url_opener",
-    "tar_file_expander",
-    "group_by_keys",
-    "tarfile_samples",
-)
+_GROUPING = ("group_by_keys", "tarfile_samples")
+_OPENING = ("StreamingOpen", "FileCache", "url_opener", "tar_file_expander", *_GROUPING)
 _SPLITTERS = ("single_node_only", "split_by_node", "split_by_worker")
 
 
@@ -50,9 +44,7 @@ def part_of(dataset: Any, rank: int, world_size: int) -> Any:
     if world_size == 1 or type(shards).__name__.startswith("ResampledShard"):
         return part
     names = [_name(stage) for stage in stages]
-    grouped = next(
-        (n for n, name in enumerate(names, 1) if name in ("group_by_keys", "tarfile_samples")), 0
-    )
+    grouped = next((n for n, name in enumerate(names, 1) if name in _GROUPING), 0)
     # Any other stage before the tars open may be a splitter of the user's own.
     foreign = [name for name in names[:grouped] if name not in _OPENING and "shuffle" not in name]
     if not isinstance(shards, webdataset.SimpleShardList) or not grouped or foreign:

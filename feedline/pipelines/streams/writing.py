@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core.batch import ORIGIN, Batch, Indices
+from feedline.core.batch import KEY, ORIGIN, Batch, Indices
 from feedline.core.errors import UsageError
 from feedline.core.progress import progress
 from feedline.core.random import row_keys
 from feedline.pipelines.lineage import Lineage
 from feedline.pipelines.pipeline import Pipeline
 from feedline.pipelines.streams.operators import on_batch
-from feedline.pipelines.streams.origin import Row
+from feedline.pipelines.streams.pull import Row
 from feedline.pipelines.streams.run import Flow
 from feedline.pipelines.streams.web_dataset import folders_of
 from feedline.pipelines.writing import folders_read_by, refuse_to_replace_input
@@ -35,20 +35,28 @@ def write_stream(
     """A stream cannot skip, so continuing makes finished shards again and compares them."""
 
     def stored(batch: Batch, positions: Indices) -> Batch:
-        fields = {name: column for name, column in batch.items() if name != "__key__"}
-        return fields | {ORIGIN: row_keys(flow.origin.key, positions)}
+        fields = {name: column for name, column in batch.items() if name != KEY}
+        return fields | {ORIGIN: row_keys(flow.source.key, positions)}
 
     def batch_of(rows: list[Row]) -> Batch:
         return dict(on_batch("write", rows, stored))
 
-    what = flow.origin.what
+    what = flow.source.what
     read_from = folders_read_by(what._node) if isinstance(what, Pipeline) else folders_of(what)
     refuse_to_replace_input(read_from, folder)
     rows = itertools.chain.from_iterable(flow.chunks(FIRST_LOOK))
     if not (first := list(itertools.islice(rows, FIRST_LOOK))):
-        raise UsageError(f"stream {flow.origin.name!r} is empty: it has no samples.")
-    identity = lineage.text, lineage.order
-    samples = Samples(0, lambda _: batch_of(first), "sample {}".format, *identity, meta, {}, True)
+        raise UsageError(f"stream {flow.source.name!r} is empty: it has no samples.")
+    samples = Samples(
+        count=0,
+        read=lambda _: batch_of(first),
+        name_sample="sample {}".format,
+        description=lineage.text,
+        identity=lineage.order,
+        meta=meta,
+        suggested_codecs={},
+        row_wise=True,
+    )
     plan = Plan(samples, codecs, samples_per_shard, Codecs())
     writer = SetWriter(samples, plan, folder)
     rows = itertools.chain(first, rows)
@@ -63,8 +71,7 @@ def write_stream(
         writer.claim(overwrite)
         for number, row in enumerate(rows):
             own = itertools.chain([row], itertools.islice(rows, plan.per_shard - 1))
-            shards.append(
-                writer.write_shard(number, chunks(own, number * plan.per_shard), compare=True)
-            )
+            first_key = number * plan.per_shard
+            shards.append(writer.write_shard(number, chunks(own, first_key), compare=True))
         writer.refuse_leftovers(len(shards))
         writer.publish_shards(shards)

@@ -12,10 +12,11 @@ from feedline.plugins.codecs.chain import Codecs
 from feedline.plugins.codecs.plain import Raw
 from feedline.plugins.registry import registry
 from feedline.shards import limits
+from feedline.shards.foreign.suffixes import INTEGER_SUFFIXES
 
 _ALIASES = {
     **dict.fromkeys(("jpeg", "bmp", "gif", "pbm", "pgm", "ppm", "webp"), "png"),
-    **dict.fromkeys(("cls2", "id", "index", "inx"), "cls"),
+    **dict.fromkeys(INTEGER_SUFFIXES, "cls"),
     **dict.fromkeys(("text", "transcript"), "txt"),
     "jsn": "json",
 }
@@ -41,7 +42,7 @@ class ForeignCodecs(Codecs):
     def _part(self, name: str) -> Codec:
         if name in self._asked:
             return self._guarded(_Decoder(self._asked[name]))
-        registered = {entry.name for entry in registry().entries("codec")}
+        registered = registry().names("codec")
         if name in registered or name in _ALIASES:
             return super()._part(name if name in registered else _ALIASES[name])
         if name in _SAFE_IN_WEBDATASET:
@@ -54,9 +55,7 @@ def _with_webdataset(extension: str, data: bytes) -> Any:
 
     if extension == "npz":
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            if (
-                sum(each.file_size for each in archive.infolist())
-                > limits.DECOMPRESSED_MEMBER_BYTES
-            ):
-                raise ValueError("it unzips to more than 1 GiB, the limit for a member")
+            size = sum(each.file_size for each in archive.infolist())
+        if size > limits.DECOMPRESSED_MEMBER_BYTES:
+            raise ValueError("it unzips to more than 1 GiB, the limit for a member")
     return decoders[extension](data)

@@ -8,10 +8,9 @@ import numpy as np
 
 from feedline.core import buffers
 from feedline.core.batch import Array
-from feedline.core.pixels import channels_first, from_pil, is_pil
+from feedline.core.pixels import channels_first, from_pil, is_pil, picture_extension
 from feedline.shards import limits
 
-_SIGNATURES = {"jpg": b"\xff\xd8\xff", "png": b"\x89PNG\r\n\x1a\n"}
 # Not all that Pillow knows: for EPS it would run another program.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 _JPEG_QUALITY = 95
@@ -60,11 +59,6 @@ class Jpeg:
 
     def decode(self, data: bytes) -> Array:
         return decode_image(data)
-
-
-def picture_extension(data: bytes) -> str | None:
-    """``jpg`` or ``png`` by content, since file names often say otherwise."""
-    return next((name for name, start in _SIGNATURES.items() if data.startswith(start)), None)
 
 
 def decode_image(data: bytes) -> Array:

@@ -1,26 +1,25 @@
 """Arrays in memory or on disk as a source."""
 
-import struct
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-from numpy.lib import format as npy_format
 
-from feedline.core.batch import Array, Batch, Column, Indices, own_column, take
+from feedline.core.batch import Batch, Column, Indices, own_column, take
 from feedline.core.digest import digest, literal
-from feedline.core.errors import UsageError, explain, listing
+from feedline.core.errors import UsageError, listing
 from feedline.core.protocols import Incidental
-from feedline.plugins.sources.indexed import BatchSource
+from feedline.plugins.sources.array_files import (
+    load_arrays,
+)
+from feedline.plugins.sources.base import BuiltinSource
 
 _HASHED_BYTES = 256 * 2**20
 _HASHED_RUNS = 64
-_ZIP_LOCAL_HEADER = struct.Struct("<26xHH")
 
 
-class Arrays(BatchSource):
+class Arrays(BuiltinSource):
     """Columns given as data={name: array}, or by path to an .npz or a folder of .npy files."""
 
     def __init__(
@@ -31,7 +30,7 @@ class Arrays(BatchSource):
         if (data is None) == (path is None):
             raise UsageError("source 'arrays' needs either data={name: array} or path=, not both")
         self._path = None if path is None else Path(path).expanduser().absolute()
-        columns = _load(self._path) if self._path else data or {}
+        columns = load_arrays(self._path) if self._path else data or {}
         self._columns = {name: _as_column(name, values) for name, values in columns.items()}
         lengths = {name: len(column) for name, column in self._columns.items()}
         if len(set(lengths.values())) > 1:
@@ -61,11 +60,8 @@ def _rows(column: Column, indices: Indices) -> Column:
     if isinstance(column, list):
         return own_column([column[index] for index in indices.tolist()])
     # take() is the faster, but would first copy the whole of an array that is not contiguous.
-    rows = (
-        take(column, indices)
-        if column.flags.c_contiguous and column.flags.aligned
-        else column[indices]
-    )
+    is_plain = column.flags.c_contiguous and column.flags.aligned
+    rows = take(column, indices) if is_plain else column[indices]
     return np.ascontiguousarray(rows) if _is_numeric(column) else own_column(rows)
 
 
@@ -90,51 +86,3 @@ def _stamp(column: Column) -> str:
     step = max(rows, len(column) // _HASHED_RUNS)
     runs = (digest(column[start : start + rows]) for start in range(0, len(column), step))
     return digest(str(column.shape), *runs)
-
-
-def _load(path: Path) -> dict[str, Array]:
-    if not path.exists():
-        raise UsageError(f"{path} does not exist")
-    files = [path]
-    if path.is_dir():
-        files = sorted(file for file in path.iterdir() if file.suffix.lower() == ".npy")
-        files = [file for file in files if not file.name.startswith(".")]
-        if not files:
-            raise UsageError(f"{path} holds no .npy files. Save each field as <name>.npy.")
-    columns: dict[str, Array] = {}
-    for file in files:
-        try:
-            if file.suffix.lower() == ".npy":
-                columns[file.stem] = npy_format.open_memmap(file, mode="r")
-            else:
-                columns.update(_load_npz(file))
-        except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-            raise UsageError(
-                f"{file} cannot be read as NumPy arrays ({explain(error)}). It must be a whole "
-                ".npy or .npz file of numbers or text; pickled objects are never loaded."
-            ) from error
-    return columns
-
-
-def _load_npz(path: Path) -> dict[str, Array]:
-    with zipfile.ZipFile(path) as archive:
-        members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
-        return {
-            member.filename.removesuffix(".npy"): _load_member(path, archive, member)
-            for member in members
-            if not member.filename.startswith("__MACOSX/")
-        }
-
-
-def _load_member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
-    """Mapped if ``np.savez`` stored it; in memory if ``np.savez_compressed`` did."""
-    if member.compress_type == zipfile.ZIP_STORED:
-        with path.open("rb") as file:
-            file.seek(member.header_offset)
-            file.seek(sum(_ZIP_LOCAL_HEADER.unpack(file.read(_ZIP_LOCAL_HEADER.size))), 1)
-            if npy_format.read_magic(file) == (1, 0):
-                shape, fortran, dtype = npy_format.read_array_header_1_0(file)
-                if not dtype.hasobject and shape and all(shape):
-                    return np.memmap(path, dtype, "r", file.tell(), shape, "F" if fortran else "C")
-    with archive.open(member) as stream:
-        return npy_format.read_array(stream, allow_pickle=False)

@@ -3,30 +3,28 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
-from annotated_types import Ge
 
 from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Indices
+from feedline.core.checking import checked_weights
 from feedline.core.digest import derive_key
 from feedline.core.errors import UsageError
-from feedline.core.weights import checked_weights
-from feedline.plugins.sources.indexed import BatchSource
+from feedline.plugins.argument_types import Count, Side, dtype_text
+from feedline.plugins.sources.base import BuiltinSource
 
 _CLASS_SPACING = 6.0
 _IMAGE_MARGIN = 3.0
 
-Side = Annotated[int, Ge(1)]
 
-
-class Gaussian(BatchSource):
+class Gaussian(BuiltinSource):
     """Normal noise with labels; with kind="separable", around a mean for each class."""
 
     def __init__(
         self,
-        size: Annotated[int, Ge(0)] = 10_000,
+        size: Count = 10_000,
         shape: Side | tuple[Side, ...] | None = None,
         classes: Side | None = None,
         class_weights: Sequence[float] | None = None,
@@ -129,7 +127,7 @@ def _as_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
 
 
 def _float_dtype(dtype: Any) -> np.dtype[Any]:
-    name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+    name = dtype_text(dtype)
     if name not in ("float16", "float32", "float64", "float"):
         raise UsageError(
             f"dtype must be float16, float32 or float64, not {dtype!r}. "

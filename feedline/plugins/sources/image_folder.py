@@ -7,14 +7,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from feedline.core.batch import Array, Batch, Indices, stack
+from feedline.core.batch import Array, Batch, Indices, row_by_row, stack
 from feedline.core.digest import digest
-from feedline.core.errors import RowError, UsageError, listing
+from feedline.core.errors import UsageError, listing
 from feedline.core.paths import is_litter
-from feedline.core.pixels import as_rgb
+from feedline.core.pixels import as_rgb, picture_extension
 from feedline.core.protocols import Encoded
-from feedline.plugins.codecs.images import Png, decode_image, picture_extension
-from feedline.plugins.sources.indexed import BatchSource
+from feedline.plugins.codecs.images import Png, decode_image
+from feedline.plugins.sources.base import BuiltinSource
 
 _JPEG_EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif")
 _EXTENSIONS = (*_JPEG_EXTENSIONS, ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
@@ -26,7 +26,7 @@ _SPLIT_FOLDERS = {
 _HASHED_FILES = 16
 
 
-class ImageFolder(BatchSource):
+class ImageFolder(BuiltinSource):
     """Pictures in one folder per class, as RGB of their own sizes."""
 
     def __init__(self, path: Path, split: Literal["train", "valid", "test"] | None = None) -> None:
@@ -75,12 +75,7 @@ class ImageFolder(BatchSource):
         return self._folder / os.fsdecode(self._names[index])
 
     def _read(self, indices: Indices, convert: Callable[[bytes], Any]) -> Batch:
-        images: list[Any] = []
-        try:
-            for index in indices.tolist():
-                images.append(convert(self._file(index).read_bytes()))
-        except Exception as error:
-            raise RowError(len(images)) from error
+        images = row_by_row(lambda index: convert(self._file(index).read_bytes()), indices.tolist())
         return {"image": stack(images), "label": self._labels[indices]}
 
 

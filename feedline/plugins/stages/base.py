@@ -1,54 +1,26 @@
 """What the built-in stages share."""
 
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, TypeAlias
+from typing import Any
 
 import numpy as np
-from annotated_types import Ge, Le
 
-from feedline.core.batch import Array, Batch, Column, Keys, join
-from feedline.core.errors import RowError, UsageError, unknown
-
-Side: TypeAlias = Annotated[int, Ge(1)]
-#: One side of a square, or height and width.
-Size: TypeAlias = Side | tuple[Side, Side]
-Share: TypeAlias = Annotated[float, Ge(0), Le(1)]
-Amount: TypeAlias = Annotated[float, Ge(0)]
-Fields: TypeAlias = str | Sequence[str]
+from feedline.core.batch import Array, Batch, Column, Keys, join, row_by_row
+from feedline.core.errors import UsageError, unknown
+from feedline.core.hints import StageHints
+from feedline.plugins.argument_types import (
+    Fields,
+    as_names,
+)
 
 _PIXEL_DTYPES = ("uint8", "uint16", "float32")
 
 
-class BuiltinStage:
+class BuiltinStage(StageHints):
     thread_safe = True
     returns_copies = True
     random = False
     writes: tuple[str, ...] = ()
-
-
-def as_pair(size: int | Sequence[int]) -> tuple[int, int]:
-    return (size, size) if isinstance(size, int) else (size[0], size[1])
-
-
-def as_names(fields: Fields) -> tuple[str, ...]:
-    return (fields,) if isinstance(fields, str) else tuple(fields)
-
-
-def as_range(name: str, bounds: tuple[float, float]) -> tuple[float, float]:
-    if not 0 < bounds[0] <= bounds[1]:
-        raise UsageError(f"{name} must be (lowest, highest), both above 0, not {bounds}")
-    return bounds
-
-
-def as_dtype(dtype: Any) -> np.dtype[Any]:
-    """A numeric dtype from its name or from NumPy's or torch's object."""
-    try:
-        found = np.dtype(getattr(dtype, "__name__", str(dtype)).removeprefix("torch."))
-    except TypeError:
-        found = None
-    if found is None or found.kind not in "biuf":
-        raise UsageError(f"dtype must name a NumPy number, such as 'float32', not {dtype!r}")
-    return found
 
 
 def column_of(batch: Batch, name: str) -> Column:
@@ -68,13 +40,12 @@ def on_arrays(
     columns = {name: column_of(batch, name) for name in names}
     if all(isinstance(column, np.ndarray) for column in columns.values()):
         return {**batch, **function(columns, slice(None))}
-    results: list[Batch] = []
-    try:
-        for row in range(len(batch[names[0]])):
-            arrays = {name: _one_row(name, column[row]) for name, column in columns.items()}
-            results.append(function(arrays, slice(row, row + 1)))
-    except Exception as error:
-        raise RowError(len(results)) from error
+
+    def on_row(row: int) -> Batch:
+        arrays = {name: _one_row(name, column[row]) for name, column in columns.items()}
+        return function(arrays, slice(row, row + 1))
+
+    results = row_by_row(on_row, range(len(batch[names[0]])))
     return {**batch, **{name: join([r[name] for r in results], name) for name in results[0]}}
 
 

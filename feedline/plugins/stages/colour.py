@@ -7,12 +7,10 @@ from annotated_types import Ge, Le
 
 from feedline.core.batch import Array, Batch, Keys
 from feedline.core.errors import UsageError
+from feedline.plugins.argument_types import Amount, Share, as_range
 from feedline.plugins.stages.base import (
-    Amount,
     BuiltinStage,
-    Share,
     as_pixel,
-    as_range,
     chances,
     highest_value,
     on_arrays,
@@ -72,7 +70,9 @@ class ColorJitter(_ColourStage):
         from feedline.plugins.stages import colour_kernels as kernels
 
         draws = chances(keys, 4).T
-        factors = [_factors(each, spread) for each, spread in zip(draws, self._spreads)]  # noqa: B905
+        factors = [
+            _factors(each, spread) for each, spread in zip(draws[:3], self._spreads, strict=True)
+        ]
         settings = np.stack([*factors, (2 * draws[3] - 1) * self._hue], axis=1).astype(np.float32)
         bands = self._bands(images)
         # Views and frames are pictures of their own, which share their sample's draw.

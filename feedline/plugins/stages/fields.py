@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 from feedline.core.batch import Batch, Keys
 from feedline.core.errors import UsageError
-from feedline.plugins.stages.base import BuiltinStage, Fields, as_names, column_of
+from feedline.plugins.argument_types import Fields, as_names
+from feedline.plugins.stages.base import BuiltinStage, column_of
 
 
 class Select(BuiltinStage):
@@ -12,7 +13,7 @@ class Select(BuiltinStage):
 
     def __init__(self, fields: Fields) -> None:
         self._fields = as_names(fields)
-        self.renames: dict[str, str] = {}
+        self.renames = {}
         if not self._fields:
             raise UsageError("select needs at least one field")
 
@@ -22,6 +23,8 @@ class Select(BuiltinStage):
 
 class Rename(BuiltinStage):
     """Give fields new names, as old="new" or fields={"old": "new"}."""
+
+    renames: dict[str, str]
 
     def __init__(self, fields: Mapping[str, str] | None = None, **pairs: str) -> None:
         self.renames = {**(fields or {}), **pairs}

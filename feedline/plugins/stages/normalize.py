@@ -9,7 +9,9 @@ import numpy as np
 from feedline.core.batch import Array, Batch, Keys
 from feedline.core.errors import RowError, UsageError
 from feedline.core.protocols import Upstream
-from feedline.plugins.stages.base import BuiltinStage, Side, on_arrays
+from feedline.plugins.argument_types import Side
+from feedline.plugins.stages.base import BuiltinStage, on_arrays
+from feedline.plugins.stages.moments import Moments
 from feedline.plugins.stages.windows import OnePass
 
 Numbers = float | Sequence[float] | np.ndarray
@@ -106,7 +108,7 @@ class Normalize(BuiltinStage):
         return factors, offsets
 
     def _measure(self, batches: Iterable[Batch]) -> tuple[Array, Array]:
-        moments = _Moments()
+        moments = Moments()
 
         def add(arrays: Batch, rows: slice) -> Batch:
             values = self._by_channel(*arrays.values())
@@ -124,44 +126,10 @@ class Normalize(BuiltinStage):
         return mean * scale, np.where(std > 0, std * abs(scale), 1.0)
 
 
-class _Moments:
-    """Chan's merging of means and squared deviations, which a large offset does not upset."""
-
-    def __init__(self) -> None:
-        self._count = self._mean = self._squares = np.zeros(0)
-
-    def add(self, values: Array) -> None:
-        if not len(self._count):
-            self._count = self._mean = self._squares = np.zeros(values.shape[1])
-        if values.shape[1] != len(self._count):
-            raise UsageError(
-                f"normalize finds samples with {len(self._count)} channels and with "
-                f"{values.shape[1]}. Convert them to one number, or use per_channel=False."
-            )
-        wide = values.astype(np.float64)
-        missing = ~np.isfinite(values)
-        count = missing[:, 0].size - missing.sum(axis=(0, 2))
-        wide[missing] = 0
-        mean = wide.sum(axis=(0, 2)) / np.maximum(count, 1)
-        wide -= mean[:, None]
-        wide[missing] = 0
-        shift = mean - self._mean
-        share = count / np.maximum(self._count + count, 1)
-        squares = np.square(wide, out=wide).sum(axis=(0, 2))
-        self._squares = self._squares + squares + shift**2 * self._count * share
-        self._mean, self._count = self._mean + shift * share, self._count + count
-
-    def result(self) -> tuple[Array, Array]:
-        if not self._count.all():
-            raise UsageError("normalize finds a channel without one finite value. Leave it out.")
-        return self._mean, np.sqrt(self._squares / self._count)
-
-
 def _checked(mean: Any, std: Any) -> tuple[Array, Array]:
     means, stds = (np.asarray(each, np.float64).reshape(-1) for each in (mean, std))
-    if not (means.size and stds.size) or (
-        means.size != stds.size and 1 not in (means.size, stds.size)
-    ):
+    sizes = {means.size, stds.size}
+    if 0 in sizes or len(sizes - {1}) > 1:
         raise UsageError(f"normalize got {means.size} values for mean and {stds.size} for std")
     if not (np.isfinite(means).all() and np.isfinite(stds).all() and (stds > 0).all()):
         raise UsageError("normalize needs a finite mean, and a finite std above 0")

@@ -6,12 +6,9 @@ import numpy as np
 
 from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Keys
+from feedline.plugins.argument_types import Fields, Size, as_pair, as_range
 from feedline.plugins.stages.base import (
-    Fields,
-    Size,
     SpatialStage,
-    as_pair,
-    as_range,
     chances,
     highest_value,
     on_arrays,

@@ -1,16 +1,15 @@
 """What label super-resolution needs beside images and labels."""
 
 from pathlib import Path
-from typing import Annotated
 
 import numpy as np
-from annotated_types import Ge
 
 from feedline.core.batch import Array, Batch, Keys, row_count
 from feedline.core.errors import UsageError
 from feedline.core.tables import read_table
+from feedline.plugins.argument_types import Amount, Count
 from feedline.plugins.sources.landcover.codes import NLCD_CODES
-from feedline.plugins.stages.base import Amount, BuiltinStage, on_arrays
+from feedline.plugins.stages.base import BuiltinStage, on_arrays
 
 _WATER, _IMPERVIOUS = 1, 4
 _DEVELOPED = slice(NLCD_CODES.index(21), NLCD_CODES.index(24) + 1)
@@ -27,7 +26,7 @@ class WeightMap(BuiltinStage):
         self,
         field: str = "mask",
         nodata: int = 0,
-        edge: Annotated[int, Ge(0)] = 0,
+        edge: Count = 0,
         edge_weight: Amount = 0,
     ) -> None:
         self._field, self._nodata, self._edge, self._edge_weight = field, nodata, edge, edge_weight

@@ -1,25 +1,15 @@
 """Stages that only move pixels. Any run of them, and a ``normalize`` after it, is one pass."""
 
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from annotated_types import Ge
 
 from feedline.core.batch import Array, Batch, Keys
 from feedline.core.errors import UsageError
-from feedline.plugins.stages.base import (
-    Fields,
-    Share,
-    Size,
-    SpatialStage,
-    as_pair,
-    as_pixel,
-    chances,
-    on_arrays,
-)
+from feedline.plugins.argument_types import Count, Fields, Share, Size, as_pair
+from feedline.plugins.stages.base import SpatialStage, as_pixel, chances, on_arrays
 
-Margin = Annotated[int, Ge(0)]
 #: Gives the float32 factor and offset of each plane of some images.
 Scaling = Callable[[Array], tuple[Array, Array]]
 
@@ -115,7 +105,7 @@ class RandomCrop(WindowStage):
     def __init__(
         self,
         size: Size,
-        padding: Margin | tuple[Margin, Margin] = 0,
+        padding: Count | tuple[Count, Count] = 0,
         padding_mode: Literal["constant", "reflect"] = "constant",
         fill: float = 0,
         mask_fill: float = 0,

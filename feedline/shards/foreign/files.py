@@ -7,18 +7,20 @@ from collections.abc import Callable
 
 import numpy as np
 
-from feedline.core.batch import ORIGIN, Array
+from feedline.core.batch import KEY, ORIGIN, Array
 from feedline.core.digest import derive_key, digest
 from feedline.core.errors import ShardError
 from feedline.core.parallel import for_each
 from feedline.core.random import row_keys
 from feedline.shards.disk_cache import DiskCache
-from feedline.shards.foreign.indexing import KEY, extension_of
+from feedline.shards.foreign.suffixes import field_names, stem_of
 from feedline.shards.foreign.tars import REINDEX, ForeignTar
 from feedline.shards.index import Index, ShardEntry
 from feedline.shards.schema import Field, Schema
 from feedline.shards.shard_files import ShardFiles
 from feedline.shards.sidecar import MEMBER, Sidecar
+from feedline.shards.storage import urls
+from feedline.shards.storage.access import Access
 from feedline.shards.storage.folder import Folder
 
 
@@ -30,8 +32,14 @@ class Listed:
     name: str
     nsamples: int | None = None
 
+    @classmethod
+    def at(cls, url: str, access: Access, nsamples: int | None = None) -> "Listed":
+        parent, name = urls.parent_and_name(url)
+        return cls(access.folder(parent), name, nsamples)
+
 
 class ForeignFiles(ShardFiles):
+    is_foreign = True
     repair = REINDEX
 
     def __init__(self, listed: list[Listed], cache: DiskCache) -> None:
@@ -42,7 +50,7 @@ class ForeignFiles(ShardFiles):
         if not found:
             raise ShardError(f"{listed[0].folder.show(listed[0].name)} holds no WebDataset samples")
         self._tars, entries, schemas, shared = (list(each) for each in zip(*found, strict=True))
-        self._names = _field_names({s for schema in schemas for s in schema}, set().union(*shared))
+        self._names = field_names({s for schema in schemas for s in schema}, set().union(*shared))
         self.index = Index(entries, self._merged(schemas), {}, "", "foreign tars", "another tool")
         self.are_cached = any(tar.is_cached for tar in self._tars)
         self.is_remote = any(tar.folder.is_remote for tar in self._tars)
@@ -57,7 +65,7 @@ class ForeignFiles(ShardFiles):
                 f"{tar} has {count:,} samples, but its index lists {listed.nsamples:,}. "
                 "Restore it, or make that index again."
             )
-        stems = np.array([_stem(suffix) for suffix in sidecar.schema])
+        stems = np.array([stem_of(suffix) for suffix in sidecar.schema])
         shared = {
             stem for stem in stems.tolist() if (present[:, stems == stem].sum(axis=1) > 1).any()
         }
@@ -143,16 +151,3 @@ def each_tar(what: str, listed: list[Listed], work: Callable[[ForeignTar], objec
         return ""
 
     return [fault for fault in for_each(what, attempt, listed) if fault]
-
-
-def _stem(suffix: str) -> str:
-    """``seg`` of ``seg.png``, and ``txt`` of ``txt.gz``."""
-    extension = extension_of(suffix)
-    return suffix.removesuffix(extension).rstrip(".") or extension.partition(".")[0]
-
-
-def _field_names(suffixes: set[str], shared_stems: set[str]) -> dict[str, str]:
-    """A field is named by its stem, unless some sample has two members with that stem."""
-    return {
-        suffix: suffix if _stem(suffix) in shared_stems else _stem(suffix) for suffix in suffixes
-    }

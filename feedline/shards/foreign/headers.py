@@ -28,15 +28,19 @@ _MEMBER_BYTES = limits.MEMBER_BYTES
 _SIZE, _CHECKSUM, _KIND, _MAGIC, _PREFIX = 124, 148, 156, 257, 345
 _FILE, _CONTIGUOUS, _LINK, _SYMLINK, _FOLDER, _PIPE = b"071256"
 _PAX, _SOLARIS_PAX, _LONG, _GNU_SPARSE, _CONTINUED, _SLASH, _DOT, _SPACE, _ZERO = b"xXLSM/. 0"
-_PATH_KEY, _SIZE_KEY, _SPARSE_KEY = (
-    np.frombuffer(k, np.uint8) for k in (b"path=", b"size=", b"GNU.sparse.")
-)
+_PATH_KEY = np.frombuffer(b"path=", np.uint8)
+_SIZE_KEY = np.frombuffer(b"size=", np.uint8)
+_SPARSE_KEY = np.frombuffer(b"GNU.sparse.", np.uint8)
 _USTAR = np.frombuffer(b"ustar\0", np.uint8)
 _AT, _COUNT, _NAMES_USED, _LINKS = range(4)
 
 
+class CutShortError(ValueError):
+    """A tar is sound as far as it goes."""
+
+
 @dataclass(frozen=True)
-class Members:
+class TarListing:
     """The regular files that are parts of samples. A name is its key, a dot and its suffix."""
 
     keys: list[bytes]
@@ -46,7 +50,7 @@ class Members:
     links: int
 
 
-def walk(tar: Array) -> Members:
+def walk(tar: Array) -> TarListing:
     """Raises ValueError for a damaged tar."""
     state, status = np.zeros(4, np.int64), _FULL
     records, names = np.empty((0, 3), np.uint32), np.empty(0, np.uint8)
@@ -56,9 +60,10 @@ def walk(tar: Array) -> Members:
         names = np.concatenate([names, np.empty(32 * room, np.uint8)])
         status = _walk(tar, state, records, names)
     if status != _DONE:
-        raise ValueError(f"{_FAULTS[status]} (at byte {state[_AT]:,})")
+        kind = CutShortError if status == _CUT else ValueError
+        raise kind(f"{_FAULTS[status]} (at byte {state[_AT]:,})")
     parts = names[: state[_NAMES_USED]].tobytes().split(b"\0")
-    return Members(parts[0:-1:2], parts[1::2], records[: state[_COUNT]], int(state[_LINKS]))
+    return TarListing(parts[0:-1:2], parts[1::2], records[: state[_COUNT]], int(state[_LINKS]))
 
 
 @helper

@@ -6,26 +6,24 @@ import itertools
 import re
 import warnings
 from collections.abc import Hashable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numpy.lib import format as npy_format
 
-from feedline.core.batch import Array
+from feedline.core.batch import KEY, Array
 from feedline.core.errors import ShardError
 from feedline.core.intrinsics import load8
 from feedline.core.jit import kernel
 from feedline.shards import gather, limits
 from feedline.shards.crc32c import crc32c
-from feedline.shards.foreign.headers import Members, walk
+from feedline.shards.foreign.headers import TarListing, walk
+from feedline.shards.foreign.suffixes import INTEGER_SUFFIXES, extension_of
 from feedline.shards.schema import Field, dtype_name
 from feedline.shards.sidecar import BLOCK, MEMBER, Sidecar
 
 Name = TypeVar("Name", bound=Hashable)
 
-KEY = "__key__"
-INTEGER_SUFFIXES = ("cls", "cls2", "id", "index", "inx")
-COMPRESSIONS = ("gz", "zst")
 _METADATA = re.compile(rb"(\./)?__[^/]*(__/|MACOSX/)|__.*__$")
 _LONGEST_INT64 = 18
 _LARGEST_KEY_TABLE = 2**30
@@ -63,20 +61,13 @@ def index_tar(tar: Array, shown: str, plan: str) -> Sidecar:
     return Sidecar(plan, len(tar), crc32c(tar), schema, records, columns)
 
 
-def extension_of(suffix: str) -> str:
-    """``npy.gz`` of ``seg.npy.gz``: the type, and any compression after it."""
-    parts = suffix.split(".")
-    return ".".join(parts[-2:] if parts[-1] in COMPRESSIONS else parts[-1:])
-
-
-def _without_metadata(members: Members) -> Members:
+def _without_metadata(members: TarListing) -> TarListing:
     if b"__" not in b"".join(members.keys):
         return members
     kept = [not _METADATA.match(key) for key in members.keys]
-    keys, suffixes = (
-        list(itertools.compress(each, kept)) for each in (members.keys, members.suffixes)
-    )
-    return Members(keys, suffixes, members.records[kept], members.links)
+    keys = list(itertools.compress(members.keys, kept))
+    suffixes = list(itertools.compress(members.suffixes, kept))
+    return TarListing(keys, suffixes, members.records[kept], members.links)
 
 
 def _numbered(names: Sequence[Name]) -> tuple[list[Name], Array]:
@@ -99,11 +90,8 @@ def _describe(tar: Array, suffix: str, records: Array) -> tuple[Field, Array | N
     members = np.zeros((len(present), 1, 4), np.int64)
     members[:, 0, gather.ADDRESS], members[:, 0, gather.SIZE] = addresses, present["size"]
     job = np.array([[0, gather.PARSE_DECIMAL, values.ctypes.data, 8]])
-    if (
-        complete
-        and present["size"].max() <= _LONGEST_INT64
-        and gather.gather(members, job, False) < 0
-    ):
+    fits_int64 = present["size"].max() <= _LONGEST_INT64
+    if complete and fits_int64 and gather.gather(members, job, False) < 0:
         return Field(("cls",), "int64", ()), values
     texts = map(ctypes.string_at, addresses.tolist(), np.minimum(present["size"], 64).tolist())
     numeric = all(re.fullmatch(rb"\s*[-+]?\d+\s*", text) for text in texts)
@@ -114,13 +102,10 @@ def _array_field(addresses: Array, size: int) -> Field:
     start = io.BytesIO(ctypes.string_at(int(addresses[0]), min(size, 4096)))
     try:
         with warnings.catch_warnings(action="ignore"):
-            version = npy_format.read_magic(start)
-            read: Any = (
-                npy_format.read_array_header_1_0
-                if version == (1, 0)
-                else npy_format.read_array_header_2_0
-            )
-            shape, fortran_order, dtype = read(start)
+            if npy_format.read_magic(start) == (1, 0):
+                shape, fortran_order, dtype = npy_format.read_array_header_1_0(start)
+            else:
+                shape, fortran_order, dtype = npy_format.read_array_header_2_0(start)
         field = Field(("npy",), dtype_name(dtype), tuple(map(int, shape)))
     except Exception:  # Decoding such a member will say what is wrong with it.
         return Field(("npy",))

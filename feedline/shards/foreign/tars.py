@@ -1,7 +1,6 @@
 """One foreign tar: fetching it, unzipping it, and finding or making its sidecar."""
 
 import gzip
-import io
 import tempfile
 import threading
 import zlib
@@ -14,7 +13,7 @@ from feedline.core.batch import Array
 from feedline.core.errors import ShardError
 from feedline.shards import limits
 from feedline.shards.disk_cache import DiskCache
-from feedline.shards.foreign.headers import walk
+from feedline.shards.foreign.headers import CutShortError, walk
 from feedline.shards.foreign.indexing import index_tar
 from feedline.shards.mapping import map_file, map_open_file
 from feedline.shards.sidecar import BLOCK, Sidecar, parse_sidecar
@@ -40,9 +39,8 @@ class ForeignTar:
     def find(cls, folder: Folder, name: str) -> "ForeignTar":
         try:
             size, stamp = folder.stat(name)
-            return cls(
-                folder, name, size, stamp, folder.is_remote or folder.read(name, 0, 2) == _GZIP
-            )
+            is_cached = folder.is_remote or folder.read(name, 0, 2) == _GZIP
+            return cls(folder, name, size, stamp, is_cached)
         except FileNotFoundError:
             raise ShardError(
                 f"{folder.show(name)} is missing. Check its name, or restore it."
@@ -145,9 +143,11 @@ class ForeignTar:
         if len(start) < _PIECE_BYTES:
             return
         try:
-            walk(np.frombuffer(io.BytesIO(start).getbuffer(), np.uint8))
+            walk(np.frombuffer(start, np.uint8))
             fault = "" if any(start[:BLOCK]) else "it holds only zeros"
+        except CutShortError:
+            return
         except ValueError as error:
-            fault = "" if str(error).startswith("it is cut") else str(error)
+            fault = str(error)
         if fault:
             raise ShardError(f"{self} is damaged: {fault}. Restore it from a copy.")

@@ -1,10 +1,8 @@
 """Folders behind fsspec, with retries, and with errors that hold no credentials."""
 
-import os
 import secrets
 import tempfile
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, TypeVar
@@ -12,15 +10,13 @@ from typing import Any, BinaryIO, TypeVar
 from feedline.core.errors import FeedlineError, ShardError, UsageError, explain
 from feedline.shards.crc32c import crc32c
 from feedline.shards.storage import urls
-from feedline.shards.storage.folder import Folder, LocalFolder
+from feedline.shards.storage.folder import Folder
 
 Result = TypeVar("Result")
 
 _ATTEMPTS = 7
 _FIRST_PAUSE = 0.25
-_SILENT_SECONDS = 60
 _PIECE_BYTES = 32 * 2**20
-_EXTRAS = {"s3": "the s3 extra of Feedline", "gs": "gcsfs", "gcs": "gcsfs"}
 _STAMPS = (
     "ETag",
     "etag",
@@ -31,48 +27,6 @@ _STAMPS = (
     "mtime",
     "created",
 )
-
-
-class Access:
-    """The way to one or more stores: ``storage_options``, and a connection for each process."""
-
-    def __init__(self, options: Mapping[str, Any] | None = None) -> None:
-        self.options = dict(options or {})
-        self._systems: dict[tuple[int, str], Any] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Access, (self.options,)
-
-    def folder(self, url: str) -> Folder:
-        return RemoteFolder(url, self) if urls.is_remote(url) else LocalFolder(url)
-
-    def system(self, url: str) -> Any:
-        scheme = url.partition("://")[0].lower()
-        if (key := (os.getpid(), scheme)) not in self._systems:
-            self._systems[key] = self._connect(scheme, url)
-        return self._systems[key]
-
-    def _connect(self, scheme: str, url: str) -> Any:
-        import fsspec
-
-        options = dict(self.options)
-        if urls.is_http(url):
-            import aiohttp
-
-            # The default limits the whole of a download, however large, to five minutes.
-            timeout = aiohttp.ClientTimeout(sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
-            defaults = {"timeout": timeout, "trust_env": True}
-            options["client_kwargs"] = defaults | options.get("client_kwargs", {})
-        else:
-            options["use_listings_cache"] = False
-        try:
-            return fsspec.core.url_to_fs(url, skip_instance_cache=True, **options)[0]
-        except ImportError:
-            package = _EXTRAS.get(scheme, "fsspec's package for it")
-            raise UsageError(f"to use {scheme}:// URLs, install {package}") from None
-        except (ValueError, TypeError) as error:
-            reason = urls.redacted(str(error), url, self.options)
-            raise UsageError(f"{urls.redacted(url)} cannot be used: {reason}") from None
 
 
 class _WrongContentError(Exception):
@@ -88,7 +42,7 @@ class _Checking:
         self.failure: OSError | None = None
 
     def write(self, data: bytes) -> None:
-        self.size = self.size + len(data)
+        self.size += len(data)
         self.checksum = crc32c(data, self.checksum)
         if self._stopping and self._stopping.is_set():
             raise FeedlineError("the download is no longer needed")
@@ -107,8 +61,9 @@ class _Checking:
 class RemoteFolder(Folder):
     is_remote = True
 
-    def __init__(self, url: str, access: Access) -> None:
-        self.url, self._access = url, access
+    def __init__(self, url: str, connect: Callable[[str], Any], options: Mapping[str, Any]) -> None:
+        """``connect(url)`` gives the file system; ``options`` are kept out of errors."""
+        self.url, self._connect, self._options = url, connect, options
 
     def __str__(self) -> str:
         return urls.redacted(self.url)
@@ -117,16 +72,13 @@ class RemoteFolder(Folder):
         if urls.is_http(self.url):
             raise FileNotFoundError(str(self))  # A web server has no listing to rely on.
         listed = self._retrying("", lambda system, url: system.ls(url, detail=True))
-        names = (each["name"].rstrip("/").rpartition("/")[2] for each in listed)
         # Consoles mark an empty folder with an object of its own name.
-        return sorted(
-            n
-            for n, each in zip(names, listed, strict=True)
-            if each["size"] or not each["name"].endswith("/")
-        )
+        paths = [each["name"] for each in listed if each["size"] or not each["name"].endswith("/")]
+        return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
 
-    def glob(self, pattern: str) -> list[str]:
-        found = self._retrying(pattern, lambda system, url: system.glob(url))
+    def matches(self) -> list[str]:
+        """The files that match, when the URL is a glob."""
+        found = self._retrying("", lambda system, url: system.glob(url))
         return sorted(f"{self.url.partition('://')[0]}://{path.lstrip('/')}" for path in found)
 
     def stat(self, name: str) -> tuple[int, str]:
@@ -205,7 +157,7 @@ class RemoteFolder(Folder):
     ) -> Result:
         """Errors are raised outside the handler, so that no chained one shows a credential."""
         url = urls.join(self.url, name) if name else self.url
-        system, mismatches = self._access.system(url), 0
+        system, mismatches = self._connect(url), 0
         for attempt in range(1, _ATTEMPTS + 1):
             try:
                 return call(system, url)
@@ -219,12 +171,11 @@ class RemoteFolder(Folder):
             if _is_final(cause, status) or mismatches == 3 or attempt == _ATTEMPTS:
                 break
             pause = _FIRST_PAUSE * 2 ** (attempt - 1) * (0.5 + secrets.randbelow(100) / 100)
-            stopping.wait(pause) if stopping else time.sleep(pause)
-            if stopping and stopping.is_set():
+            if (stopping or threading.Event()).wait(pause):
                 break
         if isinstance(cause, _WrongContentError):
             raise ShardError(f"{self.show(name)} is damaged: {cause}. Restore it from a copy.")
-        reason = urls.redacted(explain(cause), url, self._access.options)
+        reason = urls.redacted(explain(cause), url, self._options)
         raise ShardError(
             f"{self.show(name)} cannot be reached ({reason}), after {attempt} "
             f"attempt{'s' * (attempt > 1)}. Check the URL, the credentials and the connection."

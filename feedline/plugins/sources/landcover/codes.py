@@ -13,30 +13,8 @@ from feedline.core.tables import read_table
 
 RemapArgument: TypeAlias = Mapping[int, int] | str | Path | None
 
-NLCD_CODES = (
-    0,
-    11,
-    12,
-    21,
-    22,
-    23,
-    24,
-    31,
-    41,
-    42,
-    43,
-    51,
-    52,
-    71,
-    72,
-    73,
-    74,
-    81,
-    82,
-    90,
-    95,
-    255,
-)
+NLCD_CODES = (0, 11, 12, 21, 22, 23, 24, 31, 41, 42, 43,
+              51, 52, 71, 72, 73, 74, 81, 82, 90, 95, 255)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -72,10 +50,12 @@ _NAMED = {
 
 
 def as_remap(given: RemapArgument) -> Remap | None:
-    if given is None or isinstance(given, Mapping):
-        if given is not None and not given:
+    if given is None:
+        return None
+    if isinstance(given, Mapping):
+        if not given:
             raise UsageError("remap is empty. Leave it out to keep the values as they are.")
-        return None if given is None else Remap(dict(sorted(given.items())))
+        return Remap(dict(sorted(given.items())))
     if str(given) in _NAMED:
         return _NAMED[str(given)]
     path = Path(given).expanduser()

@@ -9,7 +9,8 @@ from feedline.core.batch import Array, Batch, Indices
 from feedline.core.errors import FeedlineError, RowError, UsageError
 from feedline.core.parallel import for_each
 from feedline.plugins.sources.landcover import patches, strips
-from feedline.plugins.sources.landcover.layers import Labelling, Layer
+from feedline.plugins.sources.landcover.labelling import Labelling
+from feedline.plugins.sources.landcover.layers import Layer
 from feedline.plugins.sources.landcover.patches import Grid, PatchIndex
 from feedline.plugins.sources.landcover.tiles import Tile
 
@@ -23,7 +24,7 @@ class PatchSet:
         self, tiles: list[Tile], labellings: dict[str, Labelling], grid: Grid, min_valid: float
     ) -> None:
         self.tiles, self._labellings, self._grid = tiles, labellings, grid
-        self._shapes = np.array([tile.image.image.shape for tile in tiles])
+        self._shapes = np.array([tile.imagery.shape for tile in tiles])
         runs = [np.array([[0, count]]) for count in grid.counts(self._shapes).prod(axis=1)]
         if min_valid:
             images = [tile.image for tile in tiles]

@@ -8,6 +8,7 @@ import numpy as np
 
 from feedline.core.batch import Array, Indices
 from feedline.core.errors import UsageError
+from feedline.core.runs import locate_in_runs, run_starts
 from feedline.plugins.sources.landcover.layers import ImageLayer, LabelLayer, ValidLayer
 from feedline.plugins.sources.landcover.strips import count_values
 from feedline.shards.bundle import read_bundle, write_bundle
@@ -49,28 +50,27 @@ class PatchIndex:
         """``runs`` has, for each tile, the first number and the length of each of its runs."""
         self._tiles = np.repeat(np.arange(len(runs)), [len(each) for each in runs])
         self._firsts, lengths = np.concatenate(runs).T
-        self._starts = np.cumsum(lengths) - lengths
+        self._starts = run_starts(lengths)
         self.blocks = np.array([each[:, 1].sum() for each in runs])
 
     def locate(self, indices: Indices) -> tuple[Indices, Indices]:
-        runs = np.searchsorted(self._starts, indices, side="right") - 1
-        return self._tiles[runs], self._firsts[runs] + indices - self._starts[runs]
+        runs, offsets = locate_in_runs(self._starts, indices)
+        return self._tiles[runs], self._firsts[runs] + offsets
 
 
 def valid_runs(image: ImageLayer, grid: Grid, least_share: float) -> Array:
     """The runs of patches with enough valid pixels."""
-    layer = ValidLayer(image.cache, image.image, 1, np.dtype(np.uint8), image.bands)
+    layer = ValidLayer(image.cache, image.imagery, 1, np.dtype(np.uint8), image.bands)
 
     def make(file: BinaryIO) -> None:
-        plane, (tops, lefts) = layer.load()[0], grid.lines(image.image.shape)
+        plane, (tops, lefts) = layer.load()[0], grid.lines(image.imagery.shape)
         step, runs = max(1, _COUNTED_AT_ONCE // len(lefts)), []
         for first in range(0, len(tops), step):
             counts = np.empty((len(tops[first : first + step]), len(lefts), 2), np.uint32)
             count_values(plane, np.arange(2), tops[first : first + step], lefts, grid.patch, counts)
             kept = counts[..., 1].reshape(-1) / np.prod(grid.patch) >= least_share
-            starts, stops = (
-                np.flatnonzero(np.diff(kept, prepend=False, append=False)).reshape(-1, 2).T
-            )
+            changes = np.flatnonzero(np.diff(kept, prepend=False, append=False))
+            starts, stops = changes.reshape(-1, 2).T
             runs.append(np.stack([starts + first * len(lefts), stops - starts], axis=1))
         write_bundle(file, runs=np.concatenate(runs))
 
@@ -82,7 +82,7 @@ def values_in(layer: LabelLayer) -> Array:
     """The distinct values of a label layer, ascending."""
 
     def make(file: BinaryIO) -> None:
-        strips, width = layer.load()[0], layer.image.shape[1]
+        strips, width = layer.load()[0], layer.imagery.shape[1]
         parts = [strip[:, : width - number * strip.shape[1]] for number, strip in enumerate(strips)]
         if not 0 <= min(p.min() for p in parts) <= max(p.max() for p in parts) <= _HIGHEST_CLASS:
             raise UsageError(
@@ -99,7 +99,7 @@ def pixel_counts(layer: LabelLayer, values: Array, grid: Grid) -> Array:
     """For each patch of the tile, how many of its pixels hold each of ``values``."""
 
     def make(file: BinaryIO) -> None:
-        tops, lefts = grid.lines(layer.image.shape)
+        tops, lefts = grid.lines(layer.imagery.shape)
         slots = np.zeros(values[-1] + 1, np.int64)
         slots[values] = np.arange(len(values))
         counts = np.empty((len(tops), len(lefts), len(values)), np.uint32)

@@ -108,9 +108,8 @@ def check_labels(labels: Raster, image: Raster) -> None:
                 f"{labels.path} cannot be warped onto {image.path}: {error}"
             ) from error
     # Bounds that cross the antimeridian come back reversed; decoding judges those.
-    if theirs[0] < theirs[2] and not (
-        (own[:2] < theirs[2:]).all() and (theirs[:2] < own[2:]).all()
-    ):
+    overlap = (own[:2] < theirs[2:]).all() and (theirs[:2] < own[2:]).all()
+    if theirs[0] < theirs[2] and not overlap:
         raise _missed(labels, image)
 
 
@@ -120,11 +119,8 @@ def _missed(labels: Raster, image: Raster) -> UsageError:
 
 def _bounds(raster: Raster) -> Array:
     height, width = raster.shape
-    corners = np.reshape(raster.transform or (), (2, 3)) @ [
-        [0, width] * 2,
-        [0, 0, height, height],
-        [1] * 4,
-    ]
+    pixels = np.array([(x, y, 1) for x in (0, width) for y in (0, height)])
+    corners = np.reshape(raster.transform or (), (2, 3)) @ pixels.T
     return np.concatenate([corners.min(axis=1), corners.max(axis=1)])
 
 

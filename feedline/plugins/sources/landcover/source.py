@@ -9,15 +9,16 @@ import numpy as np
 from feedline.core.batch import Array, Batch, Indices
 from feedline.core.digest import digest
 from feedline.core.errors import UsageError, unknown
+from feedline.core.hints import BlockStore
 from feedline.core.protocols import Incidental
-from feedline.plugins.sources.indexed import BatchSource
+from feedline.plugins.argument_types import Share, Size, as_pair
+from feedline.plugins.sources.base import BuiltinSource
 from feedline.plugins.sources.landcover.codes import RemapArgument, as_remap
 from feedline.plugins.sources.landcover.layout import Labels, tiles_as_given, tiles_by_name
-from feedline.plugins.stages.base import Share, Size, as_pair
 from feedline.shards.disk_cache import DiskCache
 
 
-class LandCover(BatchSource):
+class LandCover(BuiltinSource):
     """Patches of GeoTIFF imagery, with their fine and coarse labels."""
 
     blocks_are_groups = True
@@ -70,21 +71,12 @@ class LandCover(BatchSource):
                 raise unknown("column", name, self._patches.extra_columns, "columns=")
         self._added = {name: self._patches.column(name) for name in columns}
         self.blocks = self._patches.index.blocks
-        self.block_bytes = [sum(x.nbytes for x in (t.image, *t.labels.values())) for t in tiles]
-        self.cache_bytes = cache.capacity
+        self.block_store = BlockStore([tile.nbytes for tile in tiles], cache.capacity)
         self.extra_columns = self._patches.extra_columns
         self.too_large_remedy = TOO_MANY_PATCHES
-        contents = [
-            f"{tile.image.image.content} {[(f, x.labels.content) for f, x in tile.labels.items()]}"
-            for tile in tiles
-        ]
-        self.fingerprint = digest(*contents, repr(remaps))
+        self.fingerprint = digest(*(tile.content for tile in tiles), repr(remaps))
         self.meta: dict[str, Any] = {
-            "tiles": [
-                {"name": t.name, "shape": r.shape, "crs": r.crs, "transform": r.transform}
-                for t in tiles
-                for r in [t.image.image]
-            ],
+            "tiles": [tile.meta for tile in tiles],
             "nodata": {field: each.nodata for field, each in opener.labellings.items()},
             "skipped": sorted(opener.skipped),
         }
@@ -106,11 +98,10 @@ class LandCover(BatchSource):
 
     def sample_origins(self, indices: Indices) -> Array:
         """By the tile's content, so that grids of one tile stay together when they are mixed."""
-        contents = [int(tile.image.image.content, 16) for tile in self._patches.tiles]
+        contents = [int(tile.imagery.content, 16) for tile in self._patches.tiles]
         return np.array(contents, np.uint64)[self._patches.index.locate(indices)[0]]
 
     def name_sample(self, index: int) -> str:
-        tile, row, column = (
-            int(each[0]) for each in self._patches.places(np.array([index])).values()
-        )
-        return f"row {row}, column {column} of {self._patches.tiles[tile].image.image.path}"
+        places = self._patches.places(np.array([index]))
+        tile, row, column = (int(each[0]) for each in places.values())
+        return f"row {row}, column {column} of {self._patches.tiles[tile].imagery.path}"

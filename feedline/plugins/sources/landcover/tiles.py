@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,7 +15,8 @@ from feedline.core.errors import UsageError, listing
 from feedline.core.parallel import for_each
 from feedline.plugins.sources.landcover import rasters
 from feedline.plugins.sources.landcover.codes import Remap
-from feedline.plugins.sources.landcover.layers import ImageLayer, LabelLayer, Labelling
+from feedline.plugins.sources.landcover.labelling import Labelling
+from feedline.plugins.sources.landcover.layers import ImageLayer, LabelLayer
 from feedline.plugins.sources.landcover.layout import TileFiles
 from feedline.plugins.sources.landcover.rasters import Raster
 from feedline.shards.disk_cache import DiskCache
@@ -30,6 +31,25 @@ class Tile:
     image: ImageLayer
     #: Only the label fields for which it has a file.
     labels: dict[str, LabelLayer]
+
+    @property
+    def imagery(self) -> Raster:
+        return self.image.imagery
+
+    @property
+    def nbytes(self) -> int:
+        return sum(layer.nbytes for layer in (self.image, *self.labels.values()))
+
+    @property
+    def content(self) -> str:
+        labels = [(field, layer.labels.content) for field, layer in self.labels.items()]
+        return f"{self.imagery.content} {labels}"
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        """Enough to put a patch back on the map."""
+        place = {key: getattr(self.imagery, key) for key in ("shape", "crs", "transform")}
+        return {"name": self.name, **place}
 
 
 @dataclass(frozen=True)
@@ -63,6 +83,7 @@ class TileOpener:
             )
         for field in _LABEL_FIELDS:
             own = [each.labels[field] for each in headers if field in each.labels]
+            # Tiles with coarse labels alone get a mask of no data.
             if own or (field == "mask" and headers[0].labels):
                 self.labellings[field] = Labelling.of(own, remaps[field], nodata[field])
         tiles = [self._tile(each, chosen) for each in headers]

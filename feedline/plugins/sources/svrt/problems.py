@@ -148,7 +148,7 @@ def big_one_at_the_apex(s: Scene, label: int) -> None:
 
 @problem(13, SPATIAL)
 def same_offsets(s: Scene, label: int) -> None:
-    (a, b) = s.place_all(copies(s, (32, 16), 2))
+    a, b = s.place_all(copies(s, (32, 16), 2))
     small = s.outline((10, 5))
     c = s.place_apart(small)
     d = s.place_apart(small, c.at - a.at + b.at if label else None)

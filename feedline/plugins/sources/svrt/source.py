@@ -2,16 +2,16 @@
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from annotated_types import Ge
 
 from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Indices
 from feedline.core.digest import derive_key
 from feedline.core.errors import RowError, UsageError
-from feedline.plugins.sources.indexed import BatchSource
+from feedline.plugins.argument_types import Count
+from feedline.plugins.sources.base import BuiltinSource
 from feedline.plugins.sources.svrt.problems import PROBLEMS, SAME_DIFFERENT, SPATIAL
 from feedline.plugins.sources.svrt.scene import SIDE, Scene
 
@@ -22,13 +22,13 @@ if TYPE_CHECKING:
 _SCENES = 3
 
 
-class Svrt(BatchSource):
+class Svrt(BuiltinSource):
     """The 23 problems of the Synthetic Visual Reasoning Test, as 128×128 line drawings."""
 
     def __init__(
         self,
         problem: int | Sequence[int] | str = 1,
-        size: Annotated[int, Ge(0)] = 100_000,
+        size: Count = 100_000,
         seed: int = 0,
     ) -> None:
         numbers = _problem_numbers(problem)

@@ -21,7 +21,7 @@ from feedline.shards.bundle import BundleWriter, read_bundle
 from feedline.shards.disk_cache import DiskCache
 
 _FORMAT = "tokens 1"
-#: The token at which every so-manieth pair begins is noted, for random access.
+#: For random access, the token is noted at which each run of this many pairs begins.
 _PAIRS_A_MARK = 32
 _LONGEST_WORD = 2**20
 _COPIED_BYTES = 2**22
@@ -32,12 +32,11 @@ class Corpus:
     def __init__(self, files: list[Path], encoding: str | None, cache: DiskCache) -> None:
         self._arguments = files, encoding, cache
         key = f"{_FORMAT} {encoding} {[file_stamp(file) for file in files]}"
-        parts = read_bundle(
-            cache.get(key, functools.partial(_write, files, encoding, cache.folder))
-        )
-        self._tokens, self._marks, self._spellings = (
-            parts[n] for n in ("tokens", "marks", "words")
-        )
+        make = functools.partial(_write, files, encoding, cache.folder)
+        parts = read_bundle(cache.get(key, make))
+        self._tokens = parts["tokens"]
+        self._marks = parts["marks"]
+        self._spellings = parts["words"]
         #: How often each word occurs, in order of first appearance.
         self.counts: Array = parts["counts"]
         #: Lines that are not empty.

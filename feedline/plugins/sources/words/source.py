@@ -11,10 +11,10 @@ from feedline.core.digest import digest
 from feedline.core.errors import UsageError
 from feedline.core.paths import find_files
 from feedline.core.protocols import Incidental
-from feedline.plugins.sources.indexed import BatchSource
+from feedline.plugins.argument_types import Side
+from feedline.plugins.sources.base import BuiltinSource
 from feedline.plugins.sources.words import vocabulary
 from feedline.plugins.sources.words.vocabulary import UNKNOWN
-from feedline.plugins.stages.base import Side
 from feedline.plugins.stages.conversion import one_hot
 from feedline.shards.disk_cache import DiskCache
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _DEFAULT_VOCABULARY = 10_000
 
 
-class WordPosition(BatchSource):
+class WordPosition(BuiltinSource):
     """LightRNN's row and column streams, from plain or gzipped text."""
 
     def __init__(

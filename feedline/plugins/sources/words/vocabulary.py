@@ -88,12 +88,8 @@ def given_table(given: Any, size: int) -> Array:
         )
     uses = np.bincount(ids, minlength=size)
     if (uses != 1).any():
-        fault = (
-            f"repeats the id {uses.argmax()}"
-            if uses.max() > 1
-            else f"misses the id {uses.argmin()}"
-        )
-        raise UsageError(f"{origin} {fault}. Each word needs exactly one cell.")
+        fault, word = ("repeats", uses.argmax()) if uses.max() > 1 else ("misses", uses.argmin())
+        raise UsageError(f"{origin} {fault} the id {word}. Each word needs exactly one cell.")
     return table.astype(np.int64)
 
 

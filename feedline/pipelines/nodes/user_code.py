@@ -1,9 +1,10 @@
 """Calling code that is not ours: one thread at a time, and with failures pinned to a row."""
 
+import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from feedline.core.batch import Indices
@@ -33,7 +34,7 @@ def _forget_locks() -> None:
 os.register_at_fork(after_in_child=_forget_locks)
 
 
-def run_foreign(
+def run_user_code(
     owner: object, thread_safe: bool, request: Request, call: Callable[[], Result]
 ) -> Result:
     """Unless it is thread-safe, two loaders that share ``owner`` take turns with it too."""
@@ -48,6 +49,16 @@ def run_foreign(
 
     result: Result = request.run_serial(in_turn)
     return result
+
+
+@contextlib.contextmanager
+def reading_rows(rows: Sequence[int] | Indices) -> Iterator[None]:
+    """For reading some rows of a batch by themselves: a failure gets its row in the whole."""
+    try:
+        yield
+    except SampleError as error:
+        error.row = None if error.row is None else int(rows[error.row])
+        raise
 
 
 def located(

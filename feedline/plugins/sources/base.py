@@ -3,9 +3,10 @@
 import numpy as np
 
 from feedline.core.batch import Batch, Indices, Sample, samples_of
+from feedline.core.hints import SourceHints
 
 
-class BatchSource:
+class BuiltinSource(SourceHints):
     """A source that is written in terms of ``read``, whose batches are newly made."""
 
     thread_safe = True

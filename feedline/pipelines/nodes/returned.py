@@ -1,0 +1,60 @@
+"""What plugin code returned, as samples and batches of our own."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from feedline.core.batch import (
+    Batch,
+    Sample,
+    own_column,
+    own_sample,
+)
+from feedline.core.errors import PluginError, UsageError, listing
+from feedline.core.pixels import from_pil, is_pil
+
+
+def as_sample(item: Any, fields: tuple[str, ...] | None) -> Sample:
+    """What a source gave, as a sample of our own."""
+    sample = own_sample(_named(item, fields))
+    return {name: from_pil(value) if is_pil(value) else value for name, value in sample.items()}
+
+
+def _named(sample: Any, fields: tuple[str, ...] | None) -> Any:
+    if isinstance(sample, Mapping) or sample is None:
+        return sample
+    fields = fields or getattr(sample, "_fields", None)
+    is_parts = isinstance(sample, tuple) or (isinstance(sample, list) and len(fields or ()) != 1)
+    parts = sample if is_parts else (sample,)
+    if fields is None:
+        example = ["image", "label"] if len(parts) == 2 else [*"xyz", "..."][: len(parts)]
+        raise UsageError(
+            f"its samples are of type {type(sample).__name__}, not dicts. "
+            f"Name their parts, as in fields={example}."
+        )
+    if len(fields) != len(parts):
+        raise UsageError(f"fields= names {listing(fields)}, but a sample has {len(parts)} parts")
+    return dict(zip(fields, parts, strict=True))
+
+
+def checked_batch(batch: Any, rows: int, given: Batch, is_copy: bool) -> Batch:
+    """What plugin code returned, as a batch of our own. Columns that it was ``given`` are."""
+    if not isinstance(batch, Mapping) or not batch:
+        raise PluginError(f"it must return a dict of columns, not {batch!r:.40}")
+    unclaimed = {id(column) for column in given.values()}
+    checked = {}
+    for name, column in batch.items():
+        # A list may have been filled in place, with anything.
+        if id(column) in unclaimed and not isinstance(column, list):
+            unclaimed.remove(id(column))
+        elif not is_copy:
+            try:
+                column = own_column(column)
+            except UsageError as error:
+                raise PluginError(f"field {name!r}: {error}") from None
+        if len(column) != rows:
+            raise PluginError(
+                f"field {name!r} has {len(column)} rows for {rows} samples. Keep the row count; "
+                "to leave samples out, use where() or redraw()."
+            )
+        checked[name] = column
+    return checked

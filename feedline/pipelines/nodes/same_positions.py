@@ -1,0 +1,25 @@
+"""The base of nodes that leave the order alone."""
+
+from dataclasses import dataclass
+
+from feedline.core.batch import Array, Indices
+from feedline.pipelines.nodes.node import Node, Wrapper
+from feedline.pipelines.nodes.subset import restricted
+
+
+@dataclass(frozen=True, eq=False)
+class SamePositions(Wrapper):
+    """A node whose position p is its parent's position p."""
+
+    @property
+    def blocks(self) -> Indices:
+        return self.parent.blocks
+
+    def fixed_index(self, positions: Indices) -> Indices:
+        return self.parent.fixed_index(positions)
+
+    def group_runs(self) -> Indices | None:
+        return self.parent.group_runs()
+
+    def restrict(self, keep: Array) -> Node:
+        return self.with_parents((restricted(self.parent, keep),))

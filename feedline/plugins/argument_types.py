@@ -1,0 +1,50 @@
+"""The types of the built-ins' arguments, and their plain forms."""
+
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, TypeAlias
+
+import numpy as np
+from annotated_types import Ge, Le
+
+from feedline.core.errors import UsageError
+
+Count: TypeAlias = Annotated[int, Ge(0)]
+Side: TypeAlias = Annotated[int, Ge(1)]
+#: One side of a square, or height and width.
+Size: TypeAlias = Side | tuple[Side, Side]
+Share: TypeAlias = Annotated[float, Ge(0), Le(1)]
+Amount: TypeAlias = Annotated[float, Ge(0)]
+Fields: TypeAlias = str | Sequence[str]
+
+
+def as_pair(size: int | Sequence[int]) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else (size[0], size[1])
+
+
+def as_names(fields: str | Iterable[str]) -> tuple[str, ...]:
+    return (fields,) if isinstance(fields, str) else tuple(fields)
+
+
+def as_optional_names(fields: str | Iterable[str] | None) -> tuple[str, ...] | None:
+    return None if fields is None else as_names(fields)
+
+
+def as_range(name: str, bounds: tuple[float, float]) -> tuple[float, float]:
+    if not 0 < bounds[0] <= bounds[1]:
+        raise UsageError(f"{name} must be (lowest, highest), both above 0, not {bounds}")
+    return bounds
+
+
+def dtype_text(dtype: Any) -> str:
+    """The name of a dtype that is given by name, or as NumPy's or torch's object."""
+    return getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+
+
+def as_dtype(dtype: Any) -> np.dtype[Any]:
+    try:
+        found = np.dtype(dtype_text(dtype))
+    except TypeError:
+        found = None
+    if found is None or found.kind not in "biuf":
+        raise UsageError(f"dtype must name a NumPy number, such as 'float32', not {dtype!r}")
+    return found

@@ -1,0 +1,62 @@
+"""Columns from .npy and .npz files, memory-mapped where the format allows."""
+
+import struct
+import zipfile
+from pathlib import Path
+
+import numpy as np
+from numpy.lib import format as npy_format
+
+from feedline.core.batch import Array
+from feedline.core.errors import UsageError, explain
+from feedline.core.paths import is_litter
+
+_ZIP_LOCAL_HEADER = struct.Struct("<26xHH")
+
+
+def load_arrays(path: Path) -> dict[str, Array]:
+    if not path.exists():
+        raise UsageError(f"{path} does not exist")
+    files = [path]
+    if path.is_dir():
+        files = sorted(file for file in path.iterdir() if file.suffix.lower() == ".npy")
+        files = [file for file in files if not is_litter(file.name)]
+        if not files:
+            raise UsageError(f"{path} holds no .npy files. Save each field as <name>.npy.")
+    columns: dict[str, Array] = {}
+    for file in files:
+        try:
+            if file.suffix.lower() == ".npy":
+                columns[file.stem] = npy_format.open_memmap(file, mode="r")
+            else:
+                columns.update(_load_npz(file))
+        except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+            raise UsageError(
+                f"{file} cannot be read as NumPy arrays ({explain(error)}). It must be a whole "
+                ".npy or .npz file of numbers or text; pickled objects are never loaded."
+            ) from error
+    return columns
+
+
+def _load_npz(path: Path) -> dict[str, Array]:
+    with zipfile.ZipFile(path) as archive:
+        members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
+        return {
+            member.filename.removesuffix(".npy"): _load_member(path, archive, member)
+            for member in members
+            if not member.filename.startswith("__MACOSX/")
+        }
+
+
+def _load_member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
+    """Mapped if ``np.savez`` stored it; in memory if ``np.savez_compressed`` did."""
+    if member.compress_type == zipfile.ZIP_STORED:
+        with path.open("rb") as file:
+            file.seek(member.header_offset)
+            file.seek(sum(_ZIP_LOCAL_HEADER.unpack(file.read(_ZIP_LOCAL_HEADER.size))), 1)
+            if npy_format.read_magic(file) == (1, 0):
+                shape, fortran, dtype = npy_format.read_array_header_1_0(file)
+                if not dtype.hasobject and shape and all(shape):
+                    return np.memmap(path, dtype, "r", file.tell(), shape, "F" if fortran else "C")
+    with archive.open(member) as stream:
+        return npy_format.read_array(stream, allow_pickle=False)

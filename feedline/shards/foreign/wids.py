@@ -1,0 +1,61 @@
+"""The tars that a wids index lists."""
+
+import itertools
+import posixpath
+from collections.abc import Iterator
+from typing import Any
+
+from feedline.core.errors import ShardError
+from feedline.shards import limits
+from feedline.shards.foreign.files import Listed
+from feedline.shards.index import read_document
+from feedline.shards.storage import urls
+from feedline.shards.storage.access import Access
+from feedline.shards.storage.folder import Folder
+
+_DEEPEST_INDEX = 8
+
+
+def listed_by(document: Any, name: str, folder: Folder, access: Access) -> list[Listed]:
+    try:
+        listed = list(itertools.islice(_entries(document, folder, access, 0), limits.SHARDS))
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ShardError(f"{folder.show(name)} is not a sound wids index ({error!r}).") from None
+    if not 0 < len(listed) < limits.SHARDS:
+        raise ShardError(f"{folder.show(name)} must list between 1 and {limits.SHARDS:,} shards.")
+    return listed
+
+
+def _entries(document: Any, folder: Folder, access: Access, depth: int) -> Iterator[Listed]:
+    if depth > _DEEPEST_INDEX:
+        raise ShardError(f"the wids indexes in {folder} include each other without end.")
+    base = _resolved(document["base"], folder) if document.get("base") else folder.url
+    for entry in document.get("shardlist", ()):
+        url = _resolved(entry["url"], access.folder(base))
+        yield Listed.at(url, _access_for(url, folder, access), entry.get("nsamples"))
+    for part in document.get("datasets", ()):
+        if "source_url" not in part:
+            own = _access_for(base, folder, access)
+            yield from _entries(part, own.folder(base), own, depth + 1)
+            continue
+        parent, name = urls.parent_and_name(_resolved(part["source_url"], folder))
+        own = _access_for(parent, folder, access)
+        there = own.folder(parent)
+        yield from _entries(read_document(there, name), there, own, depth + 1)
+
+
+def _resolved(entry: str, folder: Folder) -> str:
+    if urls.is_remote(entry) or entry.startswith(("/", "pipe:")):
+        url = urls.checked(entry)
+        if folder.is_remote and not urls.is_remote(url):
+            raise ShardError(f"the index in {folder} names a local file, which it may not.")
+        return url
+    path, query = urls.split_query(folder.url)
+    scheme, mark, rest = path.rpartition("://")
+    return scheme + mark + posixpath.normpath(f"{rest}/{entry}") + query * ("?" not in entry)
+
+
+def _access_for(url: str, folder: Folder, access: Access) -> Access:
+    """A remote index must not lead the user's credentials to another host."""
+    same_host = url.split("/")[:3] == folder.url.split("/")[:3]
+    return access if same_host or not folder.is_remote else Access()

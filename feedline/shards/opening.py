@@ -1,0 +1,25 @@
+"""Opening or verifying what a user names."""
+
+from feedline.core.parallel import for_each
+from feedline.shards.disk_cache import DiskCache
+from feedline.shards.finding import OwnSet, Where, find
+from feedline.shards.foreign.files import ForeignFiles, each_tar
+from feedline.shards.own_files import OwnFiles
+from feedline.shards.shard_files import ShardFiles
+from feedline.shards.storage.access import Access
+
+
+def open_files(where: Where, access: Access, cache: DiskCache) -> ShardFiles:
+    found = find(where, access)
+    if isinstance(found, OwnSet):
+        return OwnFiles(found.folder, found.index, cache)
+    return ForeignFiles(found, cache)
+
+
+def faults_of(where: Where, access: Access, cache: DiskCache) -> list[str]:
+    found = find(where, access)
+    if not isinstance(found, OwnSet):
+        return each_tar("Verifying", found, lambda tar: tar.check(cache))
+    files = OwnFiles(found.folder, found.index, cache)
+    faults = for_each("Verifying", files.faults, range(len(found.index.shards)))
+    return [fault for each in faults for fault in each]

@@ -1,0 +1,144 @@
+"""The tars and sidecars of a set that Feedline wrote, checked as they open."""
+
+import functools
+import threading
+from typing import BinaryIO
+
+import numpy as np
+
+from feedline.core.batch import Array
+from feedline.core.errors import ShardError
+from feedline.shards.crc32c import crc32c
+from feedline.shards.disk_cache import DiskCache
+from feedline.shards.index import Index, ShardEntry, sidecar_name
+from feedline.shards.mapping import map_file
+from feedline.shards.schema import Field
+from feedline.shards.shard_files import ShardFiles
+from feedline.shards.sidecar import Sidecar, parse_sidecar, stated_checksum
+from feedline.shards.storage.folder import Folder, LocalFolder
+from feedline.shards.storage.remote import RemoteFolder
+from feedline.shards.tar import key_width
+
+_ORIGINS = Field((), "uint64", ())
+
+
+class OwnFiles(ShardFiles):
+    repair = "Restore it from a copy, or run the same write again, which repairs it."
+
+    def __init__(self, folder: Folder, index: Index, cache: DiskCache) -> None:
+        self._folder, self.index, self.cache = folder, index, cache
+        self._sidecar_cache = cache.sibling("indexes")
+        self.are_cached = self.is_remote = folder.is_remote
+
+    def folders(self) -> list[Folder]:
+        return [self._folder]
+
+    def show(self, number: int) -> str:
+        return self._folder.show(self.index.shards[number].url)
+
+    def key(self, number: int, row: int) -> str:
+        starts = self.index.starts
+        return f"{starts[number] + row:0{key_width(int(starts[-1]))}d}"
+
+    def cache_key(self, number: int) -> str | None:
+        if not self.is_remote:
+            return None
+        entry = self.index.shards[number]
+        content = f"{entry.filesize} {entry.crc32c} {entry.sidecar_crc32c}"
+        return f"{self._folder.url} {entry.url} {content}"
+
+    def sidecar(self, number: int) -> Sidecar:
+        entry, folder = self.index.shards[number], self._folder
+        name = sidecar_name(entry.url)
+        key = f"sidecar {self.cache_key(number)}"
+        with self.reading(folder.show(name)):
+            if isinstance(folder, LocalFolder):
+                return self._parse(map_file(folder.path / name), entry)
+            try:
+                data = self._sidecar_cache.get(key, lambda file: file.write(folder.read(name)))
+                return self._parse(data, entry)
+            except ShardError:
+                self._sidecar_cache.discard(key)
+                raise
+
+    def _parse(self, data: Array, entry: ShardEntry) -> Sidecar:
+        shown = self._folder.show(sidecar_name(entry.url))
+        schema = self.index.schema
+        try:
+            sidecar = parse_sidecar(data)
+        except ValueError as error:
+            raise ShardError(f"{shown} is damaged: {error}. {self.repair}") from error
+        if not (
+            stated_checksum(data) == entry.sidecar_crc32c
+            and len(sidecar.members) == entry.nsamples
+            and (sidecar.tar_size, sidecar.tar_crc32c) == (entry.filesize, entry.crc32c)
+            and list(sidecar.schema) == list(schema)
+            and all(field.merge(sidecar.schema[name]) == field for name, field in schema.items())
+        ):
+            raise ShardError(
+                f"{shown} is not the sidecar that index.json lists for {entry.url}. If the set "
+                f"was replaced, open it again. Otherwise: {self.repair}"
+            )
+        return sidecar
+
+    def column(self, number: int, name: str) -> Array | None:
+        """Just its bytes are fetched, since every rank needs the labels of every shard."""
+        entry = self.index.shards[number]
+        field = self.index.schema.get(name, _ORIGINS)
+        dtype, shape = np.dtype(field.dtype), field.fixed_shape
+        if name not in entry.columns or shape is None:
+            return None
+        start, checksum = entry.columns[name]
+        stop = start + entry.nsamples * dtype.itemsize * int(np.prod(shape))
+        sidecar = sidecar_name(entry.url)
+        read = functools.partial(self._folder.read, sidecar, start, stop)
+        with self.reading(self._folder.show(sidecar)):
+            if self.is_remote and stop > start:
+                key = f"column {name} {self.cache_key(number)}"
+                data = self._sidecar_cache.get(key, lambda file: file.write(read())).tobytes()
+                if crc32c(data) != checksum:
+                    self._sidecar_cache.discard(key)
+            else:
+                data = read() if stop > start else b""
+        if len(data) == stop - start and crc32c(data) == checksum:
+            return np.frombuffer(data, dtype).reshape(entry.nsamples, *shape)
+        return self.sidecar(number).columns.get(name)  # Which says what is wrong.
+
+    def tar(self, number: int, stopping: threading.Event | None = None) -> Array:
+        entry, folder = self.index.shards[number], self._folder
+        with self.reading(self.show(number)):
+            if isinstance(folder, RemoteFolder):
+
+                def download(file: BinaryIO) -> None:
+                    folder.download(entry.url, file, entry.filesize, entry.crc32c, stopping)
+
+                return self.cache.get(self.cache_key(number) or "", download, entry.filesize)
+            assert isinstance(folder, LocalFolder)
+            return map_file(folder.path / entry.url)
+
+    def faults(self, number: int) -> list[str]:
+        """After reading all of a shard where it is stored."""
+        entry, faults = self.index.shards[number], []
+        name = sidecar_name(entry.url)
+        try:
+            with self.reading(self._folder.show(name)):
+                self._parse(np.frombuffer(self._folder.read(name), np.uint8), entry)
+        except ShardError as error:
+            faults.append(str(error))
+        try:
+            with self.reading(self.show(number)):
+                if fault := tar_fault(self._folder, entry.url, entry.filesize, entry.crc32c):
+                    faults.append(f"{self.show(number)} is damaged: {fault}. {self.repair}")
+        except ShardError as error:
+            faults.append(str(error))
+        return faults
+
+
+def tar_fault(folder: Folder, name: str, size: int, checksum: int) -> str | None:
+    """What is wrong with a stored file, after reading all of it."""
+    if (found := folder.stat(name)[0]) != size:
+        return f"it has {found:,} bytes, not {size:,}"
+    running, piece = 0, 2**26 if folder.is_remote else 2**20
+    for start in range(0, size, piece):
+        running = crc32c(folder.read(name, start, min(start + piece, size)), running)
+    return None if running == checksum else "its checksum does not match"
