@@ -109,3 +109,20 @@ def test_a_label_that_seldom_changes_is_caught_when_it_does():
 def test_bad_arguments(options, message):
     with pytest.raises(fl.UsageError, match=message):
         skewed([3, 2], x=np.linspace(0, 1, 5)).balance(**options)
+
+
+def test_weights_go_by_their_index_where_they_have_one():
+    class Series(list):
+        def items(self):
+            return zip([2, 1, 0], self, strict=True)
+
+    assert Counter(epoch(numbered(90).balance(weights=Series([2, 1, 0])), 0, "label")) == {
+        2: 60,
+        1: 30,
+    }
+
+
+def test_a_list_of_weights_covers_every_class():
+    assert Counter(epoch(numbered(90).balance(weights=[0, 1, 2]), 0, "label")) == {1: 30, 2: 60}
+    with pytest.raises(fl.UsageError, match="there is a class 2"):
+        numbered(90).balance(weights=[1, 2])

@@ -74,14 +74,22 @@ def test_parts_verify_and_repair(run, tmp_path):
 
 def test_info_counts_classes_and_prints_data_as_text(run):
     numbered(4, label=["[red]a", "\x1b[2Jb", "[red]a", "[red]a"]).write("set")
-    assert json.loads(run("info", "set", "--json")[1])["classes"] == {"\x1b[2Jb": 1, "[red]a": 3}
+    assert json.loads(run("info", "set", "--json")[1])["classes"] == [
+        {"value": "\x1b[2Jb", "name": None, "count": 1},
+        {"value": "[red]a", "name": None, "count": 3},
+    ]
     out = run("info", "set")[1]
     assert ("[red]a" in out, "\x1b" in out) == (True, False)
 
 
 def test_plugins_shows_arguments(run):
     (report,) = json.loads(run("plugins", "flip", "--json")[1])
-    assert report["arguments"][0] == {"name": "p", "type": "float", "default": "0.5"}
+    assert report["arguments"][0] == {
+        "name": "p",
+        "type": "float",
+        "required": False,
+        "default": "0.5",
+    }
     assert "Did you mean 'flip'" in run("plugins", "flop")[2]
 
 

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 
 import feedline as fl
 from tests.support import ROOT, assert_same, whole
@@ -32,6 +33,29 @@ def test_a_recipe_and_a_loader_state_resume_to_the_same_samples():
     assert [
         [batch["id"].tolist(), batch["image"][:, 0, 0, 0].tolist()] for batch in batches
     ] == saved["rest"]
+
+
+CHAINS = {
+    "windowed shuffle": lambda p: p.shuffle(seed=1, window=1, lanes=2),
+    "windowed balance": lambda p: p.balance(weights="sqrt", window=2, lanes=2),
+    "mix": lambda p: fl.mix([p.shuffle(), p.shuffle()], [1, 2], size=12),
+    "concat": lambda p: fl.concat([p.take(4), p]).shuffle().repeat(2).take(16),
+    "where": lambda p: p.shuffle().where("id", lambda ids: ids != 3),
+    "redraw": lambda p: p.redraw(lambda sample: sample["id"] % 3 == 0),
+    "gaussian": lambda p: fl.source("gaussian", size=10, shape=(3, 2, 2), as_image=True).shuffle(),
+}
+
+
+def augmented_loader(name):
+    return CHAINS[name](fl.open(STORED / "set")).apply("dihedral").loader(2)
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_state_of_each_order_resumes_to_the_same_samples(name):
+    saved = json.loads((STORED / "orders.json").read_text())[name]
+    loader = augmented_loader(name)
+    loader.load_state_dict(saved["state"])
+    assert [batch["image"][:, 0, 0, 0].tolist() for batch in loader] == saved["rest"]
 
 
 def test_a_streams_state():

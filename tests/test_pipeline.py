@@ -53,6 +53,7 @@ def test_mix_is_exact_and_cycles_short_parts():
         (lambda: fl.mix([]), "one or more pipelines"),
         (lambda: fl.mix([numbered(2)], [1, 2]), "2 weights for 1"),
         (lambda: fl.mix([numbered(2)], [-1]), "negative"),
+        (lambda: fl.mix([numbered(2), numbered(2)], {0: 9, 1: 1}), "not a dict"),
         (lambda: list(fl.concat([numbered(2), numbered(2, x=[1, 2])])), "same fields"),
     ],
 )
@@ -142,6 +143,7 @@ def test_subsets_keep_blocks(tmp_path):
     [
         (lambda p: p.where("label", lambda label: label > 9), "matches none"),
         (lambda p: p.where("label", lambda label: True), "one boolean a sample"),
+        (lambda p: p.where("label", lambda label: label in (1, 2)), "whole column"),
         (lambda p: p.where("label", 1), "takes a function"),
         (lambda p: p.balance().where("id", lambda i: i > 0), r"follows balance\(\)"),
         (lambda p: p.shuffle().take(3).where("id", lambda i: i > 0), r"use split\(\)"),
@@ -227,3 +229,67 @@ def test_a_source_may_name_the_field_that_split_keeps_together():
         {s["scene"] for s in part} for part in source.split({"a": 0.6, "b": 0.4}).values()
     )
     assert (len(left), len(right), left & right) == (6, 4, set())
+
+
+@pytest.mark.parametrize(
+    "order", [lambda p: p, lambda p: p.balance(window=1), lambda p: p.shuffle()]
+)
+def test_redraw_makes_no_twins(order):
+    drawn = order(numbered(300).map(with_noise, writes="noise"))
+    drawn = drawn.redraw(lambda sample: sample["id"] % 10 == 0)
+    assert len({*epoch(drawn, 0, "noise"), *epoch(drawn, 1, "noise")}) == 600
+
+
+def test_redraw_augments_each_attempt_afresh():
+    rare = numbered(2).map(with_noise).redraw(lambda sample: sample["noise"] % 20 == 0)
+    assert not (rare.read(np.arange(40))["noise"] % 20).any()
+
+
+def test_sibling_subsets_of_a_shuffle_share_no_draws():
+    noisy = numbered(100).shuffle().map(with_noise, writes="noise")
+    even, odd = (noisy.where("id", lambda ids, rest=rest: ids % 2 == rest) for rest in (0, 1))
+    assert not {*epoch(even, 0, "noise")} & {*epoch(odd, 0, "noise")}
+    assert [number + 1 for number in epoch(even)] != epoch(odd)
+
+
+def test_where_keeps_the_draws_beneath_a_shuffle():
+    noisy = numbered(20).map(with_noise, writes="noise")
+    kept = noisy.shuffle().where("id", lambda ids: ids < 10)
+    assert sorted(epoch(kept, 0, "noise")) == sorted(epoch(noisy, 0, "noise")[:10])
+
+
+def test_large_integers_are_never_rounded_by_their_neighbours():
+    large = 2**60 + 1
+    parts = [numbered(1, n=np.array([large], dtype)) for dtype in (np.int64, np.uint64)]
+    assert [int(n) for n in fl.concat(parts).read([0, 1])["n"]] == [large, large]
+    assert fl.source([{"n": large}, {"n": 0.5}]).read([0, 1])["n"] == [large, 0.5]
+
+
+def test_a_datasets_own_helpers_are_not_taken_for_ours():
+    class Own(torch.utils.data.Dataset):
+        block_bytes = extra_columns = read_encoded = 5
+
+        def __len__(self):
+            return 4
+
+        def open(self, name):
+            return int(name)
+
+        def read(self, number):
+            return {"id": number}
+
+        def __getitem__(self, index):
+            return {"id": 100 * self.read(index)["id"]}
+
+    class Batched(Own):
+        def read(self, indices):
+            return {"id": -indices}
+
+    assert next(iter(fl.source(Own()).loader(4)))["id"].tolist() == [0, 100, 200, 300]
+    assert epoch(fl.source(Batched())) == [0, -1, -2, -3]
+
+
+@pytest.mark.parametrize("what", ["gaussian", [{"x": 1, "label": 0}]])
+def test_fields_is_not_ignored_for_samples_that_have_names(what):
+    with pytest.raises(fl.FeedlineError, match="select"):
+        fl.source(what, fields=["label"])[0]

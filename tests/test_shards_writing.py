@@ -155,3 +155,49 @@ def test_the_set_being_read_is_never_overwritten(tmp_path):
 def test_a_copy_elsewhere_has_the_same_order(tmp_path):
     first, second = (numbered(50).write(tmp_path / name) for name in "ab")
     assert epoch(first.shuffle()) == epoch(second.shuffle())
+
+
+def test_whole_numbers_among_fractions_are_stored_alike_in_any_chunk(tmp_path):
+    source = numbered(600).map(lambda sample: {"weight": 1 if sample["id"] else 0.5})
+    shards = source.write(tmp_path, 300)
+    assert_same(shards.read([599])["weight"], np.array([1.0]))
+    assert_same(shards.column("weight"), np.array([0.5] + [1.0] * 599))
+
+
+def test_a_number_that_its_fields_dtype_cannot_hold_is_refused(tmp_path):
+    source = numbered(600).map(lambda sample: {"weight": 0.5 if sample["id"] == 400 else 1})
+    with pytest.raises(fl.SampleError, match="position 400.*cannot hold 0.5"):
+        source.write(tmp_path)
+
+
+def test_arrays_among_empty_lists_stay_arrays(tmp_path):
+    samples = [{"boxes": np.ones((n % 3, 4), np.float32) if n % 3 else []} for n in range(50)]
+    assert_same(list(fl.source(samples).write(tmp_path, 20)), samples)
+
+
+def test_other_settings_are_named_when_the_pipeline_is_the_same(tmp_path):
+    numbered(30).write(tmp_path, 10)
+    with pytest.raises(fl.ShardError, match="samples_per_shard"):
+        numbered(30).write(tmp_path, 15)
+    with pytest.raises(fl.UsageError, match="takes a dict"):
+        numbered(30).write(tmp_path, codecs="png")
+
+
+def test_a_pattern_over_our_own_tars_keeps_what_the_set_knows(tmp_path):
+    source = numbered(20, inputIds=np.arange(20, dtype=np.int16)).repeat(4)
+    shards = source.write(tmp_path, 20)
+    matched = fl.open(tmp_path / "*.tar")
+    assert matched.loader(1).state_dict() == shards.loader(1).state_dict()
+    some = fl.open(tmp_path / "shard-{000001..000002}.tar", fields=["__key__", "inputIds", "id"])
+    assert_same(whole(some)["inputIds"], whole(source)["inputIds"][20:60])
+    assert some[0]["__key__"] == "000000020"
+    left, right = ({s["id"] for s in part} for part in some.split({"a": 0.5, "b": 0.5}).values())
+    assert (len(left), len(right), left & right) == (10, 10, set())
+    with pytest.raises(fl.ShardError, match="shard-000004.tar is no part"):
+        fl.open(tmp_path / "shard-{000003..000004}.tar")
+
+
+def test_a_pattern_does_not_open_a_broken_write(tmp_path):
+    broken_write(tmp_path)
+    with pytest.raises(fl.ShardError, match="unfinished"):
+        fl.open(tmp_path / "*.tar")

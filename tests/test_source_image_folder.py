@@ -113,3 +113,17 @@ def test_real_photos_and_weights_by_name(data):
         assert sample["label"] == source.meta["class_to_idx"][file.parent.name]
         assert_same(sample["image"], as_pillow_shows(file))
     assert set(source.balance(weights={"hat": 1}).column("label")) == {1}
+
+
+@pytest.mark.parametrize("per_shard", [None, 50])
+def test_files_and_pixels_in_one_set_both_come_back_unchanged(per_shard, tmp_path):
+    (tmp_path / "in" / "cat").mkdir(parents=True)
+    rng = np.random.default_rng(0)
+    for number in range(40):
+        grey = Image.fromarray(rng.integers(0, 256, (8, 8), np.uint8))
+        grey.save(tmp_path / "in" / "cat" / f"{number}.{'png' if number % 2 else 'jpg'}")
+    files = fl.source("image_folder", path=tmp_path / "in")
+    both = fl.concat([files, files.apply("flip")])
+    assert_same(whole(both.write(tmp_path / "set", per_shard)), whole(both))
+    with pytest.raises(fl.FeedlineError, match="read as RGB"):
+        both.write(tmp_path / "other", per_shard, codecs={"image": "png"})

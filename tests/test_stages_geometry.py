@@ -224,3 +224,29 @@ def test_a_batch_that_is_streamed_past_the_caches_equals_its_rows():
     chain = pictures(400, (3, 32, 32))[0].apply("random_crop", size=32, padding=4).apply("dihedral")
     chain = chain.apply("normalize", mean=100, std=7)
     assert_same(whole(chain)["image"], np.stack([sample["image"] for sample in chain]))
+
+
+@pytest.mark.parametrize("stage", ["flip", "dihedral", "erase", "normalize"])
+def test_channels_last_is_refused(stage):
+    source = fl.source("arrays", data={"image": np.zeros((2, 32, 32, 3), np.uint8)})
+    with pytest.raises(fl.FeedlineError, match="looks like H×W×C"):
+        source.apply(stage)[0]
+
+
+def test_a_label_for_each_pixel_is_not_left_behind():
+    source = coordinates(3, 4, 4).apply("select", fields=["image", "mask"])
+    source = source.apply("rename", mask="label")
+    with pytest.raises(fl.SampleError, match=r"masks=\['label'\]"):
+        source.apply("flip")[0]
+    flipped = source.apply("flip", p=1, masks=["label"])
+    assert_same(flipped[0]["label"], source[0]["label"][:, ::-1])
+
+
+def test_stages_take_no_data_from_meta():
+    class Tiles(list):
+        meta = {"nodata": {"mask": 255}}
+
+    tiles = Tiles([{"image": np.ones((1, 2, 2), np.uint8), "mask": np.zeros((2, 2), np.uint8)}])
+    padded = fl.source(tiles).apply("random_crop", size=4, padding=1).apply("weight_map")[0]
+    assert_same(padded["mask"], np.pad(tiles[0]["mask"], 1, constant_values=255))
+    assert_same(padded["weight"], padded["image"].astype(np.float32))

@@ -27,7 +27,7 @@ def parse_pairs(words: list[str] | None) -> dict[str, Typed]:
     for word in words or ():
         name, equals, value = word.partition("=")
         if not (name and equals):
-            raise fl.UsageError(f"{word!r} is not of the form name=value. Quote any spaces.")
+            raise fl.UsageError(f"{word!r} is not of the form name=value. Quote spaces and globs.")
         if name in pairs:
             raise fl.UsageError(f"{name}= is given twice. Keep one.")
         pairs[name] = Typed(value)

@@ -27,8 +27,8 @@ def profile(
     slowest = max(stages, key=lambda pair: pair[1])[0]
     rate = _throughput(data.loader(batch_size, workers=workers, steps=10**9), seconds)
     if as_json:
-        rows: Any = [{"name": n, "seconds_a_sample": s, "share": s / total} for n, s in stages]
-        return print_json({"samples_a_second": rate, "stages": rows, "bottleneck": slowest})
+        rows: Any = [{"name": n, "seconds_per_sample": s, "share": s / total} for n, s in stages]
+        return print_json({"samples_per_second": rate, "stages": rows, "bottleneck": slowest})
     rows = [
         [name, f"{each * 1e6:,.2f}", f"{each / total:.0%}", bar(each / total)]
         for name, each in stages

@@ -72,8 +72,8 @@ def _histogram(data: "fl.Pipeline", sample: dict[str, Any]) -> dict[str, Any]:
         values, totals = np.unique(column, return_counts=True)
         counts = dict(zip(values.tolist(), totals.tolist(), strict=True))
     names = class_names(data.meta)
-    named = {f"{value} {names.get(value, '')}".strip(): count for value, count in counts.items()}
-    return {"classes": named, "classes_counted_over": len(column)}
+    classes = [{"value": v, "name": names.get(v), "count": count} for v, count in counts.items()]
+    return {"classes": classes, "classes_counted_over": len(column)}
 
 
 def _show(report: dict[str, Any], meta: dict[str, Any]) -> None:
@@ -92,8 +92,11 @@ def _show(report: dict[str, Any], meta: dict[str, Any]) -> None:
     ]
     print_table(rows, "Field", "Dtype", "Shape", "Codec" * ("shards" in report))
     if classes := report.get("classes"):
-        total, most = report["classes_counted_over"], max(classes.values())
-        shown = list(classes.items())[:_MOST_CLASSES_SHOWN]
+        total, most = report["classes_counted_over"], max(each["count"] for each in classes)
+        shown = [
+            (f"{each['value']} {each['name'] or ''}".strip(), each["count"])
+            for each in classes[:_MOST_CLASSES_SHOWN]
+        ]
         rows = [
             [name, f"{count:,}", f"{count / total:.1%}", bar(count / most)] for name, count in shown
         ]

@@ -40,22 +40,31 @@ def plugins(
         say(
             f"{each['kind'].capitalize()} {each['name']}, from {each['package']}. {each['summary']}"
         )
-        if rows := [[a["name"], a["type"], a["default"] or "required"] for a in each["arguments"]]:
+        if rows := [[a["name"], a["type"], _default_text(a)] for a in each["arguments"]]:
             console.print()
             print_table(rows, "Argument", "Type", "Default")
 
 
 def _report(entry: Entry) -> dict[str, Any]:
-    arguments = [
-        {
-            "name": "*" * 2 * (each.kind == each.VAR_KEYWORD) + name,
-            "type": type_text(each.annotation),
-            "default": None
-            if each.default is each.empty
-            else re.sub(r"(\.\d{3})\d+", r"\1", repr(each.default)),
-        }
-        for name, each in (parameters_of(entry.factory) if entry.kind != "codec" else {}).items()
-    ]
+    parameters = parameters_of(entry.factory) if entry.kind != "codec" else {}
     summary = inspect.cleandoc(entry.factory.__doc__ or "").partition("\n")[0]
     facts = {"kind": entry.kind, "name": entry.name, "package": entry.package, "summary": summary}
-    return facts | {"arguments": arguments}
+    return facts | {"arguments": [_argument(each) for each in parameters.values()]}
+
+
+def _argument(parameter: inspect.Parameter) -> dict[str, Any]:
+    """The default is as one would type it, since JSON cannot hold every value."""
+    takes_any = parameter.kind == parameter.VAR_KEYWORD
+    has_default = parameter.default is not parameter.empty
+    return {
+        "name": f"**{parameter.name}" if takes_any else parameter.name,
+        "type": type_text(parameter.annotation),
+        "required": not (has_default or takes_any),
+        "default": repr(parameter.default) if has_default else None,
+    }
+
+
+def _default_text(argument: dict[str, Any]) -> str:
+    if argument["required"]:
+        return "required"
+    return re.sub(r"(\.\d{3})\d+", r"\1", argument["default"] or "")

@@ -17,7 +17,7 @@ def verify(shards: Shards, as_json: AsJson = False) -> None:
     """Read all of a shard set and list every fault. Exits with 1 if there is one."""
     faults = fl.verify(shards)
     if as_json:
-        print_json({"faults": faults})
+        print_json({"passed": not faults, "faults": faults})
     else:
         for line in [*faults, f"Found {counted(len(faults), 'fault')}."]:
             say(line)

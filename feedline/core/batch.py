@@ -1,7 +1,7 @@
 """Samples and batches, and the ways between them.
 
-A column is an array whenever its values are numbers of one shape and dtype, and a list
-otherwise. That one rule holds however a batch was put together.
+A column is an array whenever its values are arrays of one shape and dtype, or single numbers that
+one dtype holds exactly, and a list otherwise. That rule holds however a batch was put together.
 """
 
 import copy
@@ -71,9 +71,7 @@ def stack(values: list[Any]) -> Column:
     if isinstance(first, _NUMBERS):
         if all(isinstance(value, _NUMBERS) for value in values):
             column = np.array(values)
-            exact = column.dtype.kind in "biu" or not all(isinstance(v, int) for v in values)
-            # Integers beyond int64 would come back as rounded floats or as objects.
-            if exact and column.dtype.kind in _NUMERIC_KINDS:
+            if column.dtype.kind in "biu" or (column.dtype.kind in "fc" and _fit_floats(values)):
                 return column
     elif isinstance(first, np.ndarray) and all(
         isinstance(value, np.ndarray) and value.shape == first.shape and value.dtype == first.dtype
@@ -152,6 +150,8 @@ def join(columns: Sequence[Column], name: str) -> Column:
             f"field {name!r} is {' in some samples and '.join(dtypes)} in others. "
             "Convert it to one dtype before putting them together."
         )
+    if len(dtypes) > 1:
+        return stack([value for array in arrays for value in array])
     return np.concatenate(arrays)
 
 
@@ -177,6 +177,10 @@ def same_values(left: Any, right: Any) -> bool:
         return left.keys() == right.keys() and all(same_values(left[k], right[k]) for k in left)
     left, right = np.asarray(left), np.asarray(right)
     return np.array_equal(left, right, equal_nan={left.dtype.kind, right.dtype.kind} <= {"f", "c"})
+
+
+def _fit_floats(numbers: list[Any]) -> bool:
+    return not any(isinstance(n, int | np.integer) and abs(int(n)) > 2**53 for n in numbers)
 
 
 def _from_tensor(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """Checks on the numbers that users give: counts, sizes in bytes, and weights."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from feedline.core.errors import UsageError
 
 def checked_weights(weights: Iterable[Any], name: str) -> Array:
     """Weights as float64: finite, none negative, not all zero."""
+    if isinstance(weights, Mapping):
+        raise UsageError(f"{name} must be a list of numbers, in order, not a dict")
     try:
         values = np.array([float(weight) for weight in weights])
     except (TypeError, ValueError):

@@ -1,5 +1,6 @@
 """Stable names for values: the same on every machine and in every process."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Mapping
@@ -61,6 +62,12 @@ def _spell(value: Any) -> str:
         return _spell(value.tolist()) if value.dtype.kind in "OT" else f"<array {digest(value)}>"
     if isinstance(value, np.dtype):
         return repr(value.name)
+    if isinstance(value, type) and issubclass(value, np.generic):
+        return repr(value.__name__)
+    if type(value).__module__ == "torch" and type(value).__name__ == "dtype":
+        return repr(str(value).removeprefix("torch."))
+    if isinstance(value, functools.partial):
+        return f"{_spell(value.func)}({_spell(value.args)}, {_spell(value.keywords)})"
     if isinstance(value, Mapping):
         pairs = sorted(f"{_spell(key)}: {_spell(item)}" for key, item in value.items())
         return f"{{{', '.join(pairs)}}}"

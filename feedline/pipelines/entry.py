@@ -1,7 +1,6 @@
 """The functions that start a pipeline."""
 
 import os
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -9,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from feedline.core.checking import checked_weights, whole_number
-from feedline.core.digest import call_text, literal
+from feedline.core.digest import call_text, digest, literal
 from feedline.core.errors import UsageError
 from feedline.pipelines.lineage import Lineage
-from feedline.pipelines.nodes.adapter import SourceAdapter
+from feedline.pipelines.nodes.adapter import SourceAdapter, is_torch_dataset
 from feedline.pipelines.nodes.combine import Concat, Mix, independent
 from feedline.pipelines.nodes.node import LONGEST_EPOCH
+from feedline.pipelines.nodes.returned import FIELDS_REMEDY
 from feedline.pipelines.nodes.source import SourceNode
 from feedline.pipelines.ordering.schedule import forks
 from feedline.pipelines.pipeline import Pipeline
@@ -89,16 +89,18 @@ def mix(
         raise UsageError(f"mix() got {len(shares)} weights for {len(parts)} pipelines")
     length = sum(map(len, parts)) if size is None else whole_number("size", size)
     arguments = f", weights={literal(shares.tolist())}, size={length}"
-    lineage = Lineage.of_parts("mix", [part._lineage for part in parts], arguments)
+    tree = forks(shares[shares > 0])
+    stamp = digest(tree, shares > 0, str(length))
+    lineage = Lineage.of_parts("mix", [part._lineage for part in parts], arguments, stamp)
     lineage, key = lineage.keyed("mix", None)
     drawn = independent([part._node for part, share in zip(parts, shares, strict=True) if share])
-    return Pipeline(Mix(drawn, forks(shares[shares > 0]), length, key), lineage)
+    return Pipeline(Mix(drawn, tree, length, key), lineage)
 
 
 def concat(pipelines: Iterable[Pipeline]) -> Pipeline:
     """One pipeline after another, each sample once an epoch."""
     parts = _checked_parts("concat", pipelines)
-    lineage = Lineage.of_parts("concat", [part._lineage for part in parts], "")
+    lineage = Lineage.of_parts("concat", [part._lineage for part in parts])
     return Pipeline(Concat(independent([part._node for part in parts])), lineage)
 
 
@@ -131,6 +133,8 @@ def _from_object(
     if not (has_samples and adapter.offers("__len__")):
         remedy = " For what can only be iterated, use fl.stream()." * adapter.offers("__iter__")
         raise UsageError(f"a source needs __len__ and __getitem__, and {name!r} lacks one.{remedy}")
+    if fields is not None and adapter.offers("read"):
+        raise UsageError(f"source {name!r} names its fields itself. {FIELDS_REMEDY}")
     length = len(made)
     if length == 0:
         raise UsageError(f"source {name!r} is empty: it has no samples. Check its arguments.")
@@ -141,8 +145,7 @@ def _from_object(
     call = call_text("source", name, **arguments)
     lineage = Lineage.of_source(call, length, None if fingerprint is None else str(fingerprint))
     if seed_globals is None:
-        dataset = getattr(sys.modules.get("torch.utils.data"), "Dataset", ())
-        seed_globals = isinstance(made, dataset) and not adapter.offers("read")
+        seed_globals = is_torch_dataset(made) and not adapter.offers("read")
     lineage, key = lineage.keyed("source", seed)
     node = SourceNode(adapter, name, lineage.identity, length, key if seed_globals else None)
     return Pipeline(node, lineage)

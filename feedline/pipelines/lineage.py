@@ -24,13 +24,18 @@ class Lineage:
         return cls(digest(order), call, (order,))
 
     @classmethod
-    def of_parts(cls, name: str, parts: list["Lineage"], arguments: str) -> "Lineage":
+    def of_parts(
+        cls, name: str, parts: list["Lineage"], arguments: str = "", shares: str | None = None
+    ) -> "Lineage":
+        """``shares`` stands for the arguments of a mix, however they were spelled."""
         seeds = [part.seed for part in parts]
+        seed = seeds[0] if len(set(seeds)) == 1 else derive_key(*seeds)
+        order = f"{name}([{', '.join('.'.join(part.order) for part in parts)}])"
         return cls(
             identity=digest(*(part.identity for part in parts)),
             text=f"{name}([{', '.join(part.text for part in parts)}]{arguments})",
-            order=(f"{name}([{', '.join('.'.join(part.order) for part in parts)}]{arguments})",),
-            seed=seeds[0] if len(set(seeds)) == 1 else derive_key(*seeds),
+            order=(order if shares is None else f"{order} [shares {shares}] [seed {seed}]",),
+            seed=seed,
             kinds=tuple(kind for part in parts for kind in part.kinds),
         )
 
@@ -43,13 +48,15 @@ class Lineage:
     def then(self, call: str) -> "Lineage":
         return replace(self, text=f"{self.text}.{call}")
 
-    def then_ordering(self, call: str, selection: str | None = None) -> "Lineage":
-        """``selection`` stands for the samples that the stage found by a column."""
-        order = call if selection is None else f"{call} [selection {selection}]"
+    def then_ordering(self, call: str, deciding: str | None = None, **stamps: str) -> "Lineage":
+        """``deciding`` is the call without the arguments that the stamps cover.
+
+        Stamps stand for what the stage found in the data, such as its selection or blocks.
+        """
+        order = " ".join([deciding or call, *(f"[{name} {each}]" for name, each in stamps.items())])
         return replace(self.then(call), order=(*self.order, order))
 
     def part(self, call: str, selection: str) -> "Lineage":
         """A subset is a source of its own: its positions must not share keys with its sibling's."""
-        return replace(
-            self.then_ordering(call, selection), identity=digest(self.identity, selection)
-        )
+        subset = self.then_ordering(call, selection=selection)
+        return replace(subset, identity=digest(self.identity, selection))

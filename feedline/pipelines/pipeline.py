@@ -26,7 +26,7 @@ from feedline.pipelines.nodes.choosing import where
 from feedline.pipelines.nodes.length import Repeat, Take
 from feedline.pipelines.nodes.node import LONGEST_EPOCH, Node
 from feedline.pipelines.nodes.redraw import Redraw
-from feedline.pipelines.nodes.shuffle import Shuffle, WindowedShuffle
+from feedline.pipelines.nodes.shuffle import Shuffle, Windowed, WindowedShuffle
 from feedline.pipelines.nodes.split import split
 from feedline.pipelines.nodes.transform import Transform
 from feedline.pipelines.reading import NodeUpstream, read_at
@@ -107,7 +107,8 @@ class Pipeline(Staging):
         windowing = _windowing(window, lanes)
         kind = WindowedShuffle if windowing else Shuffle
         call = call_text("shuffle", seed=lineage.seed, **windowing)
-        return Pipeline(kind(self._node, key, **windowing), lineage.then_ordering(call))
+        node = kind(self._node, key, **windowing)
+        return Pipeline(node, lineage.then_ordering(call, **_blocks_stamp(node)))
 
     def balance(
         self,
@@ -128,10 +129,11 @@ class Pipeline(Staging):
         windowing = _windowing(window, lanes)
         length = len(self) if size is None else whole_number("size", size)
         node = balance(self._node, by, weights, length, key, windowing)
-        call = call_text(
-            "balance", by, weights=weights, size=length, seed=lineage.seed, **windowing
-        )
-        return Pipeline(node, lineage.then_ordering(call, node.classes.stamp))
+        settings = {"size": length, "seed": lineage.seed, **windowing}
+        call = call_text("balance", by, weights=weights, **settings)
+        deciding = call_text("balance", by, **settings)
+        stamps = {"selection": node.classes.stamp, **_blocks_stamp(node)}
+        return Pipeline(node, lineage.then_ordering(call, deciding, **stamps))
 
     def split(
         self,
@@ -282,6 +284,10 @@ class _Parts:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Pipeline, self._parts
+
+
+def _blocks_stamp(node: Node) -> dict[str, str]:
+    return {"blocks": digest(node.parent.blocks)} if isinstance(node, Windowed) else {}
 
 
 def _windowing(window: int | None, lanes: int) -> dict[str, int]:

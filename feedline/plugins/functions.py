@@ -79,15 +79,15 @@ class PerBatch(StageHints):
 
 
 def per_sample(
-    function: Callable[..., Sample],
+    fn: Callable[..., Sample],
     *,
     writes: str | Iterable[str] | None = None,
     thread_safe: bool = False,
     seed_globals: bool = False,
 ) -> Stage:
-    """Make a stage of ``function(sample)`` or ``function(sample, rng)``.
+    """Make a stage of ``fn(sample)`` or ``fn(sample, rng)``.
 
     ``rng`` is a NumPy generator seeded by the row's key. ``writes`` names the only fields that
     the function changes. ``seed_globals`` seeds the global generators by that key as well.
     """
-    return PerSample(function, as_optional_names(writes), thread_safe, bool(seed_globals))
+    return PerSample(fn, as_optional_names(writes), thread_safe, bool(seed_globals))

@@ -82,3 +82,13 @@ def takes(function: Callable[..., Any], parameter: str) -> bool:
         return parameter in inspect.signature(function).parameters
     except ValueError:
         return False
+
+
+def needs_arguments(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return True
+    except ValueError:  # Some built-in functions have no signature.
+        pass
+    return False

@@ -6,7 +6,7 @@ import numpy as np
 
 from feedline.core.pixels import as_rgb, picture_extension
 from feedline.core.protocols import Codec, Encoded
-from feedline.shards.schema import Field
+from feedline.shards.schema import PICTURE_CODECS, Field
 
 
 def as_file(data: bytes, extension: str, field: Field) -> Encoded | None:
@@ -15,10 +15,10 @@ def as_file(data: bytes, extension: str, field: Field) -> Encoded | None:
     return Encoded(extension, data, field.mode) if is_file else None
 
 
-def decode_member(data: bytes, codec: Codec, field: Field) -> Any:
+def decode_member(data: bytes, extension: str, codec: Codec, field: Field) -> Any:
     """With the dtype and axes that it was written with, where its file format forgets them."""
     value = codec.decode(data)
-    if field.mode == "RGB" and isinstance(value, np.ndarray):
+    if field.mode == "RGB" and extension in PICTURE_CODECS and isinstance(value, np.ndarray):
         return as_rgb(value)
     if field.dtype is not None and field.shape is not None:
         value = np.asarray(value, field.dtype)

@@ -14,7 +14,7 @@ from feedline.shards.index import (
     read_document,
     sidecar_name,
 )
-from feedline.shards.sidecar import MAGIC, Sidecar, parse_sidecar
+from feedline.shards.sidecar import Sidecar, is_sidecar, parse_sidecar
 from feedline.shards.storage.folder import Folder
 
 _TEMPORARY = re.compile(rf"\.({SHARD_FILE.pattern}|{re.escape(INDEX_NAME)})\.[0-9a-f]{{16}}\.part")
@@ -32,7 +32,7 @@ class Destination:
         except FileNotFoundError:
             return []
 
-    def claim(self, plan: str, overwrite: bool) -> None:
+    def claim(self, plan: str, description: str, overwrite: bool) -> None:
         """Make the folder ready for the set of ``plan``, or refuse without touching it."""
         self.folder.create()
         names = self.names()
@@ -53,6 +53,8 @@ class Destination:
         sidecars = (self.sidecar(name) for name in sorted(own) if name.endswith(".idx"))
         found = index or next((each[0] for each in sidecars if each), None)
         if found and found.plan != plan:
+            if index and index.pipeline == description:
+                raise self.occupied("written with other data, codecs or samples_per_shard")
             raise self.occupied(f"written by {index.pipeline}" if index else "that is unfinished")
 
     def occupied(self, which: str) -> ShardError:
@@ -89,12 +91,6 @@ class Destination:
         candidates = {
             name.rpartition(".")[0] + ".tar" for name in names if SHARD_FILE.fullmatch(name)
         }
-        tars |= {tar for tar in candidates - tars if self._starts_with(sidecar_name(tar), MAGIC)}
+        tars |= {tar for tar in candidates - tars if is_sidecar(self.folder, sidecar_name(tar))}
         own = {*tars, *map(sidecar_name, tars), *filter(_TEMPORARY.fullmatch, names)}
         return (own | {INDEX_NAME} if index else own) & set(names)
-
-    def _starts_with(self, name: str, start: bytes) -> bool:
-        try:
-            return self.folder.read(name, 0, len(start)) == start
-        except OSError:
-            return False

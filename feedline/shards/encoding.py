@@ -1,20 +1,18 @@
 """Turning the columns of a batch into the bytes of tar members."""
 
 import functools
-from collections.abc import Mapping
+import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
-from feedline.core.batch import Array, Batch, Column
-from feedline.core.errors import RowError, UsageError, unknown
+from feedline.core.batch import Array, Column, row_by_row
+from feedline.core.errors import RowError, UsageError
 from feedline.core.pixels import is_pil
 from feedline.core.protocols import CodecFinder, Encoded
-from feedline.shards import npy
+from feedline.shards import limits, npy
 from feedline.shards.schema import Field, dtype_name
-
-_LARGEST_MEMBER = 2**32 - 1
 
 
 @dataclass(frozen=True)
@@ -30,73 +28,101 @@ class Members:
     sizes: Array
 
 
-def choose_codecs(
-    batch: Batch, asked: Mapping[str, str], suggested: Mapping[str, str], find: CodecFinder
-) -> dict[str, str]:
-    """The codec of each field, judged from a set's first samples."""
-    for name, extension in asked.items():
-        if name not in batch:
-            raise unknown("field", name, batch, "codecs=")
-        find(extension)
-    return {
-        name: asked.get(name) or suggested.get(name) or _natural_codec(column)
-        for name, column in batch.items()
-    }
+@dataclass(frozen=True)
+class Encoder:
+    """How one field is stored, as judged from a set's first samples."""
+
+    name: str
+    extension: str
+    #: Whether nobody asked for the extension, so that a value that it suits badly may have another.
+    is_guess: bool
+    #: For single numbers. Theirs follows their batch if they differ, and no byte may depend on it.
+    scalar_dtype: str | None
+
+    @classmethod
+    def of(cls, name: str, first: Column, extension: str | None) -> "Encoder":
+        dtype = dtype_name(first.dtype) if _is_scalars(first) else None
+        return cls(name, extension or _natural_codec(first), not extension, dtype)
+
+    def encode(self, column: Any, find: CodecFinder) -> Members:
+        if self.scalar_dtype and _is_scalars(column) and column.dtype != self.scalar_dtype:
+            column = self._converted(column)
+        if isinstance(column, np.ndarray) and dtype_name(column.dtype):
+            field = Field((self.extension,), dtype_name(column.dtype), column.shape[1:])
+            rows = np.arange(len(column))
+            if self.extension == "npy" and column[0].nbytes < limits.MEMBER_BYTES // 2:
+                size = column[0].nbytes
+                data = np.ascontiguousarray(column).reshape(-1).view(np.uint8)
+                prefix = npy.header(column.dtype, column.shape[1:])
+                return Members(field, rows * 0, prefix, data, rows * size, np.full_like(rows, size))
+            if self.extension == "cls" and column.ndim == 1 and column.dtype.kind in "iu":
+                text = column.astype("S20")
+                starts, sizes = rows * text.itemsize, np.strings.str_len(text)
+                return Members(field, rows * 0, b"", text.view(np.uint8), starts, sizes)
+        return self._encode_one_by_one(column, find)
+
+    def _converted(self, column: Array) -> Array:
+        with warnings.catch_warnings(action="ignore"):
+            converted = column.astype(self.scalar_dtype)
+        pairs = zip(column.tolist(), converted.tolist(), strict=True)
+        for row, (value, stored) in enumerate(pairs):
+            if value != stored and not (value != value and stored != stored):
+                raise RowError(row) from UsageError(
+                    f"field {self.name!r} is {self.scalar_dtype} in the first samples, which "
+                    f"cannot hold {value!r}. Give every sample one type, as with apply('cast')."
+                )
+        return converted
+
+    def _encode_one_by_one(self, column: Column, find: CodecFinder) -> Members:
+        fields, parts = zip(*row_by_row(lambda v: self._member(v, find), column), strict=True)
+        field = functools.reduce(functools.partial(merge_in_shard, self.name), fields)
+        codecs = np.array([field.codecs.index(each.codecs[0]) for each in fields])
+        sizes = np.array([len(part) for part in parts])
+        data = np.frombuffer(b"".join(parts), np.uint8)
+        return Members(field, codecs, b"", data, np.cumsum(sizes) - sizes, sizes)
+
+    def _member(self, value: Any, find: CodecFinder) -> tuple[Field, bytes]:
+        # JSON would give an array back as lists.
+        is_array_among_others = self.extension == "json" and isinstance(value, np.ndarray)
+        extension = "npy" if self.is_guess and is_array_among_others else self.extension
+        codec = find(extension)
+        try:
+            data = value.data if isinstance(value, Encoded) else bytes(codec.encode(value))
+            if len(data) > limits.MEMBER_BYTES:
+                raise ValueError("a member holds at most 4 GiB")
+        except Exception as error:
+            raise UsageError(
+                f"field {self.name!r} cannot be stored as {extension} ({error}). "
+                f"Convert it, or choose a codec with codecs={{{self.name!r}: ...}}."
+            ) from error
+        return _describe(value, extension), data
+
+
+def merge_in_shard(name: str, left: Field, right: Field) -> Field:
+    """A shard has one mode for all the picture files of a field."""
+    merged = left.merge(right)
+    if merged.mode is None and (left.mode or right.mode):
+        raise UsageError(
+            f"field {name!r} holds picture files that are read as RGB, and others that are not. "
+            "Leave it out of codecs=, or write its sources to sets of their own."
+        )
+    return merged
+
+
+def _is_scalars(column: Any) -> TypeGuard[Array]:
+    return isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype.kind in "biufc"
 
 
 def _natural_codec(column: Column) -> str:
+    """For the values that are no files already. Never a lossy one."""
     if isinstance(column, np.ndarray):
         fits_int64 = column.dtype.kind in "iu" and column.dtype != np.uint64
         return "cls" if column.ndim == 1 and fits_int64 else "npy"
     values = [value for value in column if not isinstance(value, Encoded)]
-    if not values:
-        return str(column[0].extension)
-    if all(is_pil(value) for value in values):
-        return "png"
     for kind, extension in ((np.ndarray, "npy"), (str, "txt"), (bytes, "bin")):
         if all(isinstance(value, kind) for value in values):
             return extension
-    return "json"
-
-
-def encode_column(name: str, column: Column, extension: str, find: CodecFinder) -> Members:
-    if isinstance(column, np.ndarray) and dtype_name(column.dtype):
-        field = Field((extension,), dtype_name(column.dtype), column.shape[1:])
-        rows = np.arange(len(column))
-        if extension == "npy" and column[0].nbytes < _LARGEST_MEMBER // 2:
-            size = column[0].nbytes
-            data = np.ascontiguousarray(column).reshape(-1).view(np.uint8)
-            prefix = npy.header(column.dtype, column.shape[1:])
-            return Members(field, rows * 0, prefix, data, rows * size, np.full_like(rows, size))
-        if extension == "cls" and column.ndim == 1 and column.dtype.kind in "iu":
-            text = column.astype("S20")
-            sizes = np.strings.str_len(text)
-            return Members(field, rows * 0, b"", text.view(np.uint8), rows * text.itemsize, sizes)
-    return _encode_one_by_one(name, column, extension, find)
-
-
-def _encode_one_by_one(name: str, column: Column, extension: str, find: CodecFinder) -> Members:
-    codec = find(extension)
-    fields, parts = [], []
-    for row, value in enumerate(column):
-        try:
-            part = value.data if isinstance(value, Encoded) else bytes(codec.encode(value))
-            if len(part) > _LARGEST_MEMBER:
-                raise ValueError("a member holds at most 4 GiB")
-        except Exception as error:
-            problem = UsageError(
-                f"field {name!r} cannot be stored as {extension} ({error}). "
-                f"Convert it, or choose a codec with codecs={{{name!r}: ...}}."
-            )
-            problem.__cause__ = error
-            raise RowError(row) from problem
-        parts.append(part)
-        fields.append(_describe(value, extension))
-    field = functools.reduce(Field.merge, fields)
-    codecs = np.array([field.codecs.index(each.codecs[0]) for each in fields])
-    sizes = np.array([len(part) for part in parts])
-    data = np.frombuffer(b"".join(parts), np.uint8)
-    return Members(field, codecs, b"", data, np.cumsum(sizes) - sizes, sizes)
+    return "png" if all(is_pil(value) for value in values) else "json"
 
 
 def _describe(value: Any, extension: str) -> Field:

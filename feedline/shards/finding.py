@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from feedline.core.errors import ShardError, UsageError
 from feedline.core.paths import is_litter
@@ -14,8 +14,15 @@ from feedline.shards import limits
 from feedline.shards.foreign.files import Listed
 from feedline.shards.foreign.tars import PUBLISHED
 from feedline.shards.foreign.wids import listed_by
-from feedline.shards.index import INDEX_NAME, SHARD_FILE, Index, parse_index, read_document
-from feedline.shards.sidecar import MAGIC
+from feedline.shards.index import (
+    INDEX_NAME,
+    SHARD_FILE,
+    Index,
+    parse_index,
+    read_document,
+    sidecar_name,
+)
+from feedline.shards.sidecar import is_sidecar
 from feedline.shards.storage import urls
 from feedline.shards.storage.access import Access
 from feedline.shards.storage.folder import Folder
@@ -38,18 +45,58 @@ class _NoShardListError(ShardError):
 class OwnSet:
     folder: Folder
     index: Index
+    #: The places in the index of the shards that were named; None for all.
+    chosen: list[int] | None = None
 
 
 def find(where: Where, access: Access) -> OwnSet | list[Listed]:
     """Nothing is indexed or downloaded yet."""
-    if isinstance(where, str | os.PathLike):
-        return _find_one(urls.checked(where), access)
-    parts = [find(each, access) for each in where]
-    if len(parts) == 1:
+    names = [where] if isinstance(where, str | os.PathLike) else where
+    parts = [_find_one(urls.checked(each), access) for each in names]
+    if len(parts) == 1 and isinstance(parts[0], OwnSet):
         return parts[0]
     if not parts or any(isinstance(part, OwnSet) for part in parts):
         raise UsageError("a list names one or more tars. Join Feedline's sets with fl.concat().")
-    return [tar for part in parts if isinstance(part, list) for tar in part]
+    tars = [tar for part in parts if isinstance(part, list) for tar in part]
+    return _as_own(tars) or tars
+
+
+def _as_own(tars: list[Listed]) -> OwnSet | None:
+    """Read as foreign, the tars of a set of ours would lose their origins, dtypes and meta."""
+    firsts = {tar.folder.url: tar for tar in reversed(tars) if SHARD_FILE.fullmatch(tar.name)}
+    if (own := next(filter(None, map(_set_around, firsts.values())), None)) is None:
+        return None
+    places = {entry.url: place for place, entry in enumerate(own.index.shards)}
+    for tar in tars:
+        if tar.folder.url != own.folder.url or tar.name not in places:
+            raise ShardError(
+                f"{tar.folder.show(tar.name)} is no part of the shard set at {own.folder}. Check "
+                "its name, or open each set by itself and join them with fl.concat()."
+            )
+    return OwnSet(own.folder, own.index, [places[tar.name] for tar in tars])
+
+
+def _set_around(tar: Listed) -> OwnSet | None:
+    try:
+        document = read_document(tar.folder, INDEX_NAME)
+    except (OSError, ShardError):  # Stores answer "forbidden" for what they lack.
+        document = None
+    if _is_own_index(document):
+        return OwnSet(tar.folder, parse_index(document, tar.folder.show(INDEX_NAME)))
+    _refuse_unfinished(tar.folder, [sidecar_name(tar.name)])
+    return None
+
+
+def _is_own_index(document: Any) -> bool:
+    return isinstance(document, dict) and "feedline" in document
+
+
+def _refuse_unfinished(folder: Folder, sidecars: list[str]) -> None:
+    if any(is_sidecar(folder, name) for name in sidecars):
+        raise ShardError(
+            f"the shard set at {folder} is unfinished. Run the same write again to finish it. "
+            "To read just the tars that are there, copy them without their .idx files."
+        )
 
 
 def _find_one(url: str, access: Access) -> OwnSet | list[Listed]:
@@ -111,10 +158,7 @@ def _in_folder(folder: Folder, access: Access) -> OwnSet | list[Listed]:
             hint = f"it has no {INDEX_NAME}; name tars as in {{000..099}}.tar"
         raise ShardError(f"there is no shard set at {folder}: {hint}.") from None
     sidecars = [name for name in names if SHARD_FILE.fullmatch(name) and name.endswith(".idx")]
-    if any(folder.read(name, 0, len(MAGIC)) == MAGIC for name in sidecars[:8]):
-        raise ShardError(
-            f"the shard set at {folder} is unfinished. Run the same write again to finish it."
-        )
+    _refuse_unfinished(folder, sidecars[:8])
     # A published index also stands for a tar that has gone missing.
     published = {name.removesuffix(PUBLISHED) for name in names if name.endswith(PUBLISHED)}
     if tars := sorted({name for name in names if name.lower().endswith(_TAR_SUFFIXES)} | published):
@@ -129,7 +173,7 @@ def _in_folder(folder: Folder, access: Access) -> OwnSet | list[Listed]:
 
 def _from_index(folder: Folder, name: str, access: Access) -> OwnSet | list[Listed]:
     document = read_document(folder, name)
-    if isinstance(document, dict) and "feedline" in document:
+    if _is_own_index(document):
         return OwnSet(folder, parse_index(document, folder.show(name)))
     if not (isinstance(document, dict) and document.keys() & {"shardlist", "datasets"}):
         raise _NoShardListError(f"{folder.show(name)} is neither Feedline's index nor one of wids.")

@@ -12,7 +12,7 @@ from feedline.shards.storage.access import Access
 def open_files(where: Where, access: Access, cache: DiskCache) -> ShardFiles:
     found = find(where, access)
     if isinstance(found, OwnSet):
-        return OwnFiles(found.folder, found.index, cache)
+        return OwnFiles(found.folder, found.index, found.chosen, cache)
     return ForeignFiles(found, cache)
 
 
@@ -20,6 +20,6 @@ def faults_of(where: Where, access: Access, cache: DiskCache) -> list[str]:
     found = find(where, access)
     if not isinstance(found, OwnSet):
         return each_tar("Verifying", found, lambda tar: tar.check(cache))
-    files = OwnFiles(found.folder, found.index, cache)
-    faults = for_each("Verifying", files.faults, range(len(found.index.shards)))
+    files = OwnFiles(found.folder, found.index, found.chosen, cache)
+    faults = for_each("Verifying", files.faults, range(len(files.index.shards)))
     return [fault for each in faults for fault in each]

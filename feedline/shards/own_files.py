@@ -1,5 +1,6 @@
 """The tars and sidecars of a set that Feedline wrote, checked as they open."""
 
+import dataclasses
 import functools
 import threading
 from typing import BinaryIO
@@ -25,8 +26,14 @@ _ORIGINS = Field((), "uint64", ())
 class OwnFiles(ShardFiles):
     repair = "Restore it from a copy, or run the same write again, which repairs it."
 
-    def __init__(self, folder: Folder, index: Index, cache: DiskCache) -> None:
-        self._folder, self.index, self.cache = folder, index, cache
+    def __init__(
+        self, folder: Folder, index: Index, chosen: list[int] | None, cache: DiskCache
+    ) -> None:
+        self._folder, self.cache = folder, cache
+        places = list(range(len(index.shards))) if chosen is None else chosen
+        self.index = dataclasses.replace(index, shards=[index.shards[place] for place in places])
+        self._first_keys = index.starts[places]
+        self._key_digits = key_width(int(index.starts[-1]))
         self._sidecar_cache = cache.sibling("indexes")
         self.are_cached = self.is_remote = folder.is_remote
 
@@ -37,8 +44,7 @@ class OwnFiles(ShardFiles):
         return self._folder.show(self.index.shards[number].url)
 
     def key(self, number: int, row: int) -> str:
-        starts = self.index.starts
-        return f"{starts[number] + row:0{key_width(int(starts[-1]))}d}"
+        return f"{self._first_keys[number] + row:0{self._key_digits}d}"
 
     def cache_key(self, number: int) -> str | None:
         if not self.is_remote:

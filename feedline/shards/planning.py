@@ -10,9 +10,9 @@ import numpy as np
 from feedline.core.batch import ORIGIN, Batch, Indices, row_count
 from feedline.core.checking import whole_number
 from feedline.core.digest import digest
-from feedline.core.errors import RowError, SampleError, UsageError, explain, listing
+from feedline.core.errors import RowError, SampleError, UsageError, explain, listing, unknown
 from feedline.core.protocols import CodecFinder
-from feedline.shards.encoding import Members, choose_codecs, encode_column
+from feedline.shards.encoding import Encoder, Members
 from feedline.shards.tar import Packer, check_field_names, key_width
 
 FIRST_LOOK = 32
@@ -54,7 +54,11 @@ class Plan:
         positions = np.arange(row_count(batch))
         fields = {name: column for name, column in batch.items() if name != ORIGIN}
         check_field_names(list(fields))
-        self._codecs = choose_codecs(fields, codecs, samples.suggested_codecs, find_codec)
+        _check_codecs(codecs, fields, find_codec)
+        extensions = {**samples.suggested_codecs, **codecs}
+        self._encoders = {
+            name: Encoder.of(name, column, extensions.get(name)) for name, column in fields.items()
+        }
         data, _ = Packer(self.key_digits).pack(self.encode(batch, positions, samples), positions)
         sample_bytes = len(data) // len(positions)
         #: How many samples are best packed at once.
@@ -64,19 +68,20 @@ class Plan:
             samples_per_shard = -(-samples.count // shard_count)
         per_shard = samples_per_shard or max(1, _SHARD_BYTES // sample_bytes)
         self.per_shard = min(per_shard, samples.count or per_shard)
-        settings = json.dumps([samples.count, self.per_shard, self._codecs])
+        chosen = {name: encoder.extension for name, encoder in self._encoders.items()}
+        settings = json.dumps([samples.count, self.per_shard, chosen])
         self.name = digest(samples.description, *samples.identity, settings)
 
     def encode(self, batch: Batch, positions: Indices, samples: Samples) -> dict[str, Members]:
         try:
-            if (names := batch.keys() - {ORIGIN}) != self._codecs.keys():
+            if (names := batch.keys() - {ORIGIN}) != self._encoders.keys():
                 raise RowError(0) from UsageError(
                     f"this sample has the fields {listing(sorted(names))}, but the first has "
-                    f"{listing(self._codecs)}. Give every sample the same fields."
+                    f"{listing(self._encoders)}. Give every sample the same fields."
                 )
             return {
-                name: encode_column(name, batch[name], extension, self._find_codec)
-                for name, extension in self._codecs.items()
+                name: encoder.encode(batch[name], self._find_codec)
+                for name, encoder in self._encoders.items()
             }
         except RowError as failure:
             cause = failure.__cause__ or failure
@@ -84,3 +89,12 @@ class Plan:
             error = SampleError("write", explain(cause), failure.row, samples.name_sample(position))
             error.position = position
             raise error from cause
+
+
+def _check_codecs(codecs: Any, fields: Batch, find_codec: CodecFinder) -> None:
+    if not isinstance(codecs, Mapping):
+        raise UsageError(f"codecs= takes a dict such as {{'image': 'png'}}, not {codecs!r}")
+    for name, extension in codecs.items():
+        if name not in fields:
+            raise unknown("field", name, fields, "codecs=")
+        find_codec(extension)

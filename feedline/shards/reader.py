@@ -162,7 +162,7 @@ class ShardReader:
                 continue
             decoder = self._find_codec(extension)
             try:
-                values.append(decode_member(data, decoder, field))
+                values.append(decode_member(data, extension, decoder, field))
             except Exception as error:
                 raise RowError(row) from error
         return stack(values)

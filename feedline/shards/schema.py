@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+PICTURE_CODECS = frozenset({"jpg", "jpeg", "png"})
+
 
 @dataclass(frozen=True)
 class Field:
@@ -14,6 +16,7 @@ class Field:
     codecs: tuple[str, ...]
     dtype: str | None = None
     shape: tuple[int | None, ...] | None = None
+    #: Of its members that are picture files.
     mode: str | None = None
 
     @property
@@ -36,11 +39,12 @@ class Field:
         ours, theirs = self.shape, other.shape
         if ours is not None and theirs is not None and len(ours) == len(theirs):
             shape = tuple(a if a == b else None for a, b in zip(ours, theirs, strict=True))
+        modes = {each.mode for each in (self, other) if PICTURE_CODECS.intersection(each.codecs)}
         return Field(
             codecs=tuple(dict.fromkeys(self.codecs + other.codecs)),
             dtype=self.dtype if self.dtype == other.dtype else None,
             shape=shape,
-            mode=self.mode if self.mode == other.mode else None,
+            mode=modes.pop() if len(modes) == 1 else None,
         )
 
 

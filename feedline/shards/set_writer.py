@@ -57,7 +57,7 @@ class SetWriter:
             ) from error
 
     def claim(self, overwrite: bool) -> None:
-        self._destination.claim(self._plan.name, overwrite)
+        self._destination.claim(self._plan.name, self._samples.description, overwrite)
 
     def write_part(self, part: int, parts: int, workers: int) -> None:
         numbers = range(part, self.shard_count, parts)

@@ -8,8 +8,8 @@ import numpy as np
 from feedline.core.batch import ORIGIN, Array, Batch
 from feedline.core.errors import UsageError
 from feedline.shards.crc32c import crc32c
-from feedline.shards.encoding import Members
-from feedline.shards.schema import Schema, merge_schemas
+from feedline.shards.encoding import Members, merge_in_shard
+from feedline.shards.schema import Schema
 from feedline.shards.sidecar import BLOCK, Sidecar
 from feedline.shards.tar import END_OF_ARCHIVE, Packer
 
@@ -34,14 +34,15 @@ class ShardWriter:
         if self._size + len(data) >= _LARGEST_SHARD:
             raise UsageError("a shard holds at most 2 TiB. Lower samples_per_shard.")
         schema = {name: members.field for name, members in fields.items()}
-        self._schema = merge_schemas(self._schema or schema, schema)
+        earlier = self._schema or schema
+        self._schema = {name: merge_in_shard(name, earlier[name], schema[name]) for name in schema}
         records["block"] += self._size // BLOCK
         for place, (name, field) in enumerate(self._schema.items()):
             if field.codecs != schema[name].codecs:
                 places = np.array([field.codecs.index(each) for each in schema[name].codecs])
                 records["codec"][:, place] = places[records["codec"][:, place]]
             if self._is_small(name):
-                self._columns.setdefault(name, []).append(np.array(batch[name]))
+                self._columns.setdefault(name, []).append(np.array(batch[name], field.dtype))
         self._columns.setdefault(ORIGIN, []).append(batch[ORIGIN])
         self._records.append(records)
         self._write(data)

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from feedline.core.batch import Array
+from feedline.core.errors import ShardError
 from feedline.shards.crc32c import crc32c
 from feedline.shards.schema import Schema, dtype_name, schema_from_json, schema_to_json
+from feedline.shards.storage.folder import Folder
 
-MAGIC = b"FEEDIDX1"
+_MAGIC = b"FEEDIDX1"
 BLOCK = 512
 #: One record for each field of each sample. ``block`` is the offset of the data over 512.
 MEMBER = np.dtype([("block", "<u4"), ("size", "<u4"), ("crc32c", "<u4"), ("codec", "<u4")])
@@ -48,9 +50,17 @@ class Sidecar:
         body = bytearray(_PREAMBLE.size) + text
         for array in (self.members, *self.columns.values()):
             body += bytes(-len(body) % _ALIGNMENT) + array.tobytes()
-        _PREAMBLE.pack_into(body, 0, MAGIC, 0, len(text))
-        _PREAMBLE.pack_into(body, 0, MAGIC, crc32c(bytes(body[_CHECKED_FROM:])), len(text))
+        _PREAMBLE.pack_into(body, 0, _MAGIC, 0, len(text))
+        _PREAMBLE.pack_into(body, 0, _MAGIC, crc32c(bytes(body[_CHECKED_FROM:])), len(text))
         return bytes(body)
+
+
+def is_sidecar(folder: Folder, name: str) -> bool:
+    """By its first bytes. Other tools name their files as we do."""
+    try:
+        return folder.read(name, 0, len(_MAGIC)) == _MAGIC
+    except (OSError, ShardError):  # Stores answer "forbidden" for what they lack.
+        return False
 
 
 def column_places(sidecar: Sidecar, size: int) -> dict[str, tuple[int, int]]:
@@ -72,7 +82,7 @@ def parse_sidecar(data: Array) -> Sidecar:
 
     Kernels trust the result, so every member is known to lie within the stated tar size.
     """
-    if len(data) < _PREAMBLE.size or bytes(data[: len(MAGIC)]) != MAGIC:
+    if len(data) < _PREAMBLE.size or bytes(data[: len(_MAGIC)]) != _MAGIC:
         raise ValueError("it is not a Feedline sidecar")
     _, checksum, text_size = _PREAMBLE.unpack(bytes(data[: _PREAMBLE.size]))
     if crc32c(data[_CHECKED_FROM:]) != checksum:

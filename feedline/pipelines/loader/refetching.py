@@ -6,9 +6,8 @@ import warnings
 from feedline.core.errors import UsageError, size_text
 from feedline.core.hints import BlockStore
 from feedline.pipelines.loader.steps import Steps
-from feedline.pipelines.nodes.balance import WindowedBalance
 from feedline.pipelines.nodes.node import Node
-from feedline.pipelines.nodes.shuffle import WindowedShuffle
+from feedline.pipelines.nodes.shuffle import Windowed
 from feedline.pipelines.nodes.source import blocks_read, sources_among
 
 _SIMULATED_ROWS = 100_000
@@ -39,7 +38,7 @@ def check_refetching(node: Node, steps: Steps) -> None:
 
 
 def _warn_of_shared_lanes(node: Node, world_size: int) -> None:
-    windowed = (n for n in node.running() if isinstance(n, WindowedShuffle | WindowedBalance))
+    windowed = (n for n in node.running() if isinstance(n, Windowed))
     for lanes in {each.lanes for each in windowed if each.lanes % world_size}:
         warnings.warn(
             f"{world_size} ranks do not divide lanes={lanes}, so each shard is downloaded "

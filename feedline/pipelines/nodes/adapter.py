@@ -2,6 +2,7 @@
 
 import copy
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -18,6 +19,11 @@ from feedline.core.batch import (
 from feedline.core.global_seeds import GlobalSeeds
 from feedline.core.hints import SourceHints
 from feedline.pipelines.nodes.returned import as_sample, checked_batch
+from feedline.plugins.signatures import needs_arguments, takes
+
+
+def is_torch_dataset(source: Any) -> bool:
+    return isinstance(source, getattr(sys.modules.get("torch.utils.data"), "Dataset", ()))
 
 
 class SourceAdapter:
@@ -38,7 +44,16 @@ class SourceAdapter:
         return SourceAdapter, (self.source, self._fields)
 
     def offers(self, method: str) -> bool:
-        return callable(getattr(self.source, method, None))
+        """A class that was not written for Feedline may have helpers named like our members."""
+        function = getattr(self.source, method, None)
+        if not callable(function):
+            return False
+        if method == "open":
+            return not needs_arguments(function)
+        if method == "read" and is_torch_dataset(self.source):
+            has_items = type(self.source).__getitem__.__qualname__ != "Dataset.__getitem__"
+            return takes(function, "indices") or not has_items
+        return True
 
     def read_seeded(self, indices: Indices, keys: Keys) -> Batch:
         """Each sample alone, with the global generators seeded by its key."""

@@ -11,8 +11,7 @@ from feedline.core.digest import derive_key
 from feedline.pipelines.nodes.choosing import fixed_order, guarded
 from feedline.pipelines.nodes.classes import Classes, find_classes
 from feedline.pipelines.nodes.node import Node, NotFixedError, Wrapper
-from feedline.pipelines.nodes.shuffle import Shuffle
-from feedline.pipelines.ordering.epochs import EpochOrders
+from feedline.pipelines.nodes.shuffle import Shuffle, Windowed
 from feedline.pipelines.ordering.schedule import class_members, schedule
 from feedline.pipelines.ordering.windowed import WindowedOrder
 
@@ -60,15 +59,11 @@ class _GroupedDraws:
 
 
 @dataclass(frozen=True, eq=False)
-class WindowedBalance(Balance):
+class WindowedBalance(Windowed, Balance):
     """The same draws in each epoch as ``Balance``, grouped by block and window-shuffled."""
 
     window: int
     lanes: int
-
-    @functools.cached_property
-    def _orders(self) -> EpochOrders:
-        return EpochOrders(self.length)
 
     def locate(self, positions: Indices) -> Indices:
         return self._orders.locate(positions, self._plan)

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from feedline.core.batch import Array, Batch, Column, Indices, same_values, take
-from feedline.core.errors import SampleError, UsageError
+from feedline.core.digest import digest
+from feedline.core.errors import SampleError, UsageError, explain
 from feedline.pipelines.nodes.node import PLAIN, Node, NotFixedError, Request, every_position
 from feedline.pipelines.nodes.same_positions import SamePositions
 from feedline.pipelines.nodes.subset import restricted
@@ -85,16 +86,21 @@ def where(node: Node, field: str, predicate: Callable[[Array], Any]) -> tuple[No
     """The matching samples, and which of the unshuffled ones they are."""
     fixed = fixed_order(node, "where()")
     column = fixed.values(field)
-    keep = np.asarray(predicate(_as_array(column)))
+    rule = (
+        f"the predicate of where() gets the whole column {field!r} and must return one boolean a "
+        f"sample, as `lambda {field}: np.isin({field}, [1, 2])` does."
+    )
+    try:
+        keep = np.asarray(predicate(_as_array(column)))
+    except (ValueError, TypeError, AttributeError) as error:
+        raise UsageError(f"{rule} It raised {explain(error)}") from error
     if keep.dtype != bool or keep.shape != (fixed.size,):
-        raise UsageError(
-            f"the predicate of where() gets the whole column {field!r} and must return one boolean "
-            f"a sample, as `lambda {field}: {field} > 0` does. It returned {keep.dtype} of shape "
-            f"{keep.shape}."
-        )
+        raise UsageError(f"{rule} It returned {keep.dtype} of shape {keep.shape}.")
     if not keep.any():
         raise UsageError(f"where({field!r}) matches none of the {fixed.size:,} samples.")
-    subset = restricted(node, keep)
+    # Stages above a shuffle now count the subset's positions, as they would its sibling's.
+    untouched = set(node.walk())
+    subset = restricted(node, keep).rekeyed(digest(keep), lambda each: each not in untouched)
     if subset.varies(field):
         subset = guarded(subset, field, take(column, np.flatnonzero(keep)), "where()")
     return subset, keep

@@ -70,6 +70,19 @@ def _memberships(column: Array, field: str) -> tuple[list[Any], Indices, Array]:
     return list(pools), starts, np.concatenate(list(pools.values()))
 
 
+def _by_class(weights: Any, values: list[Any]) -> dict[Any, Any]:
+    if hasattr(weights, "items"):  # A pandas Series is no Mapping, and has an order of its own.
+        return dict(weights.items())
+    if not hasattr(weights, "__len__"):
+        raise UsageError(f"weights must be {{class: weight}} or 'sqrt', not {weights!r}")
+    if unlisted := [value for value in values if value not in range(len(weights))]:
+        raise UsageError(
+            f"a list of weights is for the classes 0 to {len(weights) - 1}, but there is a class "
+            f"{unlisted[0]!r}. List them all, or give {{class: weight}}."
+        )
+    return dict(enumerate(weights))
+
+
 def _shares(
     values: list[Any], counts: Indices, weights: Any, field: str, names: Mapping[str, int]
 ) -> Array:
@@ -79,10 +92,7 @@ def _shares(
         if weights not in ("equal", "sqrt"):
             raise unknown("weights", weights, ("equal", "sqrt"), "balance()")
         return np.sqrt(counts) if weights == "sqrt" else np.ones(len(values))
-    if not isinstance(weights, Mapping):
-        if not hasattr(weights, "__len__"):
-            raise UsageError(f"weights must be {{class: weight}} or 'sqrt', not {weights!r}")
-        weights = dict(enumerate(weights))
+    weights = _by_class(weights, values)
 
     # A class may be given by value, by name, or as the text that a JSON or TOML key must be.
     places: dict[Any, int] = {str(value): place for place, value in enumerate(values)}

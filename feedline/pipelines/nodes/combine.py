@@ -11,7 +11,14 @@ import numpy as np
 from feedline.core.batch import ORIGIN, Array, Batch, Column, Indices, Keys, interleave
 from feedline.core.errors import UsageError, listing
 from feedline.core.runs import locate_in_runs, run_starts
-from feedline.pipelines.nodes.node import PLAIN, Node, NotFixedError, Request, every_position
+from feedline.pipelines.nodes.node import (
+    PLAIN,
+    Node,
+    NotFixedError,
+    Request,
+    every_position,
+    key_of,
+)
 from feedline.pipelines.nodes.subset import restricted
 from feedline.pipelines.nodes.user_code import reading_rows
 from feedline.pipelines.ordering.schedule import schedule
@@ -132,19 +139,22 @@ class Concat(Combination):
 
 
 def independent(parts: list[Node]) -> tuple[Node, ...]:
-    """The parts, with new draws for any that would repeat the draws of an earlier one."""
+    """The parts, with new draws for any stage that would repeat those of an earlier part.
+
+    Its other stages keep theirs, or adding augmentation could change a part's order.
+    """
     seen: set[int] = set()
     result = []
     for number, part in enumerate(parts):
         while seen & _keys_of(part):
-            part = part.rekeyed(f"part {number}")
-        seen |= _keys_of(part)
+            part = part.rekeyed(f"part {number}", lambda node: key_of(node) in seen)
+        seen.update(_keys_of(part))
         result.append(part)
     return tuple(result)
 
 
 def _keys_of(node: Node) -> set[int]:
-    return {key for each in node.walk() if (key := getattr(each, "key", None)) is not None}
+    return {key for each in node.walk() if (key := key_of(each)) is not None}
 
 
 def _undisputed(dicts: list[dict[str, Any]]) -> dict[str, Any]:

@@ -140,11 +140,13 @@ class Node:
         """For a node that is not fixed: the samples that ``keep`` marks in ``unshuffled()``."""
         raise NotImplementedError
 
-    def rekeyed(self, salt: str) -> "Node":
-        """The same stages with other random draws."""
-        node = self.with_parents(tuple(parent.rekeyed(salt) for parent in self.parents))
-        key = getattr(self, "key", None)
-        changes = {} if key is None else {"key": derive_key(key, salt)}
+    def rekeyed(self, salt: str, chosen: Callable[["Node"], bool]) -> "Node":
+        """The same stages, with other random draws in those that are chosen."""
+        parents = tuple(parent.rekeyed(salt, chosen) for parent in self.parents)
+        node = self if parents == self.parents else self.with_parents(parents)
+        if (key := key_of(self)) is None or not chosen(self):
+            return node
+        changes = {"key": derive_key(key, salt)}
         return dataclasses.replace(node, **changes)
 
     def walk(self) -> Iterator["Node"]:
@@ -200,6 +202,11 @@ class Wrapper(Node):
 
     def name_sample(self, position: int) -> str:
         return self.parent.name_sample(int(self.locate(np.array([position]))[0]))
+
+
+def key_of(node: Node) -> int | None:
+    """None for a node that draws nothing."""
+    return getattr(node, "key", None)
 
 
 def every_position(node: Node, positions: Indices | None = None) -> Indices:

@@ -20,7 +20,10 @@ from feedline.pipelines.nodes.node import (
     Wrapper,
     every_position,
 )
+from feedline.pipelines.nodes.source import SourceNode
+from feedline.pipelines.nodes.transform import Transform
 from feedline.pipelines.nodes.user_code import located, reading_rows, run_user_code
+from feedline.pipelines.ordering.permutation import shuffled
 from feedline.plugins.codecs.encoded import decoded
 from feedline.plugins.functions import for_each_sample
 from feedline.plugins.signatures import takes
@@ -38,9 +41,18 @@ class Redraw(Wrapper):
         return self.is_thread_safe
 
     @functools.cached_property
-    def _substitutes(self) -> Node:
-        """With draws of its own, so that a substitute is not the twin of another position."""
-        return self.parent.rekeyed(f"redraw {self.key}")
+    def _pools(self) -> dict[int, Node]:
+        return {}
+
+    def _substitutes(self, attempt: int, positions: Indices) -> tuple[Node, Indices]:
+        """Each attempt permutes the epoch and augments it afresh, so no two draws are twins."""
+        if attempt not in self._pools:
+            self._pools[attempt] = self.parent.rekeyed(
+                f"redraw {self.key} {attempt}",
+                lambda node: isinstance(node, Transform | SourceNode | Redraw),
+            )
+        key = np.uint64(derive_key(self.key, "pick", attempt))
+        return self._pools[attempt], shuffled(positions, self.size, key)
 
     def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
         pending = np.arange(len(positions))
@@ -62,12 +74,7 @@ class Redraw(Wrapper):
         raise SampleError("redraw()", reason, int(pending[0]))
 
     def _try(self, positions: Indices, attempt: int, request: Request) -> tuple[Batch, Array]:
-        node, drawn = self.parent, positions
-        if attempt:
-            draws = row_keys(derive_key(self.key, "pick", attempt), positions)
-            picks = (draws % np.uint64(self.size)).astype(np.int64)
-            node = self._substitutes
-            drawn = positions - positions % self.size + picks
+        node, drawn = self._substitutes(attempt, positions) if attempt else (self.parent, positions)
         batch = node.read(drawn, request)
         keys = row_keys(derive_key(self.key, "judge", attempt), positions)
         try:

@@ -12,6 +12,8 @@ from feedline.core.batch import (
 from feedline.core.errors import PluginError, UsageError, listing
 from feedline.core.pixels import from_pil, is_pil
 
+FIELDS_REMEDY = "fields= names the parts of tuples; to keep only some fields, use apply('select')."
+
 
 def as_sample(item: Any, fields: tuple[str, ...] | None) -> Sample:
     """What a source gave, as a sample of our own."""
@@ -20,6 +22,8 @@ def as_sample(item: Any, fields: tuple[str, ...] | None) -> Sample:
 
 
 def _named(sample: Any, fields: tuple[str, ...] | None) -> Any:
+    if isinstance(sample, Mapping) and fields and set(fields) != sample.keys():
+        raise UsageError(f"its samples are dicts already. {FIELDS_REMEDY}")
     if isinstance(sample, Mapping) or sample is None:
         return sample
     fields = fields or getattr(sample, "_fields", None)

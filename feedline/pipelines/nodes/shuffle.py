@@ -1,6 +1,7 @@
 """A new permutation each epoch, global or by windows of blocks."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,14 +32,26 @@ class Shuffle(Wrapper):
         return self.with_parents((restricted(self.parent, keep),))
 
 
-@dataclass(frozen=True, eq=False)
-class WindowedShuffle(Shuffle):
-    window: int
+class Windowed(Wrapper):
+    """An order by windows of blocks, which is planned for each epoch."""
+
     lanes: int
 
     @functools.cached_property
     def _orders(self) -> EpochOrders:
         return EpochOrders(self.size)
+
+    def rekeyed(self, salt: str, chosen: Callable[[Node], bool]) -> Node:
+        node = super().rekeyed(salt, chosen)
+        if not chosen(self):  # The plans are the same, and may be large.
+            vars(node)["_orders"] = self._orders
+        return node
+
+
+@dataclass(frozen=True, eq=False)
+class WindowedShuffle(Windowed, Shuffle):
+    window: int
+    lanes: int
 
     def locate(self, positions: Indices) -> Indices:
         return positions // self.size * self.size + self._orders.locate(positions, self._plan)

@@ -97,7 +97,7 @@ class Stream(Staging):
         call = call_text("filter", predicate, seed=lineage.seed)
         return self._then(Filter(predicate, key), lineage.then_ordering(call))
 
-    def shuffle(self, seed: int | None = None, *, buffer: int = 1000) -> Self:
+    def shuffle(self, *, buffer: int = 1000, seed: int | None = None) -> Self:
         """Draw each sample at random from the next ``buffer``."""
         lineage, key = self._lineage.keyed("shuffle", seed)
         call = call_text("shuffle", seed=lineage.seed, buffer=buffer)

@@ -8,11 +8,13 @@ import numpy as np
 from feedline.core.batch import Array, Batch, Column, Keys, join, row_by_row
 from feedline.core.errors import UsageError, unknown
 from feedline.core.hints import StageHints
+from feedline.core.protocols import Upstream
 from feedline.plugins.argument_types import (
     Fields,
     as_names,
 )
 
+_LEAST_SIDE = 16
 _PIXEL_DTYPES = ("uint8", "uint16", "float32")
 
 
@@ -58,6 +60,15 @@ def _one_row(name: str, value: Any) -> Array:
     return np.asarray(value)[None]
 
 
+def refuse_channels_last(images: Array, name: str, remedy: str = "") -> None:
+    """Nobody has many bands of a picture that is tall and only a few pixels wide."""
+    if images.ndim > 3 and images.shape[-1] <= 4 and min(images.shape[-3:-1]) >= _LEAST_SIDE:
+        raise UsageError(
+            f"field {name!r} has the shape {images.shape[1:]}, which looks like H×W×C, and stages "
+            f"take C×H×W. Turn it in map(), with np.moveaxis(value, -1, -3).{remedy}"
+        )
+
+
 def planes_of(images: Array, name: str) -> Array:
     """N×planes×H×W, whatever axes lie between the samples and the pixels."""
     if images.ndim < 3 or 0 in images.shape:
@@ -65,6 +76,7 @@ def planes_of(images: Array, name: str) -> Array:
             f"field {name!r} must hold pictures, as C×H×W or H×W, but has the shape "
             f"{images.shape[1:]}. Name another field, or reshape this one with map()."
         )
+    refuse_channels_last(images, name)
     planes = images.reshape(len(images), -1, *images.shape[-2:])
     return planes if planes.flags.carray else planes.copy()
 
@@ -100,6 +112,19 @@ def chances(keys: Keys, count: int) -> Array:
     return uniforms(keys, count)
 
 
+def _is_map_of(labels: Column | None, images: Column | None) -> bool:
+    if labels is None or images is None:
+        return False
+    sides = getattr(labels[0], "shape", ())[-2:]
+    return len(sides) == 2 and sides == getattr(images[0], "shape", ())[-2:]
+
+
+def nodata_of(upstream: Upstream) -> dict[str, int]:
+    """The value that stands for no data in each label field, if the source says."""
+    nodata = upstream.meta.get("nodata")
+    return nodata if isinstance(nodata, dict) else {}
+
+
 class SpatialStage(BuiltinStage):
     """Moves an image and its masks together."""
 
@@ -116,6 +141,11 @@ class SpatialStage(BuiltinStage):
     def moved_fields(self, batch: Batch) -> list[str]:
         if self._masks_are_named:
             return [self.field, *self.masks]
+        if _is_map_of(batch.get("label"), batch.get(self.field)) and self.field != "label":
+            raise UsageError(
+                f"field 'label' has a value a pixel, and would not move with {self.field!r}. "
+                "List the fields to move, as in masks=['label']."
+            )
         # A weight may be a map, as weight_map makes, or one number for the whole sample.
         present = (name for name in self.masks if name in batch)
         return [self.field, *(n for n in present if n != "weight" or np.ndim(batch[n][0]) > 1)]

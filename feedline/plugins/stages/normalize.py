@@ -10,7 +10,7 @@ from feedline.core.batch import Array, Batch, Keys
 from feedline.core.errors import RowError, UsageError
 from feedline.core.protocols import Upstream
 from feedline.plugins.argument_types import Side
-from feedline.plugins.stages.base import BuiltinStage, on_arrays
+from feedline.plugins.stages.base import BuiltinStage, on_arrays, refuse_channels_last
 from feedline.plugins.stages.moments import Moments
 from feedline.plugins.stages.windows import OnePass
 
@@ -79,6 +79,8 @@ class Normalize(BuiltinStage):
         """Outer×channels×inner. Channels are the C of C×H×W, or the entries of a vector."""
         if column.dtype.kind not in "biuf":
             raise UsageError(f"normalize needs real numbers, not {column.dtype}")
+        if self._axis is None:
+            refuse_channels_last(column, self._field or "image", " Or give axis=.")
         dimensions = column.ndim - 1
         axis = {0: None, 1: 0, 2: None}.get(dimensions, -3) if self._axis is None else self._axis
         if axis is None:

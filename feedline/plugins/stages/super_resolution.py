@@ -6,10 +6,11 @@ import numpy as np
 
 from feedline.core.batch import Array, Batch, Keys, row_count
 from feedline.core.errors import UsageError
+from feedline.core.protocols import Upstream
 from feedline.core.tables import read_table
 from feedline.plugins.argument_types import Amount, Count
 from feedline.plugins.sources.landcover.codes import NLCD_CODES
-from feedline.plugins.stages.base import BuiltinStage, on_arrays
+from feedline.plugins.stages.base import BuiltinStage, nodata_of, on_arrays
 
 _WATER, _IMPERVIOUS = 1, 4
 _DEVELOPED = slice(NLCD_CODES.index(21), NLCD_CODES.index(24) + 1)
@@ -25,11 +26,15 @@ class WeightMap(BuiltinStage):
     def __init__(
         self,
         field: str = "mask",
-        nodata: int = 0,
+        nodata: int | None = None,
         edge: Count = 0,
         edge_weight: Amount = 0,
     ) -> None:
         self._field, self._nodata, self._edge, self._edge_weight = field, nodata, edge, edge_weight
+
+    def prepare(self, upstream: Upstream) -> None:
+        if self._nodata is None:
+            self._nodata = nodata_of(upstream).get(self._field, 0)
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
         return on_arrays(self._weigh, batch, [self._field])

@@ -1,14 +1,15 @@
 """Stages that only move pixels. Any run of them, and a ``normalize`` after it, is one pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from feedline.core.batch import Array, Batch, Keys
 from feedline.core.errors import UsageError
+from feedline.core.protocols import Upstream
 from feedline.plugins.argument_types import Count, Fields, Share, Size, as_pair
-from feedline.plugins.stages.base import SpatialStage, as_pixel, chances, on_arrays
+from feedline.plugins.stages.base import SpatialStage, as_pixel, chances, nodata_of, on_arrays
 
 #: Gives the float32 factor and offset of each plane of some images.
 Scaling = Callable[[Array], tuple[Array, Array]]
@@ -32,7 +33,15 @@ class Windows(NamedTuple):
 class Padding(NamedTuple):
     reflect: bool = False
     fill: float = 0
-    mask_fill: float = 0
+    mask_fill: float | None = None
+    #: For integer masks, where there is no ``mask_fill``.
+    nodata: Mapping[str, int] = {}
+
+    def value_for(self, name: str, is_image: bool, dtype: np.dtype[Any]) -> Array:
+        fill = self.fill if is_image else self.mask_fill
+        if fill is None:
+            fill = self.nodata.get(name, 0) if dtype.kind in "iu" else 0
+        return as_pixel(fill, dtype, name)
 
 
 class WindowStage(SpatialStage):
@@ -81,7 +90,7 @@ class OnePass:
         padding, moved = first.padding or Padding(), {}
         for name, source in planes.items():
             is_image = name == first.field
-            fill = as_pixel(padding.fill if is_image else padding.mask_fill, source.dtype, name)
+            fill = padding.value_for(name, is_image, source.dtype)
             scaling = self._scaling(arrays[name]) if is_image and self._scaling else None
             out = kernels.move(source, maps, size, fill, padding.reflect, scaling)
             moved[name] = out.reshape(*arrays[name].shape[:-2], *size)
@@ -108,7 +117,7 @@ class RandomCrop(WindowStage):
         padding: Count | tuple[Count, Count] = 0,
         padding_mode: Literal["constant", "reflect"] = "constant",
         fill: float = 0,
-        mask_fill: float = 0,
+        mask_fill: float | None = None,
         field: str = "image",
         masks: Fields | None = None,
     ) -> None:
@@ -116,6 +125,10 @@ class RandomCrop(WindowStage):
         self._size, self._margins = as_pair(size), as_pair(padding)
         if any(self._margins):
             self.padding = Padding(padding_mode == "reflect", fill, mask_fill)
+
+    def prepare(self, upstream: Upstream) -> None:
+        if self.padding:
+            self.padding = self.padding._replace(nodata=nodata_of(upstream))
 
     def windows(self, keys: Keys, height: int, width: int) -> Windows:
         above, beside = self._margins
