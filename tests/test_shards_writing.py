@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 
@@ -201,3 +203,29 @@ def test_a_pattern_does_not_open_a_broken_write(tmp_path):
     broken_write(tmp_path)
     with pytest.raises(fl.ShardError, match="unfinished"):
         fl.open(tmp_path / "*.tar")
+
+
+def test_tars_are_written_in_whole_pieces_and_survive_short_writes(tmp_path, monkeypatch):
+    source, ends, writev = fl.source("gaussian", size=900, shape=2000), [], os.writev
+
+    def noting(descriptor, parts):
+        count = writev(descriptor, parts)
+        ends.append(os.lseek(descriptor, 0, os.SEEK_CUR))
+        return count
+
+    monkeypatch.setattr(os, "writev", noting)
+    assert_same(whole(source.write(tmp_path / "whole")), whole(source))
+    assert len(ends) > 3
+    assert not any(end % 2**21 for end in ends[:-1])
+    monkeypatch.setattr(os, "writev", lambda fd, parts: os.write(fd, b"".join(parts)[:300_001]))
+    source.write(tmp_path / "short")
+    assert contents(tmp_path / "short") == contents(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("width", [768, 1600, 1601])
+def test_a_read_that_outgrows_the_caches_is_exact(width, tmp_path):
+    rng = np.random.default_rng(0)
+    columns = {"x": rng.integers(0, 256, (50, width), np.uint8), "y": rng.random((50, 3))}
+    indices = rng.integers(0, 50, 10_000)
+    found = fl.source("arrays", data=columns).write(tmp_path).read(indices)
+    assert_same(found, {name: column[indices] for name, column in columns.items()})

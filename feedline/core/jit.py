@@ -30,13 +30,26 @@ _OPTIONS = {"nogil": True, "error_model": "numpy"}
 
 def kernel(function: Function) -> Function:
     """Compile an entry point on first use, without the GIL, and cache it on disk."""
+    return _cached(function, _OPTIONS)
+
+
+def brief_kernel(function: Function) -> Function:
+    """A kernel that spends nanoseconds on a row, and so keeps the GIL.
+
+    A worker that lets go of it waits for the training loop to give it back, and is late to start
+    its long kernels. NumPy lets go for any operation on more than a few hundred elements.
+    """
+    return _cached(function, {**_OPTIONS, "nogil": False})
+
+
+def _cached(function: Function, options: dict[str, Any]) -> Function:
     # numba renews a cached kernel only when its own file changes, though it holds code from
     # others. The name of its cache file follows the qualified name, so we stamp that.
     function.__qualname__ += f"_{_source_stamp(function.__module__)}"
     try:
-        return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
+        return cast(Function, numba.njit(cache=True, **options)(function))
     except RuntimeError:  # Neither the package's folder nor the user's cache can be written.
-        return cast(Function, numba.njit(**_OPTIONS)(function))
+        return cast(Function, numba.njit(**options)(function))
 
 
 def helper(function: Function) -> Function:

@@ -7,7 +7,7 @@ import numpy as np
 
 from feedline.core.batch import Array, Keys
 from feedline.core.intrinsics import bits_of_float, float_of_bits, multiply_high
-from feedline.core.jit import U64, f32, i32, i64, inlined, kernel, u32, u64
+from feedline.core.jit import U64, brief_kernel, f32, i32, i64, inlined, u32, u64
 
 GOLDEN = u64(0x9E3779B97F4A7C15)
 MIX_1 = u64(0xBF58476D1CE4E5B9)
@@ -90,7 +90,7 @@ def row_keys(key: int, numbers: Array) -> Keys:
     return _row_keys(u64(key), np.ascontiguousarray(numbers).astype(np.int64, copy=False))
 
 
-@kernel
+@brief_kernel
 def uniforms(keys: Keys, count: int) -> Array:
     """The first ``count`` numbers in [0, 1) of each key."""
     out = np.empty((len(keys), count))
@@ -100,7 +100,7 @@ def uniforms(keys: Keys, count: int) -> Array:
     return out
 
 
-@kernel
+@brief_kernel
 def _row_keys(key: U64, numbers: Array) -> Keys:
     keys = np.empty(len(numbers), np.uint64)
     for row in range(len(numbers)):

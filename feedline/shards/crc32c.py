@@ -20,6 +20,7 @@ from feedline.core.intrinsics import (
     load8,
     load64,
     prefetch,
+    stream_line,
 )
 from feedline.core.jit import U64, helper, inlined, kernel, u64
 
@@ -103,11 +104,14 @@ def _skip_lane(state: U64) -> U64:
 
 
 @helper
-def feed(state: U64, source: int, count: int, target: int, upcoming: int) -> U64:
+def feed(
+    state: U64, source: int, count: int, target: int, upcoming: int, streams: bool = False
+) -> U64:
     """Run ``count`` bytes through a CRC state, and copy them to ``target`` unless it is 0.
 
     A checksum starts from ALL_ONES and ends xor-ed with it. ``upcoming`` is the address that
-    will be read after these bytes: hardware prefetchers cannot guess it.
+    will be read after these bytes: hardware prefetchers cannot guess it. With ``streams`` the
+    copy goes past the caches, to a target that starts on a cache line.
     """
     done = 0
     while done + _STRIDE <= count:
@@ -122,8 +126,10 @@ def feed(state: U64, source: int, count: int, target: int, upcoming: int) -> U64
                 state = _feed_word(state, load64(at))
                 second = _feed_word(second, load64(at + _LANE))
                 third = _feed_word(third, load64(at + 2 * _LANE))
+            for at in range(3 * line, 3 * (line + _LINE) if streams else 0, _LINE):
+                stream_line(target + done + at, start + at)
         state = _skip_lane(_skip_lane(state) ^ second) ^ third
-        if target:
+        if target and not streams:
             copy_bytes(target + done, start, _STRIDE)
         done += _STRIDE
     if target:

@@ -1,7 +1,7 @@
 """The kernels that move a batch from mapped tars into its arrays."""
 
 from feedline.core.batch import Array
-from feedline.core.intrinsics import copy_bytes, load8, load64, prefetch, store64
+from feedline.core.intrinsics import copy_bytes, finish_streaming, load8, load64, prefetch, store64
 from feedline.core.jit import i64, inlined, kernel, u64
 from feedline.shards.crc32c import ALL_ONES, feed, feed_few
 from feedline.shards.sidecar import BLOCK
@@ -13,11 +13,16 @@ COPY_TAIL, PARSE_DECIMAL, CHECK_ONLY = range(3)
 # What ``locate`` finds for each member.
 ADDRESS, SIZE, CHECKSUM, CODEC = range(4)
 
+# What a kernel returns, unless it is the flat place of the first damaged member.
+DONE, NOT_OPEN = -1, -2
+
 _RECORD_BYTES = 16
 _ROWS_AHEAD = 16
 _LINE = 64
 _SHORT_MEMBER = 768
 _PREFETCHED_BYTES = 512
+# A smaller output is still in the cache when the next stage reads it.
+_CACHE_BYTES = 6 * 2**20
 
 
 @inlined
@@ -34,12 +39,12 @@ def _shard_of(starts: Array, index: int) -> int:
 @kernel
 def locate(
     indices: Array, starts: Array, addresses: Array, width: int, jobs: Array, members: Array
-) -> bool:
-    """Fill ``members[row, job]`` from the sidecars. False if a shard is not open yet."""
+) -> int:
+    """Fill ``members[row, job]`` from the sidecars, unless some index lies in no open shard."""
     for row in range(len(indices)):
         shard = _shard_of(starts, indices[row])
-        if addresses[shard, 0] == 0:
-            return False
+        if addresses[shard, 0] == 0 or not 0 <= indices[row] < starts[-1]:
+            return NOT_OPEN
         records = addresses[shard, 1] + (indices[row] - starts[shard]) * width * _RECORD_BYTES
         members[row, 0, ADDRESS], members[row, 0, SIZE] = addresses[shard, 0], records
     # A loop of its own, so that many of these cache misses are in flight at once.
@@ -54,7 +59,7 @@ def locate(
             members[row, job, SIZE] = first >> u64(32)
             members[row, job, CHECKSUM] = second & ALL_ONES
             members[row, job, CODEC] = second >> u64(32)
-    return True
+    return DONE
 
 
 @inlined
@@ -74,8 +79,9 @@ def _parse_decimal(address: int, size: int, target: int) -> bool:
 
 @kernel
 def gather(members: Array, jobs: Array, verify: bool) -> int:
-    """Carry out the jobs. Returns the flat place of the first damaged member, or -1."""
+    """Carry out the jobs on members that have been located."""
     rows, width = members.shape[:2]
+    outgrows_caches = rows * jobs[:, ROW_BYTES].sum() > _CACHE_BYTES
     for row in range(rows):
         for job in range(width):
             if row + _ROWS_AHEAD < rows:
@@ -97,11 +103,28 @@ def gather(members: Array, jobs: Array, verify: bool) -> int:
                         copy_bytes(target, address + skipped, copied)
                 else:
                     state = feed(ALL_ONES, address, skipped, 0, upcoming)
-                    state = feed(state, address + skipped, copied, target, upcoming)
+                    streams = outgrows_caches and (target | row_bytes) % _LINE == 0
+                    state = feed(state, address + skipped, copied, target, upcoming, streams)
                 if i64(state ^ ALL_ONES) != members[row, job, CHECKSUM]:
                     return row * width + job
             elif copied:
                 copy_bytes(target, address + skipped, copied)
             if action == PARSE_DECIMAL and not _parse_decimal(address, size, target):
                 return row * width + job
-    return -1
+    finish_streaming(0)
+    return DONE
+
+
+@kernel
+def locate_and_gather(
+    indices: Array,
+    starts: Array,
+    addresses: Array,
+    width: int,
+    jobs: Array,
+    members: Array,
+    verify: bool,
+) -> int:
+    """Both in one call, since taking the GIL back between them may mean a long wait."""
+    outcome = locate(indices, starts, addresses, width, jobs, members)
+    return gather(members, jobs, verify) if outcome == DONE else outcome

@@ -13,7 +13,7 @@ from feedline.core.digest import digest
 from feedline.core.errors import RowError, SampleError, UsageError, explain, listing, unknown
 from feedline.core.protocols import CodecFinder
 from feedline.shards.encoding import Encoder, Members
-from feedline.shards.tar import Packer, check_field_names, key_width
+from feedline.shards.tar import check_field_names, key_width, pack
 
 FIRST_LOOK = 32
 _SHARD_BYTES = 128 * 2**20
@@ -59,7 +59,7 @@ class Plan:
         self._encoders = {
             name: Encoder.of(name, column, extensions.get(name)) for name, column in fields.items()
         }
-        data, _ = Packer(self.key_digits).pack(self.encode(batch, positions, samples), positions)
+        data, _ = pack(self.encode(batch, positions, samples), positions, self.key_digits)
         sample_bytes = len(data) // len(positions)
         #: How many samples are best packed at once.
         self.chunk = max(1, _CHUNK_BYTES // sample_bytes)

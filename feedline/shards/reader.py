@@ -47,8 +47,6 @@ class ShardReader:
     def read(self, indices: Indices, names: Sequence[str], keep_files: bool = False) -> Batch:
         """Some fields of some samples. With ``keep_files``, pictures stay ``Encoded``."""
         rows = len(indices)
-        if rows and not 0 <= indices.min() <= indices.max() < self._starts[-1]:
-            raise IndexError(f"this shard set has samples 0 to {self._starts[-1] - 1}")
         if min(rows, len(self._starts) - 1) > MOST_OPEN_SHARDS:
             return self._read_in_halves(indices, names, keep_files)
 
@@ -72,14 +70,12 @@ class ShardReader:
         self, indices: Indices, names: Sequence[str], jobs: Array
     ) -> tuple[Array, Generation]:
         members = buffers.empty((len(indices), len(names), 4), np.int64)
-        refetched = set()
-        while True:
-            generation = self._locate(indices, jobs, members)
-            if self.is_scattered:
-                residency.ask_for(*members.reshape(-1, 4).T[[gather.ADDRESS, gather.SIZE]])
-            if (damaged := gather.gather(members, jobs, self._verify)) < 0:
-                return members, generation
-            row, job = divmod(damaged, len(names))
+        generation, refetched = self._open.current, set()
+        while (outcome := self._run_kernels(indices, generation, jobs, members)) != gather.DONE:
+            if outcome == gather.NOT_OPEN:
+                generation = self._opened_for(indices)
+                continue
+            row, job = divmod(outcome, len(names))
             number = int(self._shards_of(indices[row]))
             # The fault may lie in our copy alone.
             if number in refetched or not (key := self.files.cache_key(number)):
@@ -89,16 +85,28 @@ class ShardReader:
                 )
             refetched.add(number)
             self.files.cache.discard(key)
+            generation = self._open.current
+        return members, generation
 
-    def _locate(self, indices: Indices, jobs: Array, members: Array) -> Generation:
-        generation, width = self._open.current, len(self._places)
-        while not gather.locate(indices, self._starts, generation.addresses, width, jobs, members):
-            numbers = self._shards_of(indices)
-            try:
-                generation = self._open.including(np.unique(numbers).tolist())
-            except UnopenableError as error:
-                raise RowError(int((numbers == error.number).argmax())) from error
-        return generation
+    def _run_kernels(
+        self, indices: Indices, generation: Generation, jobs: Array, members: Array
+    ) -> int:
+        where = indices, self._starts, generation.addresses, len(self._places)
+        if not self.is_scattered:
+            return gather.locate_and_gather(*where, jobs, members, self._verify)
+        if (outcome := gather.locate(*where, jobs, members)) != gather.DONE:
+            return outcome
+        residency.ask_for(*members.reshape(-1, 4).T[[gather.ADDRESS, gather.SIZE]])
+        return gather.gather(members, jobs, self._verify)
+
+    def _opened_for(self, indices: Indices) -> Generation:
+        if indices.min() < 0 or indices.max() >= self._starts[-1]:
+            raise IndexError(f"this shard set has samples 0 to {self._starts[-1] - 1}")
+        numbers = self._shards_of(indices)
+        try:
+            return self._open.including(np.unique(numbers).tolist())
+        except UnopenableError as error:
+            raise RowError(int((numbers == error.number).argmax())) from error
 
     def stored_column(self, name: str) -> Array | None:
         """A column of the whole set from the sidecars, if they all hold it."""

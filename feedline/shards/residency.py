@@ -28,6 +28,8 @@ def is_resident(tar: Array) -> bool:
 
 def read_ahead(tar: Array, stopping: threading.Event) -> None:
     """From start to end, which disks do many times faster than the pages in a shuffled order."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):  # Shuffled reads then miss the TLB far less often.
+        _libc.madvise(tar.ctypes.data, len(tar), mmap.MADV_HUGEPAGE)
     for start in range(0, len(tar), _PIECE_BYTES):
         if stopping.is_set():
             return

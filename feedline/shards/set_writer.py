@@ -22,7 +22,7 @@ from feedline.shards.schema import Schema, merge_schemas
 from feedline.shards.shard_writer import ShardWriter
 from feedline.shards.sidecar import Sidecar, column_places, stated_checksum
 from feedline.shards.storage.folder import Folder
-from feedline.shards.tar import Packer
+from feedline.shards.tar import pack
 
 Written = tuple[ShardEntry, Schema]
 
@@ -175,7 +175,7 @@ class SetWriter:
             rows = next(self._chunks(span)) - span.start
         positions = rows + span.start
         fields = self._plan.encode(self._samples.read(positions), positions, self._samples)
-        _, records = Packer(self._plan.key_digits).pack(fields, positions)
+        _, records = pack(fields, positions, self._plan.key_digits)
         if len(changed := np.argwhere(records["crc32c"] != sidecar.members["crc32c"][rows])):
             row, place = changed[0]
             raise self._destination.occupied(

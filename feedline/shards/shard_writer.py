@@ -9,9 +9,10 @@ from feedline.core.batch import ORIGIN, Array, Batch
 from feedline.core.errors import UsageError
 from feedline.shards.crc32c import crc32c
 from feedline.shards.encoding import Members, merge_in_shard
+from feedline.shards.huge_pages import HugePageWriter
 from feedline.shards.schema import Schema
 from feedline.shards.sidecar import BLOCK, Sidecar
-from feedline.shards.tar import END_OF_ARCHIVE, Packer
+from feedline.shards.tar import END_OF_ARCHIVE, pack
 
 #: Fields of up to this many bytes a sample are repeated in the sidecar, for ``column``.
 SMALL_COLUMN_BYTES = 128
@@ -21,8 +22,8 @@ _EXACT_CODECS = ("cls", "npy")
 
 class ShardWriter:
     def __init__(self, file: BinaryIO, key_digits: int) -> None:
-        self._file = file
-        self._packer = Packer(key_digits)
+        self._file = HugePageWriter(file)
+        self._key_digits = key_digits
         self._size = 0
         self._checksum = 0
         self._schema: Schema = {}
@@ -30,7 +31,7 @@ class ShardWriter:
         self._columns: dict[str, list[Array]] = {}
 
     def add(self, batch: Batch, fields: Mapping[str, Members], keys: Array) -> None:
-        data, records = self._packer.pack(fields, keys)
+        data, records = pack(fields, keys, self._key_digits)
         if self._size + len(data) >= _LARGEST_SHARD:
             raise UsageError("a shard holds at most 2 TiB. Lower samples_per_shard.")
         schema = {name: members.field for name, members in fields.items()}
@@ -49,6 +50,7 @@ class ShardWriter:
 
     def finish(self, plan: str) -> Sidecar:
         self._write(np.frombuffer(END_OF_ARCHIVE, np.uint8))
+        self._file.finish()
         columns = {
             name: np.concatenate(parts)
             for name, parts in self._columns.items()
@@ -66,4 +68,4 @@ class ShardWriter:
     def _write(self, data: Array) -> None:
         self._checksum = crc32c(data, self._checksum)
         self._size += len(data)
-        self._file.write(data.data)
+        self._file.write(data)

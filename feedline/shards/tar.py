@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from feedline.core import buffers
 from feedline.core.batch import Array
 from feedline.core.errors import UsageError
 from feedline.core.intrinsics import copy_bytes
@@ -44,36 +45,28 @@ def check_field_names(names: list[str]) -> None:
             )
 
 
-class Packer:
-    """Packs batches into one buffer, which stays in cache and is valid until the next call."""
-
-    def __init__(self, key_digits: int) -> None:
-        self._key_digits = key_digits
-        self._buffer = np.empty(0, np.uint8)
-
-    def pack(self, fields: Mapping[str, Members], keys: Array) -> tuple[Array, Array]:
-        """The tar bytes of some samples, and their records with blocks counted from 0."""
-        jobs = np.empty((len(keys), len(fields), 5), np.int64)
-        records = np.empty(jobs.shape[:2], MEMBER)
-        templates: list[bytes] = []
-        prefixes = [np.frombuffer(members.prefix, np.uint8) for members in fields.values()]
-        for place, (name, members) in enumerate(fields.items()):
-            job = jobs[:, place]
-            job[:, _TEMPLATE] = members.codecs + len(templates)
-            job[:, _PREFIX_AT] = prefixes[place].ctypes.data
-            job[:, _PREFIX_SIZE] = len(members.prefix)
-            job[:, _DATA_AT] = members.starts + members.data.ctypes.data
-            job[:, _DATA_SIZE] = members.sizes
-            records["codec"][:, place] = members.codecs
-            templates += [_template(self._key_digits, name, each) for each in members.field.codecs]
-        most = int(jobs[..., _PREFIX_SIZE].sum() + jobs[..., _DATA_SIZE].sum())
-        most += 2 * BLOCK * records.size
-        if len(self._buffer) < most:
-            self._buffer = np.empty(most, np.uint8)
-        headers = np.frombuffer(b"".join(templates), np.uint8).reshape(-1, BLOCK)
-        words = records.view(np.uint32).reshape(*records.shape, 4)
-        used = _pack(jobs, keys, self._key_digits, headers, self._buffer, words)
-        return self._buffer[:used], records
+def pack(fields: Mapping[str, Members], keys: Array, key_digits: int) -> tuple[Array, Array]:
+    """The tar bytes of some samples, and their records with blocks from 0."""
+    jobs = np.empty((len(keys), len(fields), 5), np.int64)
+    records = np.empty(jobs.shape[:2], MEMBER)
+    templates: list[bytes] = []
+    prefixes = [np.frombuffer(members.prefix, np.uint8) for members in fields.values()]
+    for place, (name, members) in enumerate(fields.items()):
+        job = jobs[:, place]
+        job[:, _TEMPLATE] = members.codecs + len(templates)
+        job[:, _PREFIX_AT] = prefixes[place].ctypes.data
+        job[:, _PREFIX_SIZE] = len(members.prefix)
+        job[:, _DATA_AT] = members.starts + members.data.ctypes.data
+        job[:, _DATA_SIZE] = members.sizes
+        records["codec"][:, place] = members.codecs
+        templates += [_template(key_digits, name, each) for each in members.field.codecs]
+    most = int(jobs[..., _PREFIX_SIZE].sum() + jobs[..., _DATA_SIZE].sum())
+    most += 2 * BLOCK * records.size
+    out = buffers.empty((most,), np.uint8)
+    headers = np.frombuffer(b"".join(templates), np.uint8).reshape(-1, BLOCK)
+    words = records.view(np.uint32).reshape(*records.shape, 4)
+    used = _pack(jobs, keys, key_digits, headers, out, words)
+    return out[:used], records
 
 
 @functools.lru_cache(maxsize=1024)

@@ -49,6 +49,7 @@ class Prefetcher:
         node, step, delivered, total = self._reader.node, 0, 0, len(steps)
         check_refetching(node, steps)
         # Freeing a tensor gives up the interpreter's lock, so workers do that for the loop.
+        # After reading, since the loop would take the lock and keep them from starting.
         spent: collections.deque[Read] = collections.deque()
         with contextlib.ExitStack() as stack:
             # Processes are forked before any thread of this pass exists.
@@ -69,10 +70,10 @@ class Prefetcher:
                     yield step - count, count
 
             def read(span: tuple[int, int]) -> Read:
+                done = crew.read(steps, *span) if crew else self._reader.read(steps, *span, request)
                 with contextlib.suppress(IndexError):
                     while len(spent) > 1:
                         spent.popleft()
-                done = crew.read(steps, *span) if crew else self._reader.read(steps, *span, request)
                 done.batches = [b for each in done.batches for b in finish(each, steps.batch_size)]
                 self._learn(done)
                 return done

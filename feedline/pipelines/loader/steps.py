@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from feedline.core.batch import Array, Indices
+from feedline.core.jit import brief_kernel
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,7 @@ class Steps:
     def rows(self, step: int, count: int) -> tuple[Indices, Array]:
         """This rank's positions in ``count`` steps, and which of them are not filler."""
         begin = self.start + step * self.width + self.rank
-        positions = np.arange(count * self.batch_size) * self.world_size + begin
-        valid = positions < self.stop
+        positions, valid = _strided(begin, self.world_size, count * self.batch_size, self.stop)
         if step + count <= self.full:
             return positions, valid
         if self.tail == "keep":
@@ -59,3 +59,12 @@ class Steps:
         wrapped = self.first + (positions[~valid] - self.first) % (self.stop - self.first)
         positions[~valid] = np.where(earlier >= self.first, earlier, wrapped)
         return positions, valid
+
+
+@brief_kernel
+def _strided(begin: int, stride: int, count: int, stop: int) -> tuple[Indices, Array]:
+    positions, valid = np.empty(count, np.int64), np.empty(count, np.bool_)
+    for row in range(count):
+        positions[row] = begin + row * stride
+        valid[row] = positions[row] < stop
+    return positions, valid

@@ -11,6 +11,7 @@ from feedline.core.batch import ORIGIN, Batch, Column, Indices, Keys, take
 from feedline.core.columns import scan
 from feedline.core.digest import derive_key, literal
 from feedline.core.errors import PluginError
+from feedline.core.jit import brief_kernel
 from feedline.core.jsonable import as_plain_json
 from feedline.core.random import row_keys
 from feedline.core.runs import locate_in_runs, run_starts
@@ -138,12 +139,15 @@ class SourceNode(Node):
         return self.seeds_globals
 
 
+@brief_kernel
 def _within_epoch(positions: Indices, size: int) -> Indices:
-    """``positions % size``. Most reads lie in one epoch, and then need no division."""
-    start = int(positions.min()) // size * size
-    if positions.max() < start + size:
-        return positions - start
-    return positions - positions // size * size
+    """``positions % size``. Most reads lie in one epoch, and then need one division."""
+    indices, start = np.empty(len(positions), np.int64), 0
+    for row in range(len(positions)):
+        if not 0 <= positions[row] - start < size:
+            start = positions[row] // size * size
+        indices[row] = positions[row] - start
+    return indices
 
 
 def sources_among(nodes: Iterable[Node]) -> list[SourceNode]:

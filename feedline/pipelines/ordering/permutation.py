@@ -4,7 +4,7 @@ import numpy as np
 
 from feedline.core.batch import Indices
 from feedline.core.intrinsics import bit_length
-from feedline.core.jit import U64, i64, inlined, kernel, u64
+from feedline.core.jit import U64, brief_kernel, i64, inlined, u64
 from feedline.core.random import GOLDEN, MIX_1, MIX_2, subkey
 
 # Small domains have few round functions to choose from, and need more rounds to mix evenly.
@@ -43,7 +43,7 @@ def permute(index: int, size: int, key: U64) -> int:
             return i64(value)
 
 
-@kernel
+@brief_kernel
 def shuffled(positions: Indices, size: int, key: U64) -> Indices:
     """Each position moved within its epoch, by a permutation of that epoch's own."""
     out = np.empty_like(positions)

@@ -11,7 +11,7 @@ import numpy as np
 
 from feedline.core.batch import Array, Indices
 from feedline.core.intrinsics import multiply_high
-from feedline.core.jit import U64, i64, inlined, kernel, u64
+from feedline.core.jit import U64, brief_kernel, i64, inlined, kernel, u64
 from feedline.core.random import draw, subkey
 from feedline.pipelines.ordering.permutation import permute
 
@@ -53,7 +53,7 @@ def _slot_in_window(slot: int, length: int, first: U64, second: U64) -> int:
             return i64(value)
 
 
-@kernel
+@brief_kernel
 def schedule(positions: Indices, size: int, shares: Array, key: U64) -> tuple[Indices, Indices]:
     """For each position, its part and how many draws from that part come before it."""
     parts, counters = np.empty_like(positions), np.empty_like(positions)
@@ -84,7 +84,7 @@ def schedule(positions: Indices, size: int, shares: Array, key: U64) -> tuple[In
     return parts, counters
 
 
-@kernel
+@brief_kernel
 def class_members(
     parts: Indices,
     counters: Indices,

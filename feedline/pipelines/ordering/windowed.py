@@ -6,7 +6,7 @@ import numpy as np
 
 from feedline.core.batch import Indices
 from feedline.core.digest import derive_key
-from feedline.core.jit import U64, kernel, u64
+from feedline.core.jit import U64, brief_kernel, u64
 from feedline.core.random import subkey
 from feedline.core.runs import locate_in_runs, run_starts
 from feedline.pipelines.ordering.permutation import permute, shuffled
@@ -50,7 +50,7 @@ class WindowedOrder:
         return _locate(indices, self.key, *tables)
 
 
-@kernel
+@brief_kernel
 def _locate(
     indices: Indices, key: U64, lanes: Indices, windows: Indices, line: Indices, blocks: Indices
 ) -> Indices:

@@ -7,7 +7,7 @@ import numpy as np
 from feedline.core import buffers
 from feedline.core.batch import Array
 from feedline.core.intrinsics import finish_streaming, stream_line
-from feedline.core.jit import f32, i64, inlined, kernel
+from feedline.core.jit import brief_kernel, f32, i64, inlined, kernel
 from feedline.core.pixel_kernels import transpose
 from feedline.core.vectors import LANES, copy_lanes, fill_lanes, scaled_for
 
@@ -58,7 +58,7 @@ def _scale(values: Array, factors: Array, offsets: Array, out: Array) -> None:
                 out[outer, channel, inner] = f32(values[outer, channel, inner]) * factor + offset
 
 
-@kernel
+@brief_kernel
 def compose(maps: Array, later: Array) -> None:
     """Make ``maps`` do what it did and then what ``later`` does."""
     for row in range(len(maps)):
