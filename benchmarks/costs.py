@@ -40,9 +40,12 @@ def run(settings: Settings) -> str:
     return table("A second", columns)
 
 
-def _pair(ours: Any, theirs: Any, settings: Settings, **options: Any) -> tuple[str, str, str]:
-    """These runs are short, so they get more rounds."""
-    result = race("cost", {"ours": ours, "theirs": theirs}, settings.rounds + 2, **options)
+def _pair(
+    ours: Any, theirs: Any, settings: Settings, close: bool = False, **options: Any
+) -> tuple[str, str, str]:
+    """These runs are short, and get more rounds; many more if the race is ``close``."""
+    rounds = 5 * settings.rounds if close else settings.rounds + 2
+    result = race("cost", {"ours": ours, "theirs": theirs}, rounds, **options)
     return (
         figure(result.rate("ours")),
         figure(result.rate("theirs")),
@@ -58,7 +61,7 @@ def _balancing(work: Workload, settings: Settings) -> tuple[str, str, str]:
     with settings.scratch() as folder:
         shards = fl.source("arrays", data=work.data).write(folder, work.per_shard)
         loaders = (each.loader(work.batch_size) for each in (shards.balance(), shards.shuffle()))
-        return _pair(*(functools.partial(_count, each) for each in loaders), settings)
+        return _pair(*(functools.partial(_count, each) for each in loaders), settings, close=True)
 
 
 def _generating(settings: Settings) -> tuple[str, str, str]:
@@ -135,4 +138,4 @@ def _resuming(size: int, settings: Settings) -> tuple[str, str, str]:
             loader.load_state_dict(state)
         return len([next(iter(loader))])
 
-    return _pair(lambda: first_batch(True), lambda: first_batch(False), settings)
+    return _pair(lambda: first_batch(True), lambda: first_batch(False), settings, close=True)

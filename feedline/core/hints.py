@@ -28,6 +28,10 @@ class BlockStore:
 class FetchingStore(BlockStore):
     """A store that can get blocks ahead of need."""
 
+    def has_everything(self) -> bool:
+        """Whether all its blocks are known to be at hand, so that nobody need look ahead."""
+        raise NotImplementedError
+
     def foresee(self, blocks: list[int], all_fit: bool) -> list[int]:
         """Of the blocks that are needed soon and fit, those that are not at hand yet."""
         raise NotImplementedError

@@ -24,6 +24,9 @@ class ShardStore(FetchingStore):
     def __reduce__(self) -> tuple[type["ShardStore"], tuple[ShardReader]]:
         return ShardStore, (self._reader,)  # Another machine has its own memory and clock.
 
+    def has_everything(self) -> bool:
+        return min(self._trusted_until) > time.monotonic()
+
     def foresee(self, blocks: list[int], all_fit: bool) -> list[int]:
         self._reader.is_scattered = not (all_fit or self.is_disk_cache)
         if self._reader.is_scattered:

@@ -84,10 +84,10 @@ def gather(members: Array, jobs: Array, verify: bool) -> int:
     outgrows_caches = rows * jobs[:, ROW_BYTES].sum() > _CACHE_BYTES
     for row in range(rows):
         for job in range(width):
-            if row + _ROWS_AHEAD < rows:
-                later = members[row + _ROWS_AHEAD, job]
-                for line in range(0, min(later[SIZE], _PREFETCHED_BYTES), _LINE):
-                    prefetch(later[ADDRESS] + line)
+            later = row + _ROWS_AHEAD
+            if later < rows:
+                for line in range(0, min(members[later, job, SIZE], _PREFETCHED_BYTES), _LINE):
+                    prefetch(members[later, job, ADDRESS] + line)
             address, size = members[row, job, ADDRESS], members[row, job, SIZE]
             upcoming = members[min(row + 1, rows - 1), job, ADDRESS]
             action, row_bytes = jobs[job, ACTION], jobs[job, ROW_BYTES]

@@ -50,6 +50,8 @@ class Lookahead:
         if step < self._next_look or not self._stores:
             return
         self._next_look = step + self._horizon // 4
+        if all(store.has_everything() for store in self._stores.values()):
+            return
         every = _thinning(self._horizon * self._steps.batch_size)
         read = blocks_read(self._node, self._steps.positions(step, self._horizon, every))
         for source, store in self._stores.items():

@@ -1,5 +1,6 @@
 """How far a loader has come, and that as a dict for checkpoints."""
 
+import functools
 import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -26,7 +27,7 @@ def to_state(cursor: Cursor, steps: int | None, order: tuple[str, ...]) -> dict[
         "version": STATE_VERSION,
         **cursor._asdict(),
         "steps": steps or 0,
-        "fingerprint": _SEPARATOR.join(_shortened(order)),
+        "fingerprint": _fingerprint(order),
     }
 
 
@@ -40,8 +41,9 @@ def checked_cursor(state: Any, order: tuple[str, ...]) -> Cursor:
             f"this loader state has version {state['version']}, and this Feedline reads up to "
             f"{STATE_VERSION}. Upgrade Feedline."
         )
-    _compare_orders(str(state["fingerprint"]).split(_SEPARATOR), _shortened(order))
-    return Cursor(*(_count(state, key) for key in Cursor._fields))
+    if state["fingerprint"] != _fingerprint(order):
+        raise _mismatch(str(state["fingerprint"]), _fingerprint(order))
+    return Cursor(_count(state, "epoch"), _count(state, "position"), _count(state, "step"))
 
 
 def from_state(state: Any, steps: int | None, order: tuple[str, ...], size: int) -> Cursor:
@@ -60,24 +62,24 @@ def from_state(state: Any, steps: int | None, order: tuple[str, ...], size: int)
 
 def _count(state: Mapping[str, Any], key: str) -> int:
     value = state.get(key)
-    if not isinstance(value, int) or isinstance(value, bool) or not 0 <= value < 2**62:
+    if type(value) is not int or not 0 <= value < 2**62:
         raise CheckpointError(f"this loader state is damaged: its {key!r} is {value!r}")
     return value
 
 
-def _shortened(order: tuple[str, ...]) -> list[str]:
+@functools.lru_cache(maxsize=64)
+def _fingerprint(order: tuple[str, ...]) -> str:
     stages = [stage.replace(_SEPARATOR, " ") for stage in order]
-    return [
+    return _SEPARATOR.join(
         s if len(s) <= _LONGEST_STAGE else f"{s[:_LONGEST_STAGE]}... {digest(s)}" for s in stages
-    ]
+    )
 
 
-def _compare_orders(saved: list[str], current: list[str]) -> None:
-    pairs = itertools.zip_longest(saved, current, fillvalue="nothing")
-    for place, (then, now) in enumerate(pairs):
-        if then != now:
-            raise CheckpointError(
-                f"this state belongs to another pipeline: its {'order' if place else 'source'} "
-                f"differs. It was saved with {then}, where this loader has {now}. Build the "
-                "pipeline as it was, or start without the state."
-            )
+def _mismatch(saved: str, current: str) -> CheckpointError:
+    stages = itertools.zip_longest(saved.split(_SEPARATOR), current.split(_SEPARATOR))
+    place, (then, now) = next((n, pair) for n, pair in enumerate(stages) if pair[0] != pair[1])
+    return CheckpointError(
+        f"this state belongs to another pipeline: its {'order' if place else 'source'} differs. "
+        f"It was saved with {then or 'nothing'}, where this loader has {now or 'nothing'}. Build "
+        "the pipeline as it was, or start without the state."
+    )
