@@ -40,12 +40,9 @@ def run(settings: Settings) -> str:
     return table("A second", columns)
 
 
-def _pair(
-    ours: Any, theirs: Any, settings: Settings, close: bool = False, **options: Any
-) -> tuple[str, str, str]:
-    """These runs are short, and get more rounds; many more if the race is ``close``."""
-    rounds = 5 * settings.rounds if close else settings.rounds + 2
-    result = race("cost", {"ours": ours, "theirs": theirs}, rounds, **options)
+def _pair(ours: Any, theirs: Any, settings: Settings, **options: Any) -> tuple[str, str, str]:
+    runs = {"ours": ours, "theirs": theirs}
+    result = race("cost", runs, settings.rounds, **{"close": tuple(runs)} | options)
     return (
         figure(result.rate("ours")),
         figure(result.rate("theirs")),
@@ -61,7 +58,7 @@ def _balancing(work: Workload, settings: Settings) -> tuple[str, str, str]:
     with settings.scratch() as folder:
         shards = fl.source("arrays", data=work.data).write(folder, work.per_shard)
         loaders = (each.loader(work.batch_size) for each in (shards.balance(), shards.shuffle()))
-        return _pair(*(functools.partial(_count, each) for each in loaders), settings, close=True)
+        return _pair(*(functools.partial(_count, each) for each in loaders), settings)
 
 
 def _generating(settings: Settings) -> tuple[str, str, str]:
@@ -92,7 +89,7 @@ def _foreign(work: Workload, settings: Settings) -> dict[str, tuple[str, str, st
             shutil.rmtree(folder / "cache", ignore_errors=True)
 
         indexing = _pair(
-            index, lambda: sum(map(_members, tars.iterdir())) // 2, settings, reset=forget
+            index, lambda: sum(map(_members, tars.iterdir())) // 2, settings, reset=forget, close=()
         )
         own = fl.source("arrays", data=work.data).write(folder / "own", work.per_shard)
         sets = fl.open(tars, cache_dir=folder / "cache"), own
@@ -138,4 +135,4 @@ def _resuming(size: int, settings: Settings) -> tuple[str, str, str]:
             loader.load_state_dict(state)
         return len([next(iter(loader))])
 
-    return _pair(lambda: first_batch(True), lambda: first_batch(False), settings, close=True)
+    return _pair(lambda: first_batch(True), lambda: first_batch(False), settings)

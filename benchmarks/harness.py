@@ -23,6 +23,7 @@ Run = Callable[[], int]
 _SHORTEST_TIMING = 0.5
 # A run of this many seconds is not repeated: warming up would be lost in its noise.
 _NEEDS_NO_WARM_UP = 2
+_CLOSE_FACTOR = 5
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,8 @@ class Race:
         return max((name for name in self.rates if name.startswith(prefixes)), key=self.rate)
 
     def ratio(self, name: str, other: str) -> float:
-        pairs = zip(self.rates[name], self.rates[other], strict=True)
+        """Over the rounds in which both ran."""
+        pairs = zip(self.rates[name], self.rates[other], strict=False)
         return statistics.median(ours / theirs for ours, theirs in pairs)
 
 
@@ -64,6 +66,7 @@ def race(
     reset: Callable[[], None] | None = None,
     finalists: tuple[str, ...] = (),
     files: Path | None = None,
+    close: tuple[str, ...] = (),
 ) -> Race:
     """Time every run in every round, right after warming it up. ``reset`` is not timed.
 
@@ -71,10 +74,13 @@ def race(
 
     ``finalists`` are name prefixes. Of the settings under each, those that reach less than
     three quarters of the best in the first round leave the race.
+
+    ``close`` are the name prefixes of quick runs whose differences are near the machine's noise.
+    They go on alone for more rounds.
     """
     rates: dict[str, list[float]] = {name: [] for name in runs}
-    for round_number in range(rounds):
-        for name in rates:
+    for round_number in range(_CLOSE_FACTOR * rounds):
+        for name in [name for name in rates if round_number < rounds or name.startswith(close)]:
             for path in (files / name.split()[0]).glob("*") if files else ():
                 with path.open("rb") as file:
                     while file.read(2**20):

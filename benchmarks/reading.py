@@ -37,7 +37,14 @@ def _column(work: Workload, settings: Settings) -> dict[str, str]:
                 reader = peers.read_litdata(work, folder / "litdata", count, decode)
                 loaders[f"litdata {count} {decode}"] = reader
         runs = {name: functools.partial(work.consume, each) for name, each in loaders.items()}
-        result = race(f"read {work.name}", runs, settings.rounds, None, (*_PEERS, "mapped"), folder)
+        result = race(
+            f"read {work.name}",
+            runs,
+            settings.rounds,
+            finalists=(*_PEERS, "mapped"),
+            files=folder,
+            close=("feedline", "ram", "mapped"),
+        )
     gain = settings.gains[f"Read {work.name}"] = result.ratio("feedline", result.best(*_PEERS))
     return {
         "**Feedline**": figure(result.rate("feedline")),

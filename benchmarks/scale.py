@@ -1,6 +1,7 @@
 """Many samples, many shards and many ranks."""
 
 import resource
+import tempfile
 import time
 import tracemalloc
 from typing import Any
@@ -28,7 +29,7 @@ def run(settings: Settings) -> str:
 def measure(folder: str) -> dict[str, str]:
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
     # Loads torch and the kernels.
-    with Settings(0, folder, folder).scratch() as scratch:
+    with tempfile.TemporaryDirectory() as scratch:
         list(fl.source("gaussian", size=999).write(scratch).balance().shuffle().loader(_BATCH_SIZE))
     before, began = own_bytes(), time.perf_counter()
     shards = fl.open(folder)

@@ -6,6 +6,7 @@ anew: that costs more than filling it, and freeing stalls the training loop.
 
 import collections
 import math
+import os
 import weakref
 from typing import Any
 
@@ -13,11 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 _SMALLEST, _LARGEST = 2**18, 2**27
-_MOST_IDLE_BYTES = 2**27
+# Enough for all the reads of a pass, which come back together at its end.
+_MOST_IDLE_BYTES = 2**28
 _LINE = 64
 
 # Only atomic operations touch this, since memory comes back from within any thread's collector.
-_idle: collections.deque[NDArray[Any]] = collections.deque(maxlen=32)
+_idle: collections.deque[NDArray[Any]] = collections.deque(maxlen=64)
+# After a fork, each of their pages would have to be copied before it could be written to.
+os.register_at_fork(before=_idle.clear)
 
 
 def empty(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:

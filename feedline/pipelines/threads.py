@@ -62,6 +62,11 @@ def _run_on(pool: ThreadPoolExecutor, call: Callable[[], Any]) -> Any:
     return pool.submit(call).result()
 
 
+def jobs_under_way(threads: int) -> int:
+    """The most jobs that ``in_order`` has begun and not yet handed over."""
+    return 2 * threads + 1
+
+
 def in_order(
     work: Callable[[Job], Result],
     jobs: Iterable[Job],
@@ -80,7 +85,7 @@ def in_order(
     try:
         for job in jobs:
             queue.append(pool.submit(work, job))
-            if len(queue) > 2 * threads:
+            if len(queue) >= jobs_under_way(threads):
                 yield queue.popleft().result()
         while queue:
             yield queue.popleft().result()

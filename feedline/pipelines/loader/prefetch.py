@@ -10,7 +10,7 @@ from feedline.pipelines.loader.processes import WorkerProcesses
 from feedline.pipelines.loader.refetching import check_refetching
 from feedline.pipelines.loader.step_reader import Read, StepReader
 from feedline.pipelines.loader.steps import Steps
-from feedline.pipelines.threads import in_order, shared_request
+from feedline.pipelines.threads import in_order, jobs_under_way, shared_request
 
 # A read should be long enough to hide Python's share of it, yet short enough to start soon.
 _READ_SECONDS = 0.008
@@ -62,10 +62,8 @@ class Prefetcher:
                 nonlocal step
                 while step < total and light == self._is_light:
                     lookahead.advance(delivered)
-                    # Shorter towards the end, so that no worker is left with a long last read.
-                    fair = (total - step) // max(1, 0 if light else 2 * self._workers)
-                    near = lookahead.most_steps_ahead // (2 * self._workers + 1)
-                    count = max(1, min(self._steps_at_once, fair, near))
+                    near = lookahead.most_steps_ahead // jobs_under_way(self._workers)
+                    count = max(1, min(self._read_length(total - step, light), near))
                     step += count
                     yield step - count, count
 
@@ -89,11 +87,18 @@ class Prefetcher:
                         if each.error is not None:
                             raise each.error
 
+    def _read_length(self, steps_left: int, light: bool) -> int:
+        """Down to half towards the end, so that no worker is left with a long last read."""
+        fair = steps_left if light else steps_left // max(1, 2 * self._workers)
+        return min(max(fair, self._steps_at_once // 2), self._steps_at_once, steps_left)
+
     def _learn(self, read: Read) -> None:
         if self._may_group and read.seconds:
             by_time = (_PROCESS_READ_SECONDS if self._processes else _READ_SECONDS) / read.seconds
             by_size = _READ_BYTES / max(read.nbytes, 1)
             growing = max(4 * len(read.batches), self._steps_at_once)
-            self._steps_at_once = max(1, int(min(by_time, by_size, growing, _MOST_STEPS)))
+            # A short read's fixed costs say nothing against a longer one.
+            if len(read.batches) >= min(self._steps_at_once, by_time, by_size):
+                self._steps_at_once = max(1, int(min(by_time, by_size, growing, _MOST_STEPS)))
             limit = _LIGHT_SECONDS * (4 if self._is_light else 1)
             self._is_light = self._adapts and read.seconds < limit

@@ -38,8 +38,12 @@ class StepReader:
             batch = read_at(self.node, positions, request)
         except Exception as error:
             return self._read_singly(steps, range(step, step + count), request, error)
-        seconds, nbytes = time.perf_counter() - began, byte_count(batch)
-        return Read([{**batch, VALID: valid}], None, seconds / count, nbytes / count)
+        read = Read([{**batch, VALID: valid}])
+        # A short last step would make the next pass begin with reads that are far too long.
+        if len(positions) == count * steps.batch_size:
+            read.seconds = (time.perf_counter() - began) / count
+            read.nbytes = byte_count(batch) / count
+        return read
 
     def _read_singly(
         self, steps: Steps, numbers: range, request: Request, error: Exception
