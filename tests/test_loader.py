@@ -238,3 +238,7 @@ def test_an_iterator_that_has_not_begun_follows_a_loaded_state():
     batches = iter(loader)
     loader.load_state_dict(state_after(numbered(10), 1))
     assert ids(batches) == [4, 5, 6, 7, 8, 9]
+
+
+def test_an_endless_pass():
+    assert next(iter(numbered(5).loader(64, steps=2**63 - 1)))["__valid__"].all()

@@ -166,10 +166,25 @@ def test_whole_numbers_among_fractions_are_stored_alike_in_any_chunk(tmp_path):
     assert_same(shards.column("weight"), np.array([0.5] + [1.0] * 599))
 
 
-def test_a_number_that_its_fields_dtype_cannot_hold_is_refused(tmp_path):
+def test_a_fraction_after_whole_numbers_is_refused(tmp_path):
     source = numbered(600).map(lambda sample: {"weight": 0.5 if sample["id"] == 400 else 1})
-    with pytest.raises(fl.SampleError, match="position 400.*cannot hold 0.5"):
+    with pytest.raises(fl.SampleError, match="position 400.*cannot be stored as cls"):
         source.write(tmp_path)
+
+
+@pytest.mark.parametrize(("first", "later"), [(np.float32(0.1), 0.1), (np.uint8(7), 300)])
+def test_numbers_that_the_first_dtype_cannot_hold_are_kept(first, later, tmp_path):
+    both = fl.concat([fl.source([{"n": first}] * 100), fl.source([{"n": later}] * 50)])
+    assert both.write(tmp_path).column("n").tolist() == [first.item()] * 100 + [later] * 50
+
+
+def test_json_numbers_do_not_follow_the_clock(tmp_path, monkeypatch):
+    source = fl.source([{"v": None if n % 300 == 0 else n % 2 / 2 or 1} for n in range(1000)])
+    source.write(tmp_path / "quick")
+    monkeypatch.setattr("feedline.shards.set_writer._CHUNK_SECONDS", 0)
+    source.write(tmp_path / "slow")
+    source.write(tmp_path / "quick")
+    assert contents(tmp_path / "slow") == contents(tmp_path / "quick")
 
 
 def test_arrays_among_empty_lists_stay_arrays(tmp_path):
@@ -197,6 +212,9 @@ def test_a_pattern_over_our_own_tars_keeps_what_the_set_knows(tmp_path):
     assert (len(left), len(right), left & right) == (10, 10, set())
     with pytest.raises(fl.ShardError, match="shard-000004.tar is no part"):
         fl.open(tmp_path / "shard-{000003..000004}.tar")
+    source.write(tmp_path / "other", 20)
+    with pytest.raises(fl.ShardError, match="each folder by itself"):
+        fl.open(tmp_path / "**" / "*.tar")
 
 
 def test_a_pattern_does_not_open_a_broken_write(tmp_path):

@@ -127,3 +127,12 @@ def test_files_and_pixels_in_one_set_both_come_back_unchanged(per_shard, tmp_pat
     assert_same(whole(both.write(tmp_path / "set", per_shard)), whole(both))
     with pytest.raises(fl.FeedlineError, match="read as RGB"):
         both.write(tmp_path / "other", per_shard, codecs={"image": "png"})
+
+
+def test_a_set_of_files_joins_a_set_of_encoded_pixels(tmp_path):
+    (tmp_path / "in" / "cat").mkdir(parents=True)
+    Image.new("L", (8, 8), 9).save(tmp_path / "in" / "cat" / "a.png")
+    files = fl.source("image_folder", path=tmp_path / "in")
+    pixels = files.apply("flip").write(tmp_path / "pixels", codecs={"image": "png"})
+    both = fl.concat([files.write(tmp_path / "files"), pixels])
+    assert_same(whole(both.write(tmp_path / "both")), whole(both))

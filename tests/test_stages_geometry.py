@@ -233,6 +233,11 @@ def test_channels_last_is_refused(stage):
         source.apply(stage)[0]
 
 
+def test_one_mean_suits_any_layout():
+    source = fl.source("arrays", data={"image": np.full((2, 32, 32, 3), 5, np.uint8)})
+    assert (source.apply("normalize", mean=1, std=2)[0]["image"] == 2).all()
+
+
 def test_a_label_for_each_pixel_is_not_left_behind():
     source = coordinates(3, 4, 4).apply("select", fields=["image", "mask"])
     source = source.apply("rename", mask="label")
@@ -250,3 +255,5 @@ def test_stages_take_no_data_from_meta():
     padded = fl.source(tiles).apply("random_crop", size=4, padding=1).apply("weight_map")[0]
     assert_same(padded["mask"], np.pad(tiles[0]["mask"], 1, constant_values=255))
     assert_same(padded["weight"], padded["image"].astype(np.float32))
+    recoded = fl.source(tiles).apply("cast", field="mask", dtype="int8")
+    assert not recoded.apply("random_crop", size=4, padding=1)[0]["mask"].any()

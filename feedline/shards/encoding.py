@@ -8,7 +8,7 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from feedline.core.batch import Array, Column, row_by_row
-from feedline.core.errors import RowError, UsageError
+from feedline.core.errors import UsageError
 from feedline.core.pixels import is_pil
 from feedline.core.protocols import CodecFinder, Encoded
 from feedline.shards import limits, npy
@@ -46,7 +46,7 @@ class Encoder:
 
     def encode(self, column: Any, find: CodecFinder) -> Members:
         if self.scalar_dtype and _is_scalars(column) and column.dtype != self.scalar_dtype:
-            column = self._converted(column)
+            column = _by_value(column, np.dtype(self.scalar_dtype))
         if isinstance(column, np.ndarray) and dtype_name(column.dtype):
             field = Field((self.extension,), dtype_name(column.dtype), column.shape[1:])
             rows = np.arange(len(column))
@@ -60,18 +60,6 @@ class Encoder:
                 starts, sizes = rows * text.itemsize, np.strings.str_len(text)
                 return Members(field, rows * 0, b"", text.view(np.uint8), starts, sizes)
         return self._encode_one_by_one(column, find)
-
-    def _converted(self, column: Array) -> Array:
-        with warnings.catch_warnings(action="ignore"):
-            converted = column.astype(self.scalar_dtype)
-        pairs = zip(column.tolist(), converted.tolist(), strict=True)
-        for row, (value, stored) in enumerate(pairs):
-            if value != stored and not (value != value and stored != stored):
-                raise RowError(row) from UsageError(
-                    f"field {self.name!r} is {self.scalar_dtype} in the first samples, which "
-                    f"cannot hold {value!r}. Give every sample one type, as with apply('cast')."
-                )
-        return converted
 
     def _encode_one_by_one(self, column: Column, find: CodecFinder) -> Members:
         fields, parts = zip(*row_by_row(lambda v: self._member(v, find), column), strict=True)
@@ -107,6 +95,20 @@ def merge_in_shard(name: str, left: Field, right: Field) -> Field:
             "Leave it out of codecs=, or write its sources to sets of their own."
         )
     return merged
+
+
+def _by_value(numbers: Array, usual: np.dtype[Any]) -> Column:
+    """Each in the usual dtype if that holds it exactly, and else in a wider one that does."""
+    given = numbers.tolist()
+    wider: list[Any] = [np.int64, np.float64] if usual.kind in "biu" else [np.float64]
+    stored: list[Any] = list(numbers)
+    for dtype in [*reversed(wider), usual]:
+        with warnings.catch_warnings(action="ignore"):
+            converted = numbers.astype(dtype)
+        for row, (value, new) in enumerate(zip(given, converted.tolist(), strict=True)):
+            if value == new or (value != value and new != new):
+                stored[row] = converted[row]
+    return converted if all(value.dtype == usual for value in stored) else stored
 
 
 def _is_scalars(column: Any) -> TypeGuard[Array]:

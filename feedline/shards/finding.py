@@ -63,17 +63,26 @@ def find(where: Where, access: Access) -> OwnSet | list[Listed]:
 
 def _as_own(tars: list[Listed]) -> OwnSet | None:
     """Read as foreign, the tars of a set of ours would lose their origins, dtypes and meta."""
-    firsts = {tar.folder.url: tar for tar in reversed(tars) if SHARD_FILE.fullmatch(tar.name)}
+    firsts = {_place(tar.folder): tar for tar in reversed(tars) if SHARD_FILE.fullmatch(tar.name)}
     if (own := next(filter(None, map(_set_around, firsts.values())), None)) is None:
         return None
     places = {entry.url: place for place, entry in enumerate(own.index.shards)}
     for tar in tars:
-        if tar.folder.url != own.folder.url or tar.name not in places:
+        if _place(tar.folder) != _place(own.folder):
             raise ShardError(
-                f"{tar.folder.show(tar.name)} is no part of the shard set at {own.folder}. Check "
-                "its name, or open each set by itself and join them with fl.concat()."
+                f"these tars lie in the shard set at {own.folder} and also in {tar.folder}. Open "
+                "each folder by itself, and join them with fl.concat()."
+            )
+        if tar.name not in places:
+            raise ShardError(
+                f"{tar.name} is no part of the shard set at {own.folder}. Check its name."
             )
     return OwnSet(own.folder, own.index, [places[tar.name] for tar in tars])
+
+
+def _place(folder: Folder) -> str:
+    """Each tar of a folder may have a signature of its own."""
+    return urls.split_query(folder.url)[0]
 
 
 def _set_around(tar: Listed) -> OwnSet | None:

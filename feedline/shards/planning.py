@@ -59,6 +59,10 @@ class Plan:
         self._encoders = {
             name: Encoder.of(name, column, extensions.get(name)) for name, column in fields.items()
         }
+        #: Whether bytes may follow the chunks, as JSON's do when 1 is read beside 0.5.
+        self.needs_fixed_chunks = not samples.row_wise or any(
+            encoder.extension.startswith("json") for encoder in self._encoders.values()
+        )
         data, _ = pack(self.encode(batch, positions, samples), positions, self.key_digits)
         sample_bytes = len(data) // len(positions)
         #: How many samples are best packed at once.

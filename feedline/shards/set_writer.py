@@ -147,7 +147,7 @@ class SetWriter:
             began = time.perf_counter()
             yield np.arange(start, min(start + length, span.stop))
             start += length
-            if self._samples.row_wise and time.perf_counter() - began < _CHUNK_SECONDS:
+            if not self._plan.needs_fixed_chunks and time.perf_counter() - began < _CHUNK_SECONDS:
                 length = min(2 * length, self._plan.chunk)
 
     def _write_numbered(self, advance: Callable[[int], None], number: int) -> None:
@@ -171,7 +171,7 @@ class SetWriter:
             return None
         sidecar = found[0]
         rows = np.unique(np.linspace(0, len(span) - 1, _RECHECKED).astype(np.int64))
-        if not self._samples.row_wise:
+        if self._plan.needs_fixed_chunks:
             rows = next(self._chunks(span)) - span.start
         positions = rows + span.start
         fields = self._plan.encode(self._samples.read(positions), positions, self._samples)

@@ -48,7 +48,10 @@ class Steps:
     def rows(self, step: int, count: int) -> tuple[Indices, Array]:
         """This rank's positions in ``count`` steps, and which of them are not filler."""
         begin = self.start + step * self.width + self.rank
-        positions, valid = _strided(begin, self.world_size, count * self.batch_size, self.stop)
+        rows = count * self.batch_size
+        # An endless pass may stop beyond what a kernel's integers hold.
+        stop = min(self.stop, begin + rows * self.world_size)
+        positions, valid = _strided(begin, self.world_size, rows, stop)
         if step + count <= self.full:
             return positions, valid
         if self.tail == "keep":

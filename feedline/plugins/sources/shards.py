@@ -15,6 +15,7 @@ from feedline.plugins.codecs.chain import Codecs
 from feedline.plugins.codecs.foreign import ForeignCodecs
 from feedline.plugins.sources.base import BuiltinSource
 from feedline.shards.disk_cache import DiskCache
+from feedline.shards.schema import Field
 
 
 class Shards(BuiltinSource):
@@ -52,11 +53,10 @@ class Shards(BuiltinSource):
         self.folder_urls = [folder.url for folder in files.folders()]
         self.meta = index.meta
         self.fingerprint = index.fingerprint
-        # Encoding decoded pixels as JPEG again would lose quality without being asked to.
         self.preferred_codecs = {
             name: field.codecs[0]
-            for name, field in ({} if files.is_foreign else index.schema).items()
-            if len(field.codecs) == 1 and "jpg" not in field.codecs[0].split(".")
+            for name, field in index.schema.items()
+            if not files.is_foreign and _suits_new_values(field)
         }
 
     def __len__(self) -> int:
@@ -91,3 +91,8 @@ class Shards(BuiltinSource):
 
     def name_sample(self, index: int) -> str:
         return f"sample {self._reader.name_sample(index)}"
+
+
+def _suits_new_values(field: Field) -> bool:
+    """Not JPEG, which would lose quality unasked, nor the type of files that went in untouched."""
+    return len(field.codecs) == 1 and "jpg" not in field.codecs[0].split(".") and not field.mode

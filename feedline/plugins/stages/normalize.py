@@ -79,7 +79,10 @@ class Normalize(BuiltinStage):
         """Outer×channels×inner. Channels are the C of C×H×W, or the entries of a vector."""
         if column.dtype.kind not in "biuf":
             raise UsageError(f"normalize needs real numbers, not {column.dtype}")
-        if self._axis is None:
+        per_channel = (
+            self._per_channel if self._statistics is None else len(self._statistics[0]) > 1
+        )
+        if per_channel and self._axis is None:
             refuse_channels_last(column, self._field or "image", " Or give axis=.")
         dimensions = column.ndim - 1
         axis = {0: None, 1: 0, 2: None}.get(dimensions, -3) if self._axis is None else self._axis

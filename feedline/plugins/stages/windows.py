@@ -40,7 +40,10 @@ class Padding(NamedTuple):
     def value_for(self, name: str, is_image: bool, dtype: np.dtype[Any]) -> Array:
         fill = self.fill if is_image else self.mask_fill
         if fill is None:
-            fill = self.nodata.get(name, 0) if dtype.kind in "iu" else 0
+            # A mask whose dtype cannot hold the source's value has been recoded since.
+            fill = self.nodata.get(name, 0)
+            if dtype.kind not in "iu" or not np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max:
+                fill = 0
         return as_pixel(fill, dtype, name)
 
 
