@@ -175,7 +175,7 @@ def test_bad_input(text, arguments, message):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"", "too short"), (gzip.compress(TEXT.encode())[:-9], "damaged gzip")],
+    [(b"", "too short"), (gzip.compress(TEXT.encode(), mtime=0)[:-9], "damaged gzip")],
 )
 def test_empty_and_cut_files(text, content, message, cache_dir):
     text.write_bytes(content)
