@@ -150,7 +150,7 @@ def join(columns: Sequence[Column], name: str) -> Column:
             f"field {name!r} is {' in some samples and '.join(dtypes)} in others. "
             "Convert it to one dtype before putting them together."
         )
-    if len(dtypes) > 1:
+    if len(dtypes) > 1 and not all(map(_promotes_exactly, arrays)):
         return stack([value for array in arrays for value in array])
     return np.concatenate(arrays)
 
@@ -177,6 +177,12 @@ def same_values(left: Any, right: Any) -> bool:
         return left.keys() == right.keys() and all(same_values(left[k], right[k]) for k in left)
     left, right = np.asarray(left), np.asarray(right)
     return np.array_equal(left, right, equal_nan={left.dtype.kind, right.dtype.kind} <= {"f", "c"})
+
+
+def _promotes_exactly(array: Array) -> bool:
+    if array.dtype.kind in "iu":
+        return _fit_floats([array.min(initial=0), array.max(initial=0)])
+    return array.dtype.kind in _NUMERIC_KINDS
 
 
 def _fit_floats(numbers: list[Any]) -> bool:

@@ -62,10 +62,9 @@ def _spell(value: Any) -> str:
         return _spell(value.tolist()) if value.dtype.kind in "OT" else f"<array {digest(value)}>"
     if isinstance(value, np.dtype):
         return repr(value.name)
-    if isinstance(value, type) and issubclass(value, np.generic):
-        return repr(value.__name__)
-    if type(value).__module__ == "torch" and type(value).__name__ == "dtype":
-        return repr(str(value).removeprefix("torch."))
+    is_torch_dtype = type(value).__module__ == "torch" and type(value).__name__ == "dtype"
+    if is_torch_dtype or (isinstance(value, type) and issubclass(value, np.generic)):
+        return repr(dtype_text(value))
     if isinstance(value, functools.partial):
         return f"{_spell(value.func)}({_spell(value.args)}, {_spell(value.keywords)})"
     if isinstance(value, Mapping):
@@ -76,3 +75,8 @@ def _spell(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_spell, value))}]"
     return str(getattr(value, "__name__", type(value).__name__))
+
+
+def dtype_text(dtype: Any) -> str:
+    """The name of a dtype that is given by name, or as NumPy's or torch's object."""
+    return getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")

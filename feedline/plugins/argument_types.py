@@ -6,6 +6,7 @@ from typing import Annotated, Any, TypeAlias
 import numpy as np
 from annotated_types import Ge, Le
 
+from feedline.core.digest import dtype_text
 from feedline.core.errors import UsageError
 
 Count: TypeAlias = Annotated[int, Ge(0)]
@@ -33,11 +34,6 @@ def as_range(name: str, bounds: tuple[float, float]) -> tuple[float, float]:
     if not 0 < bounds[0] <= bounds[1]:
         raise UsageError(f"{name} must be (lowest, highest), both above 0, not {bounds}")
     return bounds
-
-
-def dtype_text(dtype: Any) -> str:
-    """The name of a dtype that is given by name, or as NumPy's or torch's object."""
-    return getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
 
 
 def as_dtype(dtype: Any) -> np.dtype[Any]:

@@ -1,7 +1,6 @@
 """Turning the columns of a batch into the bytes of tar members."""
 
 import functools
-import warnings
 from dataclasses import dataclass
 from typing import Any, TypeGuard
 
@@ -103,8 +102,9 @@ def _by_value(numbers: Array, usual: np.dtype[Any]) -> Column:
     wider: list[Any] = [np.int64, np.float64] if usual.kind in "biu" else [np.float64]
     stored: list[Any] = list(numbers)
     for dtype in [*reversed(wider), usual]:
-        with warnings.catch_warnings(action="ignore"):
-            converted = numbers.astype(dtype)
+        # Not catch_warnings, whose filters all the writing threads share.
+        with np.errstate(all="ignore"):
+            converted = (numbers if np.dtype(dtype).kind == "c" else numbers.real).astype(dtype)
         for row, (value, new) in enumerate(zip(given, converted.tolist(), strict=True)):
             if value == new or (value != value and new != new):
                 stored[row] = converted[row]

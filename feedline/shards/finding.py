@@ -90,14 +90,15 @@ def _set_around(tar: Listed) -> OwnSet | None:
         document = read_document(tar.folder, INDEX_NAME)
     except (OSError, ShardError):  # Stores answer "forbidden" for what they lack.
         document = None
-    if _is_own_index(document):
-        return OwnSet(tar.folder, parse_index(document, tar.folder.show(INDEX_NAME)))
+    if own := _own_set(document, tar.folder, INDEX_NAME):
+        return own
     _refuse_unfinished(tar.folder, [sidecar_name(tar.name)])
     return None
 
 
-def _is_own_index(document: Any) -> bool:
-    return isinstance(document, dict) and "feedline" in document
+def _own_set(document: Any, folder: Folder, name: str) -> OwnSet | None:
+    is_ours = isinstance(document, dict) and "feedline" in document
+    return OwnSet(folder, parse_index(document, folder.show(name))) if is_ours else None
 
 
 def _refuse_unfinished(folder: Folder, sidecars: list[str]) -> None:
@@ -182,8 +183,8 @@ def _in_folder(folder: Folder, access: Access) -> OwnSet | list[Listed]:
 
 def _from_index(folder: Folder, name: str, access: Access) -> OwnSet | list[Listed]:
     document = read_document(folder, name)
-    if _is_own_index(document):
-        return OwnSet(folder, parse_index(document, folder.show(name)))
+    if own := _own_set(document, folder, name):
+        return own
     if not (isinstance(document, dict) and document.keys() & {"shardlist", "datasets"}):
         raise _NoShardListError(f"{folder.show(name)} is neither Feedline's index nor one of wids.")
     return listed_by(document, name, folder, access)

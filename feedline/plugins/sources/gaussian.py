@@ -10,9 +10,9 @@ import numpy as np
 from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Indices
 from feedline.core.checking import checked_weights
-from feedline.core.digest import derive_key
+from feedline.core.digest import derive_key, dtype_text
 from feedline.core.errors import UsageError
-from feedline.plugins.argument_types import Count, Side, dtype_text
+from feedline.plugins.argument_types import Count, Side
 from feedline.plugins.sources.base import BuiltinSource
 
 _CLASS_SPACING = 6.0
