@@ -133,11 +133,20 @@ class ForeignFiles(ShardFiles):
     def column(self, number: int, name: str) -> Array | None:
         entry = self.index.shards[number]
         if name == ORIGIN:
-            return row_keys(derive_key(digest(str(entry))), np.arange(entry.nsamples))
+            return row_keys(_origin_key(entry), np.arange(entry.nsamples))
         if self.index.schema[name].fixed_shape is None:
             return None
         columns = self._own_sidecar(number).columns.items()
         return next((column for suffix, column in columns if self._names.get(suffix) == name), None)
+
+
+def _origin_key(entry: ShardEntry) -> int:
+    """Users' splits follow from every character of this text, so it can never change."""
+    text = (
+        f"ShardEntry(url={entry.url!r}, nsamples={entry.nsamples}, filesize={entry.filesize}, "
+        f"crc32c={entry.crc32c}, sidecar_crc32c=0, columns={{}})"
+    )
+    return derive_key(digest(text))
 
 
 def each_tar(what: str, listed: list[Listed], work: Callable[[ForeignTar], object]) -> list[str]:

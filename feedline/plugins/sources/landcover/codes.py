@@ -49,6 +49,20 @@ _NAMED = {
 }
 
 
+def remaps_text(remaps: Mapping[str, Remap | None]) -> str:
+    """Part of a source's identity. Users' splits follow from it, so it can never change."""
+
+    def text(remap: Remap | None) -> str:
+        if remap is None:
+            return "None"
+        return (
+            f"Remap(table={remap.table}, otherwise={remap.otherwise}, "
+            f"knows_nodata={remap.knows_nodata})"
+        )
+
+    return "{" + ", ".join(f"{field!r}: {text(remap)}" for field, remap in remaps.items()) + "}"
+
+
 def as_remap(given: RemapArgument) -> Remap | None:
     if given is None:
         return None

@@ -13,7 +13,7 @@ from feedline.core.hints import BlockStore
 from feedline.core.protocols import Incidental
 from feedline.plugins.argument_types import Share, Size, as_pair
 from feedline.plugins.sources.base import BuiltinSource
-from feedline.plugins.sources.landcover.codes import RemapArgument, as_remap
+from feedline.plugins.sources.landcover.codes import RemapArgument, as_remap, remaps_text
 from feedline.plugins.sources.landcover.layout import Labels, tiles_as_given, tiles_by_name
 from feedline.shards.disk_cache import DiskCache
 
@@ -74,7 +74,7 @@ class LandCover(BuiltinSource):
         self.block_store = BlockStore([tile.nbytes for tile in tiles], cache.capacity)
         self.extra_columns = self._patches.extra_columns
         self.too_large_remedy = TOO_MANY_PATCHES
-        self.fingerprint = digest(*(tile.content for tile in tiles), repr(remaps))
+        self.fingerprint = digest(*(tile.content for tile in tiles), remaps_text(remaps))
         self.meta: dict[str, Any] = {
             "tiles": [tile.meta for tile in tiles],
             "nodata": {field: each.nodata for field, each in opener.labellings.items()},
