@@ -1,7 +1,7 @@
 import google_crc32c
 import numpy as np
 
-from feedline.shards.crc32c import crc32c
+from feedline.kernels.crc32c import crc32c
 from tests.support import python
 
 DATA = np.random.default_rng(0).bytes(10_000)

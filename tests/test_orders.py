@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import feedline as fl
-from feedline.core.random import row_keys
+from feedline.kernels.random import row_keys
 from feedline.pipelines.ordering.permutation import shuffled
 from feedline.pipelines.ordering.schedule import WINDOW, forks, schedule
 from feedline.pipelines.ordering.windowed import WindowedOrder

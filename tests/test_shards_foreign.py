@@ -13,8 +13,9 @@ import webdataset
 import zstandard
 
 import feedline as fl
-from feedline.shards import limits, npy
-from feedline.shards.crc32c import crc32c
+from feedline.core import limits
+from feedline.kernels.crc32c import crc32c
+from feedline.shards import npy
 from feedline.shards.foreign.indexing import index_tar
 from feedline.shards.sidecar import parse_sidecar
 from tests.support import assert_same, contents, epoch, feedline, whole

@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import feedline as fl
-from feedline.core import text_files
 from feedline.plugins.sources.words import corpus
+from feedline.storage import text_files
 from tests.support import assert_same, seeded, whole
 
 TEXT = "the cat sat on the mat\nsolo\nthe café is à côté of the mat\n"

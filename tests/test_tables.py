@@ -1,7 +1,7 @@
 import pytest
 
 import feedline as fl
-from feedline.core.tables import read_table
+from feedline.plugins.tables import read_table
 
 
 @pytest.mark.parametrize(

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from feedline.core.errors import UsageError, unknown
-from feedline.core.text_files import read_text
 from feedline.pipelines import entry
 from feedline.pipelines.pipeline import Pipeline
 from feedline.pipelines.streams.stream import stream
 from feedline.plugins.arguments import bind
 from feedline.plugins.registry import registry
 from feedline.plugins.signatures import is_iterated_only, parameters_of, path_kind
-from feedline.shards.storage.urls import is_remote
+from feedline.storage.text_files import read_text
+from feedline.storage.urls import is_remote
 
 _METHODS = ("balance", "cache", "repeat", "shuffle", "split", "take", "where")
 _DEEPEST = 16

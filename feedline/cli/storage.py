@@ -8,7 +8,7 @@ import feedline as fl
 from feedline.cli.data import AsJson
 from feedline.cli.output import complain, counted, print_json, print_table, say
 from feedline.core.errors import size_text, unknown
-from feedline.shards.disk_cache import KINDS, DiskCache, cache_root
+from feedline.storage.disk_cache import KINDS, DiskCache, cache_root
 
 Shards = Annotated[list[str], typer.Argument(help="A folder, URL, pattern, wids index or tars.")]
 
@@ -28,7 +28,7 @@ def index(shards: Shards) -> None:
     """Index other tools' tars, and put each index beside its tar for every reader to use."""
     from feedline.shards.finding import OwnSet, find
     from feedline.shards.foreign.files import each_tar
-    from feedline.shards.storage.access import Access
+    from feedline.storage.stores import Access
 
     found, cache = find(shards, Access()), DiskCache("shards")
     if isinstance(found, OwnSet):

@@ -10,7 +10,7 @@ import feedline as fl
 from feedline.cli.data import Arguments, Source, build, parse_pairs, shard_index
 from feedline.cli.output import counted, say
 from feedline.core.errors import size_text
-from feedline.shards.storage.urls import redacted
+from feedline.storage.urls import redacted
 
 
 def write(

@@ -28,7 +28,7 @@ def from_pil(image: Any) -> Array:
 
 def channels_first(pixels: Array) -> Array:
     if pixels.shape[2:] == (3,) and pixels.dtype == np.uint8 and pixels.flags.carray:
-        from feedline.core.pixel_kernels import split_rgb
+        from feedline.kernels.pixels import split_rgb
 
         planes = buffers.empty((3, *pixels.shape[:2]), np.uint8)
         split_rgb(pixels.reshape(-1), planes.reshape(3, -1))

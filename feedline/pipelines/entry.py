@@ -69,9 +69,9 @@ def verify(
     storage_options: Mapping[str, Any] | None = None,
 ) -> list[str]:
     """Read all of a shard set where it is stored, and return a line for each fault."""
-    from feedline.shards.disk_cache import DiskCache
     from feedline.shards.opening import faults_of
-    from feedline.shards.storage.access import Access
+    from feedline.storage.disk_cache import DiskCache
+    from feedline.storage.stores import Access
 
     return faults_of(url, Access(storage_options), DiskCache("shards"))
 

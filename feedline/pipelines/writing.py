@@ -17,9 +17,9 @@ from feedline.pipelines.threads import shared_request, thread_count
 from feedline.plugins.codecs.chain import Codecs
 from feedline.shards.planning import Plan, Samples
 from feedline.shards.set_writer import SetWriter
-from feedline.shards.storage import urls
-from feedline.shards.storage.access import Access
-from feedline.shards.storage.folder import Folder
+from feedline.storage import urls
+from feedline.storage.folder import Folder
+from feedline.storage.stores import Access
 
 # For part="auto": the variables that hold a part's number, the lowest number, and their count.
 _LAUNCHERS = (

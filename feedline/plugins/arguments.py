@@ -18,7 +18,7 @@ from feedline.plugins.signatures import (
     PATH_TYPE,
     parameters_of,
 )
-from feedline.shards.storage.urls import redacted
+from feedline.storage.urls import redacted
 
 _SECRET = re.compile(
     r"(.+_)?(password|secret|credentials|storage_options)|((access|api|auth)_)?token|api_key"

@@ -15,7 +15,7 @@ from feedline.shards.index import (
     sidecar_name,
 )
 from feedline.shards.sidecar import Sidecar, is_sidecar, parse_sidecar
-from feedline.shards.storage.folder import Folder
+from feedline.storage.folder import Folder
 
 _TEMPORARY = re.compile(rf"\.({SHARD_FILE.pattern}|{re.escape(INDEX_NAME)})\.[0-9a-f]{{16}}\.part")
 # File managers and file systems leave these in any folder.

@@ -6,11 +6,12 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
+from feedline.core import limits
 from feedline.core.batch import Array, Column, row_by_row
 from feedline.core.errors import UsageError
 from feedline.core.pixels import is_pil
 from feedline.core.protocols import CodecFinder, Encoded
-from feedline.shards import limits, npy
+from feedline.shards import npy
 from feedline.shards.schema import Field, dtype_name
 
 

@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from feedline.core import limits
 from feedline.core.errors import ShardError, UsageError
-from feedline.core.paths import is_litter
-from feedline.shards import limits
 from feedline.shards.foreign.files import Listed
 from feedline.shards.foreign.tars import PUBLISHED
 from feedline.shards.foreign.wids import listed_by
@@ -23,9 +22,10 @@ from feedline.shards.index import (
     sidecar_name,
 )
 from feedline.shards.sidecar import is_sidecar
-from feedline.shards.storage import urls
-from feedline.shards.storage.access import Access
-from feedline.shards.storage.folder import Folder
+from feedline.storage import urls
+from feedline.storage.folder import Folder
+from feedline.storage.paths import is_litter
+from feedline.storage.stores import Access
 
 Where: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 

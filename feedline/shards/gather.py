@@ -1,9 +1,16 @@
 """The kernels that move a batch from mapped tars into its arrays."""
 
 from feedline.core.batch import Array
-from feedline.core.intrinsics import copy_bytes, finish_streaming, load8, load64, prefetch, store64
-from feedline.core.jit import i64, inlined, kernel, u64
-from feedline.shards.crc32c import ALL_ONES, feed, feed_few
+from feedline.kernels.crc32c import ALL_ONES, feed, feed_few
+from feedline.kernels.intrinsics import (
+    copy_bytes,
+    finish_streaming,
+    load8,
+    load64,
+    prefetch,
+    store64,
+)
+from feedline.kernels.jit import i64, inlined, kernel, u64
 from feedline.shards.sidecar import BLOCK
 
 # A row of ``jobs``: the field's place in a sample, what to do, and for what output.

@@ -8,13 +8,13 @@ from typing import Any
 
 import xxhash
 
+from feedline.core import limits
 from feedline.core.batch import Indices
 from feedline.core.digest import digest
 from feedline.core.errors import ShardError
 from feedline.core.runs import run_starts
-from feedline.shards import limits
 from feedline.shards.schema import Schema, schema_from_json, schema_to_json
-from feedline.shards.storage.folder import Folder
+from feedline.storage.folder import Folder
 
 INDEX_NAME = "index.json"
 FORMAT_VERSION = 1

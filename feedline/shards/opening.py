@@ -1,12 +1,12 @@
 """Opening or verifying what a user names."""
 
 from feedline.core.parallel import for_each
-from feedline.shards.disk_cache import DiskCache
 from feedline.shards.finding import OwnSet, Where, find
 from feedline.shards.foreign.files import ForeignFiles, each_tar
 from feedline.shards.own_files import OwnFiles
 from feedline.shards.shard_files import ShardFiles
-from feedline.shards.storage.access import Access
+from feedline.storage.disk_cache import DiskCache
+from feedline.storage.stores import Access
 
 
 def open_files(where: Where, access: Access, cache: DiskCache) -> ShardFiles:

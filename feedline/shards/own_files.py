@@ -9,16 +9,16 @@ import numpy as np
 
 from feedline.core.batch import Array
 from feedline.core.errors import ShardError
-from feedline.shards.crc32c import crc32c
-from feedline.shards.disk_cache import DiskCache
+from feedline.kernels.crc32c import crc32c
 from feedline.shards.index import Index, ShardEntry, sidecar_name
-from feedline.shards.mapping import map_file
 from feedline.shards.schema import Field
 from feedline.shards.shard_files import ShardFiles
 from feedline.shards.sidecar import Sidecar, parse_sidecar, stated_checksum
-from feedline.shards.storage.folder import Folder, LocalFolder
-from feedline.shards.storage.remote import RemoteFolder
 from feedline.shards.tar import key_width
+from feedline.storage.disk_cache import DiskCache
+from feedline.storage.folder import Folder, LocalFolder
+from feedline.storage.mapping import map_file
+from feedline.storage.remote import RemoteFolder
 
 _ORIGINS = Field((), "uint64", ())
 

@@ -21,8 +21,8 @@ from feedline.shards.planning import Plan, Samples
 from feedline.shards.schema import Schema, merge_schemas
 from feedline.shards.shard_writer import ShardWriter
 from feedline.shards.sidecar import Sidecar, column_places, stated_checksum
-from feedline.shards.storage.folder import Folder
 from feedline.shards.tar import pack
+from feedline.storage.folder import Folder
 
 Written = tuple[ShardEntry, Schema]
 

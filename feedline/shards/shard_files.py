@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from feedline.core.batch import Array
 from feedline.core.errors import ShardError
-from feedline.shards.disk_cache import DiskCache
 from feedline.shards.index import Index
 from feedline.shards.sidecar import Sidecar
-from feedline.shards.storage.folder import Folder
+from feedline.storage.disk_cache import DiskCache
+from feedline.storage.folder import Folder
 
 
 class ShardFiles:

@@ -7,12 +7,12 @@ import numpy as np
 
 from feedline.core.batch import ORIGIN, Array, Batch
 from feedline.core.errors import UsageError
-from feedline.shards.crc32c import crc32c
+from feedline.kernels.crc32c import crc32c
 from feedline.shards.encoding import Members, merge_in_shard
-from feedline.shards.huge_pages import HugePageWriter
 from feedline.shards.schema import Schema
 from feedline.shards.sidecar import BLOCK, Sidecar
 from feedline.shards.tar import END_OF_ARCHIVE, pack
+from feedline.storage.huge_pages import HugePageWriter
 
 #: Fields of up to this many bytes a sample are repeated in the sidecar, for ``column``.
 SMALL_COLUMN_BYTES = 128

@@ -10,9 +10,9 @@ import numpy as np
 
 from feedline.core.batch import Array
 from feedline.core.errors import ShardError
-from feedline.shards.crc32c import crc32c
+from feedline.kernels.crc32c import crc32c
 from feedline.shards.schema import Schema, dtype_name, schema_from_json, schema_to_json
-from feedline.shards.storage.folder import Folder
+from feedline.storage.folder import Folder
 
 _MAGIC = b"FEEDIDX1"
 BLOCK = 512

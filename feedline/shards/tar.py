@@ -9,9 +9,9 @@ import numpy as np
 from feedline.core import buffers
 from feedline.core.batch import Array
 from feedline.core.errors import UsageError
-from feedline.core.intrinsics import copy_bytes
-from feedline.core.jit import helper, i64, kernel
-from feedline.shards.crc32c import ALL_ONES, feed
+from feedline.kernels.crc32c import ALL_ONES, feed
+from feedline.kernels.intrinsics import copy_bytes
+from feedline.kernels.jit import helper, i64, kernel
 from feedline.shards.encoding import Members
 from feedline.shards.sidecar import BLOCK, MEMBER
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from feedline.core.batch import Array, Indices
-from feedline.core.jit import brief_kernel
+from feedline.kernels.jit import brief_kernel
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ import zstandard
 
 from feedline.core import buffers
 from feedline.core.batch import Array, Column, Indices, stack
-from feedline.core.intrinsics import copy_bytes
-from feedline.core.jit import i64, kernel
+from feedline.kernels.intrinsics import copy_bytes
+from feedline.kernels.jit import i64, kernel
 from feedline.pipelines.memory import sparse
 
 # Shorter rows gain nothing from an offset and a packing of their own.

@@ -4,8 +4,8 @@ A packed row is the background, the ink, then the gap before each ink byte, 7 bi
 """
 
 from feedline.core.batch import Array
-from feedline.core.intrinsics import load64
-from feedline.core.jit import i64, kernel, u64
+from feedline.kernels.intrinsics import load64
+from feedline.kernels.jit import i64, kernel, u64
 
 _EVERY_BYTE = u64(0x0101010101010101)
 _LONGEST_GAP = 10

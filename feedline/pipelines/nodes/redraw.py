@@ -11,7 +11,7 @@ from feedline.core.batch import Array, Batch, Column, Indices, interleave, take
 from feedline.core.columns import scan
 from feedline.core.digest import derive_key
 from feedline.core.errors import SampleError
-from feedline.core.random import row_keys
+from feedline.kernels.random import row_keys
 from feedline.pipelines.nodes.node import (
     PLAIN,
     Node,

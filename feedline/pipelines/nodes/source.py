@@ -11,10 +11,10 @@ from feedline.core.batch import ORIGIN, Batch, Column, Indices, Keys, take
 from feedline.core.columns import scan
 from feedline.core.digest import derive_key, literal
 from feedline.core.errors import PluginError
-from feedline.core.jit import brief_kernel
 from feedline.core.jsonable import as_plain_json
-from feedline.core.random import row_keys
 from feedline.core.runs import locate_in_runs, run_starts
+from feedline.kernels.jit import brief_kernel
+from feedline.kernels.random import row_keys
 from feedline.pipelines.nodes.adapter import SourceAdapter
 from feedline.pipelines.nodes.node import PLAIN, Node, Request, check_table_fits, every_position
 from feedline.pipelines.nodes.user_code import located, run_user_code

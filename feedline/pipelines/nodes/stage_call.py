@@ -7,7 +7,7 @@ from feedline.core.batch import Batch, Indices, same_values
 from feedline.core.errors import PluginError, listing
 from feedline.core.hints import StageHints
 from feedline.core.protocols import Stage
-from feedline.core.random import row_keys
+from feedline.kernels.random import row_keys
 from feedline.pipelines.nodes.node import Request
 from feedline.pipelines.nodes.returned import checked_batch
 from feedline.pipelines.nodes.user_code import run_user_code

@@ -10,7 +10,7 @@ from feedline.core.columns import scan
 from feedline.core.errors import RowError, UnknownNameError, UsageError
 from feedline.core.hints import FusedPass
 from feedline.core.protocols import Stage
-from feedline.core.random import row_keys
+from feedline.kernels.random import row_keys
 from feedline.pipelines.nodes.node import PLAIN, Node, Request, every_position
 from feedline.pipelines.nodes.same_positions import SamePositions
 from feedline.pipelines.nodes.stage_call import StageCall

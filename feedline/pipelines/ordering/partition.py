@@ -3,7 +3,7 @@
 import numpy as np
 
 from feedline.core.batch import Array
-from feedline.core.random import row_keys
+from feedline.kernels.random import row_keys
 
 _GOLDEN_FRACTION = 0.6180339887498949
 

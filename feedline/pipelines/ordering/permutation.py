@@ -3,9 +3,9 @@
 import numpy as np
 
 from feedline.core.batch import Indices
-from feedline.core.intrinsics import bit_length
-from feedline.core.jit import U64, brief_kernel, i64, inlined, u64
-from feedline.core.random import GOLDEN, MIX_1, MIX_2, subkey
+from feedline.kernels.intrinsics import bit_length
+from feedline.kernels.jit import U64, brief_kernel, i64, inlined, u64
+from feedline.kernels.random import GOLDEN, MIX_1, MIX_2, subkey
 
 # Small domains have few round functions to choose from, and need more rounds to mix evenly.
 _TINY, _SMALL = 16, 1024

@@ -10,9 +10,9 @@ from fractions import Fraction
 import numpy as np
 
 from feedline.core.batch import Array, Indices
-from feedline.core.intrinsics import multiply_high
-from feedline.core.jit import U64, brief_kernel, i64, inlined, kernel, u64
-from feedline.core.random import draw, subkey
+from feedline.kernels.intrinsics import multiply_high
+from feedline.kernels.jit import U64, brief_kernel, i64, inlined, kernel, u64
+from feedline.kernels.random import draw, subkey
 from feedline.pipelines.ordering.permutation import permute
 
 #: Draws are permuted within windows this long, or strided ranks would each get their own parts.

@@ -6,9 +6,9 @@ import numpy as np
 
 from feedline.core.batch import Indices
 from feedline.core.digest import derive_key
-from feedline.core.jit import U64, brief_kernel, u64
-from feedline.core.random import subkey
 from feedline.core.runs import locate_in_runs, run_starts
+from feedline.kernels.jit import U64, brief_kernel, u64
+from feedline.kernels.random import subkey
 from feedline.pipelines.ordering.permutation import permute, shuffled
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from feedline.core.batch import Indices, collate, samples_of
 from feedline.core.digest import derive_key
 from feedline.core.errors import SampleError, UsageError, listing, unknown
-from feedline.core.random import row_keys
+from feedline.kernels.random import row_keys
 from feedline.pipelines.nodes.node import PLAIN
 from feedline.pipelines.nodes.stage_call import StageCall
 from feedline.pipelines.nodes.user_code import located

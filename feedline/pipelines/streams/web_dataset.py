@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from feedline.core.errors import UsageError
-from feedline.shards.storage.urls import parent_and_name
+from feedline.storage.urls import parent_and_name
 
 _GROUPING = ("group_by_keys", "tarfile_samples")
 _OPENING = ("StreamingOpen", "FileCache", "url_opener", "tar_file_expander", *_GROUPING)

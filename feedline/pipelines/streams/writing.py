@@ -9,7 +9,7 @@ import numpy as np
 from feedline.core.batch import KEY, ORIGIN, Batch, Indices
 from feedline.core.errors import UsageError
 from feedline.core.progress import progress
-from feedline.core.random import row_keys
+from feedline.kernels.random import row_keys
 from feedline.pipelines.lineage import Lineage
 from feedline.pipelines.pipeline import Pipeline
 from feedline.pipelines.streams.operators import on_batch
@@ -20,7 +20,7 @@ from feedline.pipelines.writing import folders_read_by, refuse_to_replace_input
 from feedline.plugins.codecs.chain import Codecs
 from feedline.shards.planning import FIRST_LOOK, Plan, Samples
 from feedline.shards.set_writer import SetWriter
-from feedline.shards.storage.folder import Folder
+from feedline.storage.folder import Folder
 
 
 def write_stream(

@@ -4,8 +4,8 @@ import struct
 import zlib
 from typing import Any
 
+from feedline.core import limits
 from feedline.plugins.codecs.plain import need_bytes
-from feedline.shards import limits
 
 # No time, no name and no platform, so that the bytes are the same everywhere.
 _GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0\0\xff"

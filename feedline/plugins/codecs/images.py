@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core import buffers
+from feedline.core import buffers, limits
 from feedline.core.batch import Array
 from feedline.core.pixels import channels_first, from_pil, is_pil, picture_extension
-from feedline.shards import limits
 
 # Not all that Pillow knows: for EPS it would run another program.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")

@@ -9,7 +9,7 @@ from numpy.lib import format as npy_format
 
 from feedline.core.batch import Array
 from feedline.core.errors import UsageError, explain
-from feedline.core.paths import is_litter
+from feedline.storage.paths import is_litter
 
 _ZIP_LOCAL_HEADER = struct.Struct("<26xHH")
 

@@ -1,8 +1,8 @@
 """The compiled part of the Gaussian source."""
 
 from feedline.core.batch import Array
-from feedline.core.jit import U64, kernel
-from feedline.core.random import draw, fill_normal, subkey, unit
+from feedline.kernels.jit import U64, kernel
+from feedline.kernels.random import draw, fill_normal, subkey, unit
 
 
 @kernel

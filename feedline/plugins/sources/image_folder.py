@@ -10,11 +10,11 @@ import numpy as np
 from feedline.core.batch import Array, Batch, Indices, row_by_row, stack
 from feedline.core.digest import digest
 from feedline.core.errors import UsageError, listing
-from feedline.core.paths import is_litter
 from feedline.core.pixels import as_rgb, picture_extension
 from feedline.core.protocols import Encoded
 from feedline.plugins.codecs.images import Png, decode_image
 from feedline.plugins.sources.base import BuiltinSource
+from feedline.storage.paths import is_litter
 
 _JPEG_EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif")
 _EXTENSIONS = (*_JPEG_EXTENSIONS, ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")

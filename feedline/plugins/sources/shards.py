@@ -14,8 +14,8 @@ from feedline.plugins.argument_types import as_names
 from feedline.plugins.codecs.chain import Codecs
 from feedline.plugins.codecs.foreign import ForeignCodecs
 from feedline.plugins.sources.base import BuiltinSource
-from feedline.shards.disk_cache import DiskCache
 from feedline.shards.schema import Field
+from feedline.storage.disk_cache import DiskCache
 
 
 class Shards(BuiltinSource):
@@ -34,7 +34,7 @@ class Shards(BuiltinSource):
         from feedline.shards.fetching import ShardStore
         from feedline.shards.opening import open_files
         from feedline.shards.reader import ShardReader
-        from feedline.shards.storage.access import Access
+        from feedline.storage.stores import Access
 
         cache = DiskCache("shards", cache_dir, cache_size)
         files = open_files(path, Access(storage_options), cache)

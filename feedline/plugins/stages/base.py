@@ -107,7 +107,7 @@ def highest_value(images: Array) -> np.float32:
 
 def chances(keys: Keys, count: int) -> Array:
     """``count`` independent numbers in [0, 1) for each row."""
-    from feedline.core.random import uniforms
+    from feedline.kernels.random import uniforms
 
     return uniforms(keys, count)
 

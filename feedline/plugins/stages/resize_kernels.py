@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from feedline.core.batch import Array
-from feedline.core.jit import f32, helper, i32, i64, inlined, kernel, u64
-from feedline.core.pixel_kernels import transpose
-from feedline.core.vectors import WIDE_LANES, weigh_lanes
+from feedline.kernels.jit import f32, helper, i32, i64, inlined, kernel, u64
+from feedline.kernels.pixels import transpose
+from feedline.kernels.vectors import WIDE_LANES, weigh_lanes
 
 # Output rows that are filtered across together, so that this pass vectorises as well.
 _BAND = WIDE_LANES

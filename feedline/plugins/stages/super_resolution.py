@@ -7,10 +7,10 @@ import numpy as np
 from feedline.core.batch import Array, Batch, Keys, row_count
 from feedline.core.errors import UsageError
 from feedline.core.protocols import Upstream
-from feedline.core.tables import read_table
 from feedline.plugins.argument_types import Amount, Count
 from feedline.plugins.sources.landcover.codes import NLCD_CODES
 from feedline.plugins.stages.base import BuiltinStage, nodata_of, on_arrays
+from feedline.plugins.tables import read_table
 
 _WATER, _IMPERVIOUS = 1, 4
 _DEVELOPED = slice(NLCD_CODES.index(21), NLCD_CODES.index(24) + 1)

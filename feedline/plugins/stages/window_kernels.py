@@ -6,10 +6,10 @@ import numpy as np
 
 from feedline.core import buffers
 from feedline.core.batch import Array
-from feedline.core.intrinsics import finish_streaming, stream_line
-from feedline.core.jit import brief_kernel, f32, i64, inlined, kernel
-from feedline.core.pixel_kernels import transpose
-from feedline.core.vectors import LANES, copy_lanes, fill_lanes, scaled_for
+from feedline.kernels.intrinsics import finish_streaming, stream_line
+from feedline.kernels.jit import brief_kernel, f32, i64, inlined, kernel
+from feedline.kernels.pixels import transpose
+from feedline.kernels.vectors import LANES, copy_lanes, fill_lanes, scaled_for
 
 _TOP, _LEFT, _ROW_STEP, _COLUMN_STEP, _SWAPPED = range(5)
 _BAND, _LINE = 32, 64

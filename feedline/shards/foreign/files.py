@@ -11,17 +11,17 @@ from feedline.core.batch import KEY, ORIGIN, Array
 from feedline.core.digest import derive_key, digest
 from feedline.core.errors import ShardError
 from feedline.core.parallel import for_each
-from feedline.core.random import row_keys
-from feedline.shards.disk_cache import DiskCache
+from feedline.kernels.random import row_keys
 from feedline.shards.foreign.suffixes import field_names, stem_of
 from feedline.shards.foreign.tars import REINDEX, ForeignTar
 from feedline.shards.index import Index, ShardEntry
 from feedline.shards.schema import Field, Schema
 from feedline.shards.shard_files import ShardFiles
 from feedline.shards.sidecar import MEMBER, Sidecar
-from feedline.shards.storage import urls
-from feedline.shards.storage.access import Access
-from feedline.shards.storage.folder import Folder
+from feedline.storage import urls
+from feedline.storage.disk_cache import DiskCache
+from feedline.storage.folder import Folder
+from feedline.storage.stores import Access
 
 
 @dataclasses.dataclass(frozen=True)

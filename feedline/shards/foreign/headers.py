@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from feedline.core import limits
 from feedline.core.batch import Array
-from feedline.core.intrinsics import load64
-from feedline.core.jit import helper, i64, inlined, kernel, u64
-from feedline.shards import limits
-from feedline.shards.crc32c import ALL_ONES, feed
+from feedline.kernels.crc32c import ALL_ONES, feed
+from feedline.kernels.intrinsics import load64
+from feedline.kernels.jit import helper, i64, inlined, kernel, u64
 from feedline.shards.sidecar import BLOCK
 
 _FAULTS = (

@@ -11,12 +11,13 @@ from typing import TypeVar
 import numpy as np
 from numpy.lib import format as npy_format
 
+from feedline.core import limits
 from feedline.core.batch import KEY, Array
 from feedline.core.errors import ShardError
-from feedline.core.intrinsics import load8
-from feedline.core.jit import kernel
-from feedline.shards import gather, limits
-from feedline.shards.crc32c import crc32c
+from feedline.kernels.crc32c import crc32c
+from feedline.kernels.intrinsics import load8
+from feedline.kernels.jit import kernel
+from feedline.shards import gather
 from feedline.shards.foreign.headers import TarListing, walk
 from feedline.shards.foreign.suffixes import INTEGER_SUFFIXES, extension_of
 from feedline.shards.schema import Field, dtype_name

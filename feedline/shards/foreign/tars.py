@@ -9,16 +9,16 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from feedline.core import limits
 from feedline.core.batch import Array
 from feedline.core.errors import ShardError
-from feedline.shards import limits
-from feedline.shards.disk_cache import DiskCache
 from feedline.shards.foreign.headers import CutShortError, walk
 from feedline.shards.foreign.indexing import index_tar
-from feedline.shards.mapping import map_file, map_open_file
 from feedline.shards.sidecar import BLOCK, Sidecar, parse_sidecar
-from feedline.shards.storage.folder import Folder, LocalFolder
-from feedline.shards.storage.remote import RemoteFolder
+from feedline.storage.disk_cache import DiskCache
+from feedline.storage.folder import Folder, LocalFolder
+from feedline.storage.mapping import map_file, map_open_file
+from feedline.storage.remote import RemoteFolder
 
 PUBLISHED = ".feedline-idx"
 REINDEX = "If it was changed on purpose, run `feedline index` on it; otherwise restore it."

@@ -5,13 +5,13 @@ import posixpath
 from collections.abc import Iterator
 from typing import Any
 
+from feedline.core import limits
 from feedline.core.errors import ShardError
-from feedline.shards import limits
 from feedline.shards.foreign.files import Listed
 from feedline.shards.index import read_document
-from feedline.shards.storage import urls
-from feedline.shards.storage.access import Access
-from feedline.shards.storage.folder import Folder
+from feedline.storage import urls
+from feedline.storage.folder import Folder
+from feedline.storage.stores import Access
 
 _DEEPEST_INDEX = 8
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline.core.batch import Array
 from feedline.core.errors import UsageError, listing, unknown
-from feedline.core.tables import read_table
+from feedline.plugins.tables import read_table
 
 RemapArgument: TypeAlias = Mapping[int, int] | str | Path | None
 

@@ -14,7 +14,7 @@ from feedline.plugins.sources.landcover import rasters
 from feedline.plugins.sources.landcover.labelling import Labelling
 from feedline.plugins.sources.landcover.rasters import Raster
 from feedline.plugins.sources.landcover.strips import strip_shape, write_strips
-from feedline.shards.disk_cache import DiskCache
+from feedline.storage.disk_cache import DiskCache
 
 _FORMAT = "strips 1"
 

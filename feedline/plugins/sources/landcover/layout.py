@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from feedline.core.errors import UsageError
-from feedline.core.paths import find_files
+from feedline.storage.paths import find_files
 
 #: In a list of labels, None stands for a tile that has none.
 Labels: TypeAlias = Path | Sequence[Path | None] | None

@@ -11,7 +11,7 @@ from feedline.core.errors import UsageError
 from feedline.core.runs import locate_in_runs, run_starts
 from feedline.plugins.sources.landcover.layers import ImageLayer, LabelLayer, ValidLayer
 from feedline.plugins.sources.landcover.strips import count_values
-from feedline.shards.bundle import read_bundle, write_bundle
+from feedline.storage.bundle import read_bundle, write_bundle
 
 _COUNTED_AT_ONCE = 2**22
 _HIGHEST_CLASS = 2**16 - 1

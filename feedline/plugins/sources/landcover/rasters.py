@@ -18,7 +18,7 @@ from rasterio.windows import Window
 from feedline.core.batch import Array
 from feedline.core.digest import digest
 from feedline.core.errors import FeedlineError, UsageError
-from feedline.core.paths import file_stamp
+from feedline.storage.paths import file_stamp
 
 _ROWS_BYTES = 8 * 2**20
 _GDAL_CACHE_BYTES = 64 * 2**20

@@ -15,7 +15,7 @@ from feedline.plugins.argument_types import Share, Size, as_pair
 from feedline.plugins.sources.base import BuiltinSource
 from feedline.plugins.sources.landcover.codes import RemapArgument, as_remap, remaps_text
 from feedline.plugins.sources.landcover.layout import Labels, tiles_as_given, tiles_by_name
-from feedline.shards.disk_cache import DiskCache
+from feedline.storage.disk_cache import DiskCache
 
 
 class LandCover(BuiltinSource):

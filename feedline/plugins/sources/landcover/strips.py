@@ -9,8 +9,8 @@ from typing import BinaryIO
 import numpy as np
 
 from feedline.core.batch import Array, Indices
-from feedline.core.intrinsics import copy_bytes
-from feedline.core.jit import i64, kernel, u64
+from feedline.kernels.intrinsics import copy_bytes
+from feedline.kernels.jit import i64, kernel, u64
 
 STRIP = 256
 

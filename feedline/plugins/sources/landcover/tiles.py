@@ -19,7 +19,7 @@ from feedline.plugins.sources.landcover.labelling import Labelling
 from feedline.plugins.sources.landcover.layers import ImageLayer, LabelLayer
 from feedline.plugins.sources.landcover.layout import TileFiles
 from feedline.plugins.sources.landcover.rasters import Raster
-from feedline.shards.disk_cache import DiskCache
+from feedline.storage.disk_cache import DiskCache
 
 Result = TypeVar("Result")
 _LABEL_FIELDS = ("mask", "coarse")

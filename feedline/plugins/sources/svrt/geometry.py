@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from feedline.core.jit import i64, inlined, lean
+from feedline.kernels.jit import i64, inlined, lean
 from feedline.plugins.sources.svrt.outlines import GRID
 
 _MIDDLE = GRID // 2

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from feedline.core.batch import Array, Keys
-from feedline.core.jit import announcing_compilation, i64, inlined, kernel, lean
+from feedline.kernels.jit import announcing_compilation, i64, inlined, kernel, lean
 from feedline.plugins.sources.svrt import geometry, outlines
 from feedline.plugins.sources.svrt.outlines import chance
 from feedline.plugins.sources.svrt.scene import SIDE, Op, Scene

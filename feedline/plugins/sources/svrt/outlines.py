@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from feedline.core.batch import Array
-from feedline.core.jit import i64, inlined, lean, u64
-from feedline.core.random import GOLDEN, scramble
+from feedline.kernels.jit import i64, inlined, lean, u64
+from feedline.kernels.random import GOLDEN, scramble
 
 _MOST_POINTS, _MOST_PIXELS = 256, 1024
 GRID = 128

@@ -66,7 +66,7 @@ class Svrt(BuiltinSource):
 
         Problems take turns, and a problem has the same pictures in any mix of them.
         """
-        from feedline.core.random import row_keys
+        from feedline.kernels.random import row_keys
 
         turns, places = np.divmod(indices, len(self._problems))
         keys = row_keys(self._key, turns * 1024 + self._problems[places])

@@ -12,13 +12,13 @@ import xxhash
 from feedline.core import buffers
 from feedline.core.batch import Array, Indices
 from feedline.core.errors import FeedlineError, UsageError
-from feedline.core.jit import i64, kernel, u64
-from feedline.core.paths import file_stamp
 from feedline.core.progress import progress
-from feedline.core.text_files import text_chunks
+from feedline.kernels.jit import i64, kernel, u64
 from feedline.plugins.sources.words.tokeniser import ENDS_LINE, Tokeniser
-from feedline.shards.bundle import BundleWriter, read_bundle
-from feedline.shards.disk_cache import DiskCache
+from feedline.storage.bundle import BundleWriter, read_bundle
+from feedline.storage.disk_cache import DiskCache
+from feedline.storage.paths import file_stamp
+from feedline.storage.text_files import text_chunks
 
 _FORMAT = "tokens 1"
 #: For random access, the token is noted at which each run of this many pairs begins.

@@ -9,14 +9,14 @@ import numpy as np
 from feedline.core.batch import Array, Batch, Indices
 from feedline.core.digest import digest
 from feedline.core.errors import UsageError
-from feedline.core.paths import find_files
 from feedline.core.protocols import Incidental
 from feedline.plugins.argument_types import Side
 from feedline.plugins.sources.base import BuiltinSource
 from feedline.plugins.sources.words import vocabulary
 from feedline.plugins.sources.words.vocabulary import UNKNOWN
 from feedline.plugins.stages.conversion import one_hot
-from feedline.shards.disk_cache import DiskCache
+from feedline.storage.disk_cache import DiskCache
+from feedline.storage.paths import find_files
 
 if TYPE_CHECKING:
     from feedline.plugins.sources.words.corpus import Corpus

@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from feedline.core.batch import Array
-from feedline.core.jit import i64, inlined, kernel, u64
+from feedline.kernels.jit import i64, inlined, kernel, u64
 
 #: Set in the last token of each line.
 ENDS_LINE = np.uint32(2**31)

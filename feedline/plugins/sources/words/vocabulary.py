@@ -12,8 +12,8 @@ import numpy as np
 from feedline.core.batch import Array
 from feedline.core.digest import derive_key
 from feedline.core.errors import UsageError
-from feedline.core.tables import read_table
-from feedline.core.text_files import read_text
+from feedline.plugins.tables import read_table
+from feedline.storage.text_files import read_text
 
 UNKNOWN = "<unk>"
 _GAP = -1
@@ -60,7 +60,7 @@ def _vocabulary_text(path: Path, encoding: str | None) -> str:
 
 def allocated_table(size: int, seed: int) -> Array:
     """Shuffled ids in the first cells of the smallest square that holds them."""
-    from feedline.core.random import row_keys
+    from feedline.kernels.random import row_keys
 
     side = math.isqrt(size - 1) + 1
     ids = np.argsort(row_keys(derive_key("word table", seed), np.arange(size)))

@@ -20,7 +20,7 @@ import xxhash
 from feedline.core.batch import Array
 from feedline.core.checking import byte_size
 from feedline.core.errors import FeedlineError
-from feedline.shards.mapping import map_open_file
+from feedline.storage.mapping import map_open_file
 
 KINDS = ("indexes", "shards", "text", "tiles")
 DEFAULT_SIZE = "50GB"

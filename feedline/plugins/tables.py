@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline.core.batch import Array
 from feedline.core.errors import UsageError
-from feedline.core.text_files import read_text
+from feedline.storage.text_files import read_text
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 # A spreadsheet's errors, such as #DIV/0!, are no comments.

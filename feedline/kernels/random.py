@@ -6,8 +6,8 @@ Saved orders and generated samples depend on these exact bits.
 import numpy as np
 
 from feedline.core.batch import Array, Keys
-from feedline.core.intrinsics import bits_of_float, float_of_bits, multiply_high
-from feedline.core.jit import U64, brief_kernel, f32, i32, i64, inlined, u32, u64
+from feedline.kernels.intrinsics import bits_of_float, float_of_bits, multiply_high
+from feedline.kernels.jit import U64, brief_kernel, f32, i32, i64, inlined, u32, u64
 
 GOLDEN = u64(0x9E3779B97F4A7C15)
 MIX_1 = u64(0xBF58476D1CE4E5B9)

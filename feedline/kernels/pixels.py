@@ -1,8 +1,8 @@
 """Rearranging pixels, in compiled code."""
 
 from feedline.core.batch import Array
-from feedline.core.jit import helper, kernel, u64
-from feedline.core.vectors import LANES, transpose_lanes
+from feedline.kernels.jit import helper, kernel, u64
+from feedline.kernels.vectors import LANES, transpose_lanes
 
 
 @kernel

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from feedline.core.errors import UsageError
-from feedline.shards.storage import urls
-from feedline.shards.storage.folder import Folder, LocalFolder
-from feedline.shards.storage.remote import RemoteFolder
+from feedline.storage import urls
+from feedline.storage.folder import Folder, LocalFolder
+from feedline.storage.remote import RemoteFolder
 
 _SILENT_SECONDS = 60
 _EXTRAS = {"s3": "the s3 extra of Feedline", "gs": "gcsfs", "gcs": "gcsfs"}

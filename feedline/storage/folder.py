@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from feedline.core.errors import ShardError
-from feedline.core.paths import file_stamp
+from feedline.storage.paths import file_stamp
 
 
 class Folder:

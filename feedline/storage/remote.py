@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, TypeVar
 
 from feedline.core.errors import FeedlineError, ShardError, UsageError, explain
-from feedline.shards.crc32c import crc32c
-from feedline.shards.storage import urls
-from feedline.shards.storage.folder import Folder
+from feedline.kernels.crc32c import crc32c
+from feedline.storage import urls
+from feedline.storage.folder import Folder
 
 Result = TypeVar("Result")
 

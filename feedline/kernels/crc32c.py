@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 
 from feedline.core.batch import Array
-from feedline.core.intrinsics import (
+from feedline.kernels.intrinsics import (
     call_llvm,
     copy_bytes,
     instruction,
@@ -22,7 +22,7 @@ from feedline.core.intrinsics import (
     prefetch,
     stream_line,
 )
-from feedline.core.jit import U64, helper, inlined, kernel, u64
+from feedline.kernels.jit import U64, helper, inlined, kernel, u64
 
 _POLYNOMIAL = 0x82F63B78
 ALL_ONES = u64(0xFFFFFFFF)

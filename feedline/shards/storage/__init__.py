@@ -1,1 +1,0 @@
-"""Where shards lie: local folders, and remote ones through fsspec."""
