@@ -4,7 +4,8 @@ import shutil
 import pytest
 
 import feedline as fl
-from feedline.shards import open_shards, reader
+from feedline.shards.reading import mapped as open_shards
+from feedline.shards.reading import reader
 from tests.support import assert_same, contents, whole
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from feedline.shards.shard_writer import ShardWriter
+from feedline.shards.writing.shard_writer import ShardWriter
 from tests.support import assert_same, contents, whole, with_noise
 
 

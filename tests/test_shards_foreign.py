@@ -15,9 +15,9 @@ import zstandard
 import feedline as fl
 from feedline.core import limits
 from feedline.kernels.crc32c import crc32c
-from feedline.shards import npy
 from feedline.shards.foreign.indexing import index_tar
-from feedline.shards.sidecar import parse_sidecar
+from feedline.shards.format import npy
+from feedline.shards.format.sidecar import parse_sidecar
 from tests.support import assert_same, contents, epoch, feedline, whole
 
 

@@ -181,7 +181,7 @@ def test_numbers_that_the_first_dtype_cannot_hold_are_kept(first, later, tmp_pat
 def test_json_numbers_do_not_follow_the_clock(tmp_path, monkeypatch):
     source = fl.source([{"v": None if n % 300 == 0 else n % 2 / 2 or 1} for n in range(1000)])
     source.write(tmp_path / "quick")
-    monkeypatch.setattr("feedline.shards.set_writer._CHUNK_SECONDS", 0)
+    monkeypatch.setattr("feedline.shards.writing.set_writer._CHUNK_SECONDS", 0)
     source.write(tmp_path / "slow")
     source.write(tmp_path / "quick")
     assert contents(tmp_path / "slow") == contents(tmp_path / "quick")

@@ -12,7 +12,7 @@ from feedline.core.errors import listing
 from feedline.plugins.arguments import Typed
 from feedline.plugins.registry import registry
 from feedline.plugins.sources.shards import Shards
-from feedline.shards.index import Index
+from feedline.shards.format.index import Index
 
 Source = Annotated[str, typer.Argument(help="A source's name, a recipe file, or shards.")]
 Arguments = Annotated[

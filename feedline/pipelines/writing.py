@@ -15,8 +15,8 @@ from feedline.pipelines.nodes.source import sources_among
 from feedline.pipelines.reading import read_at
 from feedline.pipelines.threads import shared_request, thread_count
 from feedline.plugins.codecs.chain import Codecs
-from feedline.shards.planning import Plan, Samples
-from feedline.shards.set_writer import SetWriter
+from feedline.shards.writing.planning import Plan, Samples
+from feedline.shards.writing.set_writer import SetWriter
 from feedline.storage import urls
 from feedline.storage.folder import Folder
 from feedline.storage.stores import Access

@@ -6,7 +6,7 @@ import numpy as np
 
 from feedline.core.pixels import as_rgb, picture_extension
 from feedline.core.protocols import Codec, Encoded
-from feedline.shards.schema import PICTURE_CODECS, Field
+from feedline.shards.format.schema import PICTURE_CODECS, Field
 
 
 def as_file(data: bytes, extension: str, field: Field) -> Encoded | None:

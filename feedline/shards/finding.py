@@ -13,7 +13,7 @@ from feedline.core.errors import ShardError, UsageError
 from feedline.shards.foreign.files import Listed
 from feedline.shards.foreign.tars import PUBLISHED
 from feedline.shards.foreign.wids import listed_by
-from feedline.shards.index import (
+from feedline.shards.format.index import (
     INDEX_NAME,
     SHARD_FILE,
     Index,
@@ -21,7 +21,7 @@ from feedline.shards.index import (
     read_document,
     sidecar_name,
 )
-from feedline.shards.sidecar import is_sidecar
+from feedline.shards.format.sidecar import is_sidecar
 from feedline.storage import urls
 from feedline.storage.folder import Folder
 from feedline.storage.paths import is_litter

@@ -3,8 +3,8 @@
 from feedline.core.parallel import for_each
 from feedline.shards.finding import OwnSet, Where, find
 from feedline.shards.foreign.files import ForeignFiles, each_tar
-from feedline.shards.own_files import OwnFiles
-from feedline.shards.shard_files import ShardFiles
+from feedline.shards.reading.files import ShardFiles
+from feedline.shards.reading.own_files import OwnFiles
 from feedline.storage.disk_cache import DiskCache
 from feedline.storage.stores import Access
 

@@ -18,8 +18,8 @@ from feedline.pipelines.streams.run import Flow
 from feedline.pipelines.streams.web_dataset import folders_of
 from feedline.pipelines.writing import folders_read_by, refuse_to_replace_input
 from feedline.plugins.codecs.chain import Codecs
-from feedline.shards.planning import FIRST_LOOK, Plan, Samples
-from feedline.shards.set_writer import SetWriter
+from feedline.shards.writing.planning import FIRST_LOOK, Plan, Samples
+from feedline.shards.writing.set_writer import SetWriter
 from feedline.storage.folder import Folder
 
 

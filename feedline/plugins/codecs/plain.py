@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline.core.batch import Array
 from feedline.core.jsonable import to_json
-from feedline.shards import npy
+from feedline.shards.format import npy
 
 
 class Npy:

@@ -14,7 +14,7 @@ from feedline.plugins.argument_types import as_names
 from feedline.plugins.codecs.chain import Codecs
 from feedline.plugins.codecs.foreign import ForeignCodecs
 from feedline.plugins.sources.base import BuiltinSource
-from feedline.shards.schema import Field
+from feedline.shards.format.schema import Field
 from feedline.storage.disk_cache import DiskCache
 
 
@@ -31,9 +31,9 @@ class Shards(BuiltinSource):
         cache_dir: Annotated[Path | None, Incidental] = None,
         cache_size: Annotated[int | str | None, Incidental] = None,
     ) -> None:
-        from feedline.shards.fetching import ShardStore
         from feedline.shards.opening import open_files
-        from feedline.shards.reader import ShardReader
+        from feedline.shards.reading.fetching import ShardStore
+        from feedline.shards.reading.reader import ShardReader
         from feedline.storage.stores import Access
 
         cache = DiskCache("shards", cache_dir, cache_size)

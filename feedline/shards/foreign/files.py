@@ -14,10 +14,10 @@ from feedline.core.parallel import for_each
 from feedline.kernels.random import row_keys
 from feedline.shards.foreign.suffixes import field_names, stem_of
 from feedline.shards.foreign.tars import REINDEX, ForeignTar
-from feedline.shards.index import Index, ShardEntry
-from feedline.shards.schema import Field, Schema
-from feedline.shards.shard_files import ShardFiles
-from feedline.shards.sidecar import MEMBER, Sidecar
+from feedline.shards.format.index import Index, ShardEntry
+from feedline.shards.format.schema import Field, Schema
+from feedline.shards.format.sidecar import MEMBER, Sidecar
+from feedline.shards.reading.files import ShardFiles
 from feedline.storage import urls
 from feedline.storage.disk_cache import DiskCache
 from feedline.storage.folder import Folder

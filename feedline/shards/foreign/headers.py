@@ -9,7 +9,7 @@ from feedline.core.batch import Array
 from feedline.kernels.crc32c import ALL_ONES, feed
 from feedline.kernels.intrinsics import load64
 from feedline.kernels.jit import helper, i64, inlined, kernel, u64
-from feedline.shards.sidecar import BLOCK
+from feedline.shards.format.sidecar import BLOCK
 
 _FAULTS = (
     "",

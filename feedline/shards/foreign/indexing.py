@@ -17,11 +17,11 @@ from feedline.core.errors import ShardError
 from feedline.kernels.crc32c import crc32c
 from feedline.kernels.intrinsics import load8
 from feedline.kernels.jit import kernel
-from feedline.shards import gather
 from feedline.shards.foreign.headers import TarListing, walk
 from feedline.shards.foreign.suffixes import INTEGER_SUFFIXES, extension_of
-from feedline.shards.schema import Field, dtype_name
-from feedline.shards.sidecar import BLOCK, MEMBER, Sidecar
+from feedline.shards.format.schema import Field, dtype_name
+from feedline.shards.format.sidecar import BLOCK, MEMBER, Sidecar
+from feedline.shards.reading import gather
 
 Name = TypeVar("Name", bound=Hashable)
 

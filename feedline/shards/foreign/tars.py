@@ -14,7 +14,7 @@ from feedline.core.batch import Array
 from feedline.core.errors import ShardError
 from feedline.shards.foreign.headers import CutShortError, walk
 from feedline.shards.foreign.indexing import index_tar
-from feedline.shards.sidecar import BLOCK, Sidecar, parse_sidecar
+from feedline.shards.format.sidecar import BLOCK, Sidecar, parse_sidecar
 from feedline.storage.disk_cache import DiskCache
 from feedline.storage.folder import Folder, LocalFolder
 from feedline.storage.mapping import map_file, map_open_file

@@ -8,7 +8,7 @@ from typing import Any
 from feedline.core import limits
 from feedline.core.errors import ShardError
 from feedline.shards.foreign.files import Listed
-from feedline.shards.index import read_document
+from feedline.shards.format.index import read_document
 from feedline.storage import urls
 from feedline.storage.folder import Folder
 from feedline.storage.stores import Access

@@ -5,7 +5,7 @@ import time
 
 from feedline.core.hints import FetchingStore
 from feedline.core.machine import local_ranks, memory_share
-from feedline.shards.reader import ShardReader
+from feedline.shards.reading.reader import ShardReader
 from feedline.storage import residency
 
 # For this long, a local tar that was in memory, or was sent for, is not looked at again.

@@ -7,8 +7,8 @@ import numpy as np
 
 from feedline.core.batch import Array
 from feedline.core.errors import ShardError
-from feedline.shards.shard_files import ShardFiles
-from feedline.shards.sidecar import Sidecar
+from feedline.shards.format.sidecar import Sidecar
+from feedline.shards.reading.files import ShardFiles
 
 #: Over all sets of a process. Each shard takes two of the 65,530 maps that Linux allows.
 MOST_OPEN_SHARDS = 12_000

@@ -11,7 +11,7 @@ import numpy as np
 from feedline.core.batch import Array
 from feedline.core.errors import ShardError
 from feedline.kernels.crc32c import crc32c
-from feedline.shards.schema import Schema, dtype_name, schema_from_json, schema_to_json
+from feedline.shards.format.schema import Schema, dtype_name, schema_from_json, schema_to_json
 from feedline.storage.folder import Folder
 
 _MAGIC = b"FEEDIDX1"

@@ -12,8 +12,8 @@ from feedline.core.errors import UsageError
 from feedline.kernels.crc32c import ALL_ONES, feed
 from feedline.kernels.intrinsics import copy_bytes
 from feedline.kernels.jit import helper, i64, kernel
-from feedline.shards.encoding import Members
-from feedline.shards.sidecar import BLOCK, MEMBER
+from feedline.shards.format.sidecar import BLOCK, MEMBER
+from feedline.shards.writing.members import Members
 
 END_OF_ARCHIVE = bytes(2 * BLOCK)
 

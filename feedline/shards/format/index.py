@@ -13,7 +13,7 @@ from feedline.core.batch import Indices
 from feedline.core.digest import digest
 from feedline.core.errors import ShardError
 from feedline.core.runs import run_starts
-from feedline.shards.schema import Schema, schema_from_json, schema_to_json
+from feedline.shards.format.schema import Schema, schema_from_json, schema_to_json
 from feedline.storage.folder import Folder
 
 INDEX_NAME = "index.json"

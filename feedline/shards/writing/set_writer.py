@@ -14,14 +14,14 @@ from feedline.core.batch import Batch, Indices
 from feedline.core.errors import ShardError
 from feedline.core.progress import progress
 from feedline.core.version import __version__
-from feedline.shards.destination import Destination
-from feedline.shards.index import INDEX_NAME, Index, ShardEntry, sidecar_name, tar_name
-from feedline.shards.own_files import tar_fault
-from feedline.shards.planning import Plan, Samples
-from feedline.shards.schema import Schema, merge_schemas
-from feedline.shards.shard_writer import ShardWriter
-from feedline.shards.sidecar import Sidecar, column_places, stated_checksum
-from feedline.shards.tar import pack
+from feedline.shards.format.index import INDEX_NAME, Index, ShardEntry, sidecar_name, tar_name
+from feedline.shards.format.schema import Schema, merge_schemas
+from feedline.shards.format.sidecar import Sidecar, column_places, stated_checksum
+from feedline.shards.reading.own_files import tar_fault
+from feedline.shards.writing.destination import Destination
+from feedline.shards.writing.planning import Plan, Samples
+from feedline.shards.writing.shard_writer import ShardWriter
+from feedline.shards.writing.tar import pack
 from feedline.storage.folder import Folder
 
 Written = tuple[ShardEntry, Schema]

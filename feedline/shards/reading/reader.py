@@ -13,11 +13,11 @@ from feedline.core.errors import RowError, ShardError, UsageError
 from feedline.core.parallel import for_each
 from feedline.core.protocols import CodecFinder
 from feedline.core.runs import locate_in_runs
-from feedline.shards import gather
 from feedline.shards.decoding import as_file, decode_member
-from feedline.shards.open_shards import MOST_OPEN_SHARDS, Generation, OpenShards, UnopenableError
-from feedline.shards.schema import Field
-from feedline.shards.shard_files import ShardFiles
+from feedline.shards.format.schema import Field
+from feedline.shards.reading import gather
+from feedline.shards.reading.files import ShardFiles
+from feedline.shards.reading.mapped import MOST_OPEN_SHARDS, Generation, OpenShards, UnopenableError
 from feedline.storage import residency
 
 _REMOTE_THREADS = 8

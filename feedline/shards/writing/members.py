@@ -11,8 +11,8 @@ from feedline.core.batch import Array, Column, row_by_row
 from feedline.core.errors import UsageError
 from feedline.core.pixels import is_pil
 from feedline.core.protocols import CodecFinder, Encoded
-from feedline.shards import npy
-from feedline.shards.schema import Field, dtype_name
+from feedline.shards.format import npy
+from feedline.shards.format.schema import Field, dtype_name
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from feedline.core.batch import Array
 from feedline.core.errors import ShardError
-from feedline.shards.index import Index
-from feedline.shards.sidecar import Sidecar
+from feedline.shards.format.index import Index
+from feedline.shards.format.sidecar import Sidecar
 from feedline.storage.disk_cache import DiskCache
 from feedline.storage.folder import Folder
 

@@ -8,10 +8,10 @@ import numpy as np
 from feedline.core.batch import ORIGIN, Array, Batch
 from feedline.core.errors import UsageError
 from feedline.kernels.crc32c import crc32c
-from feedline.shards.encoding import Members, merge_in_shard
-from feedline.shards.schema import Schema
-from feedline.shards.sidecar import BLOCK, Sidecar
-from feedline.shards.tar import END_OF_ARCHIVE, pack
+from feedline.shards.format.schema import Schema
+from feedline.shards.format.sidecar import BLOCK, Sidecar
+from feedline.shards.writing.members import Members, merge_in_shard
+from feedline.shards.writing.tar import END_OF_ARCHIVE, pack
 from feedline.storage.huge_pages import HugePageWriter
 
 #: Fields of up to this many bytes a sample are repeated in the sidecar, for ``column``.

@@ -11,7 +11,7 @@ from feedline.kernels.intrinsics import (
     store64,
 )
 from feedline.kernels.jit import i64, inlined, kernel, u64
-from feedline.shards.sidecar import BLOCK
+from feedline.shards.format.sidecar import BLOCK
 
 # A row of ``jobs``: the field's place in a sample, what to do, and for what output.
 PLACE, ACTION, TARGET, ROW_BYTES = range(4)

@@ -6,7 +6,7 @@ import numpy as np
 
 from feedline.core.batch import Array
 from feedline.core.errors import ShardError, listing
-from feedline.shards.index import (
+from feedline.shards.format.index import (
     INDEX_NAME,
     SHARD_FILE,
     Index,
@@ -14,7 +14,7 @@ from feedline.shards.index import (
     read_document,
     sidecar_name,
 )
-from feedline.shards.sidecar import Sidecar, is_sidecar, parse_sidecar
+from feedline.shards.format.sidecar import Sidecar, is_sidecar, parse_sidecar
 from feedline.storage.folder import Folder
 
 _TEMPORARY = re.compile(rf"\.({SHARD_FILE.pattern}|{re.escape(INDEX_NAME)})\.[0-9a-f]{{16}}\.part")

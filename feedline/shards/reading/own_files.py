@@ -10,11 +10,11 @@ import numpy as np
 from feedline.core.batch import Array
 from feedline.core.errors import ShardError
 from feedline.kernels.crc32c import crc32c
-from feedline.shards.index import Index, ShardEntry, sidecar_name
-from feedline.shards.schema import Field
-from feedline.shards.shard_files import ShardFiles
-from feedline.shards.sidecar import Sidecar, parse_sidecar, stated_checksum
-from feedline.shards.tar import key_width
+from feedline.shards.format.index import Index, ShardEntry, sidecar_name
+from feedline.shards.format.schema import Field
+from feedline.shards.format.sidecar import Sidecar, parse_sidecar, stated_checksum
+from feedline.shards.reading.files import ShardFiles
+from feedline.shards.writing.tar import key_width
 from feedline.storage.disk_cache import DiskCache
 from feedline.storage.folder import Folder, LocalFolder
 from feedline.storage.mapping import map_file

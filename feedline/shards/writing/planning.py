@@ -12,8 +12,8 @@ from feedline.core.checking import whole_number
 from feedline.core.digest import digest
 from feedline.core.errors import RowError, SampleError, UsageError, explain, listing, unknown
 from feedline.core.protocols import CodecFinder
-from feedline.shards.encoding import Encoder, Members
-from feedline.shards.tar import check_field_names, key_width, pack
+from feedline.shards.writing.members import Encoder, Members
+from feedline.shards.writing.tar import check_field_names, key_width, pack
 
 FIRST_LOOK = 32
 _SHARD_BYTES = 128 * 2**20

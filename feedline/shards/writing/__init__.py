@@ -1,0 +1,1 @@
+"""Writing tars, their sidecars and the index."""
