@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from feedline.contract.hooks import hookimpl
 from feedline.core.errors import (
     CheckpointError,
     FeedlineError,
@@ -12,17 +13,16 @@ from feedline.core.errors import (
     UsageError,
 )
 from feedline.core.version import __version__
-from feedline.plugins.hooks import hookimpl
 
 if TYPE_CHECKING:
     from feedline.cli.recipes import load
+    from feedline.contract.functions import per_sample
+    from feedline.contract.registry import register, unregister
     from feedline.pipelines.entry import concat, mix, open, source, verify
     from feedline.pipelines.loader.loader import Loader
     from feedline.pipelines.models import average_views, features
     from feedline.pipelines.pipeline import Pipeline
     from feedline.pipelines.streams.stream import Stream, stream
-    from feedline.plugins.functions import per_sample
-    from feedline.plugins.registry import register, unregister
     from feedline.plugins.sources.words.vocabulary import save_word_positions
 
 __all__ = [
@@ -60,8 +60,8 @@ _HOMES = {
     "pipelines.models": ("average_views", "features"),
     "pipelines.pipeline": ("Pipeline",),
     "pipelines.streams.stream": ("Stream", "stream"),
-    "plugins.functions": ("per_sample",),
-    "plugins.registry": ("register", "unregister"),
+    "contract.functions": ("per_sample",),
+    "contract.registry": ("register", "unregister"),
     "plugins.sources.words.vocabulary": ("save_word_positions",),
 }
 

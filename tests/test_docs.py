@@ -8,8 +8,8 @@ import pytest
 
 import feedline as fl
 from feedline.cli.main import app
-from feedline.plugins import hooks
-from feedline.plugins.registry import KINDS, registry
+from feedline.contract import hooks
+from feedline.contract.registry import KINDS, registry
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

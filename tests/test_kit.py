@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from feedline.plugins.registry import registry
+from feedline.contract.registry import registry
 from feedline.testing import check_codec, check_source, check_stage
 from tests.support import numbered
 from tests.test_plugins import Squares

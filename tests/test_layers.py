@@ -32,7 +32,7 @@ def test_imports_point_down(layer):
 def test_importing_loads_nothing_heavy_and_discovers_nothing():
     loaded = python("-c", "import sys, feedline; print(*sys.modules)").stdout.split()
     assert "feedline" in loaded
-    assert not {"torch", "numba", "rasterio", "feedline.plugins.registry"} & set(loaded)
+    assert not {"torch", "numba", "rasterio", "feedline.contract.registry"} & set(loaded)
 
 
 def test_every_public_name_resolves():

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from feedline.plugins.arguments import Typed
+from feedline.contract.arguments import Typed
 from tests.support import epoch, feedline, numbered, python
 
 

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 import typer
 
 import feedline as fl
+from feedline.contract.arguments import Typed
+from feedline.contract.registry import registry
 from feedline.core.errors import listing
-from feedline.plugins.arguments import Typed
-from feedline.plugins.registry import registry
 from feedline.plugins.sources.shards import Shards
 from feedline.shards.format.index import Index
 

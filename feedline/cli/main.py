@@ -16,9 +16,9 @@ from feedline.cli.output import complain
 from feedline.cli.plugins import plugins
 from feedline.cli.preview import preview
 from feedline.cli.write import write
+from feedline.contract.registry import register
 from feedline.core.errors import FeedlineError, UsageError, explain
 from feedline.core.version import __version__
-from feedline.plugins.registry import register
 
 # The files from which we call plugins' code. Below any other, a failure is our own.
 _CALLERS = (

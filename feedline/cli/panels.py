@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
+from feedline.contract.pictures import from_pil, is_pil
 from feedline.core.batch import Array, Sample
-from feedline.core.pixels import from_pil, is_pil
 
 _MASKS = ("mask", "coarse", "seg")
 _IMAGES = ("image", "jpg", "jpeg", "png", "webp", "x", "npy")

@@ -10,9 +10,9 @@ import typer
 
 from feedline.cli.data import AsJson
 from feedline.cli.output import complain, console, print_json, print_table, say
+from feedline.contract.registry import KINDS, Entry, PluginWarning, registry
+from feedline.contract.signatures import parameters_of, type_text
 from feedline.core.errors import unknown
-from feedline.plugins.registry import KINDS, Entry, PluginWarning, registry
-from feedline.plugins.signatures import parameters_of, type_text
 
 
 def plugins(

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from feedline.contract.arguments import bind
+from feedline.contract.registry import registry
+from feedline.contract.signatures import is_iterated_only, parameters_of, path_kind
 from feedline.core.errors import UsageError, unknown
 from feedline.pipelines import entry
 from feedline.pipelines.pipeline import Pipeline
 from feedline.pipelines.streams.stream import stream
-from feedline.plugins.arguments import bind
-from feedline.plugins.registry import registry
-from feedline.plugins.signatures import is_iterated_only, parameters_of, path_kind
 from feedline.storage.text_files import read_text
 from feedline.storage.urls import is_remote
 

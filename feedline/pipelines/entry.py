@@ -7,21 +7,21 @@ from typing import Any
 
 import numpy as np
 
+from feedline.contract.argument_types import as_optional_names
+from feedline.contract.arguments import bind
+from feedline.contract.registry import registry
+from feedline.contract.returned import FIELDS_REMEDY
+from feedline.contract.signatures import parameters_of
+from feedline.contract.source_adapter import SourceAdapter, is_torch_dataset
 from feedline.core.checking import checked_weights, whole_number
 from feedline.core.digest import call_text, digest, literal
 from feedline.core.errors import UsageError
 from feedline.pipelines.lineage import Lineage
-from feedline.pipelines.nodes.adapter import SourceAdapter, is_torch_dataset
 from feedline.pipelines.nodes.combine import Concat, Mix, independent
 from feedline.pipelines.nodes.node import LONGEST_EPOCH
-from feedline.pipelines.nodes.returned import FIELDS_REMEDY
 from feedline.pipelines.nodes.source import SourceNode
 from feedline.pipelines.ordering.schedule import forks
 from feedline.pipelines.pipeline import Pipeline
-from feedline.plugins.argument_types import as_optional_names
-from feedline.plugins.arguments import bind
-from feedline.plugins.registry import registry
-from feedline.plugins.signatures import parameters_of
 
 
 def source(what: Any, /, **arguments: Any) -> Pipeline:

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from feedline.contract.argument_types import as_names
 from feedline.core.batch import Batch
 from feedline.core.checking import whole_number
 from feedline.core.errors import UsageError, unknown
-from feedline.plugins.argument_types import as_names
 from feedline.plugins.stages.base import column_of
 
 

@@ -10,13 +10,13 @@ from typing import Any
 
 import cloudpickle
 
+from feedline.contract.registry import KINDS, registry
 from feedline.core.errors import FeedlineError, ShardError, UsageError
 from feedline.core.progress import progress
 from feedline.pipelines.nodes.redraw import Redraw
 from feedline.pipelines.nodes.source import SourceNode
 from feedline.pipelines.nodes.transform import Transform
 from feedline.pipelines.writing import Job
-from feedline.plugins.registry import KINDS, registry
 
 _MOST_TASKS = 1024
 

@@ -10,13 +10,14 @@ import cloudpickle
 import numpy as np
 from numpy.typing import ArrayLike
 
+from feedline.contract.protocols import Stage
+from feedline.contract.signatures import takes
 from feedline.core.batch import Array, Batch, Column, Sample, samples_of
 from feedline.core.checking import byte_size, whole_number
 from feedline.core.digest import call_text, derive_key, digest
 from feedline.core.errors import UsageError
 from feedline.core.jsonable import as_plain_json
 from feedline.core.machine import memory_share
-from feedline.core.protocols import Stage
 from feedline.pipelines.lineage import Lineage
 from feedline.pipelines.loader.loader import Loader, Options
 from feedline.pipelines.loader.ranks import Placement
@@ -31,7 +32,6 @@ from feedline.pipelines.nodes.split import split
 from feedline.pipelines.nodes.transform import Transform
 from feedline.pipelines.reading import NodeUpstream, read_at
 from feedline.pipelines.staging import Staging
-from feedline.plugins.signatures import takes
 
 if TYPE_CHECKING:
     from feedline.pipelines.torch_data import LoaderNode, PipelineDataset

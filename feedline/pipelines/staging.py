@@ -3,17 +3,17 @@
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
+from feedline.contract.argument_types import as_optional_names
+from feedline.contract.arguments import bind
+from feedline.contract.functions import PerBatch, per_sample
+from feedline.contract.protocols import Stage, Upstream
+from feedline.contract.registry import registry
+from feedline.contract.signatures import parameters_of
 from feedline.core.batch import Batch, Sample
 from feedline.core.digest import call_text
 from feedline.core.errors import PluginError, UsageError
 from feedline.core.jsonable import as_plain_json
-from feedline.core.protocols import Stage, Upstream
 from feedline.pipelines.lineage import Lineage
-from feedline.plugins.argument_types import as_optional_names
-from feedline.plugins.arguments import bind
-from feedline.plugins.functions import PerBatch, per_sample
-from feedline.plugins.registry import registry
-from feedline.plugins.signatures import parameters_of
 
 Fields = str | Iterable[str] | None
 

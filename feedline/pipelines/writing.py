@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from feedline.contract.codec_adapter import Codecs
 from feedline.core.checking import whole_number
 from feedline.core.errors import ShardError, UsageError, unknown
 from feedline.pipelines.lineage import Lineage
@@ -14,7 +15,6 @@ from feedline.pipelines.nodes.node import Node, Request
 from feedline.pipelines.nodes.source import sources_among
 from feedline.pipelines.reading import read_at
 from feedline.pipelines.threads import shared_request, thread_count
-from feedline.plugins.codecs.chain import Codecs
 from feedline.shards.writing.planning import Plan, Samples
 from feedline.shards.writing.set_writer import SetWriter
 from feedline.storage import urls

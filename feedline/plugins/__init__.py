@@ -1,1 +1,1 @@
-"""Hooks, the registry, and the built-in sources, stages and codecs."""
+"""The built-in sources, stages and codecs. They use the contract as any other plugin does."""

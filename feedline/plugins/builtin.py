@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+from feedline.contract.hooks import hookimpl
 from feedline.plugins.codecs.compression import Gzip, Zstd
 from feedline.plugins.codecs.images import Jpeg, Png
 from feedline.plugins.codecs.plain import Integer, Json, Npy, Raw, Text
-from feedline.plugins.hooks import hookimpl
 from feedline.plugins.sources.arrays import Arrays
 from feedline.plugins.sources.gaussian import Gaussian
 from feedline.plugins.sources.image_folder import ImageFolder

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core.pixels import as_rgb, picture_extension
-from feedline.core.protocols import Codec, Encoded
+from feedline.contract.pictures import as_rgb, picture_extension
+from feedline.contract.protocols import Codec, Encoded
 from feedline.shards.format.schema import PICTURE_CODECS, Field
 
 

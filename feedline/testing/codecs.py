@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from feedline.contract.registry import registry
 from feedline.core.batch import same_values
-from feedline.plugins.registry import registry
 from feedline.testing import findings
 
 

@@ -11,9 +11,9 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from feedline.contract.global_seeds import GlobalSeeds
 from feedline.core.batch import Batch, Sample, same_values
 from feedline.core.errors import RowError, explain, listing
-from feedline.core.global_seeds import GlobalSeeds
 
 #: A check returns what is wrong, or None; beside it stands the remedy.
 Checks = Mapping[str, tuple[Callable[[], str | None], str]]

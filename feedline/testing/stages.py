@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from feedline.contract.arguments import bind
+from feedline.contract.registry import registry
+from feedline.contract.stage_adapter import StageCall
 from feedline.core.batch import Batch, Indices, Sample, collate, samples_of
 from feedline.pipelines import entry
 from feedline.pipelines.nodes.node import PLAIN
-from feedline.pipelines.nodes.stage_call import StageCall
 from feedline.pipelines.pipeline import Pipeline
-from feedline.plugins.arguments import bind
-from feedline.plugins.registry import registry
 from feedline.testing import findings
 from feedline.testing.findings import difference
 

@@ -3,8 +3,8 @@
 import math
 import warnings
 
+from feedline.contract.traits import BlockStore
 from feedline.core.errors import UsageError, size_text
-from feedline.core.hints import BlockStore
 from feedline.pipelines.loader.steps import Steps
 from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.nodes.shuffle import Windowed

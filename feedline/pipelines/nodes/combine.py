@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from feedline.contract.calling import reading_rows
 from feedline.core.batch import ORIGIN, Array, Batch, Column, Indices, Keys, interleave
 from feedline.core.errors import UsageError, listing
 from feedline.core.runs import locate_in_runs, run_starts
@@ -20,7 +21,6 @@ from feedline.pipelines.nodes.node import (
     key_of,
 )
 from feedline.pipelines.nodes.subset import restricted
-from feedline.pipelines.nodes.user_code import reading_rows
 from feedline.pipelines.ordering.schedule import schedule
 
 

@@ -7,6 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from feedline.contract.calling import located, reading_rows, run_user_code
+from feedline.contract.encoded import decoded
+from feedline.contract.functions import for_each_sample
+from feedline.contract.signatures import takes
 from feedline.core.batch import Array, Batch, Column, Indices, interleave, take
 from feedline.core.columns import scan
 from feedline.core.digest import derive_key
@@ -22,11 +26,7 @@ from feedline.pipelines.nodes.node import (
 )
 from feedline.pipelines.nodes.source import SourceNode
 from feedline.pipelines.nodes.transform import Transform
-from feedline.pipelines.nodes.user_code import located, reading_rows, run_user_code
 from feedline.pipelines.ordering.permutation import shuffled
-from feedline.plugins.codecs.encoded import decoded
-from feedline.plugins.functions import for_each_sample
-from feedline.plugins.signatures import takes
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from feedline.contract.calling import located, run_user_code
+from feedline.contract.source_adapter import SourceAdapter
 from feedline.core.batch import ORIGIN, Batch, Column, Indices, Keys, take
 from feedline.core.columns import scan
 from feedline.core.digest import derive_key, literal
@@ -15,9 +17,7 @@ from feedline.core.jsonable import as_plain_json
 from feedline.core.runs import locate_in_runs, run_starts
 from feedline.kernels.jit import brief_kernel
 from feedline.kernels.random import row_keys
-from feedline.pipelines.nodes.adapter import SourceAdapter
 from feedline.pipelines.nodes.node import PLAIN, Node, Request, check_table_fits, every_position
-from feedline.pipelines.nodes.user_code import located, run_user_code
 
 # Asking a source for a whole column is cheap up to about this length, however few rows we need.
 _CHEAP_COLUMN = 2**24

@@ -5,17 +5,17 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+from feedline.contract.calling import located, reading_rows
+from feedline.contract.encoded import decoded
+from feedline.contract.protocols import Stage
+from feedline.contract.stage_adapter import StageCall
+from feedline.contract.traits import FusedPass
 from feedline.core.batch import ORIGIN, Batch, Column, Indices, byte_count, join
 from feedline.core.columns import scan
 from feedline.core.errors import RowError, UnknownNameError, UsageError
-from feedline.core.hints import FusedPass
-from feedline.core.protocols import Stage
 from feedline.kernels.random import row_keys
 from feedline.pipelines.nodes.node import PLAIN, Node, Request, every_position
 from feedline.pipelines.nodes.same_positions import SamePositions
-from feedline.pipelines.nodes.stage_call import StageCall
-from feedline.pipelines.nodes.user_code import located, reading_rows
-from feedline.plugins.codecs.encoded import decoded
 
 _FIRST_SLICE = 16
 _SLICE_BYTES = 6 * 2**20

@@ -8,16 +8,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from feedline.contract.calling import located
+from feedline.contract.functions import for_each_sample
+from feedline.contract.signatures import takes
+from feedline.contract.stage_adapter import StageCall
 from feedline.core.batch import Indices, collate, samples_of
 from feedline.core.digest import derive_key
 from feedline.core.errors import SampleError, UsageError, listing, unknown
 from feedline.kernels.random import row_keys
 from feedline.pipelines.nodes.node import PLAIN
-from feedline.pipelines.nodes.stage_call import StageCall
-from feedline.pipelines.nodes.user_code import located
 from feedline.pipelines.streams.pull import Row, name_row
-from feedline.plugins.functions import for_each_sample
-from feedline.plugins.signatures import takes
 
 TakeRows: TypeAlias = Callable[[int], list[Row]]
 

@@ -7,11 +7,11 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from feedline.contract.global_seeds import GlobalSeeds
+from feedline.contract.returned import as_sample
 from feedline.core.batch import Sample
 from feedline.core.digest import derive_key
 from feedline.core.errors import SampleError, UsageError, explain
-from feedline.core.global_seeds import GlobalSeeds
-from feedline.pipelines.nodes.returned import as_sample
 from feedline.pipelines.streams import web_dataset
 from feedline.pipelines.streams.source import StreamSource, is_node, state_of
 

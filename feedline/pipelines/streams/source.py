@@ -6,9 +6,9 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
+from feedline.contract.signatures import parameters_of
 from feedline.core.errors import UsageError
 from feedline.pipelines.streams import web_dataset
-from feedline.plugins.signatures import parameters_of
 
 GIVEN_TO_FACTORIES = ("rank", "world_size", "epoch")
 

@@ -5,15 +5,19 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+from feedline.contract.argument_types import as_optional_names
+from feedline.contract.arguments import bind
+from feedline.contract.protocols import Stage
+from feedline.contract.registry import registry
+from feedline.contract.signatures import parameters_of, takes
+from feedline.contract.stage_adapter import StageCall
 from feedline.core.batch import Batch, Sample, collate
 from feedline.core.checking import checked_weights, whole_number
 from feedline.core.digest import call_text
 from feedline.core.errors import UsageError
-from feedline.core.protocols import Stage
 from feedline.pipelines.entry import open as open_shards
 from feedline.pipelines.lineage import Lineage
 from feedline.pipelines.loader.ranks import Placement
-from feedline.pipelines.nodes.stage_call import StageCall
 from feedline.pipelines.pipeline import Pipeline
 from feedline.pipelines.staging import Staging
 from feedline.pipelines.streams.loader import StreamLoader
@@ -29,10 +33,6 @@ from feedline.pipelines.streams.source import GIVEN_TO_FACTORIES, StreamSource, 
 from feedline.pipelines.streams.web_dataset import is_web_dataset
 from feedline.pipelines.streams.writing import write_stream
 from feedline.pipelines.writing import destination
-from feedline.plugins.argument_types import as_optional_names
-from feedline.plugins.arguments import bind
-from feedline.plugins.registry import registry
-from feedline.plugins.signatures import parameters_of, takes
 
 
 def stream(

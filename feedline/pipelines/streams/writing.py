@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.contract.codec_adapter import Codecs
 from feedline.core.batch import KEY, ORIGIN, Batch, Indices
 from feedline.core.errors import UsageError
 from feedline.core.progress import progress
@@ -17,7 +18,6 @@ from feedline.pipelines.streams.pull import Row
 from feedline.pipelines.streams.run import Flow
 from feedline.pipelines.streams.web_dataset import folders_of
 from feedline.pipelines.writing import folders_read_by, refuse_to_replace_input
-from feedline.plugins.codecs.chain import Codecs
 from feedline.shards.writing.planning import FIRST_LOOK, Plan, Samples
 from feedline.shards.writing.set_writer import SetWriter
 from feedline.storage.folder import Folder

@@ -6,12 +6,12 @@ import zipfile
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from feedline.contract.codec_adapter import Codecs
+from feedline.contract.protocols import Codec
+from feedline.contract.registry import registry
 from feedline.core import limits
 from feedline.core.batch import own_value
-from feedline.core.protocols import Codec
-from feedline.plugins.codecs.chain import Codecs
 from feedline.plugins.codecs.plain import Raw
-from feedline.plugins.registry import registry
 from feedline.shards.foreign.suffixes import INTEGER_SUFFIXES
 
 _ALIASES = {

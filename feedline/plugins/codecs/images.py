@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from feedline.contract.pictures import channels_first, from_pil, is_pil, picture_extension
 from feedline.core import buffers, limits
 from feedline.core.batch import Array
-from feedline.core.pixels import channels_first, from_pil, is_pil, picture_extension
 
 # Not all that Pillow knows: for EPS it would run another program.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from feedline.contract.protocols import Incidental
 from feedline.core.batch import Batch, Column, Indices, own_column, take
 from feedline.core.digest import digest, literal
 from feedline.core.errors import UsageError, listing
-from feedline.core.protocols import Incidental
 from feedline.plugins.sources.array_files import (
     load_arrays,
 )

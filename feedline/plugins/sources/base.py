@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from feedline.contract.traits import SourceHints
 from feedline.core.batch import Batch, Indices, Sample, samples_of
-from feedline.core.hints import SourceHints
 
 
 class BuiltinSource(SourceHints):

@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 import numpy as np
 
+from feedline.contract.argument_types import Count, Side
 from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Indices
 from feedline.core.checking import checked_weights
 from feedline.core.digest import derive_key, dtype_text
 from feedline.core.errors import UsageError
-from feedline.plugins.argument_types import Count, Side
 from feedline.plugins.sources.base import BuiltinSource
 
 _CLASS_SPACING = 6.0

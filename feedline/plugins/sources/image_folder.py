@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 import numpy as np
 
+from feedline.contract.pictures import as_rgb, picture_extension
+from feedline.contract.protocols import Encoded
 from feedline.core.batch import Array, Batch, Indices, row_by_row, stack
 from feedline.core.digest import digest
 from feedline.core.errors import UsageError, listing
-from feedline.core.pixels import as_rgb, picture_extension
-from feedline.core.protocols import Encoded
 from feedline.plugins.codecs.images import Png, decode_image
 from feedline.plugins.sources.base import BuiltinSource
 from feedline.storage.paths import is_litter

@@ -6,12 +6,12 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from feedline.contract.argument_types import as_names
+from feedline.contract.codec_adapter import Codecs
+from feedline.contract.protocols import Incidental
 from feedline.core.batch import KEY, ORIGIN, Batch, Column, Indices, Keys
 from feedline.core.columns import scan
 from feedline.core.errors import ShardError, unknown
-from feedline.core.protocols import Incidental
-from feedline.plugins.argument_types import as_names
-from feedline.plugins.codecs.chain import Codecs
 from feedline.plugins.codecs.foreign import ForeignCodecs
 from feedline.plugins.sources.base import BuiltinSource
 from feedline.shards.format.schema import Field

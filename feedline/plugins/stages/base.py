@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core.batch import Array, Batch, Column, Keys, join, row_by_row
-from feedline.core.errors import UsageError, unknown
-from feedline.core.hints import StageHints
-from feedline.core.protocols import Upstream
-from feedline.plugins.argument_types import (
+from feedline.contract.argument_types import (
     Fields,
     as_names,
 )
+from feedline.contract.protocols import Upstream
+from feedline.contract.traits import StageHints
+from feedline.core.batch import Array, Batch, Column, Keys, join, row_by_row
+from feedline.core.errors import UsageError, unknown
 
 _LEAST_SIDE = 16
 _PIXEL_DTYPES = ("uint8", "uint16", "float32")

@@ -5,9 +5,9 @@ from typing import Annotated
 import numpy as np
 from annotated_types import Ge, Le
 
+from feedline.contract.argument_types import Amount, Share, as_range
 from feedline.core.batch import Array, Batch, Keys
 from feedline.core.errors import UsageError
-from feedline.plugins.argument_types import Amount, Share, as_range
 from feedline.plugins.stages.base import (
     BuiltinStage,
     as_pixel,

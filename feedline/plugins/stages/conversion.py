@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from feedline.contract.argument_types import Fields, Side, as_dtype, as_names
 from feedline.core.batch import Array, Batch, Keys
 from feedline.core.errors import UsageError
-from feedline.plugins.argument_types import Fields, Side, as_dtype, as_names
 from feedline.plugins.codecs.images import to_pil
 from feedline.plugins.stages.base import BuiltinStage, column_of, on_arrays
 

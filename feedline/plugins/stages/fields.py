@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
+from feedline.contract.argument_types import Fields, as_names
 from feedline.core.batch import Batch, Keys
 from feedline.core.errors import UsageError
-from feedline.plugins.argument_types import Fields, as_names
 from feedline.plugins.stages.base import BuiltinStage, column_of
 
 

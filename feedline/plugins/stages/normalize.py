@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from feedline.contract.argument_types import Side
+from feedline.contract.protocols import Upstream
 from feedline.core.batch import Array, Batch, Keys
 from feedline.core.errors import RowError, UsageError
-from feedline.core.protocols import Upstream
-from feedline.plugins.argument_types import Side
 from feedline.plugins.stages.base import BuiltinStage, on_arrays, refuse_channels_last
 from feedline.plugins.stages.moments import Moments
 from feedline.plugins.stages.windows import OnePass

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from feedline.contract.argument_types import Fields, Side, as_names
 from feedline.core.batch import Array, Batch, Keys
 from feedline.core.errors import RowError, UsageError
-from feedline.plugins.argument_types import Fields, Side, as_names
 from feedline.plugins.stages.base import BuiltinStage, as_pixel, column_of
 
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from feedline.contract.argument_types import Fields, Size, as_pair, as_range
 from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Keys
-from feedline.plugins.argument_types import Fields, Size, as_pair, as_range
 from feedline.plugins.stages.base import (
     SpatialStage,
     chances,

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
+from feedline.contract.argument_types import Amount, Count
+from feedline.contract.protocols import Upstream
 from feedline.core.batch import Array, Batch, Keys, row_count
 from feedline.core.errors import UsageError
-from feedline.core.protocols import Upstream
-from feedline.plugins.argument_types import Amount, Count
 from feedline.plugins.sources.landcover.codes import NLCD_CODES
 from feedline.plugins.stages.base import BuiltinStage, nodata_of, on_arrays
 from feedline.plugins.tables import read_table

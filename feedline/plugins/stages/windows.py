@@ -5,10 +5,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from feedline.contract.argument_types import Count, Fields, Share, Size, as_pair
+from feedline.contract.protocols import Upstream
 from feedline.core.batch import Array, Batch, Keys
 from feedline.core.errors import UsageError
-from feedline.core.protocols import Upstream
-from feedline.plugins.argument_types import Count, Fields, Share, Size, as_pair
 from feedline.plugins.stages.base import SpatialStage, as_pixel, chances, nodata_of, on_arrays
 
 #: Gives the float32 factor and offset of each plane of some images.

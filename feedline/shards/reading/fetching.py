@@ -3,7 +3,7 @@
 import threading
 import time
 
-from feedline.core.hints import FetchingStore
+from feedline.contract.traits import FetchingStore
 from feedline.core.machine import local_ranks, memory_share
 from feedline.shards.reading.reader import ShardReader
 from feedline.storage import residency

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from feedline.contract.protocols import CodecFinder
 from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Column, Indices, join, stack
 from feedline.core.errors import RowError, ShardError, UsageError
 from feedline.core.parallel import for_each
-from feedline.core.protocols import CodecFinder
 from feedline.core.runs import locate_in_runs
 from feedline.shards.decoding import as_file, decode_member
 from feedline.shards.format.schema import Field

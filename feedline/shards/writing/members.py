@@ -6,11 +6,11 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
+from feedline.contract.pictures import is_pil
+from feedline.contract.protocols import CodecFinder, Encoded
 from feedline.core import limits
 from feedline.core.batch import Array, Column, row_by_row
 from feedline.core.errors import UsageError
-from feedline.core.pixels import is_pil
-from feedline.core.protocols import CodecFinder, Encoded
 from feedline.shards.format import npy
 from feedline.shards.format.schema import Field, dtype_name
 

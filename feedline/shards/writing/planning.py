@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from feedline.contract.protocols import CodecFinder
 from feedline.core.batch import ORIGIN, Batch, Indices, row_count
 from feedline.core.checking import whole_number
 from feedline.core.digest import digest
 from feedline.core.errors import RowError, SampleError, UsageError, explain, listing, unknown
-from feedline.core.protocols import CodecFinder
 from feedline.shards.writing.members import Encoder, Members
 from feedline.shards.writing.tar import check_field_names, key_width, pack
 

@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
+from feedline.contract.argument_types import Share, Size, as_pair
+from feedline.contract.protocols import Incidental
+from feedline.contract.traits import BlockStore
 from feedline.core.batch import Array, Batch, Indices
 from feedline.core.digest import digest
 from feedline.core.errors import UsageError, unknown
-from feedline.core.hints import BlockStore
-from feedline.core.protocols import Incidental
-from feedline.plugins.argument_types import Share, Size, as_pair
 from feedline.plugins.sources.base import BuiltinSource
 from feedline.plugins.sources.landcover.codes import RemapArgument, as_remap, remaps_text
 from feedline.plugins.sources.landcover.layout import Labels, tiles_as_given, tiles_by_name

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 
+from feedline.contract.argument_types import Side
+from feedline.contract.protocols import Incidental
 from feedline.core.batch import Array, Batch, Indices
 from feedline.core.digest import digest
 from feedline.core.errors import UsageError
-from feedline.core.protocols import Incidental
-from feedline.plugins.argument_types import Side
 from feedline.plugins.sources.base import BuiltinSource
 from feedline.plugins.sources.words import vocabulary
 from feedline.plugins.sources.words.vocabulary import UNKNOWN

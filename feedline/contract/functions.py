@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from feedline.contract.argument_types import as_optional_names
+from feedline.contract.global_seeds import GlobalSeeds
+from feedline.contract.protocols import Stage
+from feedline.contract.signatures import takes
+from feedline.contract.traits import StageHints
 from feedline.core.batch import Batch, Keys, Sample, collate, own_sample, row_by_row, samples_of
-from feedline.core.global_seeds import GlobalSeeds
-from feedline.core.hints import StageHints
-from feedline.core.protocols import Stage
-from feedline.plugins.argument_types import as_optional_names
-from feedline.plugins.signatures import takes
 
 
 def for_each_sample(

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from feedline.contract.pictures import as_rgb
+from feedline.contract.protocols import Encoded
 from feedline.core.batch import ORIGIN, Batch, row_by_row, stack
-from feedline.core.pixels import as_rgb
-from feedline.core.protocols import Encoded
 from feedline.plugins.codecs.images import decode_image
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from feedline.contract.pictures import from_pil, is_pil
 from feedline.core.batch import (
     Batch,
     Sample,
@@ -10,7 +11,6 @@ from feedline.core.batch import (
     own_sample,
 )
 from feedline.core.errors import PluginError, UsageError, listing
-from feedline.core.pixels import from_pil, is_pil
 
 FIELDS_REMEDY = "fields= names the parts of tuples; to keep only some fields, use apply('select')."
 

@@ -3,15 +3,15 @@
 import functools
 from typing import Any
 
+from feedline.contract.argument_types import as_optional_names
+from feedline.contract.calling import run_user_code
+from feedline.contract.protocols import Stage
+from feedline.contract.returned import checked_batch
+from feedline.contract.traits import StageHints
 from feedline.core.batch import Batch, Indices, same_values
 from feedline.core.errors import PluginError, listing
-from feedline.core.hints import StageHints
-from feedline.core.protocols import Stage
 from feedline.kernels.random import row_keys
 from feedline.pipelines.nodes.node import Request
-from feedline.pipelines.nodes.returned import checked_batch
-from feedline.pipelines.nodes.user_code import run_user_code
-from feedline.plugins.argument_types import as_optional_names
 
 
 class StageCall:

@@ -3,9 +3,9 @@
 import threading
 from typing import Any
 
+from feedline.contract.protocols import Codec
+from feedline.contract.registry import registry
 from feedline.core.errors import PluginError, UsageError
-from feedline.core.protocols import Codec
-from feedline.plugins.registry import registry
 
 
 class Chain:

@@ -7,6 +7,10 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from feedline.contract.global_seeds import GlobalSeeds
+from feedline.contract.returned import as_sample, checked_batch
+from feedline.contract.signatures import needs_arguments, takes
+from feedline.contract.traits import SourceHints
 from feedline.core.batch import (
     Batch,
     Column,
@@ -16,10 +20,6 @@ from feedline.core.batch import (
     own_column,
     row_by_row,
 )
-from feedline.core.global_seeds import GlobalSeeds
-from feedline.core.hints import SourceHints
-from feedline.pipelines.nodes.returned import as_sample, checked_batch
-from feedline.plugins.signatures import needs_arguments, takes
 
 
 def is_torch_dataset(source: Any) -> bool:

@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.core.digest import literal
-from feedline.core.errors import UsageError, listing, unknown
-from feedline.core.protocols import Incidental
-from feedline.plugins.signatures import (
+from feedline.contract.protocols import Incidental
+from feedline.contract.signatures import (
     PATH_NAME,
     PATH_TYPE,
     parameters_of,
 )
+from feedline.core.digest import literal
+from feedline.core.errors import UsageError, listing, unknown
 from feedline.storage.urls import redacted
 
 _SECRET = re.compile(

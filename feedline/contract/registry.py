@@ -12,8 +12,8 @@ from typing import Any
 
 import pluggy
 
+from feedline.contract import hooks
 from feedline.core.errors import PluginError, UsageError, explain, unknown
-from feedline.plugins import hooks
 
 KINDS = ("source", "stage", "codec")
 _HOOKS = {kind: f"feedline_{kind}s" for kind in KINDS}

@@ -1,0 +1,1 @@
+"""Where the engine and its plugins meet: hooks, the registry, traits and their adapters."""
