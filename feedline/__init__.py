@@ -15,14 +15,14 @@ from feedline.core.errors import (
 from feedline.core.version import __version__
 
 if TYPE_CHECKING:
-    from feedline.cli.recipes import load
     from feedline.contract.functions import per_sample
     from feedline.contract.registry import register, unregister
     from feedline.pipelines.entry import concat, mix, open, source, verify
     from feedline.pipelines.loader.loader import Loader
     from feedline.pipelines.models import average_views, features
     from feedline.pipelines.pipeline import Pipeline
-    from feedline.pipelines.streams.stream import Stream, stream
+    from feedline.pipelines.recipes import load
+    from feedline.pipelines.stream import Stream, stream
     from feedline.plugins.sources.words.vocabulary import save_word_positions
 
 __all__ = [
@@ -54,12 +54,12 @@ __all__ = [
 
 # Loaded on first use, since pipelines bring in numba and a plugin needs only `hookimpl`.
 _HOMES = {
-    "cli.recipes": ("load",),
+    "pipelines.recipes": ("load",),
     "pipelines.entry": ("concat", "mix", "open", "source", "verify"),
     "pipelines.loader.loader": ("Loader",),
     "pipelines.models": ("average_views", "features"),
     "pipelines.pipeline": ("Pipeline",),
-    "pipelines.streams.stream": ("Stream", "stream"),
+    "pipelines.stream": ("Stream", "stream"),
     "contract.functions": ("per_sample",),
     "contract.registry": ("register", "unregister"),
     "plugins.sources.words.vocabulary": ("save_word_positions",),

@@ -4,8 +4,7 @@ import shutil
 import pytest
 
 import feedline as fl
-from feedline.shards.reading import mapped as open_shards
-from feedline.shards.reading import reader
+from feedline.shards.reading import mapped, reader
 from tests.support import assert_same, contents, whole
 
 
@@ -67,7 +66,7 @@ def test_what_is_not_a_set(folder):
 
 
 def test_open_maps_are_bounded(tmp_path, monkeypatch):
-    for module in (open_shards, reader):
+    for module in (mapped, reader):
         monkeypatch.setattr(module, "MOST_OPEN_SHARDS", 4)
     shards = source().write(tmp_path, 1)
     assert_same(whole(shards), whole(source()))

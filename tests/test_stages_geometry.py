@@ -159,11 +159,11 @@ def test_one_pass_equals_the_separate_stages_and_masks_follow(moves, normalised)
 
 
 def test_the_common_chain_is_one_pass(monkeypatch):
-    from feedline.plugins.stages import window_kernels
+    from feedline.plugins.stages.geometry import crop_kernels
 
-    passes, move = [], window_kernels.move
-    monkeypatch.setattr(window_kernels, "move", lambda *a: passes.append(1) or move(*a))
-    monkeypatch.setattr(window_kernels, "scale", None)
+    passes, move = [], crop_kernels.move
+    monkeypatch.setattr(crop_kernels, "move", lambda *a: passes.append(1) or move(*a))
+    monkeypatch.setattr(crop_kernels, "scale", None)
     chain = pictures()[0].apply("random_crop", size=8, padding=4).apply("flip")
     whole(chain.apply("normalize", mean=[120, 110, 100], std=60))
     assert passes == [1]

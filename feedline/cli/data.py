@@ -40,7 +40,7 @@ def is_registered(source: str) -> bool:
 
 def build(source: str, words: list[str] | None) -> Any:
     """A pipeline or a stream."""
-    from feedline.cli.recipes import load, registered_source
+    from feedline.pipelines.recipes import load, registered_source
     from feedline.shards.finding import NoTarsError
 
     arguments = parse_pairs(words)

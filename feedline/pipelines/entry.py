@@ -16,8 +16,8 @@ from feedline.contract.source_adapter import SourceAdapter, is_torch_dataset
 from feedline.core.checking import checked_weights, whole_number
 from feedline.core.digest import call_text, digest, literal
 from feedline.core.errors import UsageError
-from feedline.pipelines.lineage import Lineage
 from feedline.pipelines.nodes.combine import Concat, Mix, independent
+from feedline.pipelines.nodes.lineage import Lineage
 from feedline.pipelines.nodes.node import LONGEST_EPOCH
 from feedline.pipelines.nodes.source import SourceNode
 from feedline.pipelines.ordering.schedule import forks

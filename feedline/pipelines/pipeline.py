@@ -18,19 +18,19 @@ from feedline.core.digest import call_text, derive_key, digest
 from feedline.core.errors import UsageError
 from feedline.core.jsonable import as_plain_json
 from feedline.core.machine import memory_share
-from feedline.pipelines.lineage import Lineage
 from feedline.pipelines.loader.loader import Loader, Options
 from feedline.pipelines.loader.ranks import Placement
-from feedline.pipelines.memory.cache import cache
 from feedline.pipelines.nodes.balance import balance
-from feedline.pipelines.nodes.choosing import where
+from feedline.pipelines.nodes.cache import cache
 from feedline.pipelines.nodes.length import Repeat, Take
+from feedline.pipelines.nodes.lineage import Lineage
 from feedline.pipelines.nodes.node import LONGEST_EPOCH, Node
+from feedline.pipelines.nodes.reading import NodeUpstream, read_at
 from feedline.pipelines.nodes.redraw import Redraw
 from feedline.pipelines.nodes.shuffle import Shuffle, Windowed, WindowedShuffle
 from feedline.pipelines.nodes.split import split
 from feedline.pipelines.nodes.transform import Transform
-from feedline.pipelines.reading import NodeUpstream, read_at
+from feedline.pipelines.nodes.where import where
 from feedline.pipelines.staging import Staging
 
 if TYPE_CHECKING:
@@ -233,7 +233,7 @@ class Pipeline(Staging):
         continues or repairs. With ``part=(i, n)`` the result is None while parts are missing.
         """
         from feedline.pipelines.entry import open as open_shards
-        from feedline.pipelines.writing import Job, destination
+        from feedline.pipelines.writing.job import Job, destination
 
         folder = destination(dest, storage_options)
         job = Job.of(self._node, self._lineage, folder, samples_per_shard, codecs or {})

@@ -8,9 +8,9 @@ import numpy as np
 
 from feedline.core.batch import Batch, Indices
 from feedline.pipelines.nodes.node import PLAIN, Node, Request, Wrapper
+from feedline.pipelines.nodes.reading import read_at
 from feedline.pipelines.nodes.source import SourceNode
 from feedline.pipelines.nodes.transform import Transform
-from feedline.pipelines.reading import read_at
 
 
 @dataclass

@@ -13,7 +13,7 @@ from feedline.core.batch import Batch, Sample
 from feedline.core.digest import call_text
 from feedline.core.errors import PluginError, UsageError
 from feedline.core.jsonable import as_plain_json
-from feedline.pipelines.lineage import Lineage
+from feedline.pipelines.nodes.lineage import Lineage
 
 Fields = str | Iterable[str] | None
 

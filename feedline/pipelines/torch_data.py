@@ -10,8 +10,8 @@ from torchdata.nodes import BaseNode
 from feedline.core.batch import Sample, samples_of
 from feedline.core.checking import whole_number
 from feedline.pipelines.loader.loader import Loader
+from feedline.pipelines.nodes.reading import read_at
 from feedline.pipelines.pipeline import Pipeline
-from feedline.pipelines.reading import read_at
 
 
 class PipelineDataset(torch.utils.data.Dataset[Sample]):

@@ -14,16 +14,8 @@ from feedline.plugins.sources.landcover.source import LandCover
 from feedline.plugins.sources.shards import Shards
 from feedline.plugins.sources.svrt.source import Svrt
 from feedline.plugins.sources.words.source import WordPosition
-from feedline.plugins.stages import (
-    colour,
-    conversion,
-    fields,
-    normalize,
-    padding,
-    resizing,
-    super_resolution,
-    windows,
-)
+from feedline.plugins.stages import colour, conversion, fields, normalize, padding, super_resolution
+from feedline.plugins.stages.geometry import crops, resizing
 
 
 @hookimpl
@@ -44,18 +36,18 @@ def feedline_stages() -> dict[str, Callable[..., Any]]:
     return {
         "band_jitter": colour.BandJitter,
         "cast": conversion.Cast,
-        "center_crop": windows.CenterCrop,
+        "center_crop": crops.CenterCrop,
         "color_jitter": colour.ColorJitter,
-        "dihedral": windows.Dihedral,
+        "dihedral": crops.Dihedral,
         "erase": colour.Erase,
-        "flip": windows.Flip,
+        "flip": crops.Flip,
         "gaussian_noise": colour.GaussianNoise,
         "label_intervals": super_resolution.LabelIntervals,
-        "multiview": windows.Multiview,
+        "multiview": crops.Multiview,
         "normalize": normalize.Normalize,
         "one_hot": conversion.OneHot,
         "pad": padding.Pad,
-        "random_crop": windows.RandomCrop,
+        "random_crop": crops.RandomCrop,
         "random_resized_crop": resizing.RandomResizedCrop,
         "rename": fields.Rename,
         "resize": resizing.Resize,

@@ -10,13 +10,13 @@ from feedline.core.batch import SKIPPED, Batch
 from feedline.core.checking import whole_number
 from feedline.core.errors import SampleError, UsageError, unknown
 from feedline.core.machine import default_threads
-from feedline.pipelines.lineage import Lineage
 from feedline.pipelines.loader.passes import Passes
 from feedline.pipelines.loader.prefetch import Prefetcher
 from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.loader.state import Cursor, from_state, to_state
 from feedline.pipelines.loader.step_reader import StepReader
 from feedline.pipelines.loader.steps import Steps
+from feedline.pipelines.nodes.lineage import Lineage
 from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.threads import thread_count
 

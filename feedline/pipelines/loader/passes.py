@@ -8,8 +8,8 @@ from typing import Any, Self
 
 from feedline.core.batch import Batch
 from feedline.core.checking import whole_number
-from feedline.pipelines.lineage import Lineage
 from feedline.pipelines.loader.ranks import Placement
+from feedline.pipelines.nodes.lineage import Lineage
 
 
 class Passes:

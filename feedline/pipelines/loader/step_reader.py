@@ -10,7 +10,7 @@ from feedline.core.digest import derive_key
 from feedline.core.errors import SampleError
 from feedline.pipelines.loader.steps import Steps
 from feedline.pipelines.nodes.node import PLAIN, Node, Request
-from feedline.pipelines.reading import read_at
+from feedline.pipelines.nodes.reading import read_at
 
 _SUBSTITUTE_TRIES = 100
 

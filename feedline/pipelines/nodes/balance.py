@@ -8,10 +8,10 @@ import numpy as np
 
 from feedline.core.batch import Indices
 from feedline.core.digest import derive_key
-from feedline.pipelines.nodes.choosing import fixed_order, guarded
 from feedline.pipelines.nodes.classes import Classes, find_classes
 from feedline.pipelines.nodes.node import Node, NotFixedError, Wrapper
 from feedline.pipelines.nodes.shuffle import Shuffle, Windowed
+from feedline.pipelines.nodes.where import fixed_order, guarded
 from feedline.pipelines.ordering.schedule import class_members, schedule
 from feedline.pipelines.ordering.windowed import WindowedOrder
 

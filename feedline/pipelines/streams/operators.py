@@ -17,7 +17,7 @@ from feedline.core.digest import derive_key
 from feedline.core.errors import SampleError, UsageError, listing, unknown
 from feedline.kernels.random import row_keys
 from feedline.pipelines.nodes.node import PLAIN
-from feedline.pipelines.streams.pull import Row, name_row
+from feedline.pipelines.streams.iteration import Row, name_row
 
 TakeRows: TypeAlias = Callable[[int], list[Row]]
 

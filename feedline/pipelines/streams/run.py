@@ -6,8 +6,8 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from feedline.pipelines.streams.iteration import Pull, Row
 from feedline.pipelines.streams.operators import Operator, TakeRows
-from feedline.pipelines.streams.pull import Pull, Row
 from feedline.pipelines.streams.source import StreamSource
 
 

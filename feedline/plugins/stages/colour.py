@@ -16,7 +16,7 @@ from feedline.plugins.stages.base import (
     on_arrays,
     pixel_planes,
 )
-from feedline.plugins.stages.resizing import random_boxes
+from feedline.plugins.stages.geometry.resizing import random_boxes
 
 
 class _ColourStage(BuiltinStage):

@@ -11,8 +11,8 @@ from feedline.contract.protocols import Upstream
 from feedline.core.batch import Array, Batch, Keys
 from feedline.core.errors import RowError, UsageError
 from feedline.plugins.stages.base import BuiltinStage, on_arrays, refuse_channels_last
+from feedline.plugins.stages.geometry.crops import OnePass
 from feedline.plugins.stages.moments import Moments
-from feedline.plugins.stages.windows import OnePass
 
 Numbers = float | Sequence[float] | np.ndarray
 
@@ -48,7 +48,7 @@ class Normalize(BuiltinStage):
         return {"normalize": arguments}
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
-        from feedline.plugins.stages import window_kernels as kernels
+        from feedline.plugins.stages.geometry import crop_kernels as kernels
 
         name = self._field_in(batch)
 

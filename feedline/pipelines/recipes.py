@@ -15,7 +15,7 @@ from feedline.contract.signatures import is_iterated_only, parameters_of, path_k
 from feedline.core.errors import UsageError, unknown
 from feedline.pipelines import entry
 from feedline.pipelines.pipeline import Pipeline
-from feedline.pipelines.streams.stream import stream
+from feedline.pipelines.stream import stream
 from feedline.storage.text_files import read_text
 from feedline.storage.urls import is_remote
 

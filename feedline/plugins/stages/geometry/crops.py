@@ -82,7 +82,7 @@ class OnePass:
         return on_arrays(move, batch, self._stages[0].moved_fields(batch))
 
     def _move(self, arrays: Batch, keys: list[Keys]) -> Batch:
-        from feedline.plugins.stages import window_kernels as kernels
+        from feedline.plugins.stages.geometry import crop_kernels as kernels
 
         first = self._stages[0]
         planes = first.planes(arrays)

@@ -11,9 +11,9 @@ from feedline.core.errors import UsageError, listing, size_text
 from feedline.core.progress import progress
 from feedline.pipelines.memory.columns import HeldColumn
 from feedline.pipelines.nodes.node import PLAIN, Node, Request, every_position
+from feedline.pipelines.nodes.reading import read_at, read_in_chunks
 from feedline.pipelines.nodes.same_positions import SamePositions
 from feedline.pipelines.nodes.transform import Transform
-from feedline.pipelines.reading import read_at, read_in_chunks
 
 # The first samples may be unlike the rest, so they must promise far too much to be refused.
 _SURELY_TOO_MUCH = 4

@@ -9,12 +9,12 @@ from feedline.core.batch import VALID, Batch, Sample
 from feedline.core.checking import whole_number
 from feedline.core.digest import digest, literal
 from feedline.core.errors import CheckpointError, FeedlineError
-from feedline.pipelines.lineage import Lineage
 from feedline.pipelines.loader.passes import Passes
 from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.loader.state import Cursor, checked_cursor, to_state
+from feedline.pipelines.nodes.lineage import Lineage
+from feedline.pipelines.streams.iteration import Row
 from feedline.pipelines.streams.operators import on_batch
-from feedline.pipelines.streams.pull import Row
 from feedline.pipelines.streams.run import Bookmark, Flow, Run
 from feedline.pipelines.threads import in_order, thread_count
 

@@ -10,10 +10,10 @@ from typing import Any
 from feedline.contract.codec_adapter import Codecs
 from feedline.core.checking import whole_number
 from feedline.core.errors import ShardError, UsageError, unknown
-from feedline.pipelines.lineage import Lineage
+from feedline.pipelines.nodes.lineage import Lineage
 from feedline.pipelines.nodes.node import Node, Request
+from feedline.pipelines.nodes.reading import read_at
 from feedline.pipelines.nodes.source import sources_among
-from feedline.pipelines.reading import read_at
 from feedline.pipelines.threads import shared_request, thread_count
 from feedline.shards.writing.planning import Plan, Samples
 from feedline.shards.writing.set_writer import SetWriter
@@ -73,7 +73,7 @@ class Job:
         with self.writer(threads) as writer:
             writer.claim(overwrite)
             if executor:
-                from feedline.pipelines.on_ray import write_on_ray
+                from feedline.pipelines.writing.on_ray import write_on_ray
 
                 write_on_ray(self, writer.shard_count, workers)
             else:

@@ -16,11 +16,11 @@ from feedline.core.checking import checked_weights, whole_number
 from feedline.core.digest import call_text
 from feedline.core.errors import UsageError
 from feedline.pipelines.entry import open as open_shards
-from feedline.pipelines.lineage import Lineage
 from feedline.pipelines.loader.ranks import Placement
+from feedline.pipelines.loader.stream_loader import StreamLoader
+from feedline.pipelines.nodes.lineage import Lineage
 from feedline.pipelines.pipeline import Pipeline
 from feedline.pipelines.staging import Staging
-from feedline.pipelines.streams.loader import StreamLoader
 from feedline.pipelines.streams.operators import (
     Apply,
     BalanceByRejection,
@@ -31,8 +31,8 @@ from feedline.pipelines.streams.operators import (
 from feedline.pipelines.streams.run import Flow
 from feedline.pipelines.streams.source import GIVEN_TO_FACTORIES, StreamSource, state_of
 from feedline.pipelines.streams.web_dataset import is_web_dataset
-from feedline.pipelines.streams.writing import write_stream
-from feedline.pipelines.writing import destination
+from feedline.pipelines.writing.job import destination
+from feedline.pipelines.writing.streams import write_stream
 
 
 def stream(

@@ -11,13 +11,13 @@ from feedline.core.batch import KEY, ORIGIN, Batch, Indices
 from feedline.core.errors import UsageError
 from feedline.core.progress import progress
 from feedline.kernels.random import row_keys
-from feedline.pipelines.lineage import Lineage
+from feedline.pipelines.nodes.lineage import Lineage
 from feedline.pipelines.pipeline import Pipeline
+from feedline.pipelines.streams.iteration import Row
 from feedline.pipelines.streams.operators import on_batch
-from feedline.pipelines.streams.pull import Row
 from feedline.pipelines.streams.run import Flow
 from feedline.pipelines.streams.web_dataset import folders_of
-from feedline.pipelines.writing import folders_read_by, refuse_to_replace_input
+from feedline.pipelines.writing.job import folders_read_by, refuse_to_replace_input
 from feedline.shards.writing.planning import FIRST_LOOK, Plan, Samples
 from feedline.shards.writing.set_writer import SetWriter
 from feedline.storage.folder import Folder

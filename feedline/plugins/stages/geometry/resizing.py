@@ -32,7 +32,7 @@ class _Resampling(SpatialStage):
         return on_arrays(resample, batch, self.moved_fields(batch))
 
     def _resample(self, arrays: Batch, keys: Keys) -> Batch:
-        from feedline.plugins.stages import resize_kernels as kernels
+        from feedline.plugins.stages.geometry import resize_kernels as kernels
 
         planes = self.planes(arrays)
         size, boxes = self._plan(keys, *planes[self.field].shape[2:])

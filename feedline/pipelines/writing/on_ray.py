@@ -16,7 +16,7 @@ from feedline.core.progress import progress
 from feedline.pipelines.nodes.redraw import Redraw
 from feedline.pipelines.nodes.source import SourceNode
 from feedline.pipelines.nodes.transform import Transform
-from feedline.pipelines.writing import Job
+from feedline.pipelines.writing.job import Job
 
 _MOST_TASKS = 1024
 

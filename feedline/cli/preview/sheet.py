@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from feedline.cli import panels
 from feedline.cli.data import class_names
 from feedline.cli.output import printable
+from feedline.cli.preview import panels
 from feedline.core.batch import Sample
 
 _SIDE, _GAP, _LINE, _WIDTH = 128, 12, 15, 1212

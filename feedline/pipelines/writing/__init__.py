@@ -1,0 +1,1 @@
+"""Handing pipelines and streams to the shard writer."""

@@ -1,0 +1,1 @@
+"""Stages that move pixels, in an image and its masks alike."""
