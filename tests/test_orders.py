@@ -11,7 +11,7 @@ from scipy import stats
 import feedline as fl
 from feedline.kernels.random import row_keys
 from feedline.pipelines.ordering.permutation import shuffled
-from feedline.pipelines.ordering.schedule import WINDOW, forks, schedule
+from feedline.pipelines.ordering.schedule import RUN_LENGTH, forks, schedule
 from feedline.pipelines.ordering.windowed import WindowedOrder
 from tests.support import epoch, numbered, seeded, with_noise
 
@@ -98,7 +98,7 @@ def dealt(weights, count):
 @seeded
 @given(keys, st.lists(st.integers(1, 50), min_size=1, max_size=9), st.integers(1, 6))
 def test_schedule_equals_recursive_halving_at_window_ends(key, weights, windows):
-    count = windows * WINDOW
+    count = windows * RUN_LENGTH
     shares = forks(np.array(weights, float))
     parts, counters = schedule(np.arange(count), 10**6, shares, np.uint64(key))
     assert sorted(parts.tolist()) == dealt(weights, count)

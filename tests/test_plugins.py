@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from feedline.contract.arguments import Typed
+from feedline.contract.arguments import CommandLineText
 from tests.support import epoch, feedline, numbered, python
 
 
@@ -82,7 +82,7 @@ def test_typed_arguments_are_converted(plugin, name, text, expected):
         return Squares()
 
     plugin(sources={"probe": make})
-    fl.source("probe", **{name: Typed(text)})
+    fl.source("probe", **{name: CommandLineText(text)})
     assert (seen[name], type(seen[name])) == (expected, type(expected))
 
 

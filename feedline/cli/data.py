@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import feedline as fl
-from feedline.contract.arguments import Typed
+from feedline.contract.arguments import CommandLineText
 from feedline.contract.registry import registry
 from feedline.core.errors import listing
 from feedline.plugins.sources.shards import Shards
@@ -22,7 +22,7 @@ Arguments = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
 
 
-def parse_pairs(words: list[str] | None) -> dict[str, Typed]:
+def parse_pairs(words: list[str] | None) -> dict[str, CommandLineText]:
     pairs = {}
     for word in words or ():
         name, equals, value = word.partition("=")
@@ -30,7 +30,7 @@ def parse_pairs(words: list[str] | None) -> dict[str, Typed]:
             raise fl.UsageError(f"{word!r} is not of the form name=value. Quote spaces and globs.")
         if name in pairs:
             raise fl.UsageError(f"{name}= is given twice. Keep one.")
-        pairs[name] = Typed(value)
+        pairs[name] = CommandLineText(value)
     return pairs
 
 

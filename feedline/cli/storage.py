@@ -28,9 +28,9 @@ def index(shards: Shards) -> None:
     """Index other tools' tars, and put each index beside its tar for every reader to use."""
     from feedline.shards.finding import OwnSet, find
     from feedline.shards.foreign.files import each_tar
-    from feedline.storage.stores import Access
+    from feedline.storage.stores import Stores
 
-    found, cache = find(shards, Access()), DiskCache("shards")
+    found, cache = find(shards, Stores()), DiskCache("shards")
     if isinstance(found, OwnSet):
         return say(f"{found.folder} was written by Feedline, and is indexed already.")
     faults = each_tar("Indexing", found, lambda tar: tar.publish(cache))

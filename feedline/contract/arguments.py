@@ -21,12 +21,12 @@ from feedline.core.errors import UsageError, listing, unknown
 from feedline.storage.urls import redacted
 
 _SECRET = re.compile(
-    r"(.+_)?(password|secret|credentials|storage_options)|((access|api|auth)_)?token|api_key"
+    r"(.+_)?(password|secret|credentials|storage_options)|((stores|api|auth)_)?token|api_key"
 )
 _EMPTY = inspect.Parameter.empty
 
 
-class Typed(str):
+class CommandLineText(str):
     """Text from a command line, which may stand for a number, a list or just itself."""
 
 
@@ -91,23 +91,23 @@ def _convert(owner: str, name: str, value: Any, parameter: inspect.Parameter) ->
         return None
     if annotation is _EMPTY or isinstance(annotation, str):
         is_text = isinstance(parameter.default, str) or PATH_NAME.fullmatch(name)
-        if isinstance(value, Typed):
+        if isinstance(value, CommandLineText):
             return str(value) if is_text else _guess(str(value), parameter.default)
         return value
     try:
         config = pydantic.ConfigDict(arbitrary_types_allowed=True)
         adapter = pydantic.TypeAdapter(tuple[annotation], config=config)  # type: ignore[valid-type]
     except Exception:  # A type that cannot be checked at run time, such as a plain Protocol.
-        return _guess(str(value), None) if isinstance(value, Typed) else value
+        return _guess(str(value), None) if isinstance(value, CommandLineText) else value
 
     reasons = []
-    for reading in _readings(str(value)) if isinstance(value, Typed) else [value]:
+    for reading in _readings(str(value)) if isinstance(value, CommandLineText) else [value]:
         try:
             return adapter.validate_python((reading,))[0]
         except pydantic.ValidationError as error:
             reasons.append(dict.fromkeys(problem["msg"] for problem in error.errors()))
     reason = "; or ".join(text[0].lower() + text[1:] for text in reasons[0])
-    shown = literal(str(value) if isinstance(value, Typed) else value)
+    shown = literal(str(value) if isinstance(value, CommandLineText) else value)
     raise UsageError(f"{owner} cannot take {name}={shown}: {reason}.")
 
 

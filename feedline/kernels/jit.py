@@ -57,7 +57,7 @@ def helper(function: Function) -> Function:
     return cast(Function, numba.extending.register_jitable(**_OPTIONS)(function))
 
 
-def lean(function: Function) -> Function:
+def allocation_free(function: Function) -> Function:
     """A helper that allocates nothing, so that its arrays need no reference counts."""
     options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True, **_OPTIONS}
     return cast(Function, numba.njit(**options)(function))

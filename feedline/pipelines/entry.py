@@ -71,9 +71,9 @@ def verify(
     """Read all of a shard set where it is stored, and return a line for each fault."""
     from feedline.shards.opening import faults_of
     from feedline.storage.disk_cache import DiskCache
-    from feedline.storage.stores import Access
+    from feedline.storage.stores import Stores
 
-    return faults_of(url, Access(storage_options), DiskCache("shards"))
+    return faults_of(url, Stores(storage_options), DiskCache("shards"))
 
 
 def mix(

@@ -28,7 +28,7 @@ from feedline.pipelines.streams.operators import (
     Filter,
     Operator,
 )
-from feedline.pipelines.streams.run import Flow
+from feedline.pipelines.streams.run import StreamChain
 from feedline.pipelines.streams.source import GIVEN_TO_FACTORIES, StreamSource, state_of
 from feedline.pipelines.streams.web_dataset import is_web_dataset
 from feedline.pipelines.writing.job import destination
@@ -69,21 +69,21 @@ def stream(
         seed_globals = not (partitioned or "rank" in ours or is_web_dataset(what))
     settings = as_optional_names(fields), partitioned, seed_globals, key, first_state
     source = StreamSource(name, what, bound.values, *settings)
-    return Stream(Flow(source, ()), lineage, {})
+    return Stream(StreamChain(source, ()), lineage, {})
 
 
 class Stream(Staging):
     """Samples in the order in which they come. Writing them to shards gives a full pipeline."""
 
-    def __init__(self, flow: Flow, lineage: Lineage, meta: dict[str, Any]) -> None:
-        self._flow, self._lineage, self._meta = flow, lineage, meta
+    def __init__(self, chain: StreamChain, lineage: Lineage, meta: dict[str, Any]) -> None:
+        self._chain, self._lineage, self._meta = chain, lineage, meta
 
     def __repr__(self) -> str:
         return f"<Stream: {self._lineage.text}>"
 
     def __iter__(self) -> Iterator[Sample]:
         """The samples of the first run, for all ranks."""
-        return (sample for rows in self._flow.chunks(1) for _, sample in rows)
+        return (sample for rows in self._chain.chunks(1) for _, sample in rows)
 
     @property
     def meta(self) -> dict[str, Any]:
@@ -125,7 +125,7 @@ class Stream(Staging):
         """Write the first run, to its end, as shards, and return the opened set."""
         folder = destination(dest, storage_options)
         settings = (samples_per_shard, codecs or {}, overwrite)
-        write_stream(self._flow, self._lineage, self.meta, folder, *settings)
+        write_stream(self._chain, self._lineage, self.meta, folder, *settings)
         return open_shards(dest, storage_options=storage_options)
 
     def loader(
@@ -147,17 +147,17 @@ class Stream(Staging):
             )
         placement = Placement(rank, world_size, group)
         return StreamLoader(
-            self._flow, self._lineage, batch_size, placement, device, channels_last, steps, workers
+            self._chain, self._lineage, batch_size, placement, device, channels_last, steps, workers
         )
 
     def _then(
         self, operator: Operator, lineage: Lineage, meta: dict[str, Any] | None = None
     ) -> Self:
-        flow = Flow(self._flow.source, (*self._flow.operators, operator))
-        return type(self)(flow, lineage, self.meta | (meta or {}))
+        chain = StreamChain(self._chain.source, (*self._chain.operators, operator))
+        return type(self)(chain, lineage, self.meta | (meta or {}))
 
     def _upstream(self) -> "_StreamUpstream":
-        return _StreamUpstream(self._flow, self.meta)
+        return _StreamUpstream(self._chain, self.meta)
 
     def _with_stage(
         self, stage: Stage, name: str, key: int, meta: dict[str, Any], lineage: Lineage
@@ -166,9 +166,9 @@ class Stream(Staging):
 
 
 class _StreamUpstream:
-    def __init__(self, flow: Flow, meta: dict[str, Any]) -> None:
-        self._flow, self.meta = flow, meta
+    def __init__(self, chain: StreamChain, meta: dict[str, Any]) -> None:
+        self._chain, self.meta = chain, meta
 
     def batches(self, most_samples: int) -> Iterator[Batch]:
-        for rows in self._flow.chunks(32, most_samples):
+        for rows in self._chain.chunks(32, most_samples):
             yield collate([sample for _, sample in rows])

@@ -25,7 +25,7 @@ from feedline.shards.format.sidecar import is_sidecar
 from feedline.storage import urls
 from feedline.storage.folder import Folder
 from feedline.storage.paths import is_litter
-from feedline.storage.stores import Access
+from feedline.storage.stores import Stores
 
 Where: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -49,10 +49,10 @@ class OwnSet:
     chosen: list[int] | None = None
 
 
-def find(where: Where, access: Access) -> OwnSet | list[Listed]:
+def find(where: Where, stores: Stores) -> OwnSet | list[Listed]:
     """Nothing is indexed or downloaded yet."""
     names = [where] if isinstance(where, str | os.PathLike) else where
-    parts = [_find_one(urls.checked(each), access) for each in names]
+    parts = [_find_one(urls.checked(each), stores) for each in names]
     if len(parts) == 1 and isinstance(parts[0], OwnSet):
         return parts[0]
     if not parts or any(isinstance(part, OwnSet) for part in parts):
@@ -109,21 +109,21 @@ def _refuse_unfinished(folder: Folder, sidecars: list[str]) -> None:
         )
 
 
-def _find_one(url: str, access: Access) -> OwnSet | list[Listed]:
+def _find_one(url: str, stores: Stores) -> OwnSet | list[Listed]:
     exists = not urls.is_remote(url) and os.path.exists(url)
     path = urls.split_query(url)[0]
     if not exists and _BRACES.search(url):
-        return [Listed.at(each, access) for each in _expanded(url)]
+        return [Listed.at(each, stores) for each in _expanded(url)]
     if not exists and glob.has_magic(path.partition("://")[2] or path) and not urls.is_http(url):
-        return _matching(url, access)
+        return _matching(url, stores)
     is_file = os.path.isfile(url) if exists else path.lower().endswith((*_TAR_SUFFIXES, ".json"))
     if not is_file:
-        return _in_folder(access.folder(url), access)
+        return _in_folder(stores.folder(url), stores)
     parent, name = urls.parent_and_name(url)
     if not name.lower().endswith(".json"):
-        return [Listed.at(url, access)]
+        return [Listed.at(url, stores)]
     try:
-        return _from_index(access.folder(parent), name, access)
+        return _from_index(stores.folder(parent), name, stores)
     except FileNotFoundError:
         raise ShardError(f"{urls.redacted(url)} does not exist.") from None
 
@@ -142,22 +142,22 @@ def _expanded(url: str) -> list[str]:
     raise UsageError(f"{urls.redacted(url)} names more than {limits.SHARDS:,} shards, the limit")
 
 
-def _matching(pattern: str, access: Access) -> list[Listed]:
+def _matching(pattern: str, stores: Stores) -> list[Listed]:
     if urls.is_remote(pattern):
-        found = access.remote_folder(pattern).matches()
+        found = stores.remote_folder(pattern).matches()
     else:
         found = sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
     listed = [
-        Listed.at(url, access) for url in found if not url.endswith((PUBLISHED, ".idx", ".json"))
+        Listed.at(url, stores) for url in found if not url.endswith((PUBLISHED, ".idx", ".json"))
     ]
     if not (listed := [each for each in listed if not is_litter(each.name)]):
         raise ShardError(f"no tar matches {urls.redacted(pattern)}.")
     return listed
 
 
-def _in_folder(folder: Folder, access: Access) -> OwnSet | list[Listed]:
+def _in_folder(folder: Folder, stores: Stores) -> OwnSet | list[Listed]:
     try:
-        return _from_index(folder, INDEX_NAME, access)
+        return _from_index(folder, INDEX_NAME, stores)
     except (FileNotFoundError, NotADirectoryError, _NoShardListError):
         pass
     try:
@@ -181,10 +181,10 @@ def _in_folder(folder: Folder, access: Access) -> OwnSet | list[Listed]:
     )
 
 
-def _from_index(folder: Folder, name: str, access: Access) -> OwnSet | list[Listed]:
+def _from_index(folder: Folder, name: str, stores: Stores) -> OwnSet | list[Listed]:
     document = read_document(folder, name)
     if own := _own_set(document, folder, name):
         return own
     if not (isinstance(document, dict) and document.keys() & {"shardlist", "datasets"}):
         raise _NoShardListError(f"{folder.show(name)} is neither Feedline's index nor one of wids.")
-    return listed_by(document, name, folder, access)
+    return listed_by(document, name, folder, stores)

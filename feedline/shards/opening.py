@@ -6,18 +6,18 @@ from feedline.shards.foreign.files import ForeignFiles, each_tar
 from feedline.shards.reading.files import ShardFiles
 from feedline.shards.reading.own_files import OwnFiles
 from feedline.storage.disk_cache import DiskCache
-from feedline.storage.stores import Access
+from feedline.storage.stores import Stores
 
 
-def open_files(where: Where, access: Access, cache: DiskCache) -> ShardFiles:
-    found = find(where, access)
+def open_files(where: Where, stores: Stores, cache: DiskCache) -> ShardFiles:
+    found = find(where, stores)
     if isinstance(found, OwnSet):
         return OwnFiles(found.folder, found.index, found.chosen, cache)
     return ForeignFiles(found, cache)
 
 
-def faults_of(where: Where, access: Access, cache: DiskCache) -> list[str]:
-    found = find(where, access)
+def faults_of(where: Where, stores: Stores, cache: DiskCache) -> list[str]:
+    found = find(where, stores)
     if not isinstance(found, OwnSet):
         return each_tar("Verifying", found, lambda tar: tar.check(cache))
     files = OwnFiles(found.folder, found.index, found.chosen, cache)

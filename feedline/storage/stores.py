@@ -13,7 +13,7 @@ _SILENT_SECONDS = 60
 _EXTRAS = {"s3": "the s3 extra of Feedline", "gs": "gcsfs", "gcs": "gcsfs"}
 
 
-class Access:
+class Stores:
     """The way to one or more stores: ``storage_options``, and a connection for each process."""
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
@@ -21,7 +21,7 @@ class Access:
         self._systems: dict[tuple[int, str], Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Access, (self.options,)
+        return Stores, (self.options,)
 
     def folder(self, url: str) -> Folder:
         return self.remote_folder(url) if urls.is_remote(url) else LocalFolder(url)

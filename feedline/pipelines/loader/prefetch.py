@@ -53,8 +53,8 @@ class Prefetcher:
         spent: collections.deque[Read] = collections.deque()
         with contextlib.ExitStack() as stack:
             # Processes are forked before any thread of this pass exists.
-            crew = stack.enter_context(self._processes.lent()) if self._processes else None
-            threads = 0 if crew else self._workers
+            pool = stack.enter_context(self._processes.lent()) if self._processes else None
+            threads = 0 if pool else self._workers
             request = stack.enter_context(shared_request(node.running(), threads))
             lookahead = stack.enter_context(contextlib.closing(Lookahead(node, steps)))
 
@@ -68,7 +68,7 @@ class Prefetcher:
                     yield step - count, count
 
             def read(span: tuple[int, int]) -> Read:
-                done = crew.read(steps, *span) if crew else self._reader.read(steps, *span, request)
+                done = pool.read(steps, *span) if pool else self._reader.read(steps, *span, request)
                 with contextlib.suppress(IndexError):
                     while len(spent) > 1:
                         spent.popleft()
@@ -77,7 +77,7 @@ class Prefetcher:
                 return done
 
             while step < total:
-                light, abort = self._is_light, crew.stop if crew else None
+                light, abort = self._is_light, pool.stop if pool else None
                 reads = in_order(read, spans(light), 0 if light else self._workers, abort)
                 with contextlib.closing(reads):
                     for each in reads:

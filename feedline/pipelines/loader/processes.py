@@ -37,7 +37,7 @@ def _close_our_ends() -> None:
 os.register_at_fork(after_in_child=_close_our_ends)
 
 
-class Crew:
+class ProcessPool:
     """Any thread may call ``read``, which takes a free worker."""
 
     def __init__(self, reader: StepReader, count: int, context: Any) -> None:
@@ -97,7 +97,7 @@ def _stop(workers: list[tuple[Any, socket.socket]], owner: int) -> None:
 
 
 class WorkerProcesses:
-    """Keeps a crew from one finished pass to the next, since spawning one takes seconds."""
+    """Keeps a pool from one finished pass to the next, since spawning one takes seconds."""
 
     def __init__(self, reader: StepReader, count: int, start_method: bool | str) -> None:
         valid = [True, *multiprocessing.get_all_start_methods()]
@@ -105,18 +105,20 @@ class WorkerProcesses:
             raise unknown("processes", start_method, valid)
         self._reader, self._count = reader, count
         self._method = start_method if isinstance(start_method, str) else None
-        self._idle: Crew | None = None
+        self._idle: ProcessPool | None = None
 
     @contextlib.contextmanager
-    def lent(self) -> Iterator[Crew]:
-        crew, self._idle = self._idle, None
-        crew = crew or Crew(self._reader, self._count, multiprocessing.get_context(self._method))
+    def lent(self) -> Iterator[ProcessPool]:
+        pool, self._idle = self._idle, None
+        pool = pool or ProcessPool(
+            self._reader, self._count, multiprocessing.get_context(self._method)
+        )
         try:
-            yield crew
+            yield pool
         except BaseException:
-            crew.stop()
+            pool.stop()
             raise
-        self._idle = crew
+        self._idle = pool
 
     def stop(self) -> None:
         if self._idle:

@@ -15,7 +15,7 @@ from feedline.pipelines.loader.state import Cursor, checked_cursor, to_state
 from feedline.pipelines.nodes.lineage import Lineage
 from feedline.pipelines.streams.iteration import Row
 from feedline.pipelines.streams.operators import on_batch
-from feedline.pipelines.streams.run import Bookmark, Flow, Run
+from feedline.pipelines.streams.run import Bookmark, Run, StreamChain
 from feedline.pipelines.threads import in_order, thread_count
 
 _REPLAYED_AT_ONCE = 256
@@ -34,7 +34,7 @@ class StreamLoader(Passes):
 
     def __init__(
         self,
-        flow: Flow,
+        chain: StreamChain,
         lineage: Lineage,
         batch_size: int,
         placement: Placement,
@@ -44,8 +44,8 @@ class StreamLoader(Passes):
         workers: int | None,
     ) -> None:
         super().__init__(lineage, batch_size, placement, device, channels_last)
-        self._flow, self._steps = flow, whole_number("steps", steps)
-        self._threads = min(1, thread_count([flow.source, *flow.operators], workers))
+        self._chain, self._steps = chain, whole_number("steps", steps)
+        self._threads = min(1, thread_count([chain.source, *chain.operators], workers))
         #: Its position counts the samples that each rank has been given.
         self._cursor, self._place = Cursor(0, 0, 0), _Place(Bookmark(0))
         self._run: Run | None = None
@@ -151,7 +151,7 @@ class StreamLoader(Passes):
 
     def _start(self, bookmark: Bookmark, follows_on: bool = False) -> None:
         self._drop_run()
-        self._run = Run(self._flow, bookmark, *self._placement.resolve(), follows_on)
+        self._run = Run(self._chain, bookmark, *self._placement.resolve(), follows_on)
 
     def _drop_run(self) -> None:
         run, self._run = self._run, None

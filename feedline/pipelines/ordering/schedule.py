@@ -15,8 +15,8 @@ from feedline.kernels.jit import U64, brief_kernel, i64, inlined, kernel, u64
 from feedline.kernels.random import draw, subkey
 from feedline.pipelines.ordering.permutation import permute
 
-#: Draws are permuted within windows this long, or strided ranks would each get their own parts.
-WINDOW = 64
+#: Draws are permuted within runs this long, or strided ranks would each get their own parts.
+RUN_LENGTH = 64
 # Positions wrap far beyond any real run, so that they never overflow.
 _LAST_POSITION = 2**62
 
@@ -39,7 +39,7 @@ def forks(weights: Array) -> Array:
 
 
 @inlined
-def _slot_in_window(slot: int, length: int, first: U64, second: U64) -> int:
+def _slot_in_run(slot: int, length: int, first: U64, second: U64) -> int:
     """A 6-bit Feistel network whose round functions are looked up in two random words."""
     value = u64(slot)
     while True:
@@ -64,12 +64,12 @@ def schedule(positions: Indices, size: int, shares: Array, key: U64) -> tuple[In
         if not 0 <= position - start < length:
             if not 0 <= position - epoch_start < size:
                 epoch_start = position // size * size
-            # Windows end with their epoch, so that each epoch has its exact shares.
-            start = position - ((position - epoch_start) & (WINDOW - 1))
-            length = min(WINDOW, epoch_start + size - start)
-            window_key = subkey(key, start)
-            first, second = draw(window_key, 0), draw(window_key, 1)
-        counter = u64(start + _slot_in_window(position - start, length, first, second))
+            # Runs end with their epoch, so that each epoch has its exact shares.
+            start = position - ((position - epoch_start) & (RUN_LENGTH - 1))
+            length = min(RUN_LENGTH, epoch_start + size - start)
+            run_key = subkey(key, start)
+            first, second = draw(run_key, 0), draw(run_key, 1)
+        counter = u64(start + _slot_in_run(position - start, length, first, second))
         low, high = u64(0), u64(len(shares))
         while high - low > u64(1):
             cut = (low + high) >> u64(1)

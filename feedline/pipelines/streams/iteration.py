@@ -20,7 +20,7 @@ Row = tuple[int, Sample]
 _RUN_POSITIONS = 2**44
 
 
-class Pull:
+class SourceIteration:
     """One run through the source. It never reads beyond the samples that were asked for."""
 
     def __init__(

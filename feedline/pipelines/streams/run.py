@@ -6,13 +6,13 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from feedline.pipelines.streams.iteration import Pull, Row
+from feedline.pipelines.streams.iteration import Row, SourceIteration
 from feedline.pipelines.streams.operators import Operator, TakeRows
 from feedline.pipelines.streams.source import StreamSource
 
 
 @dataclass(frozen=True)
-class Flow:
+class StreamChain:
     source: StreamSource
     operators: tuple[Operator, ...]
 
@@ -31,24 +31,31 @@ class Bookmark(NamedTuple):
     done: int = 0
     source_state: Any = None
     #: Items that had been taken from the source, and samples that had come out, at that state.
-    pulled: int = 0
+    taken: int = 0
     done_then: int = 0
 
 
 class Run:
     def __init__(
-        self, flow: Flow, start: Bookmark, rank: int, world_size: int, follows_on: bool = False
+        self,
+        chain: StreamChain,
+        start: Bookmark,
+        rank: int,
+        world_size: int,
+        follows_on: bool = False,
     ) -> None:
         """With ``follows_on``, the source has just ended a run and is left to begin its next."""
         state = start.source_state
-        state = flow.source.first_state if state is None and not follows_on else state
-        self._pull = Pull(flow.source, start.run, rank, world_size, state, start.pulled)
-        self._remembers = any(operator.remembers for operator in flow.operators)
-        if self._remembers and start.source_state is None and self._pull.has_begun:
-            start = start._replace(source_state=self._pull.source_state())
+        state = chain.source.first_state if state is None and not follows_on else state
+        self._source = SourceIteration(
+            chain.source, start.run, rank, world_size, state, start.taken
+        )
+        self._remembers = any(operator.remembers for operator in chain.operators)
+        if self._remembers and start.source_state is None and self._source.has_begun:
+            start = start._replace(source_state=self._source.source_state())
         self._start, self.done = start, start.done_then
-        self._take: TakeRows = self._pull.take
-        for operator in flow.operators:
+        self._take: TakeRows = self._source.take
+        for operator in chain.operators:
             self._take = operator.wrap(self._take)
 
     def take(self, wanted: int) -> list[Row]:
@@ -57,10 +64,10 @@ class Run:
         return rows
 
     def bookmark(self) -> Bookmark:
-        state = None if self._remembers else self._pull.source_state()
+        state = None if self._remembers else self._source.source_state()
         if state is None:
             return self._start._replace(done=self.done)
-        return Bookmark(self._start.run, self.done, state, self._pull.count, self.done)
+        return Bookmark(self._start.run, self.done, state, self._source.count, self.done)
 
     def close(self) -> None:
-        self._pull.close()
+        self._source.close()

@@ -19,7 +19,7 @@ from feedline.shards.writing.planning import Plan, Samples
 from feedline.shards.writing.set_writer import SetWriter
 from feedline.storage import urls
 from feedline.storage.folder import Folder
-from feedline.storage.stores import Access
+from feedline.storage.stores import Stores
 
 # For part="auto": the variables that hold a part's number, the lowest number, and their count.
 _LAUNCHERS = (
@@ -88,7 +88,7 @@ class Job:
 
 
 def destination(dest: str | os.PathLike[str], storage_options: Mapping[str, Any] | None) -> Folder:
-    return Access(storage_options).folder(urls.checked(dest))
+    return Stores(storage_options).folder(urls.checked(dest))
 
 
 def _samples(node: Node, lineage: Lineage, request: Request) -> Samples:

@@ -15,7 +15,7 @@ from feedline.pipelines.nodes.lineage import Lineage
 from feedline.pipelines.pipeline import Pipeline
 from feedline.pipelines.streams.iteration import Row
 from feedline.pipelines.streams.operators import on_batch
-from feedline.pipelines.streams.run import Flow
+from feedline.pipelines.streams.run import StreamChain
 from feedline.pipelines.streams.web_dataset import folders_of
 from feedline.pipelines.writing.job import folders_read_by, refuse_to_replace_input
 from feedline.shards.writing.planning import FIRST_LOOK, Plan, Samples
@@ -24,7 +24,7 @@ from feedline.storage.folder import Folder
 
 
 def write_stream(
-    flow: Flow,
+    chain: StreamChain,
     lineage: Lineage,
     meta: dict[str, Any],
     folder: Folder,
@@ -36,17 +36,17 @@ def write_stream(
 
     def stored(batch: Batch, positions: Indices) -> Batch:
         fields = {name: column for name, column in batch.items() if name != KEY}
-        return fields | {ORIGIN: row_keys(flow.source.key, positions)}
+        return fields | {ORIGIN: row_keys(chain.source.key, positions)}
 
     def batch_of(rows: list[Row]) -> Batch:
         return dict(on_batch("write", rows, stored))
 
-    what = flow.source.what
+    what = chain.source.what
     read_from = folders_read_by(what._node) if isinstance(what, Pipeline) else folders_of(what)
     refuse_to_replace_input(read_from, folder)
-    rows = itertools.chain.from_iterable(flow.chunks(FIRST_LOOK))
+    rows = itertools.chain.from_iterable(chain.chunks(FIRST_LOOK))
     if not (first := list(itertools.islice(rows, FIRST_LOOK))):
-        raise UsageError(f"stream {flow.source.name!r} is empty: it has no samples.")
+        raise UsageError(f"stream {chain.source.name!r} is empty: it has no samples.")
     samples = Samples(
         count=0,
         read=lambda _: batch_of(first),

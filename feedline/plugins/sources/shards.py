@@ -34,10 +34,10 @@ class Shards(BuiltinSource):
         from feedline.shards.opening import open_files
         from feedline.shards.reading.fetching import ShardStore
         from feedline.shards.reading.reader import ShardReader
-        from feedline.storage.stores import Access
+        from feedline.storage.stores import Stores
 
         cache = DiskCache("shards", cache_dir, cache_size)
-        files = open_files(path, Access(storage_options), cache)
+        files = open_files(path, Stores(storage_options), cache)
         self.index = index = files.index
         codecs = ForeignCodecs(decode or {}) if files.is_foreign else Codecs()
         self._reader = ShardReader(files, codecs, verify)

@@ -21,7 +21,7 @@ from feedline.shards.reading.files import ShardFiles
 from feedline.storage import urls
 from feedline.storage.disk_cache import DiskCache
 from feedline.storage.folder import Folder
-from feedline.storage.stores import Access
+from feedline.storage.stores import Stores
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,9 +33,9 @@ class Listed:
     nsamples: int | None = None
 
     @classmethod
-    def at(cls, url: str, access: Access, nsamples: int | None = None) -> "Listed":
+    def at(cls, url: str, stores: Stores, nsamples: int | None = None) -> "Listed":
         parent, name = urls.parent_and_name(url)
-        return cls(access.folder(parent), name, nsamples)
+        return cls(stores.folder(parent), name, nsamples)
 
 
 class ForeignFiles(ShardFiles):

@@ -11,14 +11,14 @@ from feedline.shards.foreign.files import Listed
 from feedline.shards.format.index import read_document
 from feedline.storage import urls
 from feedline.storage.folder import Folder
-from feedline.storage.stores import Access
+from feedline.storage.stores import Stores
 
 _DEEPEST_INDEX = 8
 
 
-def listed_by(document: Any, name: str, folder: Folder, access: Access) -> list[Listed]:
+def listed_by(document: Any, name: str, folder: Folder, stores: Stores) -> list[Listed]:
     try:
-        listed = list(itertools.islice(_entries(document, folder, access, 0), limits.SHARDS))
+        listed = list(itertools.islice(_entries(document, folder, stores, 0), limits.SHARDS))
     except (KeyError, TypeError, AttributeError) as error:
         raise ShardError(f"{folder.show(name)} is not a sound wids index ({error!r}).") from None
     if not 0 < len(listed) < limits.SHARDS:
@@ -26,20 +26,20 @@ def listed_by(document: Any, name: str, folder: Folder, access: Access) -> list[
     return listed
 
 
-def _entries(document: Any, folder: Folder, access: Access, depth: int) -> Iterator[Listed]:
+def _entries(document: Any, folder: Folder, stores: Stores, depth: int) -> Iterator[Listed]:
     if depth > _DEEPEST_INDEX:
         raise ShardError(f"the wids indexes in {folder} include each other without end.")
     base = _resolved(document["base"], folder) if document.get("base") else folder.url
     for entry in document.get("shardlist", ()):
-        url = _resolved(entry["url"], access.folder(base))
-        yield Listed.at(url, _access_for(url, folder, access), entry.get("nsamples"))
+        url = _resolved(entry["url"], stores.folder(base))
+        yield Listed.at(url, _stores_for(url, folder, stores), entry.get("nsamples"))
     for part in document.get("datasets", ()):
         if "source_url" not in part:
-            own = _access_for(base, folder, access)
+            own = _stores_for(base, folder, stores)
             yield from _entries(part, own.folder(base), own, depth + 1)
             continue
         parent, name = urls.parent_and_name(_resolved(part["source_url"], folder))
-        own = _access_for(parent, folder, access)
+        own = _stores_for(parent, folder, stores)
         there = own.folder(parent)
         yield from _entries(read_document(there, name), there, own, depth + 1)
 
@@ -55,7 +55,7 @@ def _resolved(entry: str, folder: Folder) -> str:
     return scheme + mark + posixpath.normpath(f"{rest}/{entry}") + query * ("?" not in entry)
 
 
-def _access_for(url: str, folder: Folder, access: Access) -> Access:
+def _stores_for(url: str, folder: Folder, stores: Stores) -> Stores:
     """A remote index must not lead the user's credentials to another host."""
     same_host = url.split("/")[:3] == folder.url.split("/")[:3]
-    return access if same_host or not folder.is_remote else Access()
+    return stores if same_host or not folder.is_remote else Stores()

@@ -21,7 +21,7 @@ class OpenShard:
     sidecar: Sidecar
 
 
-class Generation:
+class MappedShards:
     """Shards that close together, once no read holds this any more. So reads need no locks."""
 
     def __init__(self, shard_count: int) -> None:
@@ -40,30 +40,30 @@ class OpenShards:
     def __init__(self, files: ShardFiles) -> None:
         self._files = files
         self._sidecars: dict[int, Sidecar] = {}
-        self.current = Generation(len(files.index.shards))
+        self.current = MappedShards(len(files.index.shards))
         _all_sets[id(self)] = self
 
-    def including(self, numbers: list[int]) -> Generation:
-        """A generation in which these shards are open. For cached tars it serves one read."""
+    def including(self, numbers: list[int]) -> MappedShards:
+        """Maps that include these shards. For cached tars they serve one read."""
         wanted = sum(number not in self.current.shards for number in numbers)
         sets = [each for reference in _all_sets.valuerefs() if (each := reference())]
         if wanted + sum(len(each.current.shards) for each in sets) > MOST_OPEN_SHARDS:
             for each in sets:
-                each.current = Generation(len(each.current.addresses))
-        generation = self.current
+                each.current = MappedShards(len(each.current.addresses))
+        mapped = self.current
         if self._files.are_cached:
-            generation = Generation(len(generation.addresses))
-        for number in np.compress(generation.addresses[numbers, 0] == 0, numbers).tolist():
+            mapped = MappedShards(len(mapped.addresses))
+        for number in np.compress(mapped.addresses[numbers, 0] == 0, numbers).tolist():
             try:
-                shard = generation.shards.get(number) or self._open(number)
+                shard = mapped.shards.get(number) or self._open(number)
             except ShardError as error:
                 raise UnopenableError(str(error), number) from error.__cause__
             # Another thread may have been quicker, and its addresses may be in use.
-            shard = generation.shards.setdefault(number, shard)
+            shard = mapped.shards.setdefault(number, shard)
             # The kernel takes a tar's address as the sign that its records are there too.
-            generation.addresses[number, 1] = shard.sidecar.members.ctypes.data
-            generation.addresses[number, 0] = shard.tar.ctypes.data
-        return generation
+            mapped.addresses[number, 1] = shard.sidecar.members.ctypes.data
+            mapped.addresses[number, 0] = shard.tar.ctypes.data
+        return mapped
 
     def _open(self, number: int) -> OpenShard:
         files = self._files

@@ -17,7 +17,12 @@ from feedline.shards.decoding import as_file, decode_member
 from feedline.shards.format.schema import Field
 from feedline.shards.reading import gather
 from feedline.shards.reading.files import ShardFiles
-from feedline.shards.reading.mapped import MOST_OPEN_SHARDS, Generation, OpenShards, UnopenableError
+from feedline.shards.reading.mapped import (
+    MOST_OPEN_SHARDS,
+    MappedShards,
+    OpenShards,
+    UnopenableError,
+)
 from feedline.storage import residency
 
 _REMOTE_THREADS = 8
@@ -57,24 +62,24 @@ class ShardReader:
             action, shape, dtype = self._layouts[name]
             batch[name] = out = buffers.empty((rows, *shape), dtype)
             jobs[job] = self._places[name], action, out.ctypes.data, out.nbytes // max(rows, 1)
-        members, generation = self._gather(indices, names, jobs)
+        members, mapped = self._gather(indices, names, jobs)
 
         for job, name in enumerate(names):
             action = self._layouts[name][0]
             if action == gather.PARSE_DECIMAL:
                 batch[name] = batch[name].astype(self._schema[name].dtype, copy=False)
             elif action == gather.CHECK_ONLY:
-                batch[name] = self._decode(name, indices, members[:, job], generation, keep_files)
+                batch[name] = self._decode(name, indices, members[:, job], mapped, keep_files)
         return batch
 
     def _gather(
         self, indices: Indices, names: Sequence[str], jobs: Array
-    ) -> tuple[Array, Generation]:
+    ) -> tuple[Array, MappedShards]:
         members = buffers.empty((len(indices), len(names), 4), np.int64)
-        generation, refetched = self._open.current, set()
-        while (outcome := self._run_kernels(indices, generation, jobs, members)) != gather.DONE:
+        mapped, refetched = self._open.current, set()
+        while (outcome := self._run_kernels(indices, mapped, jobs, members)) != gather.DONE:
             if outcome == gather.NOT_OPEN:
-                generation = self._opened_for(indices)
+                mapped = self._opened_for(indices)
                 continue
             row, job = divmod(outcome, len(names))
             number = int(self._shards_of(indices[row]))
@@ -86,13 +91,13 @@ class ShardReader:
                 )
             refetched.add(number)
             self.files.cache.discard(key)
-            generation = self._open.current
-        return members, generation
+            mapped = self._open.current
+        return members, mapped
 
     def _run_kernels(
-        self, indices: Indices, generation: Generation, jobs: Array, members: Array
+        self, indices: Indices, mapped: MappedShards, jobs: Array, members: Array
     ) -> int:
-        where = indices, self._starts, generation.addresses, len(self._places)
+        where = indices, self._starts, mapped.addresses, len(self._places)
         if not self.is_scattered:
             return gather.locate_and_gather(*where, jobs, members, self._verify)
         if (outcome := gather.locate(*where, jobs, members)) != gather.DONE:
@@ -100,7 +105,7 @@ class ShardReader:
         residency.ask_for(*members.reshape(-1, 4).T[[gather.ADDRESS, gather.SIZE]])
         return gather.gather(members, jobs, self._verify)
 
-    def _opened_for(self, indices: Indices) -> Generation:
+    def _opened_for(self, indices: Indices) -> MappedShards:
         if indices.min() < 0 or indices.max() >= self._starts[-1]:
             raise IndexError(f"this shard set has samples 0 to {self._starts[-1] - 1}")
         numbers = self._shards_of(indices)
@@ -155,15 +160,15 @@ class ShardReader:
         return {name: join([first[name], second[name]], name) for name in names}
 
     def _decode(
-        self, name: str, indices: Indices, members: Array, generation: Generation, keep_files: bool
+        self, name: str, indices: Indices, members: Array, mapped: MappedShards, keep_files: bool
     ) -> Column:
         values: list[Any] = []
         shards = self._shards_of(indices).tolist()
         for row, (address, size, _, codec) in enumerate(members.tolist()):
-            if not size and address == generation.addresses[shards[row], 0]:
+            if not size and address == mapped.addresses[shards[row], 0]:
                 values.append(None)  # An optional field of a foreign shard.
                 continue
-            field = generation.shards[shards[row]].sidecar.schema[name]
+            field = mapped.shards[shards[row]].sidecar.schema[name]
             extension = field.codecs[codec]
             data = ctypes.string_at(address, size)
             if keep_files and (file := as_file(data, extension, field)):

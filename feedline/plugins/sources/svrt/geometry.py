@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from feedline.kernels.jit import i64, inlined, lean
+from feedline.kernels.jit import allocation_free, i64, inlined
 from feedline.plugins.sources.svrt.outlines import GRID
 
 _MIDDLE = GRID // 2
@@ -12,7 +12,7 @@ _NONE, _FILLED, _NEAR_INK, _INK = i64(0), i64(1), i64(2), i64(4)
 _ONE = i64(1)
 
 
-@lean
+@allocation_free
 def _make_grid(shape: Any) -> None:
     grid, xs, ys = shape.grid, shape.x, shape.y
     rows = range(_MIDDLE + shape.top - 1, _MIDDLE + shape.bottom + 2)
@@ -45,7 +45,7 @@ def _cell(shape: Any, x: int, y: int) -> int:
     return i64(shape.grid[_MIDDLE + y, _MIDDLE + x])
 
 
-@lean
+@allocation_free
 def _pixels_on(a: Any, b: Any, dx: int, dy: int, having: int, lacking: int, limit: int) -> int:
     """How many pixels of ``a``, up to ``limit``, lie on some kind of cell of ``b``."""
     if not b.has_grid:
@@ -65,7 +65,7 @@ def _box_gap(a: Any, b: Any, dx: int, dy: int) -> int:
     return max(across, a.top + dy - b.bottom, b.top - a.bottom - dy)
 
 
-@lean
+@allocation_free
 def steps_between(a: Any, b: Any, dx: int, dy: int, limit: int) -> int:
     """The row plus the column difference between the nearest ink pixels, or else ``limit``."""
     if _box_gap(a, b, dx, dy) >= limit:
@@ -78,13 +78,13 @@ def steps_between(a: Any, b: Any, dx: int, dy: int, limit: int) -> int:
     return limit
 
 
-@lean
+@allocation_free
 def apart(a: Any, b: Any, dx: int, dy: int) -> bool:
     """The outlines do not touch, even diagonally."""
     return _box_gap(a, b, dx, dy) > 1 or not _pixels_on(a, b, dx, dy, _NEAR_INK, _NONE, _ONE)
 
 
-@lean
+@allocation_free
 def enclosed(a: Any, b: Any, dx: int, dy: int) -> bool:
     """Whether ``a`` is inside ``b``, given that they are apart."""
     if not (b.left < a.left + dx and a.right + dx < b.right):
@@ -96,7 +96,7 @@ def enclosed(a: Any, b: Any, dx: int, dy: int) -> bool:
     return _cell(b, a.x[0] + dx, a.y[0] + dy) & _FILLED != 0
 
 
-@lean
+@allocation_free
 def in_contact(a: Any, b: Any, dx: int, dy: int, most_shared: int) -> bool:
     shared = _pixels_on(a, b, dx, dy, _FILLED, _NONE, most_shared + 1)
     if 0 < shared <= most_shared:

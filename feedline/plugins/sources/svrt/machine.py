@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from feedline.core.batch import Array, Keys
-from feedline.kernels.jit import announcing_compilation, i64, inlined, kernel, lean
+from feedline.kernels.jit import allocation_free, announcing_compilation, i64, inlined, kernel
 from feedline.plugins.sources.svrt import geometry, outlines
 from feedline.plugins.sources.svrt.outlines import chance
 from feedline.plugins.sources.svrt.scene import SIDE, Op, Scene
@@ -48,9 +48,9 @@ class Programs:
         """Fill the images. Returns the first row for which no layout was found, or -1."""
         shapes = np.empty(self.most_shapes, outlines.SHAPE)
         pieces = np.empty((self.most_pieces, 3), np.int64)
-        luck = np.empty(1, np.uint64)
+        rng_state = np.empty(1, np.uint64)
         program = self.steps, self.lengths, self.registers.copy()
-        call = functools.partial(_draw, *program, shapes, pieces, luck, scenes, keys, images)
+        call = functools.partial(_draw, *program, shapes, pieces, rng_state, scenes, keys, images)
         if getattr(_draw, "overloads", None):
             return call()
         with announcing_compilation("the SVRT generator"):
@@ -58,12 +58,12 @@ class Programs:
 
 
 @inlined
-def _below(luck: Array, bound: int) -> int:
-    return i64(chance(luck) * bound)
+def _below(rng_state: Array, bound: int) -> int:
+    return i64(chance(rng_state) * bound)
 
 
 @inlined
-def _compute(op: int, a: complex, b: complex, luck: Array) -> complex:
+def _compute(op: int, a: complex, b: complex, rng_state: Array) -> complex:
     if op == Op.ADD:
         return a + b
     if op == Op.SUBTRACT:
@@ -78,21 +78,21 @@ def _compute(op: int, a: complex, b: complex, luck: Array) -> complex:
         return complex(np.sqrt(outlines.norm(a)), 0.0)
     if op == Op.REAL:
         return complex(a.real, 0.0)
-    return complex(chance(luck), 0.0) if op == Op.CHANCE else outlines.direction(luck)
+    return complex(chance(rng_state), 0.0) if op == Op.CHANCE else outlines.direction(rng_state)
 
 
-@lean
-def _touching(shape: Any, other: Any, most_shared: int, luck: Array) -> tuple[int, int]:
+@allocation_free
+def _touching(shape: Any, other: Any, most_shared: int, rng_state: Array) -> tuple[int, int]:
     """An offset that brings a shape into contact with another, or one far off the canvas."""
     for _ in range(_CONTACT_TRIES):
-        own, theirs = _below(luck, shape.pixels), _below(luck, other.pixels)
+        own, theirs = _below(rng_state, shape.pixels), _below(rng_state, other.pixels)
         dx, dy = other.x[theirs] - shape.x[own], other.y[theirs] - shape.y[own]
         if geometry.in_contact(shape, other, dx, dy, most_shared):
             return dx, dy
     return 2 * SIDE, 0
 
 
-@lean
+@allocation_free
 def _holds(op: int, a: Any, b: Any, dx: int, dy: int) -> bool:
     if op == Op.INSIDE and not geometry.enclosed(a, b, dx, dy):
         return False
@@ -101,16 +101,22 @@ def _holds(op: int, a: Any, b: Any, dx: int, dy: int) -> bool:
     return geometry.apart(a, b, dx, dy)
 
 
-@lean
+@allocation_free
 def _run(
-    steps: Array, start: int, stop: int, values: Array, shapes: Array, pieces: Array, luck: Array
+    steps: Array,
+    start: int,
+    stop: int,
+    values: Array,
+    shapes: Array,
+    pieces: Array,
+    rng_state: Array,
 ) -> int:
     """Carry out some steps. Returns the number of pieces placed, or -1 for a rejection."""
     placed = 0
     for at in range(start, stop):
         op, target, a, b, c = steps[at, 0], steps[at, 1], steps[at, 2], steps[at, 3], steps[at, 4]
         if op <= Op.DIRECTION:
-            values[target] = _compute(op, values[a], values[b], luck)
+            values[target] = _compute(op, values[a], values[b], rng_state)
         elif op >= Op.APART or op == Op.STEPS:
             one, other = shapes[pieces[a, _SHAPE]], shapes[pieces[b, _SHAPE]]
             dx, dy = pieces[a, _X] - pieces[b, _X], pieces[a, _Y] - pieces[b, _Y]
@@ -128,7 +134,7 @@ def _run(
         elif op == Op.COPY:
             outlines.trace(shapes[target], shapes[a], values[b], c)
         elif op == Op.OUTLINE:
-            if not outlines.draw_curve(shapes[target], luck, values[a].real, values[b].real):
+            if not outlines.draw_curve(shapes[target], rng_state, values[a].real, values[b].real):
                 return -1
             outlines.trace(shapes[target], shapes[target], 1 + 0j, c)
         else:
@@ -138,10 +144,10 @@ def _run(
             if op == Op.PLACE:
                 x, y = i64(np.rint(values[b].real)), i64(np.rint(values[b].imag))
             elif op == Op.PLACE_ANYWHERE:
-                x = left + _below(luck, right - left + 1)
-                y = top + _below(luck, bottom - top + 1)
+                x = left + _below(rng_state, right - left + 1)
+                y = top + _below(rng_state, bottom - top + 1)
             else:
-                dx, dy = _touching(shape, shapes[pieces[b, _SHAPE]], c, luck)
+                dx, dy = _touching(shape, shapes[pieces[b, _SHAPE]], c, rng_state)
                 x, y = pieces[b, _X] + dx, pieces[b, _Y] + dy
             if not (left <= x <= right and top <= y <= bottom):
                 return -1
@@ -158,20 +164,20 @@ def _draw(
     registers: Array,
     shapes: Array,
     pieces: Array,
-    luck: Array,
+    rng_state: Array,
     scenes: Array,
     keys: Keys,
     images: Array,
 ) -> int:
     for row in range(len(scenes)):
-        scene, luck[0], placed = scenes[row], keys[row], -1
+        scene, rng_state[0], placed = scenes[row], keys[row], -1
         # One loop over outlines and layouts alike, so that the steps are compiled only once.
         has_outlines = False
         for attempt in range(_OUTLINE_SETS * _LAYOUTS):
             has_outlines = has_outlines and attempt % _LAYOUTS != 0
             start = lengths[scene, 0] if has_outlines else 0
             stop = lengths[scene, 1] if has_outlines else lengths[scene, 0]
-            placed = _run(steps[scene], start, stop, registers[scene], shapes, pieces, luck)
+            placed = _run(steps[scene], start, stop, registers[scene], shapes, pieces, rng_state)
             if placed > 0:
                 break
             has_outlines = has_outlines or placed == 0

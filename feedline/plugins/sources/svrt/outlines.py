@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from feedline.core.batch import Array
-from feedline.kernels.jit import i64, inlined, lean, u64
+from feedline.kernels.jit import allocation_free, i64, inlined, u64
 from feedline.kernels.random import GOLDEN, scramble
 
 _MOST_POINTS, _MOST_PIXELS = 256, 1024
@@ -39,10 +39,10 @@ _KEPT_ELBOWS = 4
 
 
 @inlined
-def chance(luck: Array) -> float:
-    """The next number in [0, 1) of a stream whose state is ``luck[0]``."""
-    luck[0] += GOLDEN
-    return i64(scramble(luck[0]) >> u64(11)) * 2.0**-53
+def chance(rng_state: Array) -> float:
+    """The next number in [0, 1) of a stream whose state is ``rng_state[0]``."""
+    rng_state[0] += GOLDEN
+    return i64(scramble(rng_state[0]) >> u64(11)) * 2.0**-53
 
 
 @inlined
@@ -51,25 +51,25 @@ def norm(z: complex) -> float:
 
 
 @inlined
-def _in_square(luck: Array) -> complex:
+def _in_square(rng_state: Array) -> complex:
     """Both parts uniform between -1 and 1."""
-    luck[0] += GOLDEN
-    bits = i64(scramble(luck[0]))
+    rng_state[0] += GOLDEN
+    bits = i64(scramble(rng_state[0]))
     return complex((bits >> 32) * 2.0**-31, ((bits << 32) >> 32) * 2.0**-31)
 
 
 @inlined
-def direction(luck: Array) -> complex:
+def direction(rng_state: Array) -> complex:
     """A quarter of a uniform angle, by the series of its sine, taken four times."""
-    angle = (chance(luck) - 0.5) * (np.pi / 2)
+    angle = (chance(rng_state) - 0.5) * (np.pi / 2)
     square = angle * angle
     sine = angle * (1 + square * (-1 / 6 + square * (1 / 120 - square * (1 / 5040))))
     z = complex(np.sqrt(1 - sine * sine), sine)
     return (z * z) * (z * z)
 
 
-@lean
-def draw_curve(shape: Any, luck: Array, outer: float, inner: float) -> bool:
+@allocation_free
+def draw_curve(shape: Any, rng_state: Array, outer: float, inner: float) -> bool:
     """A corner in each quarter turn, then sides whose middles stray at every scale."""
     curve, points = shape.curve, 32
     while points < min(4 * outer, _MOST_POINTS):
@@ -77,10 +77,10 @@ def draw_curve(shape: Any, luck: Array, outer: float, inner: float) -> bool:
     shape.points = points
     nearest = min(inner * _CORNER_OVER_INNER, 0.9 * outer) ** 2
     for _ in range(_TRIES):
-        turn = direction(luck)
+        turn = direction(rng_state)
         for corner in range(0, points, points // 4):
-            z = direction(luck)
-            radius = np.sqrt(nearest + chance(luck) * (outer * outer - nearest))
+            z = direction(rng_state)
+            radius = np.sqrt(nearest + chance(rng_state) * (outer * outer - nearest))
             curve[corner] = complex(abs(z.real) * radius, abs(z.imag) * radius) * turn
             turn *= 1j
         curve[points] = curve[0]
@@ -88,7 +88,7 @@ def draw_curve(shape: Any, luck: Array, outer: float, inner: float) -> bool:
         while span > 1 and fits:
             for start in range(0, points, span):
                 chord = curve[start + span] - curve[start]
-                middle = curve[start] + chord * (0.5 + _WOBBLE * _in_square(luck))
+                middle = curve[start] + chord * (0.5 + _WOBBLE * _in_square(rng_state))
                 squared = norm(middle)
                 if not inner * inner <= squared <= outer * outer:
                     fits = fits and points // span >= _COARSE_POINTS
@@ -100,7 +100,7 @@ def draw_curve(shape: Any, luck: Array, outer: float, inner: float) -> bool:
     return False
 
 
-@lean
+@allocation_free
 def trace(shape: Any, original: Any, factor: complex, flipped: int) -> None:
     """Give a shape the pixels of a curve: a closed chain, 8-connected and one pixel thick.
 

@@ -1,4 +1,4 @@
-"""Copying windows of pixels, and scaling them on the way."""
+"""Copying crops of pixels, and scaling them on the way."""
 
 from typing import Any
 

@@ -15,7 +15,7 @@ from feedline.plugins.stages.base import SpatialStage, as_pixel, chances, nodata
 Scaling = Callable[[Array], tuple[Array, Array]]
 
 
-class Windows(NamedTuple):
+class Crops(NamedTuple):
     """Output (y, x) is input (top + row_step·y, left + column_step·x), or with y and x swapped."""
 
     size: tuple[int, int]
@@ -23,7 +23,7 @@ class Windows(NamedTuple):
     maps: Array
 
     @classmethod
-    def of(cls, size: tuple[int, int], rows: int, *columns: Any) -> "Windows":
+    def of(cls, size: tuple[int, int], rows: int, *columns: Any) -> "Crops":
         maps = np.empty((rows, 5), np.int64)
         for place, column in enumerate((*columns, *(0, 0, 1, 1, 0)[len(columns) :])):
             maps[:, place] = column
@@ -47,11 +47,11 @@ class Padding(NamedTuple):
         return as_pixel(fill, dtype, name)
 
 
-class WindowStage(SpatialStage):
-    #: What lies beyond the edges, for a stage whose windows may reach there.
+class CropStage(SpatialStage):
+    #: What lies beyond the edges, for a stage whose crops may reach there.
     padding: Padding | None = None
 
-    def windows(self, keys: Keys, height: int, width: int) -> Windows:
+    def crops(self, keys: Keys, height: int, width: int) -> Crops:
         raise NotImplementedError
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
@@ -62,13 +62,13 @@ class WindowStage(SpatialStage):
 
 
 class OnePass:
-    def __init__(self, stages: Sequence[WindowStage], scaling: Scaling | None = None) -> None:
+    def __init__(self, stages: Sequence[CropStage], scaling: Scaling | None = None) -> None:
         self._stages = stages
         self._scaling = scaling
 
     @classmethod
     def of(cls, stages: Sequence[Any], scaling: Scaling | None = None) -> "OnePass | None":
-        if not all(isinstance(each, WindowStage) for each in stages):
+        if not all(isinstance(each, CropStage) for each in stages):
             return None
         # A later stage's padding would uncover what an earlier one has cut away.
         if any(each.padding or not each.moves_as(stages[0]) for each in stages[1:]):
@@ -86,9 +86,9 @@ class OnePass:
 
         first = self._stages[0]
         planes = first.planes(arrays)
-        size, maps = first.windows(keys[0], *planes[first.field].shape[2:])
+        size, maps = first.crops(keys[0], *planes[first.field].shape[2:])
         for stage, stage_keys in zip(self._stages[1:], keys[1:], strict=False):
-            size, later = stage.windows(stage_keys, *size)
+            size, later = stage.crops(stage_keys, *size)
             kernels.compose(maps, later)
         padding, moved = first.padding or Padding(), {}
         for name, source in planes.items():
@@ -109,7 +109,7 @@ def _slack(size: tuple[int, int], height: int, width: int, remedy: str) -> tuple
     return height - size[0], width - size[1]
 
 
-class RandomCrop(WindowStage):
+class RandomCrop(CropStage):
     """A crop at a uniformly drawn offset, after padding each edge if asked."""
 
     random = True
@@ -133,26 +133,26 @@ class RandomCrop(WindowStage):
         if self.padding:
             self.padding = self.padding._replace(nodata=nodata_of(upstream))
 
-    def windows(self, keys: Keys, height: int, width: int) -> Windows:
+    def crops(self, keys: Keys, height: int, width: int) -> Crops:
         above, beside = self._margins
         down, across = _slack(self._size, height + 2 * above, width + 2 * beside, "add padding=, ")
         offsets = (chances(keys, 2) * (down + 1, across + 1)).astype(np.int64)
-        return Windows.of(self._size, len(keys), offsets[:, 0] - above, offsets[:, 1] - beside)
+        return Crops.of(self._size, len(keys), offsets[:, 0] - above, offsets[:, 1] - beside)
 
 
-class CenterCrop(WindowStage):
+class CenterCrop(CropStage):
     """The middle of each image."""
 
     def __init__(self, size: Size, field: str = "image", masks: Fields | None = None) -> None:
         super().__init__(field, masks)
         self._size = as_pair(size)
 
-    def windows(self, keys: Keys, height: int, width: int) -> Windows:
+    def crops(self, keys: Keys, height: int, width: int) -> Crops:
         down, across = _slack(self._size, height, width, "")
-        return Windows.of(self._size, len(keys), round(down / 2), round(across / 2))
+        return Crops.of(self._size, len(keys), round(down / 2), round(across / 2))
 
 
-class Flip(WindowStage):
+class Flip(CropStage):
     """Mirror left to right with probability p."""
 
     def __init__(self, p: Share = 0.5, field: str = "image", masks: Fields | None = None) -> None:
@@ -160,12 +160,12 @@ class Flip(WindowStage):
         self._p = p
         self.random = 0 < p < 1
 
-    def windows(self, keys: Keys, height: int, width: int) -> Windows:
+    def crops(self, keys: Keys, height: int, width: int) -> Crops:
         flipped = chances(keys, 1)[:, 0] < self._p
-        return Windows.of((height, width), len(keys), 0, flipped * (width - 1), 1, 1 - 2 * flipped)
+        return Crops.of((height, width), len(keys), 0, flipped * (width - 1), 1, 1 - 2 * flipped)
 
 
-class Dihedral(WindowStage):
+class Dihedral(CropStage):
     """One of the eight turns and mirror images of a square, each equally likely."""
 
     random = True
@@ -173,14 +173,14 @@ class Dihedral(WindowStage):
     def __init__(self, field: str = "image", masks: Fields | None = None) -> None:
         super().__init__(field, masks)
 
-    def windows(self, keys: Keys, height: int, width: int) -> Windows:
+    def crops(self, keys: Keys, height: int, width: int) -> Crops:
         if height != width:
             raise UsageError(
                 f"a quarter turn needs a square, not {height}×{width}. Crop first, or use flip."
             )
         up, back, swapped = (chances(keys, 3) < 0.5).T
         corner = up * (height - 1), back * (width - 1)
-        return Windows.of((height, width), len(keys), *corner, 1 - 2 * up, 1 - 2 * back, swapped)
+        return Crops.of((height, width), len(keys), *corner, 1 - 2 * up, 1 - 2 * back, swapped)
 
 
 class Multiview(SpatialStage):
