@@ -1,14 +1,13 @@
 """Calling code that is not ours: one thread at a time, and with failures pinned to a row."""
 
 import contextlib
-import os
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from feedline.core.batch import Indices
 from feedline.core.errors import DamagedSampleError, RowError, SampleError, ShardError, explain
+from feedline.core.locks import Lock
 from feedline.pipelines.nodes.node import Request
 
 Result = TypeVar("Result")
@@ -19,19 +18,11 @@ class _Turn:
 
     def __init__(self, owner: object) -> None:
         self.owner = owner
-        self.lock = threading.RLock()
+        self.lock = Lock()
 
 
 _turns: weakref.WeakValueDictionary[int, _Turn] = weakref.WeakValueDictionary()
-_turns_lock = threading.Lock()
-
-
-def _forget_locks() -> None:
-    global _turns, _turns_lock
-    _turns, _turns_lock = weakref.WeakValueDictionary(), threading.Lock()
-
-
-os.register_at_fork(after_in_child=_forget_locks)
+_turns_lock = Lock()
 
 
 def run_user_code(

@@ -1,11 +1,11 @@
 """Finding the codec for an extension, which may be a chain such as ``npy.zst``."""
 
-import threading
 from typing import Any
 
 from feedline.contract.protocols import Codec
 from feedline.contract.registry import registry
 from feedline.core.errors import PluginError, UsageError
+from feedline.core.locks import Lock
 
 
 class Chain:
@@ -31,7 +31,7 @@ class Chain:
 class _OneAtATime:
     """A registered instance is shared by every reader, so one lock serves them all."""
 
-    _lock = threading.RLock()
+    _lock = Lock()
 
     def __init__(self, codec: Codec) -> None:
         self._codec = codec

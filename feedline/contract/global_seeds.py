@@ -2,27 +2,19 @@
 
 import functools
 import inspect
-import os
 import random
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
+from feedline.core.locks import Lock, cached_property
+
 _SEARCH_DEPTH = 5
 _LONGEST_SEARCHED = 200
-_lock = threading.RLock()
-
-
-def _forget_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_forget_lock)
+_lock = Lock()
 
 
 class GlobalSeeds:
@@ -34,7 +26,7 @@ class GlobalSeeds:
     def __reduce__(self) -> tuple[Any, ...]:
         return GlobalSeeds, (self._owner,)
 
-    @functools.cached_property
+    @cached_property
     def _transforms(self) -> list[Any]:
         """Albumentations keeps generators inside its transforms, so we must find those."""
         found: dict[int, Any] = {}

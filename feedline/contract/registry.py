@@ -3,7 +3,6 @@
 import functools
 import inspect
 import re
-import threading
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ import pluggy
 
 from feedline.contract import hooks
 from feedline.core.errors import PluginError, UsageError, explain, unknown
+from feedline.core.locks import Lock
 
 KINDS = ("source", "stage", "codec")
 _HOOKS = {kind: f"feedline_{kind}s" for kind in KINDS}
@@ -82,7 +82,7 @@ class Registry:
         return [f"Plugin {name} failed to load: {why}" for name, why in self.failures.items()]
 
 
-_lock = threading.RLock()
+_lock = Lock()
 _registry: Registry | None = None
 
 

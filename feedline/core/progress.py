@@ -9,6 +9,7 @@ from typing import Any
 
 _QUIET_SECONDS = 0.3
 # A terminal has room for one live display; work nested in other work goes without.
+# Nobody ever waits for this lock, so a forked child that finds it held just shows no bar.
 _display = threading.Lock()
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 import numba
 import numpy as np
 from numba.core import event
+from numba.core.compiler_lock import global_compiler_lock
 
 from feedline.core.digest import digest
 
@@ -26,6 +28,13 @@ i32: Any = np.int32
 f32: Any = np.float32
 
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
+
+# A fork waits for any compilation, whose lock the child would otherwise inherit held.
+os.register_at_fork(
+    before=global_compiler_lock.acquire,
+    after_in_parent=global_compiler_lock.release,
+    after_in_child=global_compiler_lock.release,
+)
 
 
 def kernel(function: Function) -> Function:

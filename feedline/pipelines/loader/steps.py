@@ -1,11 +1,11 @@
 """Which positions a rank reads at each step of a pass. Pure arithmetic."""
 
-import functools
 from dataclasses import dataclass
 
 import numpy as np
 
 from feedline.core.batch import Array, Indices
+from feedline.core.locks import cached_property
 from feedline.kernels.jit import brief_kernel
 
 
@@ -21,11 +21,11 @@ class Steps:
     batch_size: int
     tail: str
 
-    @functools.cached_property
+    @cached_property
     def _last(self) -> int:
         return len(self) - 1
 
-    @functools.cached_property
+    @cached_property
     def width(self) -> int:
         return self.world_size * self.batch_size
 

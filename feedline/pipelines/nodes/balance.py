@@ -1,6 +1,5 @@
 """Classes in target shares: a mix of shuffled, cycling class subsets."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from feedline.core.batch import Indices
 from feedline.core.digest import derive_key
+from feedline.core.locks import cached_property
 from feedline.pipelines.nodes.classes import Classes, find_classes
 from feedline.pipelines.nodes.node import Node, NotFixedError, Wrapper
 from feedline.pipelines.nodes.shuffle import Shuffle, Windowed
@@ -28,7 +28,7 @@ class Balance(Wrapper):
     def size(self) -> int:
         return self.length
 
-    @functools.cached_property
+    @cached_property
     def _keys(self) -> list[np.uint64]:
         return [np.uint64(derive_key(self.key, use)) for use in ("schedule", "members")]
 

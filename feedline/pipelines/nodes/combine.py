@@ -1,7 +1,6 @@
 """Stages with several parents."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,6 +10,7 @@ import numpy as np
 from feedline.contract.calling import reading_rows
 from feedline.core.batch import ORIGIN, Array, Batch, Column, Indices, Keys, interleave
 from feedline.core.errors import UsageError, listing
+from feedline.core.locks import cached_property
 from feedline.core.runs import locate_in_runs, run_starts
 from feedline.pipelines.nodes.node import (
     PLAIN,
@@ -81,7 +81,7 @@ class Combination(Node):
         number, _, inner = next(self._shares(np.array([position])))
         return self.parts[number].name_sample(int(inner[0]))
 
-    @functools.cached_property
+    @cached_property
     def meta(self) -> dict[str, Any]:
         return _undisputed([part.meta for part in self.parts])
 
@@ -110,7 +110,7 @@ class Mix(Combination):
 
 @dataclass(frozen=True, eq=False)
 class Concat(Combination):
-    @functools.cached_property
+    @cached_property
     def _starts(self) -> Indices:
         return run_starts([part.size for part in self.parts])
 

@@ -15,6 +15,7 @@ from feedline.core.batch import Array, Batch, Column, Indices, interleave, take
 from feedline.core.columns import scan
 from feedline.core.digest import derive_key
 from feedline.core.errors import SampleError
+from feedline.core.locks import cached_property
 from feedline.kernels.random import row_keys
 from feedline.pipelines.nodes.node import (
     PLAIN,
@@ -40,7 +41,7 @@ class Redraw(Wrapper):
     def thread_safe(self) -> bool:
         return self.is_thread_safe
 
-    @functools.cached_property
+    @cached_property
     def _pools(self) -> dict[int, Node]:
         return {}
 

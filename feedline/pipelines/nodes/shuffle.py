@@ -1,6 +1,5 @@
 """A new permutation each epoch, global or by windows of blocks."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from feedline.core.batch import Array, Indices
 from feedline.core.digest import derive_key
+from feedline.core.locks import cached_property
 from feedline.pipelines.nodes.node import Node, Wrapper
 from feedline.pipelines.nodes.subset import restricted
 from feedline.pipelines.ordering.epochs import EpochOrders
@@ -37,7 +37,7 @@ class Windowed(Wrapper):
 
     lanes: int
 
-    @functools.cached_property
+    @cached_property
     def _orders(self) -> EpochOrders:
         return EpochOrders(self.size)
 

@@ -14,6 +14,7 @@ from feedline.core.columns import scan
 from feedline.core.digest import derive_key, literal
 from feedline.core.errors import PluginError
 from feedline.core.jsonable import as_plain_json
+from feedline.core.locks import cached_property
 from feedline.core.runs import locate_in_runs, run_starts
 from feedline.kernels.jit import brief_kernel
 from feedline.kernels.random import row_keys
@@ -103,7 +104,7 @@ class SourceNode(Node):
             return str(self.adapter.source.name_sample(index))
         return f"sample {index} of {self.name}"
 
-    @functools.cached_property
+    @cached_property
     def blocks(self) -> Indices:
         given = getattr(self.adapter.source, "blocks", None)
         given = given() if callable(given) else given
@@ -114,7 +115,7 @@ class SourceNode(Node):
             )
         return blocks
 
-    @functools.cached_property
+    @cached_property
     def meta(self) -> dict[str, Any]:
         meta = getattr(self.adapter.source, "meta", None)
         meta = meta() if callable(meta) else meta

@@ -1,12 +1,12 @@
 """Some of the samples of a fixed node."""
 
-import functools
 from dataclasses import dataclass
 
 import numpy as np
 
 from feedline.core.batch import Array, Column, Indices, take
 from feedline.core.digest import digest
+from feedline.core.locks import cached_property
 from feedline.core.runs import locate_in_runs, run_starts
 from feedline.pipelines.nodes.node import Node, Wrapper
 
@@ -33,7 +33,7 @@ class Subset(Wrapper):
             return take(self.parent.values(name), self.indices)
         return super().values(name, positions)
 
-    @functools.cached_property
+    @cached_property
     def blocks(self) -> Indices:
         sizes = np.diff(np.searchsorted(self.indices, np.cumsum(self.parent.blocks)), prepend=0)
         return sizes[sizes > 0]
@@ -46,7 +46,7 @@ class Runs(Wrapper):
     firsts: Indices
     lengths: Indices
 
-    @functools.cached_property
+    @cached_property
     def _starts(self) -> Indices:
         return run_starts(self.lengths)
 

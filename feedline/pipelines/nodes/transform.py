@@ -1,7 +1,6 @@
 """Stages that change samples and leave their order alone."""
 
 import contextlib
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +12,7 @@ from feedline.contract.traits import FusedPass
 from feedline.core.batch import ORIGIN, Batch, Column, Indices, byte_count, join
 from feedline.core.columns import scan
 from feedline.core.errors import RowError, UnknownNameError, UsageError
+from feedline.core.locks import cached_property
 from feedline.kernels.random import row_keys
 from feedline.pipelines.nodes.node import PLAIN, Node, Request, every_position
 from feedline.pipelines.nodes.same_positions import SamePositions
@@ -28,7 +28,7 @@ class Transform(SamePositions):
     key: int
     added_meta: dict[str, Any]
 
-    @functools.cached_property
+    @cached_property
     def call(self) -> StageCall:
         return StageCall(self.stage, self.name, self.key)
 
@@ -52,7 +52,7 @@ class Transform(SamePositions):
     def meta(self) -> dict[str, Any]:
         return self.parent.meta | self.added_meta
 
-    @functools.cached_property
+    @cached_property
     def _fusion(self) -> tuple[list["Transform"], FusedPass] | None:
         """The longest run of stages up to this one that can be done in one pass, and that pass."""
         run, best = [self], None
@@ -82,7 +82,7 @@ class Transform(SamePositions):
             batch = each._after(batch, positions, request)
         return batch
 
-    @functools.cached_property
+    @cached_property
     def _slice_rows(self) -> list[int]:
         return [_FIRST_SLICE]
 

@@ -1,12 +1,12 @@
 """Orders that need a table for each epoch."""
 
-import threading
 from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
 
 from feedline.core.batch import Indices
+from feedline.core.locks import Lock
 
 # Reads meet two epochs at a boundary, but a shuffle after repeat() jumps between all of them.
 _KEPT_BYTES = 256 * 2**20
@@ -26,7 +26,7 @@ class EpochOrders:
     def __init__(self, size: int) -> None:
         self._size = size
         self._plans: dict[int, EpochOrder] = {}
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def locate(self, positions: Indices, plan: Callable[[int], EpochOrder]) -> Indices:
         epochs, indices = np.divmod(positions, self._size)

@@ -1,6 +1,5 @@
 """Random samples, for testing and profiling without data."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -13,6 +12,7 @@ from feedline.core.batch import Array, Batch, Indices
 from feedline.core.checking import checked_weights
 from feedline.core.digest import derive_key, dtype_text
 from feedline.core.errors import UsageError
+from feedline.core.locks import cached_property
 from feedline.plugins.sources.base import BuiltinSource
 
 _CLASS_SPACING = 6.0
@@ -72,7 +72,7 @@ class Gaussian(BuiltinSource):
         indices = np.arange(self._size)
         return self._shaped(self._labels(indices % self._unique if self._unique else indices))
 
-    @functools.cached_property
+    @cached_property
     def _pool(self) -> Batch:
         return self._generate(np.arange(self._unique or 0))
 

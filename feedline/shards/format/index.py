@@ -1,6 +1,5 @@
 """``index.json``: the list of a set's shards, in a form that wids accepts too."""
 
-import functools
 import json
 import re
 from dataclasses import asdict, dataclass
@@ -12,6 +11,7 @@ from feedline.core import limits
 from feedline.core.batch import Indices
 from feedline.core.digest import digest
 from feedline.core.errors import ShardError
+from feedline.core.locks import cached_property
 from feedline.core.runs import run_starts
 from feedline.shards.format.schema import Schema, schema_from_json, schema_to_json
 from feedline.storage.folder import Folder
@@ -49,7 +49,7 @@ class Index:
     pipeline: str
     written_by: str
 
-    @functools.cached_property
+    @cached_property
     def starts(self) -> Indices:
         """The index of each shard's first sample, and then the number of samples."""
         return run_starts([entry.nsamples for entry in self.shards])

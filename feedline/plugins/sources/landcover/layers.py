@@ -1,6 +1,5 @@
 """The layers of each tile, decoded on first use into the disk cache."""
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ import numpy as np
 
 from feedline.core.batch import Array
 from feedline.core.errors import UsageError
+from feedline.core.locks import cached_property
 from feedline.plugins.sources.landcover import rasters
 from feedline.plugins.sources.landcover.labelling import Labelling
 from feedline.plugins.sources.landcover.rasters import Raster
@@ -35,11 +35,11 @@ class Layer:
     def _rows(self) -> Iterator[Array]:
         raise NotImplementedError
 
-    @functools.cached_property
+    @cached_property
     def key(self) -> str:
         return f"{_FORMAT} {self.dtype} {self._recipe()}"
 
-    @functools.cached_property
+    @cached_property
     def nbytes(self) -> int:
         return math.prod(strip_shape(self.planes, *self.imagery.shape)) * self.dtype.itemsize
 

@@ -1,7 +1,6 @@
 """Everything that goes through rasterio. Decoding yields a few rows at a time."""
 
 import contextlib
-import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from rasterio.windows import Window
 from feedline.core.batch import Array
 from feedline.core.digest import digest
 from feedline.core.errors import FeedlineError, UsageError
+from feedline.core.locks import Lock
 from feedline.storage.paths import file_stamp
 
 _ROWS_BYTES = 8 * 2**20
@@ -26,7 +26,7 @@ _SAMPLED_BYTES = 2**14
 # GDAL interpolates between exactly transformed points, to within this many label pixels.
 _WARP_TOLERANCE = 0.001
 _ANY_CRS = "EPSG:3857"
-_opening = threading.Lock()
+_opening = Lock()
 
 
 @dataclass(frozen=True)
