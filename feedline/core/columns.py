@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from feedline.core.batch import Array, Batch, Column, Indices, byte_count, join
+from feedline.core.chunks import ChunkSizer
 from feedline.core.errors import UsageError, unknown
 from feedline.core.progress import progress
 
@@ -19,18 +20,16 @@ _STEP = 2**16
 def scan(read: Callable[[Indices], Batch], name: str, positions: Indices) -> Column:
     """One field at some positions, by reading their samples."""
     parts: list[Column] = []
-    done, chunk = 0, _FIRST_CHUNK
+    sizer = ChunkSizer(_FIRST_CHUNK, _LONGEST_CHUNK, _CHUNK_BYTES)
     with progress(f"Reading the column {name!r}", len(positions)) as advance:
-        while done < len(positions):
-            rows = positions[done : done + chunk]
+        for span in sizer.spans(0, len(positions)):
+            rows = positions[span]
             batch = read(rows)
             if name not in batch:
                 raise unknown("field", name, batch)
             parts.append(batch[name])
-            done += len(rows)
             advance(len(rows))
-            fitting = _CHUNK_BYTES * len(rows) // max(1, byte_count(batch))
-            chunk = max(1, min(2 * chunk, fitting, _LONGEST_CHUNK))
+            sizer.learn(len(rows), byte_count(batch))
     return join(parts, name)
 
 

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Callable, Generator, Iterator
 
 from feedline.core.batch import Batch
+from feedline.core.chunks import ChunkSizer
 from feedline.pipelines.loader.lookahead import Lookahead
 from feedline.pipelines.loader.processes import WorkerProcesses
 from feedline.pipelines.loader.refetching import check_refetching
@@ -35,7 +36,9 @@ class Prefetcher:
         )
         self._adapts = adapts and not processes
         self._may_group = all(each.row_wise for each in reader.node.running())
-        self._steps_at_once = 1
+        seconds = _PROCESS_READ_SECONDS if self._processes else _READ_SECONDS
+        #: Its rows are steps.
+        self._sizer = ChunkSizer(1, _MOST_STEPS, _READ_BYTES, seconds)
         self._is_light = False
 
     def close(self) -> None:
@@ -90,15 +93,11 @@ class Prefetcher:
     def _read_length(self, steps_left: int, light: bool) -> int:
         """Down to half towards the end, so that no worker is left with a long last read."""
         fair = steps_left if light else steps_left // max(1, 2 * self._workers)
-        return min(max(fair, self._steps_at_once // 2), self._steps_at_once, steps_left)
+        return min(max(fair, self._sizer.rows // 2), self._sizer.rows, steps_left)
 
     def _learn(self, read: Read) -> None:
         if self._may_group and read.seconds:
-            by_time = (_PROCESS_READ_SECONDS if self._processes else _READ_SECONDS) / read.seconds
-            by_size = _READ_BYTES / max(read.nbytes, 1)
-            growing = max(4 * len(read.batches), self._steps_at_once)
-            # A short read's fixed costs say nothing against a longer one.
-            if len(read.batches) >= min(self._steps_at_once, by_time, by_size):
-                self._steps_at_once = max(1, int(min(by_time, by_size, growing, _MOST_STEPS)))
+            steps = len(read.batches)
+            self._sizer.learn(steps, read.nbytes * steps, read.seconds * steps)
             limit = _LIGHT_SECONDS * (4 if self._is_light else 1)
             self._is_light = self._adapts and read.seconds < limit

@@ -7,6 +7,7 @@ from contextlib import closing
 import numpy as np
 
 from feedline.core.batch import Batch, Indices, byte_count
+from feedline.core.chunks import ChunkSizer
 from feedline.core.errors import SampleError
 from feedline.pipelines.nodes.node import PLAIN, Node, Request
 from feedline.pipelines.ordering.permutation import shuffled
@@ -18,6 +19,8 @@ from feedline.pipelines.threads import (
 _CHUNK_BYTES = 4 * 2**20
 _FIRST_CHUNK = 16
 _LONGEST_CHUNK = 4096
+# Statistics that stages measure follow these chunks in their last bits.
+_LONGEST_FIXED_CHUNK = 64
 _CHUNK_SECONDS = 0.25
 
 
@@ -35,26 +38,21 @@ def read_in_chunks(node: Node, positions: Indices | range, fixed: bool = False) 
 
     With ``fixed`` the chunks follow from the data alone; otherwise slow reads get short ones.
     """
-    batch = read_at(node, np.asarray(positions[:_FIRST_CHUNK]))
-    longest = max(1, min(_CHUNK_BYTES * _FIRST_CHUNK // max(1, byte_count(batch)), _LONGEST_CHUNK))
-    length = min(longest, 4 * _FIRST_CHUNK)
-    yield batch
+    longest = _LONGEST_FIXED_CHUNK if fixed else _LONGEST_CHUNK
+    sizer = ChunkSizer(_FIRST_CHUNK, longest, _CHUNK_BYTES, _CHUNK_SECONDS)
+    first = read_at(node, np.asarray(positions[:_FIRST_CHUNK]))
+    sizer.learn(_FIRST_CHUNK, byte_count(first))
+    yield first
 
-    def chunks() -> Iterator[Indices]:
-        start = _FIRST_CHUNK
-        while start < len(positions):
-            part = positions[start : start + length]
-            start += len(part)
-            yield np.arange(part.start, part.stop) if isinstance(part, range) else part
-
-    def read(chunk: Indices) -> Batch:
-        nonlocal length
-        began, batch = time.perf_counter(), read_at(node, chunk)
-        if not fixed and time.perf_counter() - began < _CHUNK_SECONDS:
-            length = min(2 * len(chunk), longest)
+    def read(span: slice) -> Batch:
+        part, began = positions[span], time.perf_counter()
+        batch = read_at(node, np.arange(part.start, part.stop) if isinstance(part, range) else part)
+        if not fixed:
+            sizer.learn(len(part), byte_count(batch), time.perf_counter() - began)
         return batch
 
-    with closing(in_order(read, chunks(), thread_count(node.running(), None))) as batches:
+    spans = sizer.spans(_FIRST_CHUNK, len(positions))
+    with closing(in_order(read, spans, thread_count(node.running(), None))) as batches:
         yield from batches
 
 

@@ -10,6 +10,7 @@ from feedline.contract.protocols import Stage
 from feedline.contract.stage_adapter import StageCall
 from feedline.contract.traits import FusedPass
 from feedline.core.batch import ORIGIN, Batch, Column, Indices, byte_count, join
+from feedline.core.chunks import ChunkSizer
 from feedline.core.columns import scan
 from feedline.core.errors import RowError, UnknownNameError, UsageError
 from feedline.core.locks import cached_property
@@ -83,20 +84,18 @@ class Transform(SamePositions):
         return batch
 
     @cached_property
-    def _slice_rows(self) -> list[int]:
-        return [_FIRST_SLICE]
+    def _slices(self) -> ChunkSizer:
+        return ChunkSizer(_FIRST_SLICE, most_bytes=_SLICE_BYTES, least_rows=2)
 
     def _read_in_slices(self, positions: Indices, request: Request) -> Batch:
         """Large inputs are shrunk while they are still in the processor's cache."""
         parts: list[Batch] = []
-        done = 0
-        while done < len(positions):
-            rows = positions[done : done + self._slice_rows[0]]
-            with reading_rows(range(done, done + len(rows))):
+        for span in self._slices.spans(0, len(positions)):
+            rows = positions[span]
+            with reading_rows(range(span.start, span.stop)):
                 batch = self.parent.read(rows, request)
-                self._slice_rows[0] = max(2, _SLICE_BYTES * len(rows) // max(1, byte_count(batch)))
+                self._slices.learn(len(rows), byte_count(batch))
                 parts.append(self._after(batch, rows, request))
-            done += len(rows)
         return {name: join([part[name] for part in parts], name) for name in parts[0]}
 
     def _after(self, batch: Batch, positions: Indices, request: Request) -> Batch:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from feedline.core.batch import Batch, Indices
+from feedline.core.chunks import ChunkSizer
 from feedline.core.errors import ShardError
 from feedline.core.progress import progress
 from feedline.core.version import __version__
@@ -142,13 +143,13 @@ class SetWriter:
 
     def _chunks(self, span: range) -> Iterator[Indices]:
         """Small samples may be made from large ones, so chunks grow only while they are quick."""
-        start, length = span.start, min(self._plan.chunk, _SHORT_CHUNK)
-        while start < span.stop:
+        longest = self._plan.chunk
+        sizer = ChunkSizer(min(longest, _SHORT_CHUNK), longest, most_seconds=_CHUNK_SECONDS)
+        for chunk in sizer.spans(span.start, span.stop):
             began = time.perf_counter()
-            yield np.arange(start, min(start + length, span.stop))
-            start += length
-            if not self._plan.needs_fixed_chunks and time.perf_counter() - began < _CHUNK_SECONDS:
-                length = min(2 * length, self._plan.chunk)
+            yield np.arange(chunk.start, chunk.stop)
+            if not self._plan.needs_fixed_chunks:
+                sizer.learn(chunk.stop - chunk.start, seconds=time.perf_counter() - began)
 
     def _write_numbered(self, advance: Callable[[int], None], number: int) -> None:
         def chunks() -> Iterator[tuple[Indices, Batch]]:
