@@ -10,10 +10,11 @@ from feedline.core.batch import SKIPPED, Batch
 from feedline.core.checking import whole_number
 from feedline.core.errors import SampleError, UsageError, unknown
 from feedline.core.machine import default_threads
+from feedline.pipelines.loader.epochs import Cursor, EpochKeeper
 from feedline.pipelines.loader.passes import Passes
 from feedline.pipelines.loader.prefetch import Prefetcher
 from feedline.pipelines.loader.ranks import Placement
-from feedline.pipelines.loader.state import Cursor, from_state, to_state
+from feedline.pipelines.loader.state import from_state, to_state
 from feedline.pipelines.loader.step_reader import StepReader
 from feedline.pipelines.loader.steps import Steps
 from feedline.pipelines.nodes.lineage import Lineage
@@ -66,23 +67,18 @@ class Loader(Passes):
         channels_last: bool,
         options: Options,
     ) -> None:
-        super().__init__(lineage, batch_size, placement, device, channels_last)
+        self._steps = None if options.steps is None else whole_number("steps", options.steps)
+        epochs = EpochKeeper(node.size, self._steps)
+        super().__init__(lineage, batch_size, placement, device, channels_last, epochs)
         #: How many samples ``on_error="skip"`` has replaced on this rank, over all passes.
         self.skipped = 0
         self._size = node.size
         self._tail = options.tail
-        self._steps = None if options.steps is None else whole_number("steps", options.steps)
         self._max_errors = options.max_errors
         reader = StepReader(node, options.on_error == "skip")
         self._prefetcher = Prefetcher(
             reader, options.worker_count(node), options.processes, options.workers is None
         )
-
-        self._cursor = Cursor(0, 0, 0)
-        # Whether the next pass goes on from the cursor. Otherwise it starts the epoch after.
-        self._stays = True
-        # A loaded state that no pass has used yet; set_epoch() of its epoch comes back to it.
-        self._loaded: Cursor | None = None
 
     def __len__(self) -> int:
         """The batches in a whole pass. A pass that resumes a state yields only the rest."""
@@ -92,47 +88,15 @@ class Loader(Passes):
         super().close()
         self._prefetcher.close()
 
-    @property
-    def epoch(self) -> int:
-        """The epoch of the pass under way; once its last batch is out, that of the next."""
-        return self._cursor.epoch + (self._is_finished(self._cursor) and not self._stays)
-
-    def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass. That of a state just loaded keeps its position."""
-        epoch = whole_number("epoch", epoch, least=0)
-        latest = self._loaded or self._cursor
-        if self._loaded is not None and epoch == latest.epoch:
-            self._cursor = latest
-        elif epoch == latest.epoch + 1 and latest.step:
-            self._cursor = self._after(latest)
-        elif self._steps is None:
-            self._cursor = Cursor(epoch, epoch * self._size, 0)
-        else:
-            width = self._plan(latest).width
-            began = latest.position - latest.step * width
-            position = began + (epoch - latest.epoch) * self._steps * width
-            self._cursor = Cursor(epoch, max(position, 0) if epoch else 0, 0)
-        self._stays = True
-
     def state_dict(self) -> dict[str, Any]:
         """A small JSON-able dict, the same on all ranks, that counts delivered batches."""
-        return to_state(self._cursor, self._steps, self._lineage.order)
+        return to_state(self._epochs.cursor, self._steps, self._lineage.order)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state, under any world size, worker count and batch size."""
         cursor = from_state(state, self._steps, self._lineage.order, self._size)
         self._end_passes()
-        self._cursor = self._loaded = cursor
-        self._stays = not self._is_finished(cursor)
-
-    def _is_finished(self, cursor: Cursor) -> bool:
-        if self._steps is not None:
-            return cursor.step >= self._steps
-        return cursor.position >= (cursor.epoch + 1) * self._size
-
-    def _after(self, cursor: Cursor) -> Cursor:
-        epoch = cursor.epoch + 1
-        return Cursor(epoch, epoch * self._size if self._steps is None else cursor.position, 0)
+        self._epochs.load(cursor)
 
     def _plan(self, cursor: Cursor) -> Steps:
         rank, world_size = self._placement.resolve()
@@ -149,18 +113,16 @@ class Loader(Passes):
         return Steps(first, cursor.position, stop, rank, world_size, self.batch_size, self._tail)
 
     def _run_pass(self) -> Generator[Batch, None, None]:
-        start = self._cursor if self._stays else self._after(self._cursor)
+        start = self._epochs.next_start
         steps = self._plan(start)
-        self._cursor = start if len(steps) else start._replace(position=steps.stop)
-        self._stays, self._loaded = False, None
+        self._epochs.begin_pass(start if len(steps) else start._replace(position=steps.stop))
         most_skipped = self.skipped + self._max_errors
         with contextlib.closing(self._prefetcher.batches(steps, self._handover.ahead)) as batches:
             for step, batch in enumerate(self._handover.deliver(batches)):
                 for failure in batch.pop(SKIPPED, ()):
                     self._count_skipped(failure, most_skipped)
-                if not self._stays:  # Unless set_epoch() has chosen the next pass meanwhile.
-                    done = start.step + step + 1
-                    self._cursor = Cursor(start.epoch, steps.position_after(step), done)
+                done = start.step + step + 1
+                self._epochs.delivered(Cursor(start.epoch, steps.position_after(step), done))
                 yield batch
 
     def _count_skipped(self, failure: str, most: int) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from feedline.core.batch import Batch
 from feedline.core.checking import whole_number
+from feedline.pipelines.loader.epochs import EpochKeeper
 from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.nodes.lineage import Lineage
 
@@ -23,6 +24,7 @@ class Passes:
         placement: Placement,
         device: Any,
         channels_last: bool,
+        epochs: EpochKeeper,
     ) -> None:
         from feedline.pipelines.loader.handover import Handover
 
@@ -31,6 +33,7 @@ class Passes:
         self.waited_seconds = 0.0
         self._lineage = lineage
         self._placement = placement
+        self._epochs = epochs
         self._handover = Handover(device, channels_last)
         self._passes: weakref.WeakSet[Generator[Batch, None, None]] = weakref.WeakSet()
 
@@ -63,8 +66,17 @@ class Passes:
         """Where trainers look for ``set_epoch``."""
         return _Sampler(self)
 
+    @property
+    def epoch(self) -> int:
+        """The epoch of the pass under way; once its last batch is out, that of the next."""
+        return self._epochs.epoch
+
     def set_epoch(self, epoch: int) -> None:
-        raise NotImplementedError
+        """Choose the epoch of the next pass. That of a state just loaded keeps its position."""
+        self._epochs.set_epoch(whole_number("epoch", epoch, least=0), self._step_width)
+
+    def _step_width(self) -> int:
+        return self._placement.resolve()[1] * self.batch_size
 
     def _run_pass(self) -> Generator[Batch, None, None]:
         raise NotImplementedError

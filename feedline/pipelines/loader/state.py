@@ -3,23 +3,15 @@
 import functools
 import itertools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from feedline.core.digest import digest
 from feedline.core.errors import CheckpointError
+from feedline.pipelines.loader.epochs import Cursor
 
 STATE_VERSION = 1
 _SEPARATOR = " -> "
 _LONGEST_STAGE = 240
-
-
-class Cursor(NamedTuple):
-    #: The number of the pass. Without ``steps=``, that is the pipeline's epoch.
-    epoch: int
-    #: The first position that no rank has been given yet.
-    position: int
-    #: Batches delivered in this pass.
-    step: int
 
 
 def to_state(cursor: Cursor, steps: int | None, order: tuple[str, ...]) -> dict[str, Any]:

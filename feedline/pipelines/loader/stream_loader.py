@@ -9,9 +9,10 @@ from feedline.core.batch import VALID, Batch, Sample
 from feedline.core.checking import whole_number
 from feedline.core.digest import digest, literal
 from feedline.core.errors import CheckpointError, FeedlineError
+from feedline.pipelines.loader.epochs import Cursor, EpochKeeper
 from feedline.pipelines.loader.passes import Passes
 from feedline.pipelines.loader.ranks import Placement
-from feedline.pipelines.loader.state import Cursor, checked_cursor, to_state
+from feedline.pipelines.loader.state import checked_cursor, to_state
 from feedline.pipelines.nodes.lineage import Lineage
 from feedline.pipelines.streams.iteration import Row
 from feedline.pipelines.streams.operators import on_batch
@@ -43,30 +44,15 @@ class StreamLoader(Passes):
         steps: int,
         workers: int | None,
     ) -> None:
-        super().__init__(lineage, batch_size, placement, device, channels_last)
         self._chain, self._steps = chain, whole_number("steps", steps)
+        epochs = EpochKeeper(None, self._steps)
+        super().__init__(lineage, batch_size, placement, device, channels_last, epochs)
         self._threads = min(1, thread_count([chain.source, *chain.operators], workers))
-        #: Its position counts the samples that each rank has been given.
-        self._cursor, self._place = Cursor(0, 0, 0), _Place(Bookmark(0))
+        self._place = _Place(Bookmark(0))
         self._run: Run | None = None
-        self._stays = True
 
     def __len__(self) -> int:
         return self._steps
-
-    @property
-    def epoch(self) -> int:
-        return self._cursor.epoch + (self._cursor.step >= self._steps and not self._stays)
-
-    def set_epoch(self, epoch: int) -> None:
-        """Number the next pass. A stream cannot jump, so it goes on from where it is."""
-        if whole_number("epoch", epoch, least=0) != self._cursor.epoch or not self._is_loaded:
-            self._cursor = Cursor(epoch, self._cursor.position, 0)
-        self._stays = True
-
-    @property
-    def _is_loaded(self) -> bool:
-        return isinstance(self._place.latest, str) or self._place.bookmark is None
 
     def close(self) -> None:
         super().close()
@@ -78,7 +64,7 @@ class StreamLoader(Passes):
         bookmark, latest = self._place
         # A tuple, which torch.distributed.checkpoint keeps whole whatever the source put in it.
         own = (rank, _digest(latest), *bookmark) if bookmark else ()
-        state = to_state(self._cursor, self._steps, self._lineage.order)
+        state = to_state(self._epochs.cursor, self._steps, self._lineage.order)
         return state | {"world_size": world_size, "own": own}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -92,13 +78,12 @@ class StreamLoader(Passes):
         self.close()
         own: Any = state.get("own") or (None,)
         self._place = _Place(Bookmark(*own[2:]), own[1]) if own[0] == rank else _Place(None)
-        self._cursor, self._stays = cursor, cursor.step < self._steps
+        self._epochs.load(cursor)
 
     def _run_pass(self) -> Generator[Batch, None, None]:
         self._end_passes()  # One that is still held may have read ahead.
-        epoch, position, step = self._cursor
-        epoch, step = (epoch, step) if self._stays else (epoch + 1, 0)
-        self._cursor, self._stays = Cursor(epoch, position, step), False
+        epoch, position, step = start = self._epochs.next_start
+        self._epochs.begin_pass(start)
         if self._run is None:
             self._resume()
         reads = in_order(self._read, range(step, self._steps), self._threads)
@@ -112,8 +97,7 @@ class StreamLoader(Passes):
         try:
             for batch in self._handover.deliver(batches()):
                 position, step = position + self.batch_size, step + 1
-                chosen = self._cursor._replace(position=position)  # By set_epoch(), meanwhile.
-                self._cursor = chosen if self._stays else Cursor(epoch, position, step)
+                self._epochs.delivered(Cursor(epoch, position, step))
                 self._place = places.pop(0)
                 yield batch
         finally:
@@ -162,7 +146,7 @@ class StreamLoader(Passes):
     def _resume(self) -> None:
         bookmark, latest = self._place
         self._start(bookmark or Bookmark(0))
-        left = bookmark.done - bookmark.done_then if bookmark else self._cursor.position
+        left = bookmark.done - bookmark.done_then if bookmark else self._epochs.cursor.position
         rows = []
         try:
             while left:

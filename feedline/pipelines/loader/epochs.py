@@ -1,0 +1,78 @@
+"""Which epoch a loader is in, how far it has come, and where its next pass begins."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Cursor(NamedTuple):
+    #: The number of the pass. Without ``steps=``, that is the pipeline's epoch.
+    epoch: int
+    #: The first position that no rank has been given yet. A stream counts one rank's samples.
+    position: int
+    #: Batches delivered in this pass.
+    step: int
+
+
+class EpochKeeper:
+    """A pass is ``steps`` batches if that is given, and otherwise an epoch of ``size`` samples.
+
+    A stream has no size and cannot jump, so each of its passes goes on from the one before.
+    """
+
+    def __init__(self, size: int | None, steps: int | None) -> None:
+        self.cursor = Cursor(0, 0, 0)
+        self._size, self._steps = size, steps
+        # Whether the next pass goes on from the cursor. Otherwise it starts the epoch after.
+        self._stays = True
+        # A loaded state that no pass has used yet; set_epoch() of its epoch comes back to it.
+        self._loaded: Cursor | None = None
+
+    @property
+    def epoch(self) -> int:
+        return self.cursor.epoch + (self._is_finished(self.cursor) and not self._stays)
+
+    @property
+    def next_start(self) -> Cursor:
+        return self.cursor if self._stays else self._after(self.cursor)
+
+    def load(self, cursor: Cursor) -> None:
+        self.cursor = self._loaded = cursor
+        self._stays = not self._is_finished(cursor)
+
+    def set_epoch(self, epoch: int, step_width: Callable[[], int]) -> None:
+        """``step_width`` is asked only if it is needed, since ranks may not be known yet."""
+        latest = self._loaded or self.cursor
+        if self._loaded is not None and epoch == latest.epoch:
+            self.cursor = latest
+        elif self._size is None:
+            self.cursor = Cursor(epoch, latest.position, 0)
+        elif epoch == latest.epoch + 1 and latest.step:
+            self.cursor = self._after(latest)
+        elif self._steps is None:
+            self.cursor = Cursor(epoch, epoch * self._size, 0)
+        else:
+            steps_away = (epoch - latest.epoch) * self._steps - latest.step
+            position = latest.position + steps_away * step_width()
+            self.cursor = Cursor(epoch, max(position, 0) if epoch else 0, 0)
+        self._stays = True
+
+    def begin_pass(self, start: Cursor) -> None:
+        self.cursor, self._stays, self._loaded = start, False, None
+
+    def delivered(self, cursor: Cursor) -> None:
+        """Move past a batch, unless ``set_epoch`` has chosen the next pass meanwhile."""
+        if not self._stays:
+            self.cursor = cursor
+        elif self._size is None:
+            self.cursor = self.cursor._replace(position=cursor.position)
+
+    def _is_finished(self, cursor: Cursor) -> bool:
+        if self._steps is not None:
+            return cursor.step >= self._steps
+        return cursor.position >= self._after(cursor).position
+
+    def _after(self, cursor: Cursor) -> Cursor:
+        epoch = cursor.epoch + 1
+        if self._steps is None and self._size is not None:
+            return Cursor(epoch, epoch * self._size, 0)
+        return Cursor(epoch, cursor.position, 0)
