@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from feedline.contract import torchvision_v2
 from feedline.contract.argument_types import as_optional_names
 from feedline.contract.global_seeds import GlobalSeeds
 from feedline.contract.protocols import Stage
 from feedline.contract.signatures import takes
 from feedline.contract.traits import StageHints
-from feedline.core.batch import Batch, Keys, Sample, collate, own_sample, row_by_row, samples_of
+from feedline.contract.values import own_sample
+from feedline.core.batch import Batch, Keys, Sample, collate, row_by_row, samples_of
 
 
 def for_each_sample(
@@ -45,6 +47,7 @@ class PerSample(StageHints):
         seed_globals: bool,
     ) -> None:
         self._takes_rng = takes(function, "rng")
+        self._is_transform = torchvision_v2.is_transform(function)
         self._seeds = GlobalSeeds(function)
         self.random = self._takes_rng or seed_globals
         self.function = function
@@ -54,11 +57,21 @@ class PerSample(StageHints):
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
         keyed = keys if self._takes_rng else None
-        each = functools.partial(for_each_sample, self.function, batch, keyed, own_sample)
+        each = functools.partial(for_each_sample, self._call, batch, keyed, own_sample)
         if not self.seeds_globals:
             return collate(each())
         with self._seeds.borrowed() as seed:
             return collate(each(lambda row: seed(int(keys[row]))))
+
+    def _call(self, sample: Sample, **rng: Any) -> Any:
+        if self._is_transform:
+            return self.function(torchvision_v2.for_transform(sample))
+        if self.writes is not None or not torchvision_v2.annotations_in(sample):
+            return self.function(sample, **rng)
+        result = self.function(dict(sample), **rng)
+        if isinstance(result, dict):
+            torchvision_v2.warn_if_left_behind(sample, result)
+        return result
 
 
 class PerBatch(StageHints):

@@ -4,12 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from feedline.contract.pictures import from_pil, is_pil
-from feedline.core.batch import (
-    Batch,
-    Sample,
-    own_column,
-    own_sample,
-)
+from feedline.contract.values import own_column, own_sample
+from feedline.core.batch import Batch, Sample
 from feedline.core.errors import PluginError, UsageError, listing
 
 FIELDS_REMEDY = "fields= names the parts of tuples; to keep only some fields, use apply('select')."

@@ -11,15 +11,8 @@ from feedline.contract.global_seeds import GlobalSeeds
 from feedline.contract.returned import as_sample, checked_batch
 from feedline.contract.signatures import needs_arguments, takes
 from feedline.contract.traits import SourceHints
-from feedline.core.batch import (
-    Batch,
-    Column,
-    Indices,
-    Keys,
-    collate,
-    own_column,
-    row_by_row,
-)
+from feedline.contract.values import own_column
+from feedline.core.batch import Batch, Column, Indices, Keys, collate, row_by_row
 
 
 def is_torch_dataset(source: Any) -> bool:

@@ -8,7 +8,7 @@ from feedline.contract.calling import run_user_code
 from feedline.contract.protocols import Stage
 from feedline.contract.returned import checked_batch
 from feedline.contract.traits import StageHints
-from feedline.core.batch import Batch, Indices, same_values
+from feedline.core.batch import Batch, Indices, promoted_batch, same_values
 from feedline.core.errors import PluginError, listing
 from feedline.kernels.random import row_keys
 from feedline.pipelines.nodes.node import Request
@@ -33,6 +33,7 @@ class StageCall:
         return next((old for old, new in renames.items() if new == name), name)
 
     def __call__(self, batch: Batch, positions: Indices, request: Request) -> Batch:
+        batch = batch if self.hints.row_wise else promoted_batch(batch)
         call = functools.partial(self.stage, dict(batch), row_keys(self.key, positions))
         owner = self.stage if self.hints.function is None else self.hints.function
         result = run_user_code(owner, self.thread_safe, request, call)

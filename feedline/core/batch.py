@@ -1,19 +1,19 @@
 """Samples and batches, and the ways between them.
 
-A column is an array whenever its values are arrays of one shape and dtype, or single numbers that
-one dtype holds exactly, and a list otherwise. That rule holds however a batch was put together.
+A column is an array whenever its values are numbers of one dtype, or arrays of one shape and dtype,
+and a list otherwise. So no value changes with its neighbours, however a batch was put together.
+Only where a batch is handed out are numbers of differing dtypes ``promoted`` to a common one.
 """
 
-import copy
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline.core import buffers
-from feedline.core.errors import RowError, UsageError, listing
+from feedline.core.errors import RowError, UsageError, listing, unknown
 
 Array: TypeAlias = NDArray[Any]
 Indices: TypeAlias = NDArray[np.int64]
@@ -31,8 +31,9 @@ ORIGIN = "__origin__"
 #: WebDataset's name for a sample's key.
 KEY = "__key__"
 
-_NUMBERS = (bool, int, float, complex, np.number, np.bool_)
-_NUMERIC_KINDS = "biufc"
+NUMBERS = (bool, int, float, complex, np.number, np.bool_)
+
+_EXACT_IN_FLOATS = 2**53
 
 
 def row_count(batch: Batch) -> int:
@@ -65,15 +66,22 @@ def row_by_row(work: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
     return results
 
 
+def column_of(batch: Batch, name: str) -> Column:
+    if name not in batch:
+        raise UsageError(
+            f"{unknown('field', name, batch)} Name the field in the stage's arguments, or "
+            "rename it first."
+        )
+    column: Column = batch[name]
+    return column
+
+
 def stack(values: list[Any]) -> Column:
-    """One array if the values are numbers, or arrays of one shape and dtype; else the list."""
+    """One array if the values have one shape and dtype; else the list."""
     first = values[0] if values else None
-    if isinstance(first, _NUMBERS):
-        if all(isinstance(value, _NUMBERS) for value in values):
-            column = np.array(values)
-            if column.dtype.kind in "biu" or (column.dtype.kind in "fc" and _fit_floats(values)):
-                return column
-    elif isinstance(first, np.ndarray) and all(
+    if isinstance(first, NUMBERS):
+        return _stack_numbers(values)
+    if isinstance(first, np.ndarray) and all(
         isinstance(value, np.ndarray) and value.shape == first.shape and value.dtype == first.dtype
         for value in values
     ):
@@ -81,41 +89,49 @@ def stack(values: list[Any]) -> Column:
     return values
 
 
-def own_value(value: Any) -> Any:
-    """A private copy of a value from someone else's code, with tensors as arrays."""
-    if isinstance(value, (*_NUMBERS, str, bytes)):
-        return value
-    value = _from_tensor(value)
-    if isinstance(value, list | tuple) and value:
-        value = _numeric_array(value)
-    if isinstance(value, np.ndarray):
-        if value.ndim == 0:
-            return value[()]
-        return np.array(value, dtype=value.dtype.newbyteorder("="), order="C")
-    if isinstance(value, bytearray | memoryview):
-        return bytes(value)
-    return copy.deepcopy(value) if isinstance(value, dict | list | set) else value
+def _stack_numbers(values: list[Any]) -> Column:
+    one_of_each_type = dict(zip(map(type, values), values, strict=True)).values()
+    if not all(isinstance(value, NUMBERS) for value in one_of_each_type):
+        return values
+    dtypes = {np.asarray(value).dtype for value in one_of_each_type}
+    column = np.array(values)
+    # Python's integers are int64, uint64 or objects, according to their size.
+    return column if dtypes == {column.dtype} and column.dtype != object else values
 
 
-def own_sample(sample: Any) -> Sample:
-    if not isinstance(sample, Mapping) or not sample:
-        raise UsageError(f"a sample must be a dict of fields, but this is {_brief(sample)}")
-    return {name: own_value(value) for name, value in sample.items()}
+def promoted(column: Column) -> Column:
+    """Numbers of differing dtypes as one array, if some dtype holds them all exactly."""
+    if isinstance(column, np.ndarray) or not column:
+        return column
+    if not all(isinstance(value, NUMBERS) for value in column):
+        return column
+    array = exact_array(column)
+    return column if array is None else array
 
 
-def own_column(values: Any) -> Column:
-    """A private copy of a column from someone else's code."""
-    values = _from_tensor(values)
-    if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__len__"):
-        raise UsageError(f"a column must be an array or a list, but this is {_brief(values)}")
-    if not isinstance(values, list | tuple):
-        array = np.asarray(values)
-        if array.ndim == 0:
-            raise UsageError("a column must have one value a row, but this is a single value")
-        if array.dtype.kind not in "OSUT":
-            return np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
-        values = array.tolist()
-    return stack([own_value(value) for value in values])
+def promoted_batch(batch: Batch) -> Batch:
+    return {name: promoted(column) for name, column in batch.items()}
+
+
+def exact_array(numbers: Sequence[Any]) -> Array | None:
+    """Nested lists of numbers as an array, unless they are ragged or it would round one."""
+    try:
+        array = np.array(numbers)
+    except ValueError:
+        return None
+    if array.dtype.kind in "biu":
+        return array
+    if array.dtype.kind not in "fc":
+        return None
+    given = np.array(numbers, object).reshape(-1)
+    if array.size and all(isinstance(number, int | np.integer) for number in given):
+        # NumPy makes floats of any mix of int64 and uint64.
+        whole = [int(number) for number in given]
+        dtype = np.int64 if max(whole) < 2**63 else np.uint64 if min(whole) >= 0 else None
+        return None if dtype is None else np.array(whole, dtype).reshape(array.shape)
+    large = given[np.abs(array).reshape(-1) >= np.float64(_EXACT_IN_FLOATS)]
+    rounds = any(isinstance(n, int | np.integer) and abs(int(n)) > _EXACT_IN_FLOATS for n in large)
+    return None if rounds else array
 
 
 def collate(samples: Sequence[Sample]) -> Batch:
@@ -150,8 +166,8 @@ def join(columns: Sequence[Column], name: str) -> Column:
             f"field {name!r} is {' in some samples and '.join(dtypes)} in others. "
             "Convert it to one dtype before putting them together."
         )
-    if len(dtypes) > 1 and not all(map(_promotes_exactly, arrays)):
-        return stack([value for array in arrays for value in array])
+    if len(dtypes) > 1:
+        return [value for array in arrays for value in array]
     return np.concatenate(arrays)
 
 
@@ -166,7 +182,9 @@ def same_values(left: Any, right: Any) -> bool:
     """Whether two values or columns are equal, counting NaN as equal to itself."""
     if left is right:
         return True
-    if isinstance(left, list) or isinstance(right, list):
+    if isinstance(left, str | bytes) and isinstance(right, str | bytes):
+        return left == right  # NumPy would drop their trailing zeros.
+    if isinstance(left, list | tuple) or isinstance(right, list | tuple):
         return (
             hasattr(left, "__len__")
             and hasattr(right, "__len__")
@@ -177,36 +195,3 @@ def same_values(left: Any, right: Any) -> bool:
         return left.keys() == right.keys() and all(same_values(left[k], right[k]) for k in left)
     left, right = np.asarray(left), np.asarray(right)
     return np.array_equal(left, right, equal_nan={left.dtype.kind, right.dtype.kind} <= {"f", "c"})
-
-
-def _promotes_exactly(array: Array) -> bool:
-    if array.dtype.kind in "iu":
-        return _fit_floats([array.min(initial=0), array.max(initial=0)])
-    return array.dtype.kind in _NUMERIC_KINDS
-
-
-def _fit_floats(numbers: list[Any]) -> bool:
-    return not any(isinstance(n, int | np.integer) and abs(int(n)) > 2**53 for n in numbers)
-
-
-def _from_tensor(value: Any) -> Any:
-    torch = sys.modules.get("torch")
-    is_tensor = isinstance(value, getattr(torch, "Tensor", ()))
-    return value.numpy(force=True) if is_tensor else value
-
-
-def _numeric_array(values: Sequence[Any]) -> Any:
-    """Nested lists of numbers as an array; anything else as it is."""
-    if not isinstance(values[0], (*_NUMBERS, list, tuple)):
-        return values
-    try:
-        array = np.array(values)
-    except ValueError:
-        return values
-    return array if array.dtype.kind in _NUMERIC_KINDS else values
-
-
-def _brief(value: Any) -> str:
-    if value is None:
-        return "None (is a return statement missing?)"
-    return "empty" if isinstance(value, Mapping) and not value else f"a {type(value).__name__}"

@@ -9,10 +9,9 @@ import numpy as np
 import torch
 
 from feedline.contract.argument_types import as_names
-from feedline.core.batch import Batch
+from feedline.core.batch import Batch, column_of
 from feedline.core.checking import whole_number
 from feedline.core.errors import UsageError, unknown
-from feedline.plugins.stages.base import column_of
 
 
 def average_views(model: Callable[[torch.Tensor], torch.Tensor], views: Any) -> torch.Tensor:

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from feedline.contract.protocols import Stage
 from feedline.contract.signatures import takes
-from feedline.core.batch import Array, Batch, Column, Sample, samples_of
+from feedline.core.batch import Array, Batch, Column, Sample, promoted, promoted_batch, samples_of
 from feedline.core.checking import byte_size, whole_number
 from feedline.core.digest import call_text, derive_key, digest
 from feedline.core.errors import UsageError
@@ -74,7 +74,7 @@ class Pipeline(Staging):
         """The samples of epoch 0."""
         for start in range(0, len(self), _ITERATED_AT_ONCE):
             stop = min(start + _ITERATED_AT_ONCE, len(self))
-            yield from samples_of(self.read(np.arange(start, stop)))
+            yield from samples_of(read_at(self._node, np.arange(start, stop)))
 
     @property
     def meta(self) -> dict[str, Any]:
@@ -93,11 +93,11 @@ class Pipeline(Staging):
             return {name: column[:0] for name, column in self.read([0]).items()}
         if given.ndim != 1 or given.dtype.kind not in "iu" or given.astype(np.int64).min() < 0:
             raise UsageError("read() takes a flat sequence of whole numbers, none negative")
-        return read_at(self._node, given.astype(np.int64))
+        return promoted_batch(read_at(self._node, given.astype(np.int64)))
 
     def column(self, name: str) -> Column:
         """One field of all epoch 0, without reading the samples where that can be avoided."""
-        return copy.deepcopy(self._node.values(name))
+        return copy.deepcopy(promoted(self._node.values(name)))
 
     def shuffle(
         self, seed: int | None = None, *, window: int | None = None, lanes: int = 8

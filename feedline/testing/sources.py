@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core.batch import Sample, own_sample, same_values, samples_of, take
+from feedline.contract.values import own_sample
+from feedline.core.batch import Sample, same_values, samples_of, take
 from feedline.pipelines import entry
 from feedline.pipelines.nodes.source import SourceNode
 from feedline.pipelines.pipeline import Pipeline

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.core.batch import Array, Batch, stack
+from feedline.core.batch import Batch, promoted, stack
 from feedline.core.errors import UsageError
+from feedline.core.nested import map_leaves
 
 _TENSOR_TYPES = set("?bBhHiIlLqQefdFD")
+_READY_TYPES = _TENSOR_TYPES - set("qQ")
 
 
 class Handover:
@@ -43,7 +45,8 @@ class Handover:
 
     def _lay_out(self, tensor: torch.Tensor) -> torch.Tensor:
         rearranged = self._channels_last and tensor.ndim == 4
-        if not (rearranged or self._on_cuda):
+        # A copy of torchvision's boxes would lose their format.
+        if not (rearranged or self._on_cuda) or type(tensor) is not torch.Tensor:
             return tensor
         layout = torch.channels_last if rearranged else torch.contiguous_format
         out = torch.empty(
@@ -77,10 +80,10 @@ class Handover:
 
 
 def _split(column: Any, size: int) -> list[Any]:
-    """Arrays become tensors without a copy. Text, bytes and other objects stay in lists."""
+    """Arrays, nested ones too, become tensors without a copy. All else stays in lists."""
     full, parts = len(column) // size, []
-    is_numeric = isinstance(column, np.ndarray) and column.dtype.char in _TENSOR_TYPES
-    if is_numeric and column.flags.carray:
+    is_numeric = isinstance(column, np.ndarray) and column.dtype.char in _READY_TYPES
+    if is_numeric and column.flags.carray and column.dtype.isnative:
         # Not Tensor.split: each batch has a storage of its own, so saving one saves no others.
         steps = column[: full * size].reshape(full, size, *column.shape[1:])
         parts = list(map(torch.from_numpy, steps))
@@ -90,21 +93,21 @@ def _split(column: Any, size: int) -> list[Any]:
 
 def _column(column: Any) -> Any:
     if isinstance(column, list):
-        # Part of a ragged read may be even, and must come out as if it had been read alone.
-        column = stack(column)
-    if isinstance(column, np.ndarray):
-        return _tensor(column)
-    return [_tensor(each) if isinstance(each, np.ndarray) else each for each in column]
+        # Part of an uneven read may be even, and must come out as if it had been read alone.
+        column = promoted(stack(column))
+    return map_leaves(_tensor, column)
 
 
-def _tensor(array: Array) -> Any:
-    if array.dtype.char not in _TENSOR_TYPES:
-        return array
-    return torch.from_numpy(array if array.flags.carray else array.copy())
+def _tensor(value: Any) -> Any:
+    if not isinstance(value, np.ndarray) or value.dtype.char not in _TENSOR_TYPES:
+        return value
+    # By its spelling: NumPy has two types for uint64, and torch takes only one of them.
+    native = np.dtype(f"{value.dtype.kind}{value.itemsize}")
+    return torch.from_numpy(np.require(value, native, ["C", "A", "W"]).view(native))
 
 
 def _each_tensor(batch: Batch, change: Callable[..., Any]) -> Batch:
     def visit(value: Any) -> Any:
         return change(value) if isinstance(value, torch.Tensor) else value
 
-    return {n: [*map(visit, c)] if isinstance(c, list) else visit(c) for n, c in batch.items()}
+    return map_leaves(visit, batch)

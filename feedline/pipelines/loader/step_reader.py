@@ -57,7 +57,7 @@ class StepReader:
                 read.batches.append(self._read_step(*steps.rows(step, 1), request))
         except Exception as own_error:
             read.error = own_error
-        return read if read.error or self.skips_errors else Read(error=error)
+        return read
 
     def _read_step(self, positions: Indices, valid: Array, request: Request) -> Batch:
         wanted, tries = positions.copy(), np.zeros(len(positions), int)

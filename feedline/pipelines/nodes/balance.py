@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core.batch import Indices
+from feedline.core.batch import Indices, promoted
 from feedline.core.digest import derive_key
 from feedline.core.locks import cached_property
 from feedline.pipelines.nodes.classes import Classes, find_classes
@@ -93,7 +93,7 @@ def balance(
     node: Node, field: str, weights: Any, length: int, key: int, windowing: dict[str, int]
 ) -> Balance:
     fixed = fixed_order(node, "balance()")
-    column = fixed.values(field)
+    column = promoted(fixed.values(field))
     classes = find_classes(column, field, weights, fixed.meta)
     # The shuffles that balance replaces still lend it their seeds.
     shuffles = [each.key for each in node.walk() if isinstance(each, Shuffle)]

@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline.contract.calling import located, run_user_code
 from feedline.contract.source_adapter import SourceAdapter
-from feedline.core.batch import ORIGIN, Batch, Column, Indices, Keys, take
+from feedline.core.batch import ORIGIN, Batch, Column, Indices, Keys, promoted, take
 from feedline.core.columns import scan
 from feedline.core.digest import derive_key, literal
 from feedline.core.errors import PluginError
@@ -90,7 +90,7 @@ class SourceNode(Node):
         group = getattr(self.adapter.source, "split_group", None)
         if group is None:
             return row_keys(key, indices)
-        groups = batch[group] if group in batch else self.values(group, indices)
+        groups = promoted(batch[group] if group in batch else self.values(group, indices))
         if isinstance(groups, np.ndarray) and groups.dtype.kind in "iu" and groups.ndim == 1:
             return row_keys(key, groups)
         return np.array([derive_key(key, literal(each)) for each in groups], np.uint64)

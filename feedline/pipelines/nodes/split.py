@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from feedline.core.batch import Array
+from feedline.core.batch import Array, promoted
 from feedline.core.checking import checked_weights
 from feedline.core.columns import categories
 from feedline.core.errors import UsageError
@@ -60,12 +60,12 @@ def _groups(node: Node, group: str | bool | None) -> Array:
     if group is False:
         return every_position(node)
     if isinstance(group, str):
-        return categories(node.values(group), group)[1]
+        return categories(promoted(node.values(group)), group)[1]
     return node.origins(every_position(node))
 
 
 def _strata(node: Node, field: str) -> Array:
-    column = node.values(field)
+    column = promoted(node.values(field))
     if isinstance(column, np.ndarray) and column.ndim == 2:
         return np.unique(column, axis=0, return_inverse=True)[1].reshape(-1)
     return categories(column, field)[1].astype(np.int64)

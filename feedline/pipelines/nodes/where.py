@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core.batch import Array, Batch, Column, Indices, same_values, take
+from feedline.core.batch import Array, Batch, Column, Indices, promoted, same_values, take
 from feedline.core.digest import digest
 from feedline.core.errors import SampleError, UsageError, explain
 from feedline.pipelines.nodes.node import PLAIN, Node, NotFixedError, Request, every_position
@@ -85,7 +85,7 @@ def guarded(node: Node, field: str, expected: Column, chooser: str) -> Node:
 def where(node: Node, field: str, predicate: Callable[[Array], Any]) -> tuple[Node, Array]:
     """The matching samples, and which of the unshuffled ones they are."""
     fixed = fixed_order(node, "where()")
-    column = fixed.values(field)
+    column = promoted(fixed.values(field))
     rule = (
         f"the predicate of where() gets the whole column {field!r} and must return one boolean a "
         f"sample, as `lambda {field}: np.isin({field}, [1, 2])` does."

@@ -9,8 +9,8 @@ from typing import Any
 from feedline.contract.codec_adapter import Codecs
 from feedline.contract.protocols import Codec
 from feedline.contract.registry import registry
+from feedline.contract.values import own_value
 from feedline.core import limits
-from feedline.core.batch import own_value
 from feedline.plugins.codecs.plain import Raw
 from feedline.shards.foreign.suffixes import INTEGER_SUFFIXES
 

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 import numpy as np
 
 from feedline.contract.protocols import Incidental
-from feedline.core.batch import Batch, Column, Indices, own_column, take
+from feedline.contract.values import own_column
+from feedline.core.batch import Batch, Column, Indices, promoted, take
 from feedline.core.digest import digest, literal
 from feedline.core.errors import UsageError, listing
 from feedline.plugins.sources.array_files import (
@@ -71,7 +72,10 @@ def _as_column(name: str, values: Any) -> Column:
             return np.asarray(values)
         if getattr(values, "ndim", 0) and hasattr(values, "numpy"):
             return np.asarray(values.numpy(force=True))
-        return own_column(values)
+        column = own_column(values)
+        common = promoted(column)
+        # The identity of a list of integers that only uint64 holds follows from the list.
+        return column if getattr(common, "dtype", None) == np.uint64 else common
     except UsageError as error:
         raise UsageError(f"field {name!r} of source 'arrays': {error}") from None
 

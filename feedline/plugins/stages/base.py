@@ -11,8 +11,9 @@ from feedline.contract.argument_types import (
 )
 from feedline.contract.protocols import Upstream
 from feedline.contract.traits import StageHints
-from feedline.core.batch import Array, Batch, Column, Keys, join, row_by_row
-from feedline.core.errors import UsageError, unknown
+from feedline.contract.values import as_array
+from feedline.core.batch import Array, Batch, Column, Keys, column_of, join, row_by_row
+from feedline.core.errors import UsageError
 
 _LEAST_SIDE = 16
 _PIXEL_DTYPES = ("uint8", "uint16", "float32")
@@ -23,16 +24,6 @@ class BuiltinStage(StageHints):
     returns_copies = True
     random = False
     writes: tuple[str, ...] = ()
-
-
-def column_of(batch: Batch, name: str) -> Column:
-    if name not in batch:
-        raise UsageError(
-            f"{unknown('field', name, batch)} Name the field in the stage's arguments, or "
-            "rename it first."
-        )
-    column: Column = batch[name]
-    return column
 
 
 def on_arrays(
@@ -52,7 +43,8 @@ def on_arrays(
 
 
 def _one_row(name: str, value: Any) -> Array:
-    if not isinstance(value, np.ndarray | np.number | int | float):
+    value = as_array(value)
+    if not isinstance(value, np.ndarray | np.number | np.bool_ | int | float):
         raise UsageError(
             f"field {name!r} must hold arrays of numbers, not {type(value).__name__}. "
             "Convert it with map() first."
@@ -116,7 +108,7 @@ def _is_map_of(labels: Column | None, images: Column | None) -> bool:
     if labels is None or images is None:
         return False
     sides = getattr(labels[0], "shape", ())[-2:]
-    return len(sides) == 2 and sides == getattr(images[0], "shape", ())[-2:]
+    return len(sides) == 2 and sides == getattr(as_array(images[0]), "shape", ())[-2:]
 
 
 def nodata_of(upstream: Upstream) -> dict[str, int]:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from feedline.contract.argument_types import Fields, Side, as_dtype, as_names
-from feedline.core.batch import Array, Batch, Keys
+from feedline.core.batch import Array, Batch, Keys, column_of
 from feedline.core.errors import UsageError
 from feedline.plugins.codecs.images import to_pil
-from feedline.plugins.stages.base import BuiltinStage, column_of, on_arrays
+from feedline.plugins.stages.base import BuiltinStage, on_arrays
 
 
 class _EachField(BuiltinStage):

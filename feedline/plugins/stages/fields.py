@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from feedline.contract.argument_types import Fields, as_names
-from feedline.core.batch import Batch, Keys
+from feedline.core.batch import Batch, Keys, column_of
 from feedline.core.errors import UsageError
-from feedline.plugins.stages.base import BuiltinStage, column_of
+from feedline.plugins.stages.base import BuiltinStage
 
 
 class Select(BuiltinStage):

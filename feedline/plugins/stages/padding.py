@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from feedline.contract.argument_types import Fields, Side, as_names
-from feedline.core.batch import Array, Batch, Keys
+from feedline.contract.values import as_array
+from feedline.core.batch import Array, Batch, Keys, column_of
 from feedline.core.errors import RowError, UsageError
-from feedline.plugins.stages.base import BuiltinStage, as_pixel, column_of
+from feedline.plugins.stages.base import BuiltinStage, as_pixel
 
 
 class Pad(BuiltinStage):
@@ -30,7 +31,7 @@ class Pad(BuiltinStage):
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
         batch = dict(batch)
         for name in self._fields:
-            values = [np.asarray(value) for value in column_of(batch, name)]
+            values = [np.asarray(as_array(value)) for value in column_of(batch, name)]
             batch[name], batch[f"{name}_length"] = self._pad(values, name)
         return batch
 

@@ -9,7 +9,7 @@ import numpy as np
 from feedline.contract.pictures import is_pil
 from feedline.contract.protocols import CodecFinder, Encoded
 from feedline.core import limits
-from feedline.core.batch import Array, Column, row_by_row
+from feedline.core.batch import Array, Column, promoted, row_by_row
 from feedline.core.errors import UsageError
 from feedline.shards.format import npy
 from feedline.shards.format.schema import Field, dtype_name
@@ -41,10 +41,12 @@ class Encoder:
 
     @classmethod
     def of(cls, name: str, first: Column, extension: str | None) -> "Encoder":
+        first = promoted(first)
         dtype = dtype_name(first.dtype) if _is_scalars(first) else None
         return cls(name, extension or _natural_codec(first), not extension, dtype)
 
     def encode(self, column: Any, find: CodecFinder) -> Members:
+        column = promoted(column)
         if self.scalar_dtype and _is_scalars(column) and column.dtype != self.scalar_dtype:
             column = _by_value(column, np.dtype(self.scalar_dtype))
         if isinstance(column, np.ndarray) and dtype_name(column.dtype):

@@ -1,0 +1,181 @@
+"""Values keep their meaning from source to tensor."""
+
+import collections
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+
+import feedline as fl
+from feedline.core.nested import leaves
+from tests.support import assert_same, numbered, whole
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+def detections(make):
+    def target(count):
+        return {"boxes": make((count, 4)), "parts": [make((count,)), Pair(make(()), "name")]}
+
+    return fl.source([{"id": n, "target": target(n % 3)} for n in range(6)])
+
+
+@pytest.mark.parametrize("make", [np.ones, torch.ones])
+@pytest.mark.parametrize("processes", [False, True])
+def test_nested_arrays_arrive_as_tensors_on_the_device(make, processes):
+    pipeline = detections(make).map(dict).cache()
+    with pipeline.loader(6, device="meta", processes=processes, channels_last=True) as loader:
+        (batch,) = loader
+    for number, target in enumerate(batch["target"]):
+        assert target["boxes"].shape == (number % 3, 4)
+        assert target["parts"][1].right == "name"
+        assert [leaf.is_meta for leaf in leaves(target) if not isinstance(leaf, str)] == [True] * 3
+
+
+def test_arrays_inside_tuples_are_private():
+    held = ("name", np.zeros(2))
+    fl.source([{"pair": held}])[0]["pair"][1][:] = 1
+    assert not held[1].any()
+
+
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize("code", "bBhHiIlLqQefd")
+def test_every_width_and_byte_order_reaches_a_tensor(code, order):
+    dtype = np.dtype(code).newbyteorder(order)
+    limits = np.finfo(code) if dtype.kind == "f" else np.iinfo(code)
+    values = np.array([[limits.min, 1], [limits.max, 2]], code).astype(dtype)
+
+    class Trusted(list):
+        returns_copies = True
+
+        def read(self, indices):
+            return {"x": values[indices], "nested": [{"x": values[row].copy()} for row in indices]}
+
+    expected = values.astype(f"{dtype.kind}{dtype.itemsize}")
+    for source in (fl.source("arrays", data={"x": values}), fl.source(Trusted([0, 1]))):
+        (batch,) = source.loader(2)
+        assert_same(batch["x"].numpy(), expected)
+    assert_same(batch["nested"][1]["x"].numpy(), expected[1])
+
+
+def test_hashes_beyond_int64_stay_exact():
+    hashes = [2**63 + 5, 3, 2**64 - 1, 2**63]
+    mapped = numbered(4).map(
+        lambda s: {"one": hashes[s["id"]], "all": hashes, "odd": [-1, 2**63 + 1]}
+    )
+    (batch,) = mapped.loader(4)
+    assert_same(batch["one"].numpy(), np.array(hashes, np.uint64))
+    assert_same(batch["all"][0].numpy(), np.array(hashes, np.uint64))
+    assert batch["odd"][0] == [-1, 2**63 + 1]
+    assert fl.source([{"n": [2**60 + 1, 0.5]}])[0]["n"] == [2**60 + 1, 0.5]
+
+
+def whole_then_fractions():
+    return fl.concat([numbered(700, n=np.arange(700)), numbered(700, n=np.ones(700, np.float32))])
+
+
+MIXED = {
+    "concat": whole_then_fractions,
+    "source": lambda: fl.source(list(whole_then_fractions())),
+    "map": lambda: whole_then_fractions().map(dict),
+    "cache": lambda: whole_then_fractions().cache(),
+}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("name", MIXED)
+def test_a_batchs_dtype_follows_its_own_samples_alone(name, workers):
+    loader = MIXED[name]().loader(8, workers=workers)
+    expected = [torch.int64] * 87 + [torch.float64] + [torch.float32] * 87
+    for _ in range(2):
+        assert [batch["n"].dtype for batch in loader] == expected
+
+
+def test_a_function_sees_each_number_as_its_source_gave_it():
+    seen = whole_then_fractions().map(lambda sample: {"kind": sample["n"].dtype.name})
+    assert seen.read([0, 700])["kind"] == ["int64", "float32"]
+    batched = whole_then_fractions().map_batch(lambda batch: {"n": batch["n"] + 1})
+    assert_same(batched.read([0, 700])["n"], np.array([1.0, 2.0]))
+
+
+def test_steps_that_work_alone_never_fail_for_being_read_together():
+    parts = [numbered(400, x=np.zeros((400, 2), dtype)) for dtype in (np.uint8, np.float32)]
+    dtypes = [batch["x"].dtype for batch in fl.concat(parts).loader(4)]
+    assert dtypes == [torch.uint8] * 100 + [torch.float32] * 100
+
+
+def test_a_tensor_that_numpy_cannot_hold_names_the_remedy():
+    with pytest.raises(fl.SampleError, match=r"bfloat16.*\.float\(\)"):
+        fl.source([{"x": torch.ones(2, dtype=torch.bfloat16)}])[0]
+
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (3, 16, 20), np.uint8)
+
+
+def from_map():
+    return numbered(4).map(lambda sample: {"image": Image.fromarray(PIXELS.transpose(1, 2, 0))})
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("resize", {"size": 8}),
+        ("center_crop", {"size": 8}),
+        ("multiview", {"size": 8}),
+        ("normalize", {}),
+        ("cast", {"dtype": "float32"}),
+        ("pad", {"field": "image", "axis": 1, "length": 20}),
+    ],
+)
+def test_stages_take_pillow_images_from_map(name, arguments):
+    arrays = fl.source("arrays", data={"image": np.stack([PIXELS] * 4)})
+    assert_same(whole(from_map().apply(name, **arguments)), whole(arrays.apply(name, **arguments)))
+
+
+def test_the_next_function_still_gets_the_pillow_image():
+    assert from_map().map(lambda sample: {"width": sample["image"].width})[0]["width"] == 20
+
+
+class Detection(torch.utils.data.Dataset):
+    def __init__(self, name="image"):
+        self.name = name
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        image = torch.zeros(3, 8, 8, dtype=torch.uint8)
+        image[:, :2, :3] = 255
+        boxes = tv_tensors.BoundingBoxes([[0, 0, 3, 2]], format="XYXY", canvas_size=(8, 8))
+        fields = {self.name: tv_tensors.Image(image), "target": {"boxes": boxes}}
+        return fields | ({"mask": tv_tensors.Mask(image[0])} if self.name == "image" else {})
+
+
+FLIP = v2.RandomHorizontalFlip(p=1)
+
+
+def test_a_torchvision_transform_moves_the_image_with_its_boxes_and_mask():
+    expected = FLIP(Detection()[0])
+    (batch,) = fl.source(Detection()).cache().map(FLIP, seed_globals=True).loader(2)
+    assert_same(batch["image"][0], expected["image"])
+    assert_same(batch["mask"][0], expected["mask"])
+    assert_same(batch["target"][0]["boxes"], expected["target"]["boxes"])
+    assert batch["target"][0]["boxes"].canvas_size == (8, 8)
+
+
+def test_a_picture_is_never_left_behind_in_silence():
+    with pytest.raises(fl.SampleError, match="passes over the array in field 'photo'"):
+        fl.source(Detection("photo")).map(FLIP)[0]
+    with pytest.warns(UserWarning, match="but not 'image'.*tv_tensors.Image"):
+        fl.source(Detection()).map(lambda sample: FLIP(sample))[0]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_function_that_wraps_the_picture_itself_is_left_in_peace():
+    def flip(sample):
+        return FLIP({"image": torch.from_numpy(sample["image"]), "target": sample["target"]})
+
+    assert_same(fl.source(Detection()).map(flip)[0]["image"], FLIP(Detection()[0])["image"])
