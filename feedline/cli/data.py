@@ -62,8 +62,10 @@ def build(source: str, words: list[str] | None) -> Any:
 
 def first_samples(data: Any, count: int) -> list[dict[str, Any]]:
     """From all over a pipeline, unless its own order is random already."""
+    from feedline.pipelines.nodes.tree import reordered_by
+
     if isinstance(data, fl.Pipeline):
-        return list((data if data._node.reordered_by() else data.shuffle()).take(count))
+        return list((data if reordered_by(data._node) else data.shuffle()).take(count))
     return list(itertools.islice(data, count))
 
 

@@ -58,12 +58,12 @@ def _layout(values: list[Any]) -> dict[str, Any]:
 
 
 def _histogram(data: "fl.Pipeline", sample: dict[str, Any]) -> dict[str, Any]:
-    from feedline.pipelines.nodes.source import sources_among
+    from feedline.pipelines.nodes.tree import sources_among, walk
 
     field = next((name for name in _CLASS_FIELDS if name in sample), "")
     if not isinstance(sample.get(field), np.integer | np.bool_ | str):
         return {}
-    cheap = all(source.adapter.offers("column") for source in sources_among(data._node.walk()))
+    cheap = all(source.adapter.offers("column") for source in sources_among(walk(data._node)))
     whole = len(data) <= (_LARGEST_CHEAP_COLUMN if cheap else _LARGEST_SCAN)
     column = (data if whole else data.shuffle().take(_LARGEST_SCAN)).column(field)
     if isinstance(column, list):

@@ -5,10 +5,10 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from feedline.contract.request import Request
 from feedline.core.batch import Indices
 from feedline.core.errors import DamagedSampleError, RowError, SampleError, ShardError, explain
 from feedline.core.locks import Lock
-from feedline.pipelines.nodes.node import Request
 
 Result = TypeVar("Result")
 

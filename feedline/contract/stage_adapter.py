@@ -6,12 +6,12 @@ from typing import Any
 from feedline.contract.argument_types import as_optional_names
 from feedline.contract.calling import run_user_code
 from feedline.contract.protocols import Stage
+from feedline.contract.request import Request
 from feedline.contract.returned import checked_batch
-from feedline.contract.traits import StageHints
+from feedline.contract.traits import CodeTraits, StageHints
 from feedline.core.batch import Batch, Indices, promoted_batch, same_values
 from feedline.core.errors import PluginError, listing
 from feedline.kernels.random import row_keys
-from feedline.pipelines.nodes.node import Request
 
 
 class StageCall:
@@ -20,6 +20,10 @@ class StageCall:
         self.writes = as_optional_names(getattr(stage, "writes", None))
         self.hints = stage if isinstance(stage, StageHints) else StageHints()
         self.thread_safe = _says(stage, "thread_safe") and not self.hints.seeds_globals
+        hints, objects = self.hints, (stage, self.hints.function)
+        self.code = CodeTraits(
+            self.thread_safe, hints.row_wise, hints.seeds_globals, hints.follows_batch, objects
+        )
         #: None if the stage does not say.
         self.random: bool | None = getattr(stage, "random", None)
 

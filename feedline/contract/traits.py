@@ -5,7 +5,7 @@ for one, and so that they can change between releases.
 """
 
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -76,3 +76,29 @@ class StageHints:
     def fused_with(self, earlier: Sequence[Any]) -> FusedPass | None:
         """One pass that does the stages just before this one and then this one, if there is one."""
         return None
+
+
+@dataclass(frozen=True)
+class CodeTraits:
+    """How some plugin code may be run. The defaults are those of no code at all."""
+
+    thread_safe: bool = True
+    #: Whether it surely cannot tell how rows were divided into batches.
+    row_wise: bool = True
+    #: Whether it borrows the global generators, and so must not run beside the model.
+    seeds_globals: bool = False
+    #: Whether its output is meant to depend on the batch.
+    follows_batch: bool = False
+    #: The users' own objects and functions.
+    objects: tuple[Any, ...] = ()
+
+    @classmethod
+    def together(cls, parts: Iterable["CodeTraits"]) -> "CodeTraits":
+        parts = list(parts)
+        return cls(
+            thread_safe=all(part.thread_safe for part in parts),
+            row_wise=all(part.row_wise for part in parts),
+            seeds_globals=any(part.seeds_globals for part in parts),
+            follows_batch=any(part.follows_batch for part in parts),
+            objects=tuple(each for part in parts for each in part.objects),
+        )

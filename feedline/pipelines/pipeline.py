@@ -97,7 +97,7 @@ class Pipeline(Staging):
 
     def column(self, name: str) -> Column:
         """One field of all epoch 0, without reading the samples where that can be avoided."""
-        return copy.deepcopy(promoted(self._node.values(name)))
+        return copy.deepcopy(promoted(self._node.column(name)))
 
     def shuffle(
         self, seed: int | None = None, *, window: int | None = None, lanes: int = 8

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from feedline.contract.request import PLAIN, Request
 from feedline.core.batch import Batch, Indices
-from feedline.pipelines.nodes.node import PLAIN, Node, Request, Wrapper
+from feedline.pipelines.nodes.node import Node, Wrapper
 from feedline.pipelines.nodes.reading import read_at
 from feedline.pipelines.nodes.source import SourceNode
 from feedline.pipelines.nodes.transform import Transform
@@ -51,8 +52,7 @@ def stage_seconds(node: Node, batch_size: int, seconds: float) -> list[tuple[str
 def _with_clocks(node: Node, clocks: list[_Clock]) -> _Timed:
     """Stages that run as one pass are timed as one."""
     run = node.fused_run if isinstance(node, Transform) else [node]
-    is_leaf = len(list(node.running())) == 1
-    parents = [] if is_leaf else [_with_clocks(parent, clocks) for parent in run[0].parents]
+    parents = [_with_clocks(each, clocks) for each in run[0].parents] if node.reads_parents else []
     copy = run[0].with_parents(tuple(parents)) if parents else node
     for later in run[1:]:
         copy = later.with_parents((copy,))

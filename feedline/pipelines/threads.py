@@ -8,32 +8,22 @@ import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
+from feedline.contract.request import Request
+from feedline.contract.traits import CodeTraits
 from feedline.core.checking import whole_number
 from feedline.core.machine import default_threads
-from feedline.pipelines.nodes.node import Request
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 
-class Part(Protocol):
-    """A node of a pipeline, or a step of a stream."""
-
-    @property
-    def thread_safe(self) -> bool: ...
-
-    @property
-    def seeds_globals(self) -> bool: ...
-
-
-def thread_count(parts: Iterable[Part], workers: int | None) -> int:
+def thread_count(code: CodeTraits, workers: int | None) -> int:
     """By default, code that is not thread-safe stays on the caller's thread."""
-    parts = list(parts)
     if workers is None:
-        return default_threads() if all(each.thread_safe for each in parts) else 0
-    if whole_number("workers", workers, least=0) and any(each.seeds_globals for each in parts):
+        return default_threads() if code.thread_safe else 0
+    if whole_number("workers", workers, least=0) and code.seeds_globals:
         warnings.warn(
             f"workers={workers} is not used: this pipeline seeds the global generators, which "
             "threads share with the model. A loader can use processes=True.",
@@ -44,11 +34,9 @@ def thread_count(parts: Iterable[Part], workers: int | None) -> int:
 
 
 @contextmanager
-def shared_request(
-    parts: Iterable[Part], threads: int, for_storage: bool = False
-) -> Iterator[Request]:
+def shared_request(code: CodeTraits, threads: int, for_storage: bool = False) -> Iterator[Request]:
     """A request for several threads, which sends code that is not thread-safe to a single one."""
-    if threads <= 1 or all(each.thread_safe for each in parts):
+    if threads <= 1 or code.thread_safe:
         yield Request(for_storage)
         return
     serial = ThreadPoolExecutor(1, thread_name_prefix="feedline-serial")

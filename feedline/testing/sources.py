@@ -9,6 +9,7 @@ from feedline.contract.values import own_sample
 from feedline.core.batch import Sample, same_values, samples_of, take
 from feedline.pipelines import entry
 from feedline.pipelines.nodes.source import SourceNode
+from feedline.pipelines.nodes.tree import code_of
 from feedline.pipelines.pipeline import Pipeline
 from feedline.testing import findings
 from feedline.testing.findings import Findings, difference
@@ -75,7 +76,7 @@ class _Trial:
         return difference(self.samples, self.each_alone(self._make()), "in a second instance")
 
     def batch_size(self) -> str | None:
-        if any(node.follows_batch for node in self._node.running()):
+        if code_of(self._node).follows_batch:
             return None  # Padding to the longest follows the batch on purpose.
         together = list(samples_of(self._data.read(self._indices)))
         if fault := difference(self.samples, together, "when samples are read together"):
@@ -95,7 +96,7 @@ class _Trial:
         return None
 
     def threads(self) -> str | None:
-        if not all(node.thread_safe for node in self._node.running()):
+        if not code_of(self._node).thread_safe:
             return None
         indices = self._indices.tolist()
         found = findings.on_threads(lambda row: self._data[indices[row]], len(indices))

@@ -7,10 +7,10 @@ import numpy as np
 
 from feedline.contract.arguments import bind
 from feedline.contract.registry import registry
+from feedline.contract.request import PLAIN
 from feedline.contract.stage_adapter import StageCall
 from feedline.core.batch import Batch, Indices, Sample, collate, samples_of
 from feedline.pipelines import entry
-from feedline.pipelines.nodes.node import PLAIN
 from feedline.pipelines.pipeline import Pipeline
 from feedline.testing import findings
 from feedline.testing.findings import difference

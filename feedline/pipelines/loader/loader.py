@@ -19,6 +19,7 @@ from feedline.pipelines.loader.step_reader import StepReader
 from feedline.pipelines.loader.steps import Steps
 from feedline.pipelines.nodes.lineage import Lineage
 from feedline.pipelines.nodes.node import Node
+from feedline.pipelines.nodes.tree import code_of
 from feedline.pipelines.threads import thread_count
 
 _TAILS = ("keep", "pad", "drop")
@@ -44,7 +45,7 @@ class Options:
 
     def worker_count(self, node: Node) -> int:
         if not self.processes:
-            return thread_count(node.running(), self.workers)
+            return thread_count(code_of(node), self.workers)
         if self.workers is None:
             return default_threads()
         return whole_number("workers", self.workers, least=0)

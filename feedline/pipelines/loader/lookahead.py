@@ -10,7 +10,7 @@ import numpy as np
 from feedline.contract.traits import FetchingStore
 from feedline.pipelines.loader.steps import Steps
 from feedline.pipelines.nodes.node import Node
-from feedline.pipelines.nodes.source import blocks_read, sources_among
+from feedline.pipelines.nodes.tree import blocks_read, running, sources_among
 from feedline.pipelines.threads import shut_down
 
 _BLOCKS_AHEAD = 4
@@ -27,7 +27,7 @@ class Lookahead:
         self._node, self._steps = node, steps
         self._stores = {
             source: store
-            for source in sources_among(node.running())
+            for source in sources_among(running(node))
             if isinstance(store := source.adapter.hints.block_store, FetchingStore)
         }
         self._pool: ThreadPoolExecutor | None = None

@@ -11,6 +11,7 @@ from feedline.pipelines.loader.processes import WorkerProcesses
 from feedline.pipelines.loader.refetching import check_refetching
 from feedline.pipelines.loader.step_reader import Read, StepReader
 from feedline.pipelines.loader.steps import Steps
+from feedline.pipelines.nodes.tree import code_of
 from feedline.pipelines.threads import in_order, jobs_under_way, shared_request
 
 # A read should be long enough to hide Python's share of it, yet short enough to start soon.
@@ -35,7 +36,7 @@ class Prefetcher:
             WorkerProcesses(reader, workers, processes) if processes and workers else None
         )
         self._adapts = adapts and not processes
-        self._may_group = all(each.row_wise for each in reader.node.running())
+        self._code = code_of(reader.node)
         seconds = _PROCESS_READ_SECONDS if self._processes else _READ_SECONDS
         #: Its rows are steps.
         self._sizer = ChunkSizer(1, _MOST_STEPS, _READ_BYTES, seconds)
@@ -58,7 +59,7 @@ class Prefetcher:
             # Processes are forked before any thread of this pass exists.
             pool = stack.enter_context(self._processes.lent()) if self._processes else None
             threads = 0 if pool else self._workers
-            request = stack.enter_context(shared_request(node.running(), threads))
+            request = stack.enter_context(shared_request(self._code, threads))
             lookahead = stack.enter_context(contextlib.closing(Lookahead(node, steps)))
 
             def spans(light: bool) -> Iterator[tuple[int, int]]:
@@ -96,7 +97,7 @@ class Prefetcher:
         return min(max(fair, self._sizer.rows // 2), self._sizer.rows, steps_left)
 
     def _learn(self, read: Read) -> None:
-        if self._may_group and read.seconds:
+        if self._code.row_wise and read.seconds:
             steps = len(read.batches)
             self._sizer.learn(steps, read.nbytes * steps, read.seconds * steps)
             limit = _LIGHT_SECONDS * (4 if self._is_light else 1)

@@ -8,7 +8,7 @@ from feedline.core.errors import UsageError, size_text
 from feedline.pipelines.loader.steps import Steps
 from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.nodes.shuffle import Windowed
-from feedline.pipelines.nodes.source import blocks_read, sources_among
+from feedline.pipelines.nodes.tree import blocks_read, running, sources_among
 
 _SIMULATED_ROWS = 100_000
 _MOST_FETCHES = 3
@@ -16,7 +16,7 @@ _MOST_FETCHES = 3
 
 def check_refetching(node: Node, steps: Steps) -> None:
     """Warn if ranks would share downloads, and refuse a pass that would thrash a cache."""
-    for source in sources_among(node.running()) if len(steps) else ():
+    for source in sources_among(running(node)) if len(steps) else ():
         store = source.adapter.hints.block_store
         if store is None or not store.is_disk_cache:
             continue
@@ -38,7 +38,7 @@ def check_refetching(node: Node, steps: Steps) -> None:
 
 
 def _warn_of_shared_lanes(node: Node, world_size: int) -> None:
-    windowed = (n for n in node.running() if isinstance(n, Windowed))
+    windowed = (n for n in running(node) if isinstance(n, Windowed))
     for lanes in {each.lanes for each in windowed if each.lanes % world_size}:
         warnings.warn(
             f"{world_size} ranks do not divide lanes={lanes}, so each shard is downloaded "

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from feedline.contract.request import PLAIN, Request
 from feedline.core.batch import SKIPPED, VALID, Array, Batch, Indices, byte_count
 from feedline.core.digest import derive_key
 from feedline.core.errors import SampleError
 from feedline.pipelines.loader.steps import Steps
-from feedline.pipelines.nodes.node import PLAIN, Node, Request
+from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.nodes.reading import read_at
 
 _SUBSTITUTE_TRIES = 100

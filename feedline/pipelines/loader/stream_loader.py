@@ -47,7 +47,7 @@ class StreamLoader(Passes):
         self._chain, self._steps = chain, whole_number("steps", steps)
         epochs = EpochKeeper(None, self._steps)
         super().__init__(lineage, batch_size, placement, device, channels_last, epochs)
-        self._threads = min(1, thread_count([chain.source, *chain.operators], workers))
+        self._threads = min(1, thread_count(chain.code, workers))
         self._place = _Place(Bookmark(0))
         self._run: Run | None = None
 

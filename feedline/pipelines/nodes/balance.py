@@ -11,6 +11,7 @@ from feedline.core.locks import cached_property
 from feedline.pipelines.nodes.classes import Classes, find_classes
 from feedline.pipelines.nodes.node import Node, NotFixedError, Wrapper
 from feedline.pipelines.nodes.shuffle import Shuffle, Windowed
+from feedline.pipelines.nodes.tree import walk
 from feedline.pipelines.nodes.where import fixed_order, guarded
 from feedline.pipelines.ordering.schedule import class_members, schedule
 from feedline.pipelines.ordering.windowed import WindowedOrder
@@ -93,10 +94,10 @@ def balance(
     node: Node, field: str, weights: Any, length: int, key: int, windowing: dict[str, int]
 ) -> Balance:
     fixed = fixed_order(node, "balance()")
-    column = promoted(fixed.values(field))
+    column = promoted(fixed.column(field))
     classes = find_classes(column, field, weights, fixed.meta)
     # The shuffles that balance replaces still lend it their seeds.
-    shuffles = [each.key for each in node.walk() if isinstance(each, Shuffle)]
+    shuffles = [each.key for each in walk(node) if isinstance(each, Shuffle)]
     parent = guarded(fixed, field, column, "balance()")
     kind = WindowedBalance if windowing else Balance
     return kind(parent, classes, length, derive_key(key, *shuffles), **windowing)

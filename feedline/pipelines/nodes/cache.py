@@ -1,19 +1,20 @@
 """The node that holds its parent's samples."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from feedline.contract.request import PLAIN, Request
 from feedline.core.batch import ORIGIN, Batch, Column, Indices, row_count, same_values
 from feedline.core.columns import scan
 from feedline.core.errors import UsageError, listing, size_text
 from feedline.core.progress import progress
 from feedline.pipelines.memory.columns import HeldColumn
-from feedline.pipelines.nodes.node import PLAIN, Node, Request, every_position
+from feedline.pipelines.nodes.node import Node, every_position
 from feedline.pipelines.nodes.reading import read_at, read_in_chunks
 from feedline.pipelines.nodes.same_positions import SamePositions
 from feedline.pipelines.nodes.transform import Transform
+from feedline.pipelines.nodes.tree import code_of, origins, reordered_by, running
 
 # The first samples may be unlike the rest, so they must promise far too much to be refused.
 _SURELY_TOO_MUCH = 4
@@ -24,6 +25,8 @@ _ENOUGH_TO_JUDGE = 1000
 class Cache(SamePositions):
     columns: dict[str, HeldColumn]
 
+    reads_parents = False
+
     @property
     def nbytes(self) -> int:
         return sum(column.nbytes for column in self.columns.values())
@@ -31,22 +34,16 @@ class Cache(SamePositions):
     def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
         indices = positions % self.size
         batch: Batch = {name: column.read(indices) for name, column in self.columns.items()}
-        return batch | {ORIGIN: self.origins(positions)} if request.for_storage else batch
+        return batch | {ORIGIN: origins(self, positions)} if request.for_storage else batch
 
-    def values(self, name: str, positions: Indices | None = None) -> Column:
+    def column(self, name: str, positions: Indices | None = None) -> Column:
         if name not in self.columns:
-            return self.parent.values(name, positions)
+            return self.parent.column(name, positions)
         indices = every_position(self, positions) % self.size
         return scan(lambda rows: {name: self.columns[name].read(rows)}, name, indices)
 
     def varies(self, name: str | None) -> bool:
         return False
-
-    def running(self) -> Iterator[Node]:
-        yield self
-
-    def trace(self, positions: Indices) -> Iterator[tuple[Node, Indices]]:
-        yield from ()
 
 
 def cache(node: Node, budget: int) -> Cache:
@@ -74,9 +71,9 @@ def cache(node: Node, budget: int) -> Cache:
 
 
 def _refuse_randomness(node: Node) -> None:
-    cause = node.reordered_by()
-    drawing = [n.name for n in node.running() if isinstance(n, Transform) and n.call.random]
-    if any(each.follows_batch for each in node.running()):
+    cause = reordered_by(node)
+    drawing = [n.name for n in running(node) if isinstance(n, Transform) and n.call.random]
+    if code_of(node).follows_batch:
         raise UsageError("cache() follows a pad whose length follows the batch. Put cache() first.")
     if cause or drawing:
         raise _frozen(cause or f"the random {drawing[0]}")

@@ -1,26 +1,25 @@
 """Stages with several parents."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
 from feedline.contract.calling import reading_rows
-from feedline.core.batch import ORIGIN, Array, Batch, Column, Indices, Keys, interleave
+from feedline.contract.request import PLAIN, Request
+from feedline.core.batch import ORIGIN, Array, Batch, Column, Indices, interleave
 from feedline.core.errors import UsageError, listing
 from feedline.core.locks import cached_property
 from feedline.core.runs import locate_in_runs, run_starts
-from feedline.pipelines.nodes.node import (
-    PLAIN,
-    Node,
-    NotFixedError,
-    Request,
-    every_position,
-    key_of,
-)
+from feedline.pipelines.nodes.node import Node, NotFixedError, Route, every_position
 from feedline.pipelines.nodes.subset import restricted
+from feedline.pipelines.nodes.tree import (
+    key_of,
+    rekeyed,
+    walk,
+)
 from feedline.pipelines.ordering.schedule import schedule
 
 
@@ -28,9 +27,9 @@ from feedline.pipelines.ordering.schedule import schedule
 class Combination(Node):
     parts: tuple[Node, ...]
 
-    def route(self, positions: Indices) -> tuple[Indices, Indices]:
-        """For each position, its part and its position there."""
-        raise NotImplementedError
+    @abstractmethod
+    def choose(self, positions: Indices) -> tuple[Indices, Indices]:
+        """For each position, the number of its part and its position there."""
 
     @property
     def parents(self) -> tuple[Node, ...]:
@@ -39,47 +38,32 @@ class Combination(Node):
     def with_parents(self, parents: tuple[Node, ...]) -> Self:
         return dataclasses.replace(self, parts=parents)
 
-    def _shares(self, positions: Indices) -> Iterator[tuple[int, Indices, Indices]]:
-        numbers, inner = self.route(positions)
+    def route(self, positions: Indices) -> list[Route]:
+        numbers, inner = self.choose(positions)
+        routes = []
         for number in np.unique(numbers).tolist():
             rows = np.flatnonzero(numbers == number)
-            yield number, rows, inner[rows]
-
-    def _collect(self, name: str, positions: Indices, get: Callable[[int, Indices], Any]) -> Any:
-        shares = list(self._shares(positions))
-        columns = [get(number, inner) for number, _, inner in shares]
-        return interleave(columns, [rows for _, rows, _ in shares], name)
+            routes.append(Route(self.parts[number], rows, inner[rows]))
+        return routes
 
     def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
-        batches, places = [], []
-        for number, rows, inner in self._shares(positions):
-            with reading_rows(rows):
-                batches.append(self.parts[number].read(inner, request))
-            places.append(rows)
+        routes, batches = self.route(positions), []
+        for route in routes:
+            with reading_rows(route.rows):
+                batches.append(route.parent.read(route.positions, request))
             if batches[-1].keys() != batches[0].keys():
                 first, other = (listing(sorted(batches[n].keys() - {ORIGIN})) for n in (0, -1))
                 raise UsageError(
                     f"{type(self).__name__.lower()}() needs the same fields in every pipeline, but "
                     f"one has {first} and another has {other}. Make them agree with map()."
                 )
-        return {name: interleave([b[name] for b in batches], places, name) for name in batches[0]}
+        rows = [route.rows for route in routes]
+        return {name: interleave([b[name] for b in batches], rows, name) for name in batches[0]}
 
-    def values(self, name: str, positions: Indices | None = None) -> Column:
-        column: Column = self._collect(
-            name, every_position(self, positions), lambda n, at: self.parts[n].values(name, at)
-        )
-        return column
-
-    def origins(self, positions: Indices) -> Keys:
-        return np.asarray(self._collect(ORIGIN, positions, lambda n, at: self.parts[n].origins(at)))
-
-    def trace(self, positions: Indices) -> Iterator[tuple[Node, Indices]]:
-        for number, _, inner in self._shares(positions):
-            yield from self.parts[number].trace(inner)
-
-    def name_sample(self, position: int) -> str:
-        number, _, inner = next(self._shares(np.array([position])))
-        return self.parts[number].name_sample(int(inner[0]))
+    def column(self, name: str, positions: Indices | None = None) -> Column:
+        routes = self.route(every_position(self, positions))
+        columns = [route.parent.column(name, route.positions) for route in routes]
+        return interleave(columns, [route.rows for route in routes], name)
 
     @cached_property
     def meta(self) -> dict[str, Any]:
@@ -101,7 +85,7 @@ class Mix(Combination):
     def size(self) -> int:
         return self.length
 
-    def route(self, positions: Indices) -> tuple[Indices, Indices]:
+    def choose(self, positions: Indices) -> tuple[Indices, Indices]:
         return schedule(positions, self.length, self.forks, np.uint64(self.key))
 
     def unshuffled(self) -> Node:
@@ -118,7 +102,7 @@ class Concat(Combination):
     def size(self) -> int:
         return int(self._starts[-1])
 
-    def route(self, positions: Indices) -> tuple[Indices, Indices]:
+    def choose(self, positions: Indices) -> tuple[Indices, Indices]:
         epochs, indices = np.divmod(positions, self.size)
         numbers, offsets = locate_in_runs(self._starts, indices)
         return numbers, epochs * np.diff(self._starts)[numbers] + offsets
@@ -128,10 +112,11 @@ class Concat(Combination):
         return np.concatenate([part.blocks for part in self.parts])
 
     def fixed_index(self, positions: Indices) -> Indices:
-        def in_part(number: int, inner: Indices) -> Indices:
-            return np.asarray(self._starts[number] + self.parts[number].fixed_index(inner))
-
-        return np.asarray(self._collect("index", positions, in_part))
+        indices = positions % self.size
+        for route in self.route(positions):
+            part_starts = indices[route.rows] - route.positions % route.parent.size
+            indices[route.rows] = part_starts + route.parent.fixed_index(route.positions)
+        return indices
 
     def restrict(self, keep: Array) -> Node:
         pairs = zip(self.parts, np.split(keep, self._starts[1:-1]), strict=True)
@@ -147,14 +132,14 @@ def independent(parts: list[Node]) -> tuple[Node, ...]:
     result = []
     for number, part in enumerate(parts):
         while seen & _keys_of(part):
-            part = part.rekeyed(f"part {number}", lambda node: key_of(node) in seen)
+            part = rekeyed(part, f"part {number}", lambda node: key_of(node) in seen)
         seen.update(_keys_of(part))
         result.append(part)
     return tuple(result)
 
 
 def _keys_of(node: Node) -> set[int]:
-    return {key for each in node.walk() if (key := key_of(each)) is not None}
+    return {key for each in walk(node) if (key := key_of(each)) is not None}
 
 
 def _undisputed(dicts: list[dict[str, Any]]) -> dict[str, Any]:

@@ -1,17 +1,16 @@
-"""The contract between the stages of a pipeline."""
+"""The contract between the nodes of a pipeline."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from feedline.core.batch import Array, Batch, Column, Indices, Keys
-from feedline.core.digest import derive_key
+from feedline.contract.request import PLAIN, Request
+from feedline.contract.traits import CodeTraits
+from feedline.core.batch import Array, Batch, Column, Indices
 from feedline.core.errors import UsageError
-
-Result = TypeVar("Result")
 
 #: Stages that keep a table with an entry a sample index it with 32 bits.
 LARGEST_TABLE = 2**31 - 1
@@ -20,21 +19,12 @@ _LARGE_TABLE = 2**24
 LONGEST_EPOCH = 10**15
 
 
-def _call(function: Callable[[], Result]) -> Result:
-    return function()
+class Route(NamedTuple):
+    """Row ``rows[i]`` of a read is made from the sample at ``positions[i]`` of ``parent``."""
 
-
-@dataclass(frozen=True)
-class Request:
-    """How a read is to be done."""
-
-    #: For shards: add the ORIGIN column, and leave files ``Encoded`` where nothing changes them.
-    for_storage: bool = False
-    #: Runs code that is not thread-safe; a reader with many threads sends it all to one.
-    run_serial: Callable[[Callable[[], Any]], Any] = _call
-
-
-PLAIN = Request()
+    parent: "Node"
+    rows: Indices
+    positions: Indices
 
 
 class NotFixedError(Exception):
@@ -42,47 +32,53 @@ class NotFixedError(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
+class Node(ABC):
     """A function from unbounded positions to samples.
+
+    A subclass must write the six abstract members, of which ``Wrapper`` has all for one parent.
+    Whatever follows from them is a function in ``tree.py``.
 
     A node is *fixed* if index i holds the same original in every epoch. Choosing samples by a
     column is only right on a fixed node, so ``where`` and ``balance`` look beneath shuffles
     with ``unshuffled``, ``fixed_index`` and ``restrict``.
     """
 
+    #: False if it holds its samples, so that a read never reaches its parents.
+    reads_parents: ClassVar[bool] = True
+    #: What errors add to a sample's name, if a row may be another sample than ``route`` says.
+    name_suffix: ClassVar[str] = ""
+
     @property
+    @abstractmethod
     def size(self) -> int:
-        raise NotImplementedError
+        """The number of samples in an epoch."""
 
     @property
-    def parents(self) -> tuple["Node", ...]:
-        return ()
+    @abstractmethod
+    def parents(self) -> tuple["Node", ...]: ...
 
-    def with_parents(self, parents: tuple["Node", ...]) -> Self:
-        return self
+    @abstractmethod
+    def with_parents(self, parents: tuple["Node", ...]) -> Self: ...
 
+    @abstractmethod
+    def route(self, positions: Indices) -> list[Route]:
+        """Where the rows at some positions come from.
+
+        A row that is made from several samples is in several routes, its main sample's first.
+        """
+
+    @abstractmethod
     def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
         """A batch that nothing else refers to."""
-        raise NotImplementedError
 
-    def values(self, name: str, positions: Indices | None = None) -> Column:
+    @abstractmethod
+    def column(self, name: str, positions: Indices | None = None) -> Column:
         """One field, of all epoch 0 by default, as cheaply as possible. Not to be written to."""
-        raise NotImplementedError
-
-    def origins(self, positions: Indices) -> Keys:
-        """Equal for samples that ``split`` must keep together."""
-        raise NotImplementedError
-
-    def group_runs(self) -> Indices | None:
-        """Lengths of runs of samples with one origin, if known: ``split`` then needs no table."""
-        return None
-
-    def name_sample(self, position: int) -> str:
-        raise NotImplementedError
 
     @property
-    def blocks(self) -> Indices:
-        return np.array([self.size])
+    def code(self) -> CodeTraits:
+        """How the plugin code of this node itself, ignoring its parents, may be run."""
+        return _NO_CODE
 
     @property
     def meta(self) -> dict[str, Any]:
@@ -93,35 +89,13 @@ class Node:
         return self.parents[0].preferred_codecs
 
     @property
-    def thread_safe(self) -> bool:
-        """Of this node's own code, as is ``row_wise``."""
-        return True
+    def blocks(self) -> Indices:
+        """Sizes of the runs of indices that are cheap to read together."""
+        return np.array([self.size])
 
-    @property
-    def row_wise(self) -> bool:
-        """Whether it surely cannot tell how rows were divided into batches."""
-        return True
-
-    @property
-    def seeds_globals(self) -> bool:
-        """Whether it borrows the global generators, and so must not run beside the model."""
-        return False
-
-    @property
-    def follows_batch(self) -> bool:
-        """Whether its output is meant to depend on the batch."""
-        return False
-
-    def reordered_by(self) -> str | None:
-        """The stage that gives each epoch another order or other samples; None if it is fixed."""
-        try:
-            return None if self.unshuffled() is self else "shuffle()"
-        except NotFixedError as error:
-            return str(error)
-
-    def trace(self, positions: Indices) -> Iterator[tuple["Node", Indices]]:
-        """The sources that a read of these positions would go to, and their indices there."""
-        yield self, positions % self.size
+    def group_runs(self) -> Indices | None:
+        """Lengths of runs of samples with one origin, if known: ``split`` then needs no table."""
+        return None
 
     def varies(self, name: str | None) -> bool:
         """Whether a field of one original (or any field) may differ from epoch to epoch."""
@@ -140,29 +114,12 @@ class Node:
         """For a node that is not fixed: the samples that ``keep`` marks in ``unshuffled()``."""
         raise NotImplementedError
 
-    def rekeyed(self, salt: str, chosen: Callable[["Node"], bool]) -> "Node":
-        """The same stages, with other random draws in those that are chosen."""
-        parents = tuple(parent.rekeyed(salt, chosen) for parent in self.parents)
-        node = self if parents == self.parents else self.with_parents(parents)
-        if (key := key_of(self)) is None or not chosen(self):
-            return node
-        changes = {"key": derive_key(key, salt)}
-        return dataclasses.replace(node, **changes)
-
-    def walk(self) -> Iterator["Node"]:
-        yield self
-        for parent in self.parents:
-            yield from parent.walk()
-
-    def running(self) -> Iterator["Node"]:
-        """The nodes whose code a read runs."""
-        yield self
-        for parent in self.parents:
-            yield from parent.running()
-
     def __getstate__(self) -> dict[str, Any]:
         """The fields alone: cached tables and locks are made again."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+
+_NO_CODE = CodeTraits()
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,28 +142,17 @@ class Wrapper(Node):
     def with_parents(self, parents: tuple[Node, ...]) -> Self:
         return dataclasses.replace(self, parent=parents[0])
 
+    def route(self, positions: Indices) -> list[Route]:
+        return [Route(self.parent, np.arange(len(positions)), self.locate(positions))]
+
     def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
         return self.parent.read(self.locate(positions), request)
 
-    def values(self, name: str, positions: Indices | None = None) -> Column:
+    def column(self, name: str, positions: Indices | None = None) -> Column:
         if positions is None and self.size > _LARGE_TABLE:
             # The source may refuse the column, and should do so before we fill the memory.
-            self.parent.values(name, self.locate(np.arange(1)))
-        return self.parent.values(name, self.locate(every_position(self, positions)))
-
-    def origins(self, positions: Indices) -> Keys:
-        return self.parent.origins(self.locate(positions))
-
-    def trace(self, positions: Indices) -> Iterator[tuple[Node, Indices]]:
-        return self.parent.trace(self.locate(positions))
-
-    def name_sample(self, position: int) -> str:
-        return self.parent.name_sample(int(self.locate(np.array([position]))[0]))
-
-
-def key_of(node: Node) -> int | None:
-    """None for a node that draws nothing."""
-    return getattr(node, "key", None)
+            self.parent.column(name, self.locate(np.arange(1)))
+        return self.parent.column(name, self.locate(every_position(self, positions)))
 
 
 def every_position(node: Node, positions: Indices | None = None) -> Indices:

@@ -6,10 +6,12 @@ from contextlib import closing
 
 import numpy as np
 
+from feedline.contract.request import PLAIN, Request
 from feedline.core.batch import Batch, Indices, byte_count
 from feedline.core.chunks import ChunkSizer
 from feedline.core.errors import SampleError
-from feedline.pipelines.nodes.node import PLAIN, Node, Request
+from feedline.pipelines.nodes.node import Node
+from feedline.pipelines.nodes.tree import code_of, reordered_by
 from feedline.pipelines.ordering.permutation import shuffled
 from feedline.pipelines.threads import (
     in_order,
@@ -52,7 +54,7 @@ def read_in_chunks(node: Node, positions: Indices | range, fixed: bool = False) 
         return batch
 
     spans = sizer.spans(_FIRST_CHUNK, len(positions))
-    with closing(in_order(read, spans, thread_count(node.running(), None))) as batches:
+    with closing(in_order(read, spans, thread_count(code_of(node), None))) as batches:
         yield from batches
 
 
@@ -67,6 +69,6 @@ class NodeUpstream:
         size = self._node.size
         positions = np.arange(min(most_samples, size))
         # The start of a random order is a fair sample already, and keeps to its windows.
-        if most_samples < size and not self._node.reordered_by():
+        if most_samples < size and not reordered_by(self._node):
             positions = np.sort(shuffled(positions, size, np.uint64(0)))
         return read_in_chunks(self._node, positions, fixed=True)

@@ -10,23 +10,19 @@ import numpy as np
 from feedline.contract.calling import located, reading_rows, run_user_code
 from feedline.contract.encoded import decoded
 from feedline.contract.functions import for_each_sample
+from feedline.contract.request import PLAIN, Request
 from feedline.contract.signatures import takes
+from feedline.contract.traits import CodeTraits
 from feedline.core.batch import Array, Batch, Column, Indices, interleave, take
 from feedline.core.columns import scan
 from feedline.core.digest import derive_key
 from feedline.core.errors import SampleError
 from feedline.core.locks import cached_property
 from feedline.kernels.random import row_keys
-from feedline.pipelines.nodes.node import (
-    PLAIN,
-    Node,
-    NotFixedError,
-    Request,
-    Wrapper,
-    every_position,
-)
+from feedline.pipelines.nodes.node import Node, NotFixedError, Wrapper, every_position
 from feedline.pipelines.nodes.source import SourceNode
 from feedline.pipelines.nodes.transform import Transform
+from feedline.pipelines.nodes.tree import name_sample, rekeyed
 from feedline.pipelines.ordering.permutation import shuffled
 
 
@@ -37,9 +33,11 @@ class Redraw(Wrapper):
     is_thread_safe: bool
     key: int
 
+    name_suffix = ", or its redraw"
+
     @property
-    def thread_safe(self) -> bool:
-        return self.is_thread_safe
+    def code(self) -> CodeTraits:
+        return CodeTraits(self.is_thread_safe, objects=(self.predicate,))
 
     @cached_property
     def _pools(self) -> dict[int, Node]:
@@ -48,7 +46,8 @@ class Redraw(Wrapper):
     def _substitutes(self, attempt: int, positions: Indices) -> tuple[Node, Indices]:
         """Each attempt permutes the epoch and augments it afresh, so no two draws are twins."""
         if attempt not in self._pools:
-            self._pools[attempt] = self.parent.rekeyed(
+            self._pools[attempt] = rekeyed(
+                self.parent,
                 f"redraw {self.key} {attempt}",
                 lambda node: isinstance(node, Transform | SourceNode | Redraw),
             )
@@ -81,16 +80,17 @@ class Redraw(Wrapper):
         try:
             keyed = keys if takes(self.predicate, "rng") else None
             judge = functools.partial(for_each_sample, self.predicate, decoded(batch), keyed, bool)
-            return batch, np.array(run_user_code(self.predicate, self.thread_safe, request, judge))
+            return batch, np.array(
+                run_user_code(self.predicate, self.is_thread_safe, request, judge)
+            )
         except Exception as error:
-            failure = located(error, "redraw()", drawn, node.name_sample, node.read)
+            failure = located(
+                error, "redraw()", drawn, functools.partial(name_sample, node), node.read
+            )
             raise failure from failure.__cause__
 
-    def values(self, name: str, positions: Indices | None = None) -> Column:
+    def column(self, name: str, positions: Indices | None = None) -> Column:
         return scan(self.read, name, every_position(self, positions))
-
-    def name_sample(self, position: int) -> str:
-        return f"{self.parent.name_sample(position)}, or its redraw"
 
     def unshuffled(self) -> Node:
         raise NotFixedError("redraw()")

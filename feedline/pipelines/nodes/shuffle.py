@@ -1,7 +1,7 @@
 """A new permutation each epoch, global or by windows of blocks."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -41,10 +41,10 @@ class Windowed(Wrapper):
     def _orders(self) -> EpochOrders:
         return EpochOrders(self.size)
 
-    def rekeyed(self, salt: str, chosen: Callable[[Node], bool]) -> Node:
-        node = super().rekeyed(salt, chosen)
-        if not chosen(self):  # The plans are the same, and may be large.
-            vars(node)["_orders"] = self._orders
+    def with_parents(self, parents: tuple[Node, ...]) -> Self:
+        node = super().with_parents(parents)
+        if np.array_equal(node.parent.blocks, self.parent.blocks):
+            vars(node)["_orders"] = self._orders  # The plans are the same, and may be large.
         return node
 
 

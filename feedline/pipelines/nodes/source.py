@@ -1,24 +1,25 @@
 """The root of every pipeline."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from feedline.contract.calling import located, run_user_code
+from feedline.contract.request import PLAIN, Request
 from feedline.contract.source_adapter import SourceAdapter
+from feedline.contract.traits import CodeTraits
 from feedline.core.batch import ORIGIN, Batch, Column, Indices, Keys, promoted, take
 from feedline.core.columns import scan
 from feedline.core.digest import derive_key, literal
 from feedline.core.errors import PluginError
 from feedline.core.jsonable import as_plain_json
 from feedline.core.locks import cached_property
-from feedline.core.runs import locate_in_runs, run_starts
 from feedline.kernels.jit import brief_kernel
 from feedline.kernels.random import row_keys
-from feedline.pipelines.nodes.node import PLAIN, Node, Request, check_table_fits, every_position
+from feedline.pipelines.nodes.node import Node, Route, check_table_fits, every_position
 
 # Asking a source for a whole column is cheap up to about this length, however few rows we need.
 _CHEAP_COLUMN = 2**24
@@ -37,6 +38,16 @@ class SourceNode(Node):
     def size(self) -> int:
         return self.length
 
+    @property
+    def parents(self) -> tuple[Node, ...]:
+        return ()
+
+    def with_parents(self, parents: tuple[Node, ...]) -> Self:
+        return self
+
+    def route(self, positions: Indices) -> list[Route]:
+        return []
+
     def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
         adapter = self.adapter
 
@@ -45,7 +56,7 @@ class SourceNode(Node):
             call = functools.partial(adapter.read, indices, request.for_storage)
             if self.key is not None:
                 call = functools.partial(adapter.read_seeded, indices, row_keys(self.key, rows))
-            return run_user_code(adapter.source, self.thread_safe, request, call)
+            return run_user_code(adapter.source, self.code.thread_safe, request, call)
 
         try:
             batch = read_source(positions)
@@ -54,10 +65,10 @@ class SourceNode(Node):
             failure = located(error, stage, positions, self.name_sample, read_source)
             raise failure from failure.__cause__
         if request.for_storage:
-            batch[ORIGIN] = self._origins(positions % self.length, batch)
+            batch[ORIGIN] = self.origins(positions % self.length, batch)
         return batch
 
-    def values(self, name: str, positions: Indices | None = None) -> Column:
+    def column(self, name: str, positions: Indices | None = None) -> Column:
         wants_most = positions is None or 2 * len(positions) >= self.length
         column = self.adapter.columns.get(name)
         is_extra = name in self.adapter.hints.extra_columns
@@ -80,17 +91,15 @@ class SourceNode(Node):
             )
         return column
 
-    def origins(self, positions: Indices) -> Keys:
-        return self._origins(positions % self.length, {})
-
-    def _origins(self, indices: Indices, batch: Batch) -> Keys:
+    def origins(self, indices: Indices, batch: Batch | None = None) -> Keys:
+        """``batch``, if it holds these samples, spares reading their group again."""
         if (known := self.adapter.hints.sample_origins(indices)) is not None:
             return known
         key = derive_key(self.identity, "origin")
         group = getattr(self.adapter.source, "split_group", None)
         if group is None:
             return row_keys(key, indices)
-        groups = promoted(batch[group] if group in batch else self.values(group, indices))
+        groups = promoted(batch[group] if batch and group in batch else self.column(group, indices))
         if isinstance(groups, np.ndarray) and groups.dtype.kind in "iu" and groups.ndim == 1:
             return row_keys(key, groups)
         return np.array([derive_key(key, literal(each)) for each in groups], np.uint64)
@@ -128,16 +137,14 @@ class SourceNode(Node):
     def preferred_codecs(self) -> dict[str, str]:
         return dict(getattr(self.adapter.source, "preferred_codecs", {}))
 
-    @property
-    def thread_safe(self) -> bool:
-        return self.adapter.thread_safe and not self.seeds_globals
-
-    @property
-    def seeds_globals(self) -> bool:
-        return self.key is not None
+    @cached_property
+    def code(self) -> CodeTraits:
+        seeds = self.key is not None
+        thread_safe = self.adapter.thread_safe and not seeds
+        return CodeTraits(thread_safe, seeds_globals=seeds, objects=(self.adapter.source,))
 
     def varies(self, name: str | None) -> bool:
-        return self.seeds_globals
+        return self.code.seeds_globals
 
 
 @brief_kernel
@@ -149,16 +156,3 @@ def _within_epoch(positions: Indices, size: int) -> Indices:
             start = positions[row] // size * size
         indices[row] = positions[row] - start
     return indices
-
-
-def sources_among(nodes: Iterable[Node]) -> list[SourceNode]:
-    return [node for node in nodes if isinstance(node, SourceNode)]
-
-
-def blocks_read(node: Node, positions: Indices) -> dict[Node, list[int]]:
-    """For each source that a read of these positions goes to, the block of each of its rows."""
-    blocks: dict[Node, list[int]] = {}
-    for source, indices in node.trace(positions) if len(positions) else ():
-        numbers, _ = locate_in_runs(run_starts(source.blocks), indices)
-        blocks.setdefault(source, []).extend(numbers.tolist())
-    return blocks

@@ -12,6 +12,7 @@ from feedline.core.errors import UsageError
 from feedline.core.runs import run_starts
 from feedline.pipelines.nodes.node import Node, every_position
 from feedline.pipelines.nodes.subset import Runs, Subset
+from feedline.pipelines.nodes.tree import origins, reordered_by
 from feedline.pipelines.ordering.partition import partition
 
 
@@ -22,7 +23,7 @@ def split(
     group: str | bool | None,
     key: int,
 ) -> dict[str, Subset | Runs]:
-    if cause := node.reordered_by():
+    if cause := reordered_by(node):
         raise UsageError(
             f"split() follows {cause}, so samples would leak between the parts from one epoch "
             "to the next. Split first, then do that to each part."
@@ -41,7 +42,7 @@ def split(
         raise UsageError(f"the part {names[int(shares.argmin())]!r} would be empty. Leave it out.")
 
     runs = node.group_runs() if group is None and stratify is None else None
-    groups = _groups(node, group) if runs is None else node.origins(run_starts(runs)[:-1])
+    groups = _groups(node, group) if runs is None else origins(node, run_starts(runs)[:-1])
     if len(names) > (group_count := len(np.unique(groups))):
         which = "samples" if group_count == node.size else "groups of samples that stay together"
         raise UsageError(f"split() cannot make {len(names)} parts from {group_count} {which}.")
@@ -60,12 +61,12 @@ def _groups(node: Node, group: str | bool | None) -> Array:
     if group is False:
         return every_position(node)
     if isinstance(group, str):
-        return categories(promoted(node.values(group)), group)[1]
-    return node.origins(every_position(node))
+        return categories(promoted(node.column(group)), group)[1]
+    return origins(node, every_position(node))
 
 
 def _strata(node: Node, field: str) -> Array:
-    column = promoted(node.values(field))
+    column = promoted(node.column(field))
     if isinstance(column, np.ndarray) and column.ndim == 2:
         return np.unique(column, axis=0, return_inverse=True)[1].reshape(-1)
     return categories(column, field)[1].astype(np.int64)

@@ -28,10 +28,10 @@ class Subset(Wrapper):
         epochs = positions // self.size
         return np.asarray(epochs * self.parent.size + self.indices[positions - epochs * self.size])
 
-    def values(self, name: str, positions: Indices | None = None) -> Column:
+    def column(self, name: str, positions: Indices | None = None) -> Column:
         if positions is None and 2 * self.size >= self.parent.size:
-            return take(self.parent.values(name), self.indices)
-        return super().values(name, positions)
+            return take(self.parent.column(name), self.indices)
+        return super().column(name, positions)
 
     @cached_property
     def blocks(self) -> Indices:

@@ -1,22 +1,28 @@
 """Stages that change samples and leave their order alone."""
 
 import contextlib
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 from feedline.contract.calling import located, reading_rows
 from feedline.contract.encoded import decoded
 from feedline.contract.protocols import Stage
+from feedline.contract.request import PLAIN, Request
 from feedline.contract.stage_adapter import StageCall
-from feedline.contract.traits import FusedPass
+from feedline.contract.traits import CodeTraits, FusedPass
 from feedline.core.batch import ORIGIN, Batch, Column, Indices, byte_count, join
 from feedline.core.chunks import ChunkSizer
 from feedline.core.columns import scan
 from feedline.core.errors import RowError, UnknownNameError, UsageError
 from feedline.core.locks import cached_property
 from feedline.kernels.random import row_keys
-from feedline.pipelines.nodes.node import PLAIN, Node, Request, every_position
+from feedline.pipelines.nodes.node import Node, every_position
 from feedline.pipelines.nodes.same_positions import SamePositions
+from feedline.pipelines.nodes.tree import (
+    code_of,
+    name_sample,
+)
 
 _FIRST_SLICE = 16
 _SLICE_BYTES = 6 * 2**20
@@ -34,20 +40,8 @@ class Transform(SamePositions):
         return StageCall(self.stage, self.name, self.key)
 
     @property
-    def thread_safe(self) -> bool:
-        return self.call.thread_safe
-
-    @property
-    def row_wise(self) -> bool:
-        return self.call.hints.row_wise
-
-    @property
-    def follows_batch(self) -> bool:
-        return self.call.hints.follows_batch
-
-    @property
-    def seeds_globals(self) -> bool:
-        return self.call.hints.seeds_globals
+    def code(self) -> CodeTraits:
+        return self.call.code
 
     @property
     def meta(self) -> dict[str, Any]:
@@ -70,7 +64,7 @@ class Transform(SamePositions):
         return [*self._fusion[0]] if self._fusion else [self]
 
     def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
-        if self.call.hints.shrinks and all(n.row_wise for n in self.running()):
+        if self.call.hints.shrinks and code_of(self).row_wise:
             return self._read_in_slices(positions, request)
         if self._fusion is None or request.for_storage:
             return self._after(self.parent.read(positions, request), positions, request)
@@ -106,7 +100,9 @@ class Transform(SamePositions):
             def retry(rows: Indices) -> Batch:
                 return self._transform(self.parent.read(rows, request), rows, request)
 
-            failure = located(error, self.name, positions, self.name_sample, retry)
+            failure = located(
+                error, self.name, positions, functools.partial(name_sample, self), retry
+            )
             raise failure from failure.__cause__
 
     def _transform(self, batch: Batch, positions: Indices, request: Request) -> Batch:
@@ -119,18 +115,18 @@ class Transform(SamePositions):
         untouched = {name: batch[name] for name in result if not self.call.may_write(name)}
         return {**result, **untouched, ORIGIN: batch[ORIGIN]}
 
-    def values(self, name: str, positions: Indices | None = None) -> Column:
+    def column(self, name: str, positions: Indices | None = None) -> Column:
         if self.call.may_write(name):
             first = every_position(self, positions)[:1]
             fields = self.read(first)
             # What is a field neither before nor after can only be a source's extra column.
             if name in fields or name in self.parent.read(first) or not self._offered(name, first):
                 return scan(self.read, name, every_position(self, positions))
-        return self.parent.values(self.call.earlier_name(name), positions)
+        return self.parent.column(self.call.earlier_name(name), positions)
 
     def _offered(self, name: str, positions: Indices) -> bool:
         try:
-            self.parent.values(name, positions)
+            self.parent.column(name, positions)
         except UnknownNameError:
             return False
         return True

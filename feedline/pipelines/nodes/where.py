@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from feedline.contract.request import PLAIN, Request
 from feedline.core.batch import Array, Batch, Column, Indices, promoted, same_values, take
 from feedline.core.digest import digest
 from feedline.core.errors import SampleError, UsageError, explain
-from feedline.pipelines.nodes.node import PLAIN, Node, NotFixedError, Request, every_position
+from feedline.pipelines.nodes.node import Node, NotFixedError, every_position
 from feedline.pipelines.nodes.same_positions import SamePositions
 from feedline.pipelines.nodes.subset import restricted
+from feedline.pipelines.nodes.tree import name_sample, rekeyed, walk
 
 _PROBED_ROWS = 64
 
@@ -32,7 +34,7 @@ class Guard(SamePositions):
     def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
         batch = self.parent.read(positions, request)
         found = batch.get(self.field)
-        expected = self.values(self.field, positions)
+        expected = self.column(self.field, positions)
         if found is None or same_values(found, expected):
             return batch
         row = next(r for r in range(len(positions)) if not same_values(found[r], expected[r]))
@@ -40,11 +42,11 @@ class Guard(SamePositions):
             f"a random stage changes the field {self.field!r} from epoch to epoch, so samples "
             f"cannot be chosen by it. Put {self.chooser} before that stage, or use redraw()."
         )
-        raise SampleError(self.chooser, reason, row, self.name_sample(int(positions[row])))
+        raise SampleError(self.chooser, reason, row, name_sample(self, int(positions[row])))
 
-    def values(self, name: str, positions: Indices | None = None) -> Column:
+    def column(self, name: str, positions: Indices | None = None) -> Column:
         if name != self.field:
-            return self.parent.values(name, positions)
+            return self.parent.column(name, positions)
         return take(self.expected, self.fixed_index(every_position(self, positions)))
 
     def varies(self, name: str | None) -> bool:
@@ -85,7 +87,7 @@ def guarded(node: Node, field: str, expected: Column, chooser: str) -> Node:
 def where(node: Node, field: str, predicate: Callable[[Array], Any]) -> tuple[Node, Array]:
     """The matching samples, and which of the unshuffled ones they are."""
     fixed = fixed_order(node, "where()")
-    column = promoted(fixed.values(field))
+    column = promoted(fixed.column(field))
     rule = (
         f"the predicate of where() gets the whole column {field!r} and must return one boolean a "
         f"sample, as `lambda {field}: np.isin({field}, [1, 2])` does."
@@ -99,8 +101,8 @@ def where(node: Node, field: str, predicate: Callable[[Array], Any]) -> tuple[No
     if not keep.any():
         raise UsageError(f"where({field!r}) matches none of the {fixed.size:,} samples.")
     # Stages above a shuffle now count the subset's positions, as they would its sibling's.
-    untouched = set(node.walk())
-    subset = restricted(node, keep).rekeyed(digest(keep), lambda each: each not in untouched)
+    untouched = set(walk(node))
+    subset = rekeyed(restricted(node, keep), digest(keep), lambda each: each not in untouched)
     if subset.varies(field):
         subset = guarded(subset, field, take(column, np.flatnonzero(keep)), "where()")
     return subset, keep

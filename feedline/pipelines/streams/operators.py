@@ -10,13 +10,14 @@ import numpy as np
 
 from feedline.contract.calling import located
 from feedline.contract.functions import for_each_sample
+from feedline.contract.request import PLAIN
 from feedline.contract.signatures import takes
 from feedline.contract.stage_adapter import StageCall
+from feedline.contract.traits import CodeTraits
 from feedline.core.batch import Indices, collate, samples_of
 from feedline.core.digest import derive_key
 from feedline.core.errors import SampleError, UsageError, listing, unknown
 from feedline.kernels.random import row_keys
-from feedline.pipelines.nodes.node import PLAIN
 from feedline.pipelines.streams.iteration import Row, name_row
 
 TakeRows: TypeAlias = Callable[[int], list[Row]]
@@ -29,8 +30,7 @@ _LEAD = 3
 class Operator:
     #: Whether its output depends on earlier samples, so that resuming has to replay them.
     remembers = False
-    seeds_globals = False
-    thread_safe = False
+    code = CodeTraits(thread_safe=False)
 
     def wrap(self, take: TakeRows) -> TakeRows:
         raise NotImplementedError
@@ -53,7 +53,7 @@ def on_batch(stage: str, rows: list[Row], work: Callable[[Any, Indices], Any]) -
 class Apply(Operator):
     def __init__(self, call: StageCall) -> None:
         self._call = call
-        self.seeds_globals = call.hints.seeds_globals
+        self.code = call.code
 
     def wrap(self, take: TakeRows) -> TakeRows:
         def applied(wanted: int) -> list[Row]:

@@ -6,6 +6,7 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from feedline.contract.traits import CodeTraits
 from feedline.pipelines.streams.iteration import Row, SourceIteration
 from feedline.pipelines.streams.operators import Operator, TakeRows
 from feedline.pipelines.streams.source import StreamSource
@@ -15,6 +16,11 @@ from feedline.pipelines.streams.source import StreamSource
 class StreamChain:
     source: StreamSource
     operators: tuple[Operator, ...]
+
+    @property
+    def code(self) -> CodeTraits:
+        source = CodeTraits(thread_safe=False, seeds_globals=self.source.seeds_globals)
+        return CodeTraits.together([source, *(operator.code for operator in self.operators)])
 
     def chunks(self, length: int, most: float = math.inf) -> Generator[list[Row], None, None]:
         """The first run, undivided."""

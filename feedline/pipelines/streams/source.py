@@ -28,7 +28,6 @@ class StreamSource:
     key: int
     #: Of an object that keeps its place, so that each use can begin where the first did.
     first_state: Any
-    thread_safe = False
 
     def make(self, epoch: int, rank: int, world_size: int) -> tuple[Any, bool]:
         """The iterable, and whether it holds this rank's samples alone."""

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline.contract.codec_adapter import Codecs
+from feedline.contract.request import Request
 from feedline.core.checking import whole_number
 from feedline.core.errors import ShardError, UsageError, unknown
 from feedline.pipelines.nodes.lineage import Lineage
-from feedline.pipelines.nodes.node import Node, Request
+from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.nodes.reading import read_at
-from feedline.pipelines.nodes.source import sources_among
+from feedline.pipelines.nodes.tree import code_of, name_sample, sources_among, walk
 from feedline.pipelines.threads import shared_request, thread_count
 from feedline.shards.writing.planning import Plan, Samples
 from feedline.shards.writing.set_writer import SetWriter
@@ -52,7 +53,7 @@ class Job:
 
     @contextlib.contextmanager
     def writer(self, threads: int = 0) -> Iterator[SetWriter]:
-        with shared_request(self.node.running(), threads, for_storage=True) as request:
+        with shared_request(code_of(self.node), threads, for_storage=True) as request:
             writer = SetWriter(_samples(self.node, self.lineage, request), self.plan, self.folder)
             with writer.explaining():
                 yield writer
@@ -69,7 +70,7 @@ class Job:
             )
         if workers is not None:
             whole_number("workers", workers, least=0)
-        threads = 0 if executor else thread_count(self.node.running(), workers)
+        threads = 0 if executor else thread_count(code_of(self.node), workers)
         with self.writer(threads) as writer:
             writer.claim(overwrite)
             if executor:
@@ -95,12 +96,12 @@ def _samples(node: Node, lineage: Lineage, request: Request) -> Samples:
     return Samples(
         count=node.size,
         read=functools.partial(read_at, node, request=request),
-        name_sample=node.name_sample,
+        name_sample=functools.partial(name_sample, node),
         description=lineage.text,
         identity=lineage.order,
         meta=node.meta,
         suggested_codecs=node.preferred_codecs,
-        row_wise=all(each.row_wise for each in node.running()),
+        row_wise=code_of(node).row_wise,
     )
 
 
@@ -123,7 +124,7 @@ def _checked_part(part: Any) -> tuple[int, int]:
 
 
 def folders_read_by(node: Node) -> set[str]:
-    return {url for each in sources_among(node.walk()) for url in each.adapter.hints.folder_urls}
+    return {url for each in sources_among(walk(node)) for url in each.adapter.hints.folder_urls}
 
 
 def refuse_to_replace_input(read_from: set[str], folder: Folder) -> None:

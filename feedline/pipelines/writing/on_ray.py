@@ -13,9 +13,7 @@ import cloudpickle
 from feedline.contract.registry import KINDS, registry
 from feedline.core.errors import FeedlineError, ShardError, UsageError
 from feedline.core.progress import progress
-from feedline.pipelines.nodes.redraw import Redraw
-from feedline.pipelines.nodes.source import SourceNode
-from feedline.pipelines.nodes.transform import Transform
+from feedline.pipelines.nodes.tree import walk
 from feedline.pipelines.writing.job import Job
 
 _MOST_TASKS = 1024
@@ -56,13 +54,7 @@ def _write_part(payload: bytes, part: int, parts: int) -> None:
 def _user_code_by_value(job: Job) -> Iterator[None]:
     """Workers have the installed packages, but not the modules that lie beside a user's script."""
     things: list[Any] = [entry.factory for kind in KINDS for entry in registry().entries(kind)]
-    for node in job.node.walk():
-        if isinstance(node, Transform):
-            things += [node.stage, node.call.hints.function]
-        elif isinstance(node, Redraw):
-            things.append(node.predicate)
-        elif isinstance(node, SourceNode):
-            things.append(node.adapter.source)
+    things += [each for node in walk(job.node) for each in node.code.objects]
     installed = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
     names = {getattr(each, "__module__", None) or "" for each in things}
     names -= {"__main__", *cloudpickle.list_registry_pickle_by_value()}
