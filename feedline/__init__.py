@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from feedline.contract.hooks import BUILT_IN as _BUILT_IN
 from feedline.contract.hooks import hookimpl
 from feedline.core.errors import (
     CheckpointError,
@@ -15,6 +16,7 @@ from feedline.core.errors import (
 from feedline.core.version import __version__
 
 if TYPE_CHECKING:
+    from feedline.contract.encoded import Encoded
     from feedline.contract.functions import per_sample
     from feedline.contract.registry import register, unregister
     from feedline.pipelines.entry import concat, mix, open, source, verify
@@ -24,9 +26,12 @@ if TYPE_CHECKING:
     from feedline.pipelines.recipes import load
     from feedline.pipelines.stream import Stream, stream
     from feedline.plugins.sources.words.vocabulary import save_word_positions
+    from feedline.storage.blocks import BlockStore
 
 __all__ = [
+    "BlockStore",
     "CheckpointError",
+    "Encoded",
     "FeedlineError",
     "Loader",
     "Pipeline",
@@ -52,8 +57,11 @@ __all__ = [
     "verify",
 ]
 
+_BUILT_IN.append("feedline.plugins.builtin")
+
 # Loaded on first use, since pipelines bring in numba and a plugin needs only `hookimpl`.
 _HOMES = {
+    "contract.encoded": ("Encoded",),
     "pipelines.recipes": ("load",),
     "pipelines.entry": ("concat", "mix", "open", "source", "verify"),
     "pipelines.loader.loader": ("Loader",),
@@ -63,6 +71,7 @@ _HOMES = {
     "contract.functions": ("per_sample",),
     "contract.registry": ("register", "unregister"),
     "plugins.sources.words.vocabulary": ("save_word_positions",),
+    "storage.blocks": ("BlockStore",),
 }
 
 if not TYPE_CHECKING:

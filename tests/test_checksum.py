@@ -16,7 +16,7 @@ def test_crc32c_equals_googles_at_every_length_and_alignment():
 
 def test_a_processor_without_the_instruction_agrees(tmp_path):
     code = (
-        "import sys; from feedline.shards import crc32c as c;"
+        "import sys; from feedline.kernels import crc32c as c;"
         "print(c._feed_word is c._feed_word_by_table, c.crc32c(open(sys.argv[1], 'rb').read()))"
     )
     (tmp_path / "data").write_bytes(DATA)

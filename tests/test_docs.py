@@ -9,7 +9,8 @@ import pytest
 import feedline as fl
 from feedline.cli.main import app
 from feedline.contract import hooks
-from feedline.contract.registry import KINDS, registry
+from feedline.contract.hooks import KINDS
+from feedline.contract.registry import registry
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -60,7 +60,7 @@ def test_built_in_codecs():
     values = dict.fromkeys(("bin", "gz", "zst"), b"data") | dict.fromkeys(
         ("npy", "png", "jpg"), image
     )
-    values |= {"cls": -7, "json": {"a": [1]}, "txt": "é"}
+    values |= {"cls": -7, "json": {"a": [1]}, "txt": "é", "tree": {"a": (image, b"")}}
     assert values.keys() == names("codec")
     for name, value in values.items():
         check_codec(name, [value], lossy=name == "jpg")

@@ -63,7 +63,7 @@ def _histogram(data: "fl.Pipeline", sample: dict[str, Any]) -> dict[str, Any]:
     field = next((name for name in _CLASS_FIELDS if name in sample), "")
     if not isinstance(sample.get(field), np.integer | np.bool_ | str):
         return {}
-    cheap = all(source.adapter.offers("column") for source in sources_among(walk(data._node)))
+    cheap = all("column" in source.adapter.methods for source in sources_among(walk(data._node)))
     whole = len(data) <= (_LARGEST_CHEAP_COLUMN if cheap else _LARGEST_SCAN)
     column = (data if whole else data.shuffle().take(_LARGEST_SCAN)).column(field)
     if isinstance(column, list):

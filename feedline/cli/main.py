@@ -23,15 +23,15 @@ from feedline.core.version import __version__
 # The files from which we call plugins' code. Below any other, a failure is our own.
 _CALLERS = (
     "cli/main.py",
-    "codecs/chain.py",
-    "codecs/foreign.py",
-    "nodes/adapter.py",
-    "nodes/user_code.py",
-    "pipelines/entry.py",
+    "contract/calling.py",
+    "contract/codec_adapter.py",
+    "contract/functions.py",
+    "contract/registry.py",
+    "contract/source_adapter.py",
+    "contract/stage_adapter.py",
+    "nodes/starting.py",
     "pipelines/staging.py",
-    "plugins/functions.py",
-    "plugins/registry.py",
-    "streams/pull.py",
+    "streams/iteration.py",
     "streams/source.py",
 )
 

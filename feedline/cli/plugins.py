@@ -10,7 +10,8 @@ import typer
 
 from feedline.cli.data import AsJson
 from feedline.cli.output import complain, console, print_json, print_table, say
-from feedline.contract.registry import KINDS, Entry, PluginWarning, registry
+from feedline.contract.hooks import KINDS
+from feedline.contract.registry import Entry, PluginWarning, registry
 from feedline.contract.signatures import parameters_of, type_text
 from feedline.core.errors import unknown
 
@@ -46,7 +47,7 @@ def plugins(
 
 
 def _report(entry: Entry) -> dict[str, Any]:
-    parameters = parameters_of(entry.factory) if entry.kind != "codec" else {}
+    parameters = parameters_of(entry.factory)
     summary = inspect.cleandoc(entry.factory.__doc__ or "").partition("\n")[0]
     facts = {"kind": entry.kind, "name": entry.name, "package": entry.package, "summary": summary}
     return facts | {"arguments": [_argument(each) for each in parameters.values()]}

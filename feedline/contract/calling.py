@@ -1,8 +1,7 @@
 """Calling code that is not ours: one thread at a time, and with failures pinned to a row."""
 
-import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from feedline.contract.request import Request
@@ -42,32 +41,26 @@ def run_user_code(
     return result
 
 
-@contextlib.contextmanager
-def reading_rows(rows: Sequence[int] | Indices) -> Iterator[None]:
-    """For reading some rows of a batch by themselves: a failure gets its row in the whole."""
-    try:
-        yield
-    except SampleError as error:
-        error.row = None if error.row is None else int(rows[error.row])
-        raise
-
-
 def located(
     error: Exception,
     stage: str,
     positions: Indices,
     name_sample: Callable[[int], str],
     retry: Callable[[Indices], Any],
+    always_retry: bool = False,
 ) -> SampleError:
-    """The error to raise for a failed batch. If it names no row, rows are retried to find one."""
+    """The error to raise for a failed batch. If it names no row, rows are retried to find one.
+
+    With ``always_retry`` even a single row is, since ``retry`` may give a better error.
+    """
     cause: BaseException = error
     row = None
     if isinstance(error, RowError):
         cause, row = error.__cause__ or error, error.row
-    elif len(positions) == 1:
+    elif len(positions) == 1 and not always_retry:
         row = 0
     else:
-        row, cause = _first_failing(positions, retry) or (None, error)
+        row, cause = _first_failing(positions, retry) or (None if len(positions) > 1 else 0, error)
     kind = DamagedSampleError if isinstance(cause, ShardError) else SampleError
     sample = None if row is None else name_sample(int(positions[row]))
     failure = kind(stage, explain(cause), row, sample)

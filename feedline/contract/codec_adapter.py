@@ -1,70 +1,176 @@
-"""Finding the codec for an extension, which may be a chain such as ``npy.zst``."""
+"""One batch interface over codecs, and over chains of them such as ``npy.zst``."""
 
-from typing import Any
+import ast
+import contextlib
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
-from feedline.contract.protocols import Codec
+import numpy as np
+
+from feedline.contract.arguments import bind
 from feedline.contract.registry import registry
-from feedline.core.errors import PluginError, UsageError
+from feedline.contract.traits import CodecTraits
+from feedline.contract.values import copied, own_value
+from feedline.core.batch import Column, row_by_row
+from feedline.core.digest import call_text
+from feedline.core.errors import PluginError, UsageError, explain
 from feedline.core.locks import Lock
 
+Buffer: TypeAlias = bytes | bytearray | memoryview
 
-class Chain:
+_PART = re.compile(r"([^.()]+)(?:\((.*?)\))?(?:\.|$)")
+# Codecs that are not thread-safe may share a library, or be one instance, so all take turns.
+_turn = Lock()
+
+
+class CodecAdapter:
+    """One codec. A failure that one value causes is raised as a RowError."""
+
+    def __init__(self, codec: Any, name: str) -> None:
+        self.codec, self.name = codec, name
+        self.traits = CodecTraits.of(codec, f"codec {name!r}")
+
+    def encode(self, values: Column) -> list[Buffer]:
+        def encode_one(value: Any) -> bytes:
+            return self._own_bytes(self.codec.encode(value))
+
+        def encode_all(encode_batch: Callable[[Column], Any]) -> list[Buffer]:
+            return [self._own_bytes(member) for member in encode_batch(values)]
+
+        return self._run("encode_batch", encode_all, encode_one, values)
+
+    def decode(self, members: Sequence[Buffer]) -> Column:
+        """The values need not be stacked yet."""
+
+        def decode_all(decode_batch: Callable[[list[memoryview]], Any]) -> Column:
+            column = decode_batch([memoryview(member).toreadonly() for member in members])
+            column = column if isinstance(column, np.ndarray) else list(column)
+            return column if self.traits.returns_copies else copied(column)
+
+        return self._run(
+            "decode_batch", decode_all, lambda member: self.codec.decode(bytes(member)), members
+        )
+
+    def _run(
+        self, method: str, on_all: Callable[..., Any], on_one: Callable[..., Any], items: Any
+    ) -> Any:
+        with contextlib.nullcontext() if self.traits.thread_safe else _turn:
+            if (batch_method := getattr(self.traits, method)) is None:
+                return row_by_row(on_one, items)
+            try:
+                results = on_all(batch_method)
+            except Exception as error:
+                row_by_row(on_one, items)  # Which finds the value at fault, if there is one.
+                raise PluginError(
+                    f"the {method} of codec {self.name!r} fails on values that it takes one by "
+                    f"one: {explain(error)}"
+                ) from error
+        if len(results) != len(items):
+            raise PluginError(
+                f"the {method} of codec {self.name!r} gave {len(results)} rows for {len(items)}"
+            )
+        return results
+
+    def _own_bytes(self, data: Any) -> bytes:
+        try:
+            return data if type(data) is bytes else bytes(memoryview(data))
+        except TypeError:
+            kind = type(data).__name__
+            raise PluginError(f"codec {self.name!r} must encode to bytes, not {kind}") from None
+
+
+class CodecChain:
     """The first codec turns a value into bytes; each later one takes bytes to bytes."""
 
-    def __init__(self, codecs: list[Codec]) -> None:
-        self._codecs = codecs
+    def __init__(self, parts: list[CodecAdapter], spelling: str) -> None:
+        self._parts = parts
+        self.extension = ".".join(part.name for part in parts)
+        #: The extension, with any arguments that differ from their defaults.
+        self.spelling = spelling
+        self.is_lossy = any(part.traits.lossy for part in parts)
 
-    def encode(self, value: Any) -> bytes:
-        for codec in self._codecs:
-            value = codec.encode(value)
-            if not isinstance(value, bytes | bytearray | memoryview):
-                raise PluginError(f"{type(codec).__name__}.encode must return bytes")
-            value = bytes(value)
-        return bytes(value)
+    def holds(self, value: Any) -> bool | None:
+        """Whether a value will come back exactly; None if the first codec does not say."""
+        holds = self._parts[0].traits.holds
+        return None if holds is None else bool(holds(value))
+
+    def encode(self, values: Column) -> list[Buffer]:
+        for part in self._parts:
+            values = part.encode(values)
+        return list(values)
+
+    def decode(self, members: Sequence[Buffer]) -> Column:
+        values: Any = members
+        for part in reversed(self._parts):
+            values = part.decode(values)
+        return values
+
+
+class ReadingFunction:
+    """A function from bytes to a value, as a codec that only reads."""
+
+    def __init__(self, decode: Callable[[bytes], Any], thread_safe: bool = False) -> None:
+        self._decode, self.thread_safe = decode, thread_safe
 
     def decode(self, data: bytes) -> Any:
-        for codec in reversed(self._codecs):
-            data = codec.decode(data)
-        return data
-
-
-class _OneAtATime:
-    """A registered instance is shared by every reader, so one lock serves them all."""
-
-    _lock = Lock()
-
-    def __init__(self, codec: Codec) -> None:
-        self._codec = codec
-
-    def encode(self, value: Any) -> bytes:
-        with self._lock:
-            return bytes(memoryview(self._codec.encode(value)))
-
-    def decode(self, data: bytes) -> Any:
-        with self._lock:
-            return self._codec.decode(data)
+        return own_value(self._decode(data))
 
 
 class Codecs:
-    """A ``CodecFinder`` that makes each codec once."""
+    """Makes each codec once. Pickling carries them to where they may not be registered."""
 
-    def __init__(self) -> None:
-        self._made: dict[str, Codec] = {}
+    def __init__(self, functions: Mapping[str, Callable[[bytes], Any]] | None = None) -> None:
+        #: The user's own decoders by extension, which stand in for any codec.
+        self.functions = functions or {}
+        self._made: dict[str, CodecChain] = {}
 
-    def __call__(self, extension: str) -> Codec:
-        if extension not in self._made:
-            if not isinstance(extension, str):
-                raise UsageError(f"a codec is named by its extension, not by {extension!r}")
-            self._made[extension] = Chain([self._part(part) for part in extension.split(".")])
-        return self._made[extension]
+    def __call__(self, spelling: str) -> CodecChain:
+        """The codec for an extension, whose parts may have arguments: ``npy.zst(level=9)``."""
+        if not isinstance(spelling, str):
+            raise UsageError(
+                f"a codec is named by text such as 'png' or 'jpg(quality=90)', not by {spelling!r}"
+            )
+        if spelling not in self._made:
+            made = [self._part(name, arguments) for name, arguments in self._parse(spelling)]
+            parts, texts = zip(*made, strict=True)
+            self._made[spelling] = CodecChain(list(parts), ".".join(texts))
+        return self._made[spelling]
 
-    def _part(self, name: str) -> Codec:
+    def is_overridden(self, extension: str) -> bool:
+        return not self.functions.keys().isdisjoint(extension.split("."))
+
+    def _part(self, name: str, arguments: dict[str, Any]) -> tuple[CodecAdapter, str]:
+        if name in self.functions:
+            return CodecAdapter(ReadingFunction(self.functions[name]), name), name
+        if not arguments:
+            return CodecAdapter(self._make(name), name), name
+        factory = registry().find("codec", name).factory
+        bound = bind(f"codec {name!r}", factory, arguments)
+        self._make(name)  # As its readers will, who know no arguments.
+        text = call_text(name, **bound.identifying).removesuffix("()")
+        return CodecAdapter(factory(**bound.values), name), text
+
+    def _make(self, name: str) -> Any:
         entry = registry().find("codec", name)
-        codec: Codec = entry.factory()
+        codec = entry.factory(**bind(f"codec {name!r}", entry.factory, {}).values)
         if not (hasattr(codec, "encode") and hasattr(codec, "decode")):
             raise PluginError(f"codec {name!r} of {entry.package} needs encode() and decode()")
-        return self._guarded(codec)
+        return codec
 
-    @staticmethod
-    def _guarded(codec: Codec) -> Codec:
-        return codec if getattr(codec, "thread_safe", False) else _OneAtATime(codec)
+    def _parse(self, spelling: str) -> list[tuple[str, dict[str, Any]]]:
+        matches = list(_PART.finditer(spelling))
+        with contextlib.suppress(SyntaxError, ValueError):
+            if matches and "".join(match[0] for match in matches) == spelling:
+                return [(match[1], _keywords(match[2] or "")) for match in matches]
+        raise UsageError(
+            f"{spelling!r} names no codec. Write it as in 'npy.zst', or with arguments as in "
+            "'jpg(quality=90)' and 'npy.zst(level=9)'."
+        )
+
+
+def _keywords(text: str) -> dict[str, Any]:
+    call = ast.parse(f"codec({text})", mode="eval").body
+    if not isinstance(call, ast.Call) or call.args:
+        raise ValueError(text)
+    return {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}

@@ -11,9 +11,11 @@ from feedline.contract.argument_types import as_optional_names
 from feedline.contract.global_seeds import GlobalSeeds
 from feedline.contract.protocols import Stage
 from feedline.contract.signatures import takes
-from feedline.contract.traits import StageHints
 from feedline.contract.values import own_sample
 from feedline.core.batch import Batch, Keys, Sample, collate, row_by_row, samples_of
+from feedline.core.errors import UsageError, unknown
+
+Names = str | Iterable[str] | None
 
 
 def for_each_sample(
@@ -35,72 +37,106 @@ def for_each_sample(
     return row_by_row(call, enumerate(samples_of(batch)))
 
 
-class PerSample(StageHints):
-    function: Callable[..., Sample]
+class _FunctionStage:
+    """The traits that a user declares for a function."""
+
+    def __init__(
+        self, function: Callable[..., Any], reads: Names, writes: Names, thread_safe: bool
+    ) -> None:
+        self.feedline_function = function
+        self.feedline_reads = as_optional_names(reads)
+        self.writes = as_optional_names(writes)
+        self.thread_safe = thread_safe
+        if self.feedline_reads == ():
+            raise UsageError("reads= must name a field. Leave it out to be given all of them.")
+
+    def _check_reads(self, batch: Batch) -> None:
+        for name in self.feedline_reads or ():
+            if name not in batch:
+                raise unknown("field", name, batch, "reads=")
+
+
+class PerSample(_FunctionStage):
     returns_copies = True
+    feedline_row_wise = True
 
     def __init__(
         self,
         function: Callable[..., Sample],
-        writes: tuple[str, ...] | None,
+        reads: Names,
+        writes: Names,
         thread_safe: bool,
         seed_globals: bool,
     ) -> None:
+        super().__init__(function, reads, writes, thread_safe)
         self._takes_rng = takes(function, "rng")
         self._is_transform = torchvision_v2.is_transform(function)
         self._seeds = GlobalSeeds(function)
         self.random = self._takes_rng or seed_globals
-        self.function = function
-        self.writes = writes
-        self.thread_safe = thread_safe
-        self.seeds_globals = seed_globals
+        self.feedline_seeds_globals = seed_globals
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
+        self._check_reads(batch)
         keyed = keys if self._takes_rng else None
         each = functools.partial(for_each_sample, self._call, batch, keyed, own_sample)
-        if not self.seeds_globals:
+        if not self.feedline_seeds_globals:
             return collate(each())
         with self._seeds.borrowed() as seed:
             return collate(each(lambda row: seed(int(keys[row]))))
 
     def _call(self, sample: Sample, **rng: Any) -> Any:
         if self._is_transform:
-            return self.function(torchvision_v2.for_transform(sample))
+            return self.feedline_function(torchvision_v2.for_transform(sample))
         if self.writes is not None or not torchvision_v2.annotations_in(sample):
-            return self.function(sample, **rng)
-        result = self.function(dict(sample), **rng)
+            return self.feedline_function(sample, **rng)
+        result = self.feedline_function(dict(sample), **rng)
         if isinstance(result, dict):
             torchvision_v2.warn_if_left_behind(sample, result)
         return result
 
 
-class PerBatch(StageHints):
-    function: Callable[..., Batch]
-    # Nothing vouches that the function treats rows alone, so it never gets merged batches.
-    row_wise = False
-
+class PerBatch(_FunctionStage):
     def __init__(
-        self, function: Callable[..., Batch], writes: tuple[str, ...] | None, thread_safe: bool
+        self, function: Callable[..., Batch], reads: Names, writes: Names, thread_safe: bool
     ) -> None:
+        super().__init__(function, reads, writes, thread_safe)
         self.random = takes(function, "keys")
-        self.function = function
-        self.writes = writes
-        self.thread_safe = thread_safe
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
-        return self.function(batch, keys=keys) if self.random else self.function(batch)
+        self._check_reads(batch)
+        function = self.feedline_function
+        return function(batch, keys=keys) if self.random else function(batch)
 
 
 def per_sample(
     fn: Callable[..., Sample],
     *,
-    writes: str | Iterable[str] | None = None,
+    reads: Names = None,
+    writes: Names = None,
     thread_safe: bool = False,
     seed_globals: bool = False,
 ) -> Stage:
-    """Make a stage of ``fn(sample)`` or ``fn(sample, rng)``.
+    """Make a stage of a function of one sample, for a plugin's factory to return.
 
-    ``rng`` is a NumPy generator seeded by the row's key. ``writes`` names the only fields that
-    the function changes. ``seed_globals`` seeds the global generators by that key as well.
+    Args:
+        fn: ``fn(sample)``, or ``fn(sample, rng)`` if it names that parameter, which returns the
+            new sample. ``rng`` is a NumPy generator seeded by the row's key.
+        reads: The only fields that it needs. It is then given just these and those in
+            ``writes``, and the others pass by.
+        writes: The only fields that it changes or adds. This is checked.
+        thread_safe: Whether it may be called from several threads at once.
+        seed_globals: Whether to seed the global generators by the row's key as well.
+
+    Returns:
+        A stage, on which further traits may be set as attributes.
+
+    Raises:
+        UsageError: If ``fn`` cannot be called.
+
+    Example:
+        >>> def shift(by: int = 1):
+        ...     return fl.per_sample(lambda s: {**s, "label": s["label"] + by}, writes="label")
+        >>> shift().writes
+        ('label',)
     """
-    return PerSample(fn, as_optional_names(writes), thread_safe, bool(seed_globals))
+    return PerSample(fn, reads, writes, thread_safe, bool(seed_globals))

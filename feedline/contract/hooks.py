@@ -6,6 +6,10 @@ from typing import Any
 import pluggy
 
 PROJECT = "feedline"
+KINDS = ("source", "stage", "codec")
+HOOKS = {kind: f"feedline_{kind}s" for kind in KINDS}
+#: The modules of the plugins that come with Feedline. The package names them as it is imported.
+BUILT_IN: list[str] = []
 
 hookimpl = pluggy.HookimplMarker(PROJECT)
 _hookspec = pluggy.HookspecMarker(PROJECT)
@@ -22,5 +26,5 @@ def feedline_stages() -> Mapping[str, Callable[..., Any]] | None:
 
 
 @_hookspec
-def feedline_codecs() -> Mapping[str, Callable[[], Any]] | None:
+def feedline_codecs() -> Mapping[str, Callable[..., Any]] | None:
     """Factories of codecs, by file extension. Each codec has ``encode`` and ``decode``."""

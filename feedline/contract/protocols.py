@@ -1,26 +1,9 @@
-"""What plugins provide. None of them needs a base class; ``docs/plugins.md`` has the extras."""
+"""The types in plugins' signatures."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 from feedline.core.batch import Batch, Keys
-
-
-class Source(Protocol):
-    """Samples by index. ``read(indices)`` may stand in for ``__getitem__``."""
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, index: int, /) -> Any: ...
-
-
-class Codec(Protocol):
-    """The bytes of one tar member."""
-
-    def encode(self, value: Any, /) -> bytes: ...
-
-    def decode(self, data: bytes, /) -> Any: ...
 
 
 class Upstream(Protocol):
@@ -34,18 +17,6 @@ class Upstream(Protocol):
 
 
 Stage: TypeAlias = Callable[[Batch, Keys], Batch]
-#: Finds the codec for an extension such as ``npy`` or ``json.gz``.
-CodecFinder: TypeAlias = Callable[[str], Codec]
-
-
-@dataclass(frozen=True, slots=True)
-class Encoded:
-    """A value that is a file already, on its way into a shard untouched."""
-
-    extension: str
-    data: bytes
-    #: ``"RGB"`` if its source delivers the picture in three 8-bit channels, whatever it holds.
-    mode: str | None = None
 
 
 class Incidental:

@@ -15,8 +15,6 @@ from feedline.contract import hooks
 from feedline.core.errors import PluginError, UsageError, explain, unknown
 from feedline.core.locks import Lock
 
-KINDS = ("source", "stage", "codec")
-_HOOKS = {kind: f"feedline_{kind}s" for kind in KINDS}
 _EXTENSION = re.compile(r"[a-z0-9_]+")
 
 
@@ -37,7 +35,8 @@ class Registry:
 
     def discover(self) -> None:
         """Add the built-ins and every installed plugin. One that fails is noted and left out."""
-        self.add(import_module("feedline.plugins.builtin"), hooks.PROJECT)
+        for module in hooks.BUILT_IN:
+            self.add(import_module(module), hooks.PROJECT)
         for point in metadata.entry_points(group=hooks.PROJECT):
             package = point.dist.name if point.dist else point.module
             try:
@@ -128,16 +127,16 @@ def _entries_of(plugin: object, package: str) -> list[Entry]:
         raise PluginError(f"plugin {package}: hooks take no arguments. {error}") from error
     implemented = [caller.name for caller in manager.get_hookcallers(plugin) or ()]
     for name in implemented:
-        if name not in _HOOKS.values():
-            raise PluginError(f"plugin {package}: {unknown('hook', name, _HOOKS.values())}")
+        if name not in hooks.HOOKS.values():
+            raise PluginError(f"plugin {package}: {unknown('hook', name, hooks.HOOKS.values())}")
     if not implemented:
         raise PluginError(
             f"plugin {package} implements no hook. Give a module or an object that has one of "
-            f"{', '.join(_HOOKS.values())}, marked with @fl.hookimpl."
+            f"{', '.join(hooks.HOOKS.values())}, marked with @fl.hookimpl."
         )
     make = functools.partial(_entry, package=package)
     entries = []
-    for kind, hook in _HOOKS.items():
+    for kind, hook in hooks.HOOKS.items():
         for table in getattr(manager.hook, hook)():
             if not isinstance(table, Mapping):
                 raise PluginError(f"plugin {package}: {hook} must return {{name: callable}}.")

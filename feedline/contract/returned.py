@@ -36,9 +36,11 @@ def _named(sample: Any, fields: tuple[str, ...] | None) -> Any:
     return dict(zip(fields, parts, strict=True))
 
 
-def checked_batch(batch: Any, rows: int, given: Batch, is_copy: bool) -> Batch:
+def checked_batch(
+    batch: Any, rows: int, given: Batch, is_copy: bool, may_be_empty: bool = False
+) -> Batch:
     """What plugin code returned, as a batch of our own. Columns that it was ``given`` are."""
-    if not isinstance(batch, Mapping) or not batch:
+    if not isinstance(batch, Mapping) or not (batch or may_be_empty):
         raise PluginError(f"it must return a dict of columns, not {batch!r:.40}")
     unclaimed = {id(column) for column in given.values()}
     checked = {}

@@ -1,52 +1,91 @@
 """One batch interface over the many forms that a source may take."""
 
 import copy
+import inspect
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
+
+from feedline.contract.codec_adapter import Codecs
 from feedline.contract.global_seeds import GlobalSeeds
+from feedline.contract.request import ALL_FIELDS, PLAIN, Request
 from feedline.contract.returned import as_sample, checked_batch
-from feedline.contract.signatures import needs_arguments, takes
-from feedline.contract.traits import SourceHints
+from feedline.contract.signatures import needs_arguments, parameters_of, takes
+from feedline.contract.traits import SourceTraits
 from feedline.contract.values import own_column
 from feedline.core.batch import Batch, Column, Indices, Keys, collate, row_by_row
+from feedline.core.errors import FeedlineError, PluginError, RowError
+
+_METHODS = ("__len__", "__getitem__", "__iter__", "read", "column", "open", "name_sample")
 
 
 def is_torch_dataset(source: Any) -> bool:
     return isinstance(source, getattr(sys.modules.get("torch.utils.data"), "Dataset", ()))
 
 
+def _offers(source: Any, method: str) -> bool:
+    """A class that was not written for Feedline may have helpers named like our members."""
+    function = getattr(source, method, None)
+    if not callable(function):
+        return False
+    if method == "open":
+        return not needs_arguments(function)
+    if method == "read" and is_torch_dataset(source):
+        has_items = type(source).__getitem__.__qualname__ != "Dataset.__getitem__"
+        return takes(function, "indices") or not has_items
+    return True
+
+
 class SourceAdapter:
-    def __init__(self, source: Any, fields: tuple[str, ...] | None) -> None:
-        self.source = source
-        self.thread_safe = getattr(source, "thread_safe", False) is True
-        self.hints = source if isinstance(source, SourceHints) else SourceHints()
-        self._fields = fields
-        self._returns_copies = getattr(source, "returns_copies", False) is True
-        self._has_read = self.offers("read")
-        self._has_open = self.offers("open")
-        self._local = threading.local()
-        self._seeds = GlobalSeeds(source)
+    def __init__(self, source: Any, name: str, parts: tuple[str, ...] | None) -> None:
+        """``parts`` names the parts of samples that are tuples."""
+        self.source, self.name = source, name
+        self.traits = SourceTraits.of(source, f"source {name!r}")
+        self.methods = frozenset(method for method in _METHODS if _offers(source, method))
+        self.codecs = Codecs()
         #: Whole columns, once something has paid for them.
         self.columns: dict[str, Column] = {}
+        self._parts = parts
+        fields = parameters_of(source.read).get("fields") if "read" in self.methods else None
+        self.takes_fields = fields is not None
+        needs_fields = fields is not None and fields.default is inspect.Parameter.empty
+        self._for_all_fields: dict[str, Any] = {"fields": None} if needs_fields else {}
+        # Learnt only if the source fails when it is asked for a field that it lacks.
+        self._field_names: frozenset[str] | None = None
+        self._local = threading.local()
+        self._seeds = GlobalSeeds(source)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SourceAdapter, (self.source, self._fields)
+        return SourceAdapter, (self.source, self.name, self._parts), {"codecs": self.codecs}
 
-    def offers(self, method: str) -> bool:
-        """A class that was not written for Feedline may have helpers named like our members."""
-        function = getattr(self.source, method, None)
-        if not callable(function):
-            return False
-        if method == "open":
-            return not needs_arguments(function)
-        if method == "read" and is_torch_dataset(self.source):
-            has_items = type(self.source).__getitem__.__qualname__ != "Dataset.__getitem__"
-            return takes(function, "indices") or not has_items
-        return True
+    def read(self, indices: Indices, request: Request = PLAIN) -> Batch:
+        """At least the fields that were asked for. Any of them may be encoded."""
+        if "read" not in self.methods:
+            return self.read_one_by_one(indices)
+        if not self.takes_fields or request.fields is ALL_FIELDS:
+            return self._read(indices, request, self._for_all_fields)
+        if self._field_names is not None:
+            wanted = sorted(request.fields.names & self._field_names)
+            return self._read(indices, request, {"fields": tuple(wanted)}) if wanted else {}
+        try:
+            return self._read(indices, request, {"fields": tuple(sorted(request.fields.names))})
+        except (FeedlineError, RowError):
+            raise
+        except Exception:
+            batch = self._read(indices, request, self._for_all_fields)
+        self._field_names = frozenset(batch)
+        return batch
+
+    def _read(self, indices: Indices, request: Request, options: dict[str, Any]) -> Batch:
+        traits, is_narrowed = self.traits, options.get("fields") is not None
+        if traits.leaves_encoded:
+            options = options | {"encoded": request.encoded}
+        batch = self._opened().read(indices if traits.returns_copies else indices.copy(), **options)
+        return checked_batch(batch, len(indices), {}, traits.returns_copies, is_narrowed)
 
     def read_seeded(self, indices: Indices, keys: Keys) -> Batch:
         """Each sample alone, with the global generators seeded by its key."""
@@ -62,26 +101,26 @@ class SourceAdapter:
     def read_one_by_one(self, indices: Indices) -> Batch:
         return self._collect(self._opened().__getitem__, indices.tolist())
 
-    def read(self, indices: Indices, encoded: bool = False) -> Batch:
-        source = self._opened()
-        if not self._has_read:
-            return self.read_one_by_one(indices)
-        if not self._returns_copies:
-            indices = indices.copy()
-        batch = (encoded and self.hints.read_encoded(indices)) or source.read(indices)
-        return checked_batch(batch, len(indices), {}, self._returns_copies)
-
     def column(self, name: str) -> Column | None:
         """What the source's own ``column`` gives, if it has one for this field."""
         try:
-            column = self._opened().column(name) if self.offers("column") else None
+            column = self._opened().column(name) if "column" in self.methods else None
         except (KeyError, NotImplementedError):
             return None
-        return column if column is None or self._returns_copies else own_column(column)
+        return column if column is None or self.traits.returns_copies else own_column(column)
+
+    def origins(self, indices: Indices) -> Keys:
+        """For a source that has the trait."""
+        found = np.asarray(self._opened().feedline_origins(indices.copy()))
+        if found.dtype.kind not in "iu" or found.shape != indices.shape:
+            raise PluginError(
+                f"the feedline_origins of source {self.name!r} must give one integer an index"
+            )
+        return found.astype(np.uint64)
 
     def _opened(self) -> Any:
         """Each thread opens a shallow copy, so handles are never shared, forked or pickled."""
-        if not self._has_open:
+        if "open" not in self.methods:
             return self.source
         if getattr(self._local, "process", None) != os.getpid():
             source = copy.copy(self.source)
@@ -90,4 +129,4 @@ class SourceAdapter:
         return self._local.source
 
     def _collect(self, get: Callable[[int], Any], numbers: Iterable[int]) -> Batch:
-        return collate(row_by_row(lambda number: as_sample(get(number), self._fields), numbers))
+        return collate(row_by_row(lambda number: as_sample(get(number), self._parts), numbers))

@@ -1,99 +1,199 @@
-"""What Feedline's own sources and stages tell a pipeline beyond the public contract.
+"""All that the engine knows about a source, stage or codec, for built-ins and strangers alike.
 
-Hints are read only from subclasses of these, so that no attribute of a user's object is taken
-for one, and so that they can change between releases.
+Each trait is read once, from a member that ``docs/plugins.md`` describes, and its default is the
+safe one. Most members are named ``feedline_<trait>``, so that no attribute of a user's own class
+is taken for one.
 """
 
-import threading
-from collections.abc import Callable, Collection, Iterable, Sequence
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
+from feedline.contract.argument_types import as_names
+from feedline.contract.hooks import HOOKS
 from feedline.core.batch import Batch, Indices, Keys
+from feedline.core.errors import PluginError, unknown
+from feedline.storage.blocks import BlockStore
+
+PREFIX = "feedline_"
 
 #: Several stages as one function, which takes the keys of each.
 FusedPass: TypeAlias = Callable[[Batch, Sequence[Keys]], Batch]
 
 
-@dataclass(eq=False)
-class BlockStore:
-    """Where a source's blocks are held while they are read: a disk cache, or else memory."""
+class Derivation(NamedTuple):
+    """A column follows from ``summarise(value)`` of each sample's ``field``."""
 
-    block_bytes: Sequence[int]
-    capacity: int
-    is_disk_cache: bool = True
-    is_remote: bool = False
+    field: str
+    summarise: Callable[[Any], Any]
 
 
-class FetchingStore(BlockStore):
-    """A store that can get blocks ahead of need."""
-
-    def has_everything(self) -> bool:
-        """Whether all its blocks are known to be at hand, so that nobody need look ahead."""
-        raise NotImplementedError
-
-    def foresee(self, blocks: list[int], all_fit: bool) -> list[int]:
-        """Of the blocks that are needed soon and fit, those that are not at hand yet."""
-        raise NotImplementedError
-
-    def fetch(self, block: int, stopping: threading.Event) -> None:
-        raise NotImplementedError
+def _trait(convert: Callable[[Any], Any], default: Any = None, prefixed: bool = True) -> Any:
+    """``convert`` raises TypeError, with what it expected, for a member that it cannot take."""
+    metadata = {"convert": convert, "prefixed": prefixed}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
-class SourceHints:
-    #: Names that ``column`` knows, though no sample holds them.
-    extra_columns: Collection[str] = ()
-    #: What to say when the source is too long for a table with an entry a sample.
-    too_large_remedy: str | None = None
-    #: Whether each block is one original, so that ``split`` needs no table.
-    blocks_are_groups = False
-    block_store: BlockStore | None = None
-    #: The folders of shards that it reads, which no write may replace.
-    folder_urls: Collection[str] = ()
+def _of_type(kind: Any, expected: str) -> Callable[[Any], Any]:
+    def convert(given: Any) -> Any:
+        if not isinstance(given, kind):
+            raise TypeError(expected)
+        return given
 
-    def read_encoded(self, indices: Indices) -> Batch | None:
-        """The batch with its picture files left ``Encoded``, if it has any."""
-        return None
-
-    def sample_origins(self, indices: Indices) -> Keys | None:
-        """Equal for samples made from one original, if the source knows that."""
-        return None
+    return convert
 
 
-class StageHints:
-    #: False if it may tell how rows were divided into batches, which then are never merged.
-    row_wise = True
-    #: Whether its output is meant to depend on the batch, as padding to the longest does.
-    follows_batch = False
-    #: Whether its output is usually much smaller than its input.
-    shrinks = False
-    seeds_globals = False
-    #: ``{old: new}``, for a stage that only drops and renames fields.
-    renames: dict[str, str] | None = None
-    #: The user's function that it calls.
-    function: Callable[..., Any] | None = None
+_flag = _of_type(bool, "True or False")
+_text = _of_type(str, "text")
+_function = _of_type(Callable, "a function")
+_mapping = _of_type(Mapping, "a dict")
 
-    def fused_with(self, earlier: Sequence[Any]) -> FusedPass | None:
-        """One pass that does the stages just before this one and then this one, if there is one."""
-        return None
+
+def _is_true(given: Any) -> bool:
+    return given is True
+
+
+def _as_given(given: Any) -> Any:
+    return given
+
+
+def _names(given: Any) -> tuple[str, ...]:
+    return as_names(_of_type(Iterable, "a name, or a list of names")(given))
+
+
+def _derivations(given: Any) -> dict[str, Derivation | None]:
+    pairs = _mapping(given).values()
+    if not all(pair is None or (isinstance(pair, tuple) and len(pair) == 2) for pair in pairs):
+        raise TypeError("{column: (field, function) or None}")
+    return {name: pair and Derivation(*pair) for name, pair in given.items()}
 
 
 @dataclass(frozen=True)
-class CodeTraits:
-    """How some plugin code may be run. The defaults are those of no code at all."""
+class _Traits:
+    @classmethod
+    def members(cls) -> dict[str, dataclasses.Field[Any]]:
+        """The traits, by the names of the members that they are read from."""
+        return {
+            PREFIX + field.name if field.metadata["prefixed"] else field.name: field
+            for field in dataclasses.fields(cls)
+        }
+
+    @classmethod
+    def of(cls, plugin: Any, owner: str) -> Self:
+        members, values = cls.members(), {}
+        for name in dir(plugin):
+            if name.startswith(PREFIX) and name not in members and name not in HOOKS.values():
+                raise PluginError(str(unknown("trait", name, members, owner)))
+        for name, field in members.items():
+            if (given := getattr(plugin, name, None)) is None:
+                continue
+            try:
+                values[field.name] = field.metadata["convert"](given)
+            except TypeError as error:
+                raise PluginError(f"the {name} of {owner} must be {error}, not {given!r}") from None
+        return cls(**values)
+
+
+@dataclass(frozen=True)
+class SourceTraits(_Traits):
+    thread_safe: bool = _trait(_is_true, False, prefixed=False)
+    returns_copies: bool = _trait(_is_true, False, prefixed=False)
+    split_group: str | None = _trait(_as_given, prefixed=False)
+    preferred_codecs: Mapping[str, str] | None = _trait(dict, prefixed=False)
+    #: Whether ``read`` takes ``encoded``, the fields that may stay ``Encoded``.
+    leaves_encoded: bool = _trait(_flag, False)
+    #: Columns that ``column`` knows beyond the fields, and what each follows from.
+    columns: Mapping[str, Derivation | None] | None = _trait(_derivations)
+    #: Gives a number that is equal for samples made from one original.
+    origins: Callable[[Indices], Keys] | None = _trait(_function)
+    #: Whether each block is one original, so that ``split`` needs no table.
+    blocks_are_originals: bool = _trait(_flag, False)
+    store: BlockStore | None = _trait(_of_type(BlockStore, "an fl.BlockStore"))
+    #: The folders that it reads, which no write may replace.
+    folders: tuple[str, ...] = _trait(_names, ())
+    #: What to say when the source is too long for a table with an entry a sample.
+    size_remedy: str | None = _trait(_text)
+
+
+@dataclass(frozen=True)
+class StageTraits(_Traits):
+    thread_safe: bool = _trait(_is_true, False, prefixed=False)
+    returns_copies: bool = _trait(_is_true, False, prefixed=False)
+    #: None if the stage does not say.
+    random: bool | None = _trait(_as_given, prefixed=False)
+    #: None for any field, as in ``reads``.
+    writes: tuple[str, ...] | None = _trait(_names, prefixed=False)
+    reads: tuple[str, ...] | None = _trait(_names)
+    takes_encoded: tuple[str, ...] = _trait(_names, ())
+    #: For a stage that does nothing but rename fields, or keep some.
+    renames: Mapping[str, str] | None = _trait(_mapping)
+    keeps: tuple[str, ...] | None = _trait(_names)
+    #: Whether it leaves the batch that it is given as it was.
+    pure: bool = _trait(_flag, False)
+    #: Whether it cannot tell how rows were divided into batches.
+    row_wise: bool = _trait(_flag, False)
+    #: Whether its output is meant to depend on the batch, as padding to the longest does.
+    follows_batch: bool = _trait(_flag, False)
+    #: Whether its output is usually much smaller than its input.
+    shrinks: bool = _trait(_flag, False)
+    #: Whether the fields that it writes hold what they held, only moved, cut or converted.
+    keeps_meaning: bool = _trait(_flag, False)
+    #: Fields that it puts into the form in which the loader is to deliver them.
+    final: tuple[str, ...] = _trait(_names, ())
+    seeds_globals: bool = _trait(_flag, False)
+    #: The user's function that it calls.
+    function: Callable[..., Any] | None = _trait(_function)
+    #: What it offers to the ``fuse`` of a later stage.
+    part: Any = _trait(_as_given)
+    #: Takes the parts of the stages just before, and gives one pass for them and this, or None.
+    fuse: Callable[[list[Any]], FusedPass | None] | None = _trait(_function)
+
+    @property
+    def only_names_fields(self) -> bool:
+        return self.renames is not None or self.keeps is not None
+
+    def may_write(self, name: str | None) -> bool:
+        """Whether it may change the values of a field, or with None, of any."""
+        if self.only_names_fields:
+            return False
+        return name is None or self.writes is None or name in self.writes
+
+    def is_given(self, name: str) -> bool:
+        return self.reads is None or name in self.reads or name in (self.writes or ())
+
+    def earlier_name(self, name: str) -> str:
+        return next((old for old, new in (self.renames or {}).items() if new == name), name)
+
+    def later_name(self, name: str) -> str:
+        return (self.renames or {}).get(name, name)
+
+
+@dataclass(frozen=True)
+class CodecTraits(_Traits):
+    thread_safe: bool = _trait(_is_true, False, prefixed=False)
+    returns_copies: bool = _trait(_is_true, False, prefixed=False)
+    encode_batch: Callable[[Any], Any] | None = _trait(_function, prefixed=False)
+    decode_batch: Callable[[Any], Any] | None = _trait(_function, prefixed=False)
+    #: Says whether a value will come back exactly.
+    holds: Callable[[Any], bool] | None = _trait(_function)
+    lossy: bool = _trait(_flag, False)
+
+
+@dataclass(frozen=True)
+class RunTraits:
+    """How the plugin code of a node, or of a whole chain, may be run."""
 
     thread_safe: bool = True
-    #: Whether it surely cannot tell how rows were divided into batches.
     row_wise: bool = True
     #: Whether it borrows the global generators, and so must not run beside the model.
     seeds_globals: bool = False
-    #: Whether its output is meant to depend on the batch.
     follows_batch: bool = False
     #: The users' own objects and functions.
     objects: tuple[Any, ...] = ()
 
     @classmethod
-    def together(cls, parts: Iterable["CodeTraits"]) -> "CodeTraits":
+    def together(cls, parts: Iterable["RunTraits"]) -> "RunTraits":
         parts = list(parts)
         return cls(
             thread_safe=all(part.thread_safe for part in parts),

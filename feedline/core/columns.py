@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core.batch import Array, Batch, Column, Indices, byte_count, join
+from feedline.core.batch import Array, Column, Indices, join
 from feedline.core.chunks import ChunkSizer
-from feedline.core.errors import UsageError, unknown
+from feedline.core.errors import UsageError
 from feedline.core.progress import progress
 
 _FIRST_CHUNK = 16
@@ -17,19 +17,16 @@ _DENSE_RANGE = 2**16
 _STEP = 2**16
 
 
-def scan(read: Callable[[Indices], Batch], name: str, positions: Indices) -> Column:
-    """One field at some positions, by reading their samples."""
+def scan(read: Callable[[Indices], tuple[Column, int]], name: str, positions: Indices) -> Column:
+    """One field at some positions. ``read`` gives a part of it, and how many bytes that took."""
     parts: list[Column] = []
     sizer = ChunkSizer(_FIRST_CHUNK, _LONGEST_CHUNK, _CHUNK_BYTES)
     with progress(f"Reading the column {name!r}", len(positions)) as advance:
         for span in sizer.spans(0, len(positions)):
-            rows = positions[span]
-            batch = read(rows)
-            if name not in batch:
-                raise unknown("field", name, batch)
-            parts.append(batch[name])
-            advance(len(rows))
-            sizer.learn(len(rows), byte_count(batch))
+            part, nbytes = read(positions[span])
+            parts.append(part)
+            advance(len(part))
+            sizer.learn(len(part), nbytes)
     return join(parts, name)
 
 

@@ -1,7 +1,9 @@
 """The errors Feedline raises, and the wording they share."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 _MOST_LISTED = 40
 
@@ -60,6 +62,17 @@ class RowError(Exception):
     def __init__(self, row: int) -> None:
         super().__init__(row)
         self.row = row
+
+
+@contextlib.contextmanager
+def in_rows(rows: Any) -> Iterator[None]:
+    """For working on some rows of a batch by themselves: a failure gets its row in the whole."""
+    try:
+        yield
+    except (RowError, SampleError) as error:
+        if error.row is not None:
+            error.row = int(rows[error.row])
+        raise
 
 
 def explain(error: BaseException) -> str:

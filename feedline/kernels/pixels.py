@@ -1,7 +1,9 @@
-"""Rearranging pixels, in compiled code."""
+"""Rearranging and storing pixels, in compiled code."""
+
+from typing import Any
 
 from feedline.core.batch import Array
-from feedline.kernels.jit import helper, kernel, u64
+from feedline.kernels.jit import f32, helper, i32, inlined, kernel, u64
 from feedline.kernels.vectors import LANES, transpose_lanes
 
 
@@ -28,3 +30,12 @@ def transpose(source: Array, at: int, height: int, width: int, target: Array) ->
         for left in range(0, width, LANES):
             x = min(left, width - LANES)
             transpose_lanes(target, x * height + y, height, source, at + y * width + x, width)
+
+
+@inlined
+def store(out: Array, at: int, value: Any, highest: Any) -> None:
+    """Rounded and clipped to [0, highest], unless that is 0, as it is for floats."""
+    if highest:
+        out[u64(at)] = i32(min(max(value, f32(0)), highest) + f32(0.5))
+    else:
+        out[u64(at)] = value

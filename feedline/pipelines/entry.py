@@ -7,19 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from feedline.contract.argument_types import as_optional_names
 from feedline.contract.arguments import bind
-from feedline.contract.registry import registry
-from feedline.contract.returned import FIELDS_REMEDY
-from feedline.contract.signatures import parameters_of
-from feedline.contract.source_adapter import SourceAdapter, is_torch_dataset
 from feedline.core.checking import checked_weights, whole_number
-from feedline.core.digest import call_text, digest, literal
+from feedline.core.digest import digest, literal
 from feedline.core.errors import UsageError
 from feedline.pipelines.nodes.combine import Concat, Mix, independent
 from feedline.pipelines.nodes.lineage import Lineage
-from feedline.pipelines.nodes.node import LONGEST_EPOCH
-from feedline.pipelines.nodes.source import SourceNode
+from feedline.pipelines.nodes.starting import from_factory, from_name, from_object, object_arguments
 from feedline.pipelines.ordering.schedule import forks
 from feedline.pipelines.pipeline import Pipeline
 
@@ -31,17 +25,17 @@ def source(what: Any, /, **arguments: Any) -> Pipeline:
     for a torch Dataset, the global generators are seeded for each position and then restored.
     """
     if isinstance(what, str):
-        return _from_factory(what, registry().find("source", what).factory, arguments)
+        return Pipeline(*from_name(what, arguments))
     if isinstance(what, type):
-        return _from_factory(what.__name__, what, arguments)
+        return Pipeline(*from_factory(what.__name__, what, arguments))
     if isinstance(what, os.PathLike):
         raise UsageError("source() takes a name or an object. For a shard set, use fl.open(path).")
     if isinstance(what, Mapping):
         raise UsageError("for a dict of columns, use fl.source('arrays', data={...}).")
-    options = bind("a source object", _object_arguments, arguments).values
+    options = bind("a source object", object_arguments, arguments).values
     if isinstance(what, Pipeline):
         return what
-    return _from_object(type(what).__name__, what, {}, **options)
+    return Pipeline(*from_object(type(what).__name__, what, {}, **options))
 
 
 def open(
@@ -102,53 +96,6 @@ def concat(pipelines: Iterable[Pipeline]) -> Pipeline:
     parts = _checked_parts("concat", pipelines)
     lineage = Lineage.of_parts("concat", [part._lineage for part in parts])
     return Pipeline(Concat(independent([part._node for part in parts])), lineage)
-
-
-def _object_arguments(
-    fields: str | Sequence[str] | None = None,
-    seed_globals: bool | None = None,
-    seed: int | None = None,
-) -> None:
-    """The signature that the arguments for an object are checked against."""
-
-
-def _from_factory(name: str, factory: Callable[..., Any], arguments: dict[str, Any]) -> Pipeline:
-    ours = {"fields", "seed_globals"} - parameters_of(factory).keys()
-    given = {option: arguments.pop(option) for option in ours & arguments.keys()}
-    options = bind(f"source {name!r}", _object_arguments, given).values
-    bound = bind(f"source {name!r}", factory, arguments)
-    return _from_object(name, factory(**bound.values), bound.identifying, **options)
-
-
-def _from_object(
-    name: str,
-    made: Any,
-    arguments: dict[str, Any],
-    fields: Any = None,
-    seed_globals: bool | None = None,
-    seed: int | None = None,
-) -> Pipeline:
-    adapter = SourceAdapter(made, as_optional_names(fields))
-    has_samples = adapter.offers("__getitem__") or adapter.offers("read")
-    if not (has_samples and adapter.offers("__len__")):
-        remedy = " For what can only be iterated, use fl.stream()." * adapter.offers("__iter__")
-        raise UsageError(f"a source needs __len__ and __getitem__, and {name!r} lacks one.{remedy}")
-    if fields is not None and adapter.offers("read"):
-        raise UsageError(f"source {name!r} names its fields itself. {FIELDS_REMEDY}")
-    length = len(made)
-    if length == 0:
-        raise UsageError(f"source {name!r} is empty: it has no samples. Check its arguments.")
-    if length > LONGEST_EPOCH:
-        raise UsageError(f"source {name!r} has more than {LONGEST_EPOCH:,} samples, the limit")
-    fingerprint = getattr(made, "fingerprint", None)
-    fingerprint = fingerprint() if callable(fingerprint) else fingerprint
-    call = call_text("source", name, **arguments)
-    lineage = Lineage.of_source(call, length, None if fingerprint is None else str(fingerprint))
-    if seed_globals is None:
-        seed_globals = is_torch_dataset(made) and not adapter.offers("read")
-    lineage, key = lineage.keyed("source", seed)
-    node = SourceNode(adapter, name, lineage.identity, length, key if seed_globals else None)
-    return Pipeline(node, lineage)
 
 
 def _checked_parts(name: str, pipelines: Iterable[Pipeline]) -> list[Pipeline]:

@@ -10,8 +10,8 @@ import cloudpickle
 import numpy as np
 from numpy.typing import ArrayLike
 
-from feedline.contract.protocols import Stage
 from feedline.contract.signatures import takes
+from feedline.contract.stage_adapter import StageAdapter
 from feedline.core.batch import Array, Batch, Column, Sample, promoted, promoted_batch, samples_of
 from feedline.core.checking import byte_size, whole_number
 from feedline.core.digest import call_text, derive_key, digest
@@ -22,6 +22,7 @@ from feedline.pipelines.loader.loader import Loader, Options
 from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.nodes.balance import balance
 from feedline.pipelines.nodes.cache import cache
+from feedline.pipelines.nodes.fusion import plan_fusion
 from feedline.pipelines.nodes.length import Repeat, Take
 from feedline.pipelines.nodes.lineage import Lineage
 from feedline.pipelines.nodes.node import LONGEST_EPOCH, Node
@@ -29,9 +30,12 @@ from feedline.pipelines.nodes.reading import NodeUpstream, read_at
 from feedline.pipelines.nodes.redraw import Redraw
 from feedline.pipelines.nodes.shuffle import Shuffle, Windowed, WindowedShuffle
 from feedline.pipelines.nodes.split import split
+from feedline.pipelines.nodes.starting import from_name
 from feedline.pipelines.nodes.transform import Transform
 from feedline.pipelines.nodes.where import where
 from feedline.pipelines.staging import Staging
+from feedline.pipelines.writing.claiming import destination
+from feedline.pipelines.writing.job import Division, write_pipeline
 
 if TYPE_CHECKING:
     from feedline.pipelines.torch_data import LoaderNode, PipelineDataset
@@ -211,9 +215,10 @@ class Pipeline(Staging):
         return NodeUpstream(self._node)
 
     def _with_stage(
-        self, stage: Stage, name: str, key: int, meta: dict[str, Any], lineage: Lineage
+        self, stage: StageAdapter, key: int, meta: dict[str, Any], lineage: Lineage
     ) -> Self:
-        return type(self)(Transform(self._node, stage, name, key, meta), lineage)
+        fusion = plan_fusion(self._node, stage)
+        return type(self)(Transform(self._node, stage, key, meta, fusion), lineage)
 
     def write(
         self,
@@ -232,13 +237,11 @@ class Pipeline(Staging):
         The bytes are the same however the work is divided. After a kill or damage, the same call
         continues or repairs. With ``part=(i, n)`` the result is None while parts are missing.
         """
-        from feedline.pipelines.entry import open as open_shards
-        from feedline.pipelines.writing.job import Job, destination
-
-        folder = destination(dest, storage_options)
-        job = Job.of(self._node, self._lineage, folder, samples_per_shard, codecs or {})
-        is_whole = job.run(part, executor, workers, overwrite)
-        return open_shards(dest, storage_options=storage_options) if is_whole else None
+        folder, division = destination(dest, storage_options), Division(part, executor, workers)
+        settings = samples_per_shard, codecs or {}, overwrite, division
+        if not write_pipeline(self._node, self._lineage, folder, *settings):
+            return None
+        return Pipeline(*from_name("shards", {"path": dest, "storage_options": storage_options}))
 
     def loader(
         self,
@@ -267,7 +270,7 @@ class Pipeline(Staging):
         """A map-style torch dataset of single samples. Call its ``set_epoch`` for each epoch."""
         from feedline.pipelines.torch_data import PipelineDataset
 
-        return PipelineDataset(self)
+        return PipelineDataset(self._node)
 
     def node(self, batch_size: int, **options: Any) -> "LoaderNode":
         """This rank's batches as a ``torchdata.nodes.BaseNode``. It takes the loader's options."""

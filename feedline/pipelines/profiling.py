@@ -51,7 +51,7 @@ def stage_seconds(node: Node, batch_size: int, seconds: float) -> list[tuple[str
 
 def _with_clocks(node: Node, clocks: list[_Clock]) -> _Timed:
     """Stages that run as one pass are timed as one."""
-    run = node.fused_run if isinstance(node, Transform) else [node]
+    run: list[Node] = [*node.fused_run] if isinstance(node, Transform) else [node]
     parents = [_with_clocks(each, clocks) for each in run[0].parents] if node.reads_parents else []
     copy = run[0].with_parents(tuple(parents)) if parents else node
     for later in run[1:]:
@@ -62,7 +62,7 @@ def _with_clocks(node: Node, clocks: list[_Clock]) -> _Timed:
 
 def _name(node: Node) -> str:
     if isinstance(node, Transform):
-        return re.sub(r"^stage '(.*)'$", r"\1", node.name)
+        return re.sub(r"^stage '(.*)'$", r"\1", node.stage.name)
     if isinstance(node, SourceNode):
         return f"source {node.name}"
     return re.sub(r"(?<=.)([A-Z])", r" \1", type(node).__name__).lower()

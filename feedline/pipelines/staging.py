@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
-from feedline.contract.argument_types import as_optional_names
 from feedline.contract.arguments import bind
 from feedline.contract.functions import PerBatch, per_sample
 from feedline.contract.protocols import Stage, Upstream
 from feedline.contract.registry import registry
 from feedline.contract.signatures import parameters_of
+from feedline.contract.stage_adapter import StageAdapter
 from feedline.core.batch import Batch, Sample
 from feedline.core.digest import call_text
 from feedline.core.errors import PluginError, UsageError
@@ -27,7 +27,7 @@ class Staging:
         raise NotImplementedError
 
     def _with_stage(
-        self, stage: Stage, name: str, key: int, meta: dict[str, Any], lineage: Lineage
+        self, stage: StageAdapter, key: int, meta: dict[str, Any], lineage: Lineage
     ) -> Self:
         raise NotImplementedError
 
@@ -49,6 +49,7 @@ class Staging:
         fn: Callable[..., Sample],
         *,
         seed: int | None = None,
+        reads: Fields = None,
         writes: Fields = None,
         thread_safe: bool = False,
         seed_globals: bool = False,
@@ -58,7 +59,9 @@ class Staging:
         ``writes`` names the only fields that it changes, which spares later stages a scan.
         ``seed_globals`` is for code that draws from global generators, as torchvision does.
         """
-        stage = per_sample(fn, writes=writes, thread_safe=thread_safe, seed_globals=seed_globals)
+        stage = per_sample(
+            fn, reads=reads, writes=writes, thread_safe=thread_safe, seed_globals=seed_globals
+        )
         return self._add(stage, "map", call_text("map", fn), call_text("map", fn, seed=seed), seed)
 
     def map_batch(
@@ -66,6 +69,7 @@ class Staging:
         fn: Callable[..., Batch],
         *,
         seed: int | None = None,
+        reads: Fields = None,
         writes: Fields = None,
         thread_safe: bool = False,
     ) -> Self:
@@ -73,7 +77,7 @@ class Staging:
 
         Each row of the result must depend on that row and its key alone.
         """
-        stage = PerBatch(fn, as_optional_names(writes), thread_safe)
+        stage = PerBatch(fn, reads, writes, thread_safe)
         call = call_text("map_batch", fn, seed=seed)
         return self._add(stage, "map_batch", call_text("map_batch", fn), call, seed)
 
@@ -83,4 +87,6 @@ class Staging:
         except UsageError as error:
             raise UsageError(f"{name}: {error}") from None
         lineage, key = self._lineage.keyed(kind, seed)
-        return self._with_stage(stage, name, key, as_plain_json(meta or {}), lineage.then(call))
+        return self._with_stage(
+            StageAdapter(stage, name), key, as_plain_json(meta or {}), lineage.then(call)
+        )

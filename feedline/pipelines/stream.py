@@ -7,10 +7,9 @@ from typing import Any, Self
 
 from feedline.contract.argument_types import as_optional_names
 from feedline.contract.arguments import bind
-from feedline.contract.protocols import Stage
 from feedline.contract.registry import registry
 from feedline.contract.signatures import parameters_of, takes
-from feedline.contract.stage_adapter import StageCall
+from feedline.contract.stage_adapter import StageAdapter
 from feedline.core.batch import Batch, Sample, collate
 from feedline.core.checking import checked_weights, whole_number
 from feedline.core.digest import call_text
@@ -30,8 +29,9 @@ from feedline.pipelines.streams.operators import (
 )
 from feedline.pipelines.streams.run import StreamChain
 from feedline.pipelines.streams.source import GIVEN_TO_FACTORIES, StreamSource, state_of
-from feedline.pipelines.streams.web_dataset import is_web_dataset
-from feedline.pipelines.writing.job import destination
+from feedline.pipelines.streams.web_dataset import folders_of, is_web_dataset
+from feedline.pipelines.writing.claiming import destination, refuse_to_replace_input
+from feedline.pipelines.writing.job import folders_read_by
 from feedline.pipelines.writing.streams import write_stream
 
 
@@ -124,6 +124,9 @@ class Stream(Staging):
     ) -> Pipeline:
         """Write the first run, to its end, as shards, and return the opened set."""
         folder = destination(dest, storage_options)
+        what = self._chain.source.what
+        read_from = folders_read_by(what._node) if isinstance(what, Pipeline) else folders_of(what)
+        refuse_to_replace_input(read_from, folder)
         settings = (samples_per_shard, codecs or {}, overwrite)
         write_stream(self._chain, self._lineage, self.meta, folder, *settings)
         return open_shards(dest, storage_options=storage_options)
@@ -160,9 +163,9 @@ class Stream(Staging):
         return _StreamUpstream(self._chain, self.meta)
 
     def _with_stage(
-        self, stage: Stage, name: str, key: int, meta: dict[str, Any], lineage: Lineage
+        self, stage: StageAdapter, key: int, meta: dict[str, Any], lineage: Lineage
     ) -> Self:
-        return self._then(Apply(StageCall(stage, name, key)), lineage, meta)
+        return self._then(Apply(stage, key), lineage, meta)
 
 
 class _StreamUpstream:

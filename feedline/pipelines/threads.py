@@ -1,6 +1,7 @@
 """How many threads a pipeline gets, and running its reads on them."""
 
 import collections
+import dataclasses
 import functools
 import sys
 import threading
@@ -10,8 +11,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from feedline.contract.request import Request
-from feedline.contract.traits import CodeTraits
+from feedline.contract.request import PLAIN, Request
+from feedline.contract.traits import RunTraits
 from feedline.core.checking import whole_number
 from feedline.core.machine import default_threads
 
@@ -19,7 +20,7 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 
-def thread_count(code: CodeTraits, workers: int | None) -> int:
+def thread_count(code: RunTraits, workers: int | None) -> int:
     """By default, code that is not thread-safe stays on the caller's thread."""
     if workers is None:
         return default_threads() if code.thread_safe else 0
@@ -34,14 +35,14 @@ def thread_count(code: CodeTraits, workers: int | None) -> int:
 
 
 @contextmanager
-def shared_request(code: CodeTraits, threads: int, for_storage: bool = False) -> Iterator[Request]:
-    """A request for several threads, which sends code that is not thread-safe to a single one."""
+def shared_request(code: RunTraits, threads: int, request: Request = PLAIN) -> Iterator[Request]:
+    """The request for several threads, which sends code that is not thread-safe to a single one."""
     if threads <= 1 or code.thread_safe:
-        yield Request(for_storage)
+        yield request
         return
     serial = ThreadPoolExecutor(1, thread_name_prefix="feedline-serial")
     try:
-        yield Request(for_storage, functools.partial(_run_on, serial))
+        yield dataclasses.replace(request, run_serial=functools.partial(_run_on, serial))
     finally:
         shut_down(serial)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 from torchdata.nodes import BaseNode
@@ -10,30 +11,37 @@ from torchdata.nodes import BaseNode
 from feedline.core.batch import Sample, samples_of
 from feedline.core.checking import whole_number
 from feedline.pipelines.loader.loader import Loader
+from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.nodes.reading import read_at
-from feedline.pipelines.pipeline import Pipeline
 
 
 class PipelineDataset(torch.utils.data.Dataset[Sample]):
     """Map-style, so that samplers and frameworks divide it exactly once, as they do any other."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
+    def __init__(self, node: Node) -> None:
+        self._node = node
         # Shared, so that workers that persist between epochs see it change.
         self._epoch = torch.zeros(1, dtype=torch.int64).share_memory_()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Unlike pickle, cloudpickle carries lambdas and a script's own classes.
+        return vars(self) | {"_node": cloudpickle.dumps(self._node)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _node=cloudpickle.loads(state["_node"]))
 
     def set_epoch(self, epoch: int) -> None:
         """Order and augmentation are those of epoch 0 until this is called."""
         self._epoch[0] = whole_number("epoch", epoch, least=0)
 
     def __len__(self) -> int:
-        return len(self._pipeline)
+        return self._node.size
 
     def __getitem__(self, index: int) -> Sample:
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: list[int]) -> list[Sample]:
-        node = self._pipeline._node
+        node = self._node
         within = np.array([range(node.size)[index] for index in indices], np.int64)
         return list(samples_of(read_at(node, within + int(self._epoch) * node.size)))
 

@@ -7,6 +7,7 @@ from feedline.contract.hooks import hookimpl
 from feedline.plugins.codecs.compression import Gzip, Zstd
 from feedline.plugins.codecs.images import Jpeg, Png
 from feedline.plugins.codecs.plain import Integer, Json, Npy, Raw, Text
+from feedline.plugins.codecs.tree import Tree
 from feedline.plugins.sources.arrays import Arrays
 from feedline.plugins.sources.gaussian import Gaussian
 from feedline.plugins.sources.image_folder import ImageFolder
@@ -58,7 +59,7 @@ def feedline_stages() -> dict[str, Callable[..., Any]]:
 
 
 @hookimpl
-def feedline_codecs() -> dict[str, Callable[[], Any]]:
+def feedline_codecs() -> dict[str, Callable[..., Any]]:
     return {
         "bin": Raw,
         "cls": Integer,
@@ -67,6 +68,7 @@ def feedline_codecs() -> dict[str, Callable[[], Any]]:
         "json": Json,
         "npy": Npy,
         "png": Png,
+        "tree": Tree,
         "txt": Text,
         "zst": Zstd,
     }

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.contract.request import PLAIN
 from feedline.contract.values import own_sample
 from feedline.core.batch import Sample, same_values, samples_of, take
 from feedline.pipelines import entry
@@ -82,8 +83,10 @@ class _Trial:
         if fault := difference(self.samples, together, "when samples are read together"):
             return fault
         node = self._node
-        if isinstance(node, SourceNode) and all(map(node.adapter.offers, ("read", "__getitem__"))):
-            items = samples_of(node.adapter.read_one_by_one(self._indices))
+        if isinstance(node, SourceNode) and {"read", "__getitem__"} <= node.adapter.methods:
+            items = samples_of(
+                PLAIN.fitted(node.adapter.read_one_by_one(self._indices), node.adapter.codecs)
+            )
             return difference(self.samples, list(items), "between read() and __getitem__")
         return None
 

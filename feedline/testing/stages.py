@@ -7,9 +7,9 @@ import numpy as np
 
 from feedline.contract.arguments import bind
 from feedline.contract.registry import registry
-from feedline.contract.request import PLAIN
-from feedline.contract.stage_adapter import StageCall
+from feedline.contract.stage_adapter import StageAdapter
 from feedline.core.batch import Batch, Indices, Sample, collate, samples_of
+from feedline.kernels.random import row_keys
 from feedline.pipelines import entry
 from feedline.pipelines.pipeline import Pipeline
 from feedline.testing import findings
@@ -31,7 +31,9 @@ def check_stage(stage: Any, data: Pipeline | Batch | None = None, /, **arguments
         data = entry.source("arrays", data=data or _default_batch())
     if hasattr(made, "prepare"):
         made.prepare(data._upstream())
-    trial = _Trial(StageCall(made, name, 1), list(samples_of(data.read(np.arange(_ROWS)))))
+    trial = _Trial(
+        StageAdapter(made, f"stage {name!r}"), list(samples_of(data.read(np.arange(_ROWS))))
+    )
     checks = {
         "calling": (trial.calling, "return a dict of columns with a row for each key"),
         "schema": (
@@ -57,7 +59,7 @@ def _default_batch() -> Batch:
 
 
 class _Trial:
-    def __init__(self, call: StageCall, inputs: list[Sample]) -> None:
+    def __init__(self, call: StageAdapter, inputs: list[Sample]) -> None:
         self._call = call
         self._inputs = inputs
         self._rows = np.arange(len(inputs))
@@ -66,10 +68,11 @@ class _Trial:
     def _batch(self, rows: Indices) -> Batch:
         return collate(copy.deepcopy([self._inputs[row] for row in rows]))
 
-    def _run(self, rows: Indices, call: StageCall | None = None, shift: int = 0) -> list[Sample]:
-        return list(samples_of((call or self._call)(self._batch(rows), rows + shift, PLAIN)))
+    def _run(self, rows: Indices, call: StageAdapter | None = None, shift: int = 0) -> list[Sample]:
+        keys = row_keys(1, rows + shift)
+        return list(samples_of((call or self._call)(self._batch(rows), keys, len(rows))))
 
-    def _one(self, row: Any, call: StageCall | None = None) -> Sample:
+    def _one(self, row: Any, call: StageAdapter | None = None) -> Sample:
         return self._run(np.array([row]), call)[0]
 
     def together(self) -> list[Sample]:
@@ -84,23 +87,23 @@ class _Trial:
         return difference(self.alone, backwards[::-1], "when rows come again, in reverse")
 
     def batch_size(self) -> str | None:
-        if not self._call.hints.row_wise:
+        if self._call.code.follows_batch:
             return None
         return difference(self.alone, self.together(), "when rows come together")
 
     def randomness(self) -> str | None:
-        if self._call.random is not False:
+        if self._call.traits.random is not False:
             return None
         return difference(self.together(), self._run(self._rows, shift=1000), "with other keys")
 
     def mutation(self) -> str | None:
         batch = self._batch(self._rows)
-        self._call(batch, self._rows, PLAIN)
+        self._call(batch, row_keys(1, self._rows), len(self._rows))
         before = list(samples_of(self._batch(self._rows)))
         return difference(before, list(samples_of(batch)), "in its input afterwards")
 
     def threads(self) -> str | None:
-        if not self._call.thread_safe:
+        if not self._call.code.thread_safe:
             return None
         found = findings.on_threads(self._one, len(self._rows))
         return difference(self.alone * 2, found, "on several threads")

@@ -1,12 +1,13 @@
 """Columns as tensors, on the device that they are wanted on."""
 
 import contextlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Container, Generator, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
+from feedline.contract.pictures import from_pil, is_pil
 from feedline.core.batch import Batch, promoted, stack
 from feedline.core.errors import UsageError
 from feedline.core.nested import map_leaves
@@ -18,7 +19,9 @@ _READY_TYPES = _TENSOR_TYPES - set("qQ")
 class Handover:
     """``ahead`` is the part of the work that a worker thread can do; ``deliver`` does the rest."""
 
-    def __init__(self, device: Any, channels_last: bool) -> None:
+    def __init__(self, device: Any, channels_last: bool, final: Container[str] = ()) -> None:
+        """The Pillow images of the ``final`` fields stay as they are."""
+        self._final = final
         try:
             self._device = None if device is None else torch.empty(0, device=device).device
         except (RuntimeError, TypeError, AssertionError) as error:
@@ -28,7 +31,9 @@ class Handover:
 
     def ahead(self, columns: Batch, batch_size: int) -> list[Batch]:
         """The batches of tensors in the columns of one step or several."""
-        parts = [_split(column, batch_size) for column in columns.values()]
+        parts = [
+            _split(column, batch_size, name in self._final) for name, column in columns.items()
+        ]
         batches = [dict(zip(columns, each, strict=True)) for each in zip(*parts, strict=True)]
         if not (self._on_cuda or self._channels_last):
             return batches
@@ -79,7 +84,7 @@ class Handover:
             raise upcoming
 
 
-def _split(column: Any, size: int) -> list[Any]:
+def _split(column: Any, size: int, is_final: bool) -> list[Any]:
     """Arrays, nested ones too, become tensors without a copy. All else stays in lists."""
     full, parts = len(column) // size, []
     is_numeric = isinstance(column, np.ndarray) and column.dtype.char in _READY_TYPES
@@ -87,8 +92,14 @@ def _split(column: Any, size: int) -> list[Any]:
         # Not Tensor.split: each batch has a storage of its own, so saving one saves no others.
         steps = column[: full * size].reshape(full, size, *column.shape[1:])
         parts = list(map(torch.from_numpy, steps))
+    elif isinstance(column, list) and not is_final:
+        column = map_leaves(_pixels, column)
     starts = range(len(parts) * size, len(column), size)
     return parts + [_column(column[start : start + size]) for start in starts]
+
+
+def _pixels(value: Any) -> Any:
+    return from_pil(value) if is_pil(value) else value
 
 
 def _column(column: Any) -> Any:

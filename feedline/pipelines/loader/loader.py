@@ -70,7 +70,7 @@ class Loader(Passes):
     ) -> None:
         self._steps = None if options.steps is None else whole_number("steps", options.steps)
         epochs = EpochKeeper(node.size, self._steps)
-        super().__init__(lineage, batch_size, placement, device, channels_last, epochs)
+        super().__init__(lineage, batch_size, placement, device, channels_last, epochs, node.notes)
         #: How many samples ``on_error="skip"`` has replaced on this rank, over all passes.
         self.skipped = 0
         self._size = node.size

@@ -7,11 +7,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from feedline.contract.traits import FetchingStore
 from feedline.pipelines.loader.steps import Steps
 from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.nodes.tree import blocks_read, running, sources_among
 from feedline.pipelines.threads import shut_down
+from feedline.storage.blocks import BlockStore
 
 _BLOCKS_AHEAD = 4
 # Local files are read so fast that looking often would cost more than the reading.
@@ -28,10 +28,10 @@ class Lookahead:
         self._stores = {
             source: store
             for source in sources_among(running(node))
-            if isinstance(store := source.adapter.hints.block_store, FetchingStore)
+            if (store := source.adapter.traits.store) and store.fetches
         }
         self._pool: ThreadPoolExecutor | None = None
-        self._asked: dict[tuple[FetchingStore, int], Future[None]] = {}
+        self._asked: dict[tuple[BlockStore, int], Future[None]] = {}
         self._stopping = threading.Event()
         self._next_look = 0
         rows = min((source.size / len(source.blocks) for source in self._stores), default=0)
@@ -58,10 +58,10 @@ class Lookahead:
             blocks = [*dict.fromkeys(read.get(source, ()))]
             sizes = np.cumsum([store.block_bytes[block] for block in blocks])
             fitting = int(np.searchsorted(sizes, _USABLE_SHARE * store.capacity))
-            for block in store.foresee(blocks[:fitting], fitting == len(blocks)):
+            for block in store.missing(blocks[:fitting], fitting == len(blocks)):
                 self._fetch(store, block)
 
-    def _fetch(self, store: FetchingStore, block: int) -> None:
+    def _fetch(self, store: BlockStore, block: int) -> None:
         """A failure is dropped here: the read that needs the block meets it again, in its turn."""
         earlier = self._asked.get((store, block))
         if earlier is None or earlier.done():

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Generator, Iterator
 from typing import Any, Self
 
+from feedline.contract.notes import FieldNotes
 from feedline.core.batch import Batch
 from feedline.core.checking import whole_number
 from feedline.pipelines.loader.epochs import EpochKeeper
@@ -25,6 +26,7 @@ class Passes:
         device: Any,
         channels_last: bool,
         epochs: EpochKeeper,
+        notes: FieldNotes,
     ) -> None:
         from feedline.pipelines.loader.handover import Handover
 
@@ -34,7 +36,7 @@ class Passes:
         self._lineage = lineage
         self._placement = placement
         self._epochs = epochs
-        self._handover = Handover(device, channels_last)
+        self._handover = Handover(device, channels_last, notes.final)
         self._passes: weakref.WeakSet[Generator[Batch, None, None]] = weakref.WeakSet()
 
     def __repr__(self) -> str:

@@ -3,12 +3,12 @@
 import math
 import warnings
 
-from feedline.contract.traits import BlockStore
 from feedline.core.errors import UsageError, size_text
 from feedline.pipelines.loader.steps import Steps
 from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.nodes.shuffle import Windowed
 from feedline.pipelines.nodes.tree import blocks_read, running, sources_among
+from feedline.storage.blocks import BlockStore
 
 _SIMULATED_ROWS = 100_000
 _MOST_FETCHES = 3
@@ -17,7 +17,7 @@ _MOST_FETCHES = 3
 def check_refetching(node: Node, steps: Steps) -> None:
     """Warn if ranks would share downloads, and refuse a pass that would thrash a cache."""
     for source in sources_among(running(node)) if len(steps) else ():
-        store = source.adapter.hints.block_store
+        store = source.adapter.traits.store
         if store is None or not store.is_disk_cache:
             continue
         if store.is_remote:

@@ -46,7 +46,7 @@ class StreamLoader(Passes):
     ) -> None:
         self._chain, self._steps = chain, whole_number("steps", steps)
         epochs = EpochKeeper(None, self._steps)
-        super().__init__(lineage, batch_size, placement, device, channels_last, epochs)
+        super().__init__(lineage, batch_size, placement, device, channels_last, epochs, chain.notes)
         self._threads = min(1, thread_count(chain.code, workers))
         self._place = _Place(Bookmark(0))
         self._run: Run | None = None

@@ -6,13 +6,13 @@ import numpy as np
 
 from feedline.contract.request import PLAIN, Request
 from feedline.core.batch import ORIGIN, Batch, Column, Indices, row_count, same_values
-from feedline.core.columns import scan
 from feedline.core.errors import UsageError, listing, size_text
 from feedline.core.progress import progress
 from feedline.pipelines.memory.columns import HeldColumn
 from feedline.pipelines.nodes.node import Node, every_position
 from feedline.pipelines.nodes.reading import read_at, read_in_chunks
 from feedline.pipelines.nodes.same_positions import SamePositions
+from feedline.pipelines.nodes.scanning import scanned
 from feedline.pipelines.nodes.transform import Transform
 from feedline.pipelines.nodes.tree import code_of, origins, reordered_by, running
 
@@ -33,14 +33,14 @@ class Cache(SamePositions):
 
     def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
         indices = positions % self.size
-        batch: Batch = {name: column.read(indices) for name, column in self.columns.items()}
-        return batch | {ORIGIN: origins(self, positions)} if request.for_storage else batch
+        wanted = (name for name in self.columns if name in request.fields)
+        batch: Batch = {name: self.columns[name].read(indices) for name in wanted}
+        return batch | {ORIGIN: origins(self, positions)} if request.origins else batch
 
     def column(self, name: str, positions: Indices | None = None) -> Column:
-        if name not in self.columns:
+        if name not in self.columns or name in self.notes.derivations:
             return self.parent.column(name, positions)
-        indices = every_position(self, positions) % self.size
-        return scan(lambda rows: {name: self.columns[name].read(rows)}, name, indices)
+        return scanned(self, name, every_position(self, positions))
 
     def varies(self, name: str | None) -> bool:
         return False
@@ -51,7 +51,7 @@ def cache(node: Node, budget: int) -> Cache:
     held = Cache(node, {})
     done = 0
     with progress("Caching", node.size) as advance:
-        for batch in read_in_chunks(node, range(node.size)):
+        for batch in read_in_chunks(node, range(node.size), not code_of(node).row_wise):
             # What does not say whether it is random shows it by differing in the next epoch.
             if not done or node.varies(None):
                 again = read_at(node, node.size + done + np.arange(row_count(batch)))
@@ -72,7 +72,11 @@ def cache(node: Node, budget: int) -> Cache:
 
 def _refuse_randomness(node: Node) -> None:
     cause = reordered_by(node)
-    drawing = [n.name for n in running(node) if isinstance(n, Transform) and n.call.random]
+    drawing = [
+        each.stage.name
+        for each in running(node)
+        if isinstance(each, Transform) and each.stage.traits.random
+    ]
     if code_of(node).follows_batch:
         raise UsageError("cache() follows a pad whose length follows the batch. Put cache() first.")
     if cause or drawing:

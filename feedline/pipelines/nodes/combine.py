@@ -7,10 +7,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from feedline.contract.calling import reading_rows
+from feedline.contract.notes import FieldNotes
 from feedline.contract.request import PLAIN, Request
 from feedline.core.batch import ORIGIN, Array, Batch, Column, Indices, interleave
-from feedline.core.errors import UsageError, listing
+from feedline.core.errors import UsageError, in_rows, listing
 from feedline.core.locks import cached_property
 from feedline.core.runs import locate_in_runs, run_starts
 from feedline.pipelines.nodes.node import Node, NotFixedError, Route, every_position
@@ -49,7 +49,7 @@ class Combination(Node):
     def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
         routes, batches = self.route(positions), []
         for route in routes:
-            with reading_rows(route.rows):
+            with in_rows(route.rows):
                 batches.append(route.parent.read(route.positions, request))
             if batches[-1].keys() != batches[0].keys():
                 first, other = (listing(sorted(batches[n].keys() - {ORIGIN})) for n in (0, -1))
@@ -70,9 +70,8 @@ class Combination(Node):
         return _undisputed([part.meta for part in self.parts])
 
     @property
-    def preferred_codecs(self) -> dict[str, str]:
-        first, *others = (part.preferred_codecs for part in self.parts)
-        return {n: codec for n, codec in first.items() if all(o.get(n) == codec for o in others)}
+    def notes(self) -> FieldNotes:
+        return FieldNotes.of_parts([part.notes for part in self.parts])
 
 
 @dataclass(frozen=True, eq=False)

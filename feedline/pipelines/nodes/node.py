@@ -7,8 +7,9 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from feedline.contract.notes import FieldNotes
 from feedline.contract.request import PLAIN, Request
-from feedline.contract.traits import CodeTraits
+from feedline.contract.traits import RunTraits
 from feedline.core.batch import Array, Batch, Column, Indices
 from feedline.core.errors import UsageError
 
@@ -69,14 +70,14 @@ class Node(ABC):
 
     @abstractmethod
     def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
-        """A batch that nothing else refers to."""
+        """A batch of what the request asks for, which nothing else refers to."""
 
     @abstractmethod
     def column(self, name: str, positions: Indices | None = None) -> Column:
         """One field, of all epoch 0 by default, as cheaply as possible. Not to be written to."""
 
     @property
-    def code(self) -> CodeTraits:
+    def code(self) -> RunTraits:
         """How the plugin code of this node itself, ignoring its parents, may be run."""
         return _NO_CODE
 
@@ -85,8 +86,8 @@ class Node(ABC):
         return self.parents[0].meta
 
     @property
-    def preferred_codecs(self) -> dict[str, str]:
-        return self.parents[0].preferred_codecs
+    def notes(self) -> FieldNotes:
+        return self.parents[0].notes
 
     @property
     def blocks(self) -> Indices:
@@ -119,7 +120,7 @@ class Node(ABC):
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
 
-_NO_CODE = CodeTraits()
+_NO_CODE = RunTraits()
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,19 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from feedline.contract.calling import located, reading_rows, run_user_code
+from feedline.contract.calling import located, run_user_code
+from feedline.contract.codec_adapter import Codecs
 from feedline.contract.encoded import decoded
 from feedline.contract.functions import for_each_sample
-from feedline.contract.request import PLAIN, Request
+from feedline.contract.request import ALL_FIELDS, PLAIN, Request
 from feedline.contract.signatures import takes
-from feedline.contract.traits import CodeTraits
-from feedline.core.batch import Array, Batch, Column, Indices, interleave, take
-from feedline.core.columns import scan
+from feedline.contract.traits import RunTraits
+from feedline.core.batch import ORIGIN, Array, Batch, Column, Indices, interleave, take
 from feedline.core.digest import derive_key
-from feedline.core.errors import SampleError
+from feedline.core.errors import SampleError, in_rows
 from feedline.core.locks import cached_property
 from feedline.kernels.random import row_keys
 from feedline.pipelines.nodes.node import Node, NotFixedError, Wrapper, every_position
+from feedline.pipelines.nodes.scanning import scanned
 from feedline.pipelines.nodes.source import SourceNode
 from feedline.pipelines.nodes.transform import Transform
 from feedline.pipelines.nodes.tree import name_sample, rekeyed
@@ -36,8 +37,12 @@ class Redraw(Wrapper):
     name_suffix = ", or its redraw"
 
     @property
-    def code(self) -> CodeTraits:
-        return CodeTraits(self.is_thread_safe, objects=(self.predicate,))
+    def code(self) -> RunTraits:
+        return RunTraits(self.is_thread_safe, objects=(self.predicate,))
+
+    @cached_property
+    def _codecs(self) -> Codecs:
+        return Codecs()
 
     @cached_property
     def _pools(self) -> dict[int, Node]:
@@ -58,7 +63,7 @@ class Redraw(Wrapper):
         pending = np.arange(len(positions))
         batches, places = [], []
         for attempt in range(self.max_tries):
-            with reading_rows(pending):
+            with in_rows(pending):
                 batch, accepted = self._try(positions[pending], attempt, request)
             if accepted.any():
                 rows = np.flatnonzero(accepted)
@@ -75,14 +80,14 @@ class Redraw(Wrapper):
 
     def _try(self, positions: Indices, attempt: int, request: Request) -> tuple[Batch, Array]:
         node, drawn = self._substitutes(attempt, positions) if attempt else (self.parent, positions)
-        batch = node.read(drawn, request)
+        batch = node.read(drawn, request.asking(ALL_FIELDS, request.encoded))
         keys = row_keys(derive_key(self.key, "judge", attempt), positions)
         try:
             keyed = keys if takes(self.predicate, "rng") else None
-            judge = functools.partial(for_each_sample, self.predicate, decoded(batch), keyed, bool)
-            return batch, np.array(
-                run_user_code(self.predicate, self.is_thread_safe, request, judge)
-            )
+            samples = {n: decoded(c, self._codecs) for n, c in batch.items() if n != ORIGIN}
+            judge = functools.partial(for_each_sample, self.predicate, samples, keyed, bool)
+            accepted = run_user_code(self.predicate, self.is_thread_safe, request, judge)
+            return request.narrowed(batch), np.array(accepted)
         except Exception as error:
             failure = located(
                 error, "redraw()", drawn, functools.partial(name_sample, node), node.read
@@ -90,7 +95,7 @@ class Redraw(Wrapper):
             raise failure from failure.__cause__
 
     def column(self, name: str, positions: Indices | None = None) -> Column:
-        return scan(self.read, name, every_position(self, positions))
+        return scanned(self, name, every_position(self, positions))
 
     def unshuffled(self) -> Node:
         raise NotFixedError("redraw()")

@@ -1,18 +1,19 @@
 """The root of every pipeline."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
 from feedline.contract.calling import located, run_user_code
+from feedline.contract.encoded import decoded
+from feedline.contract.notes import FieldNotes
 from feedline.contract.request import PLAIN, Request
 from feedline.contract.source_adapter import SourceAdapter
-from feedline.contract.traits import CodeTraits
+from feedline.contract.traits import RunTraits
 from feedline.core.batch import ORIGIN, Batch, Column, Indices, Keys, promoted, take
-from feedline.core.columns import scan
 from feedline.core.digest import derive_key, literal
 from feedline.core.errors import PluginError
 from feedline.core.jsonable import as_plain_json
@@ -20,6 +21,7 @@ from feedline.core.locks import cached_property
 from feedline.kernels.jit import brief_kernel
 from feedline.kernels.random import row_keys
 from feedline.pipelines.nodes.node import Node, Route, check_table_fits, every_position
+from feedline.pipelines.nodes.scanning import scanned
 
 # Asking a source for a whole column is cheap up to about this length, however few rows we need.
 _CHEAP_COLUMN = 2**24
@@ -28,11 +30,14 @@ _CHEAP_COLUMN = 2**24
 @dataclass(frozen=True, eq=False)
 class SourceNode(Node):
     adapter: SourceAdapter
-    name: str
     identity: str
     length: int
     #: For a source that draws from the global generators, as torch Datasets often do.
     key: int | None
+
+    @property
+    def name(self) -> str:
+        return self.adapter.name
 
     @property
     def size(self) -> int:
@@ -53,10 +58,11 @@ class SourceNode(Node):
 
         def read_source(rows: Indices) -> Batch:
             indices = _within_epoch(rows, self.length)
-            call = functools.partial(adapter.read, indices, request.for_storage)
+            call = functools.partial(adapter.read, indices, request)
             if self.key is not None:
                 call = functools.partial(adapter.read_seeded, indices, row_keys(self.key, rows))
-            return run_user_code(adapter.source, self.code.thread_safe, request, call)
+            batch = run_user_code(adapter.source, self.code.thread_safe, request, call)
+            return request.fitted(batch, adapter.codecs)
 
         try:
             batch = read_source(positions)
@@ -64,26 +70,25 @@ class SourceNode(Node):
             stage = f"source {self.name!r}"
             failure = located(error, stage, positions, self.name_sample, read_source)
             raise failure from failure.__cause__
-        if request.for_storage:
+        if request.origins:
             batch[ORIGIN] = self.origins(positions % self.length, batch)
         return batch
 
     def column(self, name: str, positions: Indices | None = None) -> Column:
         wants_most = positions is None or 2 * len(positions) >= self.length
         column = self.adapter.columns.get(name)
-        is_extra = name in self.adapter.hints.extra_columns
+        is_extra = name in (self.adapter.traits.columns or ())
         if column is None and (wants_most or is_extra or self.length <= _CHEAP_COLUMN):
             column = self._given_column(name)
         if column is None and wants_most:
-            column = self.adapter.columns[name] = scan(self.read, name, every_position(self))
+            column = self.adapter.columns[name] = scanned(self, name, every_position(self))
         if column is None:
-            return scan(self.read, name, every_position(self, positions))
+            return scanned(self, name, every_position(self, positions))
         return column if positions is None else take(column, positions % self.length)
 
     def _given_column(self, name: str) -> Column | None:
-        check_table_fits(self.length, self.adapter.hints.too_large_remedy)
-        call = functools.partial(self.adapter.column, name)
-        column = run_user_code(self.adapter.source, self.adapter.thread_safe, PLAIN, call)
+        check_table_fits(self.length, self.adapter.traits.size_remedy)
+        column = self._in_turn(functools.partial(self.adapter.column, name))
         if column is not None and len(column) != self.length:
             raise PluginError(
                 f"source {self.name!r} has {self.length:,} samples, but its column({name!r}) has "
@@ -91,25 +96,29 @@ class SourceNode(Node):
             )
         return column
 
+    def _in_turn(self, call: Callable[[], Any]) -> Any:
+        return run_user_code(self.adapter.source, self.adapter.traits.thread_safe, PLAIN, call)
+
     def origins(self, indices: Indices, batch: Batch | None = None) -> Keys:
         """``batch``, if it holds these samples, spares reading their group again."""
-        if (known := self.adapter.hints.sample_origins(indices)) is not None:
-            return known
+        adapter, group = self.adapter, self.adapter.traits.split_group
+        if adapter.traits.origins:
+            return self._in_turn(functools.partial(adapter.origins, indices))
         key = derive_key(self.identity, "origin")
-        group = getattr(self.adapter.source, "split_group", None)
         if group is None:
             return row_keys(key, indices)
-        groups = promoted(batch[group] if batch and group in batch else self.column(group, indices))
+        groups = batch[group] if batch and group in batch else self.column(group, indices)
+        groups = promoted(decoded(groups, adapter.codecs))
         if isinstance(groups, np.ndarray) and groups.dtype.kind in "iu" and groups.ndim == 1:
             return row_keys(key, groups)
         return np.array([derive_key(key, literal(each)) for each in groups], np.uint64)
 
     def group_runs(self) -> Indices | None:
-        return self.blocks[self.blocks > 0] if self.adapter.hints.blocks_are_groups else None
+        return self.blocks[self.blocks > 0] if self.adapter.traits.blocks_are_originals else None
 
     def name_sample(self, position: int) -> str:
         index = position % self.length
-        if self.adapter.offers("name_sample"):
+        if "name_sample" in self.adapter.methods:
             return str(self.adapter.source.name_sample(index))
         return f"sample {index} of {self.name}"
 
@@ -134,14 +143,14 @@ class SourceNode(Node):
             raise PluginError(f"the meta of source {self.name!r} must be JSON: {error}") from None
 
     @property
-    def preferred_codecs(self) -> dict[str, str]:
-        return dict(getattr(self.adapter.source, "preferred_codecs", {}))
+    def notes(self) -> FieldNotes:
+        return FieldNotes.of_source(self.adapter.traits)
 
     @cached_property
-    def code(self) -> CodeTraits:
+    def code(self) -> RunTraits:
         seeds = self.key is not None
-        thread_safe = self.adapter.thread_safe and not seeds
-        return CodeTraits(thread_safe, seeds_globals=seeds, objects=(self.adapter.source,))
+        thread_safe = self.adapter.traits.thread_safe and not seeds
+        return RunTraits(thread_safe, seeds_globals=seeds, objects=(self.adapter.source,))
 
     def varies(self, name: str | None) -> bool:
         return self.code.seeds_globals

@@ -1,143 +1,153 @@
 """Stages that change samples and leave their order alone."""
 
 import contextlib
+import dataclasses
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from feedline.contract.calling import located, reading_rows
-from feedline.contract.encoded import decoded
-from feedline.contract.protocols import Stage
-from feedline.contract.request import PLAIN, Request
-from feedline.contract.stage_adapter import StageCall
-from feedline.contract.traits import CodeTraits, FusedPass
-from feedline.core.batch import ORIGIN, Batch, Column, Indices, byte_count, join
+from feedline.contract.calling import located
+from feedline.contract.notes import FieldNotes
+from feedline.contract.request import ALL_FIELDS, PLAIN, Request
+from feedline.contract.stage_adapter import StageAdapter
+from feedline.contract.traits import RunTraits
+from feedline.core.batch import Batch, Column, Indices, byte_count, join, same_values
 from feedline.core.chunks import ChunkSizer
-from feedline.core.columns import scan
-from feedline.core.errors import RowError, UnknownNameError, UsageError
+from feedline.core.errors import RowError, UnknownNameError, UsageError, in_rows
 from feedline.core.locks import cached_property
 from feedline.kernels.random import row_keys
-from feedline.pipelines.nodes.node import Node, every_position
+from feedline.pipelines.nodes.derived import check_derived_column
+from feedline.pipelines.nodes.node import every_position
 from feedline.pipelines.nodes.same_positions import SamePositions
-from feedline.pipelines.nodes.tree import (
-    code_of,
-    name_sample,
-)
+from feedline.pipelines.nodes.scanning import read_field, scanned
+from feedline.pipelines.nodes.tree import code_of, name_sample
 
 _FIRST_SLICE = 16
 _SLICE_BYTES = 6 * 2**20
 
 
+class Fusion(NamedTuple):
+    """One pass that does the work of a stage and of those just before it."""
+
+    stage_count: int
+    one_pass: StageAdapter
+
+
 @dataclass(frozen=True, eq=False)
 class Transform(SamePositions):
-    stage: Stage
-    name: str
+    stage: StageAdapter
     key: int
     added_meta: dict[str, Any]
-
-    @cached_property
-    def call(self) -> StageCall:
-        return StageCall(self.stage, self.name, self.key)
+    fusion: Fusion | None = None
 
     @property
-    def code(self) -> CodeTraits:
-        return self.call.code
+    def code(self) -> RunTraits:
+        return self.stage.code
 
     @property
     def meta(self) -> dict[str, Any]:
         return self.parent.meta | self.added_meta
 
+    @property
+    def notes(self) -> FieldNotes:
+        return self.parent.notes.after(self.stage.traits)
+
     @cached_property
-    def _fusion(self) -> tuple[list["Transform"], FusedPass] | None:
-        """The longest run of stages up to this one that can be done in one pass, and that pass."""
-        run, best = [self], None
-        while isinstance(run[0].parent, Transform):
-            run = [run[0].parent, *run]
-            one_pass = self.call.hints.fused_with([each.stage for each in run[:-1]])
-            if one_pass is None:
-                break
-            best = run, one_pass
-        return best
+    def fused_run(self) -> list["Transform"]:
+        """The stages that a read of this one does in one pass, ending with itself."""
+        run: list[Any] = [self]
+        while self.fusion and len(run) < self.fusion.stage_count:
+            run.insert(0, run[0].parent)
+        return run
+
+    @cached_property
+    def _slices(self) -> ChunkSizer | None:
+        """Large inputs are shrunk while they are still in the processor's cache."""
+        if self._worker.traits.shrinks and code_of(self).row_wise:
+            return ChunkSizer(_FIRST_SLICE, most_bytes=_SLICE_BYTES, least_rows=2)
+        return None
 
     @property
-    def fused_run(self) -> list[Node]:
-        return [*self._fusion[0]] if self._fusion else [self]
+    def _worker(self) -> StageAdapter:
+        return self.fusion.one_pass if self.fusion else self.stage
 
     def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
-        if self.call.hints.shrinks and code_of(self).row_wise:
-            return self._read_in_slices(positions, request)
-        if self._fusion is None or request.for_storage:
-            return self._after(self.parent.read(positions, request), positions, request)
-        run, one_pass = self._fusion
-        batch = run[0].parent.read(positions, request)
-        # If the pass refuses the batch, the separate stages say which of them does, and where.
-        with contextlib.suppress(UsageError, RowError):
-            return one_pass(batch, [row_keys(each.key, positions) for each in run])
-        for each in run:
-            batch = each._after(batch, positions, request)
-        return batch
-
-    @cached_property
-    def _slices(self) -> ChunkSizer:
-        return ChunkSizer(_FIRST_SLICE, most_bytes=_SLICE_BYTES, least_rows=2)
-
-    def _read_in_slices(self, positions: Indices, request: Request) -> Batch:
-        """Large inputs are shrunk while they are still in the processor's cache."""
+        if request.scan and not self._affects(request):
+            return self.parent.read(positions, request)
+        if self._slices is None:
+            return self._read_at_once(positions, request)
         parts: list[Batch] = []
         for span in self._slices.spans(0, len(positions)):
-            rows = positions[span]
-            with reading_rows(range(span.start, span.stop)):
-                batch = self.parent.read(rows, request)
-                self._slices.learn(len(rows), byte_count(batch))
-                parts.append(self._after(batch, rows, request))
+            with in_rows(range(span.start, span.stop)):
+                parts.append(self._read_at_once(positions[span], request))
         return {name: join([part[name] for part in parts], name) for name in parts[0]}
 
-    def _after(self, batch: Batch, positions: Indices, request: Request) -> Batch:
+    def _affects(self, request: Request) -> bool:
+        traits = self.stage.traits
+        if traits.only_names_fields or request.fields is ALL_FIELDS:
+            return True
+        return any(map(traits.may_write, request.fields.names))
+
+    def _read_at_once(self, positions: Indices, request: Request) -> Batch:
+        batch = self.fused_run[0].parent.read(positions, self._worker.needs(request))
+        if self._slices:
+            self._slices.learn(len(positions), byte_count(batch))
         try:
-            return self._transform(batch, positions, request)
+            if self.fusion is None:
+                return self.apply(batch, positions, request)
+            keys = [row_keys(each.key, positions) for each in self.fused_run]
+            with contextlib.suppress(UsageError, RowError):
+                return self.fusion.one_pass(batch, keys, len(positions), request)
         except Exception as error:
-
-            def retry(rows: Indices) -> Batch:
-                return self._transform(self.parent.read(rows, request), rows, request)
-
-            failure = located(
-                error, self.name, positions, functools.partial(name_sample, self), retry
-            )
+            name = functools.partial(name_sample, self)
+            retry = functools.partial(self._retry, request)
+            is_narrowed = self.stage.needs(request).fields is not ALL_FIELDS
+            failure = located(error, self.stage.name, positions, name, retry, is_narrowed)
             raise failure from failure.__cause__
+        # The pass has refused the batch. The separate stages say which of them does, and where.
+        return dataclasses.replace(self, fusion=None).read(positions, request)
 
-    def _transform(self, batch: Batch, positions: Indices, request: Request) -> Batch:
-        if not request.for_storage:
-            return self.call(batch, positions, request)
-        if self.call.hints.renames is not None:
-            origins = batch.pop(ORIGIN)
-            return {**self.call(batch, positions, request), ORIGIN: origins}
-        result = self.call(decoded(batch), positions, request)
-        untouched = {name: batch[name] for name in result if not self.call.may_write(name)}
-        return {**result, **untouched, ORIGIN: batch[ORIGIN]}
+    def apply(self, batch: Batch, positions: Indices, request: Request = PLAIN) -> Batch:
+        """This stage alone, on what its parent gave."""
+        return self.stage(batch, row_keys(self.key, positions), len(positions), request)
+
+    def _retry(self, request: Request, positions: Indices) -> Batch:
+        """With every field, so that an error can say which there are."""
+        whole = Request(run_serial=request.run_serial)
+        return self.apply(self.parent.read(positions, whole), positions, whole)
 
     def column(self, name: str, positions: Indices | None = None) -> Column:
-        if self.call.may_write(name):
-            first = every_position(self, positions)[:1]
-            fields = self.read(first)
-            # What is a field neither before nor after can only be a source's extra column.
-            if name in fields or name in self.parent.read(first) or not self._offered(name, first):
-                return scan(self.read, name, every_position(self, positions))
-        return self.parent.column(self.call.earlier_name(name), positions)
+        traits = self.stage.traits
+        earlier = traits.earlier_name(name)
+        derivation = self.parent.notes.derivations.get(earlier)
+        if traits.may_write(name) and self._decides(name, positions):
+            column = scanned(self, name, every_position(self, positions))
+            if not (derivation and same_values(column, self.parent.column(name, positions))):
+                return column
+        else:
+            column = self.parent.column(earlier, positions)
+        if derivation and traits.may_write(derivation.field):
+            rows = every_position(self, positions)
+            check_derived_column(name, derivation, self.stage, self.parent, self, rows)
+        return column
 
-    def _offered(self, name: str, positions: Indices) -> bool:
+    def _decides(self, name: str, positions: Indices | None) -> bool:
+        """False for what is a field neither before nor after, but a source's extra column."""
+        first = every_position(self, positions)[:1]
+        if any(name in read_field(node, name, first)[0] for node in (self, self.parent)):
+            return True
         try:
-            self.parent.column(name, positions)
+            self.parent.column(name, first)
         except UnknownNameError:
-            return False
-        return True
+            return True
+        return False
 
     def varies(self, name: str | None) -> bool:
-        if not self.call.may_write(name):
-            return self.parent.varies(name and self.call.earlier_name(name))
-        return self.call.random is not False or self.parent.varies(None)
-
-    @property
-    def preferred_codecs(self) -> dict[str, str]:
-        codecs, renames = self.parent.preferred_codecs, self.call.hints.renames or {}
-        kept = {name: codec for name, codec in codecs.items() if not self.call.may_write(name)}
-        return {renames.get(name, name): codec for name, codec in kept.items()}
+        traits = self.stage.traits
+        if not traits.may_write(name):
+            return self.parent.varies(name and traits.earlier_name(name))
+        if traits.random is not False:
+            return True
+        if name is None or traits.reads is None:
+            return self.parent.varies(None)
+        return any(map(self.parent.varies, {name, *traits.reads, *(traits.writes or ())}))

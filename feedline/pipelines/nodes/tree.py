@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from feedline.contract.traits import CodeTraits
+from feedline.contract.traits import RunTraits
 from feedline.core.batch import Indices, Keys
 from feedline.core.digest import derive_key
 from feedline.core.errors import listing
@@ -32,9 +32,9 @@ def sources_among(nodes: Iterable[Node]) -> list[SourceNode]:
     return [node for node in nodes if isinstance(node, SourceNode)]
 
 
-def code_of(node: Node) -> CodeTraits:
+def code_of(node: Node) -> RunTraits:
     """How all the code that a read runs may be run."""
-    return CodeTraits.together(each.code for each in running(node))
+    return RunTraits.together(each.code for each in running(node))
 
 
 def reordered_by(node: Node) -> str | None:

@@ -13,6 +13,7 @@ from feedline.core.digest import digest
 from feedline.core.errors import SampleError, UsageError, explain
 from feedline.pipelines.nodes.node import Node, NotFixedError, every_position
 from feedline.pipelines.nodes.same_positions import SamePositions
+from feedline.pipelines.nodes.scanning import read_field
 from feedline.pipelines.nodes.subset import restricted
 from feedline.pipelines.nodes.tree import name_sample, rekeyed, walk
 
@@ -32,11 +33,13 @@ class Guard(SamePositions):
     chooser: str
 
     def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
-        batch = self.parent.read(positions, request)
+        checked = [self.field]
+        fields = request.fields if self.field in request.fields else request.fields.plus(checked)
+        batch = self.parent.read(positions, request.asking(fields, request.encoded.minus(checked)))
         found = batch.get(self.field)
         expected = self.column(self.field, positions)
         if found is None or same_values(found, expected):
-            return batch
+            return request.narrowed(batch)
         row = next(r for r in range(len(positions)) if not same_values(found[r], expected[r]))
         reason = (
             f"a random stage changes the field {self.field!r} from epoch to epoch, so samples "
@@ -76,7 +79,7 @@ def guarded(node: Node, field: str, expected: Column, chooser: str) -> Node:
         return node
     guard = Guard(node, field, expected, chooser)
     try:
-        guard.read(node.size + np.arange(min(node.size, _PROBED_ROWS)))
+        read_field(guard, field, node.size + np.arange(min(node.size, _PROBED_ROWS)))
     except SampleError as error:
         if error.stage == chooser:
             raise UsageError(error.reason) from None

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from feedline.contract.encoded import Encoded
 from feedline.contract.global_seeds import GlobalSeeds
 from feedline.contract.returned import as_sample
 from feedline.core.batch import Sample
@@ -85,7 +86,7 @@ class SourceIteration:
                 if seed:
                     seed(derive_key(self._source.key, position))
                 item = web_dataset.without_places(next(self._items))
-                sample = as_sample(item, self._source.fields) if is_ours else None
+                sample = self._as_sample(item) if is_ours else None
             except StopIteration:
                 return
             except Exception as error:
@@ -94,6 +95,10 @@ class SourceIteration:
             self.count += 1
             if sample is not None:
                 yield position, sample
+
+    def _as_sample(self, item: Any) -> Sample:
+        sample = as_sample(item, self._source.fields)
+        return {n: v.decode() if isinstance(v, Encoded) else v for n, v in sample.items()}
 
 
 def name_row(position: int) -> str:

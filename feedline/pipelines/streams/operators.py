@@ -1,6 +1,5 @@
 """The steps of a stream. Each wraps ``take(n) -> rows``, which gives fewer only at the end."""
 
-import functools
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,11 +9,11 @@ import numpy as np
 
 from feedline.contract.calling import located
 from feedline.contract.functions import for_each_sample
-from feedline.contract.request import PLAIN
+from feedline.contract.notes import FieldNotes
 from feedline.contract.signatures import takes
-from feedline.contract.stage_adapter import StageCall
-from feedline.contract.traits import CodeTraits
-from feedline.core.batch import Indices, collate, samples_of
+from feedline.contract.stage_adapter import StageAdapter
+from feedline.contract.traits import RunTraits
+from feedline.core.batch import Batch, Indices, collate, samples_of
 from feedline.core.digest import derive_key
 from feedline.core.errors import SampleError, UsageError, listing, unknown
 from feedline.kernels.random import row_keys
@@ -30,10 +29,13 @@ _LEAD = 3
 class Operator:
     #: Whether its output depends on earlier samples, so that resuming has to replay them.
     remembers = False
-    code = CodeTraits(thread_safe=False)
+    code = RunTraits(thread_safe=False)
 
     def wrap(self, take: TakeRows) -> TakeRows:
         raise NotImplementedError
+
+    def notes_after(self, notes: FieldNotes) -> FieldNotes:
+        return notes
 
 
 def on_batch(stage: str, rows: list[Row], work: Callable[[Any, Indices], Any]) -> Any:
@@ -51,15 +53,21 @@ def on_batch(stage: str, rows: list[Row], work: Callable[[Any, Indices], Any]) -
 
 
 class Apply(Operator):
-    def __init__(self, call: StageCall) -> None:
-        self._call = call
-        self.code = call.code
+    def __init__(self, stage: StageAdapter, key: int) -> None:
+        self._stage, self._key = stage, key
+        self.code = stage.code
+
+    def notes_after(self, notes: FieldNotes) -> FieldNotes:
+        return notes.after(self._stage.traits)
+
+    def _apply(self, batch: Batch, positions: Indices) -> Batch:
+        return self._stage(batch, row_keys(self._key, positions), len(positions))
 
     def wrap(self, take: TakeRows) -> TakeRows:
         def applied(wanted: int) -> list[Row]:
             if not (rows := take(wanted)):
                 return []
-            batch = on_batch(self._call.name, rows, functools.partial(self._call, request=PLAIN))
+            batch = on_batch(self._stage.name, rows, self._apply)
             return [(row[0], sample) for row, sample in zip(rows, samples_of(batch), strict=True)]
 
         return applied

@@ -6,7 +6,8 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from feedline.contract.traits import CodeTraits
+from feedline.contract.notes import FieldNotes
+from feedline.contract.traits import RunTraits
 from feedline.pipelines.streams.iteration import Row, SourceIteration
 from feedline.pipelines.streams.operators import Operator, TakeRows
 from feedline.pipelines.streams.source import StreamSource
@@ -18,9 +19,16 @@ class StreamChain:
     operators: tuple[Operator, ...]
 
     @property
-    def code(self) -> CodeTraits:
-        source = CodeTraits(thread_safe=False, seeds_globals=self.source.seeds_globals)
-        return CodeTraits.together([source, *(operator.code for operator in self.operators)])
+    def code(self) -> RunTraits:
+        source = RunTraits(thread_safe=False, seeds_globals=self.source.seeds_globals)
+        return RunTraits.together([source, *(operator.code for operator in self.operators)])
+
+    @property
+    def notes(self) -> FieldNotes:
+        notes = FieldNotes()
+        for operator in self.operators:
+            notes = operator.notes_after(notes)
+        return notes
 
     def chunks(self, length: int, most: float = math.inf) -> Generator[list[Row], None, None]:
         """The first run, undivided."""

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.contract.codec_adapter import Codecs
-from feedline.contract.request import Request
+from feedline.contract.request import FOR_STORAGE, Request
 from feedline.core.checking import whole_number
 from feedline.core.errors import ShardError, UsageError, unknown
 from feedline.pipelines.nodes.lineage import Lineage
@@ -16,11 +15,12 @@ from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.nodes.reading import read_at
 from feedline.pipelines.nodes.tree import code_of, name_sample, sources_among, walk
 from feedline.pipelines.threads import shared_request, thread_count
+from feedline.pipelines.writing.claiming import claim, codec_packages, refuse_to_replace_input
+from feedline.pipelines.writing.codec_choice import CodecChoice
+from feedline.pipelines.writing.on_ray import write_on_ray
 from feedline.shards.writing.planning import Plan, Samples
-from feedline.shards.writing.set_writer import SetWriter
-from feedline.storage import urls
+from feedline.shards.writing.set_writer import SetWriter, explaining_failures
 from feedline.storage.folder import Folder
-from feedline.storage.stores import Stores
 
 # For part="auto": the variables that hold a part's number, the lowest number, and their count.
 _LAUNCHERS = (
@@ -38,70 +38,76 @@ class Job:
     folder: Folder
     plan: Plan
 
-    @classmethod
-    def of(
-        cls,
-        node: Node,
-        lineage: Lineage,
-        folder: Folder,
-        samples_per_shard: int | None,
-        codecs: Mapping[str, str],
-    ) -> "Job":
-        refuse_to_replace_input(folders_read_by(node), folder)
-        samples = _samples(node, lineage, Request(for_storage=True))
-        return cls(node, lineage, folder, Plan(samples, codecs, samples_per_shard, Codecs()))
-
     @contextlib.contextmanager
     def writer(self, threads: int = 0) -> Iterator[SetWriter]:
-        with shared_request(code_of(self.node), threads, for_storage=True) as request:
-            writer = SetWriter(_samples(self.node, self.lineage, request), self.plan, self.folder)
-            with writer.explaining():
-                yield writer
-
-    def run(self, part: Any, executor: str | None, workers: int | None, overwrite: bool) -> bool:
-        """Whether the set is whole afterwards."""
-        if executor not in (None, "ray"):
-            raise unknown("executor", executor, ["ray"], "write()")
-        number, parts = _checked_part(part)
-        if part is not None and (overwrite or executor):
-            raise UsageError(
-                "part= goes with neither overwrite= nor executor=: one part would remove what "
-                "another has just written. Remove the old set before starting the parts."
-            )
-        if workers is not None:
-            whole_number("workers", workers, least=0)
-        threads = 0 if executor else thread_count(code_of(self.node), workers)
-        with self.writer(threads) as writer:
-            writer.claim(overwrite)
-            if executor:
-                from feedline.pipelines.writing.on_ray import write_on_ray
-
-                write_on_ray(self, writer.shard_count, workers)
-            else:
-                writer.write_part(number, parts, threads)
-            whole = writer.publish()
-        if not whole and part is None:
-            raise ShardError(
-                f"shards are missing from {self.folder} after writing them. Every worker must "
-                "see the same folder: use a shared file system or an object store."
-            )
-        return whole
+        with (
+            shared_request(code_of(self.node), threads, FOR_STORAGE) as request,
+            explaining_failures(self.folder),
+        ):
+            yield SetWriter(_samples(self.node, self.lineage, request), self.plan, self.folder)
 
 
-def destination(dest: str | os.PathLike[str], storage_options: Mapping[str, Any] | None) -> Folder:
-    return Stores(storage_options).folder(urls.checked(dest))
+@dataclass(frozen=True)
+class Division:
+    """The arguments of ``Pipeline.write`` that say who writes what."""
+
+    part: Any
+    executor: str | None
+    workers: int | None
 
 
-def _samples(node: Node, lineage: Lineage, request: Request) -> Samples:
+def write_pipeline(
+    node: Node,
+    lineage: Lineage,
+    folder: Folder,
+    samples_per_shard: int | None,
+    codecs: Mapping[str, str],
+    overwrite: bool,
+    division: Division,
+) -> bool:
+    """Whether the set is whole afterwards."""
+    part, executor, workers = division.part, division.executor, division.workers
+    if executor not in (None, "ray"):
+        raise unknown("executor", executor, ["ray"], "write()")
+    number, parts = _checked_part(part)
+    if part is not None and (overwrite or executor):
+        raise UsageError(
+            "part= goes with neither overwrite= nor executor=: one part would remove what "
+            "another has just written. Remove the old set before starting the parts."
+        )
+    if workers is not None:
+        whole_number("workers", workers, least=0)
+    refuse_to_replace_input(folders_read_by(node), folder)
+    with explaining_failures(folder):
+        choice = CodecChoice(codecs, node.notes.codecs)
+        plan = claim(folder, _samples(node, lineage), choice, samples_per_shard, overwrite)
+
+    job = Job(node, lineage, folder, plan)
+    threads = 0 if executor else thread_count(code_of(node), workers)
+    with job.writer(threads) as writer:
+        if executor:
+            write_on_ray(job, node, writer.shard_count, workers)
+        else:
+            writer.write_part(number, parts, threads)
+        is_whole = writer.publish()
+    if not is_whole and part is None:
+        raise ShardError(
+            f"shards are missing from {folder} after writing them. Every worker must see the same "
+            "folder: use a shared file system or an object store."
+        )
+    return is_whole
+
+
+def _samples(node: Node, lineage: Lineage, request: Request = FOR_STORAGE) -> Samples:
     return Samples(
         count=node.size,
         read=functools.partial(read_at, node, request=request),
         name_sample=functools.partial(name_sample, node),
         description=lineage.text,
-        identity=lineage.order,
+        identity=(lineage.text, *lineage.order),
         meta=node.meta,
-        suggested_codecs=node.preferred_codecs,
         row_wise=code_of(node).row_wise,
+        plugins=codec_packages(),
     )
 
 
@@ -124,14 +130,4 @@ def _checked_part(part: Any) -> tuple[int, int]:
 
 
 def folders_read_by(node: Node) -> set[str]:
-    return {url for each in sources_among(walk(node)) for url in each.adapter.hints.folder_urls}
-
-
-def refuse_to_replace_input(read_from: set[str], folder: Folder) -> None:
-    def place(url: str) -> str:
-        return urls.redacted(url).rstrip("/") if urls.is_remote(url) else os.path.realpath(url)
-
-    if place(folder.url) in map(place, read_from):
-        raise ShardError(
-            f"{folder} is the shard set that this pipeline reads. Write to another folder."
-        )
+    return {url for each in sources_among(walk(node)) for url in each.adapter.traits.folders}

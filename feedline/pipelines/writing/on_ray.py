@@ -10,22 +10,26 @@ from typing import Any
 
 import cloudpickle
 
-from feedline.contract.registry import KINDS, registry
+from feedline.contract.hooks import KINDS
+from feedline.contract.registry import registry
 from feedline.core.errors import FeedlineError, ShardError, UsageError
 from feedline.core.progress import progress
+from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.nodes.tree import walk
-from feedline.pipelines.writing.job import Job
 
 _MOST_TASKS = 1024
 
 
-def write_on_ray(job: Job, shard_count: int, workers: int | None) -> None:
-    """A task that Ray runs again, after its worker has died, continues from its finished shards."""
+def write_on_ray(job: Any, node: Node, shard_count: int, workers: int | None) -> None:
+    """A task that Ray runs again, after its worker has died, continues from its finished shards.
+
+    ``job.writer()`` gives each task its writer, and ``node`` is the pipeline that it writes.
+    """
     try:
         import ray
     except ImportError:
         raise UsageError("executor='ray' needs Ray. Install the ray extra of Feedline.") from None
-    with _user_code_by_value(job):
+    with _user_code_by_value(node):
         payload = ray.put(cloudpickle.dumps(job))
     parts = min(workers or _MOST_TASKS, shard_count)
     task: Any = ray.remote(_write_part)
@@ -51,10 +55,10 @@ def _write_part(payload: bytes, part: int, parts: int) -> None:
 
 
 @contextlib.contextmanager
-def _user_code_by_value(job: Job) -> Iterator[None]:
+def _user_code_by_value(root: Node) -> Iterator[None]:
     """Workers have the installed packages, but not the modules that lie beside a user's script."""
     things: list[Any] = [entry.factory for kind in KINDS for entry in registry().entries(kind)]
-    things += [each for node in walk(job.node) for each in node.code.objects]
+    things += [each for node in walk(root) for each in node.code.objects]
     installed = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
     names = {getattr(each, "__module__", None) or "" for each in things}
     names -= {"__main__", *cloudpickle.list_registry_pickle_by_value()}

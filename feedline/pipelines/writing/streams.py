@@ -6,20 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from feedline.contract.codec_adapter import Codecs
 from feedline.core.batch import KEY, ORIGIN, Batch, Indices
 from feedline.core.errors import UsageError
 from feedline.core.progress import progress
 from feedline.kernels.random import row_keys
 from feedline.pipelines.nodes.lineage import Lineage
-from feedline.pipelines.pipeline import Pipeline
 from feedline.pipelines.streams.iteration import Row
 from feedline.pipelines.streams.operators import on_batch
 from feedline.pipelines.streams.run import StreamChain
-from feedline.pipelines.streams.web_dataset import folders_of
-from feedline.pipelines.writing.job import folders_read_by, refuse_to_replace_input
-from feedline.shards.writing.planning import FIRST_LOOK, Plan, Samples
-from feedline.shards.writing.set_writer import SetWriter
+from feedline.pipelines.writing.claiming import claim, codec_packages
+from feedline.pipelines.writing.codec_choice import CodecChoice
+from feedline.shards.writing.planning import FIRST_LOOK, Samples
+from feedline.shards.writing.set_writer import SetWriter, explaining_failures
 from feedline.storage.folder import Folder
 
 
@@ -41,9 +39,6 @@ def write_stream(
     def batch_of(rows: list[Row]) -> Batch:
         return dict(on_batch("write", rows, stored))
 
-    what = chain.source.what
-    read_from = folders_read_by(what._node) if isinstance(what, Pipeline) else folders_of(what)
-    refuse_to_replace_input(read_from, folder)
     rows = itertools.chain.from_iterable(chain.chunks(FIRST_LOOK))
     if not (first := list(itertools.islice(rows, FIRST_LOOK))):
         raise UsageError(f"stream {chain.source.name!r} is empty: it has no samples.")
@@ -52,12 +47,13 @@ def write_stream(
         read=lambda _: batch_of(first),
         name_sample="sample {}".format,
         description=lineage.text,
-        identity=lineage.order,
+        identity=(lineage.text, *lineage.order),
         meta=meta,
-        suggested_codecs={},
         row_wise=True,
+        plugins=codec_packages(),
     )
-    plan = Plan(samples, codecs, samples_per_shard, Codecs())
+    with explaining_failures(folder):
+        plan = claim(folder, samples, CodecChoice(codecs, {}), samples_per_shard, overwrite)
     writer = SetWriter(samples, plan, folder)
     rows = itertools.chain(first, rows)
     shards = []
@@ -67,8 +63,7 @@ def write_stream(
             yield np.arange(start, start := start + len(chunk)), batch_of(chunk)
             advance(len(chunk))
 
-    with writer.explaining(), progress("Writing shards", 0) as advance:
-        writer.claim(overwrite)
+    with explaining_failures(folder), progress("Writing shards", 0) as advance:
         for number, row in enumerate(rows):
             own = itertools.chain([row], itertools.islice(rows, plan.per_shard - 1))
             first_key = number * plan.per_shard

@@ -2,25 +2,28 @@
 
 import struct
 import zlib
-from typing import Any
+from typing import Annotated, Any
+
+from annotated_types import Ge, Le
 
 from feedline.core import limits
-from feedline.plugins.codecs.plain import need_bytes
+from feedline.plugins.codecs.plain import BytesCodec, need_bytes
 
 # No time, no name and no platform, so that the bytes are the same everywhere.
 _GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0\0\xff"
 _GZIP_WINDOW = 31
 
 
-class Gzip:
+class Gzip(BytesCodec):
     """gzip over another codec, as in npy.gz. Stock webdataset reads it."""
 
-    thread_safe = True
+    def __init__(self, level: Annotated[int, Ge(0), Le(9)] = 6) -> None:
+        self._level = level
 
     def encode(self, value: Any) -> bytes:
         data = _within_limit(need_bytes(value))
         trailer = struct.pack("<II", zlib.crc32(data), len(data))
-        return _GZIP_HEADER + zlib.compress(data, 6, -zlib.MAX_WBITS) + trailer
+        return _GZIP_HEADER + zlib.compress(data, self._level, -zlib.MAX_WBITS) + trailer
 
     def decode(self, data: bytes) -> bytes:
         parts: list[bytes] = []
@@ -35,15 +38,16 @@ class Gzip:
         return b"".join(parts)
 
 
-class Zstd:
+class Zstd(BytesCodec):
     """Zstandard over another codec, as in npy.zst. Faster than gzip; webdataset gives bytes."""
 
-    thread_safe = True
+    def __init__(self, level: Annotated[int, Ge(-7), Le(22)] = 3) -> None:
+        self._level = level
 
     def encode(self, value: Any) -> bytes:
         import zstandard
 
-        return zstandard.compress(_within_limit(need_bytes(value)), level=3)
+        return zstandard.compress(_within_limit(need_bytes(value)), level=self._level)
 
     def decode(self, data: bytes) -> bytes:
         import zstandard

@@ -3,13 +3,10 @@
 import functools
 import io
 import zipfile
-from collections.abc import Callable, Mapping
 from typing import Any
 
-from feedline.contract.codec_adapter import Codecs
-from feedline.contract.protocols import Codec
+from feedline.contract.codec_adapter import Codecs, ReadingFunction
 from feedline.contract.registry import registry
-from feedline.contract.values import own_value
 from feedline.core import limits
 from feedline.plugins.codecs.plain import Raw
 from feedline.shards.foreign.suffixes import INTEGER_SUFFIXES
@@ -23,31 +20,18 @@ _ALIASES = {
 _SAFE_IN_WEBDATASET = ("cbor", "mp", "msg", "npz", "tb", "ten")
 
 
-class _Decoder:
-    def __init__(self, decode: Callable[[bytes], Any]) -> None:
-        self._decode = decode
-
-    def encode(self, value: Any) -> bytes:
-        raise TypeError("this type can only be read")
-
-    def decode(self, data: bytes) -> Any:
-        return own_value(self._decode(data))
-
-
 class ForeignCodecs(Codecs):
-    def __init__(self, asked: Mapping[str, Callable[[bytes], Any]]) -> None:
-        super().__init__()
-        self._asked = {extension.lstrip(".").lower(): each for extension, each in asked.items()}
-
-    def _part(self, name: str) -> Codec:
-        if name in self._asked:
-            return self._guarded(_Decoder(self._asked[name]))
+    def _make(self, name: str) -> Any:
         registered = registry().names("codec")
         if name in registered or name in _ALIASES:
-            return super()._part(name if name in registered else _ALIASES[name])
+            return super()._make(name if name in registered else _ALIASES[name])
         if name in _SAFE_IN_WEBDATASET:
-            return _Decoder(functools.partial(_with_webdataset, name))
+            return ReadingFunction(functools.partial(_with_webdataset, name), thread_safe=True)
         return Raw()
+
+    def _parse(self, spelling: str) -> list[tuple[str, dict[str, Any]]]:
+        """A member's suffix may hold any character."""
+        return [(name, {}) for name in spelling.split(".")]
 
 
 def _with_webdataset(extension: str, data: bytes) -> Any:

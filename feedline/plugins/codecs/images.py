@@ -2,9 +2,10 @@
 
 import io
 import struct
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from annotated_types import Ge, Le
 
 from feedline.contract.pictures import channels_first, from_pil, is_pil, picture_extension
 from feedline.core import buffers, limits
@@ -12,7 +13,6 @@ from feedline.core.batch import Array
 
 # Not all that Pillow knows: for EPS it would run another program.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
-_JPEG_QUALITY = 95
 _ORIENTATION_TAG = 0x0112
 # For each EXIF orientation: whether to swap the axes, then the step along rows and columns.
 _UPRIGHT = {
@@ -31,22 +31,39 @@ class Png:
 
     thread_safe = True
 
+    def __init__(self, level: Annotated[int, Ge(0), Le(9)] = 6) -> None:
+        self._level = level
+
+    def feedline_holds(self, value: Any) -> bool:
+        if is_pil(value):
+            return value.mode not in ("I", "F")
+        if isinstance(value, np.ndarray):
+            return value.ndim == 3 and value.dtype.kind == "u" and _fits_pillow(value)
+        return isinstance(value, bytes) and picture_extension(value) == "png"
+
     def encode(self, value: Any) -> bytes:
         if isinstance(value, bytes):
             return _already_encoded(value, "png")
         image = _planes(value)
         if image.dtype.kind != "u" or not _fits_pillow(image):
             raise ValueError(f"PNG cannot hold {len(image)} channels of {image.dtype}; use npy")
-        return _save(image, format="PNG")
+        return _save(image, format="PNG", compress_level=self._level)
 
     def decode(self, data: bytes) -> Array:
         return decode_image(data)
 
 
 class Jpeg:
-    """A lossy picture: uint8 with 1 or 3 channels, at quality 95."""
+    """A lossy picture: uint8 with 1 or 3 channels."""
 
     thread_safe = True
+    feedline_lossy = True
+
+    def __init__(self, quality: Annotated[int, Ge(1), Le(100)] = 95) -> None:
+        self._quality = quality
+
+    def feedline_holds(self, value: Any) -> bool:
+        return isinstance(value, bytes) and picture_extension(value) == "jpg"
 
     def encode(self, value: Any) -> bytes:
         if isinstance(value, bytes):
@@ -54,7 +71,7 @@ class Jpeg:
         image = _planes(value)
         if image.dtype != np.uint8 or len(image) not in (1, 3):
             raise ValueError(f"JPEG cannot hold {len(image)} channels of {image.dtype}; use npy")
-        return _save(image, format="JPEG", quality=_JPEG_QUALITY, subsampling=0)
+        return _save(image, format="JPEG", quality=self._quality, subsampling=0)
 
     def decode(self, data: bytes) -> Array:
         return decode_image(data)

@@ -14,7 +14,7 @@ from feedline.core.errors import UsageError, listing
 from feedline.plugins.sources.array_files import (
     load_arrays,
 )
-from feedline.plugins.sources.base import BuiltinSource
+from feedline.plugins.sources.base import BuiltinSource, Wanted, those_wanted
 
 _HASHED_BYTES = 256 * 2**20
 _HASHED_RUNS = 64
@@ -45,8 +45,8 @@ class Arrays(BuiltinSource):
     def __len__(self) -> int:
         return len(next(iter(self._columns.values()), ()))
 
-    def read(self, indices: Indices) -> Batch:
-        return {name: _rows(column, indices) for name, column in self._columns.items()}
+    def read(self, indices: Indices, fields: Wanted = None) -> Batch:
+        return {n: _rows(self._columns[n], indices) for n in those_wanted(self._columns, fields)}
 
     def column(self, name: str) -> Column:
         column = self._columns[name]

@@ -1,22 +1,22 @@
 """What the built-in sources share."""
 
-import numpy as np
+from collections.abc import Collection, Iterable
+from typing import TypeAlias
 
-from feedline.contract.traits import SourceHints
-from feedline.core.batch import Batch, Indices, Sample, samples_of
+#: The fields that a read wants, some of which the source may lack; None for all.
+Wanted: TypeAlias = Collection[str] | None
 
 
-class BuiltinSource(SourceHints):
+class BuiltinSource:
     """A source that is written in terms of ``read``, whose batches are newly made."""
 
     thread_safe = True
     returns_copies = True
 
-    def __len__(self) -> int:
-        raise NotImplementedError
 
-    def read(self, indices: Indices) -> Batch:
-        raise NotImplementedError
+def is_wanted(name: str, fields: Wanted) -> bool:
+    return fields is None or name in fields
 
-    def __getitem__(self, index: int) -> Sample:
-        return next(samples_of(self.read(np.array([range(len(self))[index]]))))
+
+def those_wanted(names: Iterable[str], fields: Wanted) -> list[str]:
+    return [name for name in names if is_wanted(name, fields)]

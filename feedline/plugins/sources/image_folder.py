@@ -1,19 +1,19 @@
 """Pictures in one folder per class."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
+from feedline.contract.encoded import Encoded
 from feedline.contract.pictures import as_rgb, picture_extension
-from feedline.contract.protocols import Encoded
 from feedline.core.batch import Array, Batch, Indices, row_by_row, stack
 from feedline.core.digest import digest
 from feedline.core.errors import UsageError, listing
 from feedline.plugins.codecs.images import Png, decode_image
-from feedline.plugins.sources.base import BuiltinSource
+from feedline.plugins.sources.base import BuiltinSource, Wanted, is_wanted
 from feedline.storage.paths import is_litter
 
 _JPEG_EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif")
@@ -28,6 +28,8 @@ _HASHED_FILES = 16
 
 class ImageFolder(BuiltinSource):
     """Pictures in one folder per class, as RGB of their own sizes."""
+
+    feedline_leaves_encoded = True
 
     def __init__(self, path: Path, split: Literal["train", "valid", "test"] | None = None) -> None:
         root = Path(path).expanduser().absolute()
@@ -59,11 +61,13 @@ class ImageFolder(BuiltinSource):
     def __len__(self) -> int:
         return len(self._labels)
 
-    def read(self, indices: Indices) -> Batch:
-        return self._read(indices, lambda data: as_rgb(decode_image(data)))
-
-    def read_encoded(self, indices: Indices) -> Batch:
-        return self._read(indices, _as_file)
+    def read(self, indices: Indices, fields: Wanted = None, encoded: Container[str] = ()) -> Batch:
+        labels = {"label": self._labels[indices]}
+        if not is_wanted("image", fields):
+            return labels
+        convert = _as_file if "image" in encoded else _as_pixels
+        images = row_by_row(lambda index: convert(self._file(index).read_bytes()), indices.tolist())
+        return {"image": stack(images), **labels}
 
     def column(self, name: str) -> Array:
         return {"label": self._labels}[name]
@@ -74,16 +78,15 @@ class ImageFolder(BuiltinSource):
     def _file(self, index: int) -> Path:
         return self._folder / os.fsdecode(self._names[index])
 
-    def _read(self, indices: Indices, convert: Callable[[bytes], Any]) -> Batch:
-        images = row_by_row(lambda index: convert(self._file(index).read_bytes()), indices.tolist())
-        return {"image": stack(images), "label": self._labels[indices]}
+
+def _as_pixels(data: bytes) -> Array:
+    return as_rgb(decode_image(data))
 
 
 def _as_file(data: bytes) -> Encoded:
-    # Decoded even when the bytes are kept: a broken file should stop the write, not the training.
-    image = as_rgb(decode_image(data))
-    extension = picture_extension(data)
-    return Encoded(extension or "png", data if extension else Png().encode(image), "RGB")
+    if extension := picture_extension(data):
+        return Encoded(extension, data, "RGB")
+    return Encoded("png", Png().encode(_as_pixels(data)), "RGB", is_checked=True)
 
 
 def _choose_split(root: Path, split: str | None) -> tuple[Path, list[Path]]:

@@ -1,25 +1,26 @@
 """A shard set as a source."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 
 from feedline.contract.argument_types import as_names
-from feedline.contract.codec_adapter import Codecs
 from feedline.contract.protocols import Incidental
-from feedline.core.batch import KEY, ORIGIN, Batch, Column, Indices, Keys
+from feedline.core.batch import KEY, ORIGIN, Batch, Column, Indices, Keys, byte_count
 from feedline.core.columns import scan
 from feedline.core.errors import ShardError, unknown
-from feedline.plugins.codecs.foreign import ForeignCodecs
-from feedline.plugins.sources.base import BuiltinSource
+from feedline.plugins.sources.base import BuiltinSource, Wanted, is_wanted, those_wanted
+from feedline.plugins.sources.shard_members import MemberDecoder
 from feedline.shards.format.schema import Field
 from feedline.storage.disk_cache import DiskCache
 
 
 class Shards(BuiltinSource):
     """WebDataset shards, Feedline's or anyone's: a folder, URL, tar, pattern or wids index."""
+
+    feedline_leaves_encoded = True
 
     def __init__(
         self,
@@ -39,8 +40,8 @@ class Shards(BuiltinSource):
         cache = DiskCache("shards", cache_dir, cache_size)
         files = open_files(path, Stores(storage_options), cache)
         self.index = index = files.index
-        codecs = ForeignCodecs(decode or {}) if files.is_foreign else Codecs()
-        self._reader = ShardReader(files, codecs, verify)
+        self._decoder = MemberDecoder(index, files.is_foreign, decode or {})
+        self._reader = ShardReader(files, self._decoder, verify)
         wanted = dict.fromkeys(as_names(fields or index.schema))
         for name in wanted:
             if name not in index.schema and name != KEY:
@@ -49,40 +50,40 @@ class Shards(BuiltinSource):
         self._with_keys = KEY in wanted
         self._origins: Keys | None = None
         self.blocks = np.diff(index.starts)
-        self.block_store = ShardStore(self._reader)
-        self.folder_urls = [folder.url for folder in files.folders()]
+        self.feedline_store = ShardStore(self._reader)
+        self.feedline_folders = [folder.url for folder in files.folders()]
         self.meta = index.meta
         self.fingerprint = index.fingerprint
         self.preferred_codecs = {
             name: field.codecs[0]
             for name, field in index.schema.items()
-            if not files.is_foreign and _suits_new_values(field)
+            if not files.is_foreign and self._decoder.is_plain(field) and _suits_new_values(field)
         }
 
     def __len__(self) -> int:
         return int(self.index.starts[-1])
 
-    def read(self, indices: Indices) -> Batch:
-        return self._read(indices, keep_files=False)
-
-    def read_encoded(self, indices: Indices) -> Batch:
-        return self._read(indices, keep_files=True)
-
-    def _read(self, indices: Indices, keep_files: bool) -> Batch:
-        batch = self._reader.read(indices, self._fields, keep_files) if self._fields else {}
-        if self._with_keys:
+    def read(self, indices: Indices, fields: Wanted = None, encoded: Container[str] = ()) -> Batch:
+        names = those_wanted(self._fields, fields)
+        batch = self._reader.read(indices, names, encoded) if names else {}
+        if self._with_keys and is_wanted(KEY, fields):
             batch[KEY] = self._reader.keys(indices)
         return batch
 
     def column(self, name: str) -> Column:
         if name not in self.index.schema:
             raise KeyError(name)
-        stored = self._reader.stored_column(name)
-        if stored is not None:
+        is_plain = self._decoder.is_plain(self.index.schema[name])
+        if is_plain and (stored := self._reader.stored_column(name)) is not None:
             return stored
-        return scan(lambda rows: self._reader.read(rows, [name]), name, np.arange(len(self)))
 
-    def sample_origins(self, indices: Indices) -> Keys:
+        def read(indices: Indices) -> tuple[Column, int]:
+            batch = self._reader.read(indices, [name])
+            return batch[name], byte_count(batch)
+
+        return scan(read, name, np.arange(len(self)))
+
+    def feedline_origins(self, indices: Indices) -> Keys:
         if self._origins is None:
             self._origins = self._reader.stored_column(ORIGIN)
         if self._origins is None:
@@ -94,5 +95,6 @@ class Shards(BuiltinSource):
 
 
 def _suits_new_values(field: Field) -> bool:
-    """Not JPEG, which would lose quality unasked, nor the type of files that went in untouched."""
-    return len(field.codecs) == 1 and "jpg" not in field.codecs[0].split(".") and not field.mode
+    """Not the type of picture files that went in as they were."""
+    is_jpeg_files = "jpg" in field.codecs[0].split(".") and field.shape is None
+    return len(field.codecs) == 1 and not (field.mode or is_jpeg_files)

@@ -5,25 +5,26 @@ from typing import Any
 
 import numpy as np
 
-from feedline.contract.argument_types import (
-    Fields,
-    as_names,
-)
 from feedline.contract.protocols import Upstream
-from feedline.contract.traits import StageHints
 from feedline.contract.values import as_array
-from feedline.core.batch import Array, Batch, Column, Keys, column_of, join, row_by_row
+from feedline.core.batch import Array, Batch, Keys, column_of, join, row_by_row
 from feedline.core.errors import UsageError
 
 _LEAST_SIDE = 16
+_BOX_TRIES = 10
 _PIXEL_DTYPES = ("uint8", "uint16", "float32")
 
 
-class BuiltinStage(StageHints):
+class BuiltinStage:
+    """The traits that nearly all of them have. Each also says what it reads and writes."""
+
     thread_safe = True
     returns_copies = True
     random = False
+    feedline_row_wise = True
+    feedline_pure = True
     writes: tuple[str, ...] = ()
+    feedline_reads: tuple[str, ...] | None = None
 
 
 def on_arrays(
@@ -104,51 +105,21 @@ def chances(keys: Keys, count: int) -> Array:
     return uniforms(keys, count)
 
 
-def _is_map_of(labels: Column | None, images: Column | None) -> bool:
-    if labels is None or images is None:
-        return False
-    sides = getattr(labels[0], "shape", ())[-2:]
-    return len(sides) == 2 and sides == getattr(as_array(images[0]), "shape", ())[-2:]
-
-
 def nodata_of(upstream: Upstream) -> dict[str, int]:
     """The value that stands for no data in each label field, if the source says."""
     nodata = upstream.meta.get("nodata")
     return nodata if isinstance(nodata, dict) else {}
 
 
-class SpatialStage(BuiltinStage):
-    """Moves an image and its masks together."""
-
-    def __init__(self, field: str, masks: Fields | None) -> None:
-        self.field = field
-        self._masks_are_named = masks is not None
-        names = ("mask", "coarse", "weight") if masks is None else as_names(masks)
-        self.masks = tuple(name for name in names if name != field)
-        self.writes = (field, *self.masks)
-
-    def moves_as(self, other: "SpatialStage") -> bool:
-        return (self.writes, self._masks_are_named) == (other.writes, other._masks_are_named)
-
-    def moved_fields(self, batch: Batch) -> list[str]:
-        if self._masks_are_named:
-            return [self.field, *self.masks]
-        if _is_map_of(batch.get("label"), batch.get(self.field)) and self.field != "label":
-            raise UsageError(
-                f"field 'label' has a value a pixel, and would not move with {self.field!r}. "
-                "List the fields to move, as in masks=['label']."
-            )
-        # A weight may be a map, as weight_map makes, or one number for the whole sample.
-        present = (name for name in self.masks if name in batch)
-        return [self.field, *(n for n in present if n != "weight" or np.ndim(batch[n][0]) > 1)]
-
-    def planes(self, arrays: Batch) -> dict[str, Array]:
-        planes = {name: planes_of(array, name) for name, array in arrays.items()}
-        for name, each in planes.items():
-            if each.shape[2:] != planes[self.field].shape[2:]:
-                raise UsageError(
-                    f"field {name!r} is {each.shape[2:]} and {self.field!r} is "
-                    f"{planes[self.field].shape[2:]}, so they cannot move together. Give them "
-                    "one size, or list the fields to move in masks=."
-                )
-        return planes
+def random_boxes(
+    keys: Keys, height: int, width: int, scale: tuple[float, float], ratio: tuple[float, float]
+) -> tuple[Array, Any]:
+    """Top, left, height and width of the first of ten tries that fits, and whether one does."""
+    draws = chances(keys, 2 * _BOX_TRIES + 2)
+    areas = height * width * (scale[0] + (scale[1] - scale[0]) * draws[:, :_BOX_TRIES])
+    ratios = ratio[0] * (ratio[1] / ratio[0]) ** draws[:, _BOX_TRIES:-2]
+    sides = np.rint(np.sqrt(np.stack([areas / ratios, areas * ratios], axis=-1)))
+    fits: Any = ((sides >= 1) & (sides <= (height, width))).all(axis=-1)
+    chosen = sides[np.arange(len(keys)), fits.argmax(axis=1)]
+    corners = draws[:, -2:] * (np.array([height, width]) - chosen + 1)
+    return np.hstack([corners, chosen]).astype(np.int64), fits.any(axis=1)

@@ -15,8 +15,8 @@ from feedline.plugins.stages.base import (
     highest_value,
     on_arrays,
     pixel_planes,
+    random_boxes,
 )
-from feedline.plugins.stages.geometry.resizing import random_boxes
 
 
 class _ColourStage(BuiltinStage):
@@ -24,7 +24,7 @@ class _ColourStage(BuiltinStage):
 
     def __init__(self, field: str) -> None:
         self._field = field
-        self.writes = (field,)
+        self.feedline_reads = self.writes = (field,)
 
     def _change(self, images: Array, keys: Keys) -> Array:
         raise NotImplementedError

@@ -6,8 +6,8 @@ import numpy as np
 
 from feedline.core.batch import Array, Keys
 from feedline.kernels.jit import f32, inlined, kernel
+from feedline.kernels.pixels import store
 from feedline.kernels.random import fill_normal
-from feedline.plugins.stages.geometry.resize_kernels import store
 
 _RED, _GREEN, _BLUE = f32(0.2989), f32(0.587), f32(0.114)
 _SUMMED_AT_ONCE = 16

@@ -14,8 +14,10 @@ from feedline.plugins.stages.base import BuiltinStage, on_arrays
 
 
 class _EachField(BuiltinStage):
+    feedline_keeps_meaning = True
+
     def __init__(self, field: Fields) -> None:
-        self._fields = self.writes = as_names(field)
+        self._fields = self.feedline_reads = self.writes = as_names(field)
 
     def _convert(self, values: Array, name: str) -> Array:
         raise NotImplementedError
@@ -35,6 +37,7 @@ class Cast(_EachField):
     def __init__(self, dtype: Any, field: Fields = "image", scale: float = 1) -> None:
         super().__init__(field)
         self._dtype, self._scale = as_dtype(dtype), scale
+        self.feedline_keeps_meaning = scale == 1
 
     def _convert(self, values: Array, name: str) -> Array:
         dtype = self._dtype
@@ -116,7 +119,7 @@ class ToPil(BuiltinStage):
 
     def __init__(self, field: str = "image") -> None:
         self._field = field
-        self.writes = (field,)
+        self.feedline_final = self.feedline_reads = self.writes = (field,)
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
         return {**batch, self._field: [to_pil(image) for image in column_of(batch, self._field)]}

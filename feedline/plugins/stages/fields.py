@@ -12,8 +12,7 @@ class Select(BuiltinStage):
     """Keep only some fields."""
 
     def __init__(self, fields: Fields) -> None:
-        self._fields = as_names(fields)
-        self.renames = {}
+        self._fields = self.feedline_keeps = as_names(fields)
         if not self._fields:
             raise UsageError("select needs at least one field")
 
@@ -24,17 +23,15 @@ class Select(BuiltinStage):
 class Rename(BuiltinStage):
     """Give fields new names, as old="new" or fields={"old": "new"}."""
 
-    renames: dict[str, str]
-
     def __init__(self, fields: Mapping[str, str] | None = None, **pairs: str) -> None:
-        self.renames = {**(fields or {}), **pairs}
-        if not self.renames:
+        self.feedline_renames = {**(fields or {}), **pairs}
+        if not self.feedline_renames:
             raise UsageError("rename needs at least one pair, as in apply('rename', jpg='image')")
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
-        for name in self.renames:
+        for name in self.feedline_renames:
             column_of(batch, name)
-        names = [self.renames.get(name, name) for name in batch]
+        names = [self.feedline_renames.get(name, name) for name in batch]
         if taken := [name for name in names if names.count(name) > 1]:
             raise UsageError(f"two fields would be named {taken[0]!r}. Rename or drop the other.")
         return dict(zip(names, batch.values(), strict=True))

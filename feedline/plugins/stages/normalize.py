@@ -34,7 +34,7 @@ class Normalize(BuiltinStage):
             raise UsageError("normalize takes both mean= and std=, or neither to compute them")
         self._scale, self._per_channel, self._max_samples = scale, per_channel, max_samples
         self._field, self._axis = field, axis
-        self.writes = (field,) if field else ("image", "x")
+        self.feedline_reads = self.writes = (field,) if field else ("image", "x")
         self._by_layout: dict[Any, tuple[Array, Array]] = {}
         self._statistics = None if mean is None else _checked(mean, std)
 
@@ -59,7 +59,7 @@ class Normalize(BuiltinStage):
 
         return on_arrays(normalize, batch, [name])
 
-    def fused_with(self, earlier: Sequence[Any]) -> OnePass | None:
+    def feedline_fuse(self, earlier: Sequence[Any]) -> OnePass | None:
         same_field = getattr(earlier[0], "field", None) == (self._field or "image")
         return OnePass.of(earlier, self._of_planes) if same_field and self._axis is None else None
 

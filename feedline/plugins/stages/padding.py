@@ -14,6 +14,9 @@ from feedline.plugins.stages.base import BuiltinStage, as_pixel
 class Pad(BuiltinStage):
     """Pad the end of an axis to length, or to the batch's longest, and add <field>_length."""
 
+    # Even with a fixed length, an empty row takes its dtype from the others.
+    feedline_row_wise = False
+
     def __init__(
         self,
         field: Fields,
@@ -25,8 +28,8 @@ class Pad(BuiltinStage):
         self._fields = as_names(field)
         self._length, self._value, self._axis, self._truncate = length, value, axis, truncate
         self.writes = (*self._fields, *(f"{name}_length" for name in self._fields))
-        self.row_wise = length is not None
-        self.follows_batch = length is None
+        self.feedline_reads = self._fields
+        self.feedline_follows_batch = length is None
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
         batch = dict(batch)

@@ -6,7 +6,7 @@ import numpy as np
 
 from feedline.contract.argument_types import Amount, Count
 from feedline.contract.protocols import Upstream
-from feedline.core.batch import Array, Batch, Keys, row_count
+from feedline.core.batch import Array, Batch, Keys
 from feedline.core.errors import UsageError
 from feedline.plugins.sources.landcover.codes import NLCD_CODES
 from feedline.plugins.stages.base import BuiltinStage, nodata_of, on_arrays
@@ -31,6 +31,7 @@ class WeightMap(BuiltinStage):
         edge_weight: Amount = 0,
     ) -> None:
         self._field, self._nodata, self._edge, self._edge_weight = field, nodata, edge, edge_weight
+        self.feedline_reads = (field,)
 
     def prepare(self, upstream: Upstream) -> None:
         if self._nodata is None:
@@ -53,6 +54,7 @@ class LabelIntervals(BuiltinStage):
     """Add centres and radii: the share of each fine class that each NLCD class may hold."""
 
     writes = ("centres", "radii")
+    feedline_reads = ()
 
     def __init__(self, means: Path, deviations: Path, tune: bool = False) -> None:
         centres, radii = _read(means), _read(deviations)
@@ -65,7 +67,7 @@ class LabelIntervals(BuiltinStage):
         self._tables = {"centres": centres, "radii": np.maximum(radii, _LEAST_RADIUS)}
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
-        copies = row_count(batch), 1, 1
+        copies = len(keys), 1, 1
         return batch | {n: np.tile(t.astype(np.float32), copies) for n, t in self._tables.items()}
 
 

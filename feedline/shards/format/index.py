@@ -1,5 +1,6 @@
 """``index.json``: the list of a set's shards, in a form that wids accepts too."""
 
+import dataclasses
 import json
 import re
 from dataclasses import asdict, dataclass
@@ -48,6 +49,8 @@ class Index:
     plan: str
     pipeline: str
     written_by: str
+    #: For each codec of a plugin that the set uses, the package that it came from.
+    plugins: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @cached_property
     def starts(self) -> Indices:
@@ -84,6 +87,7 @@ class Index:
                 "plan": self.plan,
                 "fields": schema_to_json(self.schema),
                 "meta": self.meta,
+                **({"plugins": self.plugins} if self.plugins else {}),
                 "checksum": self.checksum,
             },
             "shardlist": [asdict(entry) for entry in self.shards],
@@ -101,7 +105,8 @@ def parse_index(document: Any, shown: str) -> Index:
             )
         shards = [_entry(entry) for entry in document["shardlist"]]
         schema = schema_from_json(own["fields"])
-        index = Index(shards, schema, own["meta"], own["plan"], own["pipeline"], own["written_by"])
+        facts = own["meta"], own["plan"], own["pipeline"], own["written_by"]
+        index = Index(shards, schema, *facts, dict(own.get("plugins", {})))
         if own["checksum"] != index.checksum:
             raise ValueError("its checksum does not match")
         return index

@@ -3,16 +3,16 @@
 import threading
 import time
 
-from feedline.contract.traits import FetchingStore
 from feedline.core.machine import local_ranks, memory_share
 from feedline.shards.reading.reader import ShardReader
 from feedline.storage import residency
+from feedline.storage.blocks import BlockStore
 
 # For this long, a local tar that was in memory, or was sent for, is not looked at again.
 _TRUSTED_SECONDS = 30
 
 
-class ShardStore(FetchingStore):
+class ShardStore(BlockStore):
     def __init__(self, reader: ShardReader) -> None:
         files = reader.files
         sizes = [entry.filesize for entry in files.index.shards]
@@ -27,7 +27,7 @@ class ShardStore(FetchingStore):
     def has_everything(self) -> bool:
         return min(self._trusted_until) > time.monotonic()
 
-    def foresee(self, blocks: list[int], all_fit: bool) -> list[int]:
+    def missing(self, blocks: list[int], all_fit: bool) -> list[int]:
         self._reader.is_scattered = not (all_fit or self.is_disk_cache)
         if self._reader.is_scattered:
             return []

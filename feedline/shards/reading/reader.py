@@ -1,19 +1,15 @@
 """Reading batches from a shard set by index."""
 
-import contextlib
-import ctypes
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Container, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
-from feedline.contract.protocols import CodecFinder
 from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Column, Indices, join, stack
-from feedline.core.errors import RowError, ShardError, UsageError
+from feedline.core.errors import RowError, ShardError, in_rows
 from feedline.core.parallel import for_each
 from feedline.core.runs import locate_in_runs
-from feedline.shards.decoding import as_file, decode_member
 from feedline.shards.format.schema import Field
 from feedline.shards.reading import gather
 from feedline.shards.reading.files import ShardFiles
@@ -26,35 +22,47 @@ from feedline.shards.reading.mapped import (
 from feedline.storage import residency
 
 _REMOTE_THREADS = 8
+_LEFT_TO_CODEC = gather.CHECK_ONLY, (0,), np.uint8
+
+
+class MemberDecoder(Protocol):
+    """Turns the bytes of members into values. This layer knows no codecs."""
+
+    def is_plain(self, field: Field) -> bool:
+        """Whether its ``npy`` or ``cls`` members mean what the format says, and need no codec."""
+
+    def column(
+        self, name: str, field: Field, extension: str, members: list[memoryview], encoded: bool
+    ) -> Column:
+        """Raises RowError for a member that cannot be decoded."""
 
 
 class ShardReader:
     """Safe to call from several threads. Shards open when first read."""
 
-    def __init__(self, files: ShardFiles, find_codec: CodecFinder, verify: bool) -> None:
+    def __init__(self, files: ShardFiles, decoder: MemberDecoder, verify: bool) -> None:
         self.files = files
         #: Set while reads are spread over more tars than memory holds.
         self.is_scattered = False
         self._schema = files.index.schema
-        self._find_codec = find_codec
+        self._decoder = decoder
         self._verify = verify
         self._places = {name: place for place, name in enumerate(self._schema)}
-        self._layouts = {name: _layout(field) for name, field in self._schema.items()}
+        self._layouts = {
+            name: _layout(field) if decoder.is_plain(field) else _LEFT_TO_CODEC
+            for name, field in self._schema.items()
+        }
         self._starts = files.index.starts
         self._open = OpenShards(files)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A finder carries the codecs that it has made, to where they may not be registered.
-        for extension in {each for field in self._schema.values() for each in field.codecs}:
-            with contextlib.suppress(UsageError):
-                self._find_codec(extension)
-        return ShardReader, (self.files, self._find_codec, self._verify)
+        return ShardReader, (self.files, self._decoder, self._verify)
 
-    def read(self, indices: Indices, names: Sequence[str], keep_files: bool = False) -> Batch:
-        """Some fields of some samples. With ``keep_files``, pictures stay ``Encoded``."""
+    def read(self, indices: Indices, names: Sequence[str], encoded: Container[str] = ()) -> Batch:
+        """Some fields of some samples. Those in ``encoded`` need not be decoded."""
         rows = len(indices)
         if min(rows, len(self._starts) - 1) > MOST_OPEN_SHARDS:
-            return self._read_in_halves(indices, names, keep_files)
+            return self._read_in_halves(indices, names, encoded)
 
         batch: Batch = {}
         jobs = np.zeros((len(names), 4), np.int64)
@@ -69,7 +77,7 @@ class ShardReader:
             if action == gather.PARSE_DECIMAL:
                 batch[name] = batch[name].astype(self._schema[name].dtype, copy=False)
             elif action == gather.CHECK_ONLY:
-                batch[name] = self._decode(name, indices, members[:, job], mapped, keep_files)
+                batch[name] = self._decode(name, indices, members[:, job], mapped, name in encoded)
         return batch
 
     def _gather(
@@ -149,36 +157,44 @@ class ShardReader:
     def _shards_of(self, indices: Any) -> Any:
         return locate_in_runs(self._starts, indices)[0]
 
-    def _read_in_halves(self, indices: Indices, names: Sequence[str], keep_files: bool) -> Batch:
+    def _read_in_halves(
+        self, indices: Indices, names: Sequence[str], encoded: Container[str]
+    ) -> Batch:
         middle = len(indices) // 2
-        first = self.read(indices[:middle], names, keep_files)
-        try:
-            second = self.read(indices[middle:], names, keep_files)
-        except RowError as failure:
-            failure.row += middle
-            raise
+        first = self.read(indices[:middle], names, encoded)
+        with in_rows(range(middle, len(indices))):
+            second = self.read(indices[middle:], names, encoded)
         return {name: join([first[name], second[name]], name) for name in names}
 
     def _decode(
-        self, name: str, indices: Indices, members: Array, mapped: MappedShards, keep_files: bool
+        self, name: str, indices: Indices, members: Array, mapped: MappedShards, encoded: bool
     ) -> Column:
-        values: list[Any] = []
-        shards = self._shards_of(indices).tolist()
-        for row, (address, size, _, codec) in enumerate(members.tolist()):
-            if not size and address == mapped.addresses[shards[row], 0]:
-                values.append(None)  # An optional field of a foreign shard.
-                continue
-            field = mapped.shards[shards[row]].sidecar.schema[name]
-            extension = field.codecs[codec]
-            data = ctypes.string_at(address, size)
-            if keep_files and (file := as_file(data, extension, field)):
-                values.append(file)
-                continue
-            decoder = self._find_codec(extension)
-            try:
-                values.append(decode_member(data, extension, decoder, field))
-            except Exception as error:
-                raise RowError(row) from error
+        """Members go to the decoder together, as far as they have one codec and one schema."""
+        numbers = self._shards_of(indices)
+        starts = members[:, gather.ADDRESS] - mapped.addresses[numbers, 0]
+        places = numbers, members[:, gather.CODEC], starts, starts + members[:, gather.SIZE]
+        groups: dict[tuple[Field, str], tuple[list[int], list[memoryview]]] = {}
+        known: dict[tuple[int, int], tuple[memoryview, list[int], list[memoryview]]] = {}
+        for row, (number, codec, start, stop) in enumerate(np.stack(places, axis=1).tolist()):
+            if not stop:
+                continue  # An optional field of a foreign shard.
+            if (number, codec) not in known:
+                shard = mapped.shards[number]
+                field = shard.sidecar.schema[name]
+                group = groups.setdefault((field, field.codecs[codec]), ([], []))
+                known[number, codec] = shard.tar.data, *group
+            tar, rows, views = known[number, codec]
+            rows.append(row)
+            views.append(tar[start:stop])
+
+        values: list[Any] = [None] * len(indices)
+        for (field, extension), (rows, views) in groups.items():
+            with in_rows(rows):
+                column = self._decoder.column(name, field, extension, views, encoded)
+            if len(rows) == len(indices):
+                return column
+            for row, value in zip(rows, column, strict=True):
+                values[row] = value
         return stack(values)
 
 
@@ -189,4 +205,4 @@ def _layout(field: Field) -> tuple[int, tuple[int, ...], Any]:
         return gather.COPY_TAIL, shape, np.dtype(field.dtype)
     if shape == () and field.codecs == ("cls",):
         return gather.PARSE_DECIMAL, (), np.int64
-    return gather.CHECK_ONLY, (0,), np.uint8
+    return _LEFT_TO_CODEC

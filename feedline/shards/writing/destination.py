@@ -32,8 +32,11 @@ class Destination:
         except FileNotFoundError:
             return []
 
-    def claim(self, plan: str, description: str, overwrite: bool) -> None:
-        """Make the folder ready for the set of ``plan``, or refuse without touching it."""
+    def claim(self, overwrite: bool) -> Index | Sidecar | None:
+        """Make the folder ready for a set, or refuse without touching it.
+
+        Returns the index of the set that it holds, or a sidecar of one that is unfinished.
+        """
         self.folder.create()
         names = self.names()
         index = self._index() if INDEX_NAME in names else None
@@ -49,13 +52,16 @@ class Destination:
             # In this order, what a kill leaves behind is still recognised as an unfinished set.
             for name in sorted(own, key=lambda name: (name != INDEX_NAME, name.endswith(".idx"))):
                 self.folder.remove(name)
-            return
+            return None
         sidecars = (self.sidecar(name) for name in sorted(own) if name.endswith(".idx"))
-        found = index or next((each[0] for each in sidecars if each), None)
-        if found and found.plan != plan:
-            if index and index.pipeline == description:
-                raise self.occupied("written with other data, codecs or samples_per_shard")
-            raise self.occupied(f"written by {index.pipeline}" if index else "that is unfinished")
+        return index or next((each[0] for each in sidecars if each), None)
+
+    def occupied_by(self, found: Index | Sidecar, description: str) -> ShardError:
+        if isinstance(found, Sidecar):
+            return self.occupied("that is unfinished")
+        if found.pipeline == description:
+            return self.occupied("written with other data, codecs or samples_per_shard")
+        return self.occupied(f"written by {found.pipeline}")
 
     def occupied(self, which: str) -> ShardError:
         return ShardError(

@@ -1,18 +1,18 @@
 """Planning a set from its first samples, so that every process arrives at the same plan."""
 
+import contextlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from feedline.contract.protocols import CodecFinder
-from feedline.core.batch import ORIGIN, Batch, Indices, row_count
+from feedline.core.batch import ORIGIN, Batch, Column, Indices, row_count
 from feedline.core.checking import whole_number
 from feedline.core.digest import digest
-from feedline.core.errors import RowError, SampleError, UsageError, explain, listing, unknown
-from feedline.shards.writing.members import Encoder, Members
+from feedline.core.errors import RowError, SampleError, UsageError, explain, listing
+from feedline.shards.writing.members import Members
 from feedline.shards.writing.tar import check_field_names, key_width, pack
 
 FIRST_LOOK = 32
@@ -29,39 +29,50 @@ class Samples:
     #: The batch at some positions, with an ORIGIN column.
     read: Callable[[Indices], Batch]
     name_sample: Callable[[int], str]
+    #: The pipeline as ``index.json`` shows it.
     description: str
-    #: What tells these samples from others with the same description.
+    #: What tells these samples from all others.
     identity: tuple[str, ...]
     meta: dict[str, Any]
-    suggested_codecs: Mapping[str, str]
     #: False if a value may depend on its batch, as a model's output does in its last bits.
     row_wise: bool
+    #: The package of each codec that comes from a plugin.
+    plugins: Mapping[str, str]
+
+
+class FieldEncoder(Protocol):
+    """Turns the values of one field into members. This layer knows no codecs."""
+
+    @property
+    def spelling(self) -> str:
+        """Its codec, with that codec's arguments."""
+
+    @property
+    def follows_chunks(self) -> bool:
+        """Whether bytes may follow the chunks, as JSON's do when 1 is read beside 0.5."""
+
+    def encode(self, column: Column) -> Members:
+        """Raises RowError for a value that cannot be stored."""
 
 
 class Plan:
     def __init__(
         self,
         samples: Samples,
-        codecs: Mapping[str, str],
+        choose_encoders: Callable[[Batch], Mapping[str, FieldEncoder]],
         samples_per_shard: int | None,
-        find_codec: CodecFinder,
     ) -> None:
         if samples_per_shard is not None:
             samples_per_shard = whole_number("samples_per_shard", samples_per_shard)
-        self._find_codec = find_codec
         self.key_digits = key_width(samples.count)
         batch = samples.read(np.arange(min(samples.count or FIRST_LOOK, FIRST_LOOK)))
         positions = np.arange(row_count(batch))
         fields = {name: column for name, column in batch.items() if name != ORIGIN}
         check_field_names(list(fields))
-        _check_codecs(codecs, fields, find_codec)
-        extensions = {**samples.suggested_codecs, **codecs}
-        self._encoders = {
-            name: Encoder.of(name, column, extensions.get(name)) for name, column in fields.items()
-        }
-        #: Whether bytes may follow the chunks, as JSON's do when 1 is read beside 0.5.
+        with _naming_the_sample(positions, samples):
+            self._encoders = choose_encoders(fields)
         self.needs_fixed_chunks = not samples.row_wise or any(
-            encoder.extension.startswith("json") for encoder in self._encoders.values()
+            encoder.follows_chunks for encoder in self._encoders.values()
         )
         data, _ = pack(self.encode(batch, positions, samples), positions, self.key_digits)
         sample_bytes = len(data) // len(positions)
@@ -72,33 +83,27 @@ class Plan:
             samples_per_shard = -(-samples.count // shard_count)
         per_shard = samples_per_shard or max(1, _SHARD_BYTES // sample_bytes)
         self.per_shard = min(per_shard, samples.count or per_shard)
-        chosen = {name: encoder.extension for name, encoder in self._encoders.items()}
+        chosen = {name: encoder.spelling for name, encoder in self._encoders.items()}
         settings = json.dumps([samples.count, self.per_shard, chosen])
-        self.name = digest(samples.description, *samples.identity, settings)
+        self.name = digest(*samples.identity, settings)
 
     def encode(self, batch: Batch, positions: Indices, samples: Samples) -> dict[str, Members]:
-        try:
+        with _naming_the_sample(positions, samples):
             if (names := batch.keys() - {ORIGIN}) != self._encoders.keys():
                 raise RowError(0) from UsageError(
                     f"this sample has the fields {listing(sorted(names))}, but the first has "
                     f"{listing(self._encoders)}. Give every sample the same fields."
                 )
-            return {
-                name: encoder.encode(batch[name], self._find_codec)
-                for name, encoder in self._encoders.items()
-            }
-        except RowError as failure:
-            cause = failure.__cause__ or failure
-            position = int(positions[failure.row])
-            error = SampleError("write", explain(cause), failure.row, samples.name_sample(position))
-            error.position = position
-            raise error from cause
+            return {name: encoder.encode(batch[name]) for name, encoder in self._encoders.items()}
 
 
-def _check_codecs(codecs: Any, fields: Batch, find_codec: CodecFinder) -> None:
-    if not isinstance(codecs, Mapping):
-        raise UsageError(f"codecs= takes a dict such as {{'image': 'png'}}, not {codecs!r}")
-    for name, extension in codecs.items():
-        if name not in fields:
-            raise unknown("field", name, fields, "codecs=")
-        find_codec(extension)
+@contextlib.contextmanager
+def _naming_the_sample(positions: Indices, samples: Samples) -> Iterator[None]:
+    try:
+        yield
+    except RowError as failure:
+        cause = failure.__cause__ or failure
+        position = int(positions[failure.row])
+        error = SampleError("write", explain(cause), failure.row, samples.name_sample(position))
+        error.position = position
+        raise error from cause

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core.batch import Batch, Indices
+from feedline.core.batch import ORIGIN, Batch, Indices
 from feedline.core.chunks import ChunkSizer
 from feedline.core.errors import ShardError
 from feedline.core.progress import progress
@@ -32,6 +32,17 @@ _SHORT_CHUNK = 128
 _RECHECKED = 16
 
 
+@contextlib.contextmanager
+def explaining_failures(folder: Folder) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ShardError(
+            f"writing to {folder} failed ({error}). Finished shards are kept: once the cause is "
+            "mended, the same write continues from them."
+        ) from error
+
+
 class _CancelledError(Exception):
     """Another shard has failed."""
 
@@ -46,19 +57,6 @@ class SetWriter:
     @property
     def shard_count(self) -> int:
         return -(-self._samples.count // self._plan.per_shard)
-
-    @contextlib.contextmanager
-    def explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise ShardError(
-                f"writing to {self._folder} failed ({error}). Finished shards are kept: once the "
-                "cause is mended, the same write continues from them."
-            ) from error
-
-    def claim(self, overwrite: bool) -> None:
-        self._destination.claim(self._plan.name, self._samples.description, overwrite)
 
     def write_part(self, part: int, parts: int, workers: int) -> None:
         numbers = range(part, self.shard_count, parts)
@@ -94,13 +92,20 @@ class SetWriter:
 
     def publish_shards(self, shards: list[Written]) -> None:
         entries, schemas = zip(*shards, strict=True)
+        schema = functools.reduce(merge_schemas, schemas)
+        used = {
+            part for each in schema.values() for codec in each.codecs for part in codec.split(".")
+        }
         index = Index(
             shards=list(entries),
-            schema=functools.reduce(merge_schemas, schemas),
+            schema=schema,
             meta=self._samples.meta,
             plan=self._plan.name,
             pipeline=self._samples.description,
             written_by=f"feedline {__version__}",
+            plugins={
+                name: package for name, package in self._samples.plugins.items() if name in used
+            },
         )
         self._destination.publish_index(index)
 
@@ -112,7 +117,8 @@ class SetWriter:
         with self._folder.publishing(name) as tar:
             writer = ShardWriter(tar, self._plan.key_digits)
             for positions, batch in chunks:
-                writer.add(batch, self._plan.encode(batch, positions, self._samples), positions)
+                fields = self._plan.encode(batch, positions, self._samples)
+                writer.add(batch[ORIGIN], fields, positions)
             sidecar = writer.finish(self._plan.name)
             data = sidecar.to_bytes()
             if compare and (found := self._stored(number)) and found[1].tobytes() != data:

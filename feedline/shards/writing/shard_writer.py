@@ -5,7 +5,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from feedline.core.batch import ORIGIN, Array, Batch
+from feedline.core.batch import ORIGIN, Array
 from feedline.core.errors import UsageError
 from feedline.kernels.crc32c import crc32c
 from feedline.shards.format.schema import Schema
@@ -27,24 +27,28 @@ class ShardWriter:
         self._size = 0
         self._checksum = 0
         self._schema: Schema = {}
+        self._need_layout: set[str] = set()
         self._records: list[Array] = []
         self._columns: dict[str, list[Array]] = {}
 
-    def add(self, batch: Batch, fields: Mapping[str, Members], keys: Array) -> None:
+    def add(self, origins: Array, fields: Mapping[str, Members], keys: Array) -> None:
         data, records = pack(fields, keys, self._key_digits)
         if self._size + len(data) >= _LARGEST_SHARD:
             raise UsageError("a shard holds at most 2 TiB. Lower samples_per_shard.")
         schema = {name: members.field for name, members in fields.items()}
         earlier = self._schema or schema
         self._schema = {name: merge_in_shard(name, earlier[name], schema[name]) for name in schema}
+        self._check_layouts(fields)
         records["block"] += self._size // BLOCK
         for place, (name, field) in enumerate(self._schema.items()):
             if field.codecs != schema[name].codecs:
                 places = np.array([field.codecs.index(each) for each in schema[name].codecs])
                 records["codec"][:, place] = places[records["codec"][:, place]]
             if self._is_small(name):
-                self._columns.setdefault(name, []).append(np.array(batch[name], field.dtype))
-        self._columns.setdefault(ORIGIN, []).append(batch[ORIGIN])
+                self._columns.setdefault(name, []).append(
+                    np.array(fields[name].values, field.dtype)
+                )
+        self._columns.setdefault(ORIGIN, []).append(origins)
         self._records.append(records)
         self._write(data)
 
@@ -58,6 +62,17 @@ class ShardWriter:
         }
         records = np.concatenate(self._records)
         return Sidecar(plan, self._size, self._checksum, self._schema, records, columns)
+
+    def _check_layouts(self, fields: Mapping[str, Members]) -> None:
+        self._need_layout.update(name for name in fields if fields[name].needs_layout)
+        for name in self._need_layout:
+            field = self._schema[name]
+            if field.dtype is None or field.shape is None:
+                raise UsageError(
+                    f"field {name!r} cannot be stored as {field.codecs[0]}, which forgets dtypes "
+                    "or axes, since its values differ in those. Give them all the same, or store "
+                    "it as npy."
+                )
 
     def _is_small(self, name: str) -> bool:
         field = self._schema[name]

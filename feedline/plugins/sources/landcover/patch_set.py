@@ -1,6 +1,9 @@
 """The patches of some opened tiles: reading them, and their columns."""
 
+import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -8,6 +11,7 @@ from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Indices
 from feedline.core.errors import FeedlineError, RowError, UsageError
 from feedline.core.parallel import for_each
+from feedline.plugins.sources.base import Wanted, those_wanted
 from feedline.plugins.sources.landcover import patches, strips
 from feedline.plugins.sources.landcover.labelling import Labelling
 from feedline.plugins.sources.landcover.layers import Layer
@@ -40,16 +44,30 @@ class PatchSet:
         ]
         self._columns: dict[str, Array] = {}
 
+    def derivations(self) -> dict[str, tuple[str, Callable[[Array], Any]] | None]:
+        """For each extra column, its label field, and what of a patch's labels it follows from."""
+        found: dict[str, tuple[str, Callable[[Array], Any]] | None] = {}
+        for name in self.extra_columns:
+            field = "coarse" if name.startswith("coarse_") else "mask"
+            labelling = self._labellings[field]
+            if name != "labelled":
+                found[name] = field, _shares if name.endswith("shares") else np.unique
+            elif labelling.nodata_is_declared:
+                found[name] = field, functools.partial(_has_labels, labelling.nodata)
+            else:
+                found[name] = None
+        return found
+
     def places(self, indices: Indices) -> Batch:
         tiles, numbers = self.index.locate(indices)
         corners = self._grid.corners(self._shapes[tiles], numbers)
         return dict(zip(_PLACES, (tiles, *corners), strict=True))
 
-    def read(self, indices: Indices) -> Batch:
+    def read(self, indices: Indices, fields: Wanted) -> Batch:
         places, batch = self.places(indices), {}
         numbers, which = np.unique(places["tile"], return_inverse=True)
         tiles = [self.tiles[number] for number in numbers.tolist()]
-        for field in ("image", *self._labellings):
+        for field in those_wanted(("image", *self._labellings), fields):
             layers = [tile.image if field == "image" else tile.labels.get(field) for tile in tiles]
             loaded = [_load(layer, which, place) for place, layer in enumerate(layers)]
             like = self._labellings.get(field) or tiles[0].image
@@ -118,6 +136,15 @@ class PatchSet:
                 f"the column {name!r} is too large to hold for {self.size:,} patches. "
                 + TOO_MANY_PATCHES
             )
+
+
+def _shares(labels: Array) -> tuple[Array, Array]:
+    values, counts = np.unique(labels, return_counts=True)
+    return values, counts / labels.size
+
+
+def _has_labels(nodata: int, labels: Array) -> bool:
+    return bool((labels != nodata).any())
 
 
 def _load(layer: Layer | None, which: Indices, place: int) -> Array | None:

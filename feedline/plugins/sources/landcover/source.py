@@ -8,20 +8,20 @@ import numpy as np
 
 from feedline.contract.argument_types import Share, Size, as_pair
 from feedline.contract.protocols import Incidental
-from feedline.contract.traits import BlockStore
 from feedline.core.batch import Array, Batch, Indices
 from feedline.core.digest import digest
 from feedline.core.errors import UsageError, unknown
-from feedline.plugins.sources.base import BuiltinSource
+from feedline.plugins.sources.base import BuiltinSource, Wanted, those_wanted
 from feedline.plugins.sources.landcover.codes import RemapArgument, as_remap, remaps_text
 from feedline.plugins.sources.landcover.layout import Labels, tiles_as_given, tiles_by_name
+from feedline.storage.blocks import BlockStore
 from feedline.storage.disk_cache import DiskCache
 
 
 class LandCover(BuiltinSource):
     """Patches of GeoTIFF imagery, with their fine and coarse labels."""
 
-    blocks_are_groups = True
+    feedline_blocks_are_originals = True
 
     def __init__(
         self,
@@ -71,9 +71,9 @@ class LandCover(BuiltinSource):
                 raise unknown("column", name, self._patches.extra_columns, "columns=")
         self._added = {name: self._patches.column(name) for name in columns}
         self.blocks = self._patches.index.blocks
-        self.block_store = BlockStore([tile.nbytes for tile in tiles], cache.capacity)
-        self.extra_columns = self._patches.extra_columns
-        self.too_large_remedy = TOO_MANY_PATCHES
+        self.feedline_store = BlockStore([tile.nbytes for tile in tiles], cache.capacity)
+        self.feedline_columns = self._patches.derivations()
+        self.feedline_size_remedy = TOO_MANY_PATCHES
         self.fingerprint = digest(*(tile.content for tile in tiles), remaps_text(remaps))
         self.meta: dict[str, Any] = {
             "tiles": [tile.meta for tile in tiles],
@@ -84,9 +84,9 @@ class LandCover(BuiltinSource):
     def __len__(self) -> int:
         return self._patches.size
 
-    def read(self, indices: Indices) -> Batch:
-        added = {name: column[indices] for name, column in self._added.items()}
-        return self._patches.read(indices) | added
+    def read(self, indices: Indices, fields: Wanted = None) -> Batch:
+        added = {name: self._added[name][indices] for name in those_wanted(self._added, fields)}
+        return self._patches.read(indices, fields) | added
 
     def column(self, name: str) -> Array:
         known = [*self._patches.fields, *self._patches.extra_columns]
@@ -96,7 +96,7 @@ class LandCover(BuiltinSource):
             raise KeyError(name)
         return self._patches.column(name)
 
-    def sample_origins(self, indices: Indices) -> Array:
+    def feedline_origins(self, indices: Indices) -> Array:
         """By the tile's content, so that grids of one tile stay together when they are mixed."""
         contents = [int(tile.imagery.content, 16) for tile in self._patches.tiles]
         return np.array(contents, np.uint64)[self._patches.index.locate(indices)[0]]

@@ -11,7 +11,7 @@ from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Indices
 from feedline.core.digest import derive_key
 from feedline.core.errors import RowError, UsageError
-from feedline.plugins.sources.base import BuiltinSource
+from feedline.plugins.sources.base import BuiltinSource, Wanted, is_wanted
 from feedline.plugins.sources.svrt.problems import PROBLEMS, SAME_DIFFERENT, SPATIAL
 from feedline.plugins.sources.svrt.scene import SIDE, Scene
 
@@ -42,8 +42,11 @@ class Svrt(BuiltinSource):
     def __len__(self) -> int:
         return self._size
 
-    def read(self, indices: Indices) -> Batch:
+    def read(self, indices: Indices, fields: Wanted = None) -> Batch:
         places, keys, labels = self._decide(indices)
+        facts = {"label": labels, "problem": self._problems[places]}
+        if not is_wanted("image", fields):
+            return facts
         # The label is the key's lowest bit, and the kind of label 0 comes from its highest.
         rare = (labels == 0) & (keys * 2.0**-64 < self._rare_shares[places])
         images = buffers.empty((len(indices), 1, SIDE, SIDE), np.uint8)
@@ -53,7 +56,7 @@ class Svrt(BuiltinSource):
         if failed >= 0:
             number = self._problems[places[failed]]
             raise RowError(failed) from UsageError(f"no layout meets the rule of problem {number}")
-        return {"image": images, "label": labels, "problem": self._problems[places]}
+        return {"image": images, **facts}
 
     def column(self, name: str) -> Array:
         if name not in ("label", "problem"):

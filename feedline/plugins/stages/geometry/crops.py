@@ -9,7 +9,8 @@ from feedline.contract.argument_types import Count, Fields, Share, Size, as_pair
 from feedline.contract.protocols import Upstream
 from feedline.core.batch import Array, Batch, Keys
 from feedline.core.errors import UsageError
-from feedline.plugins.stages.base import SpatialStage, as_pixel, chances, nodata_of, on_arrays
+from feedline.plugins.stages.base import as_pixel, chances, nodata_of, on_arrays
+from feedline.plugins.stages.geometry.targets import SpatialStage
 
 #: Gives the float32 factor and offset of each plane of some images.
 Scaling = Callable[[Array], tuple[Array, Array]]
@@ -57,7 +58,11 @@ class CropStage(SpatialStage):
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
         return OnePass([self])(batch, [keys])
 
-    def fused_with(self, earlier: Sequence[Any]) -> "OnePass | None":
+    @property
+    def feedline_part(self) -> "CropStage":
+        return self
+
+    def feedline_fuse(self, earlier: Sequence[Any]) -> "OnePass | None":
         return OnePass.of([*earlier, self])
 
 

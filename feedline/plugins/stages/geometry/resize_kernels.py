@@ -5,21 +5,12 @@ from typing import Any
 import numpy as np
 
 from feedline.core.batch import Array
-from feedline.kernels.jit import f32, helper, i32, i64, inlined, kernel, u64
-from feedline.kernels.pixels import transpose
+from feedline.kernels.jit import f32, helper, i64, inlined, kernel, u64
+from feedline.kernels.pixels import store, transpose
 from feedline.kernels.vectors import WIDE_LANES, weigh_lanes
 
 # Output rows that are filtered across together, so that this pass vectorises as well.
 _BAND = WIDE_LANES
-
-
-@inlined
-def store(out: Array, at: int, value: Any, highest: Any) -> None:
-    """Rounded and clipped to [0, highest], unless that is 0, as it is for floats."""
-    if highest:
-        out[u64(at)] = i32(min(max(value, f32(0)), highest) + f32(0.5))
-    else:
-        out[u64(at)] = value
 
 
 @helper

@@ -1,25 +1,21 @@
 """Stages that resample: images with an antialiased bilinear filter, masks by nearest neighbour."""
 
-from typing import Any
-
 import numpy as np
 
 from feedline.contract.argument_types import Fields, Size, as_pair, as_range
 from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Keys
 from feedline.plugins.stages.base import (
-    SpatialStage,
-    chances,
     highest_value,
     on_arrays,
     pixel_planes,
+    random_boxes,
 )
-
-_BOX_TRIES = 10
+from feedline.plugins.stages.geometry.targets import SpatialStage
 
 
 class _Resampling(SpatialStage):
-    shrinks = True
+    feedline_shrinks = True
 
     def _plan(self, keys: Keys, height: int, width: int) -> tuple[tuple[int, int], Array]:
         """The size of the output, and each sample's top, left, height and width in the input."""
@@ -87,17 +83,3 @@ class RandomResizedCrop(_Resampling):
         wide = max(1, min(width, round(height * self._ratio[1])))
         boxes[~found] = (height - high) // 2, (width - wide) // 2, high, wide
         return self._size, boxes
-
-
-def random_boxes(
-    keys: Keys, height: int, width: int, scale: tuple[float, float], ratio: tuple[float, float]
-) -> tuple[Array, Any]:
-    """Top, left, height and width of the first of ten tries that fits, and whether one does."""
-    draws = chances(keys, 2 * _BOX_TRIES + 2)
-    areas = height * width * (scale[0] + (scale[1] - scale[0]) * draws[:, :_BOX_TRIES])
-    ratios = ratio[0] * (ratio[1] / ratio[0]) ** draws[:, _BOX_TRIES:-2]
-    sides = np.rint(np.sqrt(np.stack([areas / ratios, areas * ratios], axis=-1)))
-    fits: Any = ((sides >= 1) & (sides <= (height, width))).all(axis=-1)
-    chosen = sides[np.arange(len(keys)), fits.argmax(axis=1)]
-    corners = draws[:, -2:] * (np.array([height, width]) - chosen + 1)
-    return np.hstack([corners, chosen]).astype(np.int64), fits.any(axis=1)

@@ -1,0 +1,43 @@
+"""What is known about single fields, and how much of it survives a stage."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from feedline.contract.traits import Derivation, SourceTraits, StageTraits
+
+
+@dataclass(frozen=True)
+class FieldNotes:
+    #: The codec that suits a field.
+    codecs: Mapping[str, str] = field(default_factory=dict)
+    #: For a column that a source works out from a field, that field.
+    derivations: Mapping[str, Derivation] = field(default_factory=dict)
+    #: The fields that the loader delivers as they are.
+    final: frozenset[str] = frozenset()
+
+    @classmethod
+    def of_source(cls, traits: SourceTraits) -> "FieldNotes":
+        derivations = {name: each for name, each in (traits.columns or {}).items() if each}
+        return cls(traits.preferred_codecs or {}, derivations)
+
+    @classmethod
+    def of_parts(cls, parts: Sequence["FieldNotes"]) -> "FieldNotes":
+        """For samples that come from any of several pipelines."""
+        return cls(
+            {n: c for n, c in parts[0].codecs.items() if all(p.codecs.get(n) == c for p in parts)},
+            {name: each for part in parts for name, each in part.derivations.items()},
+            frozenset.intersection(*(part.final for part in parts)),
+        )
+
+    def after(self, stage: StageTraits) -> "FieldNotes":
+        codecs = {
+            stage.later_name(name): codec
+            for name, codec in self.codecs.items()
+            if stage.keeps_meaning or not stage.may_write(name)
+        }
+        derivations = {
+            stage.later_name(name): each._replace(field=stage.later_name(each.field))
+            for name, each in self.derivations.items()
+        }
+        final = {stage.later_name(name) for name in self.final if not stage.may_write(name)}
+        return FieldNotes(codecs, derivations, frozenset({*final, *stage.final}))

@@ -1,0 +1,41 @@
+"""Planning, as a chain is built, which stages run as one pass."""
+
+from feedline.contract.stage_adapter import StageAdapter
+from feedline.contract.traits import StageTraits
+from feedline.pipelines.nodes.node import Node
+from feedline.pipelines.nodes.transform import Fusion, Transform
+
+
+def plan_fusion(parent: Node, stage: StageAdapter) -> Fusion | None:
+    """The longest run of stages up to a new one that it can do in one pass."""
+    run, longest, fuse = [stage], None, stage.traits.fuse
+    while fuse and isinstance(parent, Transform) and parent.stage.traits.part is not None:
+        run.insert(0, parent.stage)
+        one_pass = fuse([earlier.traits.part for earlier in run[:-1]])
+        if one_pass is None:
+            break
+        name = " + ".join(each.name for each in run)
+        longest = Fusion(len(run), StageAdapter(one_pass, name, _traits_of(run)))
+        parent = parent.parent
+    return longest
+
+
+def _traits_of(run: list[StageAdapter]) -> StageTraits:
+    """A pass promises what all its stages do."""
+    traits = [stage.traits for stage in run]
+    return StageTraits(
+        thread_safe=all(stage.code.thread_safe for stage in run),
+        row_wise=all(stage.code.row_wise for stage in run),
+        returns_copies=all(each.returns_copies for each in traits),
+        pure=all(each.pure for each in traits),
+        shrinks=any(each.shrinks for each in traits),
+        writes=_union([each.writes for each in traits]),
+        reads=_union([each.reads for each in traits]),
+        takes_encoded=traits[0].takes_encoded,
+    )
+
+
+def _union(lists: list[tuple[str, ...] | None]) -> tuple[str, ...] | None:
+    if None in lists:
+        return None
+    return tuple(dict.fromkeys(name for names in lists for name in names or ()))

@@ -1,0 +1,71 @@
+"""From a source's factory, or the source itself, to the root of a pipeline."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from feedline.contract.argument_types import as_optional_names
+from feedline.contract.arguments import bind
+from feedline.contract.registry import registry
+from feedline.contract.returned import FIELDS_REMEDY
+from feedline.contract.signatures import parameters_of
+from feedline.contract.source_adapter import SourceAdapter, is_torch_dataset
+from feedline.core.digest import call_text
+from feedline.core.errors import UsageError
+from feedline.pipelines.nodes.lineage import Lineage
+from feedline.pipelines.nodes.node import LONGEST_EPOCH, Node
+from feedline.pipelines.nodes.source import SourceNode
+
+
+def from_name(name: str, arguments: dict[str, Any]) -> tuple[Node, Lineage]:
+    return from_factory(name, registry().find("source", name).factory, arguments)
+
+
+def object_arguments(
+    fields: str | Sequence[str] | None = None,
+    seed_globals: bool | None = None,
+    seed: int | None = None,
+) -> None:
+    """The signature that the arguments for an object are checked against."""
+
+
+def from_factory(
+    name: str, factory: Callable[..., Any], arguments: dict[str, Any]
+) -> tuple[Node, Lineage]:
+    ours = {"fields", "seed_globals"} - parameters_of(factory).keys()
+    given = {option: arguments.pop(option) for option in ours & arguments.keys()}
+    options = bind(f"source {name!r}", object_arguments, given).values
+    bound = bind(f"source {name!r}", factory, arguments)
+    return from_object(name, factory(**bound.values), bound.identifying, **options)
+
+
+def from_object(
+    name: str,
+    made: Any,
+    arguments: dict[str, Any],
+    fields: Any = None,
+    seed_globals: bool | None = None,
+    seed: int | None = None,
+) -> tuple[Node, Lineage]:
+    adapter = SourceAdapter(made, name, as_optional_names(fields))
+    has_samples = "__getitem__" in adapter.methods or "read" in adapter.methods
+    if not (has_samples and "__len__" in adapter.methods):
+        remedy = " For what can only be iterated, use fl.stream()." * (
+            "__iter__" in adapter.methods
+        )
+        raise UsageError(f"a source needs __len__ and __getitem__, and {name!r} lacks one.{remedy}")
+    if fields is not None and "read" in adapter.methods:
+        raise UsageError(f"source {name!r} names its fields itself. {FIELDS_REMEDY}")
+    length = len(made)
+    if length == 0:
+        raise UsageError(f"source {name!r} is empty: it has no samples. Check its arguments.")
+    if length > LONGEST_EPOCH:
+        raise UsageError(f"source {name!r} has more than {LONGEST_EPOCH:,} samples, the limit")
+    fingerprint = getattr(made, "fingerprint", None)
+    fingerprint = fingerprint() if callable(fingerprint) else fingerprint
+    call = call_text("source", name, **arguments)
+    lineage = Lineage.of_source(call, length, None if fingerprint is None else str(fingerprint))
+    if seed_globals is None:
+        seed_globals = is_torch_dataset(made) and "read" not in adapter.methods
+    lineage, key = lineage.keyed("source", seed)
+    node = SourceNode(adapter, lineage.identity, length, key if seed_globals else None)
+    return node, lineage

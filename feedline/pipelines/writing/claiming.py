@@ -1,0 +1,61 @@
+"""Settling the plan of a write with what its folder holds already."""
+
+import contextlib
+import dataclasses
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from feedline.contract.hooks import PROJECT
+from feedline.contract.registry import registry
+from feedline.core.errors import FeedlineError, ShardError
+from feedline.pipelines.writing.codec_choice import CodecChoice
+from feedline.shards.writing.destination import Destination
+from feedline.shards.writing.planning import Plan, Samples
+from feedline.storage import urls
+from feedline.storage.folder import Folder
+from feedline.storage.stores import Stores
+
+
+def destination(dest: str | os.PathLike[str], storage_options: Mapping[str, Any] | None) -> Folder:
+    return Stores(storage_options).folder(urls.checked(dest))
+
+
+def refuse_to_replace_input(read_from: Iterable[str], folder: Folder) -> None:
+    def place(url: str) -> str:
+        return urls.redacted(url).rstrip("/") if urls.is_remote(url) else os.path.realpath(url)
+
+    if place(folder.url) in map(place, read_from):
+        raise ShardError(
+            f"{folder} is the shard set that this pipeline reads. Write to another folder."
+        )
+
+
+def codec_packages() -> dict[str, str]:
+    return {e.name: e.package for e in registry().entries("codec") if e.package != PROJECT}
+
+
+def claim(
+    folder: Folder,
+    samples: Samples,
+    choice: CodecChoice,
+    samples_per_shard: int | None,
+    overwrite: bool,
+) -> Plan:
+    """The plan to write by. Nothing is touched until the first samples have been encoded."""
+    plan = Plan(samples, choice, samples_per_shard)
+    found = Destination(folder).claim(overwrite)
+    if found is None or found.plan == plan.name:
+        return plan
+    # A release with other default codecs may have begun this very set.
+    with contextlib.suppress(FeedlineError):  # The codecs of another set need not suit at all.
+        plan = Plan(samples, dataclasses.replace(choice, begun=found.schema), samples_per_shard)
+    if found.plan != plan.name:
+        raise Destination(folder).occupied_by(found, samples.description)
+    warnings.warn(
+        f"The set in {folder} was begun by an earlier release, and keeps its codecs, which may be "
+        "larger or less exact. To write it anew, give overwrite=True.",
+        stacklevel=2,
+    )
+    return plan

@@ -1,0 +1,255 @@
+"""Turning the values of one field into the bytes of tar members, and losing nothing."""
+
+import enum
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeGuard
+
+import numpy as np
+
+from feedline.contract.codec_adapter import Buffer, CodecChain, Codecs
+from feedline.contract.encoded import Encoded, decoded, restored
+from feedline.contract.exactness import is_identical
+from feedline.contract.pictures import is_pil
+from feedline.core import limits
+from feedline.core.batch import NUMBERS, Array, Column, promoted, row_by_row, stack
+from feedline.core.errors import RowError, UsageError, in_rows
+from feedline.shards.format.schema import PICTURE_CODECS, Field, dtype_name
+from feedline.shards.writing.members import Members
+from feedline.shards.writing.shard_writer import SMALL_COLUMN_BYTES
+
+# In order of preference: other tools read all but the last.
+_EXACT_CODECS = ("txt", "bin", "npy", "json", "tree")
+
+
+class Choice(enum.Enum):
+    """Who chose a field's codec, which decides what becomes of a value that it does not hold."""
+
+    #: The value gets the codec that is natural for it.
+    DEFAULT = enum.auto()
+    #: A source's. As the default, but only once a trial has shown that the value is changed.
+    PREFERRED = enum.auto()
+    #: The user's. The value is refused, unless the codec is lossy.
+    CHOSEN = enum.auto()
+    #: That with which an earlier release began the set. The value is stored as it was then.
+    BEGUN = enum.auto()
+
+
+class _Member(NamedTuple):
+    field: Field
+    data: Buffer
+    needs_layout: bool = False
+
+
+def natural_codec(value: Any, codecs: Codecs) -> CodecChain | None:
+    """The built-in codec that holds a value exactly, if one does."""
+    extensions = ("png", "npy") if is_pil(value) else _EXACT_CODECS
+    return next((codec for codec in map(codecs, extensions) if codec.holds(value)), None)
+
+
+def is_file(value: Any) -> TypeGuard[Encoded]:
+    """Whether a value came as a file, and not as an array that a codec has stored."""
+    return isinstance(value, Encoded) and value.extension is not None and value.shape is None
+
+
+def is_scalars(column: Any) -> TypeGuard[Array]:
+    return isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype.kind in "biufc"
+
+
+def survives(value: Any, codec: CodecChain) -> bool:
+    """By its codec's word, or else by a trial."""
+    if codec.holds(value):
+        return True
+    try:
+        (back,) = codec.decode(codec.encode([value]))
+        return not codec.is_lossy and _needs_layout(value, back) is not None
+    except RowError:
+        return False
+
+
+@dataclass(frozen=True)
+class Encoder:
+    name: str
+    codec: CodecChain
+    choice: Choice
+    #: For single numbers. Theirs follows their batch if they differ, and no byte may depend on it.
+    scalar_dtype: str | None
+    codecs: Codecs
+
+    @property
+    def spelling(self) -> str:
+        return self.codec.spelling
+
+    @property
+    def follows_chunks(self) -> bool:
+        return self.codec.extension.startswith(("json", "tree"))
+
+    def encode(self, column: Column) -> Members:
+        kept = [self._keeps(value) for value in column] if isinstance(column, list) else []
+        if any(kept):
+            return self._with_files(list(column), np.array(kept))
+        values = promoted(decoded(column, self.codecs))
+        if self.scalar_dtype and is_scalars(values) and values.dtype != self.scalar_dtype:
+            values = _by_value(values, np.dtype(self.scalar_dtype))
+        if isinstance(values, np.ndarray) and dtype_name(values.dtype):
+            if self.spelling == "npy" and values[0].nbytes < limits.MEMBER_BYTES // 2:
+                return Members.as_npy(values)
+            if self.spelling == "cls" and values.ndim == 1 and values.dtype.kind in "iu":
+                return Members.as_decimals(values)
+        return self._joined(values, self._members(values, column))
+
+    def _keeps(self, value: Any) -> bool:
+        """Whether a value that is still encoded goes into the shard as it is."""
+        if not isinstance(value, Encoded):
+            return False
+        if value.extension == self.spelling:
+            return True
+        if self.choice is Choice.BEGUN:
+            return is_file(value) and value.extension in PICTURE_CODECS
+        return is_file(value) and self.choice is not Choice.CHOSEN
+
+    def _with_files(self, column: list[Any], kept: Array) -> Members:
+        found: dict[int, tuple[Any, _Member]] = {}
+        rows = np.flatnonzero(kept).tolist()
+        with in_rows(rows):
+            files = row_by_row(self._as_it_is, [column[row] for row in rows])
+        found.update(zip(rows, files, strict=True))
+        if rows := np.flatnonzero(~kept).tolist():
+            given = [column[row] for row in rows]
+            with in_rows(rows):
+                values = decoded(given, self.codecs)
+                pairs = zip(values, self._members(values, given), strict=True)
+            found.update(zip(rows, pairs, strict=True))
+        every_value, members = zip(*(found[row] for row in range(len(column))), strict=True)
+        return self._joined(list(every_value), members)
+
+    def _as_it_is(self, file: Encoded) -> tuple[Any, _Member]:
+        """Its member, and its value if the sidecar may repeat that."""
+        extension, shape, value = file.extension or "", file.shape, None
+        codec = file.codec or self.codecs(extension)
+        sides = [side or 0 for side in shape or ()]
+        is_small_or_ragged = shape is not None and math.prod(sides) <= SMALL_COLUMN_BYTES
+        # A broken file should stop the write, not the training.
+        if is_small_or_ragged or not file.is_checked:
+            try:
+                (value,) = decoded([file], self.codecs)
+            except RowError as failure:
+                raise failure.__cause__ or failure from None
+        if shape is None:
+            mode = file.mode if extension in PICTURE_CODECS else None
+            if file.mode and not mode:
+                raise UsageError(f"only jpg and png files are stored with a mode, not {extension}")
+            return None, _Member(Field((extension,), mode=mode), file.data)
+        shape = shape if value is None else np.shape(value)
+        alike = np.broadcast_to(np.zeros((), file.dtype), shape)  # type: ignore[arg-type]
+        needs_layout = codec.holds(alike) is False and not codec.is_lossy
+        return value, _Member(Field((extension,), file.dtype, shape), file.data, needs_layout)
+
+    def _members(self, values: Column, given: Column) -> list[_Member]:
+        codecs = [self._codec_for(value) for value in values]
+        try:
+            members = self._encoded(values, codecs)
+        except RowError:
+            if self.choice is not Choice.PREFERRED:
+                raise
+            for row, value in enumerate(values):
+                if not survives(value, codecs[row]):
+                    codecs[row] = natural_codec(value, self.codecs) or codecs[row]
+            members = self._encoded(values, codecs)
+        for row, file in enumerate(given if isinstance(given, list) else []):
+            # Such a picture shares its shard's mode with the files that went in as they were.
+            if is_file(file) and file.mode and codecs[row].extension in PICTURE_CODECS:
+                field = Field((codecs[row].extension,), mode=file.mode)
+                members[row] = _Member(field, members[row].data)
+        return members
+
+    def _codec_for(self, value: Any) -> CodecChain:
+        codec = self.codec
+        # Single numbers keep one codec, so that they stay a column of the sidecar.
+        if self.choice is Choice.CHOSEN or isinstance(value, NUMBERS):
+            return codec
+        if self.choice is Choice.BEGUN:
+            is_array_among_others = codec.extension == "json" and isinstance(value, np.ndarray)
+            return self.codecs("npy") if is_array_among_others else codec
+        if codec.holds(value) or (self.choice is Choice.PREFERRED and not codec.is_lossy):
+            return codec
+        return natural_codec(value, self.codecs) or codec
+
+    def _encoded(self, values: Column, codecs: list[CodecChain]) -> list[_Member]:
+        members: dict[int, _Member] = {}
+        for codec in dict.fromkeys(codecs):
+            rows = [row for row, each in enumerate(codecs) if each is codec]
+            part = values if len(rows) == len(values) else stack([values[row] for row in rows])
+            try:
+                with in_rows(rows):
+                    members.update(zip(rows, self._encoded_with(codec, part), strict=True))
+            except RowError as failure:
+                refusal = UsageError(
+                    f"field {self.name!r} cannot be stored as {codec.extension} "
+                    f"({failure.__cause__}). Convert it, or choose a codec with "
+                    f"codecs={{{self.name!r}: ...}}."
+                )
+                refusal.__cause__ = failure.__cause__
+                raise RowError(failure.row) from refusal
+        return [members[row] for row in range(len(values))]
+
+    def _encoded_with(self, codec: CodecChain, values: Column) -> list[_Member]:
+        parts = codec.encode(values)
+        for row, part in enumerate(parts):
+            if len(part) > limits.MEMBER_BYTES:
+                raise RowError(row) from ValueError("a member holds at most 4 GiB")
+        fields = [Field((codec.extension,), *_layout(value)) for value in values]
+        members = list(map(_Member, fields, parts))
+        doubtful = [row for row, value in enumerate(values) if self._is_in_doubt(codec, value)]
+        with in_rows(doubtful):
+            backs = codec.decode([parts[row] for row in doubtful]) if doubtful else []
+        for row, back in zip(doubtful, backs, strict=True):
+            if (needs_layout := _needs_layout(values[row], back)) is None:
+                exact = natural_codec(values[row], self.codecs)
+                advice = f", which {exact.extension} would not" if exact else ""
+                raise RowError(row) from ValueError(f"that would change its value{advice}")
+            members[row] = members[row]._replace(needs_layout=needs_layout)
+        return members
+
+    def _is_in_doubt(self, codec: CodecChain, value: Any) -> bool:
+        if self.choice is Choice.BEGUN or (self.choice is Choice.CHOSEN and codec.is_lossy):
+            return False
+        holds = codec.holds(value)
+        # A codec that does not say may be lossy on purpose, if the user chose it.
+        return self.choice is not Choice.CHOSEN if holds is None else not holds
+
+    def _joined(self, values: Column, members: Sequence[_Member]) -> Members:
+        fields, parts, needs = zip(*members, strict=True)
+        return Members.of_parts(self.name, values, fields, parts, any(needs))
+
+
+def _layout(value: Any) -> tuple[str | None, tuple[int, ...] | None]:
+    if isinstance(value, np.ndarray | np.number | np.bool_):
+        return dtype_name(value.dtype), value.shape
+    return None, None
+
+
+def _needs_layout(value: Any, back: Any) -> bool | None:
+    """Whether a value comes back only with the help of its schema; None if not even then."""
+    if is_identical(value, restored(back, None, None, None)):
+        return False
+    try:
+        return is_identical(value, restored(back, None, *_layout(value))) or None
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def _by_value(numbers: Array, usual: np.dtype[Any]) -> Column:
+    """Each in the usual dtype if that holds it exactly, and else in a wider one that does."""
+    given = numbers.tolist()
+    wider: list[Any] = [np.int64, np.uint64, np.float64] if usual.kind in "biu" else [np.float64]
+    stored: list[Any] = list(numbers)
+    for dtype in [*reversed(wider), usual]:
+        # Not catch_warnings, whose filters all the writing threads share.
+        with np.errstate(all="ignore"):
+            converted = (numbers if np.dtype(dtype).kind == "c" else numbers.real).astype(dtype)
+        for row, (value, new) in enumerate(zip(given, converted.tolist(), strict=True)):
+            if value == new or (value != value and new != new):
+                stored[row] = converted[row]
+    return converted if all(value.dtype == usual for value in stored) else stored

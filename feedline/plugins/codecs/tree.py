@@ -1,0 +1,78 @@
+"""Nested values that JSON would change, as MessagePack. See ``docs/shard-format.md``."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from feedline.contract.pictures import is_pil
+from feedline.contract.values import as_array, in_native_order, is_tensor
+from feedline.shards.format import npy
+
+# MessagePack's extension types.
+_TUPLE, _ARRAY, _SCALAR, _LONG_INTEGER = 1, 2, 3, 4
+_PLAIN = (str, bytes, int, float, complex, type(None), os.PathLike)
+_STARTS_A_TUPLE = object()
+
+
+class Tree:
+    """Dicts, lists and tuples of arrays, bytes, text and numbers, such as detection targets."""
+
+    thread_safe = True
+
+    def feedline_holds(self, value: Any) -> bool:
+        if isinstance(value, dict):
+            return all(map(self.feedline_holds, value.items()))
+        if isinstance(value, list | tuple):
+            return all(map(self.feedline_holds, value))
+        if isinstance(value, np.ndarray | np.generic):
+            return not value.dtype.hasobject
+        return isinstance(value, _PLAIN) or is_tensor(value) or is_pil(value)
+
+    def encode(self, value: Any) -> bytes:
+        import msgpack
+
+        return msgpack.packb(value, default=_packable, strict_types=True)
+
+    def decode(self, data: bytes) -> Any:
+        import msgpack
+
+        return msgpack.unpackb(data, ext_hook=_unpacked, list_hook=_sequence, strict_map_key=False)
+
+
+def _packable(value: Any) -> Any:
+    from msgpack import ExtType
+
+    value = as_array(value)
+    if isinstance(value, tuple):
+        return [ExtType(_TUPLE, b""), *value]
+    if isinstance(value, np.ndarray):
+        return ExtType(_ARRAY, npy.dumps(value))
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, np.generic | complex):
+        return ExtType(_SCALAR, npy.dumps(np.asarray(value)))
+    if isinstance(value, int):
+        return ExtType(_LONG_INTEGER, b"%d" % value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    bases: list[Any] = [dict, list, bytes, float]
+    for kind in bases:
+        if isinstance(value, kind):
+            return kind(value)
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def _unpacked(code: int, data: bytes) -> Any:
+    if code == _TUPLE:
+        return _STARTS_A_TUPLE
+    if code == _LONG_INTEGER:
+        return int(data)
+    if code not in (_ARRAY, _SCALAR):
+        raise ValueError(f"it holds a value of the unknown type {code}. Upgrade Feedline.")
+    array = in_native_order(npy.loads(data))
+    return array if code == _ARRAY else array[()]
+
+
+def _sequence(items: list[Any]) -> Any:
+    return tuple(items[1:]) if items and items[0] is _STARTS_A_TUPLE else items
