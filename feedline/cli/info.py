@@ -9,6 +9,7 @@ import numpy as np
 import feedline as fl
 from feedline.cli.data import Arguments, AsJson, Source, build, class_names, shard_index
 from feedline.cli.output import bar, console, print_json, print_table
+from feedline.contract.secrets import masked
 from feedline.core.errors import size_text
 from feedline.core.jsonable import to_json
 
@@ -34,12 +35,12 @@ def _report(data: Any) -> dict[str, Any]:
     samples = list(itertools.islice(head, _LOOKED_AT))
     report = {
         "samples": len(data) if is_pipeline else None,
-        "pipeline": data._lineage.text,
+        "pipeline": data._lineage.shown_text,
         "fields": {name: _layout([each[name] for each in samples]) for name in samples[0]},
     }
     if index := shard_index(data):
         report |= {"shards": len(index.shards), "bytes": index.tar_bytes}
-        report |= {"pipeline": index.pipeline, "written_by": index.written_by}
+        report |= {"pipeline": masked(index.pipeline), "written_by": index.written_by}
         for name in report["fields"].keys() & index.schema.keys():
             report["fields"][name]["codec"] = ", ".join(index.schema[name].codecs)
     return report | (_histogram(data, samples[0]) if is_pipeline else {})

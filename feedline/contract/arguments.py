@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline.contract.protocols import Incidental
+from feedline.contract.secrets import masked
 from feedline.contract.signatures import (
     PATH_NAME,
     PATH_TYPE,
@@ -20,6 +21,7 @@ from feedline.core.digest import literal
 from feedline.core.errors import UsageError, listing, unknown
 from feedline.storage.urls import redacted
 
+# Adding a name here would move identities. ``secrets.py`` has further ones, and what they need.
 _SECRET = re.compile(
     r"(.+_)?(password|secret|credentials|storage_options)|((stores|api|auth)_)?token|api_key"
 )
@@ -108,7 +110,7 @@ def _convert(owner: str, name: str, value: Any, parameter: inspect.Parameter) ->
             reasons.append(dict.fromkeys(problem["msg"] for problem in error.errors()))
     reason = "; or ".join(text[0].lower() + text[1:] for text in reasons[0])
     shown = literal(str(value) if isinstance(value, CommandLineText) else value)
-    raise UsageError(f"{owner} cannot take {name}={shown}: {reason}.")
+    raise UsageError(f"{owner} cannot take {masked(f'{name}={shown}')}: {reason}.")
 
 
 def _readings(text: str) -> Iterator[Any]:

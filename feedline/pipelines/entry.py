@@ -1,5 +1,6 @@
 """The functions that start a pipeline."""
 
+import functools
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,14 +9,22 @@ from typing import Any
 import numpy as np
 
 from feedline.contract.arguments import bind
+from feedline.core.batch import Array
 from feedline.core.checking import checked_weights, whole_number
 from feedline.core.digest import digest, literal
 from feedline.core.errors import UsageError
 from feedline.pipelines.nodes.combine import Concat, Mix, independent
 from feedline.pipelines.nodes.lineage import Lineage
-from feedline.pipelines.nodes.starting import from_factory, from_name, from_object, object_arguments
+from feedline.pipelines.nodes.starting import (
+    Start,
+    from_factory,
+    from_name,
+    from_object,
+    object_arguments,
+)
 from feedline.pipelines.ordering.schedule import forks
 from feedline.pipelines.pipeline import Pipeline
+from feedline.pipelines.released import joined_with_twin, with_twin
 
 
 def source(what: Any, /, **arguments: Any) -> Pipeline:
@@ -25,9 +34,9 @@ def source(what: Any, /, **arguments: Any) -> Pipeline:
     for a torch Dataset, the global generators are seeded for each position and then restored.
     """
     if isinstance(what, str):
-        return Pipeline(*from_name(what, arguments))
+        return _started(from_name(what, arguments))
     if isinstance(what, type):
-        return Pipeline(*from_factory(what.__name__, what, arguments))
+        return _started(from_factory(what.__name__, what, arguments))
     if isinstance(what, os.PathLike):
         raise UsageError("source() takes a name or an object. For a shard set, use fl.open(path).")
     if isinstance(what, Mapping):
@@ -35,7 +44,7 @@ def source(what: Any, /, **arguments: Any) -> Pipeline:
     options = bind("a source object", object_arguments, arguments).values
     if isinstance(what, Pipeline):
         return what
-    return Pipeline(*from_object(type(what).__name__, what, {}, **options))
+    return _started(from_object(type(what).__name__, what, {}, **options))
 
 
 def open(
@@ -81,6 +90,10 @@ def mix(
     shares = np.ones(len(parts)) if weights is None else checked_weights(weights, "weights")
     if len(shares) != len(parts):
         raise UsageError(f"mix() got {len(shares)} weights for {len(parts)} pipelines")
+    return joined_with_twin(functools.partial(_mixed, shares=shares, size=size), parts)
+
+
+def _mixed(parts: list[Pipeline], shares: Array, size: int | None) -> Pipeline:
     length = sum(map(len, parts)) if size is None else whole_number("size", size)
     arguments = f", weights={literal(shares.tolist())}, size={length}"
     tree = forks(shares[shares > 0])
@@ -93,9 +106,17 @@ def mix(
 
 def concat(pipelines: Iterable[Pipeline]) -> Pipeline:
     """One pipeline after another, each sample once an epoch."""
-    parts = _checked_parts("concat", pipelines)
+    return joined_with_twin(_concatenated, _checked_parts("concat", pipelines))
+
+
+def _concatenated(parts: list[Pipeline]) -> Pipeline:
     lineage = Lineage.of_parts("concat", [part._lineage for part in parts])
     return Pipeline(Concat(independent([part._node for part in parts])), lineage)
+
+
+def _started(start: Start) -> Pipeline:
+    pipeline, twin = Pipeline(start.node, start.lineage), start.twin
+    return pipeline if twin is None else with_twin(pipeline, lambda: _started(twin()))
 
 
 def _checked_parts(name: str, pipelines: Iterable[Pipeline]) -> list[Pipeline]:

@@ -33,6 +33,7 @@ from feedline.pipelines.nodes.split import split
 from feedline.pipelines.nodes.starting import from_name
 from feedline.pipelines.nodes.transform import Transform
 from feedline.pipelines.nodes.where import where
+from feedline.pipelines.released import continues_as_twin, keeps_twin
 from feedline.pipelines.staging import Staging
 from feedline.pipelines.writing.claiming import destination
 from feedline.pipelines.writing.job import Division, write_pipeline
@@ -57,7 +58,7 @@ class Pipeline(Staging):
         self._lineage = lineage
 
     def __repr__(self) -> str:
-        return f"<Pipeline of {len(self):,} samples: {self._lineage.text}>"
+        return f"<Pipeline of {len(self):,} samples: {self._lineage.shown_text}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Unlike pickle, cloudpickle carries lambdas and a script's own classes.
@@ -103,6 +104,7 @@ class Pipeline(Staging):
         """One field of all epoch 0, without reading the samples where that can be avoided."""
         return copy.deepcopy(promoted(self._node.column(name)))
 
+    @keeps_twin
     def shuffle(
         self, seed: int | None = None, *, window: int | None = None, lanes: int = 8
     ) -> "Pipeline":
@@ -114,6 +116,7 @@ class Pipeline(Staging):
         node = kind(self._node, key, **windowing)
         return Pipeline(node, lineage.then_ordering(call, **_blocks_stamp(node)))
 
+    @keeps_twin
     def balance(
         self,
         by: str = "label",
@@ -139,6 +142,7 @@ class Pipeline(Staging):
         stamps = {"selection": node.classes.stamp, **_blocks_stamp(node)}
         return Pipeline(node, lineage.then_ordering(call, deciding, **stamps))
 
+    @keeps_twin
     def split(
         self,
         fractions: Mapping[str, float],
@@ -162,6 +166,7 @@ class Pipeline(Staging):
             for name, part in split(self._node, fractions, stratify, group, key).items()
         }
 
+    @keeps_twin
     def where(self, field: str, predicate: Callable[[Array], Any]) -> "Pipeline":
         """The samples for which ``predicate(whole column)`` is true."""
         if not callable(predicate):
@@ -169,6 +174,7 @@ class Pipeline(Staging):
         node, keep = where(self._node, field, predicate)
         return Pipeline(node, self._lineage.part(call_text("where", field), digest(keep)))
 
+    @keeps_twin
     def redraw(
         self,
         predicate: Callable[..., Any],
@@ -188,6 +194,7 @@ class Pipeline(Staging):
         call = call_text("redraw", predicate, seed=lineage.seed)
         return Pipeline(node, lineage.then_ordering(call))
 
+    @keeps_twin
     def take(self, n: int) -> "Pipeline":
         """The first ``n`` samples of each epoch. After ``shuffle`` they change every epoch."""
         count = whole_number("the n of take()", n)
@@ -195,6 +202,7 @@ class Pipeline(Staging):
             return self
         return Pipeline(Take(self._node, count), self._lineage.then_ordering(f"take({count})"))
 
+    @keeps_twin
     def repeat(self, k: int) -> "Pipeline":
         """``k`` epochs as one."""
         times = whole_number("the k of repeat()", k)
@@ -203,6 +211,7 @@ class Pipeline(Staging):
         node = Repeat(self._node, times)
         return Pipeline(node, self._lineage.then_ordering(f"repeat({times})"))
 
+    @keeps_twin
     def cache(self, budget: int | str | None = None) -> "Pipeline":
         """Read every sample now and hold it in memory, compressed where that pays.
 
@@ -220,6 +229,7 @@ class Pipeline(Staging):
         fusion = plan_fusion(self._node, stage)
         return type(self)(Transform(self._node, stage, key, meta, fusion), lineage)
 
+    @continues_as_twin
     def write(
         self,
         dest: str | os.PathLike[str],
@@ -241,7 +251,8 @@ class Pipeline(Staging):
         settings = samples_per_shard, codecs or {}, overwrite, division
         if not write_pipeline(self._node, self._lineage, folder, *settings):
             return None
-        return Pipeline(*from_name("shards", {"path": dest, "storage_options": storage_options}))
+        opened = from_name("shards", {"path": dest, "storage_options": storage_options})
+        return Pipeline(opened.node, opened.lineage)
 
     def loader(
         self,

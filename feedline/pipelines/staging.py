@@ -7,6 +7,7 @@ from feedline.contract.arguments import bind
 from feedline.contract.functions import PerBatch, per_sample
 from feedline.contract.protocols import Stage, Upstream
 from feedline.contract.registry import registry
+from feedline.contract.secrets import masked
 from feedline.contract.signatures import parameters_of
 from feedline.contract.stage_adapter import StageAdapter
 from feedline.core.batch import Batch, Sample
@@ -14,6 +15,7 @@ from feedline.core.digest import call_text
 from feedline.core.errors import PluginError, UsageError
 from feedline.core.jsonable import as_plain_json
 from feedline.pipelines.nodes.lineage import Lineage
+from feedline.pipelines.released import keeps_twin
 
 Fields = str | Iterable[str] | None
 
@@ -31,6 +33,7 @@ class Staging:
     ) -> Self:
         raise NotImplementedError
 
+    @keeps_twin
     def apply(self, name: str, /, *, seed: int | None = None, **arguments: Any) -> Self:
         """Add a registered stage."""
         if not isinstance(name, str):
@@ -44,6 +47,7 @@ class Staging:
         call = call_text("apply", name, **bound.identifying | {"seed": seed})
         return self._add(stage, name, f"stage {name!r}", call, seed)
 
+    @keeps_twin
     def map(
         self,
         fn: Callable[..., Sample],
@@ -64,6 +68,7 @@ class Staging:
         )
         return self._add(stage, "map", call_text("map", fn), call_text("map", fn, seed=seed), seed)
 
+    @keeps_twin
     def map_batch(
         self,
         fn: Callable[..., Batch],
@@ -82,6 +87,7 @@ class Staging:
         return self._add(stage, "map_batch", call_text("map_batch", fn), call, seed)
 
     def _add(self, stage: Stage, kind: str, name: str, call: str, seed: int | None) -> Self:
+        name = masked(name)
         try:
             meta = stage.prepare(self._upstream()) if hasattr(stage, "prepare") else None
         except UsageError as error:

@@ -8,6 +8,7 @@ from typing import Any, Self
 from feedline.contract.argument_types import as_optional_names
 from feedline.contract.arguments import bind
 from feedline.contract.registry import registry
+from feedline.contract.secrets import without_credentials
 from feedline.contract.signatures import parameters_of, takes
 from feedline.contract.stage_adapter import StageAdapter
 from feedline.core.batch import Batch, Sample, collate
@@ -19,6 +20,7 @@ from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.loader.stream_loader import StreamLoader
 from feedline.pipelines.nodes.lineage import Lineage
 from feedline.pipelines.pipeline import Pipeline
+from feedline.pipelines.released import continues_as_twin, keeps_twin, with_twin
 from feedline.pipelines.staging import Staging
 from feedline.pipelines.streams.operators import (
     Apply,
@@ -62,14 +64,21 @@ def stream(
     if clash := arguments.keys() & ours:
         raise UsageError(f"{clash.pop()}= is given to {name} by the loader. Leave it out here.")
     bound = bind(f"stream {name!r}", what if is_factory else lambda: None, arguments, ours)
-    call = call_text("stream", name, **bound.identifying)
-    lineage, key = Lineage.of_source(call, 0, None).keyed("source", None)
     if seed_globals is None:
         # A source that divides itself may rely on the seeds that its user has set on each rank.
         seed_globals = not (partitioned or "rank" in ours or is_web_dataset(what))
-    settings = as_optional_names(fields), partitioned, seed_globals, key, first_state
-    source = StreamSource(name, what, bound.values, *settings)
-    return Stream(StreamChain(source, ()), lineage, {})
+    settings = as_optional_names(fields), partitioned, seed_globals
+
+    def started(identifying: dict[str, Any]) -> Stream:
+        call = call_text("stream", name, **identifying)
+        lineage, key = Lineage.of_source(call, 0, None).keyed("source", None)
+        source = StreamSource(name, what, bound.values, *settings, key, first_state)
+        return Stream(StreamChain(source, ()), lineage, {})
+
+    identifying = without_credentials(bound.identifying)
+    if len(identifying) == len(bound.identifying):
+        return started(identifying)
+    return with_twin(started(identifying), lambda: started(bound.identifying))
 
 
 class Stream(Staging):
@@ -79,7 +88,7 @@ class Stream(Staging):
         self._chain, self._lineage, self._meta = chain, lineage, meta
 
     def __repr__(self) -> str:
-        return f"<Stream: {self._lineage.text}>"
+        return f"<Stream: {self._lineage.shown_text}>"
 
     def __iter__(self) -> Iterator[Sample]:
         """The samples of the first run, for all ranks."""
@@ -90,6 +99,7 @@ class Stream(Staging):
         """A copy of what its stages say about the data."""
         return copy.deepcopy(self._meta)
 
+    @keeps_twin
     def filter(self, predicate: Callable[..., Any], *, seed: int | None = None) -> Self:
         """The samples that ``predicate(sample)`` accepts. It gets an ``rng`` if it names one."""
         takes(predicate, "rng")
@@ -97,6 +107,7 @@ class Stream(Staging):
         call = call_text("filter", predicate, seed=lineage.seed)
         return self._then(Filter(predicate, key), lineage.then_ordering(call))
 
+    @keeps_twin
     def shuffle(self, *, buffer: int = 1000, seed: int | None = None) -> Self:
         """Draw each sample at random from the next ``buffer``."""
         lineage, key = self._lineage.keyed("shuffle", seed)
@@ -104,6 +115,7 @@ class Stream(Staging):
         operator = BufferedShuffle(whole_number("buffer", buffer), key)
         return self._then(operator, lineage.then_ordering(call))
 
+    @keeps_twin
     def balance(self, by: str = "label", weights: Mapping[Any, float] | None = None) -> Self:
         """Drop samples of common classes: to ``{class: weight}``, or equal among those seen."""
         if weights is not None:
@@ -113,6 +125,7 @@ class Stream(Staging):
         call = call_text("balance", by, weights=weights)
         return self._then(BalanceByRejection(by, weights), self._lineage.then_ordering(call))
 
+    @continues_as_twin
     def write(
         self,
         dest: str | os.PathLike[str],

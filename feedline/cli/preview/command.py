@@ -27,7 +27,7 @@ def preview(
         raise UsageError(f"{output} must end in .png or .jpg")
     data = build(source, arguments)
     samples = first_samples(data, count)
-    sheet = draw_sheet(samples, data.meta, data._lineage.text)
+    sheet = draw_sheet(samples, data.meta, data._lineage.shown_text)
     output.expanduser().parent.mkdir(parents=True, exist_ok=True)
     sheet.save(output.expanduser())
     say(f"Drew {counted(len(samples), 'sample')} to {output}.")

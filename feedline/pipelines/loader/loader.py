@@ -73,9 +73,12 @@ class Loader(Passes):
         super().__init__(lineage, batch_size, placement, device, channels_last, epochs, node.notes)
         #: How many samples ``on_error="skip"`` has replaced on this rank, over all passes.
         self.skipped = 0
-        self._size = node.size
-        self._tail = options.tail
-        self._max_errors = options.max_errors
+        self._options, self._own_node = options, node
+        self._read_from(node)
+
+    def _read_from(self, node: Node) -> None:
+        options = self._options
+        self._node, self._size = node, node.size
         reader = StepReader(node, options.on_error == "skip")
         self._prefetcher = Prefetcher(
             reader, options.worker_count(node), options.processes, options.workers is None
@@ -91,12 +94,20 @@ class Loader(Passes):
 
     def state_dict(self) -> dict[str, Any]:
         """A small JSON-able dict, the same on all ranks, that counts delivered batches."""
-        return to_state(self._epochs.cursor, self._steps, self._lineage.order)
+        return to_state(self._epochs.cursor, self._steps, self._lineage)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state, under any world size, worker count and batch size."""
-        cursor = from_state(state, self._steps, self._lineage.order, self._size)
+        twin = self._twin_for(state)
+        node, lineage = (
+            (self._own_node, self._own_lineage) if twin is None else (twin._node, twin._lineage)
+        )
+        cursor = from_state(state, self._steps, lineage, node.size)
         self._end_passes()
+        if node is not self._node:
+            self.close()
+            self._read_from(node)
+            self._lineage, self._epochs = lineage, EpochKeeper(node.size, self._steps)
         self._epochs.load(cursor)
 
     def _plan(self, cursor: Cursor) -> Steps:
@@ -106,18 +117,20 @@ class Loader(Passes):
             first, stop = cursor.position, cursor.position + (self._steps - cursor.step) * width
         else:
             first, stop = cursor.epoch * self._size, (cursor.epoch + 1) * self._size
-            if self._tail == "drop" and self._size < width:
+            if self._options.tail == "drop" and self._size < width:
                 raise UsageError(
                     f"tail='drop' leaves no batches: a step takes {width:,} samples, and an epoch "
                     f"has {self._size:,}. Lower batch_size, or use tail='keep' or steps=."
                 )
-        return Steps(first, cursor.position, stop, rank, world_size, self.batch_size, self._tail)
+        return Steps(
+            first, cursor.position, stop, rank, world_size, self.batch_size, self._options.tail
+        )
 
     def _run_pass(self) -> Generator[Batch, None, None]:
         start = self._epochs.next_start
         steps = self._plan(start)
         self._epochs.begin_pass(start if len(steps) else start._replace(position=steps.stop))
-        most_skipped = self.skipped + self._max_errors
+        most_skipped = self.skipped + self._options.max_errors
         with contextlib.closing(self._prefetcher.batches(steps, self._handover.ahead)) as batches:
             for step, batch in enumerate(self._handover.deliver(batches)):
                 for failure in batch.pop(SKIPPED, ()):
@@ -129,8 +142,8 @@ class Loader(Passes):
     def _count_skipped(self, failure: str, most: int) -> None:
         if self.skipped == most:
             reason = (
-                f"more than max_errors={self._max_errors} samples of one pass are bad. Mend the "
-                f"data, or raise max_errors. The latest: {failure}"
+                f"more than max_errors={self._options.max_errors} samples of one pass are bad. "
+                f"Mend the data, or raise max_errors. The latest: {failure}"
             )
             raise SampleError("on_error='skip'", reason, None)
         self.skipped += 1

@@ -11,7 +11,9 @@ from feedline.core.batch import Batch
 from feedline.core.checking import whole_number
 from feedline.pipelines.loader.epochs import EpochKeeper
 from feedline.pipelines.loader.ranks import Placement
+from feedline.pipelines.loader.state import belongs_to
 from feedline.pipelines.nodes.lineage import Lineage
+from feedline.pipelines.released import warn_of_twin
 
 
 class Passes:
@@ -33,14 +35,14 @@ class Passes:
         self.batch_size = whole_number("batch_size", batch_size)
         #: How long the training loop has waited for batches, over all passes.
         self.waited_seconds = 0.0
-        self._lineage = lineage
+        self._lineage = self._own_lineage = lineage
         self._placement = placement
         self._epochs = epochs
         self._handover = Handover(device, channels_last, notes.final)
         self._passes: weakref.WeakSet[Generator[Batch, None, None]] = weakref.WeakSet()
 
     def __repr__(self) -> str:
-        return f"<Loader of {self.batch_size} samples a batch: {self._lineage.text}>"
+        return f"<Loader of {self.batch_size} samples a batch: {self._lineage.shown_text}>"
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         batches = self._timed_pass()
@@ -76,6 +78,16 @@ class Passes:
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. That of a state just loaded keeps its position."""
         self._epochs.set_epoch(whole_number("epoch", epoch, least=0), self._step_width)
+
+    def _twin_for(self, state: Any) -> Any:
+        """The pipeline or stream as an earlier release built it, if the state belongs to that."""
+        build = self._own_lineage.as_released
+        if build is None or belongs_to(state, self._own_lineage):
+            return None
+        if not belongs_to(state, (twin := build())._lineage):
+            return None
+        warn_of_twin("This state was saved", twin)
+        return twin
 
     def _step_width(self) -> int:
         return self._placement.resolve()[1] * self.batch_size

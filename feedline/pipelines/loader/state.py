@@ -5,25 +5,34 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
+from feedline.contract.secrets import masked
 from feedline.core.digest import digest
 from feedline.core.errors import CheckpointError
 from feedline.pipelines.loader.epochs import Cursor
+from feedline.pipelines.nodes.lineage import Lineage
 
 STATE_VERSION = 1
 _SEPARATOR = " -> "
 _LONGEST_STAGE = 240
 
 
-def to_state(cursor: Cursor, steps: int | None, order: tuple[str, ...]) -> dict[str, Any]:
+def to_state(cursor: Cursor, steps: int | None, lineage: Lineage) -> dict[str, Any]:
     return {
         "version": STATE_VERSION,
         **cursor._asdict(),
         "steps": steps or 0,
-        "fingerprint": _fingerprint(order),
+        "fingerprint": _fingerprint(lineage.shown_order),
     }
 
 
-def checked_cursor(state: Any, order: tuple[str, ...]) -> Cursor:
+def belongs_to(state: Any, lineage: Lineage) -> bool:
+    saved = state.get("fingerprint") if isinstance(state, Mapping) else None
+    return saved == _fingerprint(lineage.shown_order) or saved == _fingerprint(
+        lineage.released_order
+    )
+
+
+def checked_cursor(state: Any, lineage: Lineage) -> Cursor:
     if not isinstance(state, Mapping) or not {"version", "fingerprint"} <= state.keys():
         raise CheckpointError(
             "this is not the state of a Feedline loader. Pass what loader.state_dict() returned."
@@ -33,13 +42,13 @@ def checked_cursor(state: Any, order: tuple[str, ...]) -> Cursor:
             f"this loader state has version {state['version']}, and this Feedline reads up to "
             f"{STATE_VERSION}. Upgrade Feedline."
         )
-    if state["fingerprint"] != _fingerprint(order):
-        raise _mismatch(str(state["fingerprint"]), _fingerprint(order))
+    if not belongs_to(state, lineage):
+        raise _mismatch(masked(str(state["fingerprint"])), _fingerprint(lineage.shown_order))
     return Cursor(_count(state, "epoch"), _count(state, "position"), _count(state, "step"))
 
 
-def from_state(state: Any, steps: int | None, order: tuple[str, ...], size: int) -> Cursor:
-    epoch, position, step = checked_cursor(state, order)
+def from_state(state: Any, steps: int | None, lineage: Lineage, size: int) -> Cursor:
+    epoch, position, step = checked_cursor(state, lineage)
     saved_steps = _count(state, "steps")
     if not saved_steps and not epoch * size <= position <= (epoch + 1) * size:
         raise CheckpointError(
@@ -69,7 +78,8 @@ def _fingerprint(order: tuple[str, ...]) -> str:
 
 def _mismatch(saved: str, current: str) -> CheckpointError:
     stages = itertools.zip_longest(saved.split(_SEPARATOR), current.split(_SEPARATOR))
-    place, (then, now) = next((n, pair) for n, pair in enumerate(stages) if pair[0] != pair[1])
+    differing = ((n, pair) for n, pair in enumerate(stages) if pair[0] != pair[1])
+    place, (then, now) = next(differing, (0, ("another secret", current)))
     return CheckpointError(
         f"this state belongs to another pipeline: its {'order' if place else 'source'} differs. "
         f"It was saved with {then or 'nothing'}, where this loader has {now or 'nothing'}. Build "

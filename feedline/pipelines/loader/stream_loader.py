@@ -44,7 +44,8 @@ class StreamLoader(Passes):
         steps: int,
         workers: int | None,
     ) -> None:
-        self._chain, self._steps = chain, whole_number("steps", steps)
+        self._chain = self._own_chain = chain
+        self._steps = whole_number("steps", steps)
         epochs = EpochKeeper(None, self._steps)
         super().__init__(lineage, batch_size, placement, device, channels_last, epochs, chain.notes)
         self._threads = min(1, thread_count(chain.code, workers))
@@ -64,11 +65,15 @@ class StreamLoader(Passes):
         bookmark, latest = self._place
         # A tuple, which torch.distributed.checkpoint keeps whole whatever the source put in it.
         own = (rank, _digest(latest), *bookmark) if bookmark else ()
-        state = to_state(self._epochs.cursor, self._steps, self._lineage.order)
+        state = to_state(self._epochs.cursor, self._steps, self._lineage)
         return state | {"world_size": world_size, "own": own}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        cursor = checked_cursor(state, self._lineage.order)
+        twin = self._twin_for(state)
+        chain, lineage = (
+            (self._own_chain, self._own_lineage) if twin is None else (twin._chain, twin._lineage)
+        )
+        cursor = checked_cursor(state, lineage)
         rank, world_size = self._placement.resolve()
         if state.get("world_size") != world_size and cursor.position:
             raise CheckpointError(
@@ -76,6 +81,7 @@ class StreamLoader(Passes):
                 f"no other number. Write the stream to shards to resume on {world_size}."
             )
         self.close()
+        self._chain, self._lineage = chain, lineage
         own: Any = state.get("own") or (None,)
         self._place = _Place(Bookmark(*own[2:]), own[1]) if own[0] == rank else _Place(None)
         self._epochs.load(cursor)

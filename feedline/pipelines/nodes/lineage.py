@@ -1,27 +1,67 @@
 """What a pipeline was built from: its text, its keys, and what decides its order."""
 
+import functools
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
+from feedline.contract.secrets import masked
 from feedline.core.checking import whole_number
 from feedline.core.digest import derive_key, digest
+
+_IDENTITY_STAMP = re.compile(r" \[identity [0-9a-f]{8}\]")
+
+
+@functools.lru_cache(maxsize=64)
+def _masked_order(order: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(map(masked, order))
 
 
 @dataclass(frozen=True)
 class Lineage:
     #: Stands for the source, or for all the sources of a mix.
     identity: str
-    #: The pipeline as one would type it, without paths.
+    #: The pipeline as one would type it, without paths. Show and store only ``shown_text``.
     text: str
     #: The source and the ordering stages, each with all that its order depends on.
     order: tuple[str, ...]
     seed: int = 0
     kinds: tuple[str, ...] = ()
+    #: Builds the pipeline or stream as an earlier release did, if its order has been mended since.
+    #: States and half-written sets of that release go on with that one.
+    as_released: Callable[[], Any] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The arguments that it would be built from need not be picklable.
+        return vars(self) | {"as_released": None}
+
+    @property
+    def shown_text(self) -> str:
+        return masked(self.text)
+
+    @property
+    def shown_order(self) -> tuple[str, ...]:
+        return _masked_order(self.order)
+
+    @property
+    def released_order(self) -> tuple[str, ...]:
+        """As the first release stored it, secrets and all."""
+        return tuple(_IDENTITY_STAMP.sub("", stage) for stage in self.order)
+
+    @property
+    def names(self) -> list[tuple[str, ...]]:
+        """What a shard set knows its pipeline by: today, and then in the first release."""
+        return [(self.shown_text, *self.shown_order), (self.text, *self.released_order)]
 
     @classmethod
     def of_source(cls, call: str, length: int, fingerprint: str | None) -> "Lineage":
         content = "" if fingerprint is None else f", content {digest(fingerprint)}"
         order = f"{call} [{length:,} samples{content}]" if length else call
-        return cls(digest(order), call, (order,))
+        identity = digest(order)
+        if masked(call) != call:  # A value that will be hidden decides the order all the same.
+            order += f" [identity {identity[:8]}]"
+        return cls(identity, call, (order,))
 
     @classmethod
     def of_parts(

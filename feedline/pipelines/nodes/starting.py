@@ -1,12 +1,13 @@
 """From a source's factory, or the source itself, to the root of a pipeline."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from feedline.contract.argument_types import as_optional_names
 from feedline.contract.arguments import bind
 from feedline.contract.registry import registry
 from feedline.contract.returned import FIELDS_REMEDY
+from feedline.contract.secrets import without_credentials
 from feedline.contract.signatures import parameters_of
 from feedline.contract.source_adapter import SourceAdapter, is_torch_dataset
 from feedline.core.digest import call_text
@@ -16,7 +17,14 @@ from feedline.pipelines.nodes.node import LONGEST_EPOCH, Node
 from feedline.pipelines.nodes.source import SourceNode
 
 
-def from_name(name: str, arguments: dict[str, Any]) -> tuple[Node, Lineage]:
+class Start(NamedTuple):
+    node: Node
+    lineage: Lineage
+    #: Starts it with the identity that an earlier release gave it, if that was another.
+    twin: "Callable[[], Start] | None" = None
+
+
+def from_name(name: str, arguments: dict[str, Any]) -> Start:
     return from_factory(name, registry().find("source", name).factory, arguments)
 
 
@@ -28,14 +36,16 @@ def object_arguments(
     """The signature that the arguments for an object are checked against."""
 
 
-def from_factory(
-    name: str, factory: Callable[..., Any], arguments: dict[str, Any]
-) -> tuple[Node, Lineage]:
+def from_factory(name: str, factory: Callable[..., Any], arguments: dict[str, Any]) -> Start:
     ours = {"fields", "seed_globals"} - parameters_of(factory).keys()
     given = {option: arguments.pop(option) for option in ours & arguments.keys()}
     options = bind(f"source {name!r}", object_arguments, given).values
     bound = bind(f"source {name!r}", factory, arguments)
-    return from_object(name, factory(**bound.values), bound.identifying, **options)
+    made, identifying = factory(**bound.values), without_credentials(bound.identifying)
+    start = from_object(name, made, identifying, **options)
+    if len(identifying) == len(bound.identifying):
+        return start
+    return start._replace(twin=lambda: from_object(name, made, bound.identifying, **options))
 
 
 def from_object(
@@ -45,7 +55,7 @@ def from_object(
     fields: Any = None,
     seed_globals: bool | None = None,
     seed: int | None = None,
-) -> tuple[Node, Lineage]:
+) -> Start:
     adapter = SourceAdapter(made, name, as_optional_names(fields))
     has_samples = "__getitem__" in adapter.methods or "read" in adapter.methods
     if not (has_samples and "__len__" in adapter.methods):
@@ -68,4 +78,4 @@ def from_object(
         seed_globals = is_torch_dataset(made) and "read" not in adapter.methods
     lineage, key = lineage.keyed("source", seed)
     node = SourceNode(adapter, lineage.identity, length, key if seed_globals else None)
-    return node, lineage
+    return Start(node, lineage)

@@ -9,8 +9,11 @@ from typing import Any
 
 from feedline.contract.hooks import PROJECT
 from feedline.contract.registry import registry
+from feedline.contract.secrets import masked
 from feedline.core.errors import FeedlineError, ShardError
 from feedline.pipelines.writing.codec_choice import CodecChoice
+from feedline.shards.format.index import Index
+from feedline.shards.format.sidecar import Sidecar
 from feedline.shards.writing.destination import Destination
 from feedline.shards.writing.planning import Plan, Samples
 from feedline.storage import urls
@@ -46,16 +49,24 @@ def claim(
     """The plan to write by. Nothing is touched until the first samples have been encoded."""
     plan = Plan(samples, choice, samples_per_shard)
     found = Destination(folder).claim(overwrite)
-    if found is None or found.plan == plan.name:
+    if found is None or plan.continues(found.plan):
         return plan
     # A release with other default codecs may have begun this very set.
     with contextlib.suppress(FeedlineError):  # The codecs of another set need not suit at all.
         plan = Plan(samples, dataclasses.replace(choice, begun=found.schema), samples_per_shard)
-    if found.plan != plan.name:
-        raise Destination(folder).occupied_by(found, samples.description)
+    if not plan.continues(found.plan):
+        raise Destination(folder).occupied(_which_set(found, samples.description))
     warnings.warn(
         f"The set in {folder} was begun by an earlier release, and keeps its codecs, which may be "
         "larger or less exact. To write it anew, give overwrite=True.",
         stacklevel=2,
     )
     return plan
+
+
+def _which_set(found: Index | Sidecar, description: str) -> str:
+    if isinstance(found, Sidecar):
+        return "that is unfinished"
+    if masked(found.pipeline) == description:
+        return "written with other data, codecs or samples_per_shard"
+    return f"written by {masked(found.pipeline)}"

@@ -22,6 +22,10 @@ _TEMPORARY = re.compile(rf"\.({SHARD_FILE.pattern}|{re.escape(INDEX_NAME)})\.[0-
 _LITTER = re.compile(r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini|lost\+found|\.nfs[0-9a-f]+")
 
 
+class OtherSetError(ShardError):
+    """The folder holds a set that this write would not give."""
+
+
 class Destination:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
@@ -56,15 +60,8 @@ class Destination:
         sidecars = (self.sidecar(name) for name in sorted(own) if name.endswith(".idx"))
         return index or next((each[0] for each in sidecars if each), None)
 
-    def occupied_by(self, found: Index | Sidecar, description: str) -> ShardError:
-        if isinstance(found, Sidecar):
-            return self.occupied("that is unfinished")
-        if found.pipeline == description:
-            return self.occupied("written with other data, codecs or samples_per_shard")
-        return self.occupied(f"written by {found.pipeline}")
-
     def occupied(self, which: str) -> ShardError:
-        return ShardError(
+        return OtherSetError(
             f"{self.folder} holds a different shard set, {which}. Write to another folder, "
             "or replace it with overwrite=True (--overwrite)."
         )

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -31,8 +31,8 @@ class Samples:
     name_sample: Callable[[int], str]
     #: The pipeline as ``index.json`` shows it.
     description: str
-    #: What tells these samples from all others.
-    identity: tuple[str, ...]
+    #: What tells these samples from all others: today, and then in earlier releases.
+    names: Sequence[tuple[str, ...]]
     meta: dict[str, Any]
     #: False if a value may depend on its batch, as a model's output does in its last bits.
     row_wise: bool
@@ -85,7 +85,14 @@ class Plan:
         self.per_shard = min(per_shard, samples.count or per_shard)
         chosen = {name: encoder.spelling for name, encoder in self._encoders.items()}
         settings = json.dumps([samples.count, self.per_shard, chosen])
-        self.name = digest(*samples.identity, settings)
+        self._names = [digest(*name, settings) for name in samples.names]
+        self.name = self._names[0]
+
+    def continues(self, name: str) -> bool:
+        """Whether a set that was begun under this name is ours. If so, we take the name."""
+        if name in self._names:
+            self.name = name
+        return self.name == name
 
     def encode(self, batch: Batch, positions: Indices, samples: Samples) -> dict[str, Members]:
         with _naming_the_sample(positions, samples):

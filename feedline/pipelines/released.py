@@ -1,0 +1,86 @@
+"""Following a pipeline with its twin: the same calls, as an earlier release understood them.
+
+A mended order is for new runs. A state or a half-written set from before the mend has to go on in
+the order that it promised. The twin is built only when such a one turns up.
+"""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+from feedline.shards.writing.destination import OtherSetError
+
+Built = TypeVar("Built")
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+_CAUSE = (
+    "by an earlier release, for which a credential among the source's arguments decided the order"
+)
+_SPLIT_WARNING = (
+    " Pipelines without it are split otherwise now, so their parts overlap this one: do not "
+    "evaluate this run on them."
+)
+
+
+def with_twin(built: Built, build_twin: Callable[[], Any]) -> Built:
+    """``built`` is a new pipeline or stream."""
+    made: Any = built
+    made._lineage = dataclasses.replace(made._lineage, as_released=build_twin)
+    return built
+
+
+def twin_of(built: Any) -> Any:
+    return built if built._lineage.as_released is None else built._lineage.as_released()
+
+
+def joined_with_twin(join: Callable[[list[Any]], Built], parts: Sequence[Any]) -> Built:
+    joined = join(list(parts))
+    if all(part._lineage.as_released is None for part in parts):
+        return joined
+    return with_twin(joined, lambda: join([twin_of(part) for part in parts]))
+
+
+def keeps_twin(method: Method) -> Method:
+    """For each method that gives a new pipeline or stream, or a dict of them."""
+
+    @functools.wraps(method)
+    def build(self: Any, /, *values: Any, **arguments: Any) -> Any:
+        built = method(self, *values, **arguments)
+        if self._lineage.as_released is None or built is self:
+            return built
+
+        def build_twin(part: str | None = None) -> Any:
+            twin = method(twin_of(self), *values, **arguments)
+            return twin if part is None else twin[part]
+
+        if isinstance(built, dict):
+            return {n: with_twin(built[n], functools.partial(build_twin, n)) for n in built}
+        return with_twin(built, build_twin)
+
+    return cast(Method, build)
+
+
+def continues_as_twin(write: Method) -> Method:
+    """For ``write``: a set that the twin has begun is finished by the twin."""
+
+    @functools.wraps(write)
+    def write_either(self: Any, /, *values: Any, **arguments: Any) -> Any:
+        try:
+            return write(self, *values, **arguments)
+        except OtherSetError:
+            if self._lineage.as_released is None:
+                raise
+        written = write(twin := twin_of(self), *values, **arguments)
+        warn_of_twin("This set was begun", twin)
+        return written
+
+    return cast(Method, write_either)
+
+
+def warn_of_twin(subject: str, twin: Any) -> None:
+    message = f"{subject} {_CAUSE}, and goes on in that order."
+    if "split" in twin._lineage.kinds:
+        message += _SPLIT_WARNING
+    warnings.warn(message, stacklevel=3)

@@ -1,0 +1,110 @@
+"""Credentials are stored nowhere, and decide no order."""
+
+import functools
+import json
+import shutil
+
+import pytest
+
+import feedline as fl
+from tests import pinned
+from tests.support import contents, epoch, numbered
+from tests.test_compatibility import STORED
+from tests.test_released_results import RESULTS
+
+
+class Anything(pinned.Remote):
+    def __init__(self, **arguments):
+        super().__init__()
+
+
+def stage_with(**arguments):
+    return fl.per_sample(dict)
+
+
+CREDENTIALS = ["hf_token", "aws_secret_access_key", "aws_session_token", "OPENAI_API_KEY", "token"]
+#: Rotating these changes nothing.
+INCIDENTAL = {
+    **{name: lambda s, name=name: fl.source(Anything, **{name: s}) for name in CREDENTIALS},
+    "map": lambda s: numbered(9).map(functools.partial(pinned.fetched, token=s)),
+    "redraw": lambda s: numbered(9).redraw(functools.partial(pinned.allowed, token=s)),
+    "stage": lambda s: numbered(9).apply("remote", hf_token=s, headers={"X-Api-Key": s}),
+    "mix": lambda s: fl.mix([fl.source(Anything, hf_token=s), fl.source(Anything)]),
+}
+#: These may be data, so they stay part of the identity.
+DOUBTFUL = {
+    "unknown name": lambda s: fl.source(Anything, acme_token=s),
+    "in a dict": lambda s: fl.source(Anything, headers={"Authorization": f"Bearer '{s}'"}),
+    "in a partial": lambda s: fl.source(Anything, get=functools.partial(dict, token=s)),
+    "in a list of URLs": lambda s: fl.source(Anything, mirrors=[f"https://me:{s}@localhost/a"]),
+    "in a connection's text": lambda s: fl.source(Anything, dsn=f"host=db password={s} port=1"),
+}
+
+
+@pytest.fixture(autouse=True)
+def _stage(plugin):
+    plugin(stages={"remote": stage_with})
+
+
+@pytest.mark.parametrize("name", INCIDENTAL | DOUBTFUL)
+def test_no_text_holds_a_secret(name, tmp_path):
+    pipeline = (INCIDENTAL | DOUBTFUL)[name]("hunter22").shuffle()
+    pipeline.write(tmp_path)
+    loader = pipeline.loader(2)
+    with pytest.raises(fl.CheckpointError) as refusal:
+        loader.load_state_dict(numbered(3).loader(1).state_dict())
+    texts = [pipeline, loader, loader.state_dict(), contents(tmp_path), refusal.value]
+    assert "hunter22" not in "".join(map(str, texts))
+
+
+@pytest.mark.parametrize("name", INCIDENTAL)
+def test_a_new_secret_continues_states_and_sets(name, tmp_path):
+    old, new = (INCIDENTAL[name](secret).shuffle() for secret in ("hunter22", "hunter23"))
+    assert epoch(old) == epoch(new)
+    new.loader(2).load_state_dict(old.loader(2).state_dict())
+    old.write(tmp_path)
+    before = contents(tmp_path)
+    new.write(tmp_path)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", DOUBTFUL)
+def test_a_hidden_value_that_decides_the_order_is_still_compared(name):
+    old, new = (DOUBTFUL[name](secret).shuffle() for secret in ("hunter22", "hunter23"))
+    with pytest.raises(fl.CheckpointError, match="source differs"):
+        new.loader(2).load_state_dict(old.loader(2).state_dict())
+
+
+def test_errors_hold_no_secret():
+    def typed(hf_token: int):
+        return []
+
+    failing = numbered(2).map(functools.partial(lambda sample, token: 1 / 0, token="hunter22"))
+    for use in (lambda: failing[0], lambda: fl.stream(typed, hf_token="hunter22")):
+        with pytest.raises(fl.FeedlineError) as caught:
+            use()
+        assert "hunter22" not in str(caught.value)
+
+
+def test_a_streams_secret_decides_nothing():
+    old, new = (pinned.secret_stream(secret) for secret in ("hunter22", "hunter23"))
+    assert list(old) == list(new)
+    assert "hunter22" not in json.dumps(old.loader(2, steps=1).state_dict())
+
+
+def test_a_released_state_resumes_with_a_warning_and_is_saved_without_its_secret():
+    loader = pinned.WITH_SECRETS["split in a mix"](pinned.SECRET).loader(4)
+    fresh, first_batch = loader.state_dict(), next(iter(loader))["id"].tolist()
+    with pytest.warns(UserWarning, match="earlier release.*split otherwise"):
+        loader.load_state_dict(RESULTS["with secrets"]["split in a mix"]["state"])
+    assert pinned.SECRET not in json.dumps(loader.state_dict())
+    loader.load_state_dict(fresh)
+    assert next(iter(loader))["id"].tolist() == first_batch
+
+
+@pytest.mark.filterwarnings("ignore:.*was begun")
+@pytest.mark.parametrize("name", ["source", "partial"])
+def test_a_released_set_is_finished_without_its_secret(name, tmp_path):
+    shutil.copytree(STORED / "begun" / name, tmp_path / "set")
+    pinned.BEGUN[name](tmp_path).write(tmp_path / "set", 2)
+    assert pinned.SECRET not in str(contents(tmp_path / "set"))
