@@ -85,3 +85,25 @@ def test_real_transform_libraries(build):
     first = build().read(np.arange(12))["image"]
     assert_same(build().read(np.arange(12)[::-1])["image"], first[::-1])
     assert not np.array_equal(first[:6], first[6:])
+
+
+def test_workers_never_share_draws_and_unseeded_ones_are_warned_of():
+    unseeded = numbered(16).map(lambda sample: {"x": draws()})
+    with (
+        pytest.warns(UserWarning, match="seed_globals=True"),
+        unseeded.loader(2, workers=2, processes=True) as loader,
+    ):
+        assert len(torch.cat([batch["x"] for batch in loader]).unique()) == 48
+
+
+@pytest.mark.filterwarnings("error:.*global generator")
+def test_seeded_draws_in_workers_are_not_warned_of():
+    with mapped().loader(2, workers=2, processes=True) as loader:
+        assert len(list(loader)) == 6
+
+
+def test_workers_never_share_the_draws_of_albumentations():
+    noise = albumentations.Compose([albumentations.GaussNoise(p=1)])
+    grey = np.full((8, 8, 3), 128, np.uint8)
+    with numbered(16).map(lambda s: noise(image=grey)).loader(1, workers=2, processes=True) as each:
+        assert len({batch["image"].numpy().tobytes() for batch in each}) == 16

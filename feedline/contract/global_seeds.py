@@ -41,14 +41,15 @@ class GlobalSeeds:
             torch = sys.modules.get("torch")
             states = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
             try:
-                yield self._seed
+                yield self.seed
             finally:
                 random.setstate(states[0])
                 np.random.set_state(states[1])
                 if torch:
                     torch.set_rng_state(states[2])
 
-    def _seed(self, key: int) -> None:
+    def seed(self, key: int) -> None:
+        """For good, unless they are ``borrowed``."""
         # All three are Mersenne twisters, so equal seeds would give them equal streams.
         random.seed(key)
         np.random.seed([key >> 32, key & 0xFFFFFFFF, 1])
@@ -56,6 +57,15 @@ class GlobalSeeds:
             torch.default_generator.manual_seed(key)
         for number, transform in enumerate(self._transforms, 1):
             transform.set_random_seed(key + number * 2**64)
+
+
+def global_states() -> dict[str, Any]:
+    """Comparable values that change with each draw from a global generator."""
+    _, words, *position = np.random.get_state()
+    states = {"random": random.getstate(), "np.random": (np.array(words).tobytes(), position)}
+    if torch := sys.modules.get("torch"):
+        return states | {"torch": torch.get_rng_state().numpy().tobytes()}
+    return states
 
 
 def _find_transforms(value: Any, depth: int, found: dict[int, Any]) -> None:

@@ -9,19 +9,23 @@ import multiprocessing
 import os
 import pickle
 import queue
+import secrets
 import signal
 import socket
 import sys
 import traceback
+import warnings
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import cloudpickle
 
+from feedline.contract.global_seeds import GlobalSeeds, global_states
 from feedline.core.errors import FeedlineError, UsageError, explain, unknown
 from feedline.pipelines.loader.step_reader import Read, StepReader
 from feedline.pipelines.loader.steps import Steps
+from feedline.pipelines.nodes.tree import code_of
 
 _BUFFER_BYTES = 4 * 2**20
 _our_ends: weakref.WeakSet[socket.socket] = weakref.WeakSet()
@@ -69,6 +73,13 @@ class ProcessPool:
                 read, cause = pickle.load(replies)
         finally:
             self._free.put(worker)
+        if read.drew_from:
+            warnings.warn(
+                f"This pipeline draws from the global generator of {read.drew_from}, so its "
+                "samples differ from run to run. Give seed_globals=True to the map() or source "
+                "that does.",
+                stacklevel=1,
+            )
         if read.error is not None:
             read.error.__cause__ = cause
         return read
@@ -146,8 +157,13 @@ def _serve(connection: socket.socket, reader: StepReader | None) -> None:
             connection.sendall(b"!")
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(1)
+        # Forked workers would otherwise all draw the same numbers.
+        GlobalSeeds(code_of(reader.node).objects).seed(secrets.randbits(63))
+        unused = global_states()
         while True:
             read = reader.read(*pickle.load(channel))
+            states = global_states()
+            read.drew_from = next((name for name in unused if unused[name] != states[name]), None)
             cause = read.error and read.error.__cause__
             if read.error is not None:
                 read.error, cause = _portable(read.error), cause and _portable(cause)

@@ -25,6 +25,8 @@ class Read:
     #: What a step cost; 0 when that is not known.
     seconds: float = 0
     nbytes: float = 0
+    #: The global generator that a worker process found its code to draw from.
+    drew_from: str | None = None
 
 
 @dataclass(frozen=True)
