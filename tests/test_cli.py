@@ -9,6 +9,7 @@ from PIL import Image
 import feedline as fl
 from feedline.cli.main import main
 from tests.support import assert_same, feedline, numbered, python, whole
+from tests.test_codecs import Bytes
 
 
 @pytest.fixture
@@ -177,3 +178,18 @@ def test_commands_that_need_no_torch_do_not_import_it(words, tmp_path):
     imports = python("-X", "importtime", "-m", "feedline", *words, cwd=tmp_path).stderr.split()
     assert ("typer" in imports, "torch" in imports) == (True, False)
     assert ("numba" in imports) == ("write" in words)
+
+
+def test_info_describes_a_field_whose_codec_is_missing(run, plugin):
+    registered = plugin(codecs={"u1": Bytes})
+    numbered(4, blob=np.ones((4, 3), np.uint8)).write("set", codecs={"blob": "u1"})
+    fl.unregister(registered)
+    status, out, err = run("info", "set", "--json")
+    assert (status, "needs the codec 'u1'" in err) == (0, True)
+    assert json.loads(out)["fields"]["blob"] == {"dtype": "uint8", "shape": [3], "codec": "u1"}
+    assert len(json.loads(out)["classes"]) == 2
+
+
+def test_a_codecs_arguments_on_the_command_line(run):
+    assert run("write", "gaussian", "set", "size=3", "--codec", "x=npy.zst(level=9)")[0] == 0
+    assert "level" in run("plugins", "zst")[1]

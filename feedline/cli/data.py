@@ -69,14 +69,19 @@ def first_samples(data: Any, count: int) -> list[dict[str, Any]]:
     return list(itertools.islice(data, count))
 
 
-def shard_index(data: Any) -> Index | None:
-    """The index of a shard set that has been opened, with no stage after it."""
+def opened_shards(data: Any) -> Shards | None:
+    """The source of a shard set that has been opened, with no stage after it."""
     from feedline.pipelines.nodes.source import SourceNode
 
     if isinstance(data, fl.Pipeline) and isinstance(data._node, SourceNode):
         source = data._node.adapter.source
-        return source.index if isinstance(source, Shards) else None
+        return source if isinstance(source, Shards) else None
     return None
+
+
+def shard_index(data: Any) -> Index | None:
+    source = opened_shards(data)
+    return source.index if source else None
 
 
 def class_names(meta: dict[str, Any]) -> dict[Any, str]:

@@ -1,20 +1,28 @@
 """``feedline info``."""
 
 import collections
-import itertools
 from typing import Any
 
 import numpy as np
 
 import feedline as fl
-from feedline.cli.data import Arguments, AsJson, Source, build, class_names, shard_index
-from feedline.cli.output import bar, console, print_json, print_table
+from feedline.cli.data import (
+    Arguments,
+    AsJson,
+    Source,
+    build,
+    class_names,
+    opened_shards,
+    shard_index,
+)
+from feedline.cli.output import bar, complain, console, print_json, print_table
 from feedline.contract.secrets import masked
+from feedline.core.digest import dtype_text
 from feedline.core.errors import size_text
 from feedline.core.jsonable import to_json
+from feedline.core.layouts import Layout
 
 _LONGEST_META = 70
-_LOOKED_AT = 16
 _LARGEST_CHEAP_COLUMN, _LARGEST_SCAN = 2**24, 1000
 _MOST_CLASSES_SHOWN = 30
 _CLASS_FIELDS = ("label", "cls")
@@ -30,39 +38,40 @@ def info(source: Source, arguments: Arguments = None, as_json: AsJson = False) -
 
 
 def _report(data: Any) -> dict[str, Any]:
-    is_pipeline = isinstance(data, fl.Pipeline)
-    head = data.take(_LOOKED_AT) if is_pipeline else data
-    samples = list(itertools.islice(head, _LOOKED_AT))
-    report = {
-        "samples": len(data) if is_pipeline else None,
-        "pipeline": data._lineage.shown_text,
-        "fields": {name: _layout([each[name] for each in samples]) for name in samples[0]},
-    }
-    if index := shard_index(data):
+    is_pipeline, index = isinstance(data, fl.Pipeline), shard_index(data)
+    report = {"samples": len(data) if is_pipeline else None, "pipeline": data._lineage.shown_text}
+    source = opened_shards(data)
+    unreadable = source.unreadable_fields() if source else {}
+    for reason in unreadable.values():
+        complain(f"Warning: {reason}")
+    readable = [name for name in (source.fields if source else ()) if name not in unreadable]
+    layouts = {}
+    if readable or not unreadable:
+        layouts = (data.apply("select", fields=readable) if unreadable else data).fields
+    report["fields"] = {name: _layout_report(*each) for name, each in layouts.items()}
+    if index:
         report |= {"shards": len(index.shards), "bytes": index.tar_bytes}
         report |= {"pipeline": masked(index.pipeline), "written_by": index.written_by}
+        for name in unreadable:  # The index still describes them.
+            stated = index.schema[name]
+            report["fields"][name] = _layout_report(stated.dtype or "unknown", stated.shape)
         for name in report["fields"].keys() & index.schema.keys():
             report["fields"][name]["codec"] = ", ".join(index.schema[name].codecs)
-    return report | (_histogram(data, samples[0]) if is_pipeline else {})
+    return report | (_histogram(data, layouts) if is_pipeline else {})
 
 
-def _layout(values: list[Any]) -> dict[str, Any]:
-    """A side on which the samples differ is None."""
-    values = [value for value in values if value is not None] or values
-    if not all(isinstance(value, np.ndarray | np.generic) for value in values):
-        return {"dtype": type(values[0]).__name__, "shape": None}
-    sides = zip(*(value.shape for value in values), strict=False)
-    return {
-        "dtype": values[0].dtype.name,
-        "shape": [s[0] if len(set(s)) == 1 else None for s in sides],
-    }
+def _layout_report(dtype: Any, shape: tuple[int | None, ...] | None) -> dict[str, Any]:
+    name = "mixed" if dtype is None else dtype_text(dtype)
+    return {"dtype": name, "shape": None if shape is None else list(shape)}
 
 
-def _histogram(data: "fl.Pipeline", sample: dict[str, Any]) -> dict[str, Any]:
+def _histogram(data: "fl.Pipeline", layouts: dict[str, Layout]) -> dict[str, Any]:
     from feedline.pipelines.nodes.tree import sources_among, walk
 
-    field = next((name for name in _CLASS_FIELDS if name in sample), "")
-    if not isinstance(sample.get(field), np.integer | np.bool_ | str):
+    field = next((name for name in _CLASS_FIELDS if name in layouts), "")
+    dtype, shape = layouts.get(field, (None, None))
+    is_integer = isinstance(dtype, np.dtype) and dtype.kind in "biu" and shape == ()
+    if not (is_integer or dtype is str):
         return {}
     cheap = all("column" in source.adapter.methods for source in sources_among(walk(data._node)))
     whole = len(data) <= (_LARGEST_CHEAP_COLUMN if cheap else _LARGEST_SCAN)

@@ -25,6 +25,7 @@ from feedline.pipelines.nodes.cache import cache
 from feedline.pipelines.nodes.fusion import plan_fusion
 from feedline.pipelines.nodes.length import Repeat, Take
 from feedline.pipelines.nodes.lineage import Lineage
+from feedline.pipelines.nodes.meta import with_meta
 from feedline.pipelines.nodes.node import LONGEST_EPOCH, Node
 from feedline.pipelines.nodes.reading import NodeUpstream, read_at
 from feedline.pipelines.nodes.redraw import Redraw
@@ -32,9 +33,10 @@ from feedline.pipelines.nodes.shuffle import Shuffle, Windowed, WindowedShuffle
 from feedline.pipelines.nodes.split import split
 from feedline.pipelines.nodes.starting import from_name
 from feedline.pipelines.nodes.transform import Transform
+from feedline.pipelines.nodes.tree import running, sources_among
 from feedline.pipelines.nodes.where import where
 from feedline.pipelines.released import continues_as_twin, keeps_twin
-from feedline.pipelines.staging import Staging
+from feedline.pipelines.staging import EXAMPLES, Staging
 from feedline.pipelines.writing.claiming import destination
 from feedline.pipelines.writing.job import Division, write_pipeline
 
@@ -219,6 +221,15 @@ class Pipeline(Staging):
         """
         limit = memory_share() // 2 if budget is None else byte_size("budget", budget)
         return Pipeline(cache(self._node, limit), self._lineage.then("cache()"))
+
+    def _with_entries(self, entries: dict[str, Any], lineage: Lineage) -> Self:
+        return type(self)(with_meta(self._node, entries), lineage)
+
+    def _examples(self) -> list[Sample]:
+        stores = (source.adapter.traits.store for source in sources_among(running(self._node)))
+        count = min(len(self), EXAMPLES)
+        last = count - 1 if any(each and each.is_disk_cache for each in stores) else len(self) - 1
+        return [self[step * last // max(1, count - 1)] for step in range(count)]
 
     def _upstream(self) -> NodeUpstream:
         return NodeUpstream(self._node)

@@ -19,7 +19,7 @@ from feedline.pipelines.stream import stream
 from feedline.storage.text_files import read_text
 from feedline.storage.urls import is_remote
 
-_METHODS = ("balance", "cache", "repeat", "shuffle", "split", "take", "where")
+_METHODS = ("balance", "cache", "repeat", "shuffle", "split", "take", "where", "with_meta")
 _DEEPEST = 16
 
 

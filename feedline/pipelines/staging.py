@@ -14,10 +14,13 @@ from feedline.core.batch import Batch, Sample
 from feedline.core.digest import call_text
 from feedline.core.errors import PluginError, UsageError
 from feedline.core.jsonable import as_plain_json
+from feedline.core.layouts import Layout, layouts_of
 from feedline.pipelines.nodes.lineage import Lineage
 from feedline.pipelines.released import keeps_twin
 
 Fields = str | Iterable[str] | None
+#: How many samples ``fields`` looks at.
+EXAMPLES = 32
 
 
 class Staging:
@@ -32,6 +35,51 @@ class Staging:
         self, stage: StageAdapter, key: int, meta: dict[str, Any], lineage: Lineage
     ) -> Self:
         raise NotImplementedError
+
+    def _with_entries(self, entries: dict[str, Any], lineage: Lineage) -> Self:
+        raise NotImplementedError
+
+    def _examples(self) -> list[Sample]:
+        """A few samples, each as it is when it is read alone."""
+        raise NotImplementedError
+
+    @property
+    def fields(self) -> dict[str, Layout]:
+        """Each field's ``dtype`` and ``shape``, as up to 32 samples show them.
+
+        ``dtype`` is NumPy's for arrays and numbers, the type for other values, and None where
+        samples differ. ``shape`` has None for a side that differs, and is None for what is no
+        array. The samples come from all over an epoch, or from its start if reading elsewhere
+        would fetch or decode further files. They are read anew each time.
+
+        Example:
+            >>> fl.source("arrays", data={"words": [[1], [2, 3]]}).fields
+            {'words': Layout(dtype=dtype('int64'), shape=(None,))}
+        """
+        return layouts_of(self._examples())
+
+    @keeps_twin
+    def with_meta(self, /, **entries: Any) -> Self:
+        """Add to ``meta``, which later stages see and shard sets keep. No sample changes.
+
+        Args:
+            **entries: Values that JSON can hold. One replaces an earlier entry of its name.
+
+        Returns:
+            The same samples in the same order, with those entries in their ``meta``.
+
+        Raises:
+            UsageError: If JSON cannot hold an entry.
+
+        Example:
+            >>> fl.source("gaussian").with_meta(class_to_idx={"cat": 0, "dog": 1}).meta
+            {'classes': 2, 'class_to_idx': {'cat': 0, 'dog': 1}}
+        """
+        try:
+            plain = as_plain_json(entries)
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"with_meta() takes what JSON can hold. {error}.") from None
+        return self._with_entries(plain, self._lineage.then(call_text("with_meta", **plain)))
 
     @keeps_twin
     def apply(self, name: str, /, *, seed: int | None = None, **arguments: Any) -> Self:

@@ -11,7 +11,7 @@ from feedline.contract.registry import registry
 from feedline.contract.secrets import without_credentials
 from feedline.contract.signatures import parameters_of, takes
 from feedline.contract.stage_adapter import StageAdapter
-from feedline.core.batch import Batch, Sample, collate
+from feedline.core.batch import Batch, Sample, collate, samples_of
 from feedline.core.checking import checked_weights, whole_number
 from feedline.core.digest import call_text
 from feedline.core.errors import UsageError
@@ -21,7 +21,7 @@ from feedline.pipelines.loader.stream_loader import StreamLoader
 from feedline.pipelines.nodes.lineage import Lineage
 from feedline.pipelines.pipeline import Pipeline
 from feedline.pipelines.released import continues_as_twin, keeps_twin, with_twin
-from feedline.pipelines.staging import Staging
+from feedline.pipelines.staging import EXAMPLES, Staging
 from feedline.pipelines.streams.operators import (
     Apply,
     BalanceByRejection,
@@ -171,6 +171,13 @@ class Stream(Staging):
     ) -> Self:
         chain = StreamChain(self._chain.source, (*self._chain.operators, operator))
         return type(self)(chain, lineage, self.meta | (meta or {}))
+
+    def _with_entries(self, entries: dict[str, Any], lineage: Lineage) -> Self:
+        return type(self)(self._chain, lineage, self.meta | entries)
+
+    def _examples(self) -> list[Sample]:
+        rows = (rows[0] for rows in self._chain.chunks(1, EXAMPLES))
+        return [next(samples_of(collate([sample]))) for _, sample in rows]
 
     def _upstream(self) -> "_StreamUpstream":
         return _StreamUpstream(self._chain, self.meta)

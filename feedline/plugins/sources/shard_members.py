@@ -54,7 +54,7 @@ class MemberDecoder:
     def column(
         self, name: str, field: Field, extension: str, members: list[memoryview], encoded: bool
     ) -> Column:
-        codec = self._codec(name, extension)
+        codec = self.codec(name, extension)
         # The user's own function decides what a member becomes.
         is_own = self._codecs.is_overridden(extension)
         mode: Any = field.mode if extension in PICTURE_CODECS and not is_own else None
@@ -77,7 +77,7 @@ class MemberDecoder:
         # Arrays are as quick to encode as to copy, and their layout is then known exactly.
         return None if extension in ("npy", "cls") else extension
 
-    def _codec(self, name: str, extension: str) -> CodecChain:
+    def codec(self, name: str, extension: str) -> CodecChain:
         try:
             return self._codecs(extension)
         except UsageError:

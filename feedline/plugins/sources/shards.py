@@ -10,7 +10,7 @@ from feedline.contract.argument_types import as_names
 from feedline.contract.protocols import Incidental
 from feedline.core.batch import KEY, ORIGIN, Batch, Column, Indices, Keys, byte_count
 from feedline.core.columns import scan
-from feedline.core.errors import ShardError, unknown
+from feedline.core.errors import ShardError, UsageError, unknown
 from feedline.plugins.sources.base import BuiltinSource, Wanted, is_wanted, those_wanted
 from feedline.plugins.sources.shard_members import MemberDecoder
 from feedline.shards.format.schema import Field
@@ -46,7 +46,7 @@ class Shards(BuiltinSource):
         for name in wanted:
             if name not in index.schema and name != KEY:
                 raise unknown("field", name, index.schema, "fields=")
-        self._fields = [name for name in wanted if name != KEY]
+        self.fields = [name for name in wanted if name != KEY]
         self._with_keys = KEY in wanted
         self._origins: Keys | None = None
         self.blocks = np.diff(index.starts)
@@ -64,7 +64,7 @@ class Shards(BuiltinSource):
         return int(self.index.starts[-1])
 
     def read(self, indices: Indices, fields: Wanted = None, encoded: Container[str] = ()) -> Batch:
-        names = those_wanted(self._fields, fields)
+        names = those_wanted(self.fields, fields)
         batch = self._reader.read(indices, names, encoded) if names else {}
         if self._with_keys and is_wanted(KEY, fields):
             batch[KEY] = self._reader.keys(indices)
@@ -82,6 +82,17 @@ class Shards(BuiltinSource):
             return batch[name], byte_count(batch)
 
         return scan(read, name, np.arange(len(self)))
+
+    def unreadable_fields(self) -> dict[str, str]:
+        """For each field whose codec is missing here, what to do about it."""
+        reasons = {}
+        for name in self.fields:
+            for extension in self.index.schema[name].codecs:
+                try:
+                    self._decoder.codec(name, extension)
+                except UsageError as error:
+                    reasons[name] = str(error)
+        return reasons
 
     def feedline_origins(self, indices: Indices) -> Keys:
         if self._origins is None:
