@@ -10,6 +10,7 @@ import feedline as fl
 from feedline.cli.main import main
 from tests.support import assert_same, feedline, numbered, python, whole
 from tests.test_codecs import Bytes
+from tests.test_plugins import Squares
 
 
 @pytest.fixture
@@ -193,3 +194,17 @@ def test_info_describes_a_field_whose_codec_is_missing(run, plugin):
 def test_a_codecs_arguments_on_the_command_line(run):
     assert run("write", "gaussian", "set", "size=3", "--codec", "x=npy.zst(level=9)")[0] == 0
     assert "level" in run("plugins", "zst")[1]
+
+
+def test_check_never_calls_a_skipped_check_ok(run, plugin):
+    plugin(sources={"plain": Squares, "broken": lambda: [None]})
+
+    def outcomes(source):
+        lines = [line.split() for line in run("check", source)[1].splitlines()]
+        return {words[1]: words[0] for words in lines if words[0] in ("ok", "skipped", "FAILED")}
+
+    assert {n for n, word in outcomes("plain").items() if word != "ok"} == {"threads", "columns"}
+    assert set(outcomes("gaussian").values()) == {"ok"}
+    assert list(outcomes("broken").values()) == ["FAILED"] + ["skipped"] * 9
+    report = json.loads(run("check", "plain", "--json")[1])
+    assert (report["passed"], list(report["skipped"])) == (True, ["threads", "columns"])

@@ -11,6 +11,7 @@ import feedline as fl
 from feedline.contract.registry import registry
 from feedline.testing import check_codec, check_source, check_stage
 from tests.support import numbered
+from tests.test_codecs import Doubles
 from tests.test_plugins import Squares
 
 
@@ -154,3 +155,39 @@ def test_a_whole_pipeline_can_be_checked():
     check_source(fl.source(Squares).balance().map(lambda sample, rng: {"x": rng.random()}))
     with pytest.raises(AssertionError, match="global randomness"):
         check_source(fl.source(Squares).map(lambda sample: {"x": np.random.random()}))
+
+
+def test_a_field_that_follows_the_others_asked_for():
+    def read(self, indices, fields=None):
+        return {"x": indices + bool(fields), "label": indices}
+
+    with pytest.raises(AssertionError, match="- fields: Field 'x' differs when 'x' is read alone"):
+        check_source(broken(read=read, __getitem__=None))
+
+
+def test_a_pass_that_differs_from_its_stages(plugin):
+    def add():
+        return claiming(
+            lambda batch, keys: {**batch, "id": batch["id"] + 1},
+            feedline_part=1,
+            feedline_fuse=lambda earlier: lambda batch, keys: {**batch, "id": batch["id"] + 1},
+        )
+
+    plugin(stages={"add": add})
+    with pytest.raises(AssertionError, match="- fusion: .*Fix: "):
+        check_source(numbered(9).apply("add").apply("add"))
+
+
+@pytest.mark.parametrize(
+    ("check", "members"),
+    [
+        ("batches", {"encode_batch": lambda self, column: [b""] * len(column)}),
+        ("batches", {"decode_batch": lambda self, members: np.zeros((len(members), 2))}),
+        ("batches", {"returns_copies": True}),
+        ("claims", {"feedline_lossy": True, "encode": lambda self, value: bytes(16)}),
+    ],
+)
+def test_broken_traits_of_codecs(check, members):
+    check_codec(Doubles, [np.array([2.0, 1.0])])
+    with pytest.raises(AssertionError, match=f"- {check}: .*Fix: "):
+        check_codec(type("Broken", (Doubles,), members), [np.array([2.0, 1.0])])

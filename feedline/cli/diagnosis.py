@@ -50,6 +50,7 @@ def _throughput(loader: "fl.Loader", seconds: float) -> float:
 
 def check(source: Source, arguments: Arguments = None, as_json: AsJson = False) -> None:
     """Check that a source, or a whole recipe, gives the same samples however it is read."""
+    from feedline.testing.findings import Skipped
     from feedline.testing.sources import source_findings
 
     data = _pipeline(build(source, arguments), "checked")
@@ -58,14 +59,18 @@ def check(source: Source, arguments: Arguments = None, as_json: AsJson = False) 
         if is_registered(source)
         else source_findings(data, {})
     )
-    failures = {name: fault for name, fault in findings.items() if fault}
+    failures = {name: each for name, each in findings.items() if isinstance(each, str)}
+    skipped = {name: each.reason for name, each in findings.items() if isinstance(each, Skipped)}
     if as_json:
-        print_json({"passed": not failures, "checks": findings})
+        checks = dict.fromkeys(findings) | failures
+        print_json({"passed": not failures, "checks": checks, "skipped": skipped})
     else:
-        print_table(
-            [["FAILED" if fault else "ok", name, fault or ""] for name, fault in findings.items()]
-        )
-        say(f"{len(failures) or 'None'} of {counted(len(findings), 'check')} failed.")
+        rows = {name: ["ok", name, ""] for name in findings}
+        rows |= {name: ["FAILED", name, fault] for name, fault in failures.items()}
+        rows |= {name: ["skipped", name, reason] for name, reason in skipped.items()}
+        print_table(list(rows.values()))
+        unrun = f", and {len(skipped)} did not run" if skipped else ""
+        say(f"{len(failures) or 'None'} of {counted(len(findings), 'check')} failed{unrun}.")
     raise typer.Exit(bool(failures))
 
 

@@ -6,9 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from feedline.contract.codec_adapter import CodecAdapter
+from feedline.contract.exactness import is_identical
 from feedline.contract.registry import registry
-from feedline.core.batch import same_values
+from feedline.core.batch import same_values, stack
 from feedline.testing import findings
+from feedline.testing.findings import Outcome, Skipped
 
 
 def check_codec(codec: Any, values: Sequence[Any], /, *, lossy: bool = False) -> None:
@@ -18,6 +21,9 @@ def check_codec(codec: Any, values: Sequence[Any], /, *, lossy: bool = False) ->
     codec = codec() if isinstance(codec, type) or not hasattr(codec, "decode") else codec
     if not len(values):
         raise ValueError("check_codec needs at least one value")
+    adapter = CodecAdapter(codec, name)
+    traits = adapter.traits
+    lossy = lossy or traits.lossy
     encoded: list[bytes] = []
 
     def encode(number: int, coder: Any = codec) -> Any:
@@ -51,12 +57,42 @@ def check_codec(codec: Any, values: Sequence[Any], /, *, lossy: bool = False) ->
             codec.encode(value)
         return None if same_values(copies, list(values)) else "encode changes its argument"
 
-    def threads() -> str | None:
-        safe = getattr(codec, "thread_safe", False) is True
-        fine = not safe or all(findings.on_threads(lambda n: returns(n % len(values)), 32))
+    def threads() -> Outcome:
+        if not traits.thread_safe:
+            return findings.NOT_THREAD_SAFE
+        fine = all(findings.on_threads(lambda n: returns(n % len(values)), 32))
         return None if fine else "a value comes back changed on several threads"
 
-    checks = {
+    def batches() -> Outcome:
+        if not (traits.encode_batch or traits.decode_batch):
+            return Skipped("It has neither encode_batch nor decode_batch.")
+        if adapter.encode(stack(copy.deepcopy(list(values)))) != list(map(bytes, encoded)):
+            return "encode_batch gives other bytes than encode"
+        members = [bytearray(member) for member in encoded]
+        column = adapter.decode(members)
+        for member in members:  # As when a tar is closed: they are valid during the call only.
+            member[:] = bytes(len(member))
+        expected = (codec.decode(bytes(member)) for member in encoded)
+        same = all(map(is_identical, expected, column))
+        return (
+            None if same else "decode_batch gives other values than decode, or views of its input"
+        )
+
+    def claims() -> Outcome:
+        if (holds := traits.holds) is None:
+            return Skipped("It has no feedline_holds.")
+        for number, value in enumerate(values):
+            # The bytes of a file are held as that file, and come back decoded.
+            is_file = isinstance(value, bytes) and encoded[number] == value
+            if (
+                holds(value)
+                and not is_file
+                and not is_identical(value, codec.decode(bytes(encode(number))))
+            ):
+                return f"feedline_holds is true for value {number}, which comes back changed"
+        return None
+
+    checks: findings.Checks = {
         "encoding": (encoding, "return bytes from encode"),
         "round trip": (
             round_trip,
@@ -66,6 +102,8 @@ def check_codec(codec: Any, values: Sequence[Any], /, *, lossy: bool = False) ->
         "global randomness": (lambda: findings.uses_globals(round_trip), "use none"),
         "mutation": (mutation, "work on a copy"),
         "threads": (threads, "share no buffers between calls, or do not set thread_safe"),
+        "batches": (batches, "give just what encode and decode give, in new memory"),
+        "claims": (claims, "return False for values that it does not hold exactly"),
         "pickling": (lambda: round_trip(findings.pickled(codec)), "hold no open files or locks"),
     }
     findings.conclude(f"Codec {name}", findings.run(checks))

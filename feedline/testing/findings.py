@@ -6,7 +6,7 @@ import random
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import cloudpickle
 import numpy as np
@@ -15,29 +15,42 @@ from feedline.contract.global_seeds import GlobalSeeds
 from feedline.core.batch import Batch, Sample, same_values
 from feedline.core.errors import RowError, explain, listing
 
-#: A check returns what is wrong, or None; beside it stands the remedy.
-Checks = Mapping[str, tuple[Callable[[], str | None], str]]
-Findings = dict[str, str | None]
 
+class Skipped(NamedTuple):
+    """What a check returns if it has tested nothing."""
+
+    reason: str
+
+
+#: A check returns what is wrong, None if nothing is, or Skipped. Beside it stands the remedy.
+Outcome: TypeAlias = str | Skipped | None
+Checks: TypeAlias = Mapping[str, tuple[Callable[[], Outcome], str]]
+Findings: TypeAlias = dict[str, Outcome]
+
+NOT_THREAD_SAFE = Skipped("It does not set thread_safe, so it runs on one thread.")
 GLOBAL_RANDOMNESS = "it draws from, or seeds, the global generator of random, np.random or torch"
 
 
 def run(checks: Checks) -> Findings:
     """The first check is that it works at all, without which the others would only repeat it."""
     findings: Findings = {}
+    first = next(iter(checks))
     for name, (check, remedy) in checks.items():
+        if isinstance(findings.get(first), str):
+            findings[name] = Skipped(f"The check of {first} has failed.")
+            continue
         try:
-            fault = check()
+            outcome = check()
         except Exception as error:
-            fault = explain(error.__cause__ or error if isinstance(error, RowError) else error)
-        findings[name] = fault and f"{fault[0].upper()}{fault[1:].rstrip('.')}. Fix: {remedy}."
-        if fault and len(findings) == 1:
-            break
+            outcome = explain(error.__cause__ or error if isinstance(error, RowError) else error)
+        if isinstance(outcome, str):
+            outcome = f"{outcome[0].upper()}{outcome[1:].rstrip('.')}. Fix: {remedy}."
+        findings[name] = outcome
     return findings
 
 
 def conclude(subject: str, findings: Findings) -> None:
-    if faults := [f"- {name}: {fault}" for name, fault in findings.items() if fault]:
+    if faults := [f"- {name}: {each}" for name, each in findings.items() if isinstance(each, str)]:
         raise AssertionError("\n".join([f"{subject} fails these checks:", *faults]))
 
 

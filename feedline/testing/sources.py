@@ -5,15 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from feedline.contract.request import PLAIN
+from feedline.contract.codec_adapter import Codecs
+from feedline.contract.request import ALL_FIELDS, NO_FIELDS, PLAIN, FieldSet, Request
 from feedline.contract.values import own_sample
 from feedline.core.batch import Sample, same_values, samples_of, take
 from feedline.pipelines import entry
+from feedline.pipelines.nodes.fusion import unfused
+from feedline.pipelines.nodes.reading import read_at
 from feedline.pipelines.nodes.source import SourceNode
-from feedline.pipelines.nodes.tree import code_of
+from feedline.pipelines.nodes.transform import Transform
+from feedline.pipelines.nodes.tree import code_of, running, sources_among
 from feedline.pipelines.pipeline import Pipeline
 from feedline.testing import findings
-from feedline.testing.findings import Findings, difference
+from feedline.testing.findings import Findings, Outcome, Skipped, difference
 
 _CHECKED = 32
 _LARGEST_COLUMN = 2**24
@@ -28,29 +32,32 @@ def check_source(source: Any, /, **arguments: Any) -> None:
 
 def source_findings(source: Any, arguments: dict[str, Any]) -> Findings:
     trial = _Trial(lambda: entry.source(source, **arguments))
-    return findings.run(
-        {
-            "reading": (trial.reading, "return a dict of fields for every index below len()"),
-            "schema": (
-                lambda: findings.schema_change(trial.samples),
-                "give every sample the same fields and dtypes",
-            ),
-            "global randomness": (lambda: findings.uses_globals(trial.each_alone), _BY_INDEX),
-            "read order": (trial.read_order, f"keep no state between reads; {_BY_INDEX}"),
-            "new instance": (
-                trial.new_instance,
-                "seed the constructor by an argument, and sort any listing",
-            ),
-            "batch size": (
-                trial.batch_size,
-                "make each row of read() from its own index, as __getitem__ does",
-            ),
-            "mutation": (trial.mutation, "return new arrays, or do not set returns_copies"),
-            "threads": (trial.threads, "open handles in open(), or do not set thread_safe"),
-            "pickling": (trial.pickling, "open files and connections in open(), not in __init__"),
-            "columns": (trial.columns, "return from column() just what the samples hold, in order"),
-        }
-    )
+    checks: dict[str, Any] = {
+        "reading": (trial.reading, "return a dict of fields for every index below len()"),
+        "schema": (
+            lambda: findings.schema_change(trial.samples),
+            "give every sample the same fields and dtypes",
+        ),
+        "global randomness": (lambda: findings.uses_globals(trial.each_alone), _BY_INDEX),
+        "read order": (trial.read_order, f"keep no state between reads; {_BY_INDEX}"),
+        "new instance": (
+            trial.new_instance,
+            "seed the constructor by an argument, and sort any listing",
+        ),
+        "batch size": (
+            trial.batch_size,
+            "make each row of read() from its own index, as __getitem__ does",
+        ),
+        "mutation": (trial.mutation, "return new arrays, or do not set returns_copies"),
+        "threads": (trial.threads, "open handles in open(), or do not set thread_safe"),
+        "pickling": (trial.pickling, "open files and connections in open(), not in __init__"),
+        "columns": (trial.columns, "return from column() just what the samples hold, in order"),
+    }
+    if trial.reads_fields_apart:
+        checks["fields"] = trial.fields, "give each field alike, whichever others are asked for"
+    if trial.has_fused_stages:
+        checks["fusion"] = trial.fusion, "make the pass give just what the separate stages give"
+    return findings.run(checks)
 
 
 class _Trial:
@@ -61,6 +68,13 @@ class _Trial:
         self._indices = np.unique([*range(min(size, half)), *spread])
         self._node = self._data._node
         self.samples: list[Sample] = []
+        nodes = list(running(self._node))
+        stages = [node for node in nodes if isinstance(node, Transform)]
+        self.has_fused_stages = any(stage.fusion for stage in stages)
+        self.reads_fields_apart = any(
+            source.adapter.takes_fields or source.adapter.traits.leaves_encoded
+            for source in sources_among(nodes)
+        )
 
     def each_alone(self, data: Pipeline | None = None) -> list[Sample]:
         return [(data or self._data)[index] for index in self._indices.tolist()]
@@ -76,10 +90,10 @@ class _Trial:
     def new_instance(self) -> str | None:
         return difference(self.samples, self.each_alone(self._make()), "in a second instance")
 
-    def batch_size(self) -> str | None:
+    def batch_size(self) -> Outcome:
         if code_of(self._node).follows_batch:
-            return None  # Padding to the longest follows the batch on purpose.
-        together = list(samples_of(self._data.read(self._indices)))
+            return Skipped("A stage is meant to follow the batch.")
+        together = list(samples_of(read_at(self._node, self._indices)))
         if fault := difference(self.samples, together, "when samples are read together"):
             return fault
         node = self._node
@@ -98,9 +112,9 @@ class _Trial:
                 return fault
         return None
 
-    def threads(self) -> str | None:
+    def threads(self) -> Outcome:
         if not code_of(self._node).thread_safe:
-            return None
+            return findings.NOT_THREAD_SAFE
         indices = self._indices.tolist()
         found = findings.on_threads(lambda row: self._data[indices[row]], len(indices))
         return difference(self.samples * 2, found, "when it is read on several threads")
@@ -109,16 +123,35 @@ class _Trial:
         twin = findings.pickled(self._data)
         return difference(self.samples, self.each_alone(twin), "after pickling")
 
-    def columns(self) -> str | None:
-        node = self._node
-        if not isinstance(node, SourceNode) or len(self._data) > _LARGEST_COLUMN:
-            return None
+    def columns(self) -> Outcome:
+        node, size = self._node, len(self._data)
+        if not isinstance(node, SourceNode):
+            return Skipped("Only a source by itself has its column() checked.")
+        if size > _LARGEST_COLUMN:
+            return Skipped(f"It has more than {_LARGEST_COLUMN:,} samples.")
+        outcome: Outcome = Skipped("It gives no column() for any small field.")
         for name, value in self.samples[0].items():
             column = node.adapter.column(name) if getattr(value, "size", 1) <= 64 else None
             if column is None:
                 continue
-            if len(column) != len(self._data):
-                return f"column({name!r}) has {len(column):,} rows for {len(self._data):,} samples"
+            if len(column) != size:
+                return f"column({name!r}) has {len(column):,} rows for {size:,} samples"
             if not same_values(list(take(column, self._indices)), [s[name] for s in self.samples]):
                 return f"column({name!r}) disagrees with the samples"
+            outcome = None
+        return outcome
+
+    def fields(self) -> str | None:
+        codecs, everything = Codecs(), read_at(self._node, self._indices)
+        for name in everything:
+            expected = list(samples_of({name: everything[name]}))
+            for encoded, how in ((NO_FIELDS, "alone"), (ALL_FIELDS, "encoded")):
+                batch = read_at(self._node, self._indices, Request(FieldSet.of([name]), encoded))
+                found = list(samples_of(PLAIN.fitted(batch, codecs)))
+                if fault := difference(expected, found, f"when {name!r} is read {how}"):
+                    return fault
         return None
+
+    def fusion(self) -> str | None:
+        apart = Pipeline(unfused(self._node), self._data._lineage)
+        return difference(self.samples, self.each_alone(apart), "when its stages run one by one")

@@ -13,7 +13,7 @@ from feedline.kernels.random import row_keys
 from feedline.pipelines import entry
 from feedline.pipelines.pipeline import Pipeline
 from feedline.testing import findings
-from feedline.testing.findings import difference
+from feedline.testing.findings import Outcome, Skipped, difference
 
 _ROWS = 24
 _BY_KEY = "draw from each row's own key alone, as fl.per_sample does with its rng"
@@ -34,7 +34,7 @@ def check_stage(stage: Any, data: Pipeline | Batch | None = None, /, **arguments
     trial = _Trial(
         StageAdapter(made, f"stage {name!r}"), list(samples_of(data.read(np.arange(_ROWS))))
     )
-    checks = {
+    checks: findings.Checks = {
         "calling": (trial.calling, "return a dict of columns with a row for each key"),
         "schema": (
             lambda: findings.schema_change(trial.alone),
@@ -59,8 +59,8 @@ def _default_batch() -> Batch:
 
 
 class _Trial:
-    def __init__(self, call: StageAdapter, inputs: list[Sample]) -> None:
-        self._call = call
+    def __init__(self, stage: StageAdapter, inputs: list[Sample]) -> None:
+        self._stage = stage
         self._inputs = inputs
         self._rows = np.arange(len(inputs))
         self.alone: list[Sample] = []
@@ -68,12 +68,14 @@ class _Trial:
     def _batch(self, rows: Indices) -> Batch:
         return collate(copy.deepcopy([self._inputs[row] for row in rows]))
 
-    def _run(self, rows: Indices, call: StageAdapter | None = None, shift: int = 0) -> list[Sample]:
+    def _run(
+        self, rows: Indices, stage: StageAdapter | None = None, shift: int = 0
+    ) -> list[Sample]:
         keys = row_keys(1, rows + shift)
-        return list(samples_of((call or self._call)(self._batch(rows), keys, len(rows))))
+        return list(samples_of((stage or self._stage)(self._batch(rows), keys, len(rows))))
 
-    def _one(self, row: Any, call: StageAdapter | None = None) -> Sample:
-        return self._run(np.array([row]), call)[0]
+    def _one(self, row: Any, stage: StageAdapter | None = None) -> Sample:
+        return self._run(np.array([row]), stage)[0]
 
     def together(self) -> list[Sample]:
         return self._run(self._rows)
@@ -86,29 +88,29 @@ class _Trial:
         backwards = [self._one(row) for row in self._rows[::-1]]
         return difference(self.alone, backwards[::-1], "when rows come again, in reverse")
 
-    def batch_size(self) -> str | None:
-        if self._call.code.follows_batch:
-            return None
+    def batch_size(self) -> Outcome:
+        if self._stage.code.follows_batch:
+            return Skipped("It is meant to follow the batch.")
         return difference(self.alone, self.together(), "when rows come together")
 
-    def randomness(self) -> str | None:
-        if self._call.traits.random is not False:
-            return None
+    def randomness(self) -> Outcome:
+        if self._stage.traits.random is not False:
+            return Skipped("It does not set random = False.")
         return difference(self.together(), self._run(self._rows, shift=1000), "with other keys")
 
     def mutation(self) -> str | None:
         batch = self._batch(self._rows)
-        self._call(batch, row_keys(1, self._rows), len(self._rows))
+        self._stage(batch, row_keys(1, self._rows), len(self._rows))
         before = list(samples_of(self._batch(self._rows)))
         return difference(before, list(samples_of(batch)), "in its input afterwards")
 
-    def threads(self) -> str | None:
-        if not self._call.code.thread_safe:
-            return None
+    def threads(self) -> Outcome:
+        if not self._stage.code.thread_safe:
+            return findings.NOT_THREAD_SAFE
         found = findings.on_threads(self._one, len(self._rows))
         return difference(self.alone * 2, found, "on several threads")
 
     def pickling(self) -> str | None:
-        twin = findings.pickled(self._call)
+        twin = findings.pickled(self._stage)
         found = [self._one(row, twin) for row in self._rows]
         return difference(self.alone, found, "after pickling")

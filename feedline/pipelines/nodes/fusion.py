@@ -1,5 +1,7 @@
 """Planning, as a chain is built, which stages run as one pass."""
 
+import dataclasses
+
 from feedline.contract.stage_adapter import StageAdapter
 from feedline.contract.traits import StageTraits
 from feedline.pipelines.nodes.node import Node
@@ -18,6 +20,14 @@ def plan_fusion(parent: Node, stage: StageAdapter) -> Fusion | None:
         longest = Fusion(len(run), StageAdapter(one_pass, name, _traits_of(run)))
         parent = parent.parent
     return longest
+
+
+def unfused(node: Node) -> Node:
+    """The same pipeline, with each stage run by itself."""
+    if not (node.parents and node.reads_parents):
+        return node
+    node = node.with_parents(tuple(map(unfused, node.parents)))
+    return dataclasses.replace(node, fusion=None) if isinstance(node, Transform) else node
 
 
 def _traits_of(run: list[StageAdapter]) -> StageTraits:
