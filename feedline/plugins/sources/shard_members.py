@@ -7,7 +7,6 @@ from typing import Any
 
 from feedline.contract.codec_adapter import CodecChain, Codecs
 from feedline.contract.encoded import Encoded, decode_members
-from feedline.contract.hooks import PROJECT
 from feedline.contract.pictures import picture_extension
 from feedline.contract.registry import registry
 from feedline.core.batch import Column
@@ -15,6 +14,9 @@ from feedline.core.errors import UsageError, listing, unknown
 from feedline.plugins.codecs.foreign import ForeignCodecs
 from feedline.shards.format.index import Index
 from feedline.shards.format.schema import PICTURE_CODECS, Field
+
+# Another tool's members of these types are stored anew, in whatever codec suits their values.
+_GENERAL_CODECS = {"bin", "cls", "gz", "json", "npy", "txt", "zst"}
 
 
 class MemberDecoder:
@@ -26,8 +28,7 @@ class MemberDecoder:
         functions = {extension.lstrip(".").lower(): each for extension, each in decode.items()}
         self._check_matches(functions)
         self._codecs = (ForeignCodecs if is_foreign else Codecs)(functions)
-        entries = registry().entries("codec")
-        self._of_plugins = {entry.name for entry in entries if entry.package != PROJECT}
+        self._file_types = set(registry().names("codec")) - _GENERAL_CODECS
 
     def __getstate__(self) -> dict[str, Any]:
         # The codecs that have been made travel along, to where they may not be registered.
@@ -73,7 +74,7 @@ class MemberDecoder:
         if extension in PICTURE_CODECS:
             return extension if picture_extension(data) == extension else None
         if self._is_foreign:
-            return extension if extension in self._of_plugins else None
+            return extension if extension in self._file_types else None
         # Arrays are as quick to encode as to copy, and their layout is then known exactly.
         return None if extension in ("npy", "cls") else extension
 
