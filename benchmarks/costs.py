@@ -107,7 +107,7 @@ def _members(path: Path) -> int:
         return len(tar.getmembers())
 
 
-class _PurePython:
+class PurePython:
     def __len__(self) -> int:
         return 4096
 
@@ -118,9 +118,9 @@ class _PurePython:
 
 def _processes(settings: Settings) -> tuple[str, str, str]:
     theirs = torch.utils.data.DataLoader(
-        _PurePython(), 64, True, num_workers=2, persistent_workers=True
+        PurePython(), 64, True, num_workers=2, persistent_workers=True
     )
-    with fl.source(_PurePython()).shuffle().loader(64, workers=2, processes=True) as ours:
+    with fl.source(PurePython()).shuffle().loader(64, workers=2, processes=True) as ours:
         return _pair(lambda: _count(ours), lambda: _count(theirs), settings)
 
 

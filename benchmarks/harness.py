@@ -86,8 +86,8 @@ def race(
                     while file.read(2**20):
                         pass
             gc.collect()
-            rate, seconds = _time(runs[name], reset, 0)
-            rates[name].append(rate if seconds > _NEEDS_NO_WARM_UP else _time(runs[name], reset)[0])
+            rate, seconds = timed(runs[name], reset, 0)
+            rates[name].append(rate if seconds > _NEEDS_NO_WARM_UP else timed(runs[name], reset)[0])
         for prefix in finalists if round_number == 0 else ():
             firsts = {name: each[0] for name, each in rates.items() if name.startswith(prefix)}
             for name in [name for name in firsts if firsts[name] < 0.75 * max(firsts.values())]:
@@ -98,7 +98,7 @@ def race(
     return result
 
 
-def _time(
+def timed(
     run: Run, reset: Callable[[], None] | None, at_least: float = _SHORTEST_TIMING
 ) -> tuple[float, float]:
     samples, seconds = 0, 0.0

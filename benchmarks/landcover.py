@@ -21,17 +21,17 @@ _SIDE, _PATCH, _BATCH_SIZE, _TILES = 4_000, 256, 32, 4
 
 def run(settings: Settings) -> str:
     with settings.scratch() as folder:
-        tiles = _make_tiles(folder / "tiles")
+        tiles = make_tiles(folder / "tiles")
         loaders = {
-            "feedline": _crops(tiles, folder / "cache", 1).loader(_BATCH_SIZE, steps=200),
+            "feedline": crops(tiles, folder / "cache", 1).loader(_BATCH_SIZE, steps=200),
             "torchgeo 0": _torchgeo(tiles, 0),
             "torchgeo 2": _torchgeo(tiles, 2),
         }
-        runs = {name: functools.partial(_consume, each) for name, each in loaders.items()}
+        runs = {name: functools.partial(consume, each) for name, each in loaders.items()}
 
         def first_pass() -> int:
             shutil.rmtree(folder / "cold", ignore_errors=True)
-            return _consume(_crops(tiles, folder / "cold", _PATCH).loader(_BATCH_SIZE))
+            return consume(crops(tiles, folder / "cold", _PATCH).loader(_BATCH_SIZE))
 
         result = race(
             "landcover", runs | {"first": first_pass}, settings.rounds, finalists=("torchgeo",)
@@ -55,7 +55,7 @@ def run(settings: Settings) -> str:
     return table("Patches a second", {"land cover": column})
 
 
-def _crops(tiles: Path | str, cache: Path | str, stride: int) -> fl.Pipeline:
+def crops(tiles: Path | str, cache: Path | str, stride: int) -> fl.Pipeline:
     return fl.source(
         "landcover", path=tiles, patch=_PATCH, stride=stride, cache_dir=cache
     ).shuffle()
@@ -63,11 +63,11 @@ def _crops(tiles: Path | str, cache: Path | str, stride: int) -> fl.Pipeline:
 
 def read_all(tiles: str, cache: str) -> float:
     began = time.perf_counter()
-    _consume(_crops(tiles, cache, _PATCH).loader(_BATCH_SIZE))
+    consume(crops(tiles, cache, _PATCH).loader(_BATCH_SIZE))
     return time.perf_counter() - began
 
 
-def _make_tiles(folder: Path) -> Path:
+def make_tiles(folder: Path) -> Path:
     """Fields of 40 pixels, each with a class and a colour, under noise."""
     folder.mkdir()
     rng = np.random.default_rng(0)
@@ -106,7 +106,7 @@ def _torchgeo(tiles: Path, workers: int) -> Iterable[dict[str, Any]]:
     )
 
 
-def _consume(batches: Iterable[dict[str, Any]]) -> int:
+def consume(batches: Iterable[dict[str, Any]]) -> int:
     count = 0
     for batch in batches:
         image, mask = batch["image"].numpy(), batch["mask"].numpy().reshape(-1, _PATCH, _PATCH)

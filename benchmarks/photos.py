@@ -43,7 +43,7 @@ def run(settings: Settings) -> str:
             }
             for name, read in readers.items():
                 loaders[f"{name} {decoder.__name__}"] = read(folder / name, decoder)
-        runs = {name: functools.partial(_consume, each) for name, each in loaders.items()}
+        runs = {name: functools.partial(consume, each) for name, each in loaders.items()}
         peers = ("webdataset", "litdata", "grain")
         result = race("jpeg", runs, settings.rounds, finalists=peers, files=folder)
     settings.gains["JPEG, crop and flip"] = result.ratio("feedline", result.best(*peers))
@@ -147,7 +147,7 @@ def _read_grain(folder: Path, decoder: Any) -> Iterable[dict[str, Any]]:
     return GrainEpochs(folder, BATCH_SIZE, collate, threads=2)
 
 
-def _consume(batches: Iterable[dict[str, Any]]) -> int:
+def consume(batches: Iterable[dict[str, Any]]) -> int:
     labels = []
     for batch in batches:
         if batch["image"].shape[1:] != (3, SIDE, SIDE):

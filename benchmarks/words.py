@@ -18,7 +18,7 @@ _DISTINCT = 800_000
 
 def run(settings: Settings) -> str:
     with settings.scratch() as folder:
-        small = _make_corpus(folder / "small.txt", 10**7, 30_000)
+        small = make_corpus(folder / "small.txt", 10**7, 30_000)
         source = fl.source("word_position", path=small, cache_dir=folder)
         loader, meta = source.loader(_BATCH_SIZE, tail="drop"), source.meta
         if _checksum(loader) != _checksum(_python_loop(small, meta)):
@@ -28,7 +28,7 @@ def run(settings: Settings) -> str:
             "loop": lambda: _count(_python_loop(small, meta)),
         }
         result = race("words", runs, settings.rounds)
-        large = _make_corpus(folder / "large.txt", 10**9, _DISTINCT)
+        large = make_corpus(folder / "large.txt", 10**9, _DISTINCT)
         (seconds, distinct), peak = isolated(prepare, large, folder)
     settings.gains["Word positions"] = result.ratio("feedline", "loop")
     column = {
@@ -47,7 +47,7 @@ def prepare(path: str, cache: str) -> tuple[float, int]:
     return time.perf_counter() - began, source.meta["vocab_size"] - 1
 
 
-def _make_corpus(path: Path, size: int, distinct: int) -> Path:
+def make_corpus(path: Path, size: int, distinct: int) -> Path:
     """Words of 2 to 6 characters with Zipf's frequencies, after one line that has them all."""
     rng = np.random.default_rng(0)
     spellings = np.array([f"w{number:x} " for number in range(distinct)], "S8")
