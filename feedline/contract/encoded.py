@@ -58,7 +58,18 @@ class Encoded:
         return self
 
     def decode(self) -> Any:
-        """The value, as a read that does not ask for it encoded would give it."""
+        """Decode the file now. The result is not kept, so each call decodes it again.
+
+        Returns:
+            The value that a sample would hold, with ``mode``, ``dtype`` and ``shape`` applied.
+
+        Raises:
+            UsageError: If no codec is registered for the extension.
+
+        Example:
+            >>> fl.Encoded("json", b"[1, 2]").decode()
+            [1, 2]
+        """
         codec = self.codec or Codecs()(self.extension or "")
         return decode_members(codec, [self.data], self.mode, self.dtype, self.shape)[0]
 

@@ -103,7 +103,30 @@ class PluginWarning(UserWarning):
 
 
 def register(plugin: object) -> None:
-    """Add the sources, stages and codecs of a module or object with ``@fl.hookimpl`` functions."""
+    """Make a plugin's sources, stages and codecs available by name in this process.
+
+    Either all of them are added or none. Registering a plugin again renews its entries. An
+    installed package needs no call if it names its plugin in the entry-point group ``feedline``.
+
+    Args:
+        plugin: A module or object with one or more of the functions ``feedline_sources``,
+            ``feedline_stages`` and ``feedline_codecs``. Each is marked with ``@fl.hookimpl``, takes
+            no arguments, and returns ``{name: factory}``.
+
+    Raises:
+        PluginError: If it has no hook, a hook is misspelled or returns something else, or another
+            plugin has taken one of its names.
+
+    Example:
+        >>> class Plugin:
+        ...     @fl.hookimpl
+        ...     def feedline_sources(self):
+        ...         return {"squares": lambda size=3: [{"x": n * n} for n in range(size)]}
+        >>> fl.register(plugin := Plugin())
+        >>> fl.source("squares", size=4).column("x")
+        array([0, 1, 4, 9])
+        >>> fl.unregister(plugin)
+    """
     if inspect.ismodule(plugin):
         name = plugin.__name__
     else:
@@ -113,7 +136,22 @@ def register(plugin: object) -> None:
 
 
 def unregister(plugin: object) -> None:
-    """Undo ``register``. Pipelines that are built already go on working."""
+    """Undo ``register``. Pipelines that are built already go on working.
+
+    Args:
+        plugin: The very module or object that was registered. Anything else is ignored.
+
+    Example:
+        >>> class Plugin:
+        ...     @fl.hookimpl
+        ...     def feedline_sources(self):
+        ...         return {"greeting": lambda: [{"word": "hello"}]}
+        >>> fl.register(plugin := Plugin())
+        >>> data = fl.source("greeting")
+        >>> fl.unregister(plugin)
+        >>> data[0]
+        {'word': 'hello'}
+    """
     registry().remove(plugin)
 
 

@@ -9,11 +9,26 @@ _MOST_LISTED = 40
 
 
 class FeedlineError(Exception):
-    """Base of every error that Feedline raises on purpose."""
+    """The base of Feedline's own errors. Catch it to handle any of them.
+
+    Example:
+        >>> issubclass(fl.ShardError, fl.FeedlineError)
+        True
+    """
 
 
 class UsageError(FeedlineError, ValueError):
-    """A name, an argument, an input file or a chain of stages cannot work as given."""
+    """A name, an argument, an input file or a chain of stages cannot work as given.
+
+    It is also a ``ValueError``. Most are raised while a pipeline is built, and say what to change.
+
+    Example:
+        >>> try:
+        ...     fl.source("gaussian").take(0)
+        ... except fl.UsageError as error:
+        ...     print(error)
+        the n of take() must be a whole number of at least 1, not 0
+    """
 
 
 class UnknownNameError(UsageError):
@@ -21,19 +36,73 @@ class UnknownNameError(UsageError):
 
 
 class PluginError(FeedlineError):
-    """A plugin cannot be registered, or breaks its contract."""
+    """A plugin cannot be registered, or breaks its contract.
+
+    For example, two packages claim one name, a hook is misspelled, or a codec returns no bytes.
+
+    Example:
+        >>> try:
+        ...     fl.register(object())
+        ... except fl.PluginError as error:
+        ...     print(error)
+        plugin builtins.object implements no hook. ...
+    """
 
 
 class CheckpointError(FeedlineError, ValueError):
-    """A loader state does not belong to this pipeline."""
+    """A loader state is damaged, from a newer release, or does not belong to this pipeline.
+
+    It is also a ``ValueError``. If the pipeline has changed, the message says which step differs.
+
+    Example:
+        >>> state = fl.source("gaussian").shuffle(seed=1).loader(4).state_dict()
+        >>> try:
+        ...     fl.source("gaussian").shuffle(seed=2).loader(4).load_state_dict(state)
+        ... except fl.CheckpointError as error:
+        ...     print(error)
+        this state belongs to another pipeline: its order differs. ...
+    """
 
 
 class ShardError(FeedlineError):
-    """A shard set is missing, damaged or cannot be written where asked."""
+    """A shard set is missing, damaged or cannot be written where asked.
+
+    ``fl.verify`` lists all the damage in a set, and running the same ``write`` again repairs it.
+
+    Example:
+        >>> try:
+        ...     fl.open("missing")
+        ... except fl.ShardError as error:
+        ...     print(error)
+        there is no shard set at ...missing: it does not exist.
+    """
 
 
 class SampleError(FeedlineError):
-    """A source or stage failed on a sample. The original exception is the ``__cause__``."""
+    """A source or stage failed on a sample. The original exception is the ``__cause__``.
+
+    A loader with ``on_error="skip"`` substitutes another sample in place of raising it. If the
+    sample's shard is damaged, the error is also a ``ShardError``. The arguments below are kept as
+    attributes.
+
+    Args:
+        stage: The name of the source or stage that failed.
+        reason: What went wrong.
+        row: The failing row of the batch that was being read, or None if no row fails alone.
+        sample: How the source names the sample, such as by its file, if that is known.
+
+    Attributes:
+        position: The position in the pipeline that was being read, if that is known. If no row
+            fails alone, the batch's first position.
+
+    Example:
+        >>> data = fl.source([{"x": "1"}, {"x": "one"}]).map(lambda s: {"x": int(s["x"])})
+        >>> try:
+        ...     list(data)
+        ... except fl.SampleError as error:
+        ...     print(error.position, type(error.__cause__))
+        1 <class 'ValueError'>
+    """
 
     def __init__(self, stage: str, reason: str, row: int | None, sample: str | None = None) -> None:
         super().__init__(stage, reason, row, sample)

@@ -28,10 +28,34 @@ from feedline.pipelines.released import joined_with_twin, with_twin
 
 
 def source(what: Any, /, **arguments: Any) -> Pipeline:
-    """A registered source by name, a source's class, or any object with a length and items.
+    """Start a pipeline from a registered source, or from any object with a length and items.
 
-    ``fields=`` names the parts of samples that are tuples. With ``seed_globals=True``, the default
-    for a torch Dataset, the global generators are seeded for each position and then restored.
+    The command ``feedline plugins`` lists the registered sources, and ``feedline plugins NAME``
+    shows the arguments of one. A sample must follow from its index alone. For what can only be
+    iterated, use ``fl.stream``.
+
+    Args:
+        what: A source's name, such as ``"image_folder"``; a source's class; or an object with
+            ``__len__`` and either ``__getitem__`` or ``read``, such as a list of dicts or a torch
+            Dataset. A pipeline is returned as it is.
+        **arguments: For a name or a class, the source's own arguments. Two more are taken for any
+            source that has none of those names. ``fields`` names the parts of samples that are
+            tuples. ``seed_globals`` says whether to seed the global random generators for each
+            position and then restore them, which is the default for a torch Dataset. For an object,
+            ``seed`` seeds those draws.
+
+    Returns:
+        A pipeline of the source's samples, in the source's order.
+
+    Raises:
+        UsageError: If the name is unknown, an argument is invalid, or the source is empty or has no
+            length or items.
+
+    Example:
+        >>> fl.source("gaussian", size=100, shape=8)[0]["x"].shape
+        (8,)
+        >>> fl.source([("yes", "oui"), ("no", "non")], fields=["english", "french"])[1]
+        {'english': 'no', 'french': 'non'}
     """
     if isinstance(what, str):
         return _started(from_name(what, arguments))
@@ -57,10 +81,41 @@ def open(
     cache_dir: str | os.PathLike[str] | None = None,
     cache_size: int | str | None = None,
 ) -> Pipeline:
-    """WebDataset shards, local or remote: a folder, a tar, a glob, a brace pattern or a wids index.
+    """Start a pipeline from WebDataset shards, written by Feedline or by another tool.
 
-    Each member's checksum is checked as it is read, unless ``verify=False``. ``decode`` gives
-    functions for extensions of foreign shards, as in ``{"pkl": pickle.loads}``.
+    Opening a Feedline set reads only its index. Other tools' tars are indexed once into the disk
+    cache, and are never changed. Remote shards are downloaded into that cache as they are needed;
+    if they do not all fit, give ``shuffle`` or ``balance`` a ``window``.
+
+    Args:
+        url: A folder, a tar, a list of tars, a glob, a brace pattern or a wids index, as a local
+            path or a URL.
+        fields: The only fields to read; by default, all. ``"__key__"`` adds each sample's key.
+        verify: Whether to check each tar member's checksum as it is read.
+        decode: ``{extension: function of bytes}``, used in place of the codec for those extensions,
+            as in ``{"pkl": pickle.loads}``. It works on any set. Without it, pickles and unknown
+            types in other tools' tars stay bytes. It is an error if no key matches an extension in
+            the set, and a warning if only some do.
+        storage_options: Passed to fsspec for a remote store, such as credentials or an endpoint.
+        cache_dir: The disk cache's folder. By default ``FEEDLINE_CACHE_DIR``, else the user's cache
+            folder.
+        cache_size: How much the disk cache keeps of these files, in bytes or as in ``"20GB"``. By
+            default ``FEEDLINE_CACHE_SIZE``, else 50 GB.
+
+    Returns:
+        A pipeline of the stored samples, in order, with one block for each shard.
+
+    Raises:
+        ShardError: If there is no set there, or it is half-written or its index is damaged. Damage
+            inside a shard raises when that shard is read.
+        UsageError: If ``fields`` names an unknown field, or no key of ``decode`` matches.
+
+    Example:
+        >>> _ = fl.source("arrays", data={"x": [1, 2], "word": ["a", "b"]}).write("shards")
+        >>> fl.open("shards", fields="word")[1]
+        {'word': 'b'}
+        >>> fl.open("shards", fields="word", decode={"txt": bytes.upper})[1]
+        {'word': b'B'}
     """
     storage = {"storage_options": storage_options, "cache_dir": cache_dir, "cache_size": cache_size}
     return source("shards", path=url, fields=fields, verify=verify, decode=decode, **storage)
@@ -71,7 +126,25 @@ def verify(
     *,
     storage_options: Mapping[str, Any] | None = None,
 ) -> list[str]:
-    """Read all of a shard set where it is stored, and return a line for each fault."""
+    """Read every byte of a shard set where it is stored, and list what is wrong with it.
+
+    To repair a set that Feedline wrote, run the same ``write`` again.
+
+    Args:
+        url: The set, as for ``fl.open``.
+        storage_options: Passed to fsspec for a remote store, such as credentials or an endpoint.
+
+    Returns:
+        A line of text for each fault, so an empty list if the set is sound.
+
+    Raises:
+        ShardError: If there is no set there, or it is half-written or its index is damaged.
+
+    Example:
+        >>> _ = fl.source("gaussian", size=10).write("shards")
+        >>> fl.verify("shards")
+        []
+    """
     from feedline.shards.opening import faults_of
     from feedline.storage.disk_cache import DiskCache
     from feedline.storage.stores import Stores
@@ -82,9 +155,30 @@ def verify(
 def mix(
     pipelines: Iterable[Pipeline], weights: Sequence[float] | None = None, size: int | None = None
 ) -> Pipeline:
-    """Interleave pipelines in exact proportion, equal by default, ``size`` samples to an epoch.
+    """Interleave pipelines at random, in exact proportions.
 
-    Each pipeline runs on through its own epochs, so a short one cycles.
+    Each pipeline keeps its own order, so shuffle them first, and runs on through its own epochs, so
+    a short one cycles. They must have the same fields, which is checked only when their samples
+    meet in a batch. The result keeps the entries of ``meta`` on which they do not disagree, and
+    there is a warning if their ``meta["class_to_idx"]`` number classes differently.
+
+    Args:
+        pipelines: One or more pipelines.
+        weights: A weight for each pipeline, in order; 0 leaves one out. By default they are equal,
+            whatever the lengths.
+        size: The number of samples in an epoch. By default, the sum of the lengths.
+
+    Returns:
+        A pipeline of ``size`` samples.
+
+    Raises:
+        UsageError: If there are no pipelines, or the weights are negative, all zero, or not one for
+            each pipeline.
+
+    Example:
+        >>> zeros, ones = (fl.source("arrays", data={"x": [x] * 10}) for x in (0, 1))
+        >>> np.bincount(fl.mix([zeros, ones], weights=[3, 1], size=40).column("x"))
+        array([30, 10])
     """
     parts = _checked_parts("mix", pipelines)
     shares = np.ones(len(parts)) if weights is None else checked_weights(weights, "weights")
@@ -105,7 +199,24 @@ def _mixed(parts: list[Pipeline], shares: Array, size: int | None) -> Pipeline:
 
 
 def concat(pipelines: Iterable[Pipeline]) -> Pipeline:
-    """One pipeline after another, each sample once an epoch."""
+    """Join pipelines one after another, so that each sample comes once in an epoch.
+
+    They must have the same fields, and their ``meta`` is merged, both as for ``fl.mix``.
+
+    Args:
+        pipelines: One or more pipelines.
+
+    Returns:
+        A pipeline whose length is the sum of theirs.
+
+    Raises:
+        UsageError: If there are no pipelines, or one of them is something else.
+
+    Example:
+        >>> first = fl.source("arrays", data={"x": [1, 2]})
+        >>> fl.concat([first, fl.source("arrays", data={"x": [3]})]).column("x")
+        array([1, 2, 3])
+    """
     return joined_with_twin(_concatenated, _checked_parts("concat", pipelines))
 
 

@@ -15,7 +15,29 @@ from feedline.core.errors import UsageError, unknown
 
 
 def average_views(model: Callable[[torch.Tensor], torch.Tensor], views: Any) -> torch.Tensor:
-    """The mean output of a model over the views that the ``multiview`` stage made."""
+    """Run a model on the views that the ``multiview`` stage made, and average its outputs.
+
+    The model is called once, on all the views of all the samples. Evaluation mode and
+    ``torch.no_grad`` are left to the caller.
+
+    Args:
+        model: A module or function that takes a batch of images and returns one tensor.
+        views: A tensor of N×views×C×H×W, as a loader delivers it.
+
+    Returns:
+        The mean output for each of the N samples.
+
+    Raises:
+        UsageError: If ``views`` is not one tensor with at least four axes.
+
+    Example:
+        >>> import torch
+        >>> images = fl.source("gaussian", size=4, as_image=True).apply("multiview", size=8)
+        >>> views = next(iter(images.loader(4)))["image"].float()
+        >>> model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 8 * 8, 5))
+        >>> views.shape, fl.average_views(model, views).shape
+        (torch.Size([4, 10, 3, 8, 8]), torch.Size([4, 5]))
+    """
     if not isinstance(views, torch.Tensor) or views.ndim < 4:
         raise UsageError("average_views() takes one tensor of N×views×C×H×W. Apply 'multiview'.")
     outputs = model(views.flatten(0, 1))
@@ -29,10 +51,35 @@ def features(
     field: str = "image",
     batch_size: int = 64,
 ) -> Callable[[Batch], Batch]:
-    """A function for ``map_batch`` that replaces ``field`` with the outputs of some layers.
+    """Make a function for ``map_batch`` that replaces a field with the outputs of a model's layers.
 
-    ``layers`` are names from ``model.named_modules()``, or ``{new field: layer}``; ``""`` is the
-    model's own output. The model runs where its parameters are, in evaluation mode.
+    The model runs where its parameters are, in evaluation mode and without gradients, and its mode
+    is restored afterwards. It runs on every read, so ``write`` the result to compute it once.
+
+    Args:
+        model: A torch module that takes one tensor.
+        layers: A name from ``model.named_modules()``, a list of them, or ``{new field: name}``.
+            ``""`` is the whole model. Without a dict, a field is named after its layer, with ``_``
+            for each dot, and the whole model's is ``output``. Each layer must run once in a forward
+            pass and return a tensor.
+        field: The field that the model takes. Its values must have one shape. Floats are converted
+            to the model's dtype, and integers are passed as they are.
+        batch_size: The most samples to give the model at once.
+
+    Returns:
+        A function of a batch. It drops ``field``, keeps the other fields, and adds a NumPy array
+        for each layer.
+
+    Raises:
+        UsageError: If the model has no such layer.
+
+    Example:
+        >>> import torch
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 8), torch.nn.Linear(8, 2))
+        >>> hidden = fl.features(model, {"hidden": "0"}, field="x")
+        >>> sample = fl.source("gaussian", size=4).map_batch(hidden)[0]
+        >>> sorted(sample), sample["hidden"].shape
+        (['hidden', 'label'], (8,))
     """
     if not isinstance(layers, Mapping):
         layers = {layer.replace(".", "_") or "output": layer for layer in as_names(layers)}

@@ -47,10 +47,26 @@ _ITERATED_AT_ONCE = 32
 
 
 class Pipeline(Staging):
-    """An immutable sequence of N samples an epoch; position p lies in epoch p // N.
+    """An immutable sequence of samples, with new order and augmentation in each epoch.
 
-    Each position yields the same sample, augmentation included, however it is read.
-    Make one with ``fl.source``, ``fl.open``, ``fl.mix`` or ``fl.concat``.
+    Make one with ``fl.source``, ``fl.open``, ``fl.load``, ``fl.mix`` or ``fl.concat``. A sample is
+    a dict of fields. A batch is a dict of columns: an array where the values are numbers of one
+    shape and dtype, and otherwise a list. Only the loader makes tensors.
+
+    An epoch has ``len(pipeline)`` samples, and positions run on without end: position p lies in
+    epoch ``p // len(pipeline)``. Each position yields the same sample, augmentation included, under
+    any world size, worker count or batch size, as long as your own code draws only from the ``rng``
+    or ``keys`` that it is given.
+
+    Methods such as ``shuffle`` and ``map`` return a new pipeline and leave this one as it is.
+    Pipelines can be pickled, lambdas included.
+
+    Example:
+        >>> data = fl.source("gaussian", size=100, shape=4).shuffle(seed=1)
+        >>> len(data), data[0]["x"].shape
+        (100, (4,))
+        >>> [len(batch["x"]) for batch in data.loader(40)]
+        [40, 40, 20]
     """
 
     __slots__ = ("_lineage", "_node")
@@ -67,10 +83,27 @@ class Pipeline(Staging):
         return cloudpickle.loads, (cloudpickle.dumps(_Parts(self._node, self._lineage)),)
 
     def __len__(self) -> int:
+        """The number of samples in an epoch."""
         return self._node.size
 
     def __getitem__(self, index: int) -> Sample:
-        """One sample of epoch 0."""
+        """Read one sample of epoch 0. For several samples, or later epochs, use ``read``.
+
+        Args:
+            index: One integer. A negative one counts from the end.
+
+        Returns:
+            The sample, as a dict of fields.
+
+        Raises:
+            IndexError: If the index is outside the epoch.
+            TypeError: If it is a slice or a field's name. Use ``take`` or ``column``.
+            SampleError: If the source or a stage fails.
+
+        Example:
+            >>> fl.source("arrays", data={"word": ["a", "b"]})[-1]
+            {'word': 'b'}
+        """
         if isinstance(index, str | slice):
             raise TypeError("a pipeline is indexed by one integer; see column(), read() and take()")
         if not -len(self) <= operator.index(index) < len(self):
@@ -78,23 +111,55 @@ class Pipeline(Staging):
         return next(samples_of(self.read([operator.index(index) % len(self)])))
 
     def __iter__(self) -> Iterator[Sample]:
-        """The samples of epoch 0."""
+        """Yield the samples of epoch 0, every time. To go through the epochs, use ``loader``."""
         for start in range(0, len(self), _ITERATED_AT_ONCE):
             stop = min(start + _ITERATED_AT_ONCE, len(self))
             yield from samples_of(read_at(self._node, np.arange(start, stop)))
 
     @property
     def meta(self) -> dict[str, Any]:
-        """A copy of what the source says about its data, such as class names."""
+        """A copy of what the source and stages say about the data, such as class names.
+
+        It holds only what JSON can hold, and shard sets keep it. Add to it with ``with_meta``.
+
+        Example:
+            >>> fl.source("gaussian", classes=3).meta
+            {'classes': 3}
+        """
         return dict(as_plain_json(self._node.meta))
 
     @property
     def blocks(self) -> list[int]:
-        """Sizes of the runs of indices that are cheap to read together."""
+        """The sizes of the runs of samples that are cheap to read together, such as shards.
+
+        They add up to the length. The ``window`` of ``shuffle`` and ``balance`` counts these
+        blocks. A source that declares none is one block, and so is a shuffled pipeline.
+
+        Example:
+            >>> fl.source("gaussian", size=10).write("shards", samples_per_shard=4).blocks
+            [4, 4, 2]
+        """
         return [int(size) for size in self._node.blocks]
 
     def read(self, positions: ArrayLike) -> Batch:
-        """The batch at some positions, which may lie in any epochs."""
+        """Read the samples at some positions as one batch.
+
+        Args:
+            positions: A flat sequence of whole numbers, none negative. They may repeat, and may lie
+                in any epochs.
+
+        Returns:
+            A dict of columns, with a row for each position. Changing it changes no stored data.
+
+        Raises:
+            UsageError: If ``positions`` is not such a sequence.
+            SampleError: If the source or a stage fails.
+
+        Example:
+            >>> data = fl.source("arrays", data={"x": [10, 11, 12]})
+            >>> data.read([2, 0, 4])  # Position 4 is the second sample of epoch 1.
+            {'x': array([12, 10, 11])}
+        """
         given = np.asarray(positions)
         if given.shape == (0,):
             return {name: column[:0] for name, column in self.read([0]).items()}
@@ -103,14 +168,53 @@ class Pipeline(Staging):
         return promoted_batch(read_at(self._node, given.astype(np.int64)))
 
     def column(self, name: str) -> Column:
-        """One field of all epoch 0, without reading the samples where that can be avoided."""
+        """Get one field of all the samples of epoch 0, in order.
+
+        This is quick if the source can give the field by itself, as most do for labels, and no
+        stage may have changed it. Otherwise it takes a pass over the data.
+
+        Args:
+            name: A field, or a further column that the source offers, such as the ``classes`` of
+                ``landcover``.
+
+        Returns:
+            A new array, or a list if the values are not numbers of one shape.
+
+        Raises:
+            UsageError: If there is no such field, or an epoch has 2**31 samples or more.
+
+        Example:
+            >>> fl.source("arrays", data={"x": [5, 6, 7], "label": [0, 1, 1]}).column("label")
+            array([0, 1, 1])
+        """
         return copy.deepcopy(promoted(self._node.column(name)))
 
     @keeps_twin
     def shuffle(
         self, seed: int | None = None, *, window: int | None = None, lanes: int = 8
     ) -> "Pipeline":
-        """A new permutation each epoch: global, or within ``window`` blocks of each lane."""
+        """Put the samples in a new random order in each epoch.
+
+        By default the order is global, and is computed without a table, so it needs no memory. For
+        remote shards, or data that outgrows the disk cache, give ``window``. The ``blocks`` are
+        then permuted and cut into lanes, and each lane is shuffled a few blocks at a time. A rank
+        needs about ``window * lanes / world_size`` blocks at once.
+
+        Args:
+            seed: Seeds the order. By default, the last seed given earlier in the chain, else 0.
+            window: How many blocks of a lane are shuffled together. None gives a global order.
+            lanes: How many lanes a windowed order has. Ranks read different blocks if it is a
+                multiple of the world size.
+
+        Returns:
+            A pipeline that has each sample once in every epoch.
+
+        Example:
+            >>> data = fl.source("arrays", data={"x": np.arange(5)}).shuffle(seed=1)
+            >>> data.read(range(10))["x"].reshape(2, 5)  # Two epochs.
+            array([[4, 2, 1, 3, 0],
+                   [0, 3, 1, 4, 2]])
+        """
         lineage, key = self._lineage.keyed("shuffle", seed)
         windowing = _windowing(window, lanes)
         kind = WindowedShuffle if windowing else Shuffle
@@ -129,10 +233,40 @@ class Pipeline(Staging):
         window: int | None = None,
         lanes: int = 8,
     ) -> "Pipeline":
-        """Shuffled draws with the classes in target shares, ``size`` to an epoch.
+        """Draw samples in random order, with the classes in chosen shares.
 
-        No sample repeats before its whole class has been used, and each repeat is augmented
-        afresh. A class that ``weights`` does not list is left out. Keeps 4 bytes a sample.
+        No sample repeats before its whole class has been used, also across epochs, and each repeat
+        is augmented afresh. Shares are exact to within a few samples in each epoch. This reads the
+        column ``by`` now, and keeps 4 bytes a sample.
+
+        Args:
+            by: The field that holds each sample's class. It may also be a row of booleans, and a
+                sample then belongs to each class that is true.
+            weights: None or ``"equal"`` for equal shares; ``"sqrt"`` for shares that follow the
+                square root of each class's size; a list with a weight for every class from 0 on; or
+                ``{class: weight}``. In a dict, a class is given by its value or by its name in
+                ``meta["class_to_idx"]``, and one that is not listed is left out.
+            size: The number of samples in an epoch. By default, as many as now.
+            seed: Seeds the random draws. By default, the last seed given earlier in the chain, else
+                0.
+            window: As for ``shuffle``. Shares then hold over an epoch, but only roughly in a batch,
+                and each draw of an epoch takes 8 more bytes.
+            lanes: As for ``shuffle``.
+
+        Returns:
+            A pipeline of ``size`` samples, which needs no further ``shuffle``.
+
+        Raises:
+            UsageError: If a class has a weight but no samples, a random stage changes ``by``, or
+                this follows ``balance``, ``mix``, ``redraw`` or ``shuffle().take()``, which give
+                other samples in each epoch.
+
+        Example:
+            >>> data = fl.source("arrays", data={"label": [0] * 9 + [1]})
+            >>> np.bincount(data.balance("label").column("label"))
+            array([5, 5])
+            >>> np.bincount(data.balance("label", {0: 1, 1: 3}, size=20).column("label"))
+            array([ 5, 15])
         """
         lineage, key = self._lineage.keyed("balance", seed)
         windowing = _windowing(window, lanes)
@@ -153,10 +287,32 @@ class Pipeline(Staging):
         stratify: str | None = None,
         group: str | Literal[False] | None = None,
     ) -> dict[str, "Pipeline"]:
-        """Disjoint parts, the same in every epoch.
+        """Divide the samples at random into disjoint parts, which are the same in every epoch.
 
-        Samples with one value of the field ``group`` stay together. By default those made from
-        one original do; ``group=False`` turns that off.
+        Take all the parts from one call. A source with other arguments or content, or another seed,
+        is divided differently, so its parts may overlap these.
+
+        Args:
+            fractions: ``{name: share}``. The shares add up to 1, or are counts that add up to the
+                length. Sizes are approximate where samples must stay together.
+            seed: Seeds the division. By default, the last seed given earlier in the chain, else 0.
+            stratify: A field whose classes are each divided in those shares.
+            group: A field whose samples stay in one part if they have the same value. By default,
+                samples made from one original stay together, such as repeats or the patches of a
+                tile. False keeps none together.
+
+        Returns:
+            ``{name: pipeline}``. Each part keeps its samples in their present order.
+
+        Raises:
+            UsageError: If the shares do not add up, there are fewer groups than parts, or this
+                follows ``shuffle``, ``balance``, ``mix`` or ``redraw``, where samples would leak
+                between the parts.
+
+        Example:
+            >>> parts = fl.source("gaussian", size=100).split({"train": 0.8, "valid": 0.2})
+            >>> len(parts["train"]), len(parts["valid"])
+            (80, 20)
         """
         lineage, key = self._lineage.keyed("split", seed)
         if self._node.group_runs() is not None:
@@ -170,7 +326,29 @@ class Pipeline(Staging):
 
     @keeps_twin
     def where(self, field: str, predicate: Callable[[Array], Any]) -> "Pipeline":
-        """The samples for which ``predicate(whole column)`` is true."""
+        """Keep just the samples whose value of a field passes a test.
+
+        This reads the column now, and keeps 4 bytes for each chosen sample. To judge whole samples,
+        or values that augmentation changes, use ``redraw``.
+
+        Args:
+            field: The field or column to choose by.
+            predicate: Called once, with the whole column as a read-only array. It returns one
+                boolean for each sample.
+
+        Returns:
+            A pipeline of the matching samples.
+
+        Raises:
+            UsageError: If no sample matches, the predicate returns something else, a random stage
+                changes the field, or this follows ``balance``, ``mix``, ``redraw`` or
+                ``shuffle().take()``, which give other samples in each epoch.
+
+        Example:
+            >>> data = fl.source("arrays", data={"x": np.arange(6)})
+            >>> data.where("x", lambda x: x % 2 == 0).column("x")
+            array([0, 2, 4])
+        """
         if not callable(predicate):
             raise UsageError(f"where() takes a function, such as lambda v: v == {predicate!r}")
         node, keep = where(self._node, field, predicate)
@@ -185,9 +363,29 @@ class Pipeline(Staging):
         max_tries: int = 1000,
         thread_safe: bool = False,
     ) -> "Pipeline":
-        """Replace each sample that ``predicate(sample)`` rejects with a keyed random draw.
+        """Replace each sample that a test rejects with another, drawn at random.
 
-        The predicate gets an ``rng`` if it names one.
+        Samples are judged as they are read, so nothing is scanned first, and each rejection costs
+        one more read. Replacements are augmented afresh and judged in turn. A sample may therefore
+        occur several times in an epoch.
+
+        Args:
+            predicate: ``predicate(sample)``, which returns whether to keep the sample. If it has a
+                parameter named ``rng``, it gets a NumPy generator seeded for that position.
+            seed: Seeds the random draws. By default, the last seed given earlier in the chain, else
+                0.
+            max_tries: How many samples in a row may be rejected for one position. After that,
+                reading it raises ``SampleError``.
+            thread_safe: Whether the predicate may be called from several threads at once.
+
+        Returns:
+            A pipeline of the same length, all of whose samples pass the test.
+
+        Example:
+            >>> data = fl.source("arrays", data={"x": np.arange(6)})
+            >>> large = data.redraw(lambda sample: sample["x"] >= 4)
+            >>> len(large), np.unique(large.column("x"))
+            (6, array([4, 5]))
         """
         takes(predicate, "rng")
         lineage, key = self._lineage.keyed("redraw", seed)
@@ -198,7 +396,21 @@ class Pipeline(Staging):
 
     @keeps_twin
     def take(self, n: int) -> "Pipeline":
-        """The first ``n`` samples of each epoch. After ``shuffle`` they change every epoch."""
+        """Keep the first ``n`` samples of each epoch.
+
+        After ``shuffle`` they are other samples in every epoch. For a fixed random subset, use
+        ``split``.
+
+        Args:
+            n: How many to keep, at least 1.
+
+        Returns:
+            A pipeline of ``n`` samples, or this one if it has no more than that.
+
+        Example:
+            >>> fl.source("arrays", data={"x": np.arange(6)}).take(2).column("x")
+            array([0, 1])
+        """
         count = whole_number("the n of take()", n)
         if count >= len(self):
             return self
@@ -206,7 +418,21 @@ class Pipeline(Staging):
 
     @keeps_twin
     def repeat(self, k: int) -> "Pipeline":
-        """``k`` epochs as one."""
+        """Join ``k`` epochs into one, as for writing several augmented copies of each sample.
+
+        Args:
+            k: How many epochs to join, at least 1. Each keeps its own order and augmentation.
+
+        Returns:
+            A pipeline that is ``k`` times as long.
+
+        Raises:
+            UsageError: If an epoch would have more than 10**15 samples.
+
+        Example:
+            >>> fl.source("arrays", data={"x": [7, 8]}).repeat(3).column("x")
+            array([7, 8, 7, 8, 7, 8])
+        """
         times = whole_number("the k of repeat()", k)
         if len(self) * times > LONGEST_EPOCH:
             raise UsageError(f"repeat({times}) gives more than {LONGEST_EPOCH:,} samples")
@@ -217,7 +443,24 @@ class Pipeline(Staging):
     def cache(self, budget: int | str | None = None) -> "Pipeline":
         """Read every sample now and hold it in memory, compressed where that pays.
 
-        ``budget``, such as ``"2GB"``, is by default half of this rank's share of the machine.
+        Put it after costly steps that are not random, such as decoding and resizing, and before
+        shuffling and augmentation. Each rank holds a whole copy of its own.
+
+        Args:
+            budget: The most memory to use, in bytes or as in ``"2GB"``. By default, half of this
+                rank's share of the machine's memory.
+
+        Returns:
+            A pipeline of the same samples in the same order.
+
+        Raises:
+            UsageError: If the samples do not fit the budget, or this follows anything random, which
+                would be frozen at its first epoch, or a ``pad`` without ``length``.
+
+        Example:
+            >>> held = fl.source("gaussian", size=100).cache("10MB")
+            >>> len(held.shuffle())
+            100
         """
         limit = memory_share() // 2 if budget is None else byte_size("budget", budget)
         return Pipeline(cache(self._node, limit), self._lineage.then("cache()"))
@@ -253,10 +496,50 @@ class Pipeline(Staging):
         executor: Literal["ray"] | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> Any:
-        """Write epoch 0, in order, as WebDataset shards, and return the opened set.
+        """Write epoch 0, in order, as WebDataset shards.
 
         The bytes are the same however the work is divided. After a kill or damage, the same call
-        continues or repairs. With ``part=(i, n)`` the result is None while parts are missing.
+        keeps the good shards and writes the rest. A half-written set cannot be opened.
+
+        By default each field gets a codec that gives its values back exactly. Values that are still
+        files, such as the JPEG and PNG files of ``image_folder``, go in untouched, unless a stage
+        may have changed them or ``codecs`` names another codec for them.
+
+        Args:
+            dest: A folder, or its URL in an object store. Without ``overwrite`` it must be new, be
+                empty, or hold this same pipeline's output.
+            samples_per_shard: By default, as many as make shards of about 128 MB.
+            codecs: ``{field: codec}``, with codecs such as ``"png"``, ``"npy.gz"``,
+                ``"jpg(quality=90)"`` or ``"npy.zst(level=9)"``. A value that the codec would change
+                is refused, unless the codec is lossy, as ``jpg`` is. A plugin's codec that does not
+                say what it holds is only tried on the first value, and a change is a warning.
+            workers: How many threads write shards; 0 writes on this thread. By default, this rank's
+                share of the cores, up to 8, if all the pipeline's code is thread-safe, and
+                otherwise 0. With Ray, the number of tasks.
+            overwrite: Whether to replace another shard set in ``dest``. Only that set's own files
+                are removed.
+            part: ``(i, n)`` writes only part i of n, counted from 0, so that n processes that see
+                the same ``dest`` share the work. ``"auto"`` takes both numbers from a Slurm array
+                or torchrun. It goes with neither ``overwrite`` nor ``executor``.
+            executor: ``"ray"`` writes on a Ray cluster, and needs the ``ray`` extra.
+            storage_options: Passed to fsspec for a remote store, such as credentials or an
+                endpoint.
+
+        Returns:
+            The written set as a pipeline, as ``fl.open`` gives it. With ``part``, None while other
+            parts are missing.
+
+        Raises:
+            ShardError: If ``dest`` holds something else, is a folder that this pipeline reads, or
+                cannot be written to.
+            SampleError: If a sample cannot be read, or a value cannot be stored with its codec.
+            UsageError: If ``codecs`` names an unknown field or codec, or arguments conflict.
+
+        Example:
+            >>> data = fl.source("gaussian", size=10, as_image=True)
+            >>> shards = data.write("train", codecs={"image": "jpg(quality=90)"})
+            >>> len(shards), shards[0]["image"].shape
+            (10, (3, 32, 32))
         """
         folder, division = destination(dest, storage_options), Division(part, executor, workers)
         settings = samples_per_shard, codecs or {}, overwrite, division
@@ -281,7 +564,58 @@ class Pipeline(Staging):
         on_error: Literal["raise", "skip"] = "raise",
         max_errors: int = 100,
     ) -> Loader:
-        """Batches of tensors for this rank. See ``docs/distributed.md``."""
+        """Make a loader of this rank's batches, as dicts of tensors.
+
+        A step covers ``world_size * batch_size`` consecutive positions, and rank r takes every
+        ``world_size``-th of them from the r-th on. Every rank gets the same number of batches, and
+        the ranks never communicate. The loader does not shuffle: call ``shuffle`` first.
+
+        Arrays of numbers become tensors, also inside dicts, lists and tuples, and so do Pillow
+        images, except those straight from the ``to_pil`` stage. Text, nested values, and arrays
+        whose shapes differ come as a list with an item for each sample. Every batch also has a
+        boolean ``__valid__`` column, which is false on filler and substitutes. Those are real
+        samples, so they are safe to train on, but metrics must leave them out.
+
+        Args:
+            batch_size: The number of samples in a batch on each rank.
+            workers: How many threads or processes read ahead; 0 reads in the loop itself. By
+                default, this rank's share of the cores, up to 8. Threads are used by default only
+                if all the pipeline's code is thread-safe and a step is slow enough to gain from
+                them, and never if it seeds the global generators.
+            processes: Whether the workers are processes, which suits code that spends its time in
+                Python. True uses the default start method; or name one. The processes stay between
+                finished passes, until the loader is closed.
+            tail: What to do with an epoch's incomplete last step. ``"keep"`` gives a short batch,
+                and one filler row to a rank that would get none. ``"pad"`` fills the batch with
+                filler. ``"drop"`` leaves the step out.
+            steps: Makes each pass this many full batches in place of one epoch. Passes then run on
+                across epochs and drop nothing, and ``tail`` has no effect.
+            rank: This process's number. By default it comes from ``group``, else the default
+                process group, else the variable ``RANK``, else it is 0. It is looked up when it is
+                first needed, so the process group may be initialised after this call.
+            world_size: The number of ranks. By default it is found as ``rank`` is, else it is 1.
+            group: The process group, or ``DeviceMesh`` dimension such as ``mesh["data"]``, whose
+                ranks divide the data.
+            device: Where the tensors are delivered. By default, the CPU.
+            channels_last: Whether tensors with four axes get torch's channels-last memory format.
+                Their shape stays N×C×H×W.
+            on_error: ``"raise"`` lets a failing sample raise ``SampleError`` in the loop.
+                ``"skip"`` substitutes another sample, warns, and counts it in ``loader.skipped``.
+            max_errors: How many samples this rank may skip in one pass. One more raises.
+
+        Returns:
+            A ``Loader``. No batch is read until it is iterated.
+
+        Raises:
+            UsageError: If an argument is invalid, or ``device`` cannot be used here.
+
+        Example:
+            >>> data = fl.source("arrays", data={"x": np.arange(6)})
+            >>> for batch in data.loader(2, rank=1, world_size=2, tail="pad"):
+            ...     print(batch["x"], batch["__valid__"])
+            tensor([1, 3]) tensor([True, True])
+            tensor([5, 3]) tensor([ True, False])
+        """
         placement = Placement(rank, world_size, group)
         options = Options(workers, processes, tail, steps, on_error, max_errors)
         return Loader(
@@ -289,13 +623,41 @@ class Pipeline(Staging):
         )
 
     def dataset(self) -> "PipelineDataset":
-        """A map-style torch dataset of single samples. Call its ``set_epoch`` for each epoch."""
+        """Wrap this pipeline as a map-style torch dataset, for use with a ``DataLoader``.
+
+        Feedline does not divide it between ranks: a ``DistributedSampler`` or a framework does
+        that, as for any dataset. Call its ``set_epoch`` before each epoch, or the order and
+        augmentation stay those of epoch 0.
+
+        Returns:
+            A ``torch.utils.data.Dataset`` whose items are single samples.
+
+        Example:
+            >>> from torch.utils.data import DataLoader
+            >>> dataset = fl.source("arrays", data={"x": np.arange(3)}).dataset()
+            >>> [batch["x"] for batch in DataLoader(dataset, batch_size=2)]
+            [tensor([0, 1]), tensor([2])]
+        """
         from feedline.pipelines.torch_data import PipelineDataset
 
         return PipelineDataset(self._node)
 
     def node(self, batch_size: int, **options: Any) -> "LoaderNode":
-        """This rank's batches as a ``torchdata.nodes.BaseNode``. It takes the loader's options."""
+        """Wrap this rank's batches as a node of a ``torchdata.nodes`` graph.
+
+        Args:
+            batch_size: The number of samples in a batch on each rank.
+            **options: Any other arguments of ``loader``.
+
+        Returns:
+            A ``torchdata.nodes.BaseNode`` whose state can be saved and loaded.
+
+        Example:
+            >>> from torchdata import nodes
+            >>> node = fl.source("arrays", data={"x": np.arange(3)}).node(2)
+            >>> list(nodes.Loader(nodes.Mapper(node, lambda batch: batch["x"] * 10)))
+            [tensor([ 0, 10]), tensor([20])]
+        """
         from feedline.pipelines.torch_data import LoaderNode
 
         return LoaderNode(self.loader(batch_size, **options))

@@ -24,9 +24,34 @@ _DEEPEST = 16
 
 
 def load(path: str | os.PathLike[str], /, **overrides: Any) -> Any:
-    """The pipeline of a recipe file, or a dict of them if it splits and names no ``part``.
+    """Build a pipeline from a recipe: a TOML file that names a source and a list of stages.
 
-    ``name=value`` overrides an argument of the source, and ``**{"stage.name": value}`` of a stage.
+    A stage is a registered one, or ``balance``, ``cache``, ``repeat``, ``shuffle``, ``split``,
+    ``take``, ``where`` or ``with_meta``. ``split`` also takes ``part``, to pick one part, and
+    ``where`` takes ``field`` with ``values``, ``min`` or ``max``. The sources ``mix`` and
+    ``concat`` take ``parts``, a list of recipes, inline or by file name. A recipe holds no code.
+
+    Args:
+        path: The recipe file. Paths inside it are relative to its folder.
+        **overrides: Values that replace the recipe's. ``name=value`` sets an argument of the
+            source, ``**{"stage.name": value}`` one of a stage, and ``**{"0.name": value}`` one of
+            the first part of a ``mix`` or ``concat``. ``part`` picks a part of a ``split``. Paths
+            given here are relative to the current folder.
+
+    Returns:
+        A pipeline; a dict of them if the recipe splits and no ``part`` is picked; or a stream if
+        the source can only be iterated.
+
+    Raises:
+        UsageError: If the file cannot be read, is no valid recipe, or has a name or an argument
+            that cannot be used.
+
+    Example:
+        >>> with open("train.toml", "w") as file:
+        ...     print('source = { name = "gaussian", size = 100 }', file=file)
+        ...     print('stages = ["shuffle", { name = "repeat", k = 2 }]', file=file)
+        >>> len(fl.load("train.toml")), len(fl.load("train.toml", size=10, **{"repeat.k": 3}))
+        (200, 30)
     """
     return _load(Path(path).expanduser(), overrides, 0)
 

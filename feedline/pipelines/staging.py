@@ -83,7 +83,30 @@ class Staging:
 
     @keeps_twin
     def apply(self, name: str, /, *, seed: int | None = None, **arguments: Any) -> Self:
-        """Add a registered stage."""
+        """Add a registered stage, such as a crop, a flip or ``normalize``.
+
+        The command ``feedline plugins`` lists the stages, and ``feedline plugins NAME`` shows the
+        arguments of one. Most stages do nothing until samples are read, but some look at the data
+        now, as ``normalize`` does to compute its statistics.
+
+        Args:
+            name: The stage's name.
+            seed: Seeds the stage's random draws. By default, the last seed given earlier in the
+                chain, else 0. It is also passed to a stage that has an argument of this name.
+            **arguments: The stage's own arguments, which are checked against its signature.
+
+        Returns:
+            A new pipeline or stream, whose samples pass through the stage.
+
+        Raises:
+            UsageError: If the stage is unknown, or an argument is unknown, missing or invalid.
+            PluginError: If two packages register the name, or its factory returns no stage.
+
+        Example:
+            >>> images = fl.source("gaussian", size=8, as_image=True)
+            >>> images.apply("random_crop", size=24).apply("flip")[0]["image"].shape
+            (3, 24, 24)
+        """
         if not isinstance(name, str):
             raise UsageError("apply() takes the name of a stage. For a function, use map().")
         factory = registry().find("stage", name).factory
@@ -106,10 +129,39 @@ class Staging:
         thread_safe: bool = False,
         seed_globals: bool = False,
     ) -> Self:
-        """Apply ``fn(sample)``, or ``fn(sample, rng)`` if it names that parameter.
+        """Apply a function to each sample, whenever that sample is read.
 
-        ``writes`` names the only fields that it changes, which spares later stages a scan.
-        ``seed_globals`` is for code that draws from global generators, as torchvision does.
+        Results can be reproduced only if the function draws from its ``rng``, or ``seed_globals``
+        is set. An exception in it reaches the reader as a ``SampleError``.
+
+        Args:
+            fn: ``fn(sample)``, which returns the new sample as a dict. If it has a parameter named
+                ``rng``, it gets a NumPy generator seeded for that position.
+            seed: Seeds the random draws. By default, the last seed given earlier in the chain, else
+                0.
+            reads: The only fields that it needs. It is then given just these and those in
+                ``writes``. The others pass by, and are not decoded unless something else needs
+                them.
+            writes: The only fields that it changes or adds. This is checked, and lets ``balance``,
+                ``where`` and ``column`` get other fields without running the function.
+            thread_safe: Whether it may be called from several threads at once.
+            seed_globals: Whether to seed ``random``, ``np.random``, torch's CPU generator and any
+                albumentations transforms that it refers to for each sample, as torchvision's
+                transforms need. The global generators are restored afterwards. A loader then uses
+                no threads, but can use processes.
+
+        Returns:
+            A new pipeline or stream, with the function's results as its samples.
+
+        Raises:
+            UsageError: If ``fn`` cannot be called, or ``reads`` is empty.
+
+        Example:
+            >>> def jitter(sample, rng):
+            ...     return {**sample, "x": sample["x"] + rng.normal(0, 0.1)}
+            >>> noisy = fl.source("arrays", data={"x": [1.0, 2.0]}).map(jitter, writes="x")
+            >>> noisy[0] == noisy[0]
+            True
         """
         stage = per_sample(
             fn, reads=reads, writes=writes, thread_safe=thread_safe, seed_globals=seed_globals
@@ -126,9 +178,31 @@ class Staging:
         writes: Fields = None,
         thread_safe: bool = False,
     ) -> Self:
-        """Apply ``fn(batch)``, or ``fn(batch, keys)`` with one uint64 key a row.
+        """Apply a function to many samples at once, which is faster than ``map`` for array code.
 
-        Each row of the result must depend on that row and its key alone.
+        The function must keep the number of rows. Each row of its result must depend on that row
+        and its key alone, or results will change with the batch size and the number of ranks. An
+        exception in it reaches the reader as a ``SampleError``.
+
+        Args:
+            fn: ``fn(batch)``, which takes and returns a dict of columns. A column is a NumPy array,
+                or a list if its values are not numbers of one shape and dtype. If it has a
+                parameter named ``keys``, it gets one uint64 for each row to seed random draws with.
+            seed: Seeds the keys. By default, the last seed given earlier in the chain, else 0.
+            reads: The only fields that it needs, as for ``map``.
+            writes: The only fields that it changes or adds, as for ``map``.
+            thread_safe: Whether it may be called from several threads at once.
+
+        Returns:
+            A new pipeline or stream, with the rows of the function's results as its samples.
+
+        Raises:
+            UsageError: If ``fn`` cannot be called, or ``reads`` is empty.
+
+        Example:
+            >>> data = fl.source("arrays", data={"x": [1, 2, 3]})
+            >>> data.map_batch(lambda batch: {**batch, "y": batch["x"] ** 2}).column("y")
+            array([1, 4, 9])
         """
         stage = PerBatch(fn, reads, writes, thread_safe)
         call = call_text("map_batch", fn, seed=seed)

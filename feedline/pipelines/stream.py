@@ -46,11 +46,42 @@ def stream(
     seed_globals: bool | None = None,
     **arguments: Any,
 ) -> "Stream":
-    """A generator function, an iterable dataset, a torchdata node, a WebDataset or a plugin.
+    """Start a stream from a source that can only be iterated.
 
-    A function or class that names ``rank`` and ``world_size`` is given them, and must yield that
-    part alone; one that names ``epoch`` is told which run this is. ``partitioned=True`` says that
-    the source finds its part by itself. Of any other, each rank keeps every world_size-th sample.
+    Each time through the source is called a *run*. Ranks divide a run in one of these ways. A
+    function or class with parameters named ``rank`` and ``world_size`` is given them, and must
+    yield only that rank's samples. A WebDataset is divided by shards, or by samples if it has fewer
+    shards than there are ranks. Any other source is read whole by every rank, which keeps every
+    ``world_size``-th sample, so it must come out the same on all of them.
+
+    Args:
+        what: A function or class that makes an iterable, such as a generator function; an iterable
+            such as an ``IterableDataset``, a torchdata node or a WebDataset; or the name of a
+            registered source. The number of the run is passed to a parameter named ``epoch``, and
+            to a ``set_epoch`` method, if there is one.
+        fields: Names for the parts of samples that are tuples.
+        partitioned: True if the source finds its own rank's samples by itself, and False if it does
+            not. Without it, a source whose code seems to look up its rank is refused when there are
+            several ranks.
+        seed_globals: Whether to seed the global random generators for each sample, and then restore
+            them. By default this is done if every rank reads the whole source. It costs time, and
+            keeps a loader from reading ahead.
+        **arguments: The arguments of the function, class or registered source.
+
+    Returns:
+        A ``Stream``. No sample is read until it is used.
+
+    Raises:
+        UsageError: If ``what`` cannot be iterated, or only once, as a generator object can, or an
+            argument is invalid.
+
+    Example:
+        >>> def numbers(rank, world_size, size):
+        ...     for number in range(rank, size, world_size):
+        ...         yield {"x": number}
+        >>> loader = fl.stream(numbers, size=8).loader(2, steps=2, rank=1, world_size=2)
+        >>> [batch["x"] for batch in loader]
+        [tensor([1, 3]), tensor([5, 7])]
     """
     name = what if isinstance(what, str) else getattr(what, "__name__", type(what).__name__)
     what = registry().find("source", what).factory if isinstance(what, str) else what
@@ -82,7 +113,18 @@ def stream(
 
 
 class Stream(Staging):
-    """Samples in the order in which they come. Writing them to shards gives a full pipeline."""
+    """Samples in the order in which a source yields them, with no length and no index.
+
+    Make one with ``fl.stream``. Its methods return a new stream and leave this one as it is. It
+    promises less than a ``Pipeline``: its batches depend on the number of ranks, it shuffles only
+    within a buffer, and resuming may have to read samples again. Writing it to shards once gives a
+    pipeline.
+
+    Example:
+        >>> words = fl.stream(lambda: ({"word": word} for word in ["a", "b", "c"]))
+        >>> [sample["word"] for sample in words]
+        ['a', 'b', 'c']
+    """
 
     def __init__(self, chain: StreamChain, lineage: Lineage, meta: dict[str, Any]) -> None:
         self._chain, self._lineage, self._meta = chain, lineage, meta
@@ -91,17 +133,39 @@ class Stream(Staging):
         return f"<Stream: {self._lineage.shown_text}>"
 
     def __iter__(self) -> Iterator[Sample]:
-        """The samples of the first run, for all ranks."""
+        """Yield the samples of the first run through the source, not divided between ranks."""
         return (sample for rows in self._chain.chunks(1) for _, sample in rows)
 
     @property
     def meta(self) -> dict[str, Any]:
-        """A copy of what its stages say about the data."""
+        """A copy of what its stages and ``with_meta`` say about the data. Shard sets keep it.
+
+        Example:
+            >>> fl.stream([{"x": 1}]).with_meta(unit="metres").meta
+            {'unit': 'metres'}
+        """
         return copy.deepcopy(self._meta)
 
     @keeps_twin
     def filter(self, predicate: Callable[..., Any], *, seed: int | None = None) -> Self:
-        """The samples that ``predicate(sample)`` accepts. It gets an ``rng`` if it names one."""
+        """Drop the samples that a test rejects.
+
+        Reading raises ``SampleError`` once a million samples in a row have been rejected.
+
+        Args:
+            predicate: ``predicate(sample)``, which returns whether to keep the sample. If it has a
+                parameter named ``rng``, it gets a NumPy generator seeded for that sample.
+            seed: Seeds the random draws. By default, the last seed given earlier in the chain, else
+                0.
+
+        Returns:
+            A stream of the accepted samples.
+
+        Example:
+            >>> words = fl.stream([{"word": word} for word in ["a", "bb", "c"]])
+            >>> list(words.filter(lambda sample: len(sample["word"]) == 1))
+            [{'word': 'a'}, {'word': 'c'}]
+        """
         takes(predicate, "rng")
         lineage, key = self._lineage.keyed("filter", seed)
         call = call_text("filter", predicate, seed=lineage.seed)
@@ -109,7 +173,23 @@ class Stream(Staging):
 
     @keeps_twin
     def shuffle(self, *, buffer: int = 1000, seed: int | None = None) -> Self:
-        """Draw each sample at random from the next ``buffer``."""
+        """Shuffle roughly, by drawing each sample at random from a buffer of the next ones.
+
+        The order differs in each run through the source. A loader that resumes has to read the
+        current run again from its start.
+
+        Args:
+            buffer: How many samples each rank holds in memory. More gives a better shuffle.
+            seed: Seeds the order. By default, the last seed given earlier in the chain, else 0.
+
+        Returns:
+            A stream of the same samples in another order.
+
+        Example:
+            >>> letters = fl.stream([{"letter": letter} for letter in "abcdef"])
+            >>> "".join(sample["letter"] for sample in letters.shuffle(buffer=4, seed=1))
+            'dceabf'
+        """
         lineage, key = self._lineage.keyed("shuffle", seed)
         call = call_text("shuffle", seed=lineage.seed, buffer=buffer)
         operator = BufferedShuffle(whole_number("buffer", buffer), key)
@@ -117,7 +197,28 @@ class Stream(Staging):
 
     @keeps_twin
     def balance(self, by: str = "label", weights: Mapping[Any, float] | None = None) -> Self:
-        """Drop samples of common classes: to ``{class: weight}``, or equal among those seen."""
+        """Even out the classes by dropping samples of those that are ahead of their share.
+
+        No sample is repeated, so the rarest class sets how many are kept. Shuffle first if the
+        source is sorted by class. Reading raises ``SampleError`` once a million samples in a row
+        have been dropped. A loader that resumes has to read the current run again from its start.
+
+        Args:
+            by: The field that holds each sample's class, as a single value.
+            weights: ``{class: weight}``, with classes given by value. One that is not listed is
+                dropped. By default, equal shares for the classes seen so far.
+
+        Returns:
+            A stream of the samples that are kept, in their order.
+
+        Raises:
+            UsageError: If ``weights`` is not a dict, or its values are negative or all zero.
+
+        Example:
+            >>> rare = fl.stream([{"label": int(n % 10 == 0)} for n in range(1000)])
+            >>> np.bincount([sample["label"] for sample in rare.balance("label")])
+            array([102, 100])
+        """
         if weights is not None:
             if not isinstance(weights, Mapping):
                 raise UsageError(f"a stream's weights must be {{class: weight}}, not {weights!r}")
@@ -135,7 +236,37 @@ class Stream(Staging):
         overwrite: bool = False,
         storage_options: Mapping[str, Any] | None = None,
     ) -> Pipeline:
-        """Write the first run, to its end, as shards, and return the opened set."""
+        """Write one whole run through the source as WebDataset shards, from this one process.
+
+        The source must end. After a kill, the same call continues the set, but it reads the source
+        from its start, and compares the finished shards with what it makes again.
+
+        Args:
+            dest: A folder, or its URL in an object store. Without ``overwrite`` it must be new, be
+                empty, or hold this same stream's output.
+            samples_per_shard: By default, as many as make shards of about 128 MB.
+            codecs: ``{field: codec}``, with codecs such as ``"png"``, ``"jpg(quality=90)"`` or
+                ``"npy.zst(level=9)"``, as for ``Pipeline.write``. By default each field gets one
+                that gives its values back exactly.
+            overwrite: Whether to replace another shard set in ``dest``. Only that set's own files
+                are removed.
+            storage_options: Passed to fsspec for a remote store, such as credentials or an
+                endpoint.
+
+        Returns:
+            The written set as a pipeline, as ``fl.open`` gives it.
+
+        Raises:
+            ShardError: If ``dest`` holds something else, is a folder that this stream reads, or
+                cannot be written to.
+            SampleError: If a sample cannot be read, or a value cannot be stored with its codec.
+            UsageError: If the stream is empty, or ``codecs`` names an unknown field or codec.
+
+        Example:
+            >>> pipeline = fl.stream([{"x": x} for x in range(5)]).write("shards")
+            >>> len(pipeline), pipeline.column("x")
+            (5, array([0, 1, 2, 3, 4]))
+        """
         folder = destination(dest, storage_options)
         what = self._chain.source.what
         read_from = folders_read_by(what._node) if isinstance(what, Pipeline) else folders_of(what)
@@ -156,7 +287,43 @@ class Stream(Staging):
         device: Any = None,
         channels_last: bool = False,
     ) -> StreamLoader:
-        """Passes of ``steps`` full batches. With ``workers``, one thread reads ahead."""
+        """Make a loader of this rank's batches, as dicts of tensors.
+
+        Each pass over it yields ``steps`` full batches, and goes on where the last pass stopped.
+        When the source ends it is started again. If all of this rank's samples are too few for one
+        pass, the loop raises ``FeedlineError``. Values become tensors as for ``Pipeline.loader``,
+        and the ``__valid__`` column is always true.
+
+        Args:
+            batch_size: The number of samples in a batch on each rank.
+            steps: The number of batches in a pass. It is required, since a stream has no length for
+                the ranks to agree on.
+            workers: With 1 or more, one thread reads ahead, unless the global generators are being
+                seeded. By default, or with 0, samples are read in the loop itself.
+            rank: This process's number. By default it comes from ``group``, else the default
+                process group, else the variable ``RANK``, else it is 0. It is looked up when it is
+                first needed, so the process group may be initialised after this call.
+            world_size: The number of ranks. By default it is found as ``rank`` is, else it is 1.
+            group: The process group, or ``DeviceMesh`` dimension such as ``mesh["data"]``, whose
+                ranks divide the data.
+            device: Where the tensors are delivered. By default, the CPU.
+            channels_last: Whether tensors with four axes get torch's channels-last memory format.
+                Their shape stays N×C×H×W.
+
+        Returns:
+            A loader with the same methods as a pipeline's ``Loader``.
+
+        Raises:
+            UsageError: If ``steps`` is missing, an argument is invalid, or ``device`` cannot be
+                used here.
+
+        Example:
+            >>> loader = fl.stream([{"x": x} for x in range(6)]).loader(2, steps=2)
+            >>> for _ in range(2):
+            ...     print([batch["x"].tolist() for batch in loader])
+            [[0, 1], [2, 3]]
+            [[4, 5], [0, 1]]
+        """
         if steps is None:
             raise UsageError(
                 "a stream has no length, so its loader needs steps= for ranks to agree on"

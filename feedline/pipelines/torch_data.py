@@ -16,7 +16,16 @@ from feedline.pipelines.nodes.reading import read_at
 
 
 class PipelineDataset(torch.utils.data.Dataset[Sample]):
-    """Map-style, so that samplers and frameworks divide it exactly once, as they do any other."""
+    """A pipeline as a map-style torch dataset. Make one with ``Pipeline.dataset``.
+
+    It holds the whole epoch on every rank, so samplers and frameworks divide it as they do any
+    other dataset. Call ``set_epoch`` before each epoch.
+
+    Example:
+        >>> dataset = fl.source("arrays", data={"word": ["a", "b"]}).dataset()
+        >>> len(dataset), dataset[1]
+        (2, {'word': 'b'})
+    """
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -31,13 +40,43 @@ class PipelineDataset(torch.utils.data.Dataset[Sample]):
         vars(self).update(state, _node=cloudpickle.loads(state["_node"]))
 
     def set_epoch(self, epoch: int) -> None:
-        """Order and augmentation are those of epoch 0 until this is called."""
+        """Choose the epoch whose order and augmentation the items have. At first it is 0.
+
+        This also reaches a ``DataLoader``'s persistent workers. Call it between passes, since it
+        takes effect at once.
+
+        Args:
+            epoch: The epoch, counted from 0.
+
+        Raises:
+            UsageError: If it is negative, or not a whole number.
+
+        Example:
+            >>> data = fl.source("arrays", data={"x": np.arange(100)}).shuffle()
+            >>> dataset = data.dataset()
+            >>> dataset.set_epoch(1)
+            >>> print(dataset[0]["x"] == data.read([100])["x"][0])
+            True
+        """
         self._epoch[0] = whole_number("epoch", epoch, least=0)
 
     def __len__(self) -> int:
+        """The number of samples in an epoch, over all ranks."""
         return self._node.size
 
     def __getitem__(self, index: int) -> Sample:
+        """Read one sample of the current epoch.
+
+        Args:
+            index: Its place in the epoch. A negative one counts from the end.
+
+        Returns:
+            A dict of fields. Arrays are NumPy's, which a ``DataLoader`` turns into tensors.
+
+        Raises:
+            IndexError: If the index is outside the epoch.
+            SampleError: If the source or a stage fails.
+        """
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: list[int]) -> list[Sample]:
@@ -47,7 +86,18 @@ class PipelineDataset(torch.utils.data.Dataset[Sample]):
 
 
 class LoaderNode(BaseNode):  # type: ignore[misc]
-    """Yields a loader's batches. Each reset after some use begins the next epoch."""
+    """A loader's batches as a ``torchdata.nodes.BaseNode``. Make one with ``Pipeline.node``.
+
+    It yields one epoch of this rank's batches, and the next epoch after each ``reset``.
+
+    Attributes:
+        loader: The ``Loader`` that it reads from.
+
+    Example:
+        >>> node = fl.source("arrays", data={"x": np.arange(3)}).node(2)
+        >>> [batch["x"] for batch in node]
+        [tensor([0, 1]), tensor([2])]
+    """
 
     def __init__(self, loader: Loader) -> None:
         super().__init__()
@@ -56,6 +106,24 @@ class LoaderNode(BaseNode):  # type: ignore[misc]
         self._is_used = False
 
     def reset(self, initial_state: Mapping[str, Any] | None = None) -> None:
+        """Begin the next epoch, or resume from a state. The graph's ``Loader`` calls this.
+
+        Without a state, a node that has not been read since its last reset stays in its epoch.
+
+        Args:
+            initial_state: What ``state_dict`` returned. The node then yields the rest of that
+                epoch, which is nothing if it was finished.
+
+        Raises:
+            CheckpointError: If the state is damaged or belongs to another pipeline.
+
+        Example:
+            >>> node = fl.source("arrays", data={"x": np.arange(3)}).node(2)
+            >>> _ = next(node)
+            >>> node.reset(node.state_dict())
+            >>> [batch["x"] for batch in node]
+            [tensor([2])]
+        """
         super().reset(initial_state)
         epoch = self.loader.state_dict()["epoch"]
         if initial_state is not None:
@@ -68,8 +136,21 @@ class LoaderNode(BaseNode):  # type: ignore[misc]
         self._is_used = initial_state is not None and initial_state["step"] > 0
 
     def next(self) -> dict[str, Any]:
+        """Get the next batch. This is for torchdata to call; use ``next(node)``.
+
+        Returns:
+            A dict of tensors, as the loader delivers it.
+
+        Raises:
+            StopIteration: At the end of the epoch.
+        """
         self._is_used = True
         return next(self._batches)
 
     def get_state(self) -> dict[str, Any]:
+        """Record how far the node has come. This is for torchdata to call; use ``state_dict``.
+
+        Returns:
+            The loader's state, for ``reset``.
+        """
         return self.loader.state_dict()

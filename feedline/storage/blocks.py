@@ -35,7 +35,11 @@ class BlockStore:
         return type(self).fetch is not BlockStore.fetch
 
     def has_everything(self) -> bool:
-        """Whether all its blocks are known to be at hand, so that nobody need look ahead."""
+        """Say whether all the blocks are known to be at hand, so that a loader need not look ahead.
+
+        Returns:
+            False, unless a subclass knows better.
+        """
         return False
 
     def missing(self, blocks: list[int], all_fit: bool) -> list[int]:

@@ -15,7 +15,26 @@ from feedline.testing.findings import Outcome, Skipped
 
 
 def check_codec(codec: Any, values: Sequence[Any], /, *, lossy: bool = False) -> None:
-    """Check a codec, given by extension, class or instance, on some values that it can hold."""
+    """Check that a codec gives values back unchanged, and always encodes them to the same bytes.
+
+    It also looks for draws from the global generators, changes to the values that it is given, and
+    failure on threads or after pickling. If the codec has ``encode_batch``, ``decode_batch`` or
+    ``feedline_holds``, they are compared with ``encode`` and ``decode``.
+
+    Args:
+        codec: A registered extension, a codec's class or factory, or a codec itself.
+        values: One or more values that it should be able to store.
+        lossy: Whether values may come back changed. Arrays must still keep their dtype and shape.
+            This is implied if the codec sets ``feedline_lossy``.
+
+    Raises:
+        AssertionError: If any check fails. It lists each fault and how to fix it.
+        ValueError: If there are no values, or the extension is unknown.
+
+    Example:
+        >>> from feedline.testing import check_codec
+        >>> check_codec("json", [{"a": 1}, ["b"]])
+    """
     name = codec if isinstance(codec, str) else getattr(codec, "__name__", type(codec).__name__)
     codec = registry().find("codec", codec).factory if isinstance(codec, str) else codec
     codec = codec() if isinstance(codec, type) or not hasattr(codec, "decode") else codec

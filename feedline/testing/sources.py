@@ -25,7 +25,26 @@ _BY_INDEX = "make each sample from its index alone, as with np.random.default_rn
 
 
 def check_source(source: Any, /, **arguments: Any) -> None:
-    """Check a source, given as to ``fl.source``, or a whole pipeline."""
+    """Check that a source, or a whole pipeline, gives the same samples however it is read.
+
+    It looks for draws from the global generators, dependence on read order or batch size, fields or
+    dtypes that change, batches that share memory with the source, and failure on threads or after
+    pickling. It also compares ``column``, reads of single fields, and stages that run as one pass
+    with plain reads. It reads about 32 samples, so it can miss a rare fault.
+
+    Args:
+        source: A name, class or object, as for ``fl.source``, or a pipeline. With a name or a
+            class, a second instance is also compared with the first.
+        **arguments: The source's arguments, as for ``fl.source``.
+
+    Raises:
+        AssertionError: If any check fails. It lists each fault and how to fix it.
+        UsageError: If no source can be made from the arguments.
+
+    Example:
+        >>> from feedline.testing import check_source
+        >>> check_source("gaussian", size=50)
+    """
     name = getattr(source, "__name__", source if isinstance(source, str) else type(source).__name__)
     findings.conclude(f"Source {name}", source_findings(source, arguments))
 

@@ -20,9 +20,27 @@ _BY_KEY = "draw from each row's own key alone, as fl.per_sample does with its rn
 
 
 def check_stage(stage: Any, data: Pipeline | Batch | None = None, /, **arguments: Any) -> None:
-    """Check a stage, given by name or as its factory, on a pipeline or a batch.
+    """Check that each row of a stage's result follows from that row and its key alone.
 
-    By default the data has a uint8 ``image`` of 3×32×32, a ``mask`` and a ``label``.
+    It looks for draws from the global generators, dependence on order or batch size, fields or
+    dtypes that change, changes to its input, randomness in a stage that declares none, and failure
+    on threads or after pickling. It uses 24 samples, so it can miss a rare fault.
+
+    Args:
+        stage: A registered stage's name, or a stage's factory.
+        data: A pipeline, or a dict of columns, to try it on. By default the samples have a uint8
+            ``image`` of 3×32×32, a ``mask`` and a ``label``.
+        **arguments: The arguments of the factory.
+
+    Raises:
+        AssertionError: If any check fails. It lists each fault and how to fix it.
+        UsageError: If the name is unknown, or an argument is invalid.
+
+    Example:
+        >>> from feedline.testing import check_stage
+        >>> def shift(by: int = 1):
+        ...     return fl.per_sample(lambda sample: {**sample, "x": sample["x"] + by})
+        >>> check_stage(shift, {"x": np.arange(4)}, by=2)
     """
     name = stage if isinstance(stage, str) else getattr(stage, "__name__", type(stage).__name__)
     factory = registry().find("stage", stage).factory if isinstance(stage, str) else stage

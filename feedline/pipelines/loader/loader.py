@@ -54,8 +54,25 @@ class Options:
 class Loader(Passes):
     """This rank's batches, as dicts of tensors. Each pass over it is the next epoch.
 
-    Every rank gets the same number of batches, and no collective is ever called.
-    Make one with ``Pipeline.loader``.
+    Make one with ``Pipeline.loader``, which describes the batches. Every rank gets the same number
+    of them, and the ranks never communicate. A batch that was handed out is never overwritten, and
+    changing it changes no stored data.
+
+    A pass begins at its first ``next()``. So after a look at one batch, call ``set_epoch(0)`` to
+    train on all of epoch 0. Leaving a loop early ends its workers. ``close``, or a ``with`` block,
+    also ends the worker processes that stay between finished passes.
+
+    Attributes:
+        batch_size: The number of samples in a full batch on this rank.
+        skipped: How many samples ``on_error="skip"`` has replaced on this rank, over all passes.
+        waited_seconds: How long the training loop has waited for batches, over all passes.
+
+    Example:
+        >>> with fl.source("gaussian", size=10).shuffle().loader(4) as loader:
+        ...     for epoch in range(loader.epoch, 2):
+        ...         print(epoch, [len(batch["x"]) for batch in loader])
+        0 [4, 4, 2]
+        1 [4, 4, 2]
     """
 
     def __init__(
@@ -89,15 +106,64 @@ class Loader(Passes):
         return len(self._plan(Cursor(0, 0, 0)))
 
     def close(self) -> None:
+        """End any unfinished pass, and all worker threads and processes.
+
+        The loader can be used again, and its state stays as it is. Leaving a ``with`` block calls
+        this.
+
+        Example:
+            >>> loader = fl.source("gaussian", size=10).loader(4)
+            >>> batches = iter(loader)
+            >>> _ = next(batches)
+            >>> loader.close()
+            >>> list(batches)
+            []
+        """
         super().close()
         self._prefetcher.close()
 
     def state_dict(self) -> dict[str, Any]:
-        """A small JSON-able dict, the same on all ranks, that counts delivered batches."""
+        """Record how far the loader has come, for a checkpoint.
+
+        It counts the batches that were delivered, not those that were read ahead. It is the same on
+        all ranks at the same step, so one rank's copy is enough.
+
+        Returns:
+            A small dict that JSON can hold, for ``load_state_dict``.
+
+        Example:
+            >>> loader = fl.source("gaussian", size=10).loader(4)
+            >>> _ = next(iter(loader))
+            >>> state = loader.state_dict()
+            >>> state["epoch"], state["position"]
+            (0, 4)
+        """
         return to_state(self._epochs.cursor, self._steps, self._lineage)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a state, under any world size, worker count and batch size."""
+        """Resume from a saved state, under any world size, worker count and batch size.
+
+        No samples are read to get there. Any unfinished pass is ended, and the next pass yields the
+        rest of the saved one, or the next epoch in full if that was finished.
+
+        You can change augmentation and still resume. Two cases change the order: it comes before
+        ``redraw``, or a later step such as ``shuffle`` inherits its ``seed``.
+
+        Args:
+            state: What ``state_dict`` returned, on any rank.
+
+        Raises:
+            CheckpointError: If the state is damaged or from a newer release, or the source, the
+                steps that decide the order or their seeds have changed. It says what differs.
+
+        Example:
+            >>> data = fl.source("arrays", data={"x": np.arange(6)})
+            >>> loader, resumed = data.loader(2), data.loader(3)
+            >>> _ = next(iter(loader))
+            >>> resumed.load_state_dict(loader.state_dict())
+            >>> [batch["x"] for batch in resumed]
+            [tensor([2, 3, 4]), tensor([5])]
+        """
         twin = self._twin_for(state)
         node, lineage = (
             (self._own_node, self._own_lineage) if twin is None else (twin._node, twin._lineage)

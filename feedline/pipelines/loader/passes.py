@@ -45,6 +45,7 @@ class Passes:
         return f"<Loader of {self.batch_size} samples a batch: {self._lineage.shown_text}>"
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        """Yield the batches of the next pass, which begins at the first ``next()``."""
         batches = self._timed_pass()
         self._passes.add(batches)
         return batches
@@ -67,16 +68,43 @@ class Passes:
 
     @property
     def sampler(self) -> "_Sampler":
-        """Where trainers look for ``set_epoch``."""
+        """An object with this loader's ``set_epoch``, where trainers like Lightning look for it."""
         return _Sampler(self)
 
     @property
     def epoch(self) -> int:
-        """The epoch of the pass under way; once its last batch is out, that of the next."""
+        """The epoch of the latest pass or, once its last batch is out, that of the next.
+
+        It counts from 0, and with ``steps`` it counts passes. After ``load_state_dict`` it is the
+        epoch to go on with, so a training loop can run over ``range(loader.epoch, epochs)``.
+
+        Example:
+            >>> loader = fl.source("gaussian", size=4).loader(2)
+            >>> [loader.epoch for batch in loader], loader.epoch
+            ([0, 1], 1)
+        """
         return self._epochs.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass. That of a state just loaded keeps its position."""
+        """Choose the epoch of the next pass. Without this, each pass is the one after the last.
+
+        The pass starts at the beginning of that epoch, except that the epoch of a state that was
+        just loaded keeps its position. So it is safe to call this at the top of every epoch. A
+        stream cannot jump: its loader takes the number, and goes on from where it is.
+
+        Args:
+            epoch: The epoch, counted from 0. With ``steps``, the number of the pass.
+
+        Raises:
+            UsageError: If it is negative, or not a whole number.
+
+        Example:
+            >>> loader = fl.source("arrays", data={"x": np.arange(4)}).loader(2)
+            >>> _ = next(iter(loader))
+            >>> loader.set_epoch(0)
+            >>> loader.epoch, next(iter(loader))["x"]
+            (0, tensor([0, 1]))
+        """
         self._epochs.set_epoch(whole_number("epoch", epoch, least=0), self._step_width)
 
     def _twin_for(self, state: Any) -> Any:

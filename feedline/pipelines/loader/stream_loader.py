@@ -31,7 +31,20 @@ class _Place(NamedTuple):
 
 
 class StreamLoader(Passes):
-    """This rank's batches of a stream. Make one with ``Stream.loader``."""
+    """This rank's batches of a stream, as dicts of tensors. Make one with ``Stream.loader``.
+
+    Each pass over it yields ``steps`` full batches, and goes on where the last pass stopped. When
+    the source ends it is started again. ``close``, or a ``with`` block, releases the source.
+
+    Attributes:
+        batch_size: The number of samples in a batch on this rank.
+        waited_seconds: How long the training loop has waited for batches, over all passes.
+
+    Example:
+        >>> with fl.stream([{"x": x} for x in range(6)]).loader(2, steps=2) as loader:
+        ...     [batch["x"] for batch in loader]
+        [tensor([0, 1]), tensor([2, 3])]
+    """
 
     def __init__(
         self,
@@ -53,14 +66,34 @@ class StreamLoader(Passes):
         self._run: Run | None = None
 
     def __len__(self) -> int:
+        """The batches in a whole pass. A pass that resumes a state yields only the rest."""
         return self._steps
 
     def close(self) -> None:
+        """End any unfinished pass and its thread, and release the source's iterator.
+
+        The loader can be used again. It then finds its place as it does after ``load_state_dict``,
+        which may mean reading samples again. Leaving a ``with`` block calls this.
+        """
         super().close()
         self._drop_run()
 
     def state_dict(self) -> dict[str, Any]:
-        """Any rank's state serves all; a rank's own spares it the replay of earlier runs."""
+        """Record how far the loader has come, for a checkpoint.
+
+        It counts the batches that were delivered, not those that were read ahead. Any rank can
+        resume from any rank's state, but does so fastest from its own.
+
+        Returns:
+            A dict for ``load_state_dict``. It may include the source's own state, so JSON can hold
+            it only if it can hold that.
+
+        Example:
+            >>> loader = fl.stream([{"x": x} for x in range(6)]).loader(2, steps=3)
+            >>> _ = next(iter(loader))
+            >>> loader.state_dict()["step"]
+            1
+        """
         rank, world_size = self._placement.resolve()
         bookmark, latest = self._place
         # A tuple, which torch.distributed.checkpoint keeps whole whatever the source put in it.
@@ -69,6 +102,29 @@ class StreamLoader(Passes):
         return state | {"world_size": world_size, "own": own}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resume from a saved state, on the same number of ranks.
+
+        The next pass first finds its place. If the source has ``state_dict`` and
+        ``load_state_dict``, and the stream has no ``shuffle`` or ``balance``, the source's own
+        state is used. Otherwise the current run through the source is read again up to that place,
+        with a warning if it comes out differently. With another rank's state, all earlier runs are
+        read again too.
+
+        Args:
+            state: What ``state_dict`` returned.
+
+        Raises:
+            CheckpointError: If the state is damaged, from a newer release, from another stream, or
+                was saved on another number of ranks.
+
+        Example:
+            >>> numbers = fl.stream([{"x": x} for x in range(6)])
+            >>> loader, resumed = numbers.loader(2, steps=3), numbers.loader(2, steps=3)
+            >>> _ = next(iter(loader))
+            >>> resumed.load_state_dict(loader.state_dict())
+            >>> [batch["x"] for batch in resumed]
+            [tensor([2, 3]), tensor([4, 5])]
+        """
         twin = self._twin_for(state)
         chain, lineage = (
             (self._own_chain, self._own_lineage) if twin is None else (twin._chain, twin._lineage)

@@ -98,7 +98,27 @@ def save_word_positions(
     vocab: str | os.PathLike[str] | None = None,
     table: str | os.PathLike[str] | None = None,
 ) -> None:
-    """Save the vocabulary and table of a ``word_position`` pipeline in LightRNN's formats."""
+    """Save the vocabulary and table of a ``word_position`` pipeline in LightRNN's formats.
+
+    Give the files to another ``word_position`` source as ``vocab`` and ``table``, so that
+    validation text gets the ids and cells that the training text has. Existing files are replaced.
+
+    Args:
+        pipeline: A pipeline from that source, or the shards that were written from one.
+        vocab: Where to save the words, one a line in the order of their ids, as UTF-8.
+        table: Where to save the table, one row of ids a line, with -1 for empty cells.
+
+    Raises:
+        UsageError: If the pipeline has no vocabulary, or neither path is given.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("train.txt").write_text("to be or not to be")
+        >>> train = fl.source("word_position", path="train.txt", seq_len=2)
+        >>> fl.save_word_positions(train, vocab="vocab.txt", table="table.txt")
+        >>> Path("vocab.txt").read_text().split()
+        ['be', 'to', 'not', 'or', '<unk>']
+    """
     meta = pipeline.meta
     if not {"vocab", "table"} <= meta.keys():
         raise UsageError("this pipeline has no vocabulary: it does not come from 'word_position'")
