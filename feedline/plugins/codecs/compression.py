@@ -15,7 +15,14 @@ _GZIP_WINDOW = 31
 
 
 class Gzip(BytesCodec):
-    """gzip over another codec, as in npy.gz. Stock webdataset reads it."""
+    """gzip over another codec, as in npy.gz. Stock webdataset reads it.
+
+    A value may be at most 1 GiB before compression.
+
+    Args:
+        level: From 0, for no compression, to 9, for the smallest and slowest. It is given as in
+            ``"npy.gz(level=9)"``.
+    """
 
     def __init__(self, level: Annotated[int, Ge(0), Le(9)] = 6) -> None:
         self._level = level
@@ -39,7 +46,14 @@ class Gzip(BytesCodec):
 
 
 class Zstd(BytesCodec):
-    """Zstandard over another codec, as in npy.zst. Faster than gzip; webdataset gives bytes."""
+    """Zstandard over another codec, as in npy.zst. Faster than gzip; webdataset gives bytes.
+
+    A value may be at most 1 GiB before compression.
+
+    Args:
+        level: From -7, for the fastest, to 22, for the smallest. It is given as in
+            ``"npy.zst(level=9)"``.
+    """
 
     def __init__(self, level: Annotated[int, Ge(-7), Le(22)] = 3) -> None:
         self._level = level

@@ -27,7 +27,15 @@ _UPRIGHT = {
 
 
 class Png:
-    """A lossless picture: uint8 with 1 to 4 channels, or uint16 with one."""
+    """A lossless picture: uint8 with 1 to 4 channels, or uint16 with one.
+
+    It takes arrays of C×H×W or H×W, Pillow images, and the bytes of PNG files, which are stored as
+    they are. It decodes to C×H×W.
+
+    Args:
+        level: From 0, for no compression, to 9, for the smallest and slowest. It is given as in
+            ``"png(level=9)"``.
+    """
 
     thread_safe = True
 
@@ -54,7 +62,15 @@ class Png:
 
 
 class Jpeg:
-    """A lossy picture: uint8 with 1 or 3 channels."""
+    """A lossy picture: uint8 with 1 or 3 channels.
+
+    It takes arrays of C×H×W or H×W, Pillow images, and the bytes of JPEG files, which are stored as
+    they are. It decodes to C×H×W. Pixels are only ever encoded with it if ``codecs`` asks for that.
+
+    Args:
+        quality: From 1, for the smallest, to 100, for the most faithful. It is given as in
+            ``"jpg(quality=90)"``. Colour is never subsampled.
+    """
 
     thread_safe = True
     feedline_lossy = True

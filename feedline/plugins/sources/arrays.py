@@ -21,7 +21,16 @@ _HASHED_RUNS = 64
 
 
 class Arrays(BuiltinSource):
-    """Columns given as data={name: array}, or by path to an .npz or a folder of .npy files."""
+    """Columns given as data={name: array}, or by path to an .npz or a folder of .npy files.
+
+    Each column is a field, and has one row for each sample. Give either ``data`` or ``path``.
+
+    Args:
+        data: ``{field: values}``, with arrays, tensors or lists of one length. A list may hold
+            text, or values whose shapes differ. Arrays are not copied, so leave them unchanged.
+        path: An ``.npz`` or ``.npy`` file, or a folder of ``<field>.npy`` files. They are
+            memory-mapped unless they are compressed. Pickled objects are never loaded.
+    """
 
     def __init__(
         self,

@@ -20,7 +20,28 @@ _IMAGE_MARGIN = 3.0
 
 
 class Gaussian(BuiltinSource):
-    """Normal noise with labels; with kind="separable", around a mean for each class."""
+    """Normal noise with labels; with kind="separable", around a mean for each class.
+
+    It is for tests and profiling. Samples have ``x``, with a standard deviation of 1, and an int64
+    ``label``. Each is generated from the seed and its index when it is read, so any size is free to
+    open.
+
+    Args:
+        size: The number of samples.
+        shape: The shape of ``x``. By default 64 values, or 3×32×32 with ``as_image``.
+        classes: The number of classes. By default 2, or the length of ``class_weights``.
+        class_weights: How likely each class is. By default they are equally likely.
+        dtype: That of ``x``: float16, float32 or float64.
+        seed: Seeds the labels and the noise.
+        kind: With ``"gaussian"`` every mean is 0, so labels cannot be learnt. With ``"separable"``
+            two classes have the means -3 and 3, and more are at least as far apart.
+        unique: Generates only this many samples, holds them in memory and cycles through them, so
+            that generating takes no time in a benchmark.
+        one_hot: Whether ``label`` is one-hot, as float32 with the classes on its first axis.
+        label_shape: Gives each sample an array of labels, such as one for each pixel. With
+            ``"separable"``, ``shape`` must end in it.
+        as_image: Whether samples have a uint8 ``image`` that spans 0 to 255, in place of ``x``.
+    """
 
     def __init__(
         self,

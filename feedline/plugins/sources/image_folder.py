@@ -27,7 +27,19 @@ _HASHED_FILES = 16
 
 
 class ImageFolder(BuiltinSource):
-    """Pictures in one folder per class, as RGB of their own sizes."""
+    """Pictures in one folder per class, as RGB of their own sizes.
+
+    Samples have ``image``, as uint8 of 3×H×W, and ``label``. Classes are numbered in the order of
+    their folders' names, as ``meta["class_to_idx"]`` records. It reads JPEG, PNG, BMP, GIF, TIFF,
+    WebP and PPM, applies EXIF rotation, and passes over hidden files. JPEG and PNG files go into
+    shards untouched, unless a stage may have changed them or ``write`` is given another codec for
+    them.
+
+    Args:
+        path: The folder that holds the class folders or, with ``split``, the split folders.
+        split: Which split's folder to read. ``training``, ``val``, ``validation`` and ``testing``
+            are found too. All splits number their classes alike, even if one lacks a class.
+    """
 
     feedline_leaves_encoded = True
 

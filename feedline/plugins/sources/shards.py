@@ -18,7 +18,25 @@ from feedline.storage.disk_cache import DiskCache
 
 
 class Shards(BuiltinSource):
-    """WebDataset shards, Feedline's or anyone's: a folder, URL, tar, pattern or wids index."""
+    """WebDataset shards, Feedline's or anyone's: a folder, URL, tar, pattern or wids index.
+
+    This is the source behind ``fl.open``, and the way to name shards in a recipe.
+
+    Args:
+        path: A folder, a tar, a list of tars, a glob, a brace pattern or a wids index, as a local
+            path or a URL.
+        fields: The only fields to read; by default, all. ``"__key__"`` adds each sample's key.
+        verify: Whether to check each tar member's checksum as it is read.
+        decode: ``{extension: function of bytes}``, used in place of the codec for those extensions,
+            as in ``{"pkl": pickle.loads}``. It works on any set. Without it, pickles and unknown
+            types in other tools' tars stay bytes. It is an error if no key matches an extension in
+            the set, and a warning if only some do.
+        storage_options: Passed to fsspec for a remote store, such as credentials or an endpoint.
+        cache_dir: The disk cache's folder. By default ``FEEDLINE_CACHE_DIR``, else the user's cache
+            folder.
+        cache_size: How much the disk cache keeps of these files, in bytes or as in ``"20GB"``. By
+            default ``FEEDLINE_CACHE_SIZE``, else 50 GB.
+    """
 
     feedline_leaves_encoded = True
 

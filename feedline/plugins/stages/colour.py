@@ -48,7 +48,20 @@ def _factors(draws: Array, spread: float) -> Array:
 
 
 class ColorJitter(_ColourStage):
-    """Random brightness, contrast, saturation and hue, in that order."""
+    """Random brightness, contrast, saturation and hue, in that order.
+
+    The image keeps its dtype, which is uint8, uint16 or float32. Integers are rounded and clipped,
+    and floats are not. The first three bands count as RGB, and with fewer, saturation and hue do
+    nothing. At least one of the four amounts must be given.
+
+    Args:
+        brightness: Values are multiplied by a factor drawn from ``max(0, 1 - brightness)`` to
+            ``1 + brightness``.
+        contrast: Distances from the picture's mean grey are multiplied by a factor drawn likewise.
+        saturation: Distances from each pixel's grey are multiplied by a factor drawn likewise.
+        hue: The most that the hue turns either way, as a share of a full turn, up to 0.5.
+        field: The field that holds the image, as C×H×W or H×W.
+    """
 
     def __init__(
         self,
@@ -84,7 +97,16 @@ class ColorJitter(_ColourStage):
 
 
 class BandJitter(_ColourStage):
-    """Contrast and brightness drawn for each band, about its own mean; float32, never clipped."""
+    """Contrast and brightness drawn for each band, about its own mean; float32, never clipped.
+
+    Each value x becomes ``(x - m) * c + m * b``, where m is its band's mean. It takes uint8, uint16
+    or float32, with any number of bands.
+
+    Args:
+        contrast: c is drawn from ``max(0, 1 - contrast)`` to ``1 + contrast``.
+        brightness: b is drawn from ``max(0, 1 - brightness)`` to ``1 + brightness``.
+        field: The field that holds the image, as C×H×W or H×W.
+    """
 
     def __init__(
         self, contrast: Amount = 0.05, brightness: Amount = 0.05, field: str = "image"
@@ -104,7 +126,14 @@ class BandJitter(_ColourStage):
 
 
 class GaussianNoise(_ColourStage):
-    """Add normal noise whose std is in the field's own units; integers are rounded and clipped."""
+    """Add normal noise whose std is in the field's own units; integers are rounded and clipped.
+
+    Args:
+        std: The noise's standard deviation. On integers, one between 0 and 0.25 is refused, since
+            it would be rounded away.
+        field: The field to change. It has any shape, and keeps its dtype, which is uint8, uint16 or
+            float32.
+    """
 
     def __init__(self, std: Amount, field: str = "image") -> None:
         super().__init__(field)
@@ -125,7 +154,17 @@ class GaussianNoise(_ColourStage):
 
 
 class Erase(_ColourStage):
-    """With probability p, fill a box of random area (scale) and proportions (ratio)."""
+    """With probability p, fill a box of random area (scale) and proportions (ratio).
+
+    Masks are left alone. So is the image, if none of ten drawn boxes fits inside it.
+
+    Args:
+        p: The chance that a sample gets a box.
+        scale: The lowest and highest area of the box, as shares of the image's.
+        ratio: The lowest and highest width of the box, divided by its height.
+        value: What the box is filled with, in every band. The image's dtype must hold it.
+        field: The field that holds the image, as C×H×W or H×W of uint8, uint16 or float32.
+    """
 
     def __init__(
         self,

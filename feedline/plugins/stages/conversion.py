@@ -32,7 +32,15 @@ class _EachField(BuiltinStage):
 
 
 class Cast(_EachField):
-    """To another dtype, times scale if given. Integers are rounded to, and must fit."""
+    """To another dtype, times scale if given. Integers are rounded to, and must fit.
+
+    A value that does not fit the new dtype is an error, and never wraps round.
+
+    Args:
+        dtype: A boolean, integer or float dtype of NumPy, such as ``"float32"``.
+        field: The field to convert, or a list of them.
+        scale: What values are multiplied by first, such as ``1 / 255``.
+    """
 
     def __init__(self, dtype: Any, field: Fields = "image", scale: float = 1) -> None:
         super().__init__(field)
@@ -62,7 +70,16 @@ class Cast(_EachField):
 
 
 class OneHot(_EachField):
-    """Integers as one-hot rows along a new axis; an ignored value gives all zeros."""
+    """Integers as one-hot rows along a new axis; an ignored value gives all zeros.
+
+    Args:
+        classes: The length of the new axis. A value outside 0 to ``classes - 1`` is an error,
+            unless it is ignored.
+        field: The integer field to convert, or a list of them.
+        axis: Where the new axis goes in a sample. With 0, an H×W mask becomes classes×H×W.
+        ignore: A value, or a list of them, that gives all zeros, such as a mask's no-data value.
+        dtype: That of the result.
+    """
 
     def __init__(
         self,
@@ -115,7 +132,14 @@ def one_hot(values: Array, classes: int, axis: int, dtype: Any, counted: Any = N
 
 
 class ToPil(BuiltinStage):
-    """Pictures as Pillow images, for transforms that expect them."""
+    """Pictures as Pillow images, for transforms that expect them.
+
+    A loader delivers these images as they are, in a list, and not as tensors.
+
+    Args:
+        field: The field that holds the image, as C×H×W or H×W: uint8 with 1 to 4 channels, or
+            uint16 or float32 with one.
+    """
 
     def __init__(self, field: str = "image") -> None:
         self._field = field

@@ -9,7 +9,13 @@ from feedline.plugins.stages.base import BuiltinStage
 
 
 class Select(BuiltinStage):
-    """Keep only some fields."""
+    """Keep only some fields.
+
+    A source that can read fields separately, as shards can, then skips those that nothing needs.
+
+    Args:
+        fields: The field to keep, or a list of them. Each must exist.
+    """
 
     def __init__(self, fields: Fields) -> None:
         self._fields = self.feedline_keeps = as_names(fields)
@@ -21,7 +27,15 @@ class Select(BuiltinStage):
 
 
 class Rename(BuiltinStage):
-    """Give fields new names, as old="new" or fields={"old": "new"}."""
+    """Give fields new names, as old="new" or fields={"old": "new"}.
+
+    Each old name must exist, and no two fields may end up with one name.
+
+    Args:
+        fields: ``{old: new}``, for old names that cannot be keywords here, such as ``"seg.png"``,
+            ``"seed"`` or ``"fields"``.
+        **pairs: Further names, as in ``jpg="image"``.
+    """
 
     def __init__(self, fields: Mapping[str, str] | None = None, **pairs: str) -> None:
         self.feedline_renames = {**(fields or {}), **pairs}

@@ -18,7 +18,25 @@ Numbers = float | Sequence[float] | np.ndarray
 
 
 class Normalize(BuiltinStage):
-    """(value·scale − mean) / std as float32; mean and std are computed unless given."""
+    """(value·scale − mean) / std as float32; mean and std are computed unless given.
+
+    They are computed when the stage is added, and come out the same on every rank.
+    ``meta["normalize"]`` then holds the arguments that repeat it on other data, as in
+    ``valid.apply("normalize", **train.meta["normalize"])``.
+
+    Args:
+        mean: One number, or one for each channel, in the units after ``scale``. Give both ``mean``
+            and ``std``, or neither.
+        std: The standard deviation, given as ``mean`` is, and above 0.
+        scale: What values are multiplied by first; by default, 1. It must be given if the field
+            holds integers and ``mean`` and ``std`` lie between 0 and 1. ImageNet's figures on uint8
+            need ``1 / 255``.
+        per_channel: Whether computed statistics are for each channel, or for all values together.
+        max_samples: The most samples to compute the statistics from.
+        field: The field to normalize. By default ``image``, or ``x`` if there is no ``image``.
+        axis: The axis of a sample that holds its channels. By default the C of C×H×W, or the
+            entries of a vector; H×W counts as one channel.
+    """
 
     def __init__(
         self,

@@ -12,7 +12,19 @@ from feedline.plugins.stages.base import BuiltinStage, as_pixel
 
 
 class Pad(BuiltinStage):
-    """Pad the end of an axis to length, or to the batch's longest, and add <field>_length."""
+    """Pad the end of an axis to length, or to the batch's longest, and add <field>_length.
+
+    ``<field>_length`` is each sample's length without its padding.
+
+    Args:
+        field: The field to pad, or a list of them.
+        length: The length to pad to. Without it a sample's padding depends on its batch, and
+            ``cache`` cannot follow this stage.
+        value: What to pad with. The field's dtype must hold it.
+        axis: The axis of a sample to pad, or a list of them, which gives a length for each. Samples
+            must agree along all other axes.
+        truncate: Whether to cut a sample that is longer than ``length``. If not, it is an error.
+    """
 
     # Even with a fixed length, an empty row takes its dtype from the others.
     feedline_row_wise = False

@@ -19,7 +19,17 @@ _LEAST_CENTRE, _LEAST_RADIUS = 1e-6, 1e-4
 
 
 class WeightMap(BuiltinStage):
-    """Add weight, 1×H×W: 0 where the mask has no data, edge_weight near the edge, else 1."""
+    """Add weight, 1×H×W: 0 where the mask has no data, edge_weight near the edge, else 1.
+
+    The weights are float32, for multiplying a loss pixel by pixel. Later crops and flips move them
+    with the image.
+
+    Args:
+        field: The field that holds the mask, as H×W.
+        nodata: The mask's value for no data. By default that in ``meta["nodata"]``, else 0.
+        edge: The width of the border, in pixels.
+        edge_weight: The weight of the border's pixels.
+    """
 
     writes = ("weight",)
 
@@ -51,7 +61,19 @@ class WeightMap(BuiltinStage):
 
 
 class LabelIntervals(BuiltinStage):
-    """Add centres and radii: the share of each fine class that each NLCD class may hold."""
+    """Add centres and radii: the share of each fine class that each NLCD class may hold.
+
+    These are the intervals of label super-resolution. Every sample gets the same two float32 tables
+    of 22×5, whose first column is for no data.
+
+    Args:
+        means: A table file of the mean shares, with a row for each of the 22 NLCD classes and a
+            column for each of the 4 fine classes.
+        deviations: A table file of their standard deviations, laid out alike.
+        tune: Whether to adjust the centres as the published method does. Developed classes get 0.25
+            more of impervious, and classes other than open water up to 0.25 less of water. Rows are
+            then scaled to add up to 1, and the two rows for no data become 0.
+    """
 
     writes = ("centres", "radii")
     feedline_reads = ()

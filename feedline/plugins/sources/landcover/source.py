@@ -19,7 +19,49 @@ from feedline.storage.disk_cache import DiskCache
 
 
 class LandCover(BuiltinSource):
-    """Patches of GeoTIFF imagery, with their fine and coarse labels."""
+    """Patches of GeoTIFF imagery, with their fine and coarse labels.
+
+    Samples have ``image``, as bands×H×W in the file's dtype; ``mask`` and ``coarse``, as H×W, if
+    there are such labels; and ``tile``, ``row`` and ``col``, which say where the patch lies. Labels
+    on another grid are warped onto the image by nearest neighbour. Each tile is decoded once into
+    the disk cache, and ``split`` keeps a tile's patches together.
+
+    ``balance``, ``where`` and ``column`` can also use these columns: ``classes`` and
+    ``coarse_classes``, booleans for the label values that a patch contains; ``shares`` and
+    ``coarse_shares``, their shares of its pixels; and ``labelled``, whether it has fine labels.
+
+    Args:
+        path: A folder, searched with its subfolders for ``<base>_NAIP.tif`` or
+            ``<base>_naip-new.tif``. Fine labels are ``<base>_LandCover.tif`` or ``<base>_lc.tif``,
+            and coarse ones ``<base>_NLCD.tif``, in any case. For other names, give ``images``.
+        patch: The size of a patch in pixels, as one number or (height, width).
+        stride: The step between patches; by default, their size. The last row and column of patches
+            are flush with the tile's edge. With 1, ``shuffle`` gives random crops.
+        images: In place of ``path``, the imagery as a file, a folder, a glob or a list.
+        masks: The fine labels of ``images``. A folder or glob is paired with them by name. A list
+            is paired by order, with None for a tile that has none. One georeferenced file may serve
+            all the images.
+        coarse: The coarse labels of ``images``, given as ``masks`` is.
+        imagery: With ``path``, another ending for the imagery's names, such as ``"naip-old"``.
+        bands: The bands to read, counted from 0. By default, all.
+        remap: New values for the fine labels: ``{code: value}``, a table file with those two
+            columns, ``"chesapeake"`` or ``"nlcd"``. ``"chesapeake"`` maps 5 and 6 to 4, and 15 to
+            0. ``"nlcd"`` maps NLCD codes to 0 to 21, and goes to the coarse labels if there are any
+            and ``coarse_remap`` is not given. By default values are unchanged.
+        coarse_remap: The same, for the coarse labels.
+        nodata: The value of ``mask`` where there is no label. By default the files' own no-data
+            value after ``remap``, else 0. ``meta["nodata"]`` records it.
+        coarse_nodata: The same, for ``coarse``.
+        min_valid: Leaves out patches with a smaller share of valid pixels. A pixel is invalid if
+            all its bands hold the no-data value, any is NaN, or a mask band says so.
+        columns: Which of the columns above to add to each sample, so that shards keep them.
+        on_error: With ``"raise"``, a bad file is an error. ``"skip"`` decodes every tile now,
+            leaves out the bad ones, and lists them in a warning and in ``meta["skipped"]``.
+        cache_dir: The disk cache's folder. By default ``FEEDLINE_CACHE_DIR``, else the user's cache
+            folder.
+        cache_size: How much the disk cache keeps of these files, in bytes or as in ``"20GB"``. By
+            default ``FEEDLINE_CACHE_SIZE``, else 50 GB.
+    """
 
     feedline_blocks_are_originals = True
 

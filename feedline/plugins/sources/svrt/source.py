@@ -23,7 +23,19 @@ _SCENES = 3
 
 
 class Svrt(BuiltinSource):
-    """The 23 problems of the Synthetic Visual Reasoning Test, as 128×128 line drawings."""
+    """The 23 problems of the Synthetic Visual Reasoning Test, as 128×128 line drawings.
+
+    Samples have ``image``, as uint8 of 1×128×128 with lines of 0 on 255; ``label``, 0 or 1 with
+    equal chance; and ``problem``. Each picture is drawn when it is read. Labels are known without
+    drawing, so ``balance`` and ``where`` are cheap. The first use on a machine compiles the
+    generator.
+
+    Args:
+        problem: A number from 1 to 23, a list of them, ``"all"``, ``"same-different"`` or
+            ``"spatial"``. Several problems take turns, and each has the same pictures in any mix.
+        size: The number of samples, over all the problems.
+        seed: Seeds the labels and the pictures.
+    """
 
     def __init__(
         self,

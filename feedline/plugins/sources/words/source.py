@@ -25,7 +25,35 @@ _DEFAULT_VOCABULARY = 10_000
 
 
 class WordPosition(BuiltinSource):
-    """LightRNN's row and column streams, from plain or gzipped text."""
+    """LightRNN's row and column streams, from plain or gzipped text.
+
+    The vocabulary is laid out in a square table, so that each word is a row and a column. Pairs of
+    adjacent words within a line are joined in file order and cut into sequences, and an incomplete
+    last sequence is dropped. Text is tokenised once, into the disk cache.
+
+    Each field is int64 of length ``seq_len``. ``input1`` and ``input2`` are the current word's row
+    and column, ``label1`` is its column, and ``label2`` is the next word's row. ``word1`` and
+    ``word2`` are the two words' ids. ``meta`` has ``vocab``, ``vocab_size``, ``table``, ``side``
+    and ``eos``, and ``fl.save_word_positions`` saves the vocabulary and the table.
+
+    Args:
+        path: A file, a glob, a list, or a folder of ``.txt``, ``.txt.gz`` or ``.tokens`` files.
+        seq_len: The number of word pairs in a sample.
+        eos: A word, such as ``"</s>"``, to append to each line that is not empty.
+        vocab: The words in the order of their ids, as a list or a file with one word a line. Other
+            words become ``<unk>``, which it must then hold. By default it is built from the text.
+        table: A square array of ids with -1 for empty cells, or a file of such rows. By default the
+            ids are shuffled into the smallest square that holds them.
+        vocab_size: Without ``vocab``, how many of the commonest words to keep; by default 10,000.
+            ``<unk>`` and ``eos`` are always among them.
+        seed: Seeds the default table.
+        one_hot: Whether the two inputs and two labels are one-hot, as float32 of seq_len×side.
+        encoding: That of text that is not UTF-8 and has no byte-order mark.
+        cache_dir: The disk cache's folder. By default ``FEEDLINE_CACHE_DIR``, else the user's cache
+            folder.
+        cache_size: How much the disk cache keeps of these files, in bytes or as in ``"20GB"``. By
+            default ``FEEDLINE_CACHE_SIZE``, else 50 GB.
+    """
 
     def __init__(
         self,

@@ -115,7 +115,20 @@ def _slack(size: tuple[int, int], height: int, width: int, remedy: str) -> tuple
 
 
 class RandomCrop(CropStage):
-    """A crop at a uniformly drawn offset, after padding each edge if asked."""
+    """A crop at a uniformly drawn offset, after padding each edge if asked.
+
+    Args:
+        size: The size of the crop, as one number or (height, width). It must fit the padded image.
+        padding: The pixels added to each edge, as one number or (above and below, left and right).
+        padding_mode: ``"constant"`` pads with the fill values, and ``"reflect"`` with a mirror
+            image.
+        fill: What the image is padded with.
+        mask_fill: What masks are padded with. By default an integer mask's value in
+            ``meta["nodata"]``, else 0.
+        field: The field that holds the image, as C×H×W or H×W.
+        masks: The fields that move with the image. By default ``mask``, ``coarse`` and a ``weight``
+            map, where they exist. A ``label`` with a value for each pixel must be listed.
+    """
 
     random = True
 
@@ -146,7 +159,14 @@ class RandomCrop(CropStage):
 
 
 class CenterCrop(CropStage):
-    """The middle of each image."""
+    """The middle of each image.
+
+    Args:
+        size: The size of the crop, as one number or (height, width). It must fit the image.
+        field: The field that holds the image, as C×H×W or H×W.
+        masks: The fields that move with the image. By default ``mask``, ``coarse`` and a ``weight``
+            map, where they exist. A ``label`` with a value for each pixel must be listed.
+    """
 
     def __init__(self, size: Size, field: str = "image", masks: Fields | None = None) -> None:
         super().__init__(field, masks)
@@ -158,7 +178,14 @@ class CenterCrop(CropStage):
 
 
 class Flip(CropStage):
-    """Mirror left to right with probability p."""
+    """Mirror left to right with probability p.
+
+    Args:
+        p: The chance that a sample is mirrored.
+        field: The field that holds the image, as C×H×W or H×W.
+        masks: The fields that move with the image. By default ``mask``, ``coarse`` and a ``weight``
+            map, where they exist. A ``label`` with a value for each pixel must be listed.
+    """
 
     def __init__(self, p: Share = 0.5, field: str = "image", masks: Fields | None = None) -> None:
         super().__init__(field, masks)
@@ -171,7 +198,13 @@ class Flip(CropStage):
 
 
 class Dihedral(CropStage):
-    """One of the eight turns and mirror images of a square, each equally likely."""
+    """One of the eight turns and mirror images of a square, each equally likely.
+
+    Args:
+        field: The field that holds the image, as C×H×W or H×W, with H equal to W.
+        masks: The fields that move with the image. By default ``mask``, ``coarse`` and a ``weight``
+            map, where they exist. A ``label`` with a value for each pixel must be listed.
+    """
 
     random = True
 
@@ -189,7 +222,18 @@ class Dihedral(CropStage):
 
 
 class Multiview(SpatialStage):
-    """The centre and four corner crops, then their mirror images, on a new first axis."""
+    """The centre and four corner crops, then their mirror images, on a new first axis.
+
+    An image of C×H×W becomes views×C×height×width. ``fl.average_views`` averages a model's outputs
+    over the views.
+
+    Args:
+        size: The size of each crop, as one number or (height, width). It must fit the image.
+        mirrors: Whether to add the mirror images, which makes ten views in place of five.
+        field: The field that holds the image, as C×H×W or H×W.
+        masks: The fields that move with the image. By default ``mask``, ``coarse`` and a ``weight``
+            map, where they exist. A ``label`` with a value for each pixel must be listed.
+    """
 
     def __init__(
         self, size: Size, mirrors: bool = True, field: str = "image", masks: Fields | None = None

@@ -45,7 +45,17 @@ class _Resampling(SpatialStage):
 
 
 class Resize(_Resampling):
-    """To size=(height, width); one number sets the shorter side and keeps the proportions."""
+    """To size=(height, width); one number sets the shorter side and keeps the proportions.
+
+    Images are resampled with an antialiased bilinear filter, and masks by nearest neighbour. Both
+    keep their dtype.
+
+    Args:
+        size: The new (height, width), or the new length of the shorter side.
+        field: The field that holds the image, as C×H×W or H×W of uint8, uint16 or float32.
+        masks: The fields that move with the image. By default ``mask``, ``coarse`` and a ``weight``
+            map, where they exist. A ``label`` with a value for each pixel must be listed.
+    """
 
     def __init__(self, size: Size, field: str = "image", masks: Fields | None = None) -> None:
         super().__init__(field, masks)
@@ -59,7 +69,19 @@ class Resize(_Resampling):
 
 
 class RandomResizedCrop(_Resampling):
-    """A box of random area (scale) and proportions (ratio), resized to size."""
+    """A box of random area (scale) and proportions (ratio), resized to size.
+
+    If none of ten drawn boxes fits, the largest centred box of an allowed ratio is used. Images are
+    resampled with an antialiased bilinear filter, and masks by nearest neighbour.
+
+    Args:
+        size: The size of the result, as (height, width) or one number for a square.
+        scale: The lowest and highest area of the box, as shares of the image's.
+        ratio: The lowest and highest width of the box, divided by its height.
+        field: The field that holds the image, as C×H×W or H×W of uint8, uint16 or float32.
+        masks: The fields that move with the image. By default ``mask``, ``coarse`` and a ``weight``
+            map, where they exist. A ``label`` with a value for each pixel must be listed.
+    """
 
     random = True
 
