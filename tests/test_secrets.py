@@ -23,6 +23,7 @@ def stage_with(**arguments):
 
 
 CREDENTIALS = ["hf_token", "aws_secret_access_key", "aws_session_token", "OPENAI_API_KEY", "token"]
+AS_RELEASED = ["access_token", "api_token", "auth_token", "api_key", "db_password", "my_secret"]
 #: Rotating these changes nothing.
 INCIDENTAL = {
     **{name: lambda s, name=name: fl.source(Anything, **{name: s}) for name in CREDENTIALS},
@@ -108,3 +109,9 @@ def test_a_released_set_is_finished_without_its_secret(name, tmp_path):
     shutil.copytree(STORED / "begun" / name, tmp_path / "set")
     pinned.BEGUN[name](tmp_path).write(tmp_path / "set", 2)
     assert pinned.SECRET not in str(contents(tmp_path / "set"))
+
+
+@pytest.mark.parametrize("name", AS_RELEASED)
+def test_names_that_never_decided_an_order_need_no_twin(name):
+    assert fl.source(Anything, **{name: "hunter2"})._lineage.as_released is None
+    assert fl.source(Anything, hf_token="hunter2")._lineage.as_released is not None

@@ -23,7 +23,7 @@ from feedline.storage.urls import redacted
 
 # Adding a name here would move identities. ``secrets.py`` has further ones, and what they need.
 _SECRET = re.compile(
-    r"(.+_)?(password|secret|credentials|storage_options)|((stores|api|auth)_)?token|api_key"
+    r"(.+_)?(password|secret|credentials|storage_options)|((access|api|auth)_)?token|api_key"
 )
 _EMPTY = inspect.Parameter.empty
 
