@@ -1,6 +1,7 @@
 """Values keep their meaning from source to tensor."""
 
 import collections
+import threading
 
 import numpy as np
 import pytest
@@ -179,3 +180,57 @@ def test_a_function_that_wraps_the_picture_itself_is_left_in_peace():
         return FLIP({"image": torch.from_numpy(sample["image"]), "target": sample["target"]})
 
     assert_same(fl.source(Detection()).map(flip)[0]["image"], FLIP(Detection()[0])["image"])
+
+
+def test_a_transform_that_converts_arrays_itself_gets_them_as_they_are(recwarn):
+    last = np.stack([PIXELS.transpose(1, 2, 0)] * 2)
+    transform = v2.Compose([v2.ToImage(), FLIP])
+    for name, pictures in [("image", last), ("photo", last), ("image", np.stack([PIXELS] * 2))]:
+        flipped = fl.source("arrays", data={name: pictures}).map(transform)[0][name]
+        assert_same(flipped, PIXELS[..., ::-1])
+    assert not recwarn
+
+
+def test_a_channels_last_picture_is_not_taken_for_channels_first():
+    last = PIXELS.transpose(1, 2, 0)
+    with pytest.warns(UserWarning, match="passes over the array in field 'image'"):
+        assert_same(fl.source([{"image": last}]).map(FLIP)[0]["image"], last)
+
+
+def test_a_users_own_transform_gets_arrays():
+    class Kind(v2.Transform):
+        def forward(self, sample):
+            return {"kind": type(sample["image"]).__name__}
+
+    assert fl.source([{"image": PIXELS}]).map(v2.Compose([Kind()]))[0] == {"kind": "ndarray"}
+
+
+@pytest.mark.parametrize("gains", [[0.5, 2], [None, 2], ["none", 2]])
+def test_a_number_acts_alike_whatever_is_beside_it(gains):
+    def scale(sample):
+        return {"x": int((np.full(1, 200, np.uint8) * (sample["gain"] == 2 and sample["gain"]))[0])}
+
+    scaled = fl.source([{"gain": gain} for gain in gains]).map(scale)
+    assert scaled[1]["x"] == scaled.read([0, 1])["x"][1] == 400
+
+
+class Tokens(list):
+    def __init__(self, words, language):
+        super().__init__(words)
+        self.language = language
+
+
+def test_containers_and_arrays_of_users_own_kinds_stay_what_they_are():
+    masked = np.ma.masked_array([1.0, 9.0], [False, True])
+    lock = threading.Lock()
+    sample = {"tokens": Tokens("ab", "en"), "in": {"masked": masked}, "held": ("lock", lock)}
+    (batch,) = fl.source([sample]).map(dict).loader(1)
+    assert batch["tokens"][0].language == "en"
+    assert batch["in"][0]["masked"].sum() == 1
+    assert batch["held"][0][1] is lock
+
+
+def test_pillow_images_that_were_asked_for_survive_later_functions():
+    pictures = fl.source([{"image": PIXELS}]).apply("to_pil")
+    (batch,) = pictures.map(lambda s: {"image": s["image"].rotate(180)}).loader(1)
+    assert_same(np.asarray(batch["image"][0]), PIXELS.transpose(1, 2, 0)[::-1, ::-1])

@@ -35,4 +35,7 @@ def is_identical(value: Any, back: Any) -> bool:
     kind: Any = type(value)
     if kind.__eq__ is object.__eq__:  # Nothing more can be known of it.
         return kind is type(back)
-    return not isinstance(back, np.ndarray) and bool(np.all(value == back))
+    try:
+        return not isinstance(back, np.ndarray) and bool(np.all(value == back))
+    except Exception:  # As a dataclass of arrays does when it is compared.
+        return kind is type(back)

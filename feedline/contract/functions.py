@@ -12,7 +12,7 @@ from feedline.contract.global_seeds import GlobalSeeds
 from feedline.contract.protocols import Stage
 from feedline.contract.signatures import takes
 from feedline.contract.values import own_sample
-from feedline.core.batch import Batch, Keys, Sample, collate, row_by_row, samples_of
+from feedline.core.batch import Batch, Keys, Sample, as_in_an_array, collate, row_by_row, samples_of
 from feedline.core.errors import UsageError, unknown
 
 Names = str | Iterable[str] | None
@@ -26,9 +26,12 @@ def for_each_sample(
     before: Callable[[int], None] | None = None,
 ) -> list[Any]:
     """Call ``function(sample)``, or with keys ``function(sample, rng=...)``, on each row."""
+    lists = [name for name, column in batch.items() if isinstance(column, list)]
 
     def call(numbered: tuple[int, Sample]) -> Any:
         row, sample = numbered
+        # Beside a None, a number is in a list, and must still act as it does when read alone.
+        sample |= {name: as_in_an_array(sample[name]) for name in lists}
         if before:
             before(row)
         extra = {} if keys is None else {"rng": np.random.default_rng(int(keys[row]))}
@@ -44,14 +47,16 @@ class _FunctionStage:
         self, function: Callable[..., Any], reads: Names, writes: Names, thread_safe: bool
     ) -> None:
         self.feedline_function = function
-        self.feedline_reads = as_optional_names(reads)
+        self._reads = as_optional_names(reads)
         self.writes = as_optional_names(writes)
+        # It may pass on a field in writes without looking at it, or make it only if it is missing.
+        self.feedline_reads = self._reads and (*self._reads, *(self.writes or ()))
         self.thread_safe = thread_safe
-        if self.feedline_reads == ():
+        if self._reads == ():
             raise UsageError("reads= must name a field. Leave it out to be given all of them.")
 
     def _check_reads(self, batch: Batch) -> None:
-        for name in self.feedline_reads or ():
+        for name in self._reads or ():
             if name not in batch:
                 raise unknown("field", name, batch, "reads=")
 
@@ -70,7 +75,7 @@ class PerSample(_FunctionStage):
     ) -> None:
         super().__init__(function, reads, writes, thread_safe)
         self._takes_rng = takes(function, "rng")
-        self._is_transform = torchvision_v2.is_transform(function)
+        self._transform = torchvision_v2.wrapping(function)
         self._seeds = GlobalSeeds(function)
         self.random = self._takes_rng or seed_globals
         self.feedline_seeds_globals = seed_globals
@@ -85,8 +90,8 @@ class PerSample(_FunctionStage):
             return collate(each(lambda row: seed(int(keys[row]))))
 
     def _call(self, sample: Sample, **rng: Any) -> Any:
-        if self._is_transform:
-            return self.feedline_function(torchvision_v2.for_transform(sample))
+        if self._transform:
+            return self._transform(sample)
         if self.writes is not None or not torchvision_v2.annotations_in(sample):
             return self.feedline_function(sample, **rng)
         result = self.feedline_function(dict(sample), **rng)

@@ -12,7 +12,7 @@ class FieldNotes:
     codecs: Mapping[str, str] = field(default_factory=dict)
     #: For a column that a source works out from a field, that field.
     derivations: Mapping[str, Derivation] = field(default_factory=dict)
-    #: The fields that the loader delivers as they are.
+    #: The fields whose Pillow images were asked for, so that the loader delivers them as they are.
     final: frozenset[str] = frozenset()
 
     @classmethod
@@ -39,5 +39,5 @@ class FieldNotes:
             stage.later_name(name): each._replace(field=stage.later_name(each.field))
             for name, each in self.derivations.items()
         }
-        final = {stage.later_name(name) for name in self.final if not stage.may_write(name)}
+        final = {stage.later_name(name) for name in self.final}
         return FieldNotes(codecs, derivations, frozenset({*final, *stage.final}))

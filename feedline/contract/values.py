@@ -10,13 +10,18 @@ import numpy as np
 from feedline.contract.pictures import from_pil, is_pil
 from feedline.core.batch import NUMBERS, Array, Column, Sample, exact_array, stack
 from feedline.core.errors import UsageError
-from feedline.core.nested import CONTAINERS, map_leaves
+from feedline.core.nested import map_leaves
 
 _IMMUTABLE = (*NUMBERS, str, bytes, type(None))
 
 
 def is_tensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_plain_array(value: Any) -> bool:
+    """Whether its elements are all there is to it, unlike a masked array or one with units."""
+    return type(value) in (np.ndarray, np.memmap)
 
 
 def as_array(value: Any) -> Any:
@@ -29,7 +34,7 @@ def in_native_order(array: Array) -> Array:
 
 
 def copied(value: Any) -> Any:
-    """A copy that shares no memory with the value, and holds the same types at every depth."""
+    """With copies of its containers, arrays and tensors. Other objects, such as handles, stay."""
     return map_leaves(_copied_leaf, value)
 
 
@@ -43,10 +48,12 @@ def own_value(value: Any) -> Any:
         if array is not None:
             return array
     if isinstance(value, np.ndarray):
-        return value[()] if value.ndim == 0 else _copied_leaf(value)
+        return value[()] if value.ndim == 0 else _plain_copy(value)
     if isinstance(value, bytearray | memoryview):
         return bytes(value)
-    return copied(value) if isinstance(value, (*CONTAINERS, set)) else value
+    if isinstance(value, tuple):
+        return copied(value)
+    return copy.deepcopy(value) if isinstance(value, dict | list | set) else value
 
 
 def own_sample(sample: Any) -> Sample:
@@ -64,19 +71,23 @@ def own_column(values: Any) -> Column:
         if array.ndim == 0:
             raise UsageError("a column must have one value a row, but this is a single value")
         if array.dtype.kind not in "OSUT":
-            return _copied_leaf(array)
+            return _plain_copy(array)
         values = array.tolist()
     return stack([own_value(value) for value in values])
 
 
+def _plain_copy(array: Array) -> Array:
+    return np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
+
+
 def _copied_leaf(value: Any) -> Any:
-    if isinstance(value, _IMMUTABLE):
-        return value
-    if isinstance(value, np.ndarray):
-        return np.array(value, dtype=value.dtype.newbyteorder("="), order="C")
+    if type(value) is np.ndarray:
+        return _plain_copy(value)
     if isinstance(value, memoryview):
         return bytes(value)
-    return value.detach().clone() if is_tensor(value) else copy.deepcopy(value)
+    if isinstance(value, np.ndarray | bytearray | dict | list | set):
+        return copy.deepcopy(value)
+    return value.detach().clone() if is_tensor(value) else value
 
 
 def _from_tensor(value: Any) -> Any:

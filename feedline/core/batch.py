@@ -96,7 +96,14 @@ def _stack_numbers(values: list[Any]) -> Column:
     dtypes = {np.asarray(value).dtype for value in one_of_each_type}
     column = np.array(values)
     # Python's integers are int64, uint64 or objects, according to their size.
-    return column if dtypes == {column.dtype} and column.dtype != object else values
+    if dtypes == {column.dtype} and column.dtype != object:
+        return column
+    return list(map(as_in_an_array, values))
+
+
+def as_in_an_array(value: Any) -> Any:
+    """A Python number as NumPy's, since the two combine differently with arrays."""
+    return np.asarray(value)[()] if isinstance(value, bool | int | float | complex) else value
 
 
 def promoted(column: Column) -> Column:

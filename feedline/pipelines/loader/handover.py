@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from feedline.contract.pictures import from_pil, is_pil
+from feedline.contract.values import is_plain_array
 from feedline.core.batch import Batch, promoted, stack
 from feedline.core.errors import UsageError
 from feedline.core.nested import map_leaves
@@ -110,7 +111,7 @@ def _column(column: Any) -> Any:
 
 
 def _tensor(value: Any) -> Any:
-    if not isinstance(value, np.ndarray) or value.dtype.char not in _TENSOR_TYPES:
+    if not is_plain_array(value) or value.dtype.char not in _TENSOR_TYPES:
         return value
     # By its spelling: NumPy has two types for uint64, and torch takes only one of them.
     native = np.dtype(f"{value.dtype.kind}{value.itemsize}")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from feedline.contract.pictures import is_pil
-from feedline.contract.values import as_array, in_native_order, is_tensor
+from feedline.contract.values import as_array, in_native_order, is_plain_array, is_tensor
 from feedline.shards.format import npy
 
 # MessagePack's extension types.
@@ -26,7 +26,7 @@ class Tree:
         if isinstance(value, list | tuple):
             return all(map(self.feedline_holds, value))
         if isinstance(value, np.ndarray | np.generic):
-            return not value.dtype.hasobject
+            return not value.dtype.hasobject and (value.ndim == 0 or is_plain_array(value))
         return isinstance(value, _PLAIN) or is_tensor(value) or is_pil(value)
 
     def encode(self, value: Any) -> bytes:
