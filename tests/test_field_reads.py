@@ -206,6 +206,25 @@ def test_a_source_may_give_files_which_are_decoded_only_when_needed(tmp_path):
     assert whole(shards)["note"] == [sample["note"] for sample in fl.stream(files)]
 
 
+def test_files_are_decoded_in_columns_and_named_as_users_name_them():
+    def notes(*texts):
+        return fl.source("arrays", data={"n": [fl.Encoded(".JSON", text) for text in texts]})
+
+    assert_same(notes(b"1", b"2").column("n"), np.array([1, 2]))
+    assert notes(b"1", b"2").loader(1).state_dict() != notes(b"1", b"3").loader(1).state_dict()
+    assert fl.Encoded("JPEG", b"").extension == "jpg"
+    with pytest.raises(fl.UsageError, match="cannot be decoded: JSONDecodeError"):
+        fl.Encoded("json", b"{").decode()
+
+
+def test_a_function_is_given_what_it_writes_even_if_that_is_dropped():
+    def add(sample):
+        return {"a": sample["a"] + 1, "b": sample["b"] + sample["a"]}
+
+    added = numbered(2, a=np.arange(2), b=np.ones(2, int)).map(add, reads="id", writes=["a", "b"])
+    assert_same(whole(select(added, "b")), {"b": np.array([1, 2])})
+
+
 def test_a_stage_may_take_over_from_the_decoder(counted, plugin):
     class FirstByte:
         writes = feedline_reads = feedline_takes_encoded = ("image",)
@@ -229,6 +248,10 @@ def merge_classes(sample):
     return {**sample, "mask": np.minimum(sample["mask"], 2)}
 
 
+def other_mask(pipeline):
+    return pipeline.map(lambda s: {"other": np.minimum(s.pop("mask"), 2), **s})
+
+
 @pytest.mark.parametrize("columns", [[], ["classes"]])
 @pytest.mark.parametrize(
     "change",
@@ -236,6 +259,8 @@ def merge_classes(sample):
         lambda p: p.map(merge_classes),
         lambda p: p.map(merge_classes, writes="mask").cache().shuffle(),
         lambda p: fl.concat([p, p]).map(merge_classes),
+        lambda p: other_mask(p).apply("rename", other="mask"),
+        lambda p: other_mask(p).map(lambda s: {**s, "mask": s["other"]}),
         lambda p: p.apply("rename", mask="y").apply("cast", field="y", dtype="uint8", scale=2),
     ],
 )

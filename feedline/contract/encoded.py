@@ -10,20 +10,21 @@ from feedline.contract.codec_adapter import Buffer, CodecChain, Codecs
 from feedline.contract.pictures import as_rgb
 from feedline.contract.values import in_native_order
 from feedline.core.batch import Column, row_by_row, stack
-from feedline.core.errors import UsageError, in_rows
+from feedline.core.errors import RowError, UsageError, explain, in_rows
 
 Shape = tuple[int | None, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Encoded:
-    """A value that is still a file. A source or a stage may give one in place of any value.
+    """A value that is still a file. A source or a stage may give one as a field's value.
 
     It is decoded only if something needs the value, and otherwise goes into shards as it is.
 
     Args:
-        extension: That of the codec that reads it, such as ``"jpg"`` or ``"npy.gz"``. With None,
-            ``codec`` reads it, and it is never stored as it is.
+        extension: That of the codec that reads it, such as ``"jpg"`` or ``"npy.gz"``. A file's
+            own suffix, such as ``".JPEG"``, will do. With None, ``codec`` reads it, and it is
+            never stored as it is.
         data: The file's bytes.
         mode: ``"RGB"`` to deliver a picture in three 8-bit channels, whatever it holds.
         dtype: With ``shape``, what the decoded value is to have where the format forgets it.
@@ -50,6 +51,9 @@ class Encoded:
             raise UsageError("Encoded() takes an extension and bytes, as in Encoded('jpg', data)")
         if self.mode not in (None, "RGB"):
             raise UsageError(f"the mode of Encoded() is 'RGB' or None, not {self.mode!r}")
+        if self.extension and self.codec is None:
+            suffix = self.extension.lower().lstrip(".")
+            object.__setattr__(self, "extension", "jpg" if suffix == "jpeg" else suffix)
 
     def __repr__(self) -> str:
         return f"<Encoded {self.extension} of {len(self.data):,} bytes>"
@@ -64,14 +68,18 @@ class Encoded:
             The value that a sample would hold, with ``mode``, ``dtype`` and ``shape`` applied.
 
         Raises:
-            UsageError: If no codec is registered for the extension.
+            UsageError: If no codec is registered for the extension, or the file is broken.
 
         Example:
             >>> fl.Encoded("json", b"[1, 2]").decode()
             [1, 2]
         """
         codec = self.codec or Codecs()(self.extension or "")
-        return decode_members(codec, [self.data], self.mode, self.dtype, self.shape)[0]
+        try:
+            return decode_members(codec, [self.data], self.mode, self.dtype, self.shape)[0]
+        except RowError as failure:
+            cause = failure.__cause__ or failure
+            raise UsageError(f"{self!r} cannot be decoded: {explain(cause)}") from cause
 
 
 def decoded(column: Column, codecs: Codecs) -> Column:

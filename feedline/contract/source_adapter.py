@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from feedline.contract.codec_adapter import Codecs
+from feedline.contract.encoded import decoded
 from feedline.contract.global_seeds import GlobalSeeds
 from feedline.contract.request import ALL_FIELDS, PLAIN, Request
 from feedline.contract.returned import as_sample, checked_batch
@@ -107,7 +108,9 @@ class SourceAdapter:
             column = self._opened().column(name) if "column" in self.methods else None
         except (KeyError, NotImplementedError):
             return None
-        return column if column is None or self.traits.returns_copies else own_column(column)
+        if column is None:
+            return None
+        return decoded(column if self.traits.returns_copies else own_column(column), self.codecs)
 
     def origins(self, indices: Indices) -> Keys:
         """For a source that has the trait."""

@@ -162,6 +162,11 @@ class StageTraits(_Traits):
     def is_given(self, name: str) -> bool:
         return self.reads is None or name in self.reads or name in (self.writes or ())
 
+    def may_replace(self, name: str) -> bool:
+        """Also by giving its name to another field, while it does not move on itself."""
+        renames = self.renames or {}
+        return self.may_write(name) or (name in renames.values() and name not in renames)
+
     def earlier_name(self, name: str) -> str:
         return next((old for old, new in (self.renames or {}).items() if new == name), name)
 

@@ -33,11 +33,11 @@ def check_derived_column(
 
     def differs(rows: Indices) -> tuple[Column, int]:
         (old, old_bytes), (new, new_bytes) = (read_field(n, field, rows) for n in (before, after))
-        if field not in old or field not in new:
+        if field not in new:
             return np.zeros(len(rows), bool), old_bytes + new_bytes
-        pairs = zip(old[field], new[field], strict=True)
+        pairs = zip(old[field], new[field], strict=True) if field in old else ()
         same = [same_values(summarise(as_array(a)), summarise(as_array(b))) for a, b in pairs]
-        if not (all(same) or stage.traits.keeps_meaning):
+        if field not in old or not (all(same) or stage.traits.keeps_meaning):
             raise UsageError(
                 f"the column {name!r} describes {field!r} as its source gives it, and {stage.name} "
                 f"has changed that since. Choose samples before that stage, or let a map() add a "

@@ -126,7 +126,7 @@ class Transform(SamePositions):
                 return column
         else:
             column = self.parent.column(earlier, positions)
-        if derivation and traits.may_write(derivation.field):
+        if derivation and traits.may_replace(derivation.field):
             rows = every_position(self, positions)
             check_derived_column(name, derivation, self.stage, self.parent, self, rows)
         return column

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from feedline.contract.encoded import Encoded
 from feedline.contract.protocols import Incidental
 from feedline.contract.values import own_column
 from feedline.core.batch import Batch, Column, Indices, promoted, take
@@ -91,8 +92,9 @@ def _as_column(name: str, values: Any) -> Column:
 
 def _stamp(column: Column) -> str:
     if isinstance(column, list):
+        values = (each.data if isinstance(each, Encoded) else each for each in column)
         return digest(
-            *(each if isinstance(each, str | bytes) else literal(each) for each in column)
+            *(each if isinstance(each, str | bytes) else literal(each) for each in values)
         )
     # Hashing all of a huge array would read it from disk, on every rank.
     rows = max(1, _HASHED_BYTES // _HASHED_RUNS // max(1, column[:1].nbytes))
