@@ -350,4 +350,13 @@ BEGUN = {
     "nested": targets,
     "source": lambda folder: WITH_SECRETS["source"](SECRET).take(4),
     "partial": lambda folder: WITH_SECRETS["partial"](SECRET).take(4),
+    "tuples": lambda folder: fl.source([{"v": {"size": (n, 2) if n else 0}} for n in range(4)]),
+    "tuples-as-json": lambda folder: fl.source([{"v": {"size": (n, 2)}} for n in range(4)]),
+    "pictures-again": lambda folder: (
+        fl.source("gaussian", size=4, shape=(3, 8, 8), as_image=True)
+        .apply("to_pil")
+        .write(folder / "first")
+        .shuffle()
+    ),
 }
+BEGUN_CODECS = {"tuples-as-json": {"v": "json"}, "pictures-again": {"image": "npy"}}

@@ -2,8 +2,10 @@
 
 import io
 import json
+import pickle
 import tarfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgpack
 import numpy as np
@@ -378,3 +380,25 @@ def test_decode_is_never_ignored(tmp_path):
         fl.open(tmp_path / "a.tar", decode={"jsno": json.loads})
     with pytest.warns(UserWarning, match="no use for pkl"):
         fl.open(tmp_path / "a.tar", decode={"png": len, "pkl": len})
+
+
+def test_a_value_that_was_refused_is_refused_again_when_the_write_is_continued(tmp_path):
+    late_tuple = column([{"size": [1, 2]}] * 40 + [{"size": (1, 2)}])
+    for _ in range(2):
+        with pytest.raises(fl.SampleError, match="position 40.*which tree would not"):
+            late_tuple.write(tmp_path, 20, codecs={"v": "json"}, workers=0)
+
+
+def test_json_takes_ragged_lists_of_numbers(tmp_path):
+    boxes = [[[1.0, 2.0, 3.0, 4.0]] * (n % 3) for n in range(5)]
+    assert whole(column(boxes).write(tmp_path, codecs={"v": "json"}))["v"] == boxes
+
+
+def test_objects_that_cannot_be_compared_are_stored_by_a_chosen_codec(tmp_path, plugin, recwarn):
+    class Pickles:
+        encode, decode = staticmethod(pickle.dumps), staticmethod(pickle.loads)
+
+    plugin(codecs={"pkl": Pickles})
+    shards = column([SimpleNamespace(boxes=np.ones(4))]).write(tmp_path, codecs={"v": "pkl"})
+    assert_same(shards[0]["v"].boxes, np.ones(4))
+    assert not recwarn

@@ -56,7 +56,9 @@ def test_written_bytes(name, tmp_path):
 def test_a_half_written_set_continues_to_the_same_bytes(name, tmp_path):
     shutil.copytree(STORED / "begun" / name, tmp_path / "own")
     for _ in range(2):  # The second finds it finished.
-        pinned.BEGUN[name](tmp_path).write(tmp_path / "own", 2)
+        pinned.BEGUN[name](tmp_path).write(
+            tmp_path / "own", 2, codecs=pinned.BEGUN_CODECS.get(name)
+        )
         assert pinned.record_set(tmp_path).items() > RESULTS["begun"][name].items()
 
 

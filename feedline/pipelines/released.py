@@ -4,6 +4,7 @@ A mended order is for new runs. A state or a half-written set from before the me
 the order that it promised. The twin is built only when such a one turns up.
 """
 
+import contextlib
 import dataclasses
 import functools
 import warnings
@@ -70,11 +71,12 @@ def continues_as_twin(write: Method) -> Method:
         try:
             return write(self, *values, **arguments)
         except OtherSetError:
-            if self._lineage.as_released is None:
-                raise
-        written = write(twin := twin_of(self), *values, **arguments)
-        warn_of_twin("This set was begun", twin)
-        return written
+            if self._lineage.as_released is not None:
+                with contextlib.suppress(OtherSetError):
+                    written = write(twin := twin_of(self), *values, **arguments)
+                    warn_of_twin("This set was begun", twin)
+                    return written
+            raise
 
     return cast(Method, write_either)
 

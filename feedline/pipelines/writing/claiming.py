@@ -1,16 +1,13 @@
 """Settling the plan of a write with what its folder holds already."""
 
-import contextlib
-import dataclasses
 import os
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from feedline.contract.hooks import PROJECT
 from feedline.contract.registry import registry
 from feedline.contract.secrets import masked
-from feedline.core.errors import FeedlineError, ShardError
+from feedline.core.errors import ShardError
 from feedline.pipelines.writing.codec_choice import CodecChoice
 from feedline.shards.format.index import Index
 from feedline.shards.format.sidecar import Sidecar
@@ -47,20 +44,12 @@ def claim(
     overwrite: bool,
 ) -> Plan:
     """The plan to write by. Nothing is touched until the first samples have been encoded."""
-    plan = Plan(samples, choice, samples_per_shard)
-    found = Destination(folder).claim(overwrite)
-    if found is None or plan.continues(found.plan):
-        return plan
-    # A release with other default codecs may have begun this very set.
-    with contextlib.suppress(FeedlineError):  # The codecs of another set need not suit at all.
-        plan = Plan(samples, dataclasses.replace(choice, begun=found.schema), samples_per_shard)
-    if not plan.continues(found.plan):
-        raise Destination(folder).occupied(_which_set(found, samples.description))
-    warnings.warn(
-        f"The set in {folder} was begun by an earlier release, and keeps its codecs, which may be "
-        "larger or less exact. To write it anew, give overwrite=True.",
-        stacklevel=2,
-    )
+    place = Destination(folder)
+    with place.refusals_as_differences(lambda: not overwrite and place.begun() is not None):
+        plan = Plan(samples, choice, samples_per_shard)
+    found = place.claim(overwrite)
+    if found is not None and not plan.continues(found.plan):
+        raise place.occupied(_which_set(found, samples.description))
     return plan
 
 

@@ -12,7 +12,7 @@ from feedline.contract.codec_adapter import CodecChain, Codecs
 from feedline.contract.encoded import Encoded, decoded
 from feedline.contract.pictures import is_pil
 from feedline.core.batch import Batch, Column, promoted
-from feedline.core.errors import UsageError, in_rows, unknown
+from feedline.core.errors import RowError, UsageError, in_rows, unknown
 from feedline.pipelines.writing.encoding import (
     Choice,
     Encoder,
@@ -21,7 +21,7 @@ from feedline.pipelines.writing.encoding import (
     natural_codec,
     survives,
 )
-from feedline.shards.format.schema import PICTURE_CODECS, Schema, dtype_name
+from feedline.shards.format.schema import PICTURE_CODECS, dtype_name
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,6 @@ class CodecChoice:
 
     chosen: Mapping[str, str]
     preferred: Mapping[str, str]
-    #: The schema of a set that is being continued, whose codecs are kept.
-    begun: Schema | None = None
     codecs: Codecs = dataclasses.field(default_factory=Codecs)
 
     def __call__(self, first: Batch) -> dict[str, Encoder]:
@@ -54,15 +52,13 @@ class CodecChoice:
             _warn_if_changed(name, codec, values)
         else:
             codec, choice = self._unchosen(name, values, others, files)
-            if self.begun and name in self.begun:
-                codec, choice = self._as_begun(name, codec, choice, files)
         scalar_dtype = dtype_name(values.dtype) if is_scalars(values) else None
         return Encoder(name, codec, choice, scalar_dtype, self.codecs)
 
     def _unchosen(
         self, name: str, values: Column, given: Column, files: list[Encoded]
     ) -> tuple[CodecChain, Choice]:
-        default = self.codecs(self._natural_extension(values, files))
+        default = self.codecs(self._default_extension(values, files))
         if name not in self.preferred:
             return default, Choice.DEFAULT
         codec = self.codecs(self.preferred[name])
@@ -76,7 +72,7 @@ class CodecChoice:
         changed = [value for value in to_encode if not survives(value, codec)]
         if not changed:
             return codec, Choice.PREFERRED
-        if self.begun is None and (codec.is_lossy or codec.holds(changed[0]) is None):
+        if codec.is_lossy or codec.holds(changed[0]) is None:
             warnings.warn(
                 f"Field {name!r} is stored as {default.extension}, since {codec.extension}, which "
                 f"its source prefers, would change its values. To accept that, give "
@@ -85,35 +81,36 @@ class CodecChoice:
             )
         return default, Choice.DEFAULT
 
-    def _as_begun(
-        self, name: str, codec: CodecChain, choice: Choice, files: list[Encoded]
-    ) -> tuple[CodecChain, Choice]:
-        stored = (self.begun or {})[name].codecs
-        if codec.extension in stored or any(file.extension in PICTURE_CODECS for file in files):
-            return codec, choice
-        return self.codecs("json" if "json" in stored else stored[0]), Choice.BEGUN
-
-    def _natural_extension(self, values: Column, files: list[Encoded]) -> str:
+    def _default_extension(self, values: Column, files: list[Encoded]) -> str:
         """For the values that are no files, or if there are none, for those that may follow."""
-        if isinstance(values, np.ndarray):
-            fits_int64 = values.dtype.kind in "iu" and values.dtype != np.uint64
-            return "cls" if values.ndim == 1 and fits_int64 else "npy"
-        if not values:
+        if not len(values):
             return "npy" if files[0].extension in PICTURE_CODECS else files[0].extension or ""
-        kinds: list[tuple[Any, str]] = [(np.ndarray, "npy"), (str, "txt"), (bytes, "bin")]
-        for kind, extension in kinds:
-            if all(isinstance(value, kind) for value in values):
-                return extension
-        if all(map(is_pil, values)):
-            return "png"
-        tree = self.codecs("tree")
-        return "tree" if any(natural_codec(v, self.codecs) is tree for v in values) else "json"
+        extension, tree = plain_extension(values), self.codecs("tree")
+        if extension == "json" and any(natural_codec(v, self.codecs) is tree for v in values):
+            return "tree"
+        return extension
+
+
+def plain_extension(values: Column) -> str:
+    """Of the codecs that other tools read too, the one for such values."""
+    if isinstance(values, np.ndarray):
+        fits_int64 = values.dtype.kind in "iu" and values.dtype != np.uint64
+        return "cls" if values.ndim == 1 and fits_int64 else "npy"
+    kinds: list[tuple[Any, str]] = [(np.ndarray, "npy"), (str, "txt"), (bytes, "bin")]
+    for kind, extension in kinds:
+        if all(isinstance(value, kind) for value in values):
+            return extension
+    return "png" if all(map(is_pil, values)) else "json"
 
 
 def _warn_if_changed(name: str, codec: CodecChain, values: Column) -> None:
     """For a codec that says neither what it holds nor that it is lossy."""
     if codec.is_lossy or not len(values) or codec.holds(values[0]) is not None:
         return
+    try:
+        codec.encode(values[:1])
+    except RowError:
+        return  # The write is about to say so.
     if not survives(values[0], codec):
         warnings.warn(
             f"Field {name!r} does not come back from codec {codec.extension!r} as it was written. "

@@ -13,7 +13,7 @@ from feedline.contract.encoded import Encoded, decoded, restored
 from feedline.contract.exactness import is_identical
 from feedline.contract.pictures import is_pil
 from feedline.core import limits
-from feedline.core.batch import NUMBERS, Array, Column, promoted, row_by_row, stack
+from feedline.core.batch import NUMBERS, Array, Column, exact_array, promoted, row_by_row, stack
 from feedline.core.errors import RowError, UsageError, in_rows
 from feedline.shards.format.schema import PICTURE_CODECS, Field, dtype_name
 from feedline.shards.writing.members import Members
@@ -32,8 +32,6 @@ class Choice(enum.Enum):
     PREFERRED = enum.auto()
     #: The user's. The value is refused, unless the codec is lossy.
     CHOSEN = enum.auto()
-    #: That with which an earlier release began the set. The value is stored as it was then.
-    BEGUN = enum.auto()
 
 
 class _Member(NamedTuple):
@@ -105,8 +103,6 @@ class Encoder:
             return False
         if value.extension == self.spelling:
             return True
-        if self.choice is Choice.BEGUN:
-            return is_file(value) and value.extension in PICTURE_CODECS
         return is_file(value) and self.choice is not Choice.CHOSEN
 
     def _with_files(self, column: list[Any], kept: Array) -> Members:
@@ -169,9 +165,6 @@ class Encoder:
         # Single numbers keep one codec, so that they stay a column of the sidecar.
         if self.choice is Choice.CHOSEN or isinstance(value, NUMBERS):
             return codec
-        if self.choice is Choice.BEGUN:
-            is_array_among_others = codec.extension == "json" and isinstance(value, np.ndarray)
-            return self.codecs("npy") if is_array_among_others else codec
         if codec.holds(value) or (self.choice is Choice.PREFERRED and not codec.is_lossy):
             return codec
         return natural_codec(value, self.codecs) or codec
@@ -209,11 +202,14 @@ class Encoder:
                 exact = natural_codec(values[row], self.codecs)
                 advice = f", which {exact.extension} would not" if exact else ""
                 raise RowError(row) from ValueError(f"that would change its value{advice}")
+            # Whoever chooses JSON for lists of numbers, which are arrays here, expects lists.
+            if self.choice is Choice.CHOSEN and isinstance(back, list):
+                needs_layout &= not is_identical(values[row], exact_array(back))
             members[row] = members[row]._replace(needs_layout=needs_layout)
         return members
 
     def _is_in_doubt(self, codec: CodecChain, value: Any) -> bool:
-        if self.choice is Choice.BEGUN or (self.choice is Choice.CHOSEN and codec.is_lossy):
+        if self.choice is Choice.CHOSEN and codec.is_lossy:
             return False
         holds = codec.holds(value)
         # A codec that does not say may be lossy on purpose, if the user chose it.

@@ -17,6 +17,7 @@ from feedline.pipelines.nodes.tree import code_of, name_sample, sources_among, w
 from feedline.pipelines.threads import shared_request, thread_count
 from feedline.pipelines.writing.claiming import claim, codec_packages, refuse_to_replace_input
 from feedline.pipelines.writing.codec_choice import CodecChoice
+from feedline.pipelines.writing.first_rules import by_either_rules
 from feedline.pipelines.writing.on_ray import write_on_ray
 from feedline.shards.writing.planning import Plan, Samples
 from feedline.shards.writing.set_writer import SetWriter, explaining_failures
@@ -78,18 +79,20 @@ def write_pipeline(
     if workers is not None:
         whole_number("workers", workers, least=0)
     refuse_to_replace_input(folders_read_by(node), folder)
-    with explaining_failures(folder):
-        choice = CodecChoice(codecs, node.notes.codecs)
-        plan = claim(folder, _samples(node, lineage), choice, samples_per_shard, overwrite)
 
-    job = Job(node, lineage, folder, plan)
-    threads = 0 if executor else thread_count(code_of(node), workers)
-    with job.writer(threads) as writer:
-        if executor:
-            write_on_ray(job, node, writer.shard_count, workers)
-        else:
-            writer.write_part(number, parts, threads)
-        is_whole = writer.publish()
+    def write(choice: CodecChoice) -> bool:
+        with explaining_failures(folder):
+            plan = claim(folder, _samples(node, lineage), choice, samples_per_shard, overwrite)
+        job = Job(node, lineage, folder, plan)
+        threads = 0 if executor else thread_count(code_of(node), workers)
+        with job.writer(threads) as writer:
+            if executor:
+                write_on_ray(job, node, writer.shard_count, workers)
+            else:
+                writer.write_part(number, parts, threads)
+            return writer.publish()
+
+    is_whole = by_either_rules(write, CodecChoice(codecs, node.notes.codecs), folder)
     if not is_whole and part is None:
         raise ShardError(
             f"shards are missing from {folder} after writing them. Every worker must see the same "

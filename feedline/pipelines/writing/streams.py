@@ -1,5 +1,6 @@
 """Writing a stream to shards, one after another."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -16,6 +17,7 @@ from feedline.pipelines.streams.operators import on_batch
 from feedline.pipelines.streams.run import StreamChain
 from feedline.pipelines.writing.claiming import claim, codec_packages
 from feedline.pipelines.writing.codec_choice import CodecChoice
+from feedline.pipelines.writing.first_rules import by_either_rules
 from feedline.shards.writing.planning import FIRST_LOOK, Samples
 from feedline.shards.writing.set_writer import SetWriter, explaining_failures
 from feedline.storage.folder import Folder
@@ -29,6 +31,19 @@ def write_stream(
     samples_per_shard: int | None,
     codecs: Mapping[str, str],
     overwrite: bool,
+) -> None:
+    write = functools.partial(_write, chain, lineage, meta, folder, samples_per_shard, overwrite)
+    by_either_rules(write, CodecChoice(codecs, {}), folder)
+
+
+def _write(
+    chain: StreamChain,
+    lineage: Lineage,
+    meta: dict[str, Any],
+    folder: Folder,
+    samples_per_shard: int | None,
+    overwrite: bool,
+    choice: CodecChoice,
 ) -> None:
     """A stream cannot skip, so continuing makes finished shards again and compares them."""
 
@@ -53,7 +68,7 @@ def write_stream(
         plugins=codec_packages(),
     )
     with explaining_failures(folder):
-        plan = claim(folder, samples, CodecChoice(codecs, {}), samples_per_shard, overwrite)
+        plan = claim(folder, samples, choice, samples_per_shard, overwrite)
     writer = SetWriter(samples, plan, folder)
     rows = itertools.chain(first, rows)
     shards = []

@@ -1,11 +1,13 @@
 """The folder that a set is written to, and what in it is ours."""
 
+import contextlib
 import re
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from feedline.core.batch import Array
-from feedline.core.errors import ShardError, listing
+from feedline.core.errors import SampleError, ShardError, listing
 from feedline.shards.format.index import (
     INDEX_NAME,
     SHARD_FILE,
@@ -57,8 +59,22 @@ class Destination:
             for name in sorted(own, key=lambda name: (name != INDEX_NAME, name.endswith(".idx"))):
                 self.folder.remove(name)
             return None
-        sidecars = (self.sidecar(name) for name in sorted(own) if name.endswith(".idx"))
-        return index or next((each[0] for each in sidecars if each), None)
+        return index or self._first_sidecar(own)
+
+    def begun(self) -> Index | Sidecar | None:
+        """What ``claim`` would find, without touching or refusing the folder."""
+        names = self.names()
+        return (self._index() if INDEX_NAME in names else None) or self._first_sidecar(names)
+
+    @contextlib.contextmanager
+    def refusals_as_differences(self, is_stored: Callable[[], bool]) -> Iterator[None]:
+        """If a set has a sample where ours cannot be stored, then that set is not ours."""
+        try:
+            yield
+        except SampleError as error:
+            if error.stage != "write" or not is_stored():
+                raise
+            raise self.occupied(f"for this one cannot be stored as it is ({error})") from error
 
     def occupied(self, which: str) -> ShardError:
         return OtherSetError(
@@ -81,6 +97,10 @@ class Destination:
         for name in filter(_TEMPORARY.fullmatch, self.names()):
             self.folder.remove(name)
         self.folder.sync()
+
+    def _first_sidecar(self, names: Iterable[str]) -> Sidecar | None:
+        sidecars = (self.sidecar(name) for name in sorted(names) if name.endswith(".idx"))
+        return next((each[0] for each in sidecars if each), None)
 
     def _index(self) -> Index | None:
         try:

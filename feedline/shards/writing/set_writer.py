@@ -114,10 +114,15 @@ class SetWriter:
     ) -> Written:
         """With ``compare``, a shard that is there already must come out the same."""
         name = tar_name(number)
+
+        def is_compared() -> bool:
+            return compare and self._stored(number) is not None
+
         with self._folder.publishing(name) as tar:
             writer = ShardWriter(tar, self._plan.key_digits)
             for positions, batch in chunks:
-                fields = self._plan.encode(batch, positions, self._samples)
+                with self._destination.refusals_as_differences(is_compared):
+                    fields = self._plan.encode(batch, positions, self._samples)
                 writer.add(batch[ORIGIN], fields, positions)
             sidecar = writer.finish(self._plan.name)
             data = sidecar.to_bytes()
@@ -181,7 +186,8 @@ class SetWriter:
         if self._plan.needs_fixed_chunks:
             rows = next(self._chunks(span)) - span.start
         positions = rows + span.start
-        fields = self._plan.encode(self._samples.read(positions), positions, self._samples)
+        with self._destination.refusals_as_differences(lambda: True):
+            fields = self._plan.encode(self._samples.read(positions), positions, self._samples)
         _, records = pack(fields, positions, self._plan.key_digits)
         if len(changed := np.argwhere(records["crc32c"] != sidecar.members["crc32c"][rows])):
             row, place = changed[0]

@@ -1,0 +1,87 @@
+"""The first release's rules for storing values, under which the sets that it began are finished.
+
+They keep picture files whatever codec is chosen, and do not check that a value will come back.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+
+from feedline.contract.codec_adapter import CodecChain
+from feedline.contract.encoded import decoded
+from feedline.contract.pictures import is_pil
+from feedline.core.batch import Column, promoted
+from feedline.core.errors import in_rows
+from feedline.pipelines.writing.codec_choice import CodecChoice, plain_extension
+from feedline.pipelines.writing.encoding import Choice, Encoder, is_file, is_scalars
+from feedline.shards.format.schema import PICTURE_CODECS, Schema, dtype_name
+from feedline.shards.writing.destination import Destination, OtherSetError
+from feedline.shards.writing.members import Members
+from feedline.storage.folder import Folder
+
+Result = TypeVar("Result")
+
+
+def by_either_rules(
+    write: Callable[[CodecChoice], Result], choice: CodecChoice, folder: Folder
+) -> Result:
+    """Nothing in a sidecar says who wrote it, so only bytes that differ lead to the first rules."""
+    try:
+        return write(choice)
+    except OtherSetError:
+        if found := Destination(folder).begun():
+            with contextlib.suppress(OtherSetError):
+                result = write(_FirstChoice(choice.chosen, choice.preferred, stored=found.schema))
+                warnings.warn(
+                    f"The set in {folder} was begun under earlier rules for storing values, and "
+                    "keeps them. It may be larger or less exact. To write it anew, give "
+                    "overwrite=True.",
+                    stacklevel=2,
+                )
+                return result
+        raise
+
+
+@dataclass(frozen=True)
+class _FirstChoice(CodecChoice):
+    stored: Schema = field(default_factory=dict)
+
+    def _encoder(self, name: str, column: Column) -> Encoder:
+        rows = [row for row, value in enumerate(column) if not _is_picture_file(value)]
+        with in_rows(rows):
+            others = column if len(rows) == len(column) else [column[row] for row in rows]
+            values = promoted(decoded(others, self.codecs))
+        asked = self.chosen.get(name)
+        # Preferences outlast more stages now, so the set has to say whether this one applied.
+        if not asked and name in self.stored:
+            asked = next((c for c in self.stored[name].codecs if c == self.preferred.get(name)), "")
+        codec = self.codecs(asked or plain_extension(values))
+        scalar_dtype = dtype_name(values.dtype) if is_scalars(values) else None
+        choice = Choice.CHOSEN if asked else Choice.DEFAULT
+        return _FirstEncoder(name, codec, choice, scalar_dtype, self.codecs)
+
+
+class _FirstEncoder(Encoder):
+    def encode(self, column: Column) -> Members:
+        if isinstance(column, list) and self.codec.extension.startswith("npy"):
+            column = [np.asarray(value) if is_pil(value) else value for value in column]
+        return super().encode(column)
+
+    def _keeps(self, value: Any) -> bool:
+        return _is_picture_file(value)
+
+    def _codec_for(self, value: Any) -> CodecChain:
+        is_guessed_json = self.choice is Choice.DEFAULT and self.codec.extension == "json"
+        is_array_among_others = is_guessed_json and isinstance(value, np.ndarray)
+        return self.codecs("npy") if is_array_among_others else self.codec
+
+    def _is_in_doubt(self, codec: CodecChain, value: Any) -> bool:
+        return False
+
+
+def _is_picture_file(value: Any) -> bool:
+    return is_file(value) and value.extension in PICTURE_CODECS
