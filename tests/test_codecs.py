@@ -15,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from PIL import Image
+from torchvision import tv_tensors
 
 import feedline as fl
 from tests.support import assert_same, numbered, seeded, whole
@@ -137,8 +138,8 @@ def test_compression_levels(spelling, tmp_path):
     assert sizes[1] < sizes[0]
 
 
-def test_other_arguments_make_another_set_and_defaults_do_not(tmp_path):
-    for spelling in ("jpg", "jpg(quality=95)", "jpg()"):
+def test_other_arguments_make_another_set(tmp_path):
+    for spelling in ("jpg(quality=80)", "jpg( quality = 80 )"):
         column(PIXELS).write(tmp_path, codecs={"v": spelling})
     with pytest.raises(fl.ShardError, match="other data, codecs"):
         column(PIXELS).write(tmp_path, codecs={"v": "jpg(quality=50)"})
@@ -402,3 +403,19 @@ def test_objects_that_cannot_be_compared_are_stored_by_a_chosen_codec(tmp_path, 
     shards = column([SimpleNamespace(boxes=np.ones(4))]).write(tmp_path, codecs={"v": "pkl"})
     assert_same(shards[0]["v"].boxes, np.ones(4))
     assert not recwarn
+
+
+def test_torchvisions_kinds_come_back_from_shards(tmp_path):
+    boxes = tv_tensors.BoundingBoxes([[1, 2, 3, 4]], format="XYWH", canvas_size=(8, 9))
+    target = {"boxes": boxes, "mask": tv_tensors.Mask(PIXELS[0]), "crowd": torch.tensor(True)}
+    back = column([target]).write(tmp_path)[0]["v"]
+    for name, value in target.items():
+        assert (type(back[name]), vars(back[name])) == (type(value), vars(value))
+        assert_same(back[name], value)
+
+
+def test_an_argument_encodes_files_anew_even_if_it_is_the_default(tmp_path):
+    rough = column(PIXELS).write(tmp_path / "rough", codecs={"v": "jpg(quality=20)"})
+    for folder, spelling in [("kept", "jpg"), ("anew", "jpg(quality=95)")]:
+        rough.write(tmp_path / folder, codecs={"v": spelling})
+    assert members(tmp_path / "kept") == members(tmp_path / "rough") != members(tmp_path / "anew")

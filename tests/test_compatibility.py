@@ -65,3 +65,14 @@ def test_a_streams_state():
     )
     loader.load_state_dict(saved["stream_state"])
     assert [batch["id"].tolist() for batch in loader] == saved["stream_rest"]
+
+
+def test_a_set_of_nested_values():
+    (sample,) = fl.open(STORED / "trees")
+    target = sample["target"]
+    assert fl.verify(STORED / "trees") == []
+    assert (target["size"], target[7], target["id"]) == ((8, 9), b"\0", 2**70)
+    assert_same(target["area"], np.float32([12]))
+    assert_same(target["score"], np.float16(0.5))
+    assert target["boxes"].tolist() == [[1, 2, 3, 4]]
+    assert (target["boxes"].format.name, target["boxes"].canvas_size) == ("XYWH", (8, 9))

@@ -39,6 +39,8 @@ class Bound:
     #: Those that say what the data is: no paths or secrets, and none that equals its default,
     #: so that a factory can gain an argument without changing what saved states mean.
     identifying: dict[str, Any]
+    #: Those that are left out of ``identifying`` only for equalling their defaults.
+    defaults: dict[str, Any]
 
 
 def bind(
@@ -59,13 +61,17 @@ def bind(
     if missing := [name for name, p in named.items() if p.default is _EMPTY and name not in given]:
         raise UsageError(f"{owner} needs the argument {listing(f'{name}=' for name in missing)}")
 
-    values, identifying = {}, {}
+    values, identifying, defaults = {}, {}, {}
     for name, value in sorted(given.items()):
         parameter = named.get(name) or inspect.Parameter("_", inspect.Parameter.KEYWORD_ONLY)
         values[name] = value = _convert(owner, name, value, parameter)
-        if not _is_incidental(name, value, parameter) and not _is_default(value, parameter):
+        if _is_incidental(name, value, parameter):
+            continue
+        if _is_default(value, parameter):
+            defaults[name] = value
+        else:
             identifying[name] = redacted(value) if isinstance(value, str) else value
-    return Bound(values, identifying)
+    return Bound(values, identifying, defaults)
 
 
 def _is_default(value: Any, parameter: inspect.Parameter) -> bool:

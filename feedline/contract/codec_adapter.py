@@ -86,7 +86,7 @@ class CodecChain:
     def __init__(self, parts: list[CodecAdapter], spelling: str) -> None:
         self._parts = parts
         self.extension = ".".join(part.name for part in parts)
-        #: The extension, with any arguments that differ from their defaults.
+        #: The extension, with the arguments that were given.
         self.spelling = spelling
         self.is_lossy = any(part.traits.lossy for part in parts)
 
@@ -148,7 +148,8 @@ class Codecs:
         factory = registry().find("codec", name).factory
         bound = bind(f"codec {name!r}", factory, arguments)
         self._make(name)  # As its readers will, who know no arguments.
-        text = call_text(name, **bound.identifying).removesuffix("()")
+        # With those that equal their defaults: to give any is to ask for files to be encoded anew.
+        text = call_text(name, **bound.identifying, **bound.defaults).removesuffix("()")
         return CodecAdapter(factory(**bound.values), name), text
 
     def _make(self, name: str) -> Any:

@@ -7,10 +7,11 @@ import numpy as np
 
 from feedline.contract.pictures import is_pil
 from feedline.contract.values import as_array, in_native_order, is_plain_array, is_tensor
+from feedline.plugins.codecs.tensors import as_kind, kind_of
 from feedline.shards.format import npy
 
 # MessagePack's extension types.
-_TUPLE, _ARRAY, _SCALAR, _LONG_INTEGER = 1, 2, 3, 4
+_TUPLE, _ARRAY, _SCALAR, _LONG_INTEGER, _TENSOR = 1, 2, 3, 4, 5
 _PLAIN = (str, bytes, int, float, complex, type(None), os.PathLike)
 _STARTS_A_TUPLE = object()
 
@@ -43,6 +44,8 @@ class Tree:
 def _packable(value: Any) -> Any:
     from msgpack import ExtType
 
+    if is_tensor(value):
+        return ExtType(_TENSOR, Tree().encode([as_array(value), *kind_of(value)]))
     value = as_array(value)
     if isinstance(value, tuple):
         return [ExtType(_TUPLE, b""), *value]
@@ -68,6 +71,8 @@ def _unpacked(code: int, data: bytes) -> Any:
         return _STARTS_A_TUPLE
     if code == _LONG_INTEGER:
         return int(data)
+    if code == _TENSOR:
+        return as_kind(*Tree().decode(data))
     if code not in (_ARRAY, _SCALAR):
         raise ValueError(f"it holds a value of the unknown type {code}. Upgrade Feedline.")
     array = in_native_order(npy.loads(data))
