@@ -176,6 +176,14 @@ def test_a_pass_that_differs_from_its_stages(plugin):
     plugin(stages={"add": add})
     with pytest.raises(AssertionError, match="- fusion: .*Fix: "):
         check_source(numbered(9).apply("add").apply("add"))
+    with pytest.raises(AssertionError, match="- fusion: .*Fix: "):
+        check_stage("add", numbered(9))
+
+
+def test_a_codec_is_checked_with_its_arguments():
+    check_codec("png(level=1)", [np.zeros((3, 4, 4), np.uint8)])
+    with pytest.raises(fl.UsageError, match="less than or equal to 9"):
+        check_codec("png(level=10)", [np.zeros((3, 4, 4), np.uint8)])
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ class CodecChain:
     """The first codec turns a value into bytes; each later one takes bytes to bytes."""
 
     def __init__(self, parts: list[CodecAdapter], spelling: str) -> None:
-        self._parts = parts
+        self.parts = parts
         self.extension = ".".join(part.name for part in parts)
         #: The extension, with the arguments that were given.
         self.spelling = spelling
@@ -92,17 +92,17 @@ class CodecChain:
 
     def holds(self, value: Any) -> bool | None:
         """Whether a value will come back exactly; None if the first codec does not say."""
-        holds = self._parts[0].traits.holds
+        holds = self.parts[0].traits.holds
         return None if holds is None else bool(holds(value))
 
     def encode(self, values: Column) -> list[Buffer]:
-        for part in self._parts:
+        for part in self.parts:
             values = part.encode(values)
         return list(values)
 
     def decode(self, members: Sequence[Buffer]) -> Column:
         values: Any = members
-        for part in reversed(self._parts):
+        for part in reversed(self.parts):
             values = part.decode(values)
         return values
 

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline.contract.codec_adapter import CodecAdapter
+from feedline.contract.codec_adapter import CodecAdapter, Codecs
 from feedline.contract.exactness import is_identical
-from feedline.contract.registry import registry
 from feedline.core.batch import same_values, stack
 from feedline.testing import findings
 from feedline.testing.findings import Outcome, Skipped
@@ -22,7 +21,8 @@ def check_codec(codec: Any, values: Sequence[Any], /, *, lossy: bool = False) ->
     ``feedline_holds``, they are compared with ``encode`` and ``decode``.
 
     Args:
-        codec: A registered extension, a codec's class or factory, or a codec itself.
+        codec: A registered extension, with any arguments as in ``"png(level=1)"``, a codec's class
+            or factory, or a codec itself.
         values: One or more values that it should be able to store.
         lossy: Whether values may come back changed. Arrays must still keep their dtype and shape.
             This is implied if the codec sets ``feedline_lossy``.
@@ -36,7 +36,11 @@ def check_codec(codec: Any, values: Sequence[Any], /, *, lossy: bool = False) ->
         >>> check_codec("json", [{"a": 1}, ["b"]])
     """
     name = codec if isinstance(codec, str) else getattr(codec, "__name__", type(codec).__name__)
-    codec = registry().find("codec", codec).factory if isinstance(codec, str) else codec
+    if isinstance(codec, str):
+        first, *wrappers = Codecs()(codec).parts
+        if wrappers:
+            raise ValueError(f"check_codec takes one codec at a time, not the chain {codec!r}")
+        codec = first.codec
     codec = codec() if isinstance(codec, type) or not hasattr(codec, "decode") else codec
     if not len(values):
         raise ValueError("check_codec needs at least one value")

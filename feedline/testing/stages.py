@@ -8,9 +8,14 @@ import numpy as np
 from feedline.contract.arguments import bind
 from feedline.contract.registry import registry
 from feedline.contract.stage_adapter import StageAdapter
-from feedline.core.batch import Batch, Indices, Sample, collate, samples_of
+from feedline.core.batch import Batch, Indices, Sample, collate, promoted_batch, samples_of
+from feedline.core.errors import SampleError
 from feedline.kernels.random import row_keys
 from feedline.pipelines import entry
+from feedline.pipelines.nodes.fusion import plan_fusion, unfused
+from feedline.pipelines.nodes.node import Node
+from feedline.pipelines.nodes.reading import read_at
+from feedline.pipelines.nodes.transform import Transform
 from feedline.pipelines.pipeline import Pipeline
 from feedline.testing import findings
 from feedline.testing.findings import Outcome, Skipped, difference
@@ -24,7 +29,8 @@ def check_stage(stage: Any, data: Pipeline | Batch | None = None, /, **arguments
 
     It looks for draws from the global generators, dependence on order or batch size, fields or
     dtypes that change, changes to its input, randomness in a stage that declares none, and failure
-    on threads or after pickling. It uses 24 samples, so it can miss a rare fault.
+    on threads or after pickling. A fused pass is tried with the stages that ``data`` ends in,
+    or else with the stage itself. It uses 24 samples, so it can miss a rare fault.
 
     Args:
         stage: A registered stage's name, or a stage's factory.
@@ -49,9 +55,7 @@ def check_stage(stage: Any, data: Pipeline | Batch | None = None, /, **arguments
         data = entry.source("arrays", data=data or _default_batch())
     if hasattr(made, "prepare"):
         made.prepare(data._upstream())
-    trial = _Trial(
-        StageAdapter(made, f"stage {name!r}"), list(samples_of(data.read(np.arange(_ROWS))))
-    )
+    trial = _Trial(StageAdapter(made, f"stage {name!r}"), data._node)
     checks: findings.Checks = {
         "calling": (trial.calling, "return a dict of columns with a row for each key"),
         "schema": (
@@ -63,6 +67,7 @@ def check_stage(stage: Any, data: Pipeline | Batch | None = None, /, **arguments
         "batch size": (trial.batch_size, f"use nothing of a row's neighbours; {_BY_KEY}"),
         "randomness": (trial.randomness, "set random = True"),
         "mutation": (trial.mutation, "return new arrays, and leave the given ones as they are"),
+        "fusion": (trial.fusion, "make the pass give just what the separate stages give"),
         "threads": (trial.threads, "share no buffers between calls, or do not set thread_safe"),
         "pickling": (trial.pickling, "hold no open files, locks or connections"),
     }
@@ -77,10 +82,10 @@ def _default_batch() -> Batch:
 
 
 class _Trial:
-    def __init__(self, stage: StageAdapter, inputs: list[Sample]) -> None:
-        self._stage = stage
-        self._inputs = inputs
-        self._rows = np.arange(len(inputs))
+    def __init__(self, stage: StageAdapter, data: Node) -> None:
+        self._stage, self._data = stage, data
+        self._rows = np.arange(_ROWS)
+        self._inputs = list(samples_of(promoted_batch(read_at(data, self._rows))))
         self.alone: list[Sample] = []
 
     def _batch(self, rows: Indices) -> Batch:
@@ -121,6 +126,21 @@ class _Trial:
         self._stage(batch, row_keys(1, self._rows), len(self._rows))
         before = list(samples_of(self._batch(self._rows)))
         return difference(before, list(samples_of(batch)), "in its input afterwards")
+
+    def fusion(self) -> Outcome:
+        """With the stages that the data ends in, and with itself."""
+        node = self._data
+        for key in (1, 2):
+            node = Transform(node, self._stage, key, {}, plan_fusion(node, self._stage))
+            if node.fusion is None:
+                continue
+            try:
+                apart = list(samples_of(read_at(unfused(node), self._rows)))
+            except SampleError:
+                break  # It does not take its own output.
+            together = list(samples_of(read_at(node, self._rows)))
+            return difference(apart, together, "when it runs in one pass with earlier stages")
+        return Skipped("It fuses neither with the data's stages nor with itself.")
 
     def threads(self) -> Outcome:
         if not self._stage.code.thread_safe:
