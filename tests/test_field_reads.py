@@ -295,3 +295,13 @@ def test_the_remedy_for_a_stale_column_works(data):
 
     drawn = whole(tiles(data).map(merged).balance("classes", {1: 1}, size=5))
     assert (drawn["mask"] == 1).any(axis=(1, 2)).all()
+
+
+def test_a_derived_column_is_still_watched_in_shards(data, tmp_path):
+    source = tiles(data, columns=["classes"]).take(6)
+    with pytest.warns(UserWarning, match="'classes' is stored, although the column"):
+        source.map(merge_classes).write(tmp_path / "stale")
+    shards = source.write(tmp_path / "set").write(tmp_path / "copy")
+    assert_same(shards.apply("flip").column("classes"), source.column("classes"))
+    with pytest.raises(fl.UsageError, match="describes 'mask' as its source gives it"):
+        shards.map(merge_classes).balance("classes")

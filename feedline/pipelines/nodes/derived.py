@@ -1,19 +1,40 @@
 """A source works out some columns from a field, which a later stage may have rewritten."""
 
+import contextlib
 import warnings
 
 import numpy as np
 
+from feedline.contract.request import ALL_FIELDS, Request
 from feedline.contract.stage_adapter import StageAdapter
 from feedline.contract.traits import Derivation
 from feedline.contract.values import as_array
 from feedline.core.batch import Column, Indices, same_values
 from feedline.core.columns import scan
-from feedline.core.errors import UsageError
+from feedline.core.errors import FeedlineError, UsageError
 from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.nodes.scanning import read_field
 
 _PROBED_ROWS = 64
+
+
+class _StaleColumnError(UsageError):
+    pass
+
+
+def warn_of_stale_fields(node: Node) -> None:
+    """Before they are stored, after which nothing could tell that they are stale."""
+    if not (derivations := node.notes.derivations):
+        return
+    rows = np.unique(np.linspace(0, node.size - 1, _PROBED_ROWS).astype(np.int64))
+    # Any other fault is for the write itself to report.
+    with contextlib.suppress(FeedlineError):
+        fields = node.read(rows[:1], Request(encoded=ALL_FIELDS))
+        for name in filter(fields.__contains__, derivations):
+            try:
+                node.column(name, rows)
+            except _StaleColumnError as error:
+                warnings.warn(f"Field {name!r} is stored, although {error}", stacklevel=2)
 
 
 def check_derived_column(
@@ -38,7 +59,7 @@ def check_derived_column(
         pairs = zip(old[field], new[field], strict=True) if field in old else ()
         same = [same_values(summarise(as_array(a)), summarise(as_array(b))) for a, b in pairs]
         if field not in old or not (all(same) or stage.traits.keeps_meaning):
-            raise UsageError(
+            raise _StaleColumnError(
                 f"the column {name!r} describes {field!r} as its source gives it, and {stage.name} "
                 f"has changed that since. Choose samples before that stage, or let a map() add a "
                 f"field that describes the new {field!r}, and choose by that."

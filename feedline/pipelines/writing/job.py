@@ -10,6 +10,7 @@ from typing import Any
 from feedline.contract.request import FOR_STORAGE, Request
 from feedline.core.checking import whole_number
 from feedline.core.errors import ShardError, UsageError, unknown
+from feedline.pipelines.nodes.derived import warn_of_stale_fields
 from feedline.pipelines.nodes.lineage import Lineage
 from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.nodes.reading import read_at
@@ -79,6 +80,7 @@ def write_pipeline(
     if workers is not None:
         whole_number("workers", workers, least=0)
     refuse_to_replace_input(folders_read_by(node), folder)
+    warn_of_stale_fields(node)
 
     def write(choice: CodecChoice) -> bool:
         with explaining_failures(folder):
@@ -111,6 +113,7 @@ def _samples(node: Node, lineage: Lineage, request: Request = FOR_STORAGE) -> Sa
         meta=node.meta,
         row_wise=code_of(node).row_wise,
         plugins=codec_packages(),
+        derived={name: each.field for name, each in node.notes.derivations.items()},
     )
 
 

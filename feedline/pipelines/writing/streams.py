@@ -66,6 +66,7 @@ def _write(
         meta=meta,
         row_wise=True,
         plugins=codec_packages(),
+        derived={},
     )
     with explaining_failures(folder):
         plan = claim(folder, samples, choice, samples_per_shard, overwrite)

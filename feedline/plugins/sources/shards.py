@@ -70,6 +70,7 @@ class Shards(BuiltinSource):
         self.blocks = np.diff(index.starts)
         self.feedline_store = ShardStore(self._reader)
         self.feedline_folders = [folder.url for folder in files.folders()]
+        self.feedline_columns = {name: (field, _shares) for name, field in index.derived.items()}
         self.meta = index.meta
         self.fingerprint = index.fingerprint
         self.preferred_codecs = {
@@ -121,6 +122,14 @@ class Shards(BuiltinSource):
 
     def name_sample(self, index: int) -> str:
         return f"sample {self._reader.name_sample(index)}"
+
+
+def _shares(value: Any) -> Any:
+    """A set cannot hold its source's function, so a column lasts while its field only moves."""
+    if not isinstance(value, np.ndarray):
+        return value
+    values, counts = np.unique(value, return_counts=True)
+    return values, counts / value.size
 
 
 def _suits_new_values(field: Field) -> bool:

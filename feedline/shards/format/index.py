@@ -51,6 +51,8 @@ class Index:
     written_by: str
     #: For each codec of a plugin that the set uses, the package that it came from.
     plugins: dict[str, str] = dataclasses.field(default_factory=dict)
+    #: For each field that describes another, that other.
+    derived: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @cached_property
     def starts(self) -> Indices:
@@ -88,6 +90,7 @@ class Index:
                 "fields": schema_to_json(self.schema),
                 "meta": self.meta,
                 **({"plugins": self.plugins} if self.plugins else {}),
+                **({"derived": self.derived} if self.derived else {}),
                 "checksum": self.checksum,
             },
             "shardlist": [asdict(entry) for entry in self.shards],
@@ -106,7 +109,9 @@ def parse_index(document: Any, shown: str) -> Index:
         shards = [_entry(entry) for entry in document["shardlist"]]
         schema = schema_from_json(own["fields"])
         facts = own["meta"], own["plan"], own["pipeline"], own["written_by"]
-        index = Index(shards, schema, *facts, dict(own.get("plugins", {})))
+        index = Index(
+            shards, schema, *facts, dict(own.get("plugins", {})), dict(own.get("derived", {}))
+        )
         if own["checksum"] != index.checksum:
             raise ValueError("its checksum does not match")
         return index

@@ -38,6 +38,8 @@ class Samples:
     row_wise: bool
     #: The package of each codec that comes from a plugin.
     plugins: Mapping[str, str]
+    #: For each column that describes a field, that field.
+    derived: Mapping[str, str]
 
 
 class FieldEncoder(Protocol):

@@ -106,6 +106,11 @@ class SetWriter:
             plugins={
                 name: package for name, package in self._samples.plugins.items() if name in used
             },
+            derived={
+                name: field
+                for name, field in self._samples.derived.items()
+                if name in schema and field in schema
+            },
         )
         self._destination.publish_index(index)
 
