@@ -42,13 +42,14 @@ def reading(name: str, folder: Path) -> Runs:
         f"Read {name}": shards.shuffle().loader(work.batch_size),
         f"Read {name}, `workers=0`": shards.shuffle().loader(work.batch_size, workers=0),
     }
-    if name in ("small", "image"):
-        loaders[f"`balance`, {name}"] = shards.balance().loader(work.batch_size)
     if name == "image":
         moved = shards.shuffle().apply("random_crop", size=32, padding=4).apply("flip")
         ready = moved.apply("normalize", mean=[125.3, 123.0, 113.9], std=[63.0, 62.1, 66.7])
         loaders["Crop, flip, normalise"] = ready.loader(work.batch_size)
-    return {title: functools.partial(work.consume, each) for title, each in loaders.items()}
+    runs: Runs = {title: functools.partial(work.consume, each) for title, each in loaders.items()}
+    if name in ("small", "image"):
+        runs[f"`balance`, {name}"] = _epochs(shards.balance(), work.batch_size)
+    return runs
 
 
 def writing(name: str, folder: Path) -> Runs:
