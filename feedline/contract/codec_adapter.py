@@ -89,6 +89,10 @@ class CodecChain:
         #: The extension, with the arguments that were given.
         self.spelling = spelling
         self.is_lossy = any(part.traits.lossy for part in parts)
+        # What one codec hands to the next is then still in the processor's cache.
+        self._decodes_in_one_pass = all(
+            part.traits.thread_safe and not part.traits.decode_batch for part in parts
+        )
 
     def holds(self, value: Any) -> bool | None:
         """Whether a value will come back exactly; None if the first codec does not say."""
@@ -101,10 +105,17 @@ class CodecChain:
         return list(values)
 
     def decode(self, members: Sequence[Buffer]) -> Column:
+        if self._decodes_in_one_pass:
+            return row_by_row(self._decode_one, members)
         values: Any = members
         for part in reversed(self.parts):
             values = part.decode(values)
         return values
+
+    def _decode_one(self, value: Any) -> Any:
+        for part in reversed(self.parts):
+            value = part.codec.decode(bytes(value))
+        return value
 
 
 class ReadingFunction:

@@ -116,6 +116,8 @@ def decode_members(
             return np.require(in_native_order(values), requirements=["C", "W"])
     if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "OSUT":
         values = values.tolist()
+    if shape is None and not any(issubclass(kind, np.ndarray) for kind in set(map(type, values))):
+        return stack(list(values))
     return stack(row_by_row(lambda value: restored(value, mode, dtype, shape), values))
 
 

@@ -6,6 +6,7 @@ is taken for one.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -199,11 +200,18 @@ class RunTraits:
 
     @classmethod
     def together(cls, parts: Iterable["RunTraits"]) -> "RunTraits":
-        parts = list(parts)
-        return cls(
-            thread_safe=all(part.thread_safe for part in parts),
-            row_wise=all(part.row_wise for part in parts),
-            seeds_globals=any(part.seeds_globals for part in parts),
-            follows_batch=any(part.follows_batch for part in parts),
-            objects=tuple(each for part in parts for each in part.objects),
+        return functools.reduce(RunTraits._and, parts, NO_CODE)
+
+    def _and(self, other: "RunTraits") -> "RunTraits":
+        if self is NO_CODE or other is NO_CODE:
+            return other if self is NO_CODE else self
+        return RunTraits(
+            thread_safe=self.thread_safe and other.thread_safe,
+            row_wise=self.row_wise and other.row_wise,
+            seeds_globals=self.seeds_globals or other.seeds_globals,
+            follows_batch=self.follows_batch or other.follows_batch,
+            objects=self.objects + other.objects,
         )
+
+
+NO_CODE = RunTraits()

@@ -30,7 +30,7 @@ def as_array(value: Any) -> Any:
 
 
 def in_native_order(array: Array) -> Array:
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def copied(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Values that are dicts, lists and tuples of other values, as detection targets are."""
 
 import copy
+import itertools
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,8 +10,25 @@ _CONTAINERS = frozenset({dict, list, tuple, OrderedDict, defaultdict})
 
 
 def is_container(value: Any) -> bool:
+    return _is_container_type(type(value))
+
+
+def _is_container_type(kind: type) -> bool:
     """Other subclasses count as leaves, since only they know how they are put together."""
-    return type(value) in _CONTAINERS or (isinstance(value, tuple) and hasattr(value, "_make"))
+    return kind in _CONTAINERS or (issubclass(kind, tuple) and hasattr(kind, "_make"))
+
+
+def leaf_types(values: list[Any]) -> set[type]:
+    """Level by level, which is many times as quick as a visit to each leaf."""
+    found: set[type] = set()
+    while values:
+        kinds = set(map(type, values))
+        containers = set(filter(_is_container_type, kinds))
+        found |= kinds - containers
+        inner = [value for value in values if type(value) in containers] if containers else []
+        items = (each.values() if isinstance(each, dict) else each for each in inner)
+        values = list(itertools.chain.from_iterable(items))
+    return found
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -23,7 +41,7 @@ def leaves(value: Any) -> Iterator[Any]:
 
 def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
     """New containers of the same types, around the changed leaves."""
-    if not is_container(value):
+    if not _is_container_type(type(value)):
         return change(value)
     if isinstance(value, dict):
         rebuilt = {} if type(value) is dict else copy.copy(value)

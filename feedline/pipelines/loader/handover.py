@@ -9,12 +9,15 @@ import torch
 
 from feedline.contract.pictures import from_pil, is_pil
 from feedline.contract.values import is_plain_array
-from feedline.core.batch import Batch, promoted, stack
+from feedline.core.batch import Array, Batch, promoted, stack
 from feedline.core.errors import UsageError
-from feedline.core.nested import map_leaves
+from feedline.core.nested import leaf_types, map_leaves
 
 _TENSOR_TYPES = set("?bBhHiIlLqQefdFD")
 _READY_TYPES = _TENSOR_TYPES - set("qQ")
+# Columns that hold nothing else are spared a visit to each value.
+_PLAIN_TYPES = {str, bytes, bool, int, float, type(None)}
+_NO_PICTURES = {*_PLAIN_TYPES, np.ndarray, torch.Tensor}
 
 
 class Handover:
@@ -88,15 +91,19 @@ class Handover:
 def _split(column: Any, size: int, is_final: bool) -> list[Any]:
     """Arrays, nested ones too, become tensors without a copy. All else stays in lists."""
     full, parts = len(column) // size, []
-    is_numeric = isinstance(column, np.ndarray) and column.dtype.char in _READY_TYPES
-    if is_numeric and column.flags.carray and column.dtype.isnative:
+    if isinstance(column, np.ndarray) and _is_ready(column):
         # Not Tensor.split: each batch has a storage of its own, so saving one saves no others.
         steps = column[: full * size].reshape(full, size, *column.shape[1:])
         parts = list(map(torch.from_numpy, steps))
-    elif isinstance(column, list) and not is_final:
+    elif isinstance(column, list) and not is_final and not leaf_types(column) <= _NO_PICTURES:
         column = map_leaves(_pixels, column)
     starts = range(len(parts) * size, len(column), size)
     return parts + [_column(column[start : start + size]) for start in starts]
+
+
+def _is_ready(array: Array) -> bool:
+    dtype = array.dtype
+    return dtype.char in _READY_TYPES and dtype.isnative and array.flags.carray
 
 
 def _pixels(value: Any) -> Any:
@@ -107,10 +114,16 @@ def _column(column: Any) -> Any:
     if isinstance(column, list):
         # Part of an uneven read may be even, and must come out as if it had been read alone.
         column = promoted(stack(column))
-    return map_leaves(_tensor, column)
+    if not isinstance(column, list):
+        return _tensor(column)
+    if set(map(type, column)) == {np.ndarray}:
+        return list(map(_tensor, column))
+    return column if leaf_types(column) <= _PLAIN_TYPES else map_leaves(_tensor, column)
 
 
 def _tensor(value: Any) -> Any:
+    if type(value) is np.ndarray and _is_ready(value):
+        return torch.from_numpy(value)
     if not is_plain_array(value) or value.dtype.char not in _TENSOR_TYPES:
         return value
     # By its spelling: NumPy has two types for uint64, and torch takes only one of them.

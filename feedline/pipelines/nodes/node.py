@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline.contract.notes import FieldNotes
 from feedline.contract.request import PLAIN, Request
-from feedline.contract.traits import RunTraits
+from feedline.contract.traits import NO_CODE, RunTraits
 from feedline.core.batch import Array, Batch, Column, Indices
 from feedline.core.errors import UsageError
 
@@ -79,7 +79,7 @@ class Node(ABC):
     @property
     def code(self) -> RunTraits:
         """How the plugin code of this node itself, ignoring its parents, may be run."""
-        return _NO_CODE
+        return NO_CODE
 
     @property
     def meta(self) -> dict[str, Any]:
@@ -118,9 +118,6 @@ class Node(ABC):
     def __getstate__(self) -> dict[str, Any]:
         """The fields alone: cached tables and locks are made again."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-
-
-_NO_CODE = RunTraits()
 
 
 @dataclass(frozen=True, eq=False)

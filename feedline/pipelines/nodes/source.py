@@ -142,7 +142,7 @@ class SourceNode(Node):
         except (TypeError, ValueError) as error:
             raise PluginError(f"the meta of source {self.name!r} must be JSON: {error}") from None
 
-    @property
+    @cached_property
     def notes(self) -> FieldNotes:
         return FieldNotes.of_source(self.adapter.traits)
 

@@ -21,6 +21,7 @@ from feedline.shards.writing.shard_writer import SMALL_COLUMN_BYTES
 
 # In order of preference: other tools read all but the last.
 _EXACT_CODECS = ("txt", "bin", "npy", "json", "tree")
+_WITH_LAYOUT = (np.ndarray, np.number, np.bool_)
 
 
 class Choice(enum.Enum):
@@ -84,7 +85,8 @@ class Encoder:
         return self.codec.extension.startswith(("json", "tree"))
 
     def encode(self, column: Column) -> Members:
-        kept = [self._keeps(value) for value in column] if isinstance(column, list) else []
+        has_files = isinstance(column, list) and Encoded in map(type, column)
+        kept = [self._keeps(value) for value in column] if has_files else []
         if any(kept):
             return self._with_files(list(column), np.array(kept))
         values = promoted(decoded(column, self.codecs))
@@ -143,16 +145,20 @@ class Encoder:
         return value, _Member(Field((extension,), file.dtype, shape), file.data, needs_layout)
 
     def _members(self, values: Column, given: Column) -> list[_Member]:
-        codecs = [self._codec_for(value) for value in values]
+        held = list(map(self.codec.holds, values))
+        codecs = [
+            self.codec if is_held else self._codec_for(value)
+            for value, is_held in zip(values, held, strict=True)
+        ]
         try:
-            members = self._encoded(values, codecs)
+            members = self._encoded(values, codecs, all(held))
         except RowError:
             if self.choice is not Choice.PREFERRED:
                 raise
             for row, value in enumerate(values):
                 if not survives(value, codecs[row]):
                     codecs[row] = natural_codec(value, self.codecs) or codecs[row]
-            members = self._encoded(values, codecs)
+            members = self._encoded(values, codecs, all_held=False)
         for row, file in enumerate(given if isinstance(given, list) else []):
             # Such a picture shares its shard's mode with the files that went in as they were.
             if is_file(file) and file.mode and codecs[row].extension in PICTURE_CODECS:
@@ -161,22 +167,25 @@ class Encoder:
         return members
 
     def _codec_for(self, value: Any) -> CodecChain:
+        """For a value that the field's codec is not known to hold."""
         codec = self.codec
         # Single numbers keep one codec, so that they stay a column of the sidecar.
         if self.choice is Choice.CHOSEN or isinstance(value, NUMBERS):
             return codec
-        if codec.holds(value) or (self.choice is Choice.PREFERRED and not codec.is_lossy):
+        if self.choice is Choice.PREFERRED and not codec.is_lossy:
             return codec
         return natural_codec(value, self.codecs) or codec
 
-    def _encoded(self, values: Column, codecs: list[CodecChain]) -> list[_Member]:
+    def _encoded(self, values: Column, codecs: list[CodecChain], all_held: bool) -> list[_Member]:
         members: dict[int, _Member] = {}
         for codec in dict.fromkeys(codecs):
             rows = [row for row, each in enumerate(codecs) if each is codec]
             part = values if len(rows) == len(values) else stack([values[row] for row in rows])
             try:
                 with in_rows(rows):
-                    members.update(zip(rows, self._encoded_with(codec, part), strict=True))
+                    made = self._encoded_with(codec, part)
+                    checked = made if all_held else self._checked(codec, part, made)
+                members.update(zip(rows, checked, strict=True))
             except RowError as failure:
                 refusal = UsageError(
                     f"field {self.name!r} cannot be stored as {codec.extension} "
@@ -192,11 +201,15 @@ class Encoder:
         for row, part in enumerate(parts):
             if len(part) > limits.MEMBER_BYTES:
                 raise RowError(row) from ValueError("a member holds at most 4 GiB")
-        fields = [Field((codec.extension,), *_layout(value)) for value in values]
-        members = list(map(_Member, fields, parts))
+        layouts = list(map(_layout, values))
+        fields = {layout: Field((codec.extension,), *layout) for layout in set(layouts)}
+        return list(map(_Member, map(fields.__getitem__, layouts), parts))
+
+    def _checked(self, codec: CodecChain, values: Column, members: list[_Member]) -> list[_Member]:
+        """Decodes those that may not come back as they went in."""
         doubtful = [row for row, value in enumerate(values) if self._is_in_doubt(codec, value)]
         with in_rows(doubtful):
-            backs = codec.decode([parts[row] for row in doubtful]) if doubtful else []
+            backs = codec.decode([members[row].data for row in doubtful]) if doubtful else []
         for row, back in zip(doubtful, backs, strict=True):
             if (needs_layout := _needs_layout(values[row], back)) is None:
                 exact = natural_codec(values[row], self.codecs)
@@ -221,7 +234,7 @@ class Encoder:
 
 
 def _layout(value: Any) -> tuple[str | None, tuple[int, ...] | None]:
-    if isinstance(value, np.ndarray | np.number | np.bool_):
+    if isinstance(value, _WITH_LAYOUT):
         return dtype_name(value.dtype), value.shape
     return None, None
 

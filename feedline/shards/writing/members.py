@@ -54,7 +54,8 @@ class Members:
         needs_layout: bool,
     ) -> "Members":
         """From each sample's own description and bytes."""
-        field = functools.reduce(functools.partial(merge_in_shard, name), fields)
+        distinct = {id(each): each for each in fields}.values()
+        field = functools.reduce(functools.partial(merge_in_shard, name), distinct)
         codecs = np.array([field.codecs.index(each.codecs[0]) for each in fields])
         sizes = np.array([len(part) for part in parts])
         data = np.frombuffer(b"".join(parts), np.uint8)
