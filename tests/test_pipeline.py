@@ -293,3 +293,9 @@ def test_a_datasets_own_helpers_are_not_taken_for_ours():
 def test_fields_is_not_ignored_for_samples_that_have_names(what):
     with pytest.raises(fl.FeedlineError, match="select"):
         fl.source(what, fields=["label"])[0]
+
+
+def test_arguments_for_what_is_a_pipeline_already_are_warned_of():
+    data = fl.source("gaussian", size=4)
+    with pytest.warns(UserWarning, match="no use for fields"):
+        assert fl.source(data, fields="x") is data

@@ -137,7 +137,9 @@ def test_a_stream_that_ends_early_is_an_error():
             list(loader)
 
 
-@pytest.mark.parametrize(("weights", "expected"), [(None, 300), ({0: 3, 1: 1}, 900)])
+@pytest.mark.parametrize(
+    ("weights", "expected"), [(None, 300), ({0: 3, 1: 1}, 900), ({"0": 3, "1": 1}, 900)]
+)
 def test_balance_by_rejection(weights, expected):
     counts = Counter(
         int(s["label"]) for s in fl.stream(counting, size=3000).balance(weights=weights)

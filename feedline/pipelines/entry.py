@@ -12,7 +12,7 @@ from feedline.contract.arguments import bind
 from feedline.core.batch import Array
 from feedline.core.checking import checked_weights, whole_number
 from feedline.core.digest import digest, literal
-from feedline.core.errors import UsageError
+from feedline.core.errors import UsageError, listing
 from feedline.pipelines.nodes.combine import Concat, Mix, independent
 from feedline.pipelines.nodes.lineage import Lineage
 from feedline.pipelines.nodes.starting import (
@@ -67,6 +67,12 @@ def source(what: Any, /, **arguments: Any) -> Pipeline:
         raise UsageError("for a dict of columns, use fl.source('arrays', data={...}).")
     options = bind("a source object", object_arguments, arguments).values
     if isinstance(what, Pipeline):
+        if any(value is not None for value in arguments.values()):
+            warnings.warn(
+                f"This is a pipeline already, and has no use for {listing(arguments)}. To keep "
+                "only some fields, use apply('select'); for other draws, give its stages a seed.",
+                stacklevel=2,
+            )
         return what
     return _started(from_object(type(what).__name__, what, {}, **options))
 

@@ -161,6 +161,8 @@ class BalanceByRejection(Operator):
             lowest = min(levels.values(), default=0)
             if self.weights is None:
                 levels.setdefault(name, lowest)
+            elif name not in self.weights:
+                name = str(name)  # The keys of JSON and TOML are text.
             if name not in levels or levels[name] >= lowest + _LEAD:
                 return False
             levels[name] += lightest / weights.get(name, 1)
