@@ -16,7 +16,7 @@ from feedline.core import limits
 from feedline.core.batch import NUMBERS, Array, Column, exact_array, promoted, row_by_row, stack
 from feedline.core.errors import RowError, UsageError, in_rows
 from feedline.shards.format.schema import PICTURE_CODECS, Field, dtype_name
-from feedline.shards.writing.members import Members
+from feedline.shards.writing.members import FieldMembers
 from feedline.shards.writing.shard_writer import SMALL_COLUMN_BYTES
 
 # In order of preference: other tools read all but the last.
@@ -84,7 +84,7 @@ class Encoder:
     def follows_chunks(self) -> bool:
         return self.codec.extension.startswith(("json", "tree"))
 
-    def encode(self, column: Column) -> Members:
+    def encode(self, column: Column) -> FieldMembers:
         has_files = isinstance(column, list) and Encoded in map(type, column)
         kept = [self._keeps(value) for value in column] if has_files else []
         if any(kept):
@@ -94,9 +94,9 @@ class Encoder:
             values = _by_value(values, np.dtype(self.scalar_dtype))
         if isinstance(values, np.ndarray) and dtype_name(values.dtype):
             if self.spelling == "npy" and values[0].nbytes < limits.MEMBER_BYTES // 2:
-                return Members.as_npy(values)
+                return FieldMembers.as_npy(values)
             if self.spelling == "cls" and values.ndim == 1 and values.dtype.kind in "iu":
-                return Members.as_decimals(values)
+                return FieldMembers.as_decimals(values)
         return self._joined(values, self._members(values, column))
 
     def _keeps(self, value: Any) -> bool:
@@ -107,7 +107,7 @@ class Encoder:
             return True
         return is_file(value) and self.choice is not Choice.CHOSEN
 
-    def _with_files(self, column: list[Any], kept: Array) -> Members:
+    def _with_files(self, column: list[Any], kept: Array) -> FieldMembers:
         found: dict[int, tuple[Any, _Member]] = {}
         rows = np.flatnonzero(kept).tolist()
         with in_rows(rows):
@@ -228,9 +228,9 @@ class Encoder:
         # A codec that does not say may be lossy on purpose, if the user chose it.
         return self.choice is not Choice.CHOSEN if holds is None else not holds
 
-    def _joined(self, values: Column, members: Sequence[_Member]) -> Members:
+    def _joined(self, values: Column, members: Sequence[_Member]) -> FieldMembers:
         fields, parts, needs = zip(*members, strict=True)
-        return Members.of_parts(self.name, values, fields, parts, any(needs))
+        return FieldMembers.of_parts(self.name, values, fields, parts, any(needs))
 
 
 def _layout(value: Any) -> tuple[str | None, tuple[int, ...] | None]:

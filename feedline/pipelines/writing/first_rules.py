@@ -20,7 +20,7 @@ from feedline.pipelines.writing.codec_choice import CodecChoice, plain_extension
 from feedline.pipelines.writing.encoding import Choice, Encoder, is_file, is_scalars
 from feedline.shards.format.schema import PICTURE_CODECS, Schema, dtype_name
 from feedline.shards.writing.destination import Destination, OtherSetError
-from feedline.shards.writing.members import Members
+from feedline.shards.writing.members import FieldMembers
 from feedline.storage.folder import Folder
 
 Result = TypeVar("Result")
@@ -66,7 +66,7 @@ class _FirstChoice(CodecChoice):
 
 
 class _FirstEncoder(Encoder):
-    def encode(self, column: Column) -> Members:
+    def encode(self, column: Column) -> FieldMembers:
         if isinstance(column, list) and self.codec.extension.startswith("npy"):
             column = [np.asarray(value) if is_pil(value) else value for value in column]
         return super().encode(column)

@@ -14,7 +14,7 @@ from feedline.shards.format.schema import Field, dtype_name
 
 
 @dataclass(frozen=True)
-class Members:
+class FieldMembers:
     """Member i is ``prefix + data[starts[i]:][:sizes[i]]``."""
 
     field: Field
@@ -30,7 +30,7 @@ class Members:
     needs_layout: bool = False
 
     @classmethod
-    def as_npy(cls, column: Array) -> "Members":
+    def as_npy(cls, column: Array) -> "FieldMembers":
         rows, size = np.arange(len(column)), column[0].nbytes
         field = Field(("npy",), dtype_name(column.dtype), column.shape[1:])
         data = np.ascontiguousarray(column).reshape(-1).view(np.uint8)
@@ -38,7 +38,7 @@ class Members:
         return cls(field, column, rows * 0, prefix, data, rows * size, np.full_like(rows, size))
 
     @classmethod
-    def as_decimals(cls, column: Array) -> "Members":
+    def as_decimals(cls, column: Array) -> "FieldMembers":
         rows, text = np.arange(len(column)), column.astype("S20")
         field = Field(("cls",), dtype_name(column.dtype), ())
         starts, sizes = rows * text.itemsize, np.strings.str_len(text)
@@ -52,7 +52,7 @@ class Members:
         fields: Sequence[Field],
         parts: Sequence[Any],
         needs_layout: bool,
-    ) -> "Members":
+    ) -> "FieldMembers":
         """From each sample's own description and bytes."""
         distinct = {id(each): each for each in fields}.values()
         field = functools.reduce(functools.partial(merge_in_shard, name), distinct)

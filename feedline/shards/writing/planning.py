@@ -12,7 +12,7 @@ from feedline.core.batch import ORIGIN, Batch, Column, Indices, row_count
 from feedline.core.checking import whole_number
 from feedline.core.digest import digest
 from feedline.core.errors import RowError, SampleError, UsageError, explain, listing
-from feedline.shards.writing.members import Members
+from feedline.shards.writing.members import FieldMembers
 from feedline.shards.writing.tar import check_field_names, key_width, pack
 
 FIRST_LOOK = 32
@@ -53,7 +53,7 @@ class FieldEncoder(Protocol):
     def follows_chunks(self) -> bool:
         """Whether bytes may follow the chunks, as JSON's do when 1 is read beside 0.5."""
 
-    def encode(self, column: Column) -> Members:
+    def encode(self, column: Column) -> FieldMembers:
         """Raises RowError for a value that cannot be stored."""
 
 
@@ -96,7 +96,7 @@ class Plan:
             self.name = name
         return self.name == name
 
-    def encode(self, batch: Batch, positions: Indices, samples: Samples) -> dict[str, Members]:
+    def encode(self, batch: Batch, positions: Indices, samples: Samples) -> dict[str, FieldMembers]:
         with _naming_the_sample(positions, samples):
             if (names := batch.keys() - {ORIGIN}) != self._encoders.keys():
                 raise RowError(0) from UsageError(

@@ -10,7 +10,7 @@ from feedline.core.errors import UsageError
 from feedline.kernels.crc32c import crc32c
 from feedline.shards.format.schema import Schema
 from feedline.shards.format.sidecar import BLOCK, Sidecar
-from feedline.shards.writing.members import Members, merge_in_shard
+from feedline.shards.writing.members import FieldMembers, merge_in_shard
 from feedline.shards.writing.tar import END_OF_ARCHIVE, pack
 from feedline.storage.huge_pages import HugePageWriter
 
@@ -31,7 +31,7 @@ class ShardWriter:
         self._records: list[Array] = []
         self._columns: dict[str, list[Array]] = {}
 
-    def add(self, origins: Array, fields: Mapping[str, Members], keys: Array) -> None:
+    def add(self, origins: Array, fields: Mapping[str, FieldMembers], keys: Array) -> None:
         data, records = pack(fields, keys, self._key_digits)
         if self._size + len(data) >= _LARGEST_SHARD:
             raise UsageError("a shard holds at most 2 TiB. Lower samples_per_shard.")
@@ -63,7 +63,7 @@ class ShardWriter:
         records = np.concatenate(self._records)
         return Sidecar(plan, self._size, self._checksum, self._schema, records, columns)
 
-    def _check_layouts(self, fields: Mapping[str, Members]) -> None:
+    def _check_layouts(self, fields: Mapping[str, FieldMembers]) -> None:
         self._need_layout.update(name for name in fields if fields[name].needs_layout)
         for name in self._need_layout:
             field = self._schema[name]

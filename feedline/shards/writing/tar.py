@@ -13,7 +13,7 @@ from feedline.kernels.crc32c import ALL_ONES, feed
 from feedline.kernels.intrinsics import copy_bytes
 from feedline.kernels.jit import helper, i64, kernel
 from feedline.shards.format.sidecar import BLOCK, MEMBER
-from feedline.shards.writing.members import Members
+from feedline.shards.writing.members import FieldMembers
 
 END_OF_ARCHIVE = bytes(2 * BLOCK)
 
@@ -45,7 +45,7 @@ def check_field_names(names: list[str]) -> None:
             )
 
 
-def pack(fields: Mapping[str, Members], keys: Array, key_digits: int) -> tuple[Array, Array]:
+def pack(fields: Mapping[str, FieldMembers], keys: Array, key_digits: int) -> tuple[Array, Array]:
     """The tar bytes of some samples, and their records with blocks from 0."""
     jobs = np.empty((len(keys), len(fields), 5), np.int64)
     records = np.empty(jobs.shape[:2], MEMBER)
