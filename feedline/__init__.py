@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from feedline.contract.encoded import Encoded
     from feedline.contract.functions import per_sample
     from feedline.contract.registry import register, unregister
+    from feedline.core.compact import Ragged
     from feedline.pipelines.entry import concat, mix, open, source, verify
     from feedline.pipelines.loader.loader import Loader
     from feedline.pipelines.models import average_views, features
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from feedline.pipelines.stream import Stream, stream
     from feedline.plugins.sources.words.vocabulary import save_word_positions
     from feedline.storage.blocks import BlockStore
+    from feedline.storage.members import Members
 
 __all__ = [
     "BlockStore",
@@ -34,8 +36,10 @@ __all__ = [
     "Encoded",
     "FeedlineError",
     "Loader",
+    "Members",
     "Pipeline",
     "PluginError",
+    "Ragged",
     "SampleError",
     "ShardError",
     "Stream",
@@ -72,6 +76,8 @@ _HOMES = {
     "contract.registry": ("register", "unregister"),
     "plugins.sources.words.vocabulary": ("save_word_positions",),
     "storage.blocks": ("BlockStore",),
+    "storage.members": ("Members",),
+    "core.compact": ("Ragged",),
 }
 
 if not TYPE_CHECKING:

@@ -9,6 +9,7 @@ import numpy as np
 
 from feedline.contract.pictures import from_pil, is_pil
 from feedline.core.batch import NUMBERS, Array, Column, Sample, exact_array, stack
+from feedline.core.compact import CompactColumn
 from feedline.core.errors import UsageError
 from feedline.core.nested import map_leaves
 
@@ -63,7 +64,7 @@ def own_sample(sample: Any) -> Sample:
 
 
 def own_column(values: Any) -> Column:
-    values = _from_tensor(values)
+    values = list(values) if isinstance(values, CompactColumn) else _from_tensor(values)
     if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__len__"):
         raise UsageError(f"a column must be an array or a list, but this is {_brief(values)}")
     if not isinstance(values, list | tuple):

@@ -7,12 +7,13 @@ Only where a batch is handed out are numbers of differing dtypes ``promoted`` to
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline.core import buffers
+from feedline.core.compact import CompactColumn, Ragged, join_ragged
 from feedline.core.errors import RowError, UsageError, listing, unknown
 
 Array: TypeAlias = NDArray[Any]
@@ -34,6 +35,7 @@ KEY = "__key__"
 NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 
 _EXACT_IN_FLOATS = 2**53
+_WEIGHED_VALUES = 256
 
 
 def row_count(batch: Batch) -> int:
@@ -43,11 +45,16 @@ def row_count(batch: Batch) -> int:
 def byte_count(batch: Batch) -> int:
     """Roughly the memory that a batch holds."""
     return sum(
-        column.nbytes
-        if isinstance(column, np.ndarray)
-        else sum(getattr(value, "nbytes", 0) or sys.getsizeof(value) for value in column)
+        column.nbytes if isinstance(column, np.ndarray | CompactColumn) else _list_bytes(column)
         for column in batch.values()
     )
+
+
+def _list_bytes(values: list[Any]) -> int:
+    """A long list is judged by values from all over it."""
+    some = values[:: len(values) // _WEIGHED_VALUES + 1]
+    total = sum(getattr(value, "nbytes", 0) or sys.getsizeof(value) for value in some)
+    return total * len(values) // max(len(some), 1)
 
 
 def samples_of(batch: Batch) -> Iterator[Sample]:
@@ -108,7 +115,7 @@ def as_in_an_array(value: Any) -> Any:
 
 def promoted(column: Column) -> Column:
     """Numbers of differing dtypes as one array, if some dtype holds them all exactly."""
-    if isinstance(column, np.ndarray) or not column:
+    if not isinstance(column, list) or not column:
         return column
     if not all(isinstance(value, NUMBERS) for value in column):
         return column
@@ -157,6 +164,8 @@ def take(column: Column, rows: Array) -> Column:
     """Some rows of a column, by index."""
     if isinstance(column, np.ndarray):
         return column.take(rows, axis=0)
+    if isinstance(column, Ragged):
+        return column[rows]
     return stack([column[row] for row in rows.tolist()])
 
 
@@ -164,6 +173,8 @@ def join(columns: Sequence[Column], name: str) -> Column:
     """Columns of one field, end to end."""
     if len(columns) == 1:
         return columns[0]
+    if isinstance(columns[0], Ragged) and (ragged := join_ragged(columns)) is not None:
+        return cast(Column, ragged)
     arrays = [column for column in columns if isinstance(column, np.ndarray)]
     if len(arrays) < len(columns) or len({array.shape[1:] for array in arrays}) > 1:
         return stack([value for column in columns for value in column])
@@ -175,7 +186,17 @@ def join(columns: Sequence[Column], name: str) -> Column:
         )
     if len(dtypes) > 1:
         return [value for array in arrays for value in array]
-    return np.concatenate(arrays)
+    shape = sum(map(len, arrays)), *arrays[0].shape[1:]
+    is_plain = arrays[0].dtype.kind in "biufc" and arrays[0].dtype.isnative
+    return np.concatenate(arrays, out=buffers.empty(shape, arrays[0].dtype) if is_plain else None)
+
+
+def cut(batch: Batch, rows: slice) -> Batch:
+    """Some consecutive rows, as if they had been read alone."""
+    return {
+        name: stack(column[rows]) if isinstance(column, list) else column[rows]
+        for name, column in batch.items()
+    }
 
 
 def interleave(columns: Sequence[Column], rows: Sequence[Array], name: str) -> Column:
