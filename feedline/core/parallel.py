@@ -1,7 +1,10 @@
-"""One job for each of many files."""
+"""Running jobs on threads, with their results in order."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import collections
+import sys
+import threading
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from feedline.core.machine import default_threads
@@ -25,3 +28,45 @@ def for_each(
         return results
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def jobs_under_way(threads: int) -> int:
+    """The most jobs that ``in_order`` has begun and not yet handed over."""
+    return 2 * threads + 1
+
+
+def in_order(
+    work: Callable[[Item], Result],
+    jobs: Iterable[Item],
+    threads: int,
+    abort: Callable[[], object] | None = None,
+) -> Generator[Result, None, None]:
+    """Results in the order of their jobs, worked out a bounded way ahead.
+
+    ``abort`` is called if the results are abandoned, before waiting for the threads.
+    """
+    if not threads:
+        yield from map(work, jobs)
+        return
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="feedline-worker")
+    queue: collections.deque[Future[Result]] = collections.deque()
+    try:
+        for job in jobs:
+            queue.append(pool.submit(work, job))
+            if len(queue) >= jobs_under_way(threads):
+                yield queue.popleft().result()
+        while queue:
+            yield queue.popleft().result()
+    except BaseException:
+        pool.shutdown(wait=False, cancel_futures=True)
+        if abort:
+            abort()
+        raise
+    finally:
+        shut_down(pool)
+
+
+def shut_down(pool: ThreadPoolExecutor) -> None:
+    # The collector may close an abandoned pass on a worker, which cannot wait for itself.
+    on_worker = threading.current_thread().name.startswith("feedline-")
+    pool.shutdown(wait=not (on_worker or sys.is_finalizing()), cancel_futures=True)

@@ -7,10 +7,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
+from feedline.core.parallel import shut_down
 from feedline.pipelines.loader.steps import Steps
 from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.nodes.tree import blocks_read, running, sources_among
-from feedline.pipelines.threads import shut_down
 from feedline.storage.blocks import BlockStore
 
 _BLOCKS_AHEAD = 4

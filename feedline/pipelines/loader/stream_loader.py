@@ -9,6 +9,7 @@ from feedline.core.batch import VALID, Batch, Sample
 from feedline.core.checking import whole_number
 from feedline.core.digest import digest, literal
 from feedline.core.errors import CheckpointError, FeedlineError
+from feedline.core.parallel import in_order
 from feedline.pipelines.loader.epochs import Cursor, EpochKeeper
 from feedline.pipelines.loader.passes import Passes
 from feedline.pipelines.loader.ranks import Placement
@@ -17,7 +18,7 @@ from feedline.pipelines.nodes.lineage import Lineage
 from feedline.pipelines.streams.iteration import Row
 from feedline.pipelines.streams.operators import on_batch
 from feedline.pipelines.streams.run import Bookmark, Run, StreamChain
-from feedline.pipelines.threads import in_order, thread_count
+from feedline.pipelines.threads import thread_count
 
 _REPLAYED_AT_ONCE = 256
 

@@ -10,13 +10,11 @@ from feedline.contract.request import PLAIN, Request
 from feedline.core.batch import Batch, Indices, byte_count
 from feedline.core.chunks import ChunkSizer
 from feedline.core.errors import SampleError
+from feedline.core.parallel import in_order
 from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.nodes.tree import code_of, reordered_by
 from feedline.pipelines.ordering.permutation import shuffled
-from feedline.pipelines.threads import (
-    in_order,
-    thread_count,
-)
+from feedline.pipelines.threads import thread_count
 
 _CHUNK_BYTES = 4 * 2**20
 _FIRST_CHUNK = 16
