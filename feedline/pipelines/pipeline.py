@@ -580,8 +580,8 @@ class Pipeline(Staging):
             batch_size: The number of samples in a batch on each rank.
             workers: How many threads or processes read ahead; 0 reads in the loop itself. By
                 default, this rank's share of the cores, up to 8. Threads are used by default only
-                if all the pipeline's code is thread-safe and a step is slow enough to gain from
-                them, and never if it seeds the global generators.
+                if all the pipeline's code is thread-safe and they turn out to be the faster way,
+                and never if it seeds the global generators.
             processes: Whether the workers are processes, which suits code that spends its time in
                 Python. True uses the default start method; or name one. The processes stay between
                 finished passes, until the loader is closed.

@@ -16,7 +16,8 @@ from feedline.core.nested import leaf_types, map_leaves
 _TENSOR_TYPES = set("?bBhHiIlLqQefdFD")
 _READY_TYPES = _TENSOR_TYPES - set("qQ")
 # Columns that hold nothing else are spared a visit to each value.
-_PLAIN_TYPES = {str, bytes, bool, int, float, type(None)}
+_NUMBERS = {bool, int, float}
+_PLAIN_TYPES = {*_NUMBERS, str, bytes, type(None)}
 _NO_PICTURES = {*_PLAIN_TYPES, np.ndarray, torch.Tensor}
 
 
@@ -92,11 +93,17 @@ def _split(column: Any, size: int, is_final: bool) -> list[Any]:
     """Arrays, nested ones too, become tensors without a copy. All else stays in lists."""
     full, parts = len(column) // size, []
     if isinstance(column, np.ndarray) and _is_ready(column):
+        if len(column) == size:
+            return [torch.from_numpy(column)]
         # Not Tensor.split: each batch has a storage of its own, so saving one saves no others.
         steps = column[: full * size].reshape(full, size, *column.shape[1:])
         parts = list(map(torch.from_numpy, steps))
-    elif isinstance(column, list) and not is_final and not leaf_types(column) <= _NO_PICTURES:
-        column = map_leaves(_pixels, column)
+    elif isinstance(column, list):
+        kinds = leaf_types(column)
+        if kinds <= _PLAIN_TYPES and _NUMBERS.isdisjoint(map(type, column)):
+            return [column[start : start + size] for start in range(0, len(column), size)]
+        if not (is_final or kinds <= _NO_PICTURES):
+            column = map_leaves(_pixels, column)
     starts = range(len(parts) * size, len(column), size)
     return parts + [_column(column[start : start + size]) for start in starts]
 

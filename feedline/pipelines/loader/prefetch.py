@@ -2,17 +2,21 @@
 
 import collections
 import contextlib
+import time
 from collections.abc import Callable, Generator, Iterator
 
 from feedline.core.batch import Batch
 from feedline.core.chunks import ChunkSizer
+from feedline.core.parallel import in_order, jobs_under_way
 from feedline.pipelines.loader.lookahead import Lookahead
+from feedline.pipelines.loader.pacing import Pacer
 from feedline.pipelines.loader.processes import WorkerProcesses
 from feedline.pipelines.loader.refetching import check_refetching
 from feedline.pipelines.loader.step_reader import Read, StepReader
 from feedline.pipelines.loader.steps import Steps
+from feedline.pipelines.nodes.stepwise import may_read_ahead
 from feedline.pipelines.nodes.tree import code_of
-from feedline.pipelines.threads import in_order, jobs_under_way, shared_request
+from feedline.pipelines.threads import shared_request
 
 # A read should be long enough to hide Python's share of it, yet short enough to start soon.
 _READ_SECONDS = 0.008
@@ -35,12 +39,18 @@ class Prefetcher:
         self._processes = (
             WorkerProcesses(reader, workers, processes) if processes and workers else None
         )
-        self._adapts = adapts and not processes
+        self._adapts = adapts and workers > 0 and not processes
         self._code = code_of(reader.node)
+        self._merges_steps = self._code.row_wise or may_read_ahead(reader.node)
         seconds = _PROCESS_READ_SECONDS if self._processes else _READ_SECONDS
         #: Its rows are steps.
         self._sizer = ChunkSizer(1, _MOST_STEPS, _READ_BYTES, seconds)
         self._is_light = False
+        self._pacer = Pacer()
+
+    @property
+    def _is_inline(self) -> bool:
+        return self._is_light or not self._pacer.uses_threads
 
     def close(self) -> None:
         if self._processes:
@@ -62,42 +72,53 @@ class Prefetcher:
             request = stack.enter_context(shared_request(self._code, threads))
             lookahead = stack.enter_context(contextlib.closing(Lookahead(node, steps)))
 
-            def spans(light: bool) -> Iterator[tuple[int, int]]:
+            def spans(inline: bool) -> Iterator[tuple[int, int]]:
                 nonlocal step
-                while step < total and light == self._is_light:
+                while step < total and inline == self._is_inline:
                     lookahead.advance(delivered)
                     near = lookahead.most_steps_ahead // jobs_under_way(self._workers)
-                    count = max(1, min(self._read_length(total - step, light), near))
+                    count = max(1, min(self._read_length(total - step, inline), near))
                     step += count
                     yield step - count, count
 
             def read(span: tuple[int, int]) -> Read:
+                began = time.thread_time()
                 done = pool.read(steps, *span) if pool else self._reader.read(steps, *span, request)
                 with contextlib.suppress(IndexError):
                     while len(spent) > 1:
                         spent.popleft()
                 done.batches = [b for each in done.batches for b in finish(each, steps.batch_size)]
                 self._learn(done)
+                done.busy_seconds = time.thread_time() - began
                 return done
 
             while step < total:
-                light, abort = self._is_light, pool.stop if pool else None
-                reads = in_order(read, spans(light), 0 if light else self._workers, abort)
+                inline, abort = self._is_inline, pool.stop if pool else None
+                reads = in_order(read, spans(inline), 0 if inline else self._workers, abort)
                 with contextlib.closing(reads):
-                    for each in reads:
+                    for each in self._paced(reads, inline) if self._adapts else reads:
                         yield from each.batches
                         spent.append(each)
                         delivered += len(each.batches)
                         if each.error is not None:
                             raise each.error
 
-    def _read_length(self, steps_left: int, light: bool) -> int:
+    def _paced(self, reads: Iterator[Read], inline: bool) -> Iterator[Read]:
+        """The time of a read includes that of the loop, which threads may overlap with it."""
+        began = time.perf_counter()
+        for read in reads:
+            yield read
+            before, began = began, time.perf_counter()
+            if inline == self._is_inline and not self._is_light:
+                self._pacer.note(len(read.batches), began - before, read.busy_seconds)
+
+    def _read_length(self, steps_left: int, inline: bool) -> int:
         """Down to half towards the end, so that no worker is left with a long last read."""
-        fair = steps_left if light else steps_left // max(1, 2 * self._workers)
+        fair = steps_left if inline else steps_left // max(1, 2 * self._workers)
         return min(max(fair, self._sizer.rows // 2), self._sizer.rows, steps_left)
 
     def _learn(self, read: Read) -> None:
-        if self._code.row_wise and read.seconds:
+        if self._merges_steps and read.seconds:
             steps = len(read.batches)
             self._sizer.learn(steps, read.nbytes * steps, read.seconds * steps)
             limit = _LIGHT_SECONDS * (4 if self._is_light else 1)

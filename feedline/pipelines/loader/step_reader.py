@@ -9,9 +9,12 @@ from feedline.contract.request import PLAIN, Request
 from feedline.core.batch import SKIPPED, VALID, Array, Batch, Indices, byte_count
 from feedline.core.digest import derive_key
 from feedline.core.errors import SampleError
+from feedline.core.locks import cached_property
 from feedline.pipelines.loader.steps import Steps
 from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.nodes.reading import read_at
+from feedline.pipelines.nodes.stepwise import read_steps
+from feedline.pipelines.nodes.tree import code_of
 
 _SUBSTITUTE_TRIES = 100
 
@@ -25,6 +28,8 @@ class Read:
     #: What a step cost; 0 when that is not known.
     seconds: float = 0
     nbytes: float = 0
+    #: The processor time of the whole read.
+    busy_seconds: float = 0
     #: The global generator that a worker process found its code to draw from.
     drew_from: str | None = None
 
@@ -34,18 +39,26 @@ class StepReader:
     node: Node
     skips_errors: bool
 
+    @cached_property
+    def _is_row_wise(self) -> bool:
+        return code_of(self.node).row_wise
+
     def read(self, steps: Steps, step: int, count: int, request: Request = PLAIN) -> Read:
         began = time.perf_counter()
         positions, valid = steps.rows(step, count)
         try:
-            batch = read_at(self.node, positions, request)
+            if count == 1 or self._is_row_wise:
+                batches = [read_at(self.node, positions, request)]
+            else:
+                batches = read_steps(self.node, positions, steps.batch_size, request)
         except Exception as error:
             return self._read_singly(steps, range(step, step + count), request, error)
-        read = Read([{**batch, VALID: valid}])
+        rows = len(positions) if len(batches) == 1 else steps.batch_size
+        read = Read([{**b, VALID: valid[n * rows : (n + 1) * rows]} for n, b in enumerate(batches)])
         # A short last step would make the next pass begin with reads that are far too long.
         if len(positions) == count * steps.batch_size:
             read.seconds = (time.perf_counter() - began) / count
-            read.nbytes = byte_count(batch) / count
+            read.nbytes = byte_count(batches[0]) * len(batches) / count
         return read
 
     def _read_singly(

@@ -1,0 +1,57 @@
+"""Choosing between threads and the caller's own thread, on made-up timings."""
+
+import itertools
+import threading
+
+import pytest
+
+from feedline.pipelines.loader import prefetch
+from feedline.pipelines.loader.pacing import Pacer
+from tests.support import numbered
+
+
+def seconds_a_read(pacer, on_threads, inline, busy_cores, reads=6000):
+    total = 0
+    for _ in range(reads):
+        seconds = on_threads if pacer.uses_threads else inline
+        pacer.note(4, seconds, seconds * (busy_cores if pacer.uses_threads else 1))
+        total += seconds
+    return total / reads
+
+
+@pytest.mark.parametrize("on_threads", [0.004, 0.007, 0.009, 0.012, 0.016])
+def test_it_comes_near_the_better_way(on_threads):
+    found = seconds_a_read(Pacer(), on_threads, 0.008, busy_cores=1.2)
+    assert found < 1.03 * min(on_threads, 0.008)
+
+
+@pytest.mark.parametrize("busy_cores", [0.1, 1.9])
+def test_threads_that_wait_or_pay_off_are_never_interrupted(busy_cores):
+    assert seconds_a_read(Pacer(), 1, 100, busy_cores) == 1
+
+
+def test_threads_return_when_training_begins():
+    pacer = Pacer()
+    seconds_a_read(pacer, 0.016, 0.008, busy_cores=1)
+    assert seconds_a_read(pacer, 0.02, 0.028, busy_cores=0.4) < 1.05 * 0.02
+
+
+def test_a_pass_loses_nothing_when_the_way_changes(monkeypatch):
+    class Fickle:
+        uses_threads, turns = True, itertools.cycle([True] * 3 + [False] * 2)
+
+        def note(self, *timings):
+            self.uses_threads = next(self.turns)
+
+    monkeypatch.setattr(prefetch, "Pacer", Fickle)
+    monkeypatch.setattr(prefetch, "_LIGHT_SECONDS", 0)
+    monkeypatch.setattr(prefetch, "_MOST_STEPS", 2)
+    ways = set()
+
+    def look(sample):
+        ways.add(threading.current_thread() is threading.main_thread())
+        return sample
+
+    loader = numbered(200).map(look, thread_safe=True).loader(2)
+    assert [index for batch in loader for index in batch["id"].tolist()] == list(range(200))
+    assert ways == {True, False}
