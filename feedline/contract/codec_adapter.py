@@ -2,9 +2,10 @@
 
 import ast
 import contextlib
+import dataclasses
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,13 +14,14 @@ from feedline.contract.registry import registry
 from feedline.contract.traits import CodecTraits
 from feedline.contract.values import copied, own_value
 from feedline.core.batch import Column, row_by_row
+from feedline.core.compact import Ragged
 from feedline.core.digest import call_text
 from feedline.core.errors import PluginError, UsageError, explain
 from feedline.core.locks import Lock
-
-Buffer: TypeAlias = bytes | bytearray | memoryview
+from feedline.storage.members import Buffer, Members, as_members
 
 _PART = re.compile(r"([^.()]+)(?:\((.*?)\))?(?:\.|$)")
+_COLUMNS = (np.ndarray, list, Ragged, Members)
 # Codecs that are not thread-safe may share a library, or be one instance, so all take turns.
 _turn = Lock()
 
@@ -27,24 +29,36 @@ _turn = Lock()
 class CodecAdapter:
     """One codec. A failure that one value causes is raised as a RowError."""
 
-    def __init__(self, codec: Any, name: str) -> None:
+    def __init__(self, codec: Any, name: str, as_earlier: bool = False) -> None:
+        """With ``as_earlier`` it encodes as its earlier version did."""
         self.codec, self.name = codec, name
-        self.traits = CodecTraits.of(codec, f"codec {name!r}")
+        self.traits = traits = CodecTraits.of(codec, f"codec {name!r}")
+        self.open_picture = traits.open_picture if traits.thread_safe else None
+        self._earlier_encode = traits.earlier_encode if as_earlier else None
+        if self._earlier_encode:
+            self.traits = dataclasses.replace(traits, encode_batch=None, earlier_encode=None)
 
-    def encode(self, values: Column) -> list[Buffer]:
+    def encode(self, values: Any) -> Sequence[Buffer]:
         def encode_one(value: Any) -> bytes:
-            return self._own_bytes(self.codec.encode(value))
+            return self._own_bytes((self._earlier_encode or self.codec.encode)(value))
 
-        def encode_all(encode_batch: Callable[[Column], Any]) -> list[Buffer]:
-            return [self._own_bytes(member) for member in encode_batch(values)]
+        def encode_all(encode_batch: Callable[[Column], Any]) -> Sequence[Buffer]:
+            members = encode_batch(values)
+            if isinstance(members, Members) and self.traits.returns_copies:
+                return members
+            return [self._own_bytes(member) for member in members]
 
         return self._run("encode_batch", encode_all, encode_one, values)
 
-    def decode(self, members: Sequence[Buffer]) -> Column:
-        """The values need not be stacked yet."""
+    def decode(self, members: Sequence[Buffer]) -> Any:
+        """A column whose values need not be stacked yet, a ``Ragged``, or ``Members``."""
 
-        def decode_all(decode_batch: Callable[[list[memoryview]], Any]) -> Column:
-            column = decode_batch([memoryview(member).toreadonly() for member in members])
+        def decode_all(decode_batch: Callable[[Members], Any]) -> Any:
+            column = decode_batch(as_members(members))
+            if self.traits.returns_copies and isinstance(column, _COLUMNS):
+                return column
+            if isinstance(column, Ragged):
+                return Ragged(column.values.copy(), column.shapes, column.starts)
             column = column if isinstance(column, np.ndarray) else list(column)
             return column if self.traits.returns_copies else copied(column)
 
@@ -55,13 +69,15 @@ class CodecAdapter:
     def _run(
         self, method: str, on_all: Callable[..., Any], on_one: Callable[..., Any], items: Any
     ) -> Any:
+        each_item = _as_bytes(items) if isinstance(items, Members) else items
         with contextlib.nullcontext() if self.traits.thread_safe else _turn:
             if (batch_method := getattr(self.traits, method)) is None:
-                return row_by_row(on_one, items)
+                return row_by_row(on_one, each_item)
             try:
                 results = on_all(batch_method)
             except Exception as error:
-                row_by_row(on_one, items)  # Which finds the value at fault, if there is one.
+                # This finds the value at fault, if there is one.
+                row_by_row(on_one, each_item)
                 raise PluginError(
                     f"the {method} of codec {self.name!r} fails on values that it takes one by "
                     f"one: {explain(error)}"
@@ -80,6 +96,11 @@ class CodecAdapter:
             raise PluginError(f"codec {self.name!r} must encode to bytes, not {kind}") from None
 
 
+def _as_bytes(members: Members) -> Iterator[bytes]:
+    """A generator, so that no buffer is made unless it is needed."""
+    yield from map(bytes, members)
+
+
 class CodecChain:
     """The first codec turns a value into bytes; each later one takes bytes to bytes."""
 
@@ -89,6 +110,10 @@ class CodecChain:
         #: The extension, with the arguments that were given.
         self.spelling = spelling
         self.is_lossy = any(part.traits.lossy for part in parts)
+        #: Whether an earlier version gave other bytes.
+        self.is_revised = any(part.traits.earlier_encode for part in parts)
+        #: Reads the header of a picture whose parts can be decoded by themselves.
+        self.open_picture = parts[0].open_picture if len(parts) == 1 else None
         # What one codec hands to the next is then still in the processor's cache.
         self._decodes_in_one_pass = all(
             part.traits.thread_safe and not part.traits.decode_batch for part in parts
@@ -99,18 +124,19 @@ class CodecChain:
         holds = self.parts[0].traits.holds
         return None if holds is None else bool(holds(value))
 
-    def encode(self, values: Column) -> list[Buffer]:
+    def encode(self, values: Any) -> Sequence[Buffer]:
         for part in self.parts:
             values = part.encode(values)
-        return list(values)
+        return values
 
-    def decode(self, members: Sequence[Buffer]) -> Column:
+    def decode(self, members: Sequence[Buffer]) -> Any:
+        """A column whose values need not be stacked yet, or a ``Ragged``."""
         if self._decodes_in_one_pass:
             return row_by_row(self._decode_one, members)
         values: Any = members
         for part in reversed(self.parts):
             values = part.decode(values)
-        return values
+        return list(map(bytes, values)) if isinstance(values, Members) else values
 
     def _decode_one(self, value: Any) -> Any:
         for part in reversed(self.parts):
@@ -131,7 +157,12 @@ class ReadingFunction:
 class Codecs:
     """Makes each codec once. Pickling carries them to where they may not be registered."""
 
-    def __init__(self, functions: Mapping[str, Callable[[bytes], Any]] | None = None) -> None:
+    def __init__(
+        self,
+        functions: Mapping[str, Callable[[bytes], Any]] | None = None,
+        as_earlier: bool = False,
+    ) -> None:
+        self._as_earlier = as_earlier
         #: The user's own decoders by extension, which stand in for any codec.
         self.functions = functions or {}
         self._made: dict[str, CodecChain] = {}
@@ -155,13 +186,13 @@ class Codecs:
         if name in self.functions:
             return CodecAdapter(ReadingFunction(self.functions[name]), name), name
         if not arguments:
-            return CodecAdapter(self._make(name), name), name
+            return CodecAdapter(self._make(name), name, self._as_earlier), name
         factory = registry().find("codec", name).factory
         bound = bind(f"codec {name!r}", factory, arguments)
         self._make(name)  # As its readers will, who know no arguments.
         # With those that equal their defaults: to give any is to ask for files to be encoded anew.
         text = call_text(name, **bound.identifying, **bound.defaults).removesuffix("()")
-        return CodecAdapter(factory(**bound.values), name), text
+        return CodecAdapter(factory(**bound.values), name, self._as_earlier), text
 
     def _make(self, name: str) -> Any:
         entry = registry().find("codec", name)

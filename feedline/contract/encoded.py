@@ -1,16 +1,19 @@
 """Values that are still the bytes of a file, and decoding them a column at a time."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, Self
 
 import numpy as np
 
-from feedline.contract.codec_adapter import Buffer, CodecChain, Codecs
+from feedline.contract.codec_adapter import CodecChain, Codecs
 from feedline.contract.pictures import as_rgb
 from feedline.contract.values import in_native_order
-from feedline.core.batch import Column, row_by_row, stack
+from feedline.core.batch import Array, Column, row_by_row, stack
+from feedline.core.compact import CompactColumn, Ragged
 from feedline.core.errors import RowError, UsageError, explain, in_rows
+from feedline.storage.members import Buffer, Members
 
 Shape = tuple[int | None, ...]
 
@@ -82,9 +85,53 @@ class Encoded:
             raise UsageError(f"{self!r} cannot be decoded: {explain(cause)}") from cause
 
 
-def decoded(column: Column, codecs: Codecs) -> Column:
-    """The column with no ``Encoded`` values. ``codecs`` reads those that carry no codec."""
-    if isinstance(column, np.ndarray) or Encoded not in map(type, column):
+@dataclass(frozen=True, eq=False)
+class EncodedColumn(CompactColumn):
+    """Members of shards that have one codec and layout. It reads as ``Encoded`` values."""
+
+    members: Members
+    codec: CodecChain
+    mode: Literal["RGB"] | None
+    dtype: str | None
+    shape: Shape | None
+    #: Gives the extension under which a member may be stored as it is.
+    extension_of: Callable[[bytes], str | None]
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        return self.members.addresses.nbytes  # The members themselves are only mapped.
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def __getitem__(self, rows: Any) -> Any:
+        if isinstance(rows, slice):
+            return dataclasses.replace(self, members=self.members[rows])
+        data = bytes(self.members[rows])
+        facts: dict[str, Any] = {"dtype": self.dtype, "shape": self.shape, "codec": self.codec}
+        return Encoded(self.extension_of(data), data, self.mode, **facts, is_checked=True)
+
+    def expanded(self) -> list[Encoded]:
+        return list(self)
+
+    def decoded(self) -> Any:
+        return decode_members(self.codec, self.members, self.mode, self.dtype, self.shape)
+
+
+def decoded(column: Any, codecs: Codecs) -> Column:
+    """An ordinary column with no ``Encoded`` values. ``codecs`` reads those that carry no codec."""
+    return expanded(decoded_compactly(column, codecs))
+
+
+def expanded(column: Any) -> Column:
+    return column.expanded() if isinstance(column, CompactColumn) else column
+
+
+def decoded_compactly(column: Any, codecs: Codecs) -> Any:
+    """As ``decoded``, but the result may be a ``Ragged``."""
+    if isinstance(column, EncodedColumn):
+        return column.decoded()
+    if not isinstance(column, list) or Encoded not in map(type, column):
         return column
     alike: dict[tuple[Any, ...], list[int]] = {}
     for row, value in enumerate(column):
@@ -108,17 +155,32 @@ def decode_members(
     mode: str | None = None,
     dtype: str | None = None,
     shape: Shape | None = None,
-) -> Column:
+) -> Any:
+    """A column, or a ``Ragged``."""
     values = codec.decode(members)
-    if isinstance(values, np.ndarray) and values.dtype.kind in "biufc" and mode is None:
-        is_as_written = shape is None or (values.dtype == dtype and values.ndim == len(shape) + 1)
-        if is_as_written:
+    if isinstance(values, np.ndarray) and values.dtype.kind in "biufc":
+        # A picture's one channel may have been stored without an axis.
+        has_spare_axis = shape is not None and values.ndim == len(shape) + 2
+        if has_spare_axis and not mode and values.shape[1] == 1:
+            values = values[:, 0]
+        if _needs_no_restoring(values.dtype, np.array([values.shape[1:]]), mode, dtype, shape):
             return np.require(in_native_order(values), requirements=["C", "W"])
+    is_ragged = isinstance(values, Ragged)
+    if is_ragged and _needs_no_restoring(values.values.dtype, values.shapes, mode, dtype, shape):
+        return values
     if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "OSUT":
         values = values.tolist()
     if shape is None and not any(issubclass(kind, np.ndarray) for kind in set(map(type, values))):
         return stack(list(values))
     return stack(row_by_row(lambda value: restored(value, mode, dtype, shape), values))
+
+
+def _needs_no_restoring(
+    found: np.dtype[Any], shapes: Array, mode: str | None, dtype: str | None, shape: Shape | None
+) -> bool:
+    if mode == "RGB":
+        return found == np.uint8 and shapes.shape[1] == 3 and bool((shapes[:, 0] == 3).all())
+    return shape is None or (found == dtype and shapes.shape[1] == len(shape))
 
 
 def restored(value: Any, mode: str | None, dtype: str | None, shape: Shape | None) -> Any:

@@ -1,7 +1,8 @@
 """Pictures as channels-first arrays, and telling their files apart."""
 
 import sys
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -10,6 +11,31 @@ from feedline.core.batch import Array
 
 _PLAIN_MODES = {"L", "LA", "RGB", "RGBA", "I", "F", "I;16", "I;16L", "I;16B"}
 _SIGNATURES = {"jpg": b"\xff\xd8\xff", "png": b"\x89PNG\r\n\x1a\n"}
+
+
+#: Top, left, height and width.
+Box: TypeAlias = Sequence[int]
+
+
+class Region(NamedTuple):
+    """Some pixels of a picture, each of which stands for ``reduction`` squared of its own."""
+
+    #: H×W×C of uint8.
+    pixels: Array
+    #: Where they begin, in the picture's own pixels.
+    top: int
+    left: int
+    reduction: int
+
+
+class OpenPicture(Protocol):
+    """What a codec's ``feedline_open_picture`` gives."""
+
+    @property
+    def shape(self) -> tuple[int, int, int]: ...
+
+    def region(self, box: Box, most_reduction: int) -> tuple[Array, int, int, int] | None:
+        """A ``Region`` that covers the box, or None if the file must be decoded as usual."""
 
 
 def is_pil(value: Any) -> bool:

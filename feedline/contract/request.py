@@ -1,12 +1,17 @@
 """What a read asks for: which fields, and which of them still encoded."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from feedline.contract.codec_adapter import Codecs
-from feedline.contract.encoded import decoded
+from feedline.contract.encoded import decoded, decoded_compactly, expanded
+from feedline.contract.traits import Form
 from feedline.core.batch import ORIGIN, Batch, byte_count
+from feedline.core.compact import Ragged
 
 
 @dataclass(frozen=True)
@@ -65,9 +70,20 @@ class Request:
     scan: Scan | None = None
     #: Runs code that is not thread-safe; a reader with many threads sends it all to one.
     run_serial: Callable[[Callable[[], Any]], Any] = _call
+    #: Forms that a later stage takes. Unlike ``encoded``, they are not kept up for a field that
+    #: something on the way looks at, which would decode it twice.
+    forms: Mapping[str, Form] = dataclasses.field(default_factory=dict)
 
-    def asking(self, fields: FieldSet, encoded: FieldSet) -> "Request":
-        return Request(fields, encoded, self.origins, self.scan, self.run_serial)
+    def asking(
+        self, fields: FieldSet, encoded: FieldSet, forms: Mapping[str, Form] | None = None
+    ) -> "Request":
+        return Request(fields, encoded, self.origins, self.scan, self.run_serial, forms or {})
+
+    @property
+    def left_encoded(self) -> FieldSet:
+        """The fields that a source need not decode."""
+        taken = [name for name, form in self.forms.items() if form is Form.ENCODED]
+        return self.encoded.plus(taken) if taken else self.encoded
 
     def narrowed(self, batch: Batch) -> Batch:
         """Without the fields that were not asked for."""
@@ -81,9 +97,21 @@ class Request:
     def fitted(self, batch: Batch, codecs: Codecs) -> Batch:
         """Just what was asked for, decoded unless it may stay encoded."""
         return {
-            name: column if name in self.encoded else decoded(column, codecs)
+            name: column if type(column) is np.ndarray else self._in_form(name, column, codecs)
             for name, column in self.narrowed(batch).items()
         }
+
+    def _in_form(self, name: str, column: Any, codecs: Codecs) -> Any:
+        if name in self.encoded:
+            return expanded(column)
+        return in_form(column, self.forms.get(name), codecs)
+
+
+def in_form(column: Any, form: Form | None, codecs: Codecs) -> Any:
+    """In that form if it is already, and otherwise as an ordinary, decoded column."""
+    if form is Form.ENCODED:
+        return column.expanded() if isinstance(column, Ragged) else column
+    return (decoded_compactly if form is Form.RAGGED else decoded)(column, codecs)
 
 
 PLAIN = Request()

@@ -53,6 +53,7 @@ class SourceAdapter:
         self._parts = parts
         fields = parameters_of(source.read).get("fields") if "read" in self.methods else None
         self.takes_fields = fields is not None
+        self._takes_stored = self.traits.leaves_encoded and takes(source.read, "stored")
         needs_fields = fields is not None and fields.default is inspect.Parameter.empty
         self._for_all_fields: dict[str, Any] = {"fields": None} if needs_fields else {}
         # Learnt only if the source fails when it is asked for a field that it lacks.
@@ -84,7 +85,9 @@ class SourceAdapter:
     def _read(self, indices: Indices, request: Request, options: dict[str, Any]) -> Batch:
         traits, is_narrowed = self.traits, options.get("fields") is not None
         if traits.leaves_encoded:
-            options = options | {"encoded": request.encoded}
+            options = options | {"encoded": request.left_encoded}
+        if self._takes_stored:
+            options = options | {"stored": request.encoded}
         batch = self._opened().read(indices if traits.returns_copies else indices.copy(), **options)
         return checked_batch(batch, len(indices), {}, traits.returns_copies, is_narrowed)
 

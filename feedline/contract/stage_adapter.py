@@ -7,13 +7,14 @@ import numpy as np
 
 from feedline.contract.calling import run_user_code
 from feedline.contract.codec_adapter import Codecs
-from feedline.contract.encoded import Encoded, decoded
+from feedline.contract.encoded import Encoded
 from feedline.contract.pictures import is_pil
-from feedline.contract.request import ALL_FIELDS, NO_FIELDS, PLAIN, FieldSet, Request
+from feedline.contract.request import ALL_FIELDS, NO_FIELDS, PLAIN, FieldSet, Request, in_form
 from feedline.contract.returned import checked_batch
 from feedline.contract.traits import RunTraits, StageTraits
 from feedline.contract.values import is_tensor
-from feedline.core.batch import ORIGIN, Batch, promoted_batch, same_values
+from feedline.core.batch import ORIGIN, Batch, Keys, promoted_batch, same_values
+from feedline.core.compact import Ragged, as_ragged
 from feedline.core.errors import PluginError, RowError, explain, listing
 from feedline.core.nested import map_leaves
 
@@ -31,32 +32,39 @@ class StageAdapter:
             follows_batch=traits.follows_batch,
             objects=(stage, traits.function),
         )
-        self._codecs = Codecs()
+        self._codecs, self._forms = Codecs(), traits.forms
 
     def needs(self, request: Request) -> Request:
         """What to ask of the pipeline before this stage, in order to serve a request."""
         traits = self.traits
         if traits.only_names_fields:
             return self._needs_for_naming(request)
-        if request is PLAIN and not traits.takes_encoded:
+        if request is PLAIN and not self._forms:
             return request
         # A field that it only looks at stays encoded too, and is decoded on the side.
         encoded = NO_FIELDS if traits.writes is None else request.encoded.minus(traits.writes)
         fields = request.fields
         if fields is not ALL_FIELDS:
             fields = ALL_FIELDS if traits.reads is None else fields.plus(traits.reads)
-        return request.asking(fields, encoded.plus(traits.takes_encoded))
+        passing = {name: form for name, form in request.forms.items() if not traits.is_given(name)}
+        return request.asking(fields, encoded, passing | self._forms)
 
     def _needs_for_naming(self, request: Request) -> Request:
         """The stage checks that its fields exist, for which none need be decoded."""
         renames, keeps = self.traits.renames or {}, self.traits.keeps
         encoded = request.encoded.before(renames)
+        forms = {
+            self.traits.earlier_name(name): form
+            for name, form in request.forms.items()
+            if name not in renames or name in renames.values()
+        }
         if request.fields is ALL_FIELDS:
-            return request.asking(ALL_FIELDS if keeps is None else FieldSet.of(keeps), encoded)
+            fields = ALL_FIELDS if keeps is None else FieldSet.of(keeps)
+            return request.asking(fields, encoded, forms)
         wanted = request.fields.before(renames)
         named = {*renames, *renames.values(), *(keeps or ())}
         fields = wanted.plus(named) if keeps is None else FieldSet.of(keeps)
-        return request.asking(fields, encoded.plus(named - wanted.names))
+        return request.asking(fields, encoded.plus(named - wanted.names), forms)
 
     def __call__(self, batch: Batch, keys: Any, rows: int, request: Request = PLAIN) -> Batch:
         """``batch`` was read as ``needs(request)`` says."""
@@ -82,15 +90,34 @@ class StageAdapter:
             merged |= {n: batch[n] for n in result if self._stays_encoded(n, batch, request)}
         return request.fitted(merged, self._codecs)
 
-    def _ready(self, batch: Batch) -> Batch:
+    def for_steps(self, batch: Batch, keys: Keys, step_rows: int) -> list[Batch] | None:
+        """What the stage writes in each step, if it has a way to work on several at once."""
         traits = self.traits
-        if traits.only_names_fields:
+        if not (traits.for_steps and traits.pure and self.code.thread_safe):
+            return None
+        given = {name: column for name, column in batch.items() if traits.is_given(name)}
+        if (results := traits.for_steps(self._in_forms(given), keys, step_rows)) is None:
+            return None
+        starts = range(0, len(keys), step_rows)
+        if len(results) != len(starts) or not all(map(traits.may_write, set().union(*results))):
+            raise PluginError("its feedline_for_steps must give the fields that it writes, a step")
+        return [
+            checked_batch(result, min(step_rows, len(keys) - start), {}, traits.returns_copies)
+            for result, start in zip(results, starts, strict=True)
+        ]
+
+    def _ready(self, batch: Batch) -> Batch:
+        if self.traits.only_names_fields:
             return batch
-        batch = {
-            name: column if name in traits.takes_encoded else decoded(column, self._codecs)
-            for name, column in batch.items()
-        }
+        batch = self._in_forms(batch)
         return batch if self.code.row_wise else promoted_batch(batch)
+
+    def _in_forms(self, batch: Batch) -> Batch:
+        batch = {n: in_form(c, self._forms.get(n), self._codecs) for n, c in batch.items()}
+        for name in self.traits.takes_ragged:
+            if name in batch and (rows := as_ragged(batch[name])) is not None:
+                batch[name] = rows
+        return batch
 
     def _run(self, given: Batch, keys: Any, request: Request) -> Any:
         owner = self.stage if self.traits.function is None else self.traits.function
@@ -130,4 +157,6 @@ class StageAdapter:
 def _copy_if_mutable(value: Any) -> Any:
     if isinstance(value, np.ndarray) or is_pil(value):
         return value.copy()
+    if isinstance(value, Ragged):
+        return [row.copy() for row in value]
     return value.clone() if is_tensor(value) else value

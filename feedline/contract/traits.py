@@ -6,6 +6,7 @@ is taken for one.
 """
 
 import dataclasses
+import enum
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,13 @@ PREFIX = "feedline_"
 
 #: Several stages as one function, which takes the keys of each.
 FusedPass: TypeAlias = Callable[[Batch, Sequence[Keys]], Batch]
+
+
+class Form(enum.Enum):
+    """A form of column, other than the ordinary ones, that a stage can take."""
+
+    ENCODED = enum.auto()
+    RAGGED = enum.auto()
 
 
 class Derivation(NamedTuple):
@@ -127,6 +135,7 @@ class StageTraits(_Traits):
     writes: tuple[str, ...] | None = _trait(_names, prefixed=False)
     reads: tuple[str, ...] | None = _trait(_names)
     takes_encoded: tuple[str, ...] = _trait(_names, ())
+    takes_ragged: tuple[str, ...] = _trait(_names, ())
     #: For a stage that does nothing but rename fields, or keep some.
     renames: Mapping[str, str] | None = _trait(_mapping)
     keeps: tuple[str, ...] | None = _trait(_names)
@@ -145,6 +154,8 @@ class StageTraits(_Traits):
     seeds_globals: bool = _trait(_flag, False)
     #: The user's function that it calls.
     function: Callable[..., Any] | None = _trait(_function)
+    #: Takes several steps' rows and the rows of one; gives what it writes in each step, or None.
+    for_steps: Callable[[Batch, Keys, int], list[Batch] | None] | None = _trait(_function)
     #: What it offers to the ``fuse`` of a later stage.
     part: Any = _trait(_as_given)
     #: Takes the parts of the stages just before, and gives one pass for them and this, or None.
@@ -159,6 +170,12 @@ class StageTraits(_Traits):
         if self.only_names_fields:
             return False
         return name is None or self.writes is None or name in self.writes
+
+    @property
+    def forms(self) -> dict[str, Form]:
+        return dict.fromkeys(self.takes_ragged, Form.RAGGED) | dict.fromkeys(
+            self.takes_encoded, Form.ENCODED
+        )
 
     def is_given(self, name: str) -> bool:
         return self.reads is None or name in self.reads or name in (self.writes or ())
@@ -184,6 +201,10 @@ class CodecTraits(_Traits):
     #: Says whether a value will come back exactly.
     holds: Callable[[Any], bool] | None = _trait(_function)
     lossy: bool = _trait(_flag, False)
+    #: Gives a picture whose parts can be decoded by themselves, or None.
+    open_picture: Callable[[bytes], Any] | None = _trait(_function)
+    #: What ``encode`` was in an earlier version, whose sets must be finished in the same bytes.
+    earlier_encode: Callable[[Any], bytes] | None = _trait(_function)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import numpy as np
 from feedline.contract.codec_adapter import CodecAdapter, Codecs
 from feedline.contract.exactness import is_identical
 from feedline.core.batch import same_values, stack
+from feedline.storage.members import Members, as_members
 from feedline.testing import findings
 from feedline.testing.findings import Outcome, Skipped
 
@@ -89,12 +90,14 @@ def check_codec(codec: Any, values: Sequence[Any], /, *, lossy: bool = False) ->
     def batches() -> Outcome:
         if not (traits.encode_batch or traits.decode_batch):
             return Skipped("It has neither encode_batch nor decode_batch.")
-        if adapter.encode(stack(copy.deepcopy(list(values)))) != list(map(bytes, encoded)):
+        at_once = adapter.encode(stack(copy.deepcopy(list(values))))
+        if list(map(bytes, at_once)) != list(map(bytes, encoded)):
             return "encode_batch gives other bytes than encode"
-        members = [bytearray(member) for member in encoded]
-        column = adapter.decode(members)
-        for member in members:  # As when a tar is closed: they are valid during the call only.
-            member[:] = bytes(len(member))
+        members = as_members(encoded)
+        tar = members.joined()
+        column = adapter.decode(Members(tar, members.sizes))
+        tar[:] = 0  # As when it is closed: members are valid during the call only.
+        column = map(bytes, column) if isinstance(column, Members) else column
         expected = (codec.decode(bytes(member)) for member in encoded)
         same = all(map(is_identical, expected, column))
         return (

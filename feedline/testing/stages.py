@@ -68,6 +68,7 @@ def check_stage(stage: Any, data: Pipeline | Batch | None = None, /, **arguments
         "randomness": (trial.randomness, "set random = True"),
         "mutation": (trial.mutation, "return new arrays, and leave the given ones as they are"),
         "fusion": (trial.fusion, "make the pass give just what the separate stages give"),
+        "steps": (trial.steps, "give just what the stage writes when it is called on each step"),
         "threads": (trial.threads, "share no buffers between calls, or do not set thread_safe"),
         "pickling": (trial.pickling, "hold no open files, locks or connections"),
     }
@@ -141,6 +142,17 @@ class _Trial:
             together = list(samples_of(read_at(node, self._rows)))
             return difference(apart, together, "when it runs in one pass with earlier stages")
         return Skipped("It fuses neither with the data's stages nor with itself.")
+
+    def steps(self) -> Outcome:
+        rows, step_rows = self._rows, 3
+        written = self._stage.for_steps(self._batch(rows), row_keys(1, rows), step_rows)
+        if written is None:
+            return Skipped("It does not work on several steps at once.")
+        steps = np.split(rows, rows[step_rows::step_rows])
+        apart = [sample for step in steps for sample in self._run(step)]
+        merged = (self._batch(step) | new for step, new in zip(steps, written, strict=True))
+        found = [sample for batch in merged for sample in samples_of(batch)]
+        return difference(apart, found, "when it works on several steps at once")
 
     def threads(self) -> Outcome:
         if not self._stage.code.thread_safe:

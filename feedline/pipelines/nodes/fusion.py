@@ -42,6 +42,7 @@ def _traits_of(run: list[StageAdapter]) -> StageTraits:
         writes=_union([each.writes for each in traits]),
         reads=_union([each.reads for each in traits]),
         takes_encoded=traits[0].takes_encoded,
+        takes_ragged=traits[0].takes_ragged,
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from feedline.contract.calling import located
 from feedline.contract.notes import FieldNotes
-from feedline.contract.request import ALL_FIELDS, PLAIN, Request
+from feedline.contract.request import ALL_FIELDS, NO_FIELDS, PLAIN, Request
 from feedline.contract.stage_adapter import StageAdapter
 from feedline.contract.traits import RunTraits
 from feedline.core.batch import Batch, Column, Indices, byte_count, join, same_values
@@ -17,7 +17,7 @@ from feedline.core.errors import RowError, UnknownNameError, UsageError, in_rows
 from feedline.core.locks import cached_property
 from feedline.kernels.random import row_keys
 from feedline.pipelines.nodes.derived import check_derived_column
-from feedline.pipelines.nodes.node import every_position
+from feedline.pipelines.nodes.node import Node, every_position
 from feedline.pipelines.nodes.same_positions import SamePositions
 from feedline.pipelines.nodes.scanning import read_field, scanned
 from feedline.pipelines.nodes.tree import code_of, name_sample
@@ -89,7 +89,14 @@ class Transform(SamePositions):
         return any(map(traits.may_write, request.fields.names))
 
     def _read_at_once(self, positions: Indices, request: Request) -> Batch:
-        batch = self.fused_run[0].parent.read(positions, self._worker.needs(request))
+        parent, needed = self.input_for(request)
+        return self.finish(parent.read(positions, needed), positions, request)
+
+    def input_for(self, request: Request) -> tuple[Node, Request]:
+        """What to read for ``finish``."""
+        return self.fused_run[0].parent, self._worker.needs(request)
+
+    def finish(self, batch: Batch, positions: Indices, request: Request) -> Batch:
         if self._slices:
             self._slices.learn(len(positions), byte_count(batch))
         try:
@@ -99,6 +106,10 @@ class Transform(SamePositions):
             with contextlib.suppress(UsageError, RowError):
                 return self.fusion.one_pass(batch, keys, len(positions), request)
         except Exception as error:
+            if self.stage.traits.takes_encoded and isinstance(error, RowError):
+                # A bad file is its source's failure, whoever came to decode it.
+                with in_rows([error.row]):
+                    self.parent.read(positions[[error.row]], request.asking(ALL_FIELDS, NO_FIELDS))
             name = functools.partial(name_sample, self)
             retry = functools.partial(self._retry, request)
             is_narrowed = self.stage.needs(request).fields is not ALL_FIELDS

@@ -35,7 +35,9 @@ class Guard(SamePositions):
     def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
         checked = [self.field]
         fields = request.fields if self.field in request.fields else request.fields.plus(checked)
-        batch = self.parent.read(positions, request.asking(fields, request.encoded.minus(checked)))
+        forms = {name: form for name, form in request.forms.items() if name != self.field}
+        asked = request.asking(fields, request.encoded.minus(checked), forms)
+        batch = self.parent.read(positions, asked)
         found = batch.get(self.field)
         expected = self.column(self.field, positions)
         if found is None or same_values(found, expected):
