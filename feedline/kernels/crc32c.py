@@ -22,7 +22,7 @@ from feedline.kernels.intrinsics import (
     prefetch,
     stream_line,
 )
-from feedline.kernels.jit import U64, helper, inlined, kernel, u64
+from feedline.kernels.jit import U64, helper, i64, inlined, kernel, u64
 
 _POLYNOMIAL = 0x82F63B78
 ALL_ONES = u64(0xFFFFFFFF)
@@ -104,14 +104,14 @@ def _skip_lane(state: U64) -> U64:
 
 
 @helper
-def feed(
-    state: U64, source: int, count: int, target: int, upcoming: int, streams: bool = False
-) -> U64:
+def feed(state: U64, source: int, count: int, target: int, upcoming: int, streams: int) -> U64:
     """Run ``count`` bytes through a CRC state, and copy them to ``target`` unless it is 0.
 
     A checksum starts from ALL_ONES and ends xor-ed with it. ``upcoming`` is the address that
     will be read after these bytes: hardware prefetchers cannot guess it. With ``streams`` the
     copy goes past the caches, to a target that starts on a cache line.
+
+    Give constants as ``i64(0)``: a bare one makes numba compile this again.
     """
     done = 0
     while done + _STRIDE <= count:
@@ -152,7 +152,7 @@ def feed_few(state: U64, source: int, count: int) -> U64:
 
 @kernel
 def _extend(checksum: int, address: int, count: int) -> U64:
-    return u64(feed(u64(checksum) ^ ALL_ONES, address, count, 0, address) ^ ALL_ONES)
+    return u64(feed(u64(checksum) ^ ALL_ONES, address, count, i64(0), address, i64(0)) ^ ALL_ONES)
 
 
 def crc32c(data: bytes | Array, checksum: int = 0) -> int:

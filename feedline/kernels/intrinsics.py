@@ -11,6 +11,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+C_ARGUMENTS = 7
 _BYTE, _I32, _I64, _I128 = (ir.IntType(bits) for bits in (8, 32, 64, 128))
 
 
@@ -65,6 +66,11 @@ def copy_bytes(builder: Any, target: Any, source: Any, count: Any) -> None:
     )
 
 
+@instruction(types.void(types.int64, types.uint8, types.int64))
+def fill_bytes(builder: Any, target: Any, value: Any, count: Any) -> None:
+    cgutils.memset(builder, _pointer(builder, target, _BYTE), count, value)
+
+
 @instruction(types.void(types.int64, types.int64))
 def stream_line(builder: Any, target: Any, source: Any) -> None:
     """Copy 64 bytes to an aligned target past the caches, which saves reading it first."""
@@ -86,6 +92,16 @@ def prefetch(builder: Any, address: Any) -> None:
     read, keep_in_l2, data = _I32(0), _I32(2), _I32(1)
     pointer = _pointer(builder, address, _BYTE)
     call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, read, keep_in_l2, data)
+
+
+@instruction(types.int64(types.int64, types.int64))
+def call_c(builder: Any, function: Any, arguments: Any) -> Any:
+    """Call a C function with the int64s at an address. One that takes fewer ignores the rest."""
+    first = _pointer(builder, arguments, _I64)
+    values = [builder.load(builder.gep(first, [_I32(n)])) for n in range(C_ARGUMENTS)]
+    return builder.call(
+        _pointer(builder, function, ir.FunctionType(_I64, [_I64] * len(values))), values
+    )
 
 
 @instruction(types.uint64(types.uint64, types.uint64))

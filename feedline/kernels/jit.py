@@ -3,18 +3,16 @@
 import functools
 import inspect
 import os
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
 import numpy as np
-from numba.core import event
 from numba.core.compiler_lock import global_compiler_lock
 
 from feedline.core.digest import digest
+from feedline.kernels.announcing import watch_compilation
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -28,7 +26,10 @@ i32: Any = np.int32
 f32: Any = np.float32
 
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
+# Nothing takes a kernel's address, and each wrapper takes time to compile.
+_ENTRY_OPTIONS = {**_OPTIONS, "no_cfunc_wrapper": True}
 
+watch_compilation()
 # A fork waits for any compilation, whose lock the child would otherwise inherit held.
 os.register_at_fork(
     before=global_compiler_lock.acquire,
@@ -39,7 +40,7 @@ os.register_at_fork(
 
 def kernel(function: Function) -> Function:
     """Compile an entry point on first use, without the GIL, and cache it on disk."""
-    return _cached(function, _OPTIONS)
+    return _cached(function, _ENTRY_OPTIONS)
 
 
 def brief_kernel(function: Function) -> Function:
@@ -48,7 +49,7 @@ def brief_kernel(function: Function) -> Function:
     A worker that lets go of it waits for the training loop to give it back, and is late to start
     its long kernels. NumPy lets go for any operation on more than a few hundred elements.
     """
-    return _cached(function, {**_OPTIONS, "nogil": False})
+    return _cached(function, {**_ENTRY_OPTIONS, "nogil": False})
 
 
 def _cached(function: Function, options: dict[str, Any]) -> Function:
@@ -75,25 +76,6 @@ def allocation_free(function: Function) -> Function:
 def inlined(function: Function) -> Function:
     """A helper for hot loops, which is always merged into its caller."""
     return cast(Function, numba.extending.register_jitable(forceinline=True, **_OPTIONS)(function))
-
-
-@contextmanager
-def announcing_compilation(what: str) -> Iterator[None]:
-    """Say so if a kernel that is called within has to be compiled, which takes a while."""
-
-    class Announcer(event.Listener):  # type: ignore[misc]
-        said = False
-
-        def on_start(self, _: Any) -> None:
-            if not self.said:
-                self.said = True
-                print(f"Feedline is compiling {what}; later runs load it.", file=sys.stderr)
-
-        def on_end(self, _: Any) -> None:
-            pass
-
-    with event.install_listener("numba:compile", Announcer()):
-        yield
 
 
 @functools.cache

@@ -118,8 +118,10 @@ def group_by_class(codes: Array, class_count: int) -> tuple[Indices, Array]:
     starts = np.zeros(class_count + 1, np.int64)
     for code in codes:
         starts[code + 1] += 1
-    starts = np.cumsum(starts)
-    filled, members = starts.copy(), np.empty(len(codes), np.int32)
+    filled, members = np.empty(class_count, np.int64), np.empty(len(codes), np.int32)
+    for code in range(class_count):
+        filled[code] = starts[code]
+        starts[code + 1] += starts[code]
     for index in range(len(codes)):
         members[filled[codes[index]]] = index
         filled[codes[index]] += 1

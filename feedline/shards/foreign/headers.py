@@ -211,7 +211,7 @@ def _walk(tar: Array, state: Array, records: Array, names: Array) -> int:
             state[_LINKS] += kind in (_LINK, _SYMLINK)
             if kind in (0, _FILE, _CONTIGUOUS):
                 row = state[_COUNT]
-                checksum = feed(ALL_ONES, address + data, size, 0, address + at)
+                checksum = feed(ALL_ONES, address + data, size, i64(0), address + at, i64(0))
                 records[row, 0] = data // BLOCK
                 records[row, 1] = size
                 records[row, 2] = checksum ^ ALL_ONES

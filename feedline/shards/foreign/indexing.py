@@ -92,7 +92,7 @@ def _describe(tar: Array, suffix: str, records: Array) -> tuple[Field, Array | N
     members[:, 0, gather.ADDRESS], members[:, 0, gather.SIZE] = addresses, present["size"]
     job = np.array([[0, gather.PARSE_DECIMAL, values.ctypes.data, 8]])
     fits_int64 = present["size"].max() <= _LONGEST_INT64
-    if complete and fits_int64 and gather.gather(members, job, False) == gather.DONE:
+    if complete and fits_int64 and gather.gather_located(members, job):
         return Field(("cls",), "int64", ()), values
     texts = map(ctypes.string_at, addresses.tolist(), np.minimum(present["size"], 64).tolist())
     numeric = all(re.fullmatch(rb"\s*[-+]?\d+\s*", text) for text in texts)

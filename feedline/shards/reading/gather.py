@@ -1,5 +1,7 @@
 """The kernels that move a batch from mapped tars into its arrays."""
 
+import numpy as np
+
 from feedline.core.batch import Array
 from feedline.kernels.crc32c import ALL_ONES, feed, feed_few
 from feedline.kernels.intrinsics import (
@@ -10,14 +12,16 @@ from feedline.kernels.intrinsics import (
     prefetch,
     store64,
 )
-from feedline.kernels.jit import i64, inlined, kernel, u64
+from feedline.kernels.jit import helper, i64, inlined, kernel, u64
 from feedline.shards.format.sidecar import BLOCK
 
 # A row of ``jobs``: the field's place in a sample, what to do, and for what output.
 PLACE, ACTION, TARGET, ROW_BYTES = range(4)
 # Actions: copy the member's last bytes; parse it as an int64; leave it for a codec.
 COPY_TAIL, PARSE_DECIMAL, CHECK_ONLY = range(3)
-# What ``locate`` finds for each member.
+# The phases of a read, as bits.
+LOCATE, GATHER = 1, 2
+# What is located for each member.
 ADDRESS, SIZE, CHECKSUM, CODEC = range(4)
 
 # What a kernel returns, unless it is the flat place of the first damaged member.
@@ -43,8 +47,8 @@ def _shard_of(starts: Array, index: int) -> int:
     return shard
 
 
-@kernel
-def locate(
+@helper
+def _locate(
     indices: Array, starts: Array, addresses: Array, width: int, jobs: Array, members: Array
 ) -> int:
     """Fill ``members[row, job]`` from the sidecars, unless some index lies in no open shard."""
@@ -84,11 +88,14 @@ def _parse_decimal(address: int, size: int, target: int) -> bool:
     return size > negative
 
 
-@kernel
-def gather(members: Array, jobs: Array, verify: bool) -> int:
+@helper
+def _gather(members: Array, jobs: Array, verify: bool) -> int:
     """Carry out the jobs on members that have been located."""
     rows, width = members.shape[:2]
-    outgrows_caches = rows * jobs[:, ROW_BYTES].sum() > _CACHE_BYTES
+    output_bytes = 0
+    for job in range(width):
+        output_bytes += rows * jobs[job, ROW_BYTES]
+    outgrows_caches = output_bytes > _CACHE_BYTES
     for row in range(rows):
         for job in range(width):
             later = row + _ROWS_AHEAD
@@ -109,9 +116,9 @@ def gather(members: Array, jobs: Array, verify: bool) -> int:
                     if copied:
                         copy_bytes(target, address + skipped, copied)
                 else:
-                    state = feed(ALL_ONES, address, skipped, 0, upcoming)
+                    state = feed(ALL_ONES, address, skipped, i64(0), upcoming, i64(0))
                     streams = outgrows_caches and (target | row_bytes) % _LINE == 0
-                    state = feed(state, address + skipped, copied, target, upcoming, streams)
+                    state = feed(state, address + skipped, copied, target, upcoming, i64(streams))
                 if i64(state ^ ALL_ONES) != members[row, job, CHECKSUM]:
                     return row * width + job
             elif copied:
@@ -131,7 +138,16 @@ def locate_and_gather(
     jobs: Array,
     members: Array,
     verify: bool,
+    phases: int,
 ) -> int:
-    """Both in one call, since taking the GIL back between them may mean a long wait."""
-    outcome = locate(indices, starts, addresses, width, jobs, members)
-    return gather(members, jobs, verify) if outcome == DONE else outcome
+    """Usually both in one call, since taking the GIL back between them may mean a long wait."""
+    outcome = _locate(indices, starts, addresses, width, jobs, members) if phases & LOCATE else DONE
+    return _gather(members, jobs, verify) if phases & GATHER and outcome == DONE else outcome
+
+
+def gather_located(members: Array, jobs: Array) -> bool:
+    """For members that have no checksums yet. Whether all went well."""
+    none = np.zeros(0, np.int64)
+    return (
+        locate_and_gather(none, none, none.reshape(0, 2), 0, jobs, members, False, GATHER) == DONE
+    )

@@ -1,13 +1,12 @@
 """The one kernel that carries out the steps of every problem."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from feedline.core.batch import Array, Keys
-from feedline.kernels.jit import allocation_free, announcing_compilation, i64, inlined, kernel
+from feedline.kernels.jit import allocation_free, i64, inlined, kernel
 from feedline.plugins.sources.svrt import geometry, outlines
 from feedline.plugins.sources.svrt.outlines import chance
 from feedline.plugins.sources.svrt.scene import SIDE, Op, Scene
@@ -50,11 +49,7 @@ class Programs:
         pieces = np.empty((self.most_pieces, 3), np.int64)
         rng_state = np.empty(1, np.uint64)
         program = self.steps, self.lengths, self.registers.copy()
-        call = functools.partial(_draw, *program, shapes, pieces, rng_state, scenes, keys, images)
-        if getattr(_draw, "overloads", None):
-            return call()
-        with announcing_compilation("the SVRT generator"):
-            return call()
+        return _draw(*program, shapes, pieces, rng_state, scenes, keys, images)
 
 
 @inlined
