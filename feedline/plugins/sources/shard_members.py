@@ -1,19 +1,20 @@
 """Decoding the members of shards, or handing them on as files."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from feedline.contract.codec_adapter import CodecChain, Codecs
-from feedline.contract.encoded import Encoded, decode_members
+from feedline.contract.encoded import EncodedColumn
 from feedline.contract.pictures import picture_extension
 from feedline.contract.registry import registry
-from feedline.core.batch import Column
 from feedline.core.errors import UsageError, listing, unknown
 from feedline.plugins.codecs.foreign import ForeignCodecs
 from feedline.shards.format.index import Index
 from feedline.shards.format.schema import PICTURE_CODECS, Field
+from feedline.storage.members import Members
 
 # Another tool's members of these types are stored anew, in whatever codec suits their values.
 _GENERAL_CODECS = {"bin", "cls", "gz", "json", "npy", "txt", "zst"}
@@ -53,23 +54,19 @@ class MemberDecoder:
         return not any(map(self._codecs.is_overridden, field.codecs))
 
     def column(
-        self, name: str, field: Field, extension: str, members: list[memoryview], encoded: bool
-    ) -> Column:
+        self, name: str, field: Field, extension: str, members: Members, encoded: bool
+    ) -> Any:
         codec = self.codec(name, extension)
         # The user's own function decides what a member becomes.
         is_own = self._codecs.is_overridden(extension)
         mode: Any = field.mode if extension in PICTURE_CODECS and not is_own else None
         has_layout = not (is_own or field.dtype is None or field.shape is None)
         dtype, shape = (field.dtype, field.shape) if has_layout else (None, None)
-        if not encoded:
-            return decode_members(codec, members, mode, dtype, shape)
-        facts: dict[str, Any] = {"dtype": dtype, "shape": shape, "codec": codec, "is_checked": True}
-        return [
-            Encoded(None if is_own else self._storable(extension, data), data, mode, **facts)
-            for data in map(bytes, members)
-        ]
+        storable = functools.partial(self._storable, None if is_own else extension)
+        column = EncodedColumn(members, codec, mode, dtype, shape, storable)
+        return column if encoded else column.decoded()
 
-    def _storable(self, extension: str, data: bytes) -> str | None:
+    def _storable(self, extension: str | None, data: bytes) -> str | None:
         """The extension under which a member may go into another set as it is."""
         if extension in PICTURE_CODECS:
             return extension if picture_extension(data) == extension else None

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from feedline.contract.argument_types import as_names
+from feedline.contract.encoded import expanded
 from feedline.contract.protocols import Incidental
 from feedline.core.batch import KEY, ORIGIN, Batch, Column, Indices, Keys, byte_count
 from feedline.core.columns import scan
@@ -98,7 +99,7 @@ class Shards(BuiltinSource):
 
         def read(indices: Indices) -> tuple[Column, int]:
             batch = self._reader.read(indices, [name])
-            return batch[name], byte_count(batch)
+            return expanded(batch[name]), byte_count(batch)
 
         return scan(read, name, np.arange(len(self)))
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from feedline.core.batch import Array
 from feedline.core.errors import ShardError
+from feedline.shards.format.schema import Field, Schema
 from feedline.shards.format.sidecar import Sidecar
 from feedline.shards.reading.files import ShardFiles
 
@@ -28,6 +29,11 @@ class MappedShards:
         self.shards: dict[int, OpenShard] = {}
         #: For each shard, the address of its tar and of its member records; 0 until it opens.
         self.addresses = np.zeros((shard_count, 2), np.int64)
+        #: For each open shard, the number of the first that was found to have its schema.
+        self.first_alike = np.zeros(shard_count, np.int64)
+
+    def tars(self, numbers: Array) -> list[Array]:
+        return [self.shards[number].tar for number in np.unique(numbers).tolist()]
 
 
 class UnopenableError(ShardError):
@@ -40,6 +46,9 @@ class OpenShards:
     def __init__(self, files: ShardFiles) -> None:
         self._files = files
         self._sidecars: dict[int, Sidecar] = {}
+        #: Of the shards that ``first_alike`` names.
+        self.schemas: dict[int, Schema] = {}
+        self._first_with: dict[tuple[Field, ...], int] = {}
         self.current = MappedShards(len(files.index.shards))
         _all_sets[id(self)] = self
 
@@ -60,10 +69,17 @@ class OpenShards:
                 raise UnopenableError(str(error), number) from error.__cause__
             # Another thread may have been quicker, and its addresses may be in use.
             shard = mapped.shards.setdefault(number, shard)
+            mapped.first_alike[number] = self._first_alike(number, shard.sidecar.schema)
             # The kernel takes a tar's address as the sign that its records are there too.
             mapped.addresses[number, 1] = shard.sidecar.members.ctypes.data
             mapped.addresses[number, 0] = shard.tar.ctypes.data
         return mapped
+
+    def _first_alike(self, number: int, schema: Schema) -> int:
+        fields = tuple(schema.values())
+        if fields not in self._first_with:
+            self.schemas[number] = schema
+        return self._first_with.setdefault(fields, number)
 
     def _open(self, number: int) -> OpenShard:
         files = self._files

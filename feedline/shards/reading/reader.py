@@ -1,5 +1,6 @@
 """Reading batches from a shard set by index."""
 
+import functools
 from collections.abc import Container, Sequence
 from typing import Any, Protocol
 
@@ -20,8 +21,10 @@ from feedline.shards.reading.mapped import (
     UnopenableError,
 )
 from feedline.storage import residency
+from feedline.storage.members import Members, members_at
 
 _REMOTE_THREADS = 8
+_ABSENT = -1
 _LEFT_TO_CODEC = gather.CHECK_ONLY, (0,), np.uint8
 
 
@@ -32,7 +35,7 @@ class MemberDecoder(Protocol):
         """Whether its ``npy`` or ``cls`` members mean what the format says, and need no codec."""
 
     def column(
-        self, name: str, field: Field, extension: str, members: list[memoryview], encoded: bool
+        self, name: str, field: Field, extension: str, members: Members, encoded: bool
     ) -> Column:
         """Raises RowError for a member that cannot be decoded."""
 
@@ -105,13 +108,21 @@ class ShardReader:
     def _run_kernels(
         self, indices: Indices, mapped: MappedShards, jobs: Array, members: Array
     ) -> int:
-        where = indices, self._starts, mapped.addresses, len(self._places)
+        read = (
+            indices,
+            self._starts,
+            mapped.addresses,
+            len(self._places),
+            jobs,
+            members,
+            self._verify,
+        )
         if not self.is_scattered:
-            return gather.locate_and_gather(*where, jobs, members, self._verify)
-        if (outcome := gather.locate(*where, jobs, members)) != gather.DONE:
+            return gather.locate_and_gather(*read, gather.LOCATE | gather.GATHER)
+        if (outcome := gather.locate_and_gather(*read, gather.LOCATE)) != gather.DONE:
             return outcome
         residency.ask_for(*members.reshape(-1, 4).T[[gather.ADDRESS, gather.SIZE]])
-        return gather.gather(members, jobs, self._verify)
+        return gather.locate_and_gather(*read, gather.GATHER)
 
     def _opened_for(self, indices: Indices) -> MappedShards:
         if indices.min() < 0 or indices.max() >= self._starts[-1]:
@@ -170,30 +181,26 @@ class ShardReader:
         self, name: str, indices: Indices, members: Array, mapped: MappedShards, encoded: bool
     ) -> Column:
         """Members go to the decoder together, as far as they have one codec and one schema."""
+        addresses, sizes, codecs = members.T[[gather.ADDRESS, gather.SIZE, gather.CODEC]]
         numbers = self._shards_of(indices)
-        starts = members[:, gather.ADDRESS] - mapped.addresses[numbers, 0]
-        places = numbers, members[:, gather.CODEC], starts, starts + members[:, gather.SIZE]
-        groups: dict[tuple[Field, str], tuple[list[int], list[memoryview]]] = {}
-        known: dict[tuple[int, int], tuple[memoryview, list[int], list[memoryview]]] = {}
-        for row, (number, codec, start, stop) in enumerate(np.stack(places, axis=1).tolist()):
-            if not stop:
-                continue  # An optional field of a foreign shard.
-            if (number, codec) not in known:
-                shard = mapped.shards[number]
-                field = shard.sidecar.schema[name]
-                group = groups.setdefault((field, field.codecs[codec]), ([], []))
-                known[number, codec] = shard.tar.data, *group
-            tar, rows, views = known[number, codec]
-            rows.append(row)
-            views.append(tar[start:stop])
+        kinds = mapped.first_alike[numbers] << 32 | codecs
+        # An optional field of a foreign shard.
+        kinds[(addresses == mapped.addresses[numbers, 0]) & (sizes == 0)] = _ABSENT
+        every = members_at(addresses, sizes, functools.partial(mapped.tars, numbers))
 
         values: list[Any] = [None] * len(indices)
-        for (field, extension), (rows, views) in groups.items():
+        groups: dict[tuple[Field, str], list[int]] = {}
+        for kind in (kinds[:1] if (kinds == kinds[:1]).all() else np.unique(kinds)).tolist():
+            if kind != _ABSENT:
+                field = self._open.schemas[kind >> 32][name]
+                groups.setdefault((field, field.codecs[kind & 0xFFFFFFFF]), []).append(kind)
+        for (field, extension), alike in groups.items():
+            rows = np.flatnonzero(kinds == alike[0] if len(alike) == 1 else np.isin(kinds, alike))
             with in_rows(rows):
-                column = self._decoder.column(name, field, extension, views, encoded)
+                column = self._decoder.column(name, field, extension, every[rows], encoded)
             if len(rows) == len(indices):
                 return column
-            for row, value in zip(rows, column, strict=True):
+            for row, value in zip(rows.tolist(), column, strict=True):
                 values[row] = value
         return stack(values)
 
