@@ -3,15 +3,18 @@
 import json
 import operator
 import os
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from pydantic_core import from_json
 
 from feedline.contract.pictures import is_pil
 from feedline.contract.values import as_array
 from feedline.core.batch import Array
 from feedline.core.jsonable import to_json
 from feedline.shards.format import npy
+from feedline.storage.members import Buffer, Members
 
 # A path is as good as its text.
 _JSON_SCALARS = (str, int, float, type(None), np.int64, np.bool_, os.PathLike)
@@ -21,6 +24,7 @@ class Npy:
     """A NumPy array of any shape. Never pickles."""
 
     thread_safe = True
+    returns_copies = True
 
     def feedline_holds(self, value: Any) -> bool:
         if isinstance(value, np.ndarray | np.generic):
@@ -32,6 +36,23 @@ class Npy:
 
     def decode(self, data: bytes) -> Array:
         return npy.loads(data)
+
+    def encode_batch(self, column: Any) -> Sequence[Buffer]:
+        from feedline.plugins.codecs.npy_batches import members_of
+
+        if (
+            isinstance(column, np.ndarray)
+            and column.dtype.kind in "biufc"
+            and column.dtype.isnative
+        ):
+            return members_of(column)
+        return list(map(self.encode, column))
+
+    def decode_batch(self, members: Members) -> Any:
+        from feedline.plugins.codecs.npy_batches import arrays_in
+
+        column = arrays_in(members)
+        return [self.decode(bytes(member)) for member in members] if column is None else column
 
 
 class Integer:
@@ -53,6 +74,7 @@ class Text:
     """Text as UTF-8."""
 
     thread_safe = True
+    returns_copies = True
 
     def feedline_holds(self, value: Any) -> bool:
         return isinstance(value, str)
@@ -65,11 +87,19 @@ class Text:
     def decode(self, data: bytes) -> str:
         return data.decode()
 
+    def encode_batch(self, column: Any) -> list[bytes]:
+        return list(map(str.encode, column))
+
+    def decode_batch(self, members: Members) -> list[str]:
+        texts = str(members.joined(b"\0").data, "utf-8").split("\0")
+        return texts if len(texts) == len(members) else [str(each, "utf-8") for each in members]
+
 
 class Json:
     """Dicts, lists and whatever else JSON holds."""
 
     thread_safe = True
+    returns_copies = True
 
     def feedline_holds(self, value: Any) -> bool:
         if isinstance(value, _JSON_SCALARS):
@@ -85,11 +115,22 @@ class Json:
     def decode(self, data: bytes) -> Any:
         return json.loads(data)
 
+    def encode_batch(self, column: Any) -> list[bytes]:
+        return list(map(str.encode, map(to_json, column)))
+
+    def decode_batch(self, members: Members) -> list[Any]:
+        texts = _as_bytes(members)
+        try:
+            return list(map(from_json, texts))
+        except ValueError:  # It is the stricter, as about nesting and byte order marks.
+            return list(map(self.decode, texts))
+
 
 class BytesCodec:
     """The base of codecs that take bytes."""
 
     thread_safe = True
+    returns_copies = True
 
     def feedline_holds(self, value: Any) -> bool:
         return isinstance(value, bytes)
@@ -103,6 +144,18 @@ class Raw(BytesCodec):
 
     def decode(self, data: bytes) -> bytes:
         return data
+
+
+def _as_bytes(members: Members) -> list[bytes]:
+    """Quickest where none holds a zero byte."""
+    parts = members.joined(b"\0").tobytes().split(b"\0")
+    return parts if len(parts) == len(members) else list(map(bytes, members))
+
+
+def with_the_rest(values: Iterable[Any], done: Array, members: Members, codec: Any) -> list[Any]:
+    """Where ``done`` is false, the value is decoded alone. So none follows from its neighbours."""
+    rows = zip(values, done.tolist(), members, strict=True)
+    return [value if is_done else codec.decode(bytes(member)) for value, is_done, member in rows]
 
 
 def need_bytes(value: Any) -> bytes:

@@ -36,6 +36,15 @@ def loads(data: bytes) -> Array:
     return flat.reshape(shape, order="F" if fortran_order else "C").copy()
 
 
+def plain_layout(start: bytes) -> tuple[np.dtype[Any], int] | None:
+    """From a member's first bytes, its dtype and number of axes, if it holds native numbers."""
+    end = 10 + int.from_bytes(start[8:10], "little")
+    if not start.startswith(_VERSION_1) or end > len(start):
+        return None
+    shape, _, dtype = _parse(start[8:end])
+    return (dtype, len(shape)) if dtype.kind in "biufc" and dtype.isnative else None
+
+
 @functools.lru_cache(maxsize=4096)
 def _parse(text: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     return npy_format.read_array_header_1_0(io.BytesIO(text))
