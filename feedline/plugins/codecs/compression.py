@@ -2,12 +2,14 @@
 
 import struct
 import zlib
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from annotated_types import Ge, Le
 
 from feedline.core import limits
-from feedline.plugins.codecs.plain import BytesCodec, need_bytes
+from feedline.plugins.codecs.plain import BytesCodec, need_bytes, with_the_rest
+from feedline.storage.members import Buffer, Members, as_members
 
 # No time, no name and no platform, so that the bytes are the same everywhere.
 _GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0\0\xff"
@@ -28,6 +30,14 @@ class Gzip(BytesCodec):
         self._level = level
 
     def encode(self, value: Any) -> bytes:
+        return bytes(self.encode_batch([value])[0])
+
+    def encode_batch(self, column: Any) -> Sequence[Buffer]:
+        from feedline.plugins.codecs.compressors import deflated
+
+        return deflated(_to_compress(column), self._level, "gzip")
+
+    def feedline_earlier_encode(self, value: Any) -> bytes:
         data = _within_limit(need_bytes(value))
         trailer = struct.pack("<II", zlib.crc32(data), len(data))
         return _GZIP_HEADER + zlib.compress(data, self._level, -zlib.MAX_WBITS) + trailer
@@ -43,6 +53,12 @@ class Gzip(BytesCodec):
                 raise _too_large() if room < 0 else ValueError("its gzip stream is cut short")
             data = inflater.unused_data.lstrip(b"\0")
         return b"".join(parts)
+
+    def decode_batch(self, members: Members) -> Any:
+        from feedline.plugins.codecs.compressors import gzip_sizes, inflated
+
+        contents, done = inflated(members, gzip_sizes(members), "gzip")
+        return contents if done.all() else with_the_rest(map(bytes, contents), done, members, self)
 
 
 class Zstd(BytesCodec):
@@ -63,6 +79,11 @@ class Zstd(BytesCodec):
 
         return zstandard.compress(_within_limit(need_bytes(value)), level=self._level)
 
+    def encode_batch(self, column: Any) -> Sequence[Buffer]:
+        from feedline.plugins.codecs.compressors import zstd_compressed
+
+        return zstd_compressed(_to_compress(column), self._level)
+
     def decode(self, data: bytes) -> bytes:
         import zstandard
 
@@ -70,6 +91,19 @@ class Zstd(BytesCodec):
             raise _too_large()
         decompress = zstandard.ZstdDecompressor().decompress
         return decompress(data, limits.DECOMPRESSED_MEMBER_BYTES, allow_extra_data=False)
+
+    def decode_batch(self, members: Members) -> Any:
+        from feedline.plugins.codecs.compressors import zstd_decompressed
+
+        contents, done = zstd_decompressed(members)
+        return contents if done.all() else with_the_rest(map(bytes, contents), done, members, self)
+
+
+def _to_compress(column: Any) -> Members:
+    members = as_members(column if isinstance(column, Members) else list(map(need_bytes, column)))
+    if (members.sizes > limits.DECOMPRESSED_MEMBER_BYTES).any():
+        raise _too_large()
+    return members
 
 
 def _within_limit(data: bytes) -> bytes:
