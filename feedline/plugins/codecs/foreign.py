@@ -12,9 +12,10 @@ from feedline.plugins.codecs.plain import Raw
 from feedline.shards.foreign.suffixes import INTEGER_SUFFIXES
 
 _ALIASES = {
-    **dict.fromkeys(("jpeg", "bmp", "gif", "pbm", "pgm", "ppm", "webp"), "png"),
+    **dict.fromkeys(("bmp", "gif", "pbm", "pgm", "ppm", "webp"), "png"),
     **dict.fromkeys(INTEGER_SUFFIXES, "cls"),
     **dict.fromkeys(("text", "transcript"), "txt"),
+    "jpeg": "jpg",
     "jsn": "json",
 }
 _SAFE_IN_WEBDATASET = ("cbor", "mp", "msg", "npz", "tb", "ten")

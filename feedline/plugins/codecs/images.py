@@ -1,29 +1,21 @@
 """PNG and JPEG. Pictures are channels-first arrays, turned upright by their EXIF tag."""
 
 import io
-import struct
 from typing import Annotated, Any
 
 import numpy as np
 from annotated_types import Ge, Le
 
 from feedline.contract.pictures import channels_first, from_pil, is_pil, picture_extension
-from feedline.core import buffers, limits
+from feedline.core import limits
 from feedline.core.batch import Array
+from feedline.core.compact import Ragged, as_ragged
+from feedline.plugins.codecs.jpeg_reading import JpegFile, open_jpeg
+from feedline.plugins.codecs.plain import with_the_rest
+from feedline.storage.members import Members
 
 # Not all that Pillow knows: for EPS it would run another program.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
-_ORIENTATION_TAG = 0x0112
-# For each EXIF orientation: whether to swap the axes, then the step along rows and columns.
-_UPRIGHT = {
-    2: (False, 1, -1),
-    3: (False, -1, -1),
-    4: (False, -1, 1),
-    5: (True, 1, 1),
-    6: (True, 1, -1),
-    7: (True, -1, -1),
-    8: (True, -1, 1),
-}
 
 
 class Png:
@@ -38,6 +30,7 @@ class Png:
     """
 
     thread_safe = True
+    returns_copies = True
 
     def __init__(self, level: Annotated[int, Ge(0), Le(9)] = 6) -> None:
         self._level = level
@@ -50,15 +43,37 @@ class Png:
         return isinstance(value, bytes) and picture_extension(value) == "png"
 
     def encode(self, value: Any) -> bytes:
+        from feedline.plugins.codecs.png_writing import files_of
+
         if isinstance(value, bytes):
             return _already_encoded(value, "png")
-        image = _planes(value)
-        if image.dtype.kind != "u" or not _fits_pillow(image):
-            raise ValueError(f"PNG cannot hold {len(image)} channels of {image.dtype}; use npy")
-        return _save(image, format="PNG", compress_level=self._level)
+        image = _png_planes(value)
+        return files_of(Ragged(image.reshape(-1), [image.shape]), self._level)[0]
+
+    def encode_batch(self, column: Any) -> list[bytes]:
+        from feedline.plugins.codecs.png_writing import files_of
+
+        has_files = isinstance(column, list) and any(isinstance(v, bytes) for v in column)
+        pictures = None if has_files else as_ragged(list(map(_png_planes, column)))
+        return (
+            list(map(self.encode, column)) if pictures is None else files_of(pictures, self._level)
+        )
+
+    def feedline_earlier_encode(self, value: Any) -> bytes:
+        if isinstance(value, bytes):
+            return _already_encoded(value, "png")
+        return _save(_png_planes(value), format="PNG", compress_level=self._level)
 
     def decode(self, data: bytes) -> Array:
         return decode_image(data)
+
+    def decode_batch(self, members: Members) -> Any:
+        from feedline.plugins.codecs.png_reading import pictures_in
+
+        pictures, done = pictures_in(members)
+        if not done.all():
+            return with_the_rest(pictures, done, members, self)
+        return pictures.expanded() if (pictures.shapes == pictures.shapes[:1]).all() else pictures
 
 
 class Jpeg:
@@ -92,11 +107,14 @@ class Jpeg:
     def decode(self, data: bytes) -> Array:
         return decode_image(data)
 
+    def feedline_open_picture(self, data: bytes) -> JpegFile | None:
+        return open_jpeg(data)
+
 
 def decode_image(data: bytes) -> Array:
     """C×H×W from any common format. A file that is cut short is an error."""
-    if picture_extension(data) == "jpg" and (pixels := _decode_plain_jpeg(data)) is not None:
-        return channels_first(_upright(pixels, _jpeg_orientation(data)))
+    if (file := open_jpeg(data)) and (pixels := file.pixels()) is not None:
+        return channels_first(pixels)
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     try:
@@ -116,41 +134,6 @@ def _check_size(height: int, width: int) -> None:
         )
 
 
-def _decode_plain_jpeg(data: bytes) -> Array | None:
-    """H×W×C through libjpeg-turbo. None leaves CMYK and odd files to Pillow, which is laxer."""
-    import simplejpeg
-
-    try:
-        height, width, space, _ = simplejpeg.decode_jpeg_header(data)
-        if space in ("CMYK", "YCCK") or height * width > limits.IMAGE_PIXELS:
-            return None
-        pixels = buffers.empty((height, width, 1 if space == "Gray" else 3), np.uint8)
-        simplejpeg.decode_jpeg(data, "GRAY" if space == "Gray" else "RGB", buffer=pixels)
-        return pixels
-    except (ValueError, KeyError):
-        return None
-
-
-def _jpeg_orientation(data: bytes) -> int:
-    at = 2  # The tables and the tags come as segments, before the pixels' marker 0xDA.
-    while data[at : at + 1] == b"\xff" and data[at + 1 : at + 2] not in b"\xe1\xda\xff":
-        at += 2 + int.from_bytes(data[at + 2 : at + 4])
-    if data[at : at + 2] == b"\xff\xda":
-        return 1
-    from PIL import Image
-
-    try:
-        with Image.open(io.BytesIO(data)) as image:
-            return int(image.getexif().get(_ORIENTATION_TAG, 1))
-    except (OSError, ValueError, TypeError, SyntaxError, struct.error):
-        return 1  # Cameras write broken tags, and viewers show such pictures as stored.
-
-
-def _upright(pixels: Array, orientation: int) -> Array:
-    swap, row_step, column_step = _UPRIGHT.get(orientation, (False, 1, 1))
-    return (pixels.swapaxes(0, 1) if swap else pixels)[::row_step, ::column_step]
-
-
 def _already_encoded(data: bytes, extension: str) -> bytes:
     if picture_extension(data) != extension:
         raise ValueError(f"these bytes are not a {extension} file")
@@ -162,6 +145,15 @@ def _planes(value: Any) -> Array:
     if image.ndim not in (2, 3):
         raise ValueError(f"a picture is H×W or C×H×W, not of shape {image.shape}")
     return image[None] if image.ndim == 2 else image
+
+
+def _png_planes(value: Any) -> Array:
+    image = _planes(value)
+    if image.dtype.kind != "u" or not _fits_pillow(image):
+        raise ValueError(f"PNG cannot hold {len(image)} channels of {image.dtype}; use npy")
+    if not image.size:
+        raise ValueError(f"PNG cannot hold an empty picture, of shape {image.shape}; use npy")
+    return image
 
 
 def _fits_pillow(image: Array) -> bool:

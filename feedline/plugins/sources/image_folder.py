@@ -1,9 +1,9 @@
 """Pictures in one folder per class."""
 
 import os
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -73,11 +73,19 @@ class ImageFolder(BuiltinSource):
     def __len__(self) -> int:
         return len(self._labels)
 
-    def read(self, indices: Indices, fields: Wanted = None, encoded: Container[str] = ()) -> Batch:
+    def read(
+        self,
+        indices: Indices,
+        fields: Wanted = None,
+        encoded: Container[str] = (),
+        stored: Container[str] = (),
+    ) -> Batch:
         labels = {"label": self._labels[indices]}
         if not is_wanted("image", fields):
             return labels
-        convert = _as_file if "image" in encoded else _as_pixels
+        convert: Callable[[bytes], Any] = (
+            _as_file if "image" in stored else _as_jpeg if "image" in encoded else _as_pixels
+        )
         images = row_by_row(lambda index: convert(self._file(index).read_bytes()), indices.tolist())
         return {"image": stack(images), **labels}
 
@@ -95,10 +103,16 @@ def _as_pixels(data: bytes) -> Array:
     return as_rgb(decode_image(data))
 
 
+def _as_jpeg(data: bytes) -> Encoded | Array:
+    return Encoded("jpg", data, "RGB") if picture_extension(data) == "jpg" else _as_pixels(data)
+
+
 def _as_file(data: bytes) -> Encoded:
     if extension := picture_extension(data):
         return Encoded(extension, data, "RGB")
-    return Encoded("png", Png().encode(_as_pixels(data)), "RGB", is_checked=True)
+    # In the bytes that the first release wrote, since a source cannot tell whose set this is.
+    converted = Png().feedline_earlier_encode(_as_pixels(data))
+    return Encoded("png", converted, "RGB", is_checked=True)
 
 
 def _choose_split(root: Path, split: str | None) -> tuple[Path, list[Path]]:
