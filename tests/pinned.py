@@ -9,6 +9,7 @@ import hashlib
 import io
 import json
 import tarfile
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -344,6 +345,7 @@ def targets(folder):
     return fl.source([{"target": {"boxes": np.ones((n % 3, 4), np.float32)}} for n in range(4)])
 
 
+STORED = Path(__file__).parent / "stored" / "format-1"
 #: ``stored/format-1/begun`` holds the first shard of each, as that release wrote it.
 BEGUN = {
     "flipped": lambda folder: fl.source("svrt", size=3).apply("center_crop", size=16).apply("flip"),
@@ -352,11 +354,6 @@ BEGUN = {
     "partial": lambda folder: WITH_SECRETS["partial"](SECRET).take(4),
     "tuples": lambda folder: fl.source([{"v": {"size": (n, 2) if n else 0}} for n in range(4)]),
     "tuples-as-json": lambda folder: fl.source([{"v": {"size": (n, 2)}} for n in range(4)]),
-    "pictures-again": lambda folder: (
-        fl.source("gaussian", size=4, shape=(3, 8, 8), as_image=True)
-        .apply("to_pil")
-        .write(folder / "first")
-        .shuffle()
-    ),
+    "pictures-again": lambda folder: fl.open(STORED / "pictures").shuffle(),
 }
 BEGUN_CODECS = {"tuples-as-json": {"v": "json"}, "pictures-again": {"image": "npy"}}

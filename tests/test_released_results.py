@@ -6,8 +6,9 @@ import shutil
 import numpy as np
 import pytest
 
+import feedline as fl
 from tests import pinned
-from tests.support import assert_same
+from tests.support import assert_same, whole
 from tests.test_compatibility import STORED
 
 RESULTS = json.loads((STORED / "results.json").read_text())
@@ -60,6 +61,17 @@ def test_a_half_written_set_continues_to_the_same_bytes(name, tmp_path):
             tmp_path / "own", 2, codecs=pinned.BEGUN_CODECS.get(name)
         )
         assert pinned.record_set(tmp_path).items() > RESULTS["begun"][name].items()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("part", [None, (1, 2)])
+def test_a_compressed_set_is_mended_in_the_bytes_that_it_had(part, tmp_path):
+    shutil.copytree(STORED / "drawings", tmp_path / "own")
+    for name in ("shard-000001.tar", "shard-000001.idx", "index.json"):
+        (tmp_path / "own" / name).unlink()
+    mended = fl.source("svrt", size=6).write(tmp_path / "own", 2, part=part)
+    assert mended._node.identity == fl.open(STORED / "drawings")._node.identity
+    assert_same(whole(mended), whole(fl.source("svrt", size=6).write(tmp_path / "anew", 2)))
 
 
 @pytest.mark.filterwarnings("ignore:.*was saved")

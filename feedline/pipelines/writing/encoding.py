@@ -1,14 +1,15 @@
 """Turning the values of one field into the bytes of tar members, and losing nothing."""
 
+import contextlib
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
-from feedline.contract.codec_adapter import Buffer, CodecChain, Codecs
+from feedline.contract.codec_adapter import CodecChain, Codecs
 from feedline.contract.encoded import Encoded, decoded, restored
 from feedline.contract.exactness import is_identical
 from feedline.contract.pictures import is_pil
@@ -18,6 +19,7 @@ from feedline.core.errors import RowError, UsageError, in_rows
 from feedline.shards.format.schema import PICTURE_CODECS, Field, dtype_name
 from feedline.shards.writing.members import FieldMembers
 from feedline.shards.writing.shard_writer import SMALL_COLUMN_BYTES
+from feedline.storage.members import Buffer, Members
 
 # In order of preference: other tools read all but the last.
 _EXACT_CODECS = ("txt", "bin", "npy", "json", "tree")
@@ -81,6 +83,10 @@ class Encoder:
         return self.codec.spelling
 
     @property
+    def is_revised(self) -> bool:
+        return self.codec.is_revised
+
+    @property
     def follows_chunks(self) -> bool:
         return self.codec.extension.startswith(("json", "tree"))
 
@@ -97,7 +103,16 @@ class Encoder:
                 return FieldMembers.as_npy(values)
             if self.spelling == "cls" and values.ndim == 1 and values.dtype.kind in "iu":
                 return FieldMembers.as_decimals(values)
+        if not has_files and all(map(self.codec.holds, values)):
+            with contextlib.suppress(RowError):  # Value by value, there may be a way or a reason.
+                return self._at_once(values)
         return self._joined(values, self._members(values, column))
+
+    def _at_once(self, values: Column) -> FieldMembers:
+        parts = _within_limit(self.codec.encode(values))
+        layouts = map(_layout, values[:1] if isinstance(values, np.ndarray) else values)
+        fields = (Field((self.codec.extension,), *each) for each in dict.fromkeys(layouts))
+        return FieldMembers.in_one_codec(values, fields, parts)
 
     def _keeps(self, value: Any) -> bool:
         """Whether a value that is still encoded goes into the shard as it is."""
@@ -181,26 +196,27 @@ class Encoder:
         for codec in dict.fromkeys(codecs):
             rows = [row for row, each in enumerate(codecs) if each is codec]
             part = values if len(rows) == len(values) else stack([values[row] for row in rows])
-            try:
-                with in_rows(rows):
-                    made = self._encoded_with(codec, part)
-                    checked = made if all_held else self._checked(codec, part, made)
-                members.update(zip(rows, checked, strict=True))
-            except RowError as failure:
-                refusal = UsageError(
-                    f"field {self.name!r} cannot be stored as {codec.extension} "
-                    f"({failure.__cause__}). Convert it, or choose a codec with "
-                    f"codecs={{{self.name!r}: ...}}."
-                )
-                refusal.__cause__ = failure.__cause__
-                raise RowError(failure.row) from refusal
+            with self._refusing(codec), in_rows(rows):
+                made = self._encoded_with(codec, part)
+                checked = made if all_held else self._checked(codec, part, made)
+            members.update(zip(rows, checked, strict=True))
         return [members[row] for row in range(len(values))]
 
+    @contextlib.contextmanager
+    def _refusing(self, codec: CodecChain) -> Iterator[None]:
+        try:
+            yield
+        except RowError as failure:
+            refusal = UsageError(
+                f"field {self.name!r} cannot be stored as {codec.extension} "
+                f"({failure.__cause__}). Convert it, or choose a codec with "
+                f"codecs={{{self.name!r}: ...}}."
+            )
+            refusal.__cause__ = failure.__cause__
+            raise RowError(failure.row) from refusal
+
     def _encoded_with(self, codec: CodecChain, values: Column) -> list[_Member]:
-        parts = codec.encode(values)
-        for row, part in enumerate(parts):
-            if len(part) > limits.MEMBER_BYTES:
-                raise RowError(row) from ValueError("a member holds at most 4 GiB")
+        parts = _within_limit(codec.encode(values))
         layouts = list(map(_layout, values))
         fields = {layout: Field((codec.extension,), *layout) for layout in set(layouts)}
         return list(map(_Member, map(fields.__getitem__, layouts), parts))
@@ -231,6 +247,13 @@ class Encoder:
     def _joined(self, values: Column, members: Sequence[_Member]) -> FieldMembers:
         fields, parts, needs = zip(*members, strict=True)
         return FieldMembers.of_parts(self.name, values, fields, parts, any(needs))
+
+
+def _within_limit(parts: Sequence[Buffer]) -> Sequence[Buffer]:
+    sizes = parts.sizes if isinstance(parts, Members) else np.fromiter(map(len, parts), np.int64)
+    if (too_large := sizes > limits.MEMBER_BYTES).any():
+        raise RowError(int(too_large.argmax())) from ValueError("a member holds at most 4 GiB")
+    return parts
 
 
 def _layout(value: Any) -> tuple[str | None, tuple[int, ...] | None]:

@@ -4,6 +4,7 @@ They keep picture files whatever codec is chosen, and do not check that a value 
 """
 
 import contextlib
+import dataclasses
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,11 +12,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from feedline.contract.codec_adapter import CodecChain
+from feedline.contract.codec_adapter import CodecChain, Codecs
 from feedline.contract.encoded import decoded
 from feedline.contract.pictures import is_pil
 from feedline.core.batch import Column, promoted
-from feedline.core.errors import in_rows
+from feedline.core.errors import UsageError, in_rows
 from feedline.pipelines.writing.codec_choice import CodecChoice, plain_extension
 from feedline.pipelines.writing.encoding import Choice, Encoder, is_file, is_scalars
 from feedline.shards.format.schema import PICTURE_CODECS, Schema, dtype_name
@@ -29,21 +30,33 @@ Result = TypeVar("Result")
 def by_either_rules(
     write: Callable[[CodecChoice], Result], choice: CodecChoice, folder: Folder
 ) -> Result:
-    """Nothing in a sidecar says who wrote it, so only bytes that differ lead to the first rules."""
+    """Only a set that turns out to be another leads to earlier encoders, then to these rules."""
     try:
         return write(choice)
     except OtherSetError:
-        if found := Destination(folder).begun():
+        if not (found := Destination(folder).begun()):
+            raise
+        earlier = Codecs(as_earlier=True)
+        if _has_revised_codec(found.schema, choice.codecs):
             with contextlib.suppress(OtherSetError):
-                result = write(_FirstChoice(choice.chosen, choice.preferred, stored=found.schema))
-                warnings.warn(
-                    f"The set in {folder} was begun under earlier rules for storing values, and "
-                    "keeps them. It may be larger or less exact. To write it anew, give "
-                    "overwrite=True.",
-                    stacklevel=2,
-                )
-                return result
+                return write(dataclasses.replace(choice, codecs=earlier))
+        with contextlib.suppress(OtherSetError):
+            result = write(_FirstChoice(choice.chosen, choice.preferred, earlier, found.schema))
+            warnings.warn(
+                f"The set in {folder} was begun under earlier rules for storing values, and "
+                "keeps them. It may be larger or less exact. To write it anew, give "
+                "overwrite=True.",
+                stacklevel=2,
+            )
+            return result
         raise
+
+
+def _has_revised_codec(schema: Schema, codecs: Codecs) -> bool:
+    try:
+        return any(codecs(each).is_revised for field in schema.values() for each in field.codecs)
+    except UsageError:  # This write does not know that codec, so it cannot have used it.
+        return False
 
 
 @dataclass(frozen=True)

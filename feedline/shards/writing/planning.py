@@ -50,6 +50,10 @@ class FieldEncoder(Protocol):
         """Its codec, with that codec's arguments."""
 
     @property
+    def is_revised(self) -> bool:
+        """Whether an earlier version of its codec gave other bytes."""
+
+    @property
     def follows_chunks(self) -> bool:
         """Whether bytes may follow the chunks, as JSON's do when 1 is read beside 0.5."""
 
@@ -86,7 +90,9 @@ class Plan:
         per_shard = samples_per_shard or max(1, _SHARD_BYTES // sample_bytes)
         self.per_shard = min(per_shard, samples.count or per_shard)
         chosen = {name: encoder.spelling for name, encoder in self._encoders.items()}
-        settings = json.dumps([samples.count, self.per_shard, chosen])
+        # So no part of a write mixes today's bytes into a set that has the earlier ones.
+        revised = [name for name, encoder in self._encoders.items() if encoder.is_revised]
+        settings = json.dumps([samples.count, self.per_shard, chosen, *revised])
         self._names = [digest(*name, settings) for name in samples.names]
         self.name = self._names[0]
 

@@ -6,13 +6,14 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.core.batch import ORIGIN, Batch, Indices
+from feedline.core.batch import ORIGIN, Array, Batch, Indices
 from feedline.core.chunks import ChunkSizer
 from feedline.core.errors import ShardError
+from feedline.core.parallel import in_order
 from feedline.core.progress import progress
 from feedline.core.version import __version__
 from feedline.shards.format.index import INDEX_NAME, Index, ShardEntry, sidecar_name, tar_name
@@ -20,6 +21,7 @@ from feedline.shards.format.schema import Schema, merge_schemas
 from feedline.shards.format.sidecar import Sidecar, column_places, stated_checksum
 from feedline.shards.reading.own_files import tar_fault
 from feedline.shards.writing.destination import Destination
+from feedline.shards.writing.members import FieldMembers
 from feedline.shards.writing.planning import Plan, Samples
 from feedline.shards.writing.shard_writer import ShardWriter
 from feedline.shards.writing.tar import pack
@@ -41,6 +43,12 @@ def explaining_failures(folder: Folder) -> Iterator[None]:
             f"writing to {folder} failed ({error}). Finished shards are kept: once the cause is "
             "mended, the same write continues from them."
         ) from error
+
+
+class _Chunk(NamedTuple):
+    origins: Array
+    fields: dict[str, FieldMembers]
+    positions: Indices
 
 
 class _CancelledError(Exception):
@@ -69,7 +77,10 @@ class SetWriter:
                 self._known[number] = shard
         missing = [number for number in numbers if number not in self._known]
         with progress("Writing shards", sum(len(self._span(n)) for n in missing)) as advance:
-            self._run(functools.partial(self._write_numbered, advance), missing, workers)
+            # With fewer shards than workers, the workers share the encoding of each.
+            share = workers // max(len(missing), 1)
+            write = functools.partial(self._write_numbered, advance, share if share > 1 else 0)
+            self._run(write, missing, workers)
 
     def publish(self) -> bool:
         """Publish the index if every shard is there, whoever wrote it."""
@@ -118,17 +129,25 @@ class SetWriter:
         self, number: int, chunks: Iterable[tuple[Indices, Batch]], compare: bool = False
     ) -> Written:
         """With ``compare``, a shard that is there already must come out the same."""
-        name = tar_name(number)
 
         def is_compared() -> bool:
             return compare and self._stored(number) is not None
 
+        def encode(chunk: tuple[Indices, Batch]) -> _Chunk:
+            with self._destination.refusals_as_differences(is_compared):
+                return self._encoded(*chunk)
+
+        return self._write_encoded(number, map(encode, chunks), compare)
+
+    def _encoded(self, positions: Indices, batch: Batch) -> _Chunk:
+        return _Chunk(batch[ORIGIN], self._plan.encode(batch, positions, self._samples), positions)
+
+    def _write_encoded(self, number: int, chunks: Iterable[_Chunk], compare: bool) -> Written:
+        name = tar_name(number)
         with self._folder.publishing(name) as tar:
             writer = ShardWriter(tar, self._plan.key_digits)
-            for positions, batch in chunks:
-                with self._destination.refusals_as_differences(is_compared):
-                    fields = self._plan.encode(batch, positions, self._samples)
-                writer.add(batch[ORIGIN], fields, positions)
+            for chunk in chunks:
+                writer.add(*chunk)
             sidecar = writer.finish(self._plan.name)
             data = sidecar.to_bytes()
             if compare and (found := self._stored(number)) and found[1].tobytes() != data:
@@ -157,25 +176,27 @@ class SetWriter:
         start = number * self._plan.per_shard
         return range(start, min(start + self._plan.per_shard, self._samples.count))
 
-    def _chunks(self, span: range) -> Iterator[Indices]:
+    def _sizer(self) -> ChunkSizer:
         """Small samples may be made from large ones, so chunks grow only while they are quick."""
         longest = self._plan.chunk
-        sizer = ChunkSizer(min(longest, _SHORT_CHUNK), longest, most_seconds=_CHUNK_SECONDS)
-        for chunk in sizer.spans(span.start, span.stop):
-            began = time.perf_counter()
-            yield np.arange(chunk.start, chunk.stop)
+        return ChunkSizer(min(longest, _SHORT_CHUNK), longest, most_seconds=_CHUNK_SECONDS)
+
+    def _write_numbered(self, advance: Callable[[int], None], threads: int, number: int) -> None:
+        sizer, span = self._sizer(), self._span(number)
+
+        def make(rows: slice) -> _Chunk:
+            if self._cancelled.is_set():
+                raise _CancelledError
+            positions, began = np.arange(rows.start, rows.stop), time.perf_counter()
+            chunk = self._encoded(positions, self._samples.read(positions))
             if not self._plan.needs_fixed_chunks:
-                sizer.learn(chunk.stop - chunk.start, seconds=time.perf_counter() - began)
+                sizer.learn(len(positions), seconds=time.perf_counter() - began)
+            advance(len(positions))
+            return chunk
 
-    def _write_numbered(self, advance: Callable[[int], None], number: int) -> None:
-        def chunks() -> Iterator[tuple[Indices, Batch]]:
-            for positions in self._chunks(self._span(number)):
-                if self._cancelled.is_set():
-                    raise _CancelledError
-                yield positions, self._samples.read(positions)
-                advance(len(positions))
-
-        self._known[number] = self.write_shard(number, chunks())
+        chunks = in_order(make, sizer.spans(span.start, span.stop), threads)
+        with contextlib.closing(chunks):
+            self._known[number] = self._write_encoded(number, chunks, compare=False)
 
     def _stored(self, number: int) -> tuple[Sidecar, Any] | None:
         found = self._destination.sidecar(sidecar_name(tar_name(number)))
@@ -189,7 +210,7 @@ class SetWriter:
         sidecar = found[0]
         rows = np.unique(np.linspace(0, len(span) - 1, _RECHECKED).astype(np.int64))
         if self._plan.needs_fixed_chunks:
-            rows = next(self._chunks(span)) - span.start
+            rows = np.arange(min(self._sizer().rows, len(span)))
         positions = rows + span.start
         with self._destination.refusals_as_differences(lambda: True):
             fields = self._plan.encode(self._samples.read(positions), positions, self._samples)

@@ -10,7 +10,7 @@ from feedline.core import buffers
 from feedline.core.batch import Array
 from feedline.core.errors import UsageError
 from feedline.kernels.crc32c import ALL_ONES, feed
-from feedline.kernels.intrinsics import copy_bytes
+from feedline.kernels.intrinsics import copy_bytes, fill_bytes
 from feedline.kernels.jit import helper, i64, kernel
 from feedline.shards.format.sidecar import BLOCK, MEMBER
 from feedline.shards.writing.members import FieldMembers
@@ -56,8 +56,8 @@ def pack(fields: Mapping[str, FieldMembers], keys: Array, key_digits: int) -> tu
         job[:, _TEMPLATE] = members.codecs + len(templates)
         job[:, _PREFIX_AT] = prefixes[place].ctypes.data
         job[:, _PREFIX_SIZE] = len(members.prefix)
-        job[:, _DATA_AT] = members.starts + members.data.ctypes.data
-        job[:, _DATA_SIZE] = members.sizes
+        job[:, _DATA_AT] = members.parts.addresses
+        job[:, _DATA_SIZE] = members.parts.sizes
         records["codec"][:, place] = members.codecs
         templates += [_template(key_digits, name, each) for each in members.field.codecs]
     most = int(jobs[..., _PREFIX_SIZE].sum() + jobs[..., _DATA_SIZE].sum())
@@ -65,7 +65,7 @@ def pack(fields: Mapping[str, FieldMembers], keys: Array, key_digits: int) -> tu
     out = buffers.empty((most,), np.uint8)
     headers = np.frombuffer(b"".join(templates), np.uint8).reshape(-1, BLOCK)
     words = records.view(np.uint32).reshape(*records.shape, 4)
-    used = _pack(jobs, keys, key_digits, headers, out, words)
+    used = _pack(jobs, keys, key_digits, headers, headers.sum(axis=1, dtype=np.int64), out, words)
     return out[:used], records
 
 
@@ -92,11 +92,9 @@ def _write_digits(out: Array, end: int, number: int, base: int) -> int:
 
 
 @kernel
-def _pack(jobs: Array, keys: Array, digits: int, headers: Array, out: Array, records: Array) -> int:
-    sums = np.zeros(len(headers), np.int64)
-    for template in range(len(headers)):
-        for byte in headers[template]:
-            sums[template] += byte
+def _pack(
+    jobs: Array, keys: Array, digits: int, headers: Array, sums: Array, out: Array, records: Array
+) -> int:
     base = i64(out.ctypes.data)
     at = 0
     for row in range(jobs.shape[0]):
@@ -106,18 +104,18 @@ def _pack(jobs: Array, keys: Array, digits: int, headers: Array, out: Array, rec
             copy_bytes(base + at, i64(headers.ctypes.data) + job[_TEMPLATE] * BLOCK, BLOCK)
             total = sums[job[_TEMPLATE]] + _write_digits(out, at + digits, keys[row], 10)
             total += _write_digits(out, at + _SIZE_END, size, 8)
-            out[at + _CHECKSUM_START : at + _CHECKSUM_END] = 48
+            fill_bytes(base + at + _CHECKSUM_START, 48, _CHECKSUM_END - _CHECKSUM_START)
             out[at + _CHECKSUM_END] = 0
             _write_digits(out, at + _CHECKSUM_END, total, 8)
             at += BLOCK
 
             data, count = job[_DATA_AT], job[_DATA_SIZE]
-            state = feed(ALL_ONES, job[_PREFIX_AT], job[_PREFIX_SIZE], base + at, data)
-            state = feed(state, data, count, base + at + job[_PREFIX_SIZE], data + count)
+            state = feed(ALL_ONES, job[_PREFIX_AT], job[_PREFIX_SIZE], base + at, data, i64(0))
+            state = feed(state, data, count, base + at + job[_PREFIX_SIZE], data + count, i64(0))
             records[row, place, 0] = at // BLOCK
             records[row, place, 1] = size
             records[row, place, 2] = state ^ ALL_ONES
             end = at + (size + BLOCK - 1) // BLOCK * BLOCK
-            out[at + size : end] = 0
+            fill_bytes(base + at + size, 0, end - at - size)
             at = end
     return at
