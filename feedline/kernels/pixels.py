@@ -17,19 +17,19 @@ def split_rgb(interleaved: Array, planes: Array) -> None:
 
 
 @helper
-def transpose(source: Array, at: int, height: int, width: int, target: Array) -> None:
-    """The flat height×width matrix at ``source[at]``, transposed into ``target``."""
+def transpose(source: Array, at: int, height: int, width: int, target: Array, to: int) -> None:
+    """The flat height×width matrix at ``source[at]``, transposed to ``target[to]``."""
     if min(height, width) < LANES:
         for y in range(height):
             for x in range(width):
-                target[x * height + y] = source[at + y * width + x]
+                target[to + x * height + y] = source[at + y * width + x]
         return
     # The last square of each direction overlaps the one before it.
     for top in range(0, height, LANES):
         y = min(top, height - LANES)
         for left in range(0, width, LANES):
             x = min(left, width - LANES)
-            transpose_lanes(target, x * height + y, height, source, at + y * width + x, width)
+            transpose_lanes(target, to + x * height + y, height, source, at + y * width + x, width)
 
 
 @inlined

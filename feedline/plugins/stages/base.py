@@ -36,14 +36,14 @@ def on_arrays(
         return {**batch, **function(columns, slice(None))}
 
     def on_row(row: int) -> Batch:
-        arrays = {name: _one_row(name, column[row]) for name, column in columns.items()}
+        arrays = {name: one_row(name, column[row]) for name, column in columns.items()}
         return function(arrays, slice(row, row + 1))
 
     results = row_by_row(on_row, range(len(batch[names[0]])))
     return {**batch, **{name: join([r[name] for r in results], name) for name in results[0]}}
 
 
-def _one_row(name: str, value: Any) -> Array:
+def one_row(name: str, value: Any) -> Array:
     value = as_array(value)
     if not isinstance(value, np.ndarray | np.number | np.bool_ | int | float):
         raise UsageError(
@@ -112,14 +112,21 @@ def nodata_of(upstream: Upstream) -> dict[str, int]:
 
 
 def random_boxes(
-    keys: Keys, height: int, width: int, scale: tuple[float, float], ratio: tuple[float, float]
+    keys: Keys, height: Any, width: Any, scale: tuple[float, float], ratio: tuple[float, float]
 ) -> tuple[Array, Any]:
-    """Top, left, height and width of the first of ten tries that fits, and whether one does."""
+    """Top, left, height and width of the first of ten tries that fits, and whether one does.
+
+    The pictures have one size, or one each.
+    """
+    limits = np.empty((len(keys), 2), np.int64)
+    limits[:, 0], limits[:, 1] = height, width
     draws = chances(keys, 2 * _BOX_TRIES + 2)
-    areas = height * width * (scale[0] + (scale[1] - scale[0]) * draws[:, :_BOX_TRIES])
+    areas = limits.prod(axis=1)[:, None] * (
+        scale[0] + (scale[1] - scale[0]) * draws[:, :_BOX_TRIES]
+    )
     ratios = ratio[0] * (ratio[1] / ratio[0]) ** draws[:, _BOX_TRIES:-2]
     sides = np.rint(np.sqrt(np.stack([areas / ratios, areas * ratios], axis=-1)))
-    fits: Any = ((sides >= 1) & (sides <= (height, width))).all(axis=-1)
+    fits: Any = ((sides >= 1) & (sides <= limits[:, None])).all(axis=-1)
     chosen = sides[np.arange(len(keys)), fits.argmax(axis=1)]
-    corners = draws[:, -2:] * (np.array([height, width]) - chosen + 1)
+    corners = draws[:, -2:] * (limits - chosen + 1)
     return np.hstack([corners, chosen]).astype(np.int64), fits.any(axis=1)

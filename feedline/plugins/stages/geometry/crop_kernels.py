@@ -117,7 +117,7 @@ def _move(
             origin = (row * depth + plane) * height * width
             to = 0 if streams else (row * depth + plane) * out_height * out_width
             if swapped:
-                transpose(pixels, origin, height, width, turned)
+                transpose(pixels, origin, height, width, turned, 0)
                 origin = 0
             if reflect or top == bottom:
                 for y in range(out_height):
