@@ -8,10 +8,11 @@ import numpy as np
 
 from feedline.contract.argument_types import Side
 from feedline.contract.protocols import Upstream
+from feedline.contract.traits import FusedPass
 from feedline.core.batch import Array, Batch, Keys
 from feedline.core.errors import RowError, UsageError
 from feedline.plugins.stages.base import BuiltinStage, on_arrays, refuse_channels_last
-from feedline.plugins.stages.geometry.crops import OnePass
+from feedline.plugins.stages.geometry.crops import fused
 from feedline.plugins.stages.moments import Moments
 
 Numbers = float | Sequence[float] | np.ndarray
@@ -77,9 +78,9 @@ class Normalize(BuiltinStage):
 
         return on_arrays(normalize, batch, [name])
 
-    def feedline_fuse(self, earlier: Sequence[Any]) -> OnePass | None:
+    def feedline_fuse(self, earlier: Sequence[Any]) -> FusedPass | None:
         same_field = getattr(earlier[0], "field", None) == (self._field or "image")
-        return OnePass.of(earlier, self._of_planes) if same_field and self._axis is None else None
+        return fused(earlier, self._of_planes) if same_field and self._axis is None else None
 
     def _of_planes(self, images: Array) -> tuple[Array, Array]:
         channels = self._by_channel(images).shape[1]

@@ -1,19 +1,18 @@
 """Stages that only move pixels. Any run of them, and a ``normalize`` after it, is one pass."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from feedline.contract.argument_types import Count, Fields, Share, Size, as_pair
 from feedline.contract.protocols import Upstream
+from feedline.contract.traits import FusedPass
 from feedline.core.batch import Array, Batch, Keys
 from feedline.core.errors import UsageError
 from feedline.plugins.stages.base import as_pixel, chances, nodata_of, on_arrays
 from feedline.plugins.stages.geometry.targets import SpatialStage
-
-#: Gives the float32 factor and offset of each plane of some images.
-Scaling = Callable[[Array], tuple[Array, Array]]
+from feedline.plugins.stages.geometry.windows import Resampler, Scaling, WindowPass
 
 
 class Crops(NamedTuple):
@@ -51,6 +50,7 @@ class Padding(NamedTuple):
 class CropStage(SpatialStage):
     #: What lies beyond the edges, for a stage whose crops may reach there.
     padding: Padding | None = None
+    may_turn = False
 
     def crops(self, keys: Keys, height: int, width: int) -> Crops:
         raise NotImplementedError
@@ -62,8 +62,21 @@ class CropStage(SpatialStage):
     def feedline_part(self) -> "CropStage":
         return self
 
-    def feedline_fuse(self, earlier: Sequence[Any]) -> "OnePass | None":
-        return OnePass.of([*earlier, self])
+    def feedline_fuse(self, earlier: Sequence[Any]) -> FusedPass | None:
+        return fused([*earlier, self])
+
+
+def fused(stages: Sequence[Any], scaling: Scaling | None = None) -> FusedPass | None:
+    """One pass for these parts and a scaling, if they allow it."""
+    first, *later = stages
+    if not isinstance(first, CropStage | Resampler):
+        return None
+    # A later stage's padding would uncover what an earlier one has cut away.
+    if not all(isinstance(s, CropStage) and not s.padding and s.moves_as(first) for s in later):
+        return None
+    if isinstance(first, CropStage):
+        return OnePass(stages, scaling)
+    return None if any(each.may_turn for each in later) else WindowPass(stages, scaling)
 
 
 class OnePass:
@@ -71,16 +84,15 @@ class OnePass:
         self._stages = stages
         self._scaling = scaling
 
-    @classmethod
-    def of(cls, stages: Sequence[Any], scaling: Scaling | None = None) -> "OnePass | None":
-        if not all(isinstance(each, CropStage) for each in stages):
-            return None
-        # A later stage's padding would uncover what an earlier one has cut away.
-        if any(each.padding or not each.moves_as(stages[0]) for each in stages[1:]):
-            return None
-        return cls(stages, scaling)
-
     def __call__(self, batch: Batch, keys: Sequence[Keys]) -> Batch:
+        stages = self._stages
+        if isinstance(batch.get(stages[0].field), np.ndarray):
+            return self._of_decoded(batch, keys)
+        is_window = not any(each.padding or each.may_turn for each in stages)
+        of_pictures = WindowPass(stages, self._scaling).of_pictures if is_window else None
+        return stages[0].files.apply(batch, keys, of_pictures, self._of_decoded)
+
+    def _of_decoded(self, batch: Batch, keys: Sequence[Keys]) -> Batch:
         def move(arrays: Batch, rows: slice) -> Batch:
             return self._move(arrays, [each[rows] for each in keys])
 
@@ -146,6 +158,8 @@ class RandomCrop(CropStage):
         self._size, self._margins = as_pair(size), as_pair(padding)
         if any(self._margins):
             self.padding = Padding(padding_mode == "reflect", fill, mask_fill)
+        else:
+            self.feedline_takes_encoded = (field,)
 
     def prepare(self, upstream: Upstream) -> None:
         if self.padding:
@@ -166,10 +180,14 @@ class CenterCrop(CropStage):
         field: The field that holds the image, as C×H×W or H×W.
         masks: The fields that move with the image. By default ``mask``, ``coarse`` and a ``weight``
             map, where they exist. A ``label`` with a value for each pixel must be listed.
+        draft: As for ``resize``. This crop keeps the image's scale, so it is exact either way.
     """
 
-    def __init__(self, size: Size, field: str = "image", masks: Fields | None = None) -> None:
+    def __init__(
+        self, size: Size, field: str = "image", masks: Fields | None = None, draft: bool = False
+    ) -> None:
         super().__init__(field, masks)
+        self.feedline_takes_encoded = (field,)
         self._size = as_pair(size)
 
     def crops(self, keys: Keys, height: int, width: int) -> Crops:
@@ -207,6 +225,7 @@ class Dihedral(CropStage):
     """
 
     random = True
+    may_turn = True
 
     def __init__(self, field: str = "image", masks: Fields | None = None) -> None:
         super().__init__(field, masks)

@@ -3,45 +3,27 @@
 import numpy as np
 
 from feedline.contract.argument_types import Fields, Size, as_pair, as_range
-from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Keys
 from feedline.plugins.stages.base import (
-    highest_value,
-    on_arrays,
-    pixel_planes,
     random_boxes,
 )
-from feedline.plugins.stages.geometry.targets import SpatialStage
+from feedline.plugins.stages.geometry.windows import Resampler, WindowPass
 
 
-class _Resampling(SpatialStage):
+class _Resampling(Resampler):
     feedline_shrinks = True
 
-    def _plan(self, keys: Keys, height: int, width: int) -> tuple[tuple[int, int], Array]:
-        """The size of the output, and each sample's top, left, height and width in the input."""
-        raise NotImplementedError
+    def __init__(self, field: str, masks: Fields | None, draft: bool) -> None:
+        super().__init__(field, masks)
+        self.draft = draft
+        self.feedline_takes_encoded = (field,)
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
-        def resample(arrays: Batch, rows: slice) -> Batch:
-            return self._resample(arrays, keys[rows])
+        return WindowPass([self])(batch, [keys])
 
-        return on_arrays(resample, batch, self.moved_fields(batch))
-
-    def _resample(self, arrays: Batch, keys: Keys) -> Batch:
-        from feedline.plugins.stages.geometry import resize_kernels as kernels
-
-        planes = self.planes(arrays)
-        size, boxes = self._plan(keys, *planes[self.field].shape[2:])
-        result = {}
-        for name, source in planes.items():
-            out = buffers.empty((*source.shape[:2], *size), source.dtype)
-            if name == self.field:
-                kernels.bilinear(pixel_planes(source, name), boxes, highest_value(source), out)
-            else:
-                bits = np.dtype(f"u{source.itemsize}")
-                kernels.nearest(source.view(bits), boxes, out.view(bits))
-            result[name] = out.reshape(*arrays[name].shape[:-2], *size)
-        return result
+    @property
+    def feedline_part(self) -> "_Resampling":
+        return self
 
 
 class Resize(_Resampling):
@@ -55,17 +37,21 @@ class Resize(_Resampling):
         field: The field that holds the image, as C×H×W or H×W of uint8, uint16 or float32.
         masks: The fields that move with the image. By default ``mask``, ``coarse`` and a ``weight``
             map, where they exist. A ``label`` with a value for each pixel must be listed.
+        draft: Whether a JPEG file may be decoded at a half, a quarter or an eighth of its size, as
+            long as that stays above the result's. This is quicker, and changes pixels a little.
     """
 
-    def __init__(self, size: Size, field: str = "image", masks: Fields | None = None) -> None:
-        super().__init__(field, masks)
+    def __init__(
+        self, size: Size, field: str = "image", masks: Fields | None = None, draft: bool = False
+    ) -> None:
+        super().__init__(field, masks, draft)
         self._size = size
 
-    def _plan(self, keys: Keys, height: int, width: int) -> tuple[tuple[int, int], Array]:
-        size, shorter = as_pair(self._size), min(height, width)
+    def boxes(self, keys: Keys, sizes: Array) -> tuple[Array, Array]:
+        whole = np.hstack([np.zeros_like(sizes), sizes])
         if isinstance(self._size, int):
-            size = self._size * height // shorter, self._size * width // shorter
-        return size, np.tile([0, 0, height, width], (len(keys), 1))
+            return whole, self._size * sizes // sizes.min(axis=1, keepdims=True)
+        return whole, np.tile(self._size, (len(keys), 1))
 
 
 class RandomResizedCrop(_Resampling):
@@ -81,6 +67,8 @@ class RandomResizedCrop(_Resampling):
         field: The field that holds the image, as C×H×W or H×W of uint8, uint16 or float32.
         masks: The fields that move with the image. By default ``mask``, ``coarse`` and a ``weight``
             map, where they exist. A ``label`` with a value for each pixel must be listed.
+        draft: Whether a JPEG file may be decoded at a half, a quarter or an eighth of its size, as
+            long as that stays above the result's. This is quicker, and changes pixels a little.
     """
 
     random = True
@@ -92,16 +80,19 @@ class RandomResizedCrop(_Resampling):
         ratio: tuple[float, float] = (3 / 4, 4 / 3),
         field: str = "image",
         masks: Fields | None = None,
+        draft: bool = False,
     ) -> None:
-        super().__init__(field, masks)
+        super().__init__(field, masks, draft)
         self._size = as_pair(size)
         self._scale = as_range("scale", scale)
         self._ratio = as_range("ratio", ratio)
 
-    def _plan(self, keys: Keys, height: int, width: int) -> tuple[tuple[int, int], Array]:
-        boxes, found = random_boxes(keys, height, width, self._scale, self._ratio)
-        # Where no try fits, the largest centred box of an allowed ratio stands in.
-        high = max(1, min(height, round(width / self._ratio[0])))
-        wide = max(1, min(width, round(height * self._ratio[1])))
-        boxes[~found] = (height - high) // 2, (width - wide) // 2, high, wide
-        return self._size, boxes
+    def boxes(self, keys: Keys, sizes: Array) -> tuple[Array, Array]:
+        heights, widths = sizes.T
+        boxes, found = random_boxes(keys, heights, widths, self._scale, self._ratio)
+        if not found.all():
+            # Where no try fits, the largest centred box of an allowed ratio stands in.
+            fitting = np.rint(np.stack([widths / self._ratio[0], heights * self._ratio[1]], axis=1))
+            sides = fitting.clip(1, sizes).astype(np.int64)
+            boxes[~found] = np.hstack([(sizes - sides) // 2, sides])[~found]
+        return boxes, np.tile(self._size, (len(keys), 1))

@@ -7,6 +7,7 @@ from feedline.contract.values import as_array
 from feedline.core.batch import Array, Batch, Column
 from feedline.core.errors import UsageError
 from feedline.plugins.stages.base import BuiltinStage, planes_of
+from feedline.plugins.stages.geometry.files import PictureFiles
 
 
 class SpatialStage(BuiltinStage):
@@ -20,6 +21,7 @@ class SpatialStage(BuiltinStage):
         names = ("mask", "coarse", "weight") if masks is None else as_names(masks)
         self.masks = tuple(name for name in names if name != field)
         self.writes = (field, *self.masks)
+        self.files = PictureFiles(field, self.writes)
         # Masks that are not named move if they are there. The label is only checked.
         self.feedline_reads = self.writes if self._masks_are_named else (field, "label")
 
@@ -39,14 +41,20 @@ class SpatialStage(BuiltinStage):
         return [self.field, *(n for n in present if n != "weight" or np.ndim(batch[n][0]) > 1)]
 
     def planes(self, arrays: Batch) -> dict[str, Array]:
-        planes = {name: planes_of(array, name) for name, array in arrays.items()}
-        for name, each in planes.items():
-            if each.shape[2:] != planes[self.field].shape[2:]:
-                raise UsageError(
-                    f"field {name!r} is {each.shape[2:]} and {self.field!r} is "
-                    f"{planes[self.field].shape[2:]}, so they cannot move together. Give them "
-                    "one size, or list the fields to move in masks=."
-                )
+        images = planes_of(arrays[self.field], self.field)
+        return {
+            name: images if name == self.field else self.planes_beside(name, each, images.shape[2:])
+            for name, each in arrays.items()
+        }
+
+    def planes_beside(self, name: str, array: Array, size: tuple[int, ...]) -> Array:
+        """Those of a field that moves with images of this size."""
+        planes = planes_of(array, name)
+        if planes.shape[2:] != size:
+            raise UsageError(
+                f"field {name!r} is {planes.shape[2:]} and {self.field!r} is {size}, so they "
+                "cannot move together. Give them one size, or list the fields to move in masks=."
+            )
         return planes
 
 

@@ -1,0 +1,120 @@
+"""Images that reach a crop still encoded."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from feedline.contract.codec_adapter import Codecs
+from feedline.contract.encoded import Encoded, EncodedColumn, decoded
+from feedline.contract.pictures import Box, OpenPicture, Region
+from feedline.core.batch import (
+    Array,
+    Batch,
+    Keys,
+    byte_count,
+    column_of,
+    cut,
+    interleave,
+    join,
+    row_by_row,
+    take,
+)
+from feedline.core.chunks import ChunkSizer
+from feedline.core.errors import PluginError, in_rows
+
+Pass: TypeAlias = Callable[[Batch, Sequence[Keys]], Batch]
+
+_FIRST_SLICE = 16
+_SLICE_BYTES = 6 * 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    """A file of which only the header has been read."""
+
+    file: Encoded
+    opened: OpenPicture
+    #: As it would be decoded.
+    shape: tuple[int, int, int]
+
+    def region(self, box: Box, most_reduction: int) -> Region:
+        """Contiguous pixels with this picture's channels, which are known to cover the box."""
+        found = self.opened.region(box, most_reduction)
+        if found is None:
+            found = np.moveaxis(self.file.decode(), 0, -1), 0, 0, 1
+        pixels, top, left, reduction = found
+        if pixels.shape[2] < self.shape[0]:
+            pixels = np.repeat(pixels, self.shape[0], axis=2)
+        high, wide, channels = pixels.shape
+        covers = top <= box[0] and box[0] + box[2] <= top + high * reduction
+        covers &= left <= box[1] and box[1] + box[3] <= left + wide * reduction
+        if not (covers and channels == self.shape[0] and pixels.dtype == np.uint8):
+            raise PluginError(f"the region that {self.file!r} decodes to does not hold {box}")
+        return Region(pixels if pixels.flags.carray else pixels.copy(), top, left, reduction)
+
+
+class PictureFiles:
+    """Divides a batch into the files that open as pictures, and all else, which it decodes."""
+
+    def __init__(self, field: str, moved: Sequence[str]) -> None:
+        self._field, self._moved = field, moved
+        self._codecs = Codecs()
+        # Large pictures are cropped while they are still in the processor's cache.
+        self._slices = ChunkSizer(_FIRST_SLICE, most_bytes=_SLICE_BYTES, least_rows=2)
+
+    def apply(
+        self, batch: Batch, keys: Sequence[Keys], on_pictures: Pass | None, on_decoded: Pass
+    ) -> Batch:
+        column: Any = column_of(batch, self._field)
+        if isinstance(column, EncodedColumn):
+            if not (on_pictures and column.codec.open_picture):
+                return self._decoding(batch, keys, on_decoded)
+        elif isinstance(column, np.ndarray) or Encoded not in map(type, column):
+            return on_decoded(batch, keys)
+        values = list(column)
+        pictures = row_by_row(self._picture, values) if on_pictures else [None]
+        if on_pictures is None or not any(pictures):
+            return self._decoding({**batch, self._field: values}, keys, on_decoded)
+        if all(pictures):
+            return on_pictures({**batch, self._field: pictures}, keys)
+
+        # Each row goes its own way, since a draft must not depend on its neighbours.
+        is_open = np.array(list(map(bool, pictures)))
+        mixed = {**batch, self._field: [a or b for a, b in zip(pictures, values, strict=True)]}
+        groups = np.flatnonzero(is_open), np.flatnonzero(~is_open)
+        with in_rows(groups[0]):
+            opened = on_pictures(*_some(mixed, keys, groups[0]))
+        with in_rows(groups[1]):
+            others = self._decoding(*_some(mixed, keys, groups[1]), on_decoded)
+        moved = (name for name in self._moved if name in batch)
+        return batch | {n: interleave([opened[n], others[n]], groups, n) for n in moved}
+
+    def _picture(self, value: Any) -> Picture | None:
+        if not isinstance(value, Encoded):
+            return None
+        if value.shape is not None and (value.dtype, len(value.shape)) != ("uint8", 3):
+            return None
+        codec = value.codec or self._codecs(value.extension or "")
+        if not (opened := codec.open_picture and codec.open_picture(value.data)):
+            return None
+        channels, height, width = opened.shape
+        if value.mode and channels not in (1, 3):
+            return None
+        return Picture(value, opened, (3 if value.mode else channels, height, width))
+
+    def _decoding(self, batch: Batch, keys: Sequence[Keys], on_decoded: Pass) -> Batch:
+        parts = []
+        for span in self._slices.spans(0, len(keys[0])):
+            with in_rows(range(span.start, span.stop)):
+                part = cut(batch, span)
+                part[self._field] = decoded(part[self._field], self._codecs)
+                self._slices.learn(span.stop - span.start, byte_count(part))
+                parts.append(on_decoded(part, [each[span] for each in keys]))
+        moved = (name for name in self._moved if name in batch)
+        return batch | {name: join([part[name] for part in parts], name) for name in moved}
+
+
+def _some(batch: Batch, keys: Sequence[Keys], rows: Array) -> tuple[Batch, list[Keys]]:
+    return {n: take(column, rows) for n, column in batch.items()}, [each[rows] for each in keys]
