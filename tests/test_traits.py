@@ -111,7 +111,10 @@ def paths_taken(data, folder, calls):
     note("files into shards", (folder / "photos" / "shard-000000.tar").read_bytes())
     note("select and balance", whole(shards.balance("y").apply("select", fields="y"))["y"].tolist())
     note("copy", len(shards.shuffle().write(folder / "copy")))
-    note("slices", len(whole(shards.repeat(2).apply("resize", size=(8, 8)))))
+    note("decoding fused", whole(shards.apply("resize", size=(8, 8)))["image"].tobytes())
+    large = numbered(20, image=np.zeros((20, 1024, 1024), np.uint8)).write(folder / "large")
+    calls.clear()
+    note("slices", len(whole(large.repeat(2).apply("resize", size=(8, 8)))))
 
     arrays = pinned.table().apply("select", fields=["image", "label"]).write(folder / "arrays", 16)
     fused = arrays.shuffle().apply("random_crop", size=8, padding=1).apply("flip")
@@ -155,6 +158,7 @@ def test_proxies_take_the_same_fast_paths(as_strangers, data, tmp_path, monkeypa
     as_strangers()
     assert paths_taken(data, tmp_path / "theirs", calls) == ours
     assert "decode_image" not in ours["select and balance"][1] | ours["copy"][1]
+    assert "decode_image" not in ours["decoding fused"][1]
     assert (ours["one pass"][1]["move"], "scale" in ours["one pass"][1]) == (1, False)
     assert ours["slices"][1]["locate_and_gather"] > 3
     assert ours["look-ahead"][1]["missing"] == 1
