@@ -1,12 +1,16 @@
 """Padding samples of unequal length to one."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from feedline.contract.argument_types import Fields, Side, as_names
 from feedline.contract.values import as_array
+from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Keys, column_of
+from feedline.core.compact import Ragged
 from feedline.core.errors import RowError, UsageError
 from feedline.plugins.stages.base import BuiltinStage, as_pixel
 
@@ -41,14 +45,59 @@ class Pad(BuiltinStage):
         self._length, self._value, self._axis, self._truncate = length, value, axis, truncate
         self.writes = (*self._fields, *(f"{name}_length" for name in self._fields))
         self.feedline_reads = self._fields
+        self.feedline_takes_ragged = self._fields if axis in (0, -1) else ()
         self.feedline_follows_batch = length is None
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
         batch = dict(batch)
         for name in self._fields:
-            values = [np.asarray(as_array(value)) for value in column_of(batch, name)]
-            batch[name], batch[f"{name}_length"] = self._pad(values, name)
+            column = column_of(batch, name)
+            if padded := self._pad_ends(column, name, len(column)):
+                batch |= padded[0]
+            else:
+                values = [np.asarray(as_array(value)) for value in column]
+                batch[name], batch[f"{name}_length"] = self._pad(values, name)
         return batch
+
+    def feedline_for_steps(self, batch: Batch, keys: Keys, step_rows: int) -> list[Batch] | None:
+        steps: list[Batch] = [{} for _ in range(0, len(keys), step_rows)]
+        for name in self._fields:
+            if not (padded := self._pad_ends(column_of(batch, name), name, step_rows)):
+                return None
+            for step, fields in zip(steps, padded, strict=True):
+                step |= fields
+        return steps
+
+    def _pad_ends(self, rows: Any, name: str, step_rows: int) -> list[Batch] | None:
+        """For each step. None but in the usual case, in which each row is one run of memory."""
+        from feedline.plugins.stages.padding_kernels import fill_rows
+
+        if not isinstance(rows, Ragged):
+            return None
+        lengths, inner = rows.shapes[:, 0].copy(), rows.shapes[0, 1:].tolist()
+        if inner and (self._axis != 0 or (rows.shapes[:, 1:] != inner).any()):
+            return None
+        firsts = np.arange(0, len(rows), step_rows)
+        longest = np.maximum.reduceat(lengths, firsts)
+        if self._length is not None:
+            if longest.max() > self._length and not self._truncate:
+                return None
+            longest[:], lengths = self._length, np.minimum(lengths, self._length)
+
+        dtype, unit = rows.values.dtype, rows.values.itemsize
+        rooms = np.repeat(longest * math.prod(inner), step_rows)[: len(rows)]
+        out = buffers.empty((int(rooms.sum()),), dtype)
+        blank = np.full(rooms.max(), as_pixel(self._value, dtype, name)[0], dtype)
+        runs = rows.starts * unit, rows.sizes * unit, rooms * unit
+        fill_rows(rows.values.view(np.uint8), *runs, blank.view(np.uint8), out.view(np.uint8))
+
+        steps, at = [], 0
+        for first, length in zip(firsts.tolist(), longest.tolist(), strict=True):
+            own = lengths[first : first + step_rows]
+            shape = len(own), length, *inner
+            padded = out[at : (at := at + math.prod(shape))].reshape(shape)
+            steps.append({name: padded, f"{name}_length": own})
+        return steps
 
     def _pad(self, values: list[Array], name: str) -> tuple[Array, Array]:
         axes, rank = np.atleast_1d(self._axis), values[0].ndim
