@@ -1,13 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+KERNEL_TESTS := $(foreach name,batch_codecs cache checksum crops_of_files orders ragged \
+	shards_foreign source_gaussian source_landcover source_svrt source_word_position \
+	stages_geometry stages_values,tests/test_$(name).py)
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-bounds lint bench clean
 
 demo: .venv/.has-base
 	$(BIN)/python examples/demo.py
 
 test: .venv/.has-dev
 	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal
+
+# Cached kernels do not know how they were compiled, so these get a cache of their own.
+test-bounds: .venv/.has-dev
+	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$(CURDIR)/.venv/checked-kernels \
+		$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal $(KERNEL_TESTS)
 
 lint: .venv/.has-dev
 	$(BIN)/ruff check .
