@@ -50,7 +50,7 @@ def test_every_registered_and_public_name_is_documented():
     names += [name for name in fl.__all__ if name != "__version__"]
     names += [name for kind in (fl.Pipeline, fl.Stream) for name in dir(kind) if name[0] != "_"]
     names += [name for name in dir(hooks) if name.startswith("feedline_")]
-    names += [command.callback.__name__.replace("_", "-") for command in app.registered_commands]
+    names += [c.name or c.callback.__name__.replace("_", "-") for c in app.registered_commands]
     assert [name for name in names if not re.search(rf"[`.]{name}[`( \n]", text)] == []
 
 

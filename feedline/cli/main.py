@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from feedline.cli import diagnosis, storage
+from feedline.cli.compiling import compile_kernels
 from feedline.cli.info import info
 from feedline.cli.new_plugin import new_plugin
 from feedline.cli.output import complain
@@ -40,6 +41,7 @@ for command in (info, preview, write, diagnosis.profile, diagnosis.check, plugin
     app.command()(command)
 for upkeep in (storage.verify, storage.index, storage.cache):
     app.command()(upkeep)
+app.command("compile")(compile_kernels)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,0 +1,143 @@
+"""``feedline compile``: small jobs that between them run every kernel, on every usual dtype."""
+
+import io
+import sys
+import tarfile
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import feedline as fl
+from feedline.cli.data import AsJson
+from feedline.cli.output import counted, print_json, say
+from feedline.core.errors import UsageError
+from feedline.core.progress import progress
+
+_PIXEL_DTYPES = ("uint8", "uint16", "float32")
+_MASK_DTYPES = ("uint8", "uint16", "int32", "int64")
+_ROWS = 8
+
+
+def compile_kernels(as_json: AsJson = False) -> None:
+    """Fill the kernel cache, as for a container image or before a cluster's first job."""
+    from feedline.kernels.announcing import keep_quiet
+
+    keep_quiet()
+    with tempfile.TemporaryDirectory() as scratch, progress("Compiling", len(_JOBS)) as advance:
+        for job in _JOBS:
+            job(Path(tempfile.mkdtemp(dir=scratch)))
+            advance(1)
+    found = [kernel.stats for kernel in loaded_kernels().values()]
+    if not all(each.cache_path for each in found):
+        raise UsageError("kernels cannot be kept here. Set NUMBA_CACHE_DIR to a writable folder.")
+    compiled = sum(len(each.cache_misses) for each in found)
+    cached = sum(len(each.cache_hits) for each in found)
+    folder = _common_folder([Path(each.cache_path) for each in found])
+    if as_json:
+        return print_json({"compiled": compiled, "cached": cached, "folder": folder})
+    say(f"Compiled {counted(compiled, 'kernel')}, beside {cached:,} already cached in {folder}.")
+
+
+def loaded_kernels() -> dict[str, Any]:
+    """By module and name."""
+    from numba.extending import is_jitted
+
+    modules = {name: each for name, each in sys.modules.items() if name.startswith("feedline.")}
+    return {
+        f"{home}.{name}": value
+        for home, module in modules.items()
+        for name, value in vars(module).items()
+        if is_jitted(value) and value.__module__ == home
+        if not value.targetoptions.get("no_cpython_wrapper")
+    }
+
+
+def _common_folder(folders: list[Path]) -> Path:
+    return next(p for p in folders[0].parents if all(f.is_relative_to(p) for f in folders))
+
+
+def _run(pipeline: fl.Pipeline) -> None:
+    for _ in pipeline.loader(_ROWS, workers=0):
+        pass
+
+
+def _table(**columns: Any) -> fl.Pipeline:
+    return fl.source("arrays", data={**columns, "label": np.arange(_ROWS) % 2})
+
+
+def _orders(folder: Path) -> None:
+    shards = fl.source("gaussian", size=_ROWS, classes=2).write(folder, 2)
+    _run(fl.mix([shards.shuffle(), shards.shuffle(window=2), shards.balance(window=2)]))
+    _run(shards.split({"a": 0.5, "b": 0.5})["a"].shuffle())
+    _run(_table(several=np.ones((_ROWS, 2), bool)).balance("several"))
+    _run(_table(name=["a", "b"] * (_ROWS // 2)).balance("name"))
+
+
+def _codecs(folder: Path) -> None:
+    image = np.zeros((_ROWS, 3, 16, 16), np.uint8)
+    tokens = [np.zeros(row, np.int32) for row in range(_ROWS)]
+    table = _table(a=image, b=image, c=image, tokens=tokens, text=["text"] * _ROWS)
+    shards = table.write(folder, codecs={"a": "png", "b": "jpg", "c": "npy.gz"})
+    _run(shards.apply("pad", field="tokens"))
+    _run(table.cache())
+
+
+def _foreign_tars(folder: Path) -> None:
+    np.save(member := io.BytesIO(), np.zeros(2))
+    with tarfile.open(folder / "other.tar", "w") as tar:
+        header = tarfile.TarInfo("0.npy")
+        header.size = member.tell()
+        tar.addfile(header, io.BytesIO(member.getvalue()))
+    _run(fl.open(folder / "other.tar", cache_dir=folder))
+
+
+def _stages_on(dtype: str) -> Callable[[Path], None]:
+    def job(folder: Path) -> None:
+        table = _table(image=np.zeros((_ROWS, 3, 8, 8), dtype))
+        moved, resized = table.apply("random_crop", size=4), table.apply("resize", size=4)
+        for each in (table, moved.apply("flip"), resized):
+            _run(each)
+            _run(each.apply("normalize", mean=1, std=2))
+        _run(table.apply("random_resized_crop", size=4))
+        _run(table.apply("color_jitter", brightness=0.1))
+        _run(table.apply("band_jitter"))
+        _run(table.apply("gaussian_noise", std=1))
+
+    return job
+
+
+def _masks(folder: Path) -> None:
+    for dtype in _MASK_DTYPES:
+        table = _table(image=np.zeros((_ROWS, 8, 8), "uint8"), mask=np.zeros((_ROWS, 8, 8), dtype))
+        _run(table.apply("flip").apply("resize", size=4))
+
+
+def _drawings(folder: Path) -> None:
+    _run(fl.source("svrt", size=_ROWS))
+
+
+def _land_cover(folder: Path) -> None:
+    import rasterio
+
+    for dtype in ("uint8", "uint16"):
+        path = folder / f"{dtype}.tif"
+        place = {"crs": "EPSG:3857", "transform": rasterio.Affine(1, 0, 10, 0, -1, 10)}
+        with rasterio.open(path, "w", "GTiff", 8, 8, 1, dtype=dtype, **place) as raster:
+            raster.write(np.ones((1, 8, 8), dtype))
+        layers = {"images": path, "masks": path, "nodata": 0, "cache_dir": folder}
+        _run(fl.source("landcover", patch=4, min_valid=0.5, **layers).balance("classes"))
+
+
+def _words(folder: Path) -> None:
+    # Enough for the table of words to grow.
+    (path := folder / "words.txt").write_text(" ".join(map(str, range(100_000))))
+    _run(fl.source("word_position", path=path, cache_dir=folder).take(1))
+
+
+_JOBS = [
+    *(_orders, _codecs, _foreign_tars, *map(_stages_on, _PIXEL_DTYPES)),
+    *(_masks, _drawings, _land_cover, _words),
+]
