@@ -11,6 +11,7 @@ from benchmarks.publishing import publish
 SUITES = (
     "reading",
     "writing",
+    "encoded",
     "photos",
     "augmenting",
     "svrt",

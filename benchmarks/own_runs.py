@@ -16,7 +16,7 @@ import numpy as np
 import webdataset
 
 import feedline as fl
-from benchmarks import costs, landcover, photos, words
+from benchmarks import costs, encoded_workloads, landcover, photos, words
 from benchmarks.harness import Run
 from benchmarks.workloads import Workload, workload
 
@@ -196,6 +196,11 @@ GROUPS: dict[str, Callable[[Path], Runs]] = {
     **{f"read-{name}": functools.partial(reading, name) for name in _WORKLOADS},
     **{f"write-{name}": functools.partial(writing, name) for name in _WORKLOADS},
     **{f"cold-{name}": functools.partial(cold, name) for name in ("vignette", "patch")},
+    **{
+        f"read-{name}": functools.partial(encoded_workloads.reading, name)
+        for name in encoded_workloads.WORKLOADS
+    },
+    "write-drawings": encoded_workloads.writing_drawings,
     **{
         group.__name__: group
         for group in (jpeg, svrt, tiles, text, foreign, features, many_shards, members)

@@ -87,22 +87,23 @@ def _write_all(files: list[bytes], folder: Path) -> fl.Pipeline:
     return source.write(folder / "feedline", SIZE // SHARDS, codecs={"image": "jpg"})
 
 
-def _random_box() -> tuple[int, int, int, int]:
+def _random_box(full_height: int, full_width: int) -> tuple[int, int, int, int]:
     """Left, top, width and height, distributed as torchvision's, without its tensor overhead."""
     for _ in range(10):
-        area = _WIDTH * _HEIGHT * random.uniform(0.08, 1)
+        area = full_width * full_height * random.uniform(0.08, 1)
         ratio = math.exp(random.uniform(math.log(3 / 4), math.log(4 / 3)))
         width, height = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
-        if width <= _WIDTH and height <= _HEIGHT:
-            left = random.random() * (_WIDTH - width + 1)
-            top = random.random() * (_HEIGHT - height + 1)
+        if width <= full_width and height <= full_height:
+            left = random.random() * (full_width - width + 1)
+            top = random.random() * (full_height - height + 1)
             return int(left), int(top), width, height
-    return 0, 0, _WIDTH, _HEIGHT
+    return 0, 0, full_width, full_height
 
 
 def with_pillow(data: bytes) -> torch.Tensor:
-    left, top, width, height = _random_box()
-    image = Image.fromarray(simplejpeg.decode_jpeg(data)[top : top + height, left : left + width])
+    pixels = simplejpeg.decode_jpeg(data)
+    left, top, width, height = _random_box(*pixels.shape[:2])
+    image = Image.fromarray(pixels[top : top + height, left : left + width])
     image = image.resize((SIDE, SIDE), Image.Resampling.BILINEAR)
     if random.random() < 0.5:
         image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
@@ -111,7 +112,7 @@ def with_pillow(data: bytes) -> torch.Tensor:
 
 def with_torchvision(data: bytes) -> torch.Tensor:
     image = decode_jpeg(torch.frombuffer(bytearray(data), dtype=torch.uint8))
-    left, top, width, height = _random_box()
+    left, top, width, height = _random_box(*image.shape[1:])
     image = functional.resized_crop(image, top, left, height, width, [SIDE, SIDE], antialias=True)
     return functional.horizontal_flip(image) if random.random() < 0.5 else image
 

@@ -5,6 +5,7 @@ Each side runs in a process of its own, and they take turns on the same files.
 
 import argparse
 import contextlib
+import functools
 import gc
 import io
 import json
@@ -14,12 +15,12 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import feedline as fl
-from benchmarks.harness import figure, table, timed
+from benchmarks.harness import Run, figure, table, timed
 from benchmarks.own_runs import GROUPS
 
 _ROOT = Path(__file__).resolve().parents[1]
@@ -27,7 +28,7 @@ _TURN_SECONDS = 0.15
 
 
 def serve(group: str, folder: str) -> None:
-    """Says which runs it has, then times each that it is sent."""
+    """Says which runs it has, then does each that it is sent: for a turn, or just once."""
     if not Path(fl.__file__).is_relative_to(Path.cwd()):
         raise RuntimeError(f"the wrong Feedline was imported: {fl.__file__}")
     runs = GROUPS[group](Path(folder))
@@ -37,8 +38,12 @@ def serve(group: str, folder: str) -> None:
     gc.freeze()  # Or a turn could pay for walking all of torch's objects.
     print(json.dumps(list(runs)), flush=True)
     for line in sys.stdin:
-        gc.collect()
-        print(timed(runs[line.strip()], None, _TURN_SECONDS)[0], flush=True)
+        how, _, name = line.strip().partition(" ")
+        if how == "once":
+            print(runs[name](), flush=True)
+        else:
+            gc.collect()
+            print(timed(runs[name], None, _TURN_SECONDS)[0], flush=True)
 
 
 @contextlib.contextmanager
@@ -47,12 +52,40 @@ def _side(tree: Path, group: str, folder: str) -> Iterator[tuple[Any, list[str]]
     environment = os.environ | {"PYTHONPATH": str(_ROOT)}
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", code], cwd=tree, env=environment, **pipes) as side:
-        yield side, json.loads(side.stdout.readline())
+        try:
+            yield side, json.loads(side.stdout.readline())
+        finally:
+            side.terminate()  # Closing its input is not enough: peers' forked workers keep it open.
 
 
-def _rate(side: Any, name: str) -> float:
-    print(name, file=side.stdin, flush=True)
+def _ask(side: Any, how: str, name: str) -> float:
+    print(how, name, file=side.stdin, flush=True)
     return float(side.stdout.readline())
+
+
+@contextlib.contextmanager
+def _checked_out(revision: str) -> Iterator[Path]:
+    command = ["git", "archive", revision, "feedline"]
+    archive = subprocess.run(command, cwd=_ROOT, stdout=subprocess.PIPE, check=True).stdout
+    with tempfile.TemporaryDirectory() as tree, tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+        tar.extractall(tree, filter="data")
+        yield Path(tree)
+
+
+@contextlib.contextmanager
+def runs_at(revision: str) -> Iterator[Callable[[str, Path], Any]]:
+    """Gives ``start(group, folder)``, a context with that revision's runs, to race beside ours."""
+
+    @contextlib.contextmanager
+    def start(group: str, folder: Path) -> Iterator[dict[str, Run]]:
+        with _side(tree, group, str(folder)) as (side, names):
+            yield {
+                name: functools.partial(lambda n: int(_ask(side, "once", n)), name)
+                for name in names
+            }
+
+    with _checked_out(revision) as tree:
+        yield start
 
 
 def compare(group: str, other: Path, pairs: int, rounds: int) -> dict[str, list[list[float]]]:
@@ -65,7 +98,7 @@ def compare(group: str, other: Path, pairs: int, rounds: int) -> dict[str, list[
                 for name in names:
                     for number in range(rounds):
                         order = 1 if number % 2 else -1
-                        pair = [_rate(each, name) for each in (side, theirs)[::order]]
+                        pair = [_ask(each, "turn", name) for each in (side, theirs)[::order]]
                         rates.setdefault(name, []).append(pair[::order])
     return rates
 
@@ -79,18 +112,15 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.groups) - GROUPS.keys():
         parser.error(f"unknown group {unknown.pop()}; choose from {', '.join(GROUPS)}")
-    command = ["git", "archive", options.revision, "feedline"]
-    archive = subprocess.run(command, cwd=_ROOT, stdout=subprocess.PIPE, check=True).stdout
     columns: dict[str, dict[str, str]] = {
         "Now": {},
         options.revision: {},
         "Ratio": {},
         "Middle half": {},
     }
-    with tempfile.TemporaryDirectory() as other, tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-        tar.extractall(other, filter="data")
+    with _checked_out(options.revision) as other:
         for group in options.groups or GROUPS:
-            for name, pairs in compare(group, Path(other), options.pairs, options.rounds).items():
+            for name, pairs in compare(group, other, options.pairs, options.rounds).items():
                 low, ratio, high = statistics.quantiles(ours / theirs for ours, theirs in pairs)
                 medians = [figure(statistics.median(side)) for side in zip(*pairs, strict=True)]
                 cells = [*medians, f"{ratio:.2f}×", f"{low:.2f} to {high:.2f}"]

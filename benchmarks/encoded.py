@@ -1,0 +1,126 @@
+"""Compressed, ragged and picture fields, beside the first release and the peers."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import feedline as fl
+from benchmarks import encoded_peers
+from benchmarks.encoded_workloads import WORKLOADS, Encoded, writing_drawings
+from benchmarks.harness import Race, Run, Settings, figure, race, table, times
+from benchmarks.revision import runs_at
+
+_RELEASE = "ae291b4"
+_PEERS = ("webdataset", "litdata", "grain")
+
+
+class _Tokens:
+    """An outside codec that does what ``npy`` does for ragged tokens."""
+
+    thread_safe = returns_copies = True
+
+    def encode(self, value: np.ndarray) -> bytes:
+        return value.tobytes()
+
+    def decode(self, data: bytes) -> np.ndarray:
+        return np.frombuffer(data, np.uint16).copy()
+
+    def decode_batch(self, members: fl.Members) -> fl.Ragged:
+        return fl.Ragged(members.joined().view(np.uint16), members.sizes[:, None] // 2)
+
+
+class _Text:
+    """An outside codec that does what ``txt`` does, in the plainest way."""
+
+    thread_safe = returns_copies = True
+
+    def encode(self, value: str) -> bytes:
+        return value.encode()
+
+    def decode(self, data: bytes) -> str:
+        return data.decode()
+
+    def decode_batch(self, members: fl.Members) -> list[str]:
+        return [str(member, "utf-8") for member in members]
+
+
+class _Plugin:
+    @fl.hookimpl
+    def feedline_codecs(self) -> dict[str, Callable[[], Any]]:
+        return {"tok": _Tokens, "utf": _Text}
+
+
+_OUTSIDE = {"tokens": {"tokens": "tok"}, "captions": {"caption": "utf"}}
+
+
+def run(settings: Settings) -> str:
+    fl.register(plugin := _Plugin())
+    with contextlib.ExitStack() as stack:
+        stack.callback(fl.unregister, plugin)
+        release = stack.enter_context(runs_at(_RELEASE))
+        columns = {name: _reading(work, settings, release) for name, work in WORKLOADS.items()}
+        writing = _writing(settings, release)
+    fields = {name: column for name, column in columns.items() if not WORKLOADS[name].is_jpeg}
+    jpeg = {name: column for name, column in columns.items() if name not in fields}
+    parts = fields | {"writing drawings": writing}, jpeg
+    return "\n\n".join(table("Samples a second", each) for each in parts)
+
+
+def _own_runs(work: Encoded, folder: Path) -> dict[str, Run]:
+    shards = work.stored(folder / work.name)
+    ready = work.ready(shards)
+    runs = {"feedline": work.epochs(ready)}
+    runs |= {f"feedline {workers}": work.epochs(ready, workers) for workers in (0, 2)}
+    if work.name == "drawings":
+        runs["feedline generating"] = work.epochs(work.source)
+    if work.is_jpeg:
+        runs["feedline draft"] = work.epochs(work.ready(shards, draft=True))
+    if codecs := _OUTSIDE.get(work.name):
+        other = work.source.write(folder / "outside", work.size // 8, codecs=codecs)
+        runs["feedline outside"] = work.epochs(work.ready(other))
+    return runs
+
+
+def _reading(work: Encoded, settings: Settings, release: Any) -> dict[str, str]:
+    with settings.scratch() as folder:
+        runs = _own_runs(work, folder)
+        peers = encoded_peers.contenders(work, folder / work.name, folder)
+        with release(f"read-{work.name}", folder) as released:
+            runs["release"] = released[f"Read {work.name}"]
+            runs |= {name: functools.partial(work.consume, each) for name, each in peers.items()}
+            close = () if work.is_jpeg else ("feedline", "release")
+            result = race(work.name, runs, settings.rounds, None, _PEERS, folder, close)
+    settings.gains[f"Read {work.name}"] = result.ratio("feedline", result.best(*_PEERS, "dali"))
+    return _column(result) | {
+        "**Over the fastest peer**": times(settings.gains[f"Read {work.name}"])
+    }
+
+
+def _writing(settings: Settings, release: Any) -> dict[str, str]:
+    with settings.scratch() as folder, release("write-drawings", folder) as released:
+        ((name, ours),) = writing_drawings(folder).items()
+        runs = {"feedline": ours, "release": released[name]}
+        return _column(race("writing drawings", runs, 3 * settings.rounds))
+
+
+def _column(result: Race) -> dict[str, str]:
+    rates = {"**Feedline**": "feedline", "Feedline, `draft=True`": "feedline draft"}
+    rates |= {"The first release": "release", "DALI": "dali"}
+    rates |= {p: result.best(p) for p in _PEERS if any(n.startswith(p) for n in result.rates)}
+    ratios = {
+        "Over `workers=0`": ("feedline", "feedline 0"),
+        "Over `workers=2`": ("feedline", "feedline 2"),
+        "Over the first release": ("feedline", "release"),
+        "Over generating them": ("feedline", "feedline generating"),
+        "An outside codec over ours": ("feedline outside", "feedline"),
+        "`draft=True` over DALI": ("feedline draft", "dali"),
+        "Over DALI": ("feedline", "dali"),
+    }
+    ran = result.rates.keys()
+    return {row: figure(result.rate(name)) for row, name in rates.items() if name in ran} | {
+        row: times(result.ratio(*pair)) for row, pair in ratios.items() if ran >= set(pair)
+    }
