@@ -6,7 +6,15 @@ from typing import Any, TypeVar
 
 from feedline.contract.request import Request
 from feedline.core.batch import Indices
-from feedline.core.errors import DamagedSampleError, RowError, SampleError, ShardError, explain
+from feedline.core.errors import (
+    DamagedSampleError,
+    RowError,
+    SampleError,
+    ShardError,
+    UnavailableSampleError,
+    explain,
+    store_error_behind,
+)
 from feedline.core.locks import Lock
 
 Result = TypeVar("Result")
@@ -57,15 +65,20 @@ def located(
     row = None
     if isinstance(error, RowError):
         cause, row = error.__cause__ or error, error.row
-    elif len(positions) == 1 and not always_retry:
-        row = 0
+    elif (len(positions) == 1 and not always_retry) or store_error_behind(error):
+        row = 0 if len(positions) == 1 else None
     else:
         row, cause = _first_failing(positions, retry) or (None if len(positions) > 1 else 0, error)
-    kind = DamagedSampleError if isinstance(cause, ShardError) else SampleError
     sample = None if row is None else name_sample(int(positions[row]))
-    failure = kind(stage, explain(cause), row, sample)
+    failure = _kind_for(cause)(stage, explain(cause), row, sample)
     failure.__cause__ = cause
     return failure
+
+
+def _kind_for(cause: BaseException) -> type[SampleError]:
+    if store_error_behind(cause):
+        return UnavailableSampleError
+    return DamagedSampleError if isinstance(cause, ShardError) else SampleError
 
 
 def _first_failing(

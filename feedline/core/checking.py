@@ -29,7 +29,7 @@ def checked_weights(weights: Iterable[Any], name: str) -> Array:
     return values
 
 
-def whole_number(name: str, value: Any, least: int | None = 1) -> int:
+def whole_number(name: str, value: Any, least: int | None = 1, most: int | None = None) -> int:
     """``value`` as an int, or an error that names the argument."""
     try:
         is_whole_float = isinstance(value, float) and value.is_integer()
@@ -39,6 +39,8 @@ def whole_number(name: str, value: Any, least: int | None = 1) -> int:
     if number is None or isinstance(value, bool) or (least is not None and number < least):
         bound = "" if least is None else f" of at least {least}"
         raise UsageError(f"{name} must be a whole number{bound}, not {value!r}")
+    if most is not None and number > most:
+        raise UsageError(f"{name} is {number:,}, and the limit is {most:,}")
     return number
 
 

@@ -78,6 +78,18 @@ class ShardError(FeedlineError):
     """
 
 
+class StoreError(ShardError):
+    """Shards cannot be had just now, or not as they were. No sample is to blame, or to skip."""
+
+
+class RefusedError(StoreError):
+    """A store denies access. Some say the same of a file that they lack."""
+
+
+class UnreachableError(StoreError):
+    """A store gave no sound answer before the deadline."""
+
+
 class SampleError(FeedlineError):
     """A source or stage failed on a sample. The original exception is the ``__cause__``.
 
@@ -123,6 +135,16 @@ class SampleError(FeedlineError):
 
 class DamagedSampleError(SampleError, ShardError):
     """A sample could not be read because its shard is damaged."""
+
+
+class UnavailableSampleError(SampleError, StoreError):
+    """A sample could not be read because its store is failing, or has changed."""
+
+
+def store_error_behind(error: BaseException | None) -> StoreError | None:
+    while error is not None and not isinstance(error, StoreError):
+        error = error.__cause__
+    return error
 
 
 class RowError(Exception):

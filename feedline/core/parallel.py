@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from feedline.core.machine import default_threads
 from feedline.core.progress import progress
+from feedline.core.stopping import stoppable
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -18,15 +19,16 @@ def for_each(
     what: str, work: Callable[[Item], Result], items: Sequence[Item], threads: int | None = None
 ) -> list[Result]:
     """The results in order, from several threads and with progress. The first failure ends it."""
-    results = []
+    results, stopping = [], threading.Event()
     pool = ThreadPoolExecutor(threads or default_threads(), thread_name_prefix="feedline-files")
     try:
         with progress(what, len(items)) as advance:
-            for result in (map if threads == 1 else pool.map)(work, items):
+            for result in (map if threads == 1 else pool.map)(stoppable(work, stopping), items):
                 results.append(result)
                 advance(1)
         return results
     finally:
+        stopping.set()
         pool.shutdown(cancel_futures=True)
 
 
@@ -49,6 +51,7 @@ def in_order(
         yield from map(work, jobs)
         return
     pool = ThreadPoolExecutor(threads, thread_name_prefix="feedline-worker")
+    work = stoppable(work, stopping := threading.Event())
     queue: collections.deque[Future[Result]] = collections.deque()
     try:
         for job in jobs:
@@ -58,6 +61,7 @@ def in_order(
         while queue:
             yield queue.popleft().result()
     except BaseException:
+        stopping.set()
         pool.shutdown(wait=False, cancel_futures=True)
         if abort:
             abort()

@@ -13,6 +13,7 @@ from feedline.contract.traits import RunTraits
 from feedline.core.checking import whole_number
 from feedline.core.machine import default_threads
 from feedline.core.parallel import shut_down
+from feedline.core.stopping import stoppable
 
 
 def thread_count(code: RunTraits, workers: int | None) -> int:
@@ -43,4 +44,4 @@ def shared_request(code: RunTraits, threads: int, request: Request = PLAIN) -> I
 
 
 def _run_on(pool: ThreadPoolExecutor, call: Callable[[], Any]) -> Any:
-    return pool.submit(call).result()
+    return pool.submit(stoppable(call)).result()

@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 from feedline.core.parallel import shut_down
+from feedline.core.stopping import stoppable
 from feedline.pipelines.loader.steps import Steps
 from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.nodes.tree import blocks_read, running, sources_among
@@ -66,7 +67,8 @@ class Lookahead:
         earlier = self._asked.get((store, block))
         if earlier is None or earlier.done():
             self._pool = self._pool or ThreadPoolExecutor(_FETCHING_THREADS, "feedline-fetch")
-            self._asked[store, block] = self._pool.submit(store.fetch, block, self._stopping)
+            fetch = stoppable(store.fetch, self._stopping)
+            self._asked[store, block] = self._pool.submit(fetch, block, self._stopping)
 
 
 def _thinning(rows: int) -> int:

@@ -10,9 +10,11 @@ import os
 import pickle
 import queue
 import secrets
+import select
 import signal
 import socket
 import sys
+import threading
 import traceback
 import warnings
 import weakref
@@ -147,10 +149,19 @@ def _pickled(reader: StepReader) -> bytes:
         ) from error
 
 
+def _exit_with_parent(connection: socket.socket) -> None:
+    """A worker in the middle of a long read would not notice that its parent was killed."""
+    hanging_up = select.poll()
+    hanging_up.register(connection, select.POLLHUP)
+    hanging_up.poll()
+    os._exit(0)
+
+
 def _serve(connection: socket.socket, reader: StepReader | None) -> None:
     # Ctrl-C reaches the whole process group; the parent decides what becomes of us.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_exit_with_parent, args=[connection], daemon=True).start()
     with contextlib.suppress(EOFError, ConnectionError), connection.makefile("rwb") as channel:
         if reader is None:
             reader = pickle.loads(pickle.load(channel))

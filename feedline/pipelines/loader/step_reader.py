@@ -8,7 +8,7 @@ import numpy as np
 from feedline.contract.request import PLAIN, Request
 from feedline.core.batch import SKIPPED, VALID, Array, Batch, Indices, byte_count
 from feedline.core.digest import derive_key
-from feedline.core.errors import SampleError
+from feedline.core.errors import SampleError, store_error_behind
 from feedline.core.locks import cached_property
 from feedline.pipelines.loader.steps import Steps
 from feedline.pipelines.nodes.node import Node
@@ -84,7 +84,8 @@ class StepReader:
                 return batch | {SKIPPED: skipped} if skipped else batch
             except SampleError as error:
                 row = error.row
-                if not self.skips_errors or row is None or tries[row] == _SUBSTITUTE_TRIES:
+                may_skip = self.skips_errors and not store_error_behind(error)
+                if not may_skip or row is None or tries[row] == _SUBSTITUTE_TRIES:
                     raise
                 if valid[row]:
                     skipped.append(str(error))
