@@ -2,10 +2,10 @@
 
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from feedline.core.errors import ShardError
 from feedline.storage.paths import file_stamp
@@ -15,6 +15,7 @@ class Folder:
     #: May hold credentials; ``str(folder)`` and ``show`` do not.
     url: str
     is_remote = False
+    storage_options: Mapping[str, Any] | None = None
 
     def __str__(self) -> str:
         return self.url
@@ -25,8 +26,15 @@ class Folder:
     def names(self) -> list[str]:
         raise NotImplementedError
 
-    def stat(self, name: str) -> tuple[int, str]:
-        """The size of a file, and a text that changes when the file does."""
+    def stat(self, name: str) -> tuple[int | None, str]:
+        """The size of a file, if the store tells it, and a text that changes when the file does."""
+        raise NotImplementedError
+
+    def exists(self, name: str) -> bool:
+        raise NotImplementedError
+
+    def measure(self, name: str) -> tuple[int, int]:
+        """The size and checksum of a file, after reading all of it."""
         raise NotImplementedError
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
@@ -35,6 +43,10 @@ class Folder:
     def publishing(self, name: str) -> AbstractContextManager[BinaryIO]:
         """A file that appears under ``name``, whole and synced, if the block ends normally."""
         raise NotImplementedError
+
+    def touch(self, name: str) -> None:
+        with self.publishing(name):
+            pass
 
     def remove(self, name: str) -> None:
         raise NotImplementedError
@@ -55,6 +67,18 @@ class LocalFolder(Folder):
 
     def stat(self, name: str) -> tuple[int, str]:
         return (self.path / name).stat().st_size, file_stamp(self.path / name)
+
+    def exists(self, name: str) -> bool:
+        return os.path.exists(self.path / name)
+
+    def measure(self, name: str) -> tuple[int, int]:
+        from feedline.kernels.crc32c import crc32c
+
+        checksum = 0
+        with (self.path / name).open("rb") as file:
+            while piece := file.read(2**20):
+                checksum = crc32c(piece, checksum)
+            return file.tell(), checksum
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
         with (self.path / name).open("rb") as file:
@@ -78,6 +102,9 @@ class LocalFolder(Folder):
                     raise
         finally:
             temporary.unlink(missing_ok=True)
+
+    def touch(self, name: str) -> None:
+        (self.path / name).touch()
 
     def remove(self, name: str) -> None:
         (self.path / name).unlink(missing_ok=True)

@@ -1,58 +1,70 @@
-"""Folders behind fsspec, with retries, and with errors that hold no credentials."""
+"""Folders behind fsspec."""
 
+import contextlib
+import functools
 import secrets
 import tempfile
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from typing import Any, BinaryIO, TypeVar
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, Protocol, TypeVar
 
-from feedline.core.errors import FeedlineError, ShardError, UsageError, explain
-from feedline.kernels.crc32c import crc32c
+from feedline.core import limits
+from feedline.core.errors import FeedlineError, UsageError
+from feedline.core.locks import Lock
 from feedline.storage import urls
+from feedline.storage.connections import Connection, Connections
+from feedline.storage.failures import WrongContentError
 from feedline.storage.folder import Folder
+from feedline.storage.retrying import Patience, Retrier
 
 Result = TypeVar("Result")
 
-_ATTEMPTS = 7
-_FIRST_PAUSE = 0.25
 _PIECE_BYTES = 32 * 2**20
-_STAMPS = (
-    "ETag",
-    "etag",
-    "md5Hash",
-    "generation",
-    "LastModified",
-    "Last-Modified",
-    "mtime",
-    "created",
-)
+# S3 takes an object in at most 10,000 parts.
+_MOST_PARTS = 9000
+# What HTTP, S3, Google, Azure, Hugging Face, FTP and others call a file's version, in lower case.
+_STAMPS = {
+    *("etag", "digest", "content-md5", "md5hash", "crc32c", "generation", "versionid"),
+    *("blob_id", "xet_hash", "sha"),
+    *("lastmodified", "last-modified", "last_modified", "updated", "mtime", "modify", "created"),
+}
 
 
-class _WrongContentError(Exception):
-    pass
+class _Access(Protocol):
+    options: dict[str, Any]
+    connections: Connections
+    retrier: Retrier
 
 
-class _Checking:
-    """Passes a download on to a file, and stops it when it is too long or no longer wanted."""
+class _Sink:
+    """Passes a download on to a file, until it is too long or has been given up."""
 
-    def __init__(self, file: BinaryIO, size: int, stopping: threading.Event | None) -> None:
+    def __init__(self, file: BinaryIO | None, most_bytes: int, patience: Patience) -> None:
         self.size = self.checksum = 0
-        self._file, self._most, self._stopping = file, size, stopping
+        self._file, self._most, self._patience = file, most_bytes, patience
+        self._lock = Lock()
+        #: Of our own disk: no fault of the store's, and not worth a retry.
         self.failure: OSError | None = None
 
     def write(self, data: bytes) -> None:
+        from feedline.kernels.crc32c import crc32c
+
         self.size += len(data)
         self.checksum = crc32c(data, self.checksum)
-        if self._stopping and self._stopping.is_set():
-            raise FeedlineError("the download is no longer needed")
+        self._patience.reached(self.size)
         if self.size > self._most:
-            raise _WrongContentError(f"it has more than the expected {self._most:,} bytes")
+            raise WrongContentError(f"it has more than the expected {self._most:,} bytes")
         try:
-            self._file.write(data)
-        except OSError as error:  # Our own disk: no fault of the store's, and not worth a retry.
+            with self._lock:
+                if self._file:
+                    self._file.write(data)
+        except OSError as error:
             self.failure = error
             raise FeedlineError from error
+
+    def detach(self) -> None:
+        with self._lock:
+            self._file = None
 
     # fsspec takes whatever has these three for a file.
     read = close = tell = None
@@ -61,9 +73,10 @@ class _Checking:
 class RemoteFolder(Folder):
     is_remote = True
 
-    def __init__(self, url: str, connect: Callable[[str], Any], options: Mapping[str, Any]) -> None:
-        """``connect(url)`` gives the file system; ``options`` are kept out of errors."""
-        self.url, self._connect, self._options = url, connect, options
+    def __init__(self, url: str, access: _Access, spelling: tuple[str, str] | None = None) -> None:
+        """``spelling`` is a file's name, and how its URL has it."""
+        self.url, self._access, self._spelling = url, access, spelling
+        self.storage_options = access.options
 
     def __str__(self) -> str:
         return urls.redacted(self.url)
@@ -71,136 +84,156 @@ class RemoteFolder(Folder):
     def names(self) -> list[str]:
         if urls.is_http(self.url):
             raise FileNotFoundError(str(self))  # A web server has no listing to rely on.
-        listed = self._retrying("", lambda system, url: system.ls(url, detail=True))
+        listed = self._call("", "ls", detail=True, nbytes=_PIECE_BYTES)
         # Consoles mark an empty folder with an object of its own name.
-        paths = [each["name"] for each in listed if each["size"] or not each["name"].endswith("/")]
-        return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
+        own = self._path().strip("/")
+        paths = (each["name"].strip("/") for each in listed if not _is_marker(each, own))
+        return sorted(path.rpartition("/")[2] for path in paths)
 
     def matches(self) -> list[str]:
         """The files that match, when the URL is a glob."""
-        found = self._retrying("", lambda system, url: system.glob(url))
-        return sorted(f"{self.url.partition('://')[0]}://{path.lstrip('/')}" for path in found)
+        found, path = self._call("", "glob", nbytes=_PIECE_BYTES), self._path().lstrip("/")
+        scheme = self.url.partition("://")[0]
+        root = self.url.removesuffix(path) if self.url.endswith(path) else f"{scheme}://"
+        return sorted(root + each.lstrip("/") for each in found)
 
-    def stat(self, name: str) -> tuple[int, str]:
-        info = self._retrying(name, lambda system, url: system.info(url))
-        if info.get("size") is None:
-            raise ShardError(
-                f"the server does not tell the size of {self.show(name)}. Copy it here."
+    def stat(self, name: str) -> tuple[int | None, str]:
+        info = self._call(name, "info")
+        version = sorted((k, str(v)) for k, v in info.items() if v and k.lower() in _STAMPS)
+        if not version:
+            warnings.warn(
+                f"The store at {self} gives its files no version or time, so they are downloaded "
+                "again whenever they are opened. Copy them here, or write a Feedline set there.",
+                stacklevel=2,
             )
-        return info["size"], repr([urls.join(self.url, name), *map(info.get, ("size", *_STAMPS))])
+        facts = [self._url(name), info.get("size"), version or secrets.token_hex()]
+        return info.get("size"), repr(facts)
+
+    def exists(self, name: str) -> bool:
+        try:
+            return bool(self._call(name, "info"))
+        except FileNotFoundError:
+            return False
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
         span = {"start": start, "end": stop} if start or stop is not None else {}
-        data: bytes = self._retrying(name, lambda system, url: system.cat_file(url, **span))
+        size = _PIECE_BYTES if stop is None else stop - start
+        data: bytes = self._call(name, "cat_file", nbytes=size, **span)
         # A web server may answer a request for a range with the whole file.
         return data[start:stop] if stop is not None and len(data) > stop - start else data
 
+    def measure(self, name: str) -> tuple[int, int]:
+        size = None if urls.is_http(self.url) else self._call(name, "info")["size"]
+        return self.download(name, None, size)
+
     def download(
-        self,
-        name: str,
-        file: BinaryIO,
-        size: int,
-        checksum: int | None = None,
-        stopping: threading.Event | None = None,
-    ) -> None:
-        def attempt(system: Any, url: str) -> None:
-            file.seek(0)
-            sink = _Checking(file, size, stopping)
+        self, name: str, file: BinaryIO | None, size: int | None, checksum: int | None = None
+    ) -> tuple[int, int]:
+        """Gives its size and checksum. Only a web server's file may be of unknown size."""
+
+        def attempt(connection: Connection, url: str, patience: Patience) -> _Sink:
+            if file:
+                file.seek(0)
+            sink = _Sink(file, limits.SHARD_BYTES if size is None else size, patience)
             try:
-                _copy(system, url, sink)
+                _copy(connection, url, sink, size or 0)
             except FeedlineError:
                 if sink.failure:
-                    failures.append(sink.failure)
-                    return
+                    return sink
                 raise
-            if sink.size != size:
-                raise _WrongContentError(f"it has {sink.size:,} bytes, not {size:,}")
+            finally:
+                sink.detach()
+            if size not in (None, sink.size):
+                raise WrongContentError(f"it has {sink.size:,} bytes, not {size:,}")
             if checksum not in (None, sink.checksum):
-                raise _WrongContentError("its checksum does not match")
+                raise WrongContentError("its checksum does not match")
+            return sink
 
-        failures: list[OSError] = []
-        self._retrying(name, attempt, stopping)
-        if failures:
-            raise failures[0]
+        if (sink := self._retrying(name, attempt)).failure:
+            raise sink.failure
+        return sink.size, sink.checksum
 
-    @contextmanager
+    @contextlib.contextmanager
     def publishing(self, name: str) -> Iterator[BinaryIO]:
         """Spooled to a nameless file: an upload can be tried again, and a kill leaves none."""
-
-        def upload(system: Any, url: str) -> None:
-            file.seek(0)
-            target = system.open(url, "wb", block_size=_PIECE_BYTES)
-            try:
-                while piece := file.read(_PIECE_BYTES):
-                    target.write(piece)
-            except BaseException:
-                with suppress(Exception):  # Closing would publish the part that was sent.
-                    target.discard()
-                    target.closed = True
-                raise
-            target.close()
-
         with tempfile.TemporaryFile() as file:
             yield file
-            self._retrying(name, upload)
+            self._retrying(name, functools.partial(_upload, file, file.seek(0, 2)))
 
     def remove(self, name: str) -> None:
-        with suppress(FileNotFoundError):
-            self._retrying(name, lambda system, url: system.rm_file(url))
+        with contextlib.suppress(FileNotFoundError):
+            self._call(name, "rm_file")
 
     def create(self) -> None:
         if urls.is_http(self.url):
             raise UsageError(f"{self} can only be read. Write to a folder or an object store.")
 
-    def _retrying(
-        self, name: str, call: Callable[[Any, str], Result], stopping: threading.Event | None = None
-    ) -> Result:
-        """Errors are raised outside the handler, so that no chained one shows a credential."""
-        url = urls.join(self.url, name) if name else self.url
-        system, mismatches = self._connect(url), 0
-        for attempt in range(1, _ATTEMPTS + 1):
-            try:
-                return call(system, url)
-            except FeedlineError:
-                raise
-            except Exception as error:
-                cause, status = _root_of(error)
-            mismatches += isinstance(cause, _WrongContentError)
-            if status == 404 or (isinstance(cause, FileNotFoundError) and not status):
-                raise FileNotFoundError(2, "No such file", self.show(name))
-            if _is_final(cause, status) or mismatches == 3 or attempt == _ATTEMPTS:
-                break
-            pause = _FIRST_PAUSE * 2 ** (attempt - 1) * (0.5 + secrets.randbelow(100) / 100)
-            if (stopping or threading.Event()).wait(pause):
-                break
-        if isinstance(cause, _WrongContentError):
-            raise ShardError(f"{self.show(name)} is damaged: {cause}. Restore it from a copy.")
-        reason = urls.redacted(explain(cause), url, self._options)
-        raise ShardError(
-            f"{self.show(name)} cannot be reached ({reason}), after {attempt} "
-            f"attempt{'s' * (attempt > 1)}. Check the URL, the credentials and the connection."
+    def _path(self) -> str:
+        import fsspec
+
+        return str(fsspec.core.strip_protocol(self.url))
+
+    def _url(self, name: str) -> str:
+        if not name:
+            return self.url
+        known, spelled = self._spelling or ("", "")
+        if not name.startswith(known):
+            known = spelled = ""
+        return urls.join(self.url, name.removeprefix(known), spelled)
+
+    def _call(self, name: str, method: str, **options: Any) -> Any:
+        return self._retrying(
+            name, lambda connection, url, _: connection.call(method, url, **options)
         )
 
+    def _retrying(self, name: str, work: Callable[[Connection, str, Patience], Result]) -> Result:
+        url = urls.as_sent(self._url(name))
 
-def _copy(system: Any, url: str, sink: _Checking) -> None:
+        def attempt(patience: Patience) -> Result:
+            with self._access.connections.to(url, patience) as connection:
+                return work(connection, url, patience)
+
+        return self._access.retrier.run(url, self.show(name), attempt)
+
+
+def _is_marker(entry: dict[str, Any], folder: str) -> bool:
+    name = entry["name"]
+    return not entry["size"] and (name.endswith("/") or name.strip("/") == folder)
+
+
+def _copy(connection: Connection, url: str, sink: _Sink, size: int) -> None:
     if urls.is_http(url):
-        system.get_file(url, sink, chunk_size=2**20)
+        connection.call("get_file", url, sink, chunk_size=2**20)
         return
-    with system.open(url, "rb", cache_type="none") as stream:
-        while piece := stream.read(_PIECE_BYTES):
-            sink.write(piece)
+    while sink.size < size:
+        # One byte more at the end shows a file that is too long.
+        length = min(_PIECE_BYTES, size + 1 - sink.size)
+        span = {"start": sink.size, "end": sink.size + length}
+        sink.write(piece := connection.call("cat_file", url, nbytes=length, **span))
+        if len(piece) < length:
+            return
 
 
-def _root_of(error: BaseException) -> tuple[BaseException, int | None]:
-    """fsspec calls any failure to look at a web address a missing file; the cause tells more."""
-    cause = error.__cause__
-    if isinstance(error, FileNotFoundError) and cause and "botocore" not in type(cause).__module__:
-        error = cause
-    return error, getattr(error, "status", None)
+def part_bytes(size: int) -> int:
+    return max(_PIECE_BYTES, -(-size // _MOST_PARTS))
 
 
-def _is_final(error: BaseException, status: int | None) -> bool:
-    if status:
-        return 400 <= status < 500 and status not in (408, 429)
-    refused = isinstance(error, PermissionError | TypeError | NotImplementedError)
-    return refused or "Credentials" in type(error).__name__
+def _upload(
+    file: BinaryIO, size: int, connection: Connection, url: str, patience: Patience
+) -> None:
+    length = part_bytes(size)
+    target = connection.run(lambda: connection.system.open(url, "wb", block_size=length))
+    try:
+        file.seek(0)
+        while piece := file.read(length):
+            connection.run(functools.partial(target.write, piece), len(piece))
+            patience.reached(file.tell())
+        connection.run(target.close, min(size, length))
+    except BaseException as error:
+        with contextlib.suppress(Exception):
+            target.closed = (
+                True  # Closing, as the collector would, publishes the part that was sent.
+            )
+            if isinstance(error, Exception):
+                connection.run(target.discard)
+        raise

@@ -1,4 +1,4 @@
-"""Connecting to stores."""
+"""The way to one or more stores."""
 
 import os
 from collections.abc import Mapping
@@ -6,53 +6,43 @@ from typing import Any
 
 from feedline.core.errors import UsageError
 from feedline.storage import urls
+from feedline.storage.connections import Connections
 from feedline.storage.folder import Folder, LocalFolder
 from feedline.storage.remote import RemoteFolder
+from feedline.storage.retrying import Retrier
 
-_SILENT_SECONDS = 60
-_EXTRAS = {"s3": "the s3 extra of Feedline", "gs": "gcsfs", "gcs": "gcsfs"}
+_DEFAULT_TIMEOUT = 60
 
 
 class Stores:
-    """The way to one or more stores: ``storage_options``, and a connection for each process."""
-
-    def __init__(self, options: Mapping[str, Any] | None = None) -> None:
-        self.options = dict(options or {})
-        self._systems: dict[tuple[int, str], Any] = {}
+    def __init__(self, options: Mapping[str, Any] | None = None, timeout: Any = None) -> None:
+        self.options, self.timeout = dict(options or {}), _checked_timeout(timeout)
+        self.connections = Connections(self.options, self.timeout)
+        self.retrier = Retrier(self.timeout, self.options)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Stores, (self.options,)
+        return Stores, (self.options, self.timeout)
 
     def folder(self, url: str) -> Folder:
         return self.remote_folder(url) if urls.is_remote(url) else LocalFolder(url)
 
     def remote_folder(self, url: str) -> RemoteFolder:
-        return RemoteFolder(url, self.system, self.options)
+        return RemoteFolder(url, self)
 
-    def system(self, url: str) -> Any:
-        scheme = url.partition("://")[0].lower()
-        if (key := (os.getpid(), scheme)) not in self._systems:
-            self._systems[key] = self._connect(scheme, url)
-        return self._systems[key]
+    def around(self, url: str) -> tuple[Folder, str]:
+        """The folder and name of a file, which is asked for just as ``url`` spells it."""
+        parent, name = urls.parent_and_name(url)
+        if not urls.is_http(url):
+            return self.folder(parent), name
+        return RemoteFolder(parent, self, (name, urls.spelled_name(url))), name
 
-    def _connect(self, scheme: str, url: str) -> Any:
-        import fsspec
 
-        options = dict(self.options)
-        if urls.is_http(url):
-            import aiohttp
-
-            # The default limits the whole of a download, however large, to five minutes.
-            timeout = aiohttp.ClientTimeout(sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
-            defaults = {"timeout": timeout, "trust_env": True}
-            options["client_kwargs"] = defaults | options.get("client_kwargs", {})
-        else:
-            options["use_listings_cache"] = False
-        try:
-            return fsspec.core.url_to_fs(url, skip_instance_cache=True, **options)[0]
-        except ImportError:
-            package = _EXTRAS.get(scheme, "fsspec's package for it")
-            raise UsageError(f"to use {scheme}:// URLs, install {package}") from None
-        except (ValueError, TypeError) as error:
-            reason = urls.redacted(str(error), url, self.options)
-            raise UsageError(f"{urls.redacted(url)} cannot be used: {reason}") from None
+def _checked_timeout(timeout: Any) -> float:
+    given = os.environ.get("FEEDLINE_TIMEOUT") or _DEFAULT_TIMEOUT if timeout is None else timeout
+    try:
+        if float(given) > 0:
+            return min(float(given), 1e9)
+    except (TypeError, ValueError):
+        pass
+    name = "FEEDLINE_TIMEOUT" if timeout is None else "timeout"
+    raise UsageError(f"{name} must be a number of seconds above 0, not {given!r}")

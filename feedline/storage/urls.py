@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
+from string import punctuation
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -11,6 +12,8 @@ from feedline.core.errors import UsageError
 _SCHEME = re.compile(r"([a-zA-Z][\w+.:-]*)://")
 _USER = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*")
+_HOST = re.compile(r"(\w+://)([^/?]*)(.*)", re.DOTALL)
+_BARE_PERCENT = re.compile(r"%(?![0-9a-fA-F]{2})")
 _SHORTEST_SECRET = 6
 
 
@@ -39,10 +42,25 @@ def split_query(url: str) -> tuple[str, str]:
     return path, mark + query
 
 
-def join(folder: str, name: str) -> str:
+def join(folder: str, name: str, spelled_start: str = "") -> str:
     """A folder's query, which may be a signature, goes to its files too."""
     path, query = split_query(folder)
-    return f"{path.rstrip('/')}/{quote(name) if is_http(folder) else name}{query}"
+    return f"{path.rstrip('/')}/{spelled_start}{quote(name) if is_http(folder) else name}{query}"
+
+
+def as_sent(url: str) -> str:
+    """Only what cannot stand in a request is escaped, such as a space."""
+    if not is_http(url):
+        return url
+    scheme, host, rest = _HOST.match(url).groups()  # type: ignore[union-attr]
+    user, at, host = host.rpartition("@")
+    host = host if host.isascii() else host.encode("idna").decode()
+    user = quote(user, safe=":%")
+    return scheme + user + at + host + quote(_BARE_PERCENT.sub("%25", rest), safe=punctuation)
+
+
+def spelled_name(url: str) -> str:
+    return split_query(url)[0].rstrip("/").rpartition("/")[2]
 
 
 def parent_and_name(url: str) -> tuple[str, str]:
