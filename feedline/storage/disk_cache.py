@@ -1,8 +1,7 @@
 """Files that are made once, shared by processes, memory-mapped, and evicted oldest first.
 
-All locking is ``flock`` on the entries themselves, which the system releases when a process
-dies. A maker holds an exclusive lock on its ``.part``; a map holds a shared one for as long as
-it exists, so that eviction passes over it.
+Each ends in a seal, which is checked before it is used. A maker holds an exclusive lock on its
+``.part``; a map holds a shared one for as long as it exists, so that eviction passes over it.
 """
 
 import contextlib
@@ -15,17 +14,24 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
 import xxhash
 
 from feedline.core.batch import Array
 from feedline.core.checking import byte_size
-from feedline.core.errors import FeedlineError
+from feedline.core.errors import StoreError
+from feedline.core.seals import SEAL_BYTES, seal_for, unsealed
+from feedline.storage.file_locks import is_at, lock, open_or_create, remove_unless_locked, try_lock
 from feedline.storage.mapping import map_open_file
 
 KINDS = ("indexes", "shards", "text", "tiles")
 DEFAULT_SIZE = "50GB"
 _ENTRY = re.compile(r"[0-9a-f]{32}\.feedline(\.part)?")
 _MOST_HELD = 12_000
+_TALLY, _TALLY_BYTES = ".size", 8 + SEAL_BYTES
+_FEW_ENTRIES, _SPARE_SHARE = 100, 10
+# The first release's entries have no seal, and it may share the folder.
+_FORMAT = 2
 
 
 def cache_root(folder: Path | None = None) -> Path:
@@ -45,14 +51,17 @@ class DiskCache:
         self.capacity = byte_size("cache_size", given)
         #: The maps that this process keeps, and when it last used each.
         self._held: dict[str, list[Any]] = {}
+        #: The files whose seals have been checked.
+        self._sound: dict[str, tuple[Any, ...]] = {}
         self._pressure_seen = 0
+        self._has_scanned = False
         _all_caches.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DiskCache, self._arguments  # Another machine has a folder of its own.
 
     def get(self, key: str, make: Callable[[BinaryIO], object], expected_bytes: int = 0) -> Array:
-        """The bytes of an entry, which ``make`` writes unless some process has done so."""
+        """The bytes of an entry, which ``make`` writes unless some process has done so soundly."""
         if held := self._held.get(key):
             held[1] = time.time()
             return held[0]
@@ -82,6 +91,7 @@ class DiskCache:
     def discard(self, key: str) -> None:
         """Forget an entry that has proved damaged."""
         self._held.pop(key, None)
+        self._sound.pop(self._path(key).name, None)
         self._path(key).unlink(missing_ok=True)
 
     def release(self) -> None:
@@ -101,24 +111,59 @@ class DiskCache:
                         found.append((Path(entry.path), entry.stat()))
         return sorted(found, key=lambda pair: pair[1].st_mtime_ns)
 
-    def shrink(self, size: int) -> None:
-        """Evict down to ``size``, as far as entries are not in use, and sweep abandoned parts."""
-        excess = -size
-        for path, status in self.entries():
-            if not (path.suffix == ".part" and _remove_unless_locked(path)):
-                excess += status.st_size
-        if excess <= 0 and size:
-            return
-        (self.folder / ".pressure").touch()
+    def shrink(self, size: int) -> int:
+        """Evict down to ``size``, as far as entries are not in use, and sweep abandoned parts.
+
+        Returns what is left, not counting entries that stay only because they are in use.
+        """
+        entries = [
+            (path, status)
+            for path, status in self.entries()
+            if not (path.suffix == ".part" and remove_unless_locked(path))
+        ]
+        total = sum(status.st_size for _, status in entries)
+        if total <= size and size:
+            return total
+        # Or a full cache of small entries would be scanned for each new one.
+        goal = size - size // _SPARE_SHARE if len(entries) > _FEW_ENTRIES else size
+        with contextlib.suppress(OSError):
+            (self.folder / ".pressure").touch()
         for cache in list(_all_caches):
             if cache.folder == self.folder:
                 cache.release()
         for path, status in self.entries():
-            if (excess > 0 or not size) and _remove_unless_locked(path):
-                excess -= status.st_size
+            if (total > goal or not size) and remove_unless_locked(path):
+                total -= status.st_size
+        return min(total, goal)
+
+    def _count(self, added: int) -> None:
+        """All processes keep one tally, and the folder is scanned only when that is too high.
+
+        It may be wrong, so each user of the cache begins with a scan.
+        """
+        try:
+            tally = open_or_create(self.folder / _TALLY)
+        except OSError:  # It is another user's.
+            self.shrink(self.capacity)
+            return
+        with tally:
+            lock(tally, fcntl.LOCK_EX)
+            try:
+                known = unsealed(np.frombuffer(tally.read(_TALLY_BYTES), np.uint8), _TALLY)
+                total = (
+                    int.from_bytes(known) + added
+                    if self._has_scanned and known is not None
+                    else None
+                )
+                if total is None or total > self.capacity:
+                    total, self._has_scanned = self.shrink(self.capacity), True
+                content = total.to_bytes(8)
+                os.pwrite(tally.fileno(), content + seal_for(content, _TALLY), 0)
+            finally:
+                fcntl.flock(tally, fcntl.LOCK_UN)  # A forked child may share the descriptor.
 
     def _path(self, key: str) -> Path:
-        return self.folder / f"{xxhash.xxh3_128_hexdigest(os.fsencode(key))}.feedline"
+        return self.folder / f"{xxhash.xxh3_128_hexdigest(os.fsencode(key), _FORMAT)}.feedline"
 
     def _is_under_pressure(self) -> bool:
         """Whether some process has needed room since we last looked."""
@@ -130,54 +175,78 @@ class DiskCache:
         return bool(changed)
 
     def _map(self, path: Path) -> Array | None:
+        """None if there is no sound entry. A bad one is removed."""
         try:
             file = path.open("rb", buffering=0)
         except (FileNotFoundError, NotADirectoryError):
             return None
         with file:
-            fcntl.flock(file, fcntl.LOCK_SH)
+            lock(file, fcntl.LOCK_SH)
             with contextlib.suppress(OSError):
                 os.utime(path)
-            return map_open_file(file)
+            data = map_open_file(file)
+            # Under pressure, entries in use are mapped again and again.
+            identity = _identity(file, data)
+            if self._sound.get(path.name) == identity:
+                return data[:-SEAL_BYTES]
+            if (content := unsealed(data, path.name)) is not None:
+                self._note_sound(path, identity)
+            elif is_at(file, path):
+                with self._blaming_the_cache():
+                    path.unlink(missing_ok=True)
+            return content
+
+    def _note_sound(self, path: Path, identity: tuple[Any, ...]) -> None:
+        if len(self._sound) >= _MOST_HELD:
+            self._sound = {}
+        self._sound[path.name] = identity
 
     def _make(self, path: Path, make: Callable[[BinaryIO], object], expected: int) -> Array | None:
-        with self._locked_part(path) as file:
+        with self._blaming_the_cache(), self._locked_part(path) as file:
             if file is None or path.exists():
                 return self._map(path)
             # Its full size from the start, so that other makers count it.
             file.truncate(0)
-            file.truncate(expected)
-            self.shrink(self.capacity)
+            file.truncate(expected + SEAL_BYTES)
+            self._count(expected + SEAL_BYTES)
             make(file)
             size = file.truncate(file.tell())
             file.flush()
-            os.fsync(file.fileno())
+            # No fsync: what a power cut spoils is found by its seal.
+            file.write(seal_for(map_open_file(file), path.name))
+            file.flush()
+            self._note_sound(path, _identity(file, map_open_file(file)))
             os.replace(file.name, path)
             fcntl.flock(file, fcntl.LOCK_SH)
             data = self._map(path)
             if size > expected:
-                self.shrink(self.capacity)
+                self._count(size - expected)
             return data
 
     @contextlib.contextmanager
     def _locked_part(self, path: Path) -> Iterator[BinaryIO | None]:
         """None if another maker had the part, and has now finished or failed."""
         part = path.with_name(f"{path.name}.part")
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with open_or_create(part) as file:
+            if not (ours := try_lock(file, fcntl.LOCK_EX)):
+                # Not exclusively: the part becomes the entry, which maps then hold for good.
+                lock(file, fcntl.LOCK_SH)
+            try:
+                yield file if ours and is_at(file, part) else None
+            finally:
+                if ours and is_at(file, part):
+                    part.unlink()
+                fcntl.flock(file, fcntl.LOCK_UN)  # A forked child may share the descriptor.
+
+    @contextlib.contextmanager
+    def _blaming_the_cache(self) -> Iterator[None]:
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
-            with open(part, "r+b", opener=lambda name, _: os.open(name, flags, 0o666)) as file:
-                ours = _lock_or_wait(file)
-                try:
-                    yield file if ours and _is_at(file, part) else None
-                finally:
-                    if ours and _is_at(file, part):
-                        part.unlink()
-                    fcntl.flock(file, fcntl.LOCK_UN)  # A forked child may share the descriptor.
+            yield
         except OSError as error:
             if error.filename and not str(error.filename).startswith(str(self.folder.parent)):
                 raise  # Not the cache's fault, but that of a file that was to be read.
-            raise FeedlineError(
+            raise StoreError(
                 f"the cache in {self.folder} cannot be written ({error}). Free some space, or "
                 "choose another folder with cache_dir= or FEEDLINE_CACHE_DIR."
             ) from error
@@ -186,31 +255,5 @@ class DiskCache:
 _all_caches: weakref.WeakSet[DiskCache] = weakref.WeakSet()
 
 
-def _lock_or_wait(file: BinaryIO) -> bool:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        # Not exclusively: the part becomes the entry, which maps then hold for good.
-        fcntl.flock(file, fcntl.LOCK_SH)
-        return False
-    return True
-
-
-def _is_at(file: BinaryIO, path: Path) -> bool:
-    try:
-        return os.path.samestat(os.fstat(file.fileno()), path.stat())
-    except FileNotFoundError:
-        return False
-
-
-def _remove_unless_locked(path: Path) -> bool:
-    try:
-        with path.open("rb", buffering=0) as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if _is_at(file, path):
-                path.unlink()
-    except FileNotFoundError:
-        pass
-    except OSError:
-        return False
-    return True
+def _identity(file: BinaryIO, data: Array) -> tuple[Any, ...]:
+    return os.fstat(file.fileno()).st_ino, len(data), data[-SEAL_BYTES:].tobytes()

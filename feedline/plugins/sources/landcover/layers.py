@@ -50,9 +50,6 @@ class Layer:
             write_strips(file, self._rows(), height)
 
         data = self.cache.get(self.key, make, self.nbytes)
-        if len(data) != self.nbytes:
-            self.cache.discard(self.key)
-            data = self.cache.get(self.key, make, self.nbytes)
         return data.view(self.dtype).reshape(strip_shape(self.planes, height, width))
 
 
