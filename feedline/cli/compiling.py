@@ -13,7 +13,7 @@ import numpy as np
 import feedline as fl
 from feedline.cli.data import AsJson
 from feedline.cli.output import counted, print_json, say
-from feedline.core.errors import UsageError
+from feedline.core.errors import UsageError, listing
 from feedline.core.progress import progress
 
 _PIXEL_DTYPES = ("uint8", "uint16", "float32")
@@ -30,12 +30,13 @@ def compile_kernels(as_json: AsJson = False) -> None:
         for job in _JOBS:
             job(Path(tempfile.mkdtemp(dir=scratch)))
             advance(1)
-    found = [kernel.stats for kernel in loaded_kernels().values()]
-    if not all(each.cache_path for each in found):
+    used = [kernel for kernel in loaded_kernels().values() if kernel.signatures]
+    folders = [kernel.files.folder if hasattr(kernel, "files") else None for kernel in used]
+    if None in folders:
         raise UsageError("kernels cannot be kept here. Set NUMBA_CACHE_DIR to a writable folder.")
-    compiled = sum(len(each.cache_misses) for each in found)
-    cached = sum(len(each.cache_hits) for each in found)
-    folder = _common_folder([Path(each.cache_path) for each in found])
+    compiled = sum(len(kernel.stats.cache_misses) for kernel in used)
+    cached = sum(len(kernel.stats.cache_hits) for kernel in used)
+    folder = listing(dict.fromkeys(folders))
     if as_json:
         return print_json({"compiled": compiled, "cached": cached, "folder": folder})
     say(f"Compiled {counted(compiled, 'kernel')}, beside {cached:,} already cached in {folder}.")
@@ -55,16 +56,12 @@ def loaded_kernels() -> dict[str, Any]:
     }
 
 
-def _common_folder(folders: list[Path]) -> Path:
-    return next(p for p in folders[0].parents if all(f.is_relative_to(p) for f in folders))
-
-
-def _run(pipeline: fl.Pipeline) -> None:
+def _run(pipeline: "fl.Pipeline") -> None:
     for _ in pipeline.loader(_ROWS, workers=0):
         pass
 
 
-def _table(**columns: Any) -> fl.Pipeline:
+def _table(**columns: Any) -> "fl.Pipeline":
     return fl.source("arrays", data={**columns, "label": np.arange(_ROWS) % 2})
 
 

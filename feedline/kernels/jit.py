@@ -13,6 +13,7 @@ from numba.core.compiler_lock import global_compiler_lock
 
 from feedline.core.digest import digest
 from feedline.kernels.announcing import watch_compilation
+from feedline.kernels.kernel_files import KernelFiles
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -53,13 +54,15 @@ def brief_kernel(function: Function) -> Function:
 
 
 def _cached(function: Function, options: dict[str, Any]) -> Function:
-    # numba renews a cached kernel only when its own file changes, though it holds code from
-    # others. The name of its cache file follows the qualified name, so we stamp that.
+    # A kernel holds code from other modules, so the name of its files follows their sources too.
     function.__qualname__ += f"_{_source_stamp(function.__module__)}"
     try:
-        return cast(Function, numba.njit(cache=True, **options)(function))
+        dispatcher = numba.njit(cache=True, **options)(function)
     except RuntimeError:  # Neither the package's folder nor the user's cache can be written.
         return cast(Function, numba.njit(**options)(function))
+    name = f"{function.__module__}.{function.__qualname__}"
+    dispatcher.files = dispatcher._cache._cache_file = KernelFiles(name)
+    return cast(Function, dispatcher)
 
 
 def helper(function: Function) -> Function:

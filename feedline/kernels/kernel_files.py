@@ -1,0 +1,71 @@
+"""Where compiled kernels are kept: one sealed file for each kernel, signature and processor.
+
+numba's own files have no checksum, so a damaged one crashes every later run. Its index can also be
+mixed up by two processes that compile at once, and it passes over a folder that is read-only.
+"""
+
+import contextlib
+import os
+import pickle
+import secrets
+import sys
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from numba.core.serialize import dumps
+
+from feedline.core.digest import digest
+from feedline.core.seals import seal_for, unsealed
+
+
+def kernel_folders() -> list[Path]:
+    """All are read, and the first that can be is written."""
+    import platformdirs
+
+    chosen = [Path(numba.config.CACHE_DIR) / "feedline"] if numba.config.CACHE_DIR else []
+    beside = Path(__file__).parent / "__pycache__" / "compiled"
+    return chosen or [beside, Path(platformdirs.user_cache_dir("feedline")) / "kernels"]
+
+
+class KernelFiles:
+    """Stands in for the files behind one function's cache in numba."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        #: Where its latest signature was found or put; None if no folder could be written.
+        self.folder: Path | None = None
+
+    def _file_name(self, key: Any) -> str:
+        versions = numba.__version__, np.__version__, sys.implementation.cache_tag
+        options = numba.config.BOUNDSCHECK, numba.config.OPT
+        return f"{self._name}-{digest(repr((key, versions, options)))}.nbc"
+
+    def load(self, key: Any) -> Any:
+        name = self._file_name(key)
+        for folder in kernel_folders():
+            with contextlib.suppress(OSError):
+                if (content := unsealed(np.fromfile(folder / name, np.uint8), name)) is not None:
+                    self.folder = folder
+                    return pickle.loads(content.data)
+        return None
+
+    def save(self, key: Any, compiled: Any) -> None:
+        """A full or read-only disk only means that the next run compiles again."""
+        name, content = self._file_name(key), dumps(compiled)
+        for folder in kernel_folders():
+            part = folder / f".{secrets.token_hex(8)}.part"
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                part.write_bytes(content + seal_for(content, name))
+                os.replace(part, folder / name)
+            except OSError:
+                with contextlib.suppress(OSError):
+                    part.unlink()
+            else:
+                self.folder = folder
+                return
+
+    def flush(self) -> None:
+        """Files are named by all that they follow from, so none is ever out of date."""
