@@ -31,7 +31,7 @@ class _Mapping:
             "data": (address, True),
         }
         # Not at exit: a thread may still be reading.
-        weakref.finalize(self, _libc.munmap, address, size).atexit = False
+        weakref.finalize(self, _libc.munmap, address, size + mmap.PAGESIZE).atexit = False
 
 
 def map_file(path: Path) -> Array:
@@ -44,7 +44,10 @@ def map_open_file(file: BinaryIO) -> Array:
     size = os.fstat(file.fileno()).st_size
     if size == 0:
         return np.empty(0, np.uint8)
-    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+    # With a page beyond its end, which is never read. It shows whether ``mincore`` is truthful.
+    address = _libc.mmap(
+        None, size + mmap.PAGESIZE, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0
+    )
     if address == _MAP_FAILED:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code), str(file.name))

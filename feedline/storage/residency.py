@@ -1,8 +1,12 @@
 """Getting local tars into memory before they are read, when the page cache does not hold them."""
 
 import ctypes
+import functools
 import mmap
+import sys
 import threading
+
+import numpy as np
 
 from feedline.core.batch import Array
 
@@ -15,15 +19,34 @@ _PROBES = 8
 
 
 def is_resident(tar: Array) -> bool:
-    """Judged by a few pages."""
+    """Judged by a few pages of a whole file that ``map_file`` gave. False if Linux will not say."""
     if not len(tar):
         return True
     flag, address = (ctypes.c_ubyte * 1)(), tar.ctypes.data
+
+    def is_said_to_be(page: int) -> bool:
+        return _libc.mincore(address + page * mmap.PAGESIZE, 1, flag) != 0 or bool(flag[0] & 1)
+
     last = (len(tar) - 1) // mmap.PAGESIZE
-    for page in (last * probe // _PROBES for probe in range(1, _PROBES + 1)):
-        if _libc.mincore(address + page * mmap.PAGESIZE, 1, flag) == 0 and not flag[0] & 1:
-            return False
-    return True
+    # Of another user's file it says so of every page, even of one beyond the end.
+    if is_said_to_be(last + 1):
+        return False
+    return all(is_said_to_be(last * probe // _PROBES) for probe in range(1, _PROBES + 1))
+
+
+@functools.cache
+def page_probe() -> tuple[int, int]:
+    """The address of ``madvise``, and advice that fails where reading a page would be a SIGBUS.
+
+    The address is 0 if the system has no such advice.
+    """
+    page = np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE), np.uint8)
+    works = sys.platform == "linux" and not _libc.madvise(page.ctypes.data, 1, _POPULATE_READ)
+    return works * (ctypes.cast(_libc.madvise, ctypes.c_void_p).value or 0), _POPULATE_READ
+
+
+def last_page(data: Array) -> int:
+    return (data.ctypes.data + len(data) - 1) // mmap.PAGESIZE * mmap.PAGESIZE
 
 
 def read_ahead(tar: Array, stopping: threading.Event) -> None:

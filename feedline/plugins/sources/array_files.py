@@ -10,11 +10,13 @@ from numpy.lib import format as npy_format
 from feedline.core.batch import Array
 from feedline.core.errors import UsageError, explain
 from feedline.storage.paths import is_litter
+from feedline.storage.watching import WatchedFile
 
 _ZIP_LOCAL_HEADER = struct.Struct("<26xHH")
 
 
-def load_arrays(path: Path) -> dict[str, Array]:
+def load_arrays(path: Path) -> tuple[dict[str, Array], list[WatchedFile]]:
+    """The columns, and the files that some of them are maps of."""
     if not path.exists():
         raise UsageError(f"{path} does not exist")
     files = [path]
@@ -24,18 +26,23 @@ def load_arrays(path: Path) -> dict[str, Array]:
         if not files:
             raise UsageError(f"{path} holds no .npy files. Save each field as <name>.npy.")
     columns: dict[str, Array] = {}
+    mapped = []
     for file in files:
         try:
-            if file.suffix.lower() == ".npy":
-                columns[file.stem] = npy_format.open_memmap(file, mode="r")
-            else:
-                columns.update(_load_npz(file))
+            watched = WatchedFile(file)
+            is_npy = file.suffix.lower() == ".npy"
+            found = (
+                {file.stem: npy_format.open_memmap(file, mode="r")} if is_npy else _load_npz(file)
+            )
         except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
             raise UsageError(
                 f"{file} cannot be read as NumPy arrays ({explain(error)}). It must be a whole "
                 ".npy or .npz file of numbers or text; pickled objects are never loaded."
             ) from error
-    return columns
+        columns.update(found)
+        if any(isinstance(each, np.memmap) for each in found.values()):
+            mapped.append(watched)
+    return columns, mapped
 
 
 def _load_npz(path: Path) -> dict[str, Array]:

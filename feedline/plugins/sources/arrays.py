@@ -11,7 +11,7 @@ from feedline.contract.protocols import Incidental
 from feedline.contract.values import own_column
 from feedline.core.batch import Batch, Column, Indices, promoted, take
 from feedline.core.digest import digest, literal
-from feedline.core.errors import UsageError, listing
+from feedline.core.errors import StoreError, UsageError, listing
 from feedline.plugins.sources.array_files import (
     load_arrays,
 )
@@ -19,6 +19,7 @@ from feedline.plugins.sources.base import BuiltinSource, Wanted, those_wanted
 
 _HASHED_BYTES = 256 * 2**20
 _HASHED_RUNS = 64
+_COPIED_ROW_BYTES = 1024
 
 
 class Arrays(BuiltinSource):
@@ -41,7 +42,7 @@ class Arrays(BuiltinSource):
         if (data is None) == (path is None):
             raise UsageError("source 'arrays' needs either data={name: array} or path=, not both")
         self._path = None if path is None else Path(path).expanduser().absolute()
-        columns = load_arrays(self._path) if self._path else data or {}
+        columns, self._mapped = load_arrays(self._path) if self._path else (data or {}, [])
         self._columns = {name: _as_column(name, values) for name, values in columns.items()}
         lengths = {name: len(column) for name, column in self._columns.items()}
         if len(set(lengths.values())) > 1:
@@ -50,17 +51,41 @@ class Arrays(BuiltinSource):
         self.fingerprint = digest(*(f"{n} {_stamp(c)}" for n, c in sorted(self._columns.items())))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Arrays, (None, self._path) if self._path else (self._columns,)
+        return (
+            (_reopened, (self._path, self.fingerprint))
+            if self._path
+            else (Arrays, (self._columns,))
+        )
 
     def __len__(self) -> int:
         return len(next(iter(self._columns.values()), ()))
 
     def read(self, indices: Indices, fields: Wanted = None) -> Batch:
-        return {n: _rows(self._columns[n], indices) for n in those_wanted(self._columns, fields)}
+        self._check_files()  # Reading a file that was cut short would end the process.
+        batch = {n: _rows(self._columns[n], indices) for n in those_wanted(self._columns, fields)}
+        self._check_files()
+        return batch
 
     def column(self, name: str) -> Column:
         column = self._columns[name]
-        return column if _is_numeric(column) else own_column(column)
+        self._check_files()
+        # Feedline keeps columns, and a map could change under it.
+        is_small = isinstance(column, np.ndarray) and column[:1].nbytes <= _COPIED_ROW_BYTES
+        is_copied = not _is_numeric(column) or (self._mapped and is_small)
+        own = own_column(column) if is_copied else column
+        self._check_files()
+        return own
+
+    def _check_files(self) -> None:
+        for file in self._mapped:
+            file.check()
+
+
+def _reopened(path: Path, fingerprint: str) -> Arrays:
+    source = Arrays(path=path)
+    if source.fingerprint != fingerprint:
+        raise StoreError(f"{path} has changed since it was opened. Open it again.")
+    return source
 
 
 def _is_numeric(column: Column) -> bool:

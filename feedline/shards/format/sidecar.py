@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from feedline.core.batch import Array
-from feedline.core.errors import ShardError
 from feedline.kernels.crc32c import crc32c
 from feedline.shards.format.schema import Schema, dtype_name, schema_from_json, schema_to_json
 from feedline.storage.folder import Folder
@@ -20,7 +19,8 @@ BLOCK = 512
 MEMBER = np.dtype([("block", "<u4"), ("size", "<u4"), ("crc32c", "<u4"), ("codec", "<u4")])
 
 _PREAMBLE = struct.Struct("<8sII")  # magic, checksum of all that follows, length of the JSON
-_CHECKED_FROM = 12
+PREAMBLE_BYTES = _PREAMBLE.size
+STAMP_AT, _CHECKED_FROM = 8, 12
 _ALIGNMENT = 64
 
 
@@ -33,6 +33,10 @@ class Sidecar:
     schema: Schema
     members: Array
     columns: dict[str, Array]
+    #: The file that it was read from, which its arrays are views of.
+    stored: Array | None = None
+    #: The eight bytes at STAMP_AT, as they were when it was checked.
+    stamp: int = 0
 
     def to_bytes(self) -> bytes:
         columns = self.columns.items()
@@ -59,7 +63,7 @@ def is_sidecar(folder: Folder, name: str) -> bool:
     """By its first bytes. Other tools name their files as we do."""
     try:
         return folder.read(name, 0, len(_MAGIC)) == _MAGIC
-    except (OSError, ShardError):  # Stores answer "forbidden" for what they lack.
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
         return False
 
 
@@ -88,6 +92,7 @@ def parse_sidecar(data: Array) -> Sidecar:
     if crc32c(data[_CHECKED_FROM:]) != checksum:
         raise ValueError("its checksum does not match")
     offset = _PREAMBLE.size + text_size
+    (stamp,) = struct.unpack("<q", struct.pack("<II", checksum, text_size))
 
     def next_array(dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
         nonlocal offset
@@ -110,8 +115,7 @@ def parse_sidecar(data: Array) -> Sidecar:
         codec_counts = [len(field.codecs) for field in schema.values()]
         if (ends > header["tar_size"]).any() or (members["codec"] >= codec_counts).any():
             raise ValueError("it lists a member that the tar cannot hold")
-        return Sidecar(
-            header["plan"], header["tar_size"], header["tar_crc32c"], schema, members, columns
-        )
+        facts = header["plan"], header["tar_size"], header["tar_crc32c"]
+        return Sidecar(*facts, schema, members, columns, data, stamp)
     except (KeyError, TypeError, RecursionError, SyntaxError, OverflowError) as error:
         raise ValueError(f"its header is malformed ({error!r})") from error

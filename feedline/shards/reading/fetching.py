@@ -40,7 +40,7 @@ class ShardStore(BlockStore):
 
     def fetch(self, block: int, stopping: threading.Event) -> None:
         files = self._reader.files
-        tar = files.tar(block, stopping)
+        tar = files.tar(block)
         if files.cache_key(block):
             files.sidecar(block)
         else:

@@ -1,11 +1,10 @@
 """What a reader needs of a set, whoever wrote it and wherever it lies."""
 
 import contextlib
-import threading
 from collections.abc import Iterator
 
 from feedline.core.batch import Array
-from feedline.core.errors import ShardError
+from feedline.core.errors import ShardError, StoreError
 from feedline.shards.format.index import Index
 from feedline.shards.format.sidecar import Sidecar
 from feedline.storage.disk_cache import DiskCache
@@ -39,11 +38,15 @@ class ShardFiles:
         """A small field of one shard, if it can be had without the tar."""
         raise NotImplementedError
 
-    def tar(self, number: int, stopping: threading.Event | None = None) -> Array:
+    def tar(self, number: int) -> Array:
         raise NotImplementedError
 
     def cache_key(self, number: int) -> str | None:
         """None for a tar that is mapped where it lies."""
+        raise NotImplementedError
+
+    def discard_copies(self, number: int) -> None:
+        """Forget what the cache holds of a shard that has a ``cache_key``."""
         raise NotImplementedError
 
     def folders(self) -> list[Folder]:
@@ -55,5 +58,5 @@ class ShardFiles:
             yield
         except FileNotFoundError:
             raise ShardError(f"{shown} is missing. {self.repair}") from None
-        except OSError as error:
-            raise ShardError(f"{shown} cannot be read: {error.strerror}.") from error
+        except OSError as error:  # Such as a denial, or a file server that has gone away.
+            raise StoreError(f"{shown} cannot be read: {error.strerror}.") from error

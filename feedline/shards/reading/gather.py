@@ -1,10 +1,14 @@
 """The kernels that move a batch from mapped tars into its arrays."""
 
+from mmap import PAGESIZE
+
 import numpy as np
 
 from feedline.core.batch import Array
 from feedline.kernels.crc32c import ALL_ONES, feed, feed_few
 from feedline.kernels.intrinsics import (
+    C_ARGUMENTS,
+    call_c,
     copy_bytes,
     finish_streaming,
     load8,
@@ -12,20 +16,25 @@ from feedline.kernels.intrinsics import (
     prefetch,
     store64,
 )
-from feedline.kernels.jit import helper, i64, inlined, kernel, u64
+from feedline.kernels.jit import helper, i32, i64, inlined, kernel, u64
 from feedline.shards.format.sidecar import BLOCK
+from feedline.storage.residency import page_probe
 
 # A row of ``jobs``: the field's place in a sample, what to do, and for what output.
 PLACE, ACTION, TARGET, ROW_BYTES = range(4)
 # Actions: copy the member's last bytes; parse it as an int64; leave it for a codec.
 COPY_TAIL, PARSE_DECIMAL, CHECK_ONLY = range(3)
+# A row of ``shards``: the addresses of the tar and of its member records, where the sidecar states
+# its checksum and what it stated on opening, and the last page of each file.
+TAR, RECORDS, STAMP_AT, STAMP, TAR_END, SIDECAR_END = range(6)
 # The phases of a read, as bits.
 LOCATE, GATHER = 1, 2
 # What is located for each member.
 ADDRESS, SIZE, CHECKSUM, CODEC = range(4)
 
 # What a kernel returns, unless it is the flat place of the first damaged member.
-DONE, NOT_OPEN = -1, -2
+# A shard whose files have changed under their maps gives CHANGED less the row.
+DONE, NOT_OPEN, CHANGED = -1, -2, -3
 
 _RECORD_BYTES = 16
 _ROWS_AHEAD = 16
@@ -47,29 +56,60 @@ def _shard_of(starts: Array, index: int) -> int:
     return shard
 
 
+@inlined
+def _is_whole(shard: Array, probe: Array) -> bool:
+    """Whether neither file has been cut short under its map."""
+    for column in range(TAR_END, SIDECAR_END + 1):
+        probe[1] = shard[column]
+        if probe[0] and i32(call_c(probe[0], i64(probe.ctypes.data) + 8)):
+            return False
+    return True
+
+
 @helper
 def _locate(
-    indices: Array, starts: Array, addresses: Array, width: int, jobs: Array, members: Array
+    indices: Array,
+    starts: Array,
+    shards: Array,
+    probe: Array,
+    width: int,
+    jobs: Array,
+    members: Array,
 ) -> int:
     """Fill ``members[row, job]`` from the sidecars, unless some index lies in no open shard."""
+    probed = u64(0)
     for row in range(len(indices)):
         shard = _shard_of(starts, indices[row])
-        if addresses[shard, 0] == 0 or not 0 <= indices[row] < starts[-1]:
+        if shards[shard, TAR] == 0 or not 0 <= indices[row] < starts[-1]:
             return NOT_OPEN
-        records = addresses[shard, 1] + (indices[row] - starts[shard]) * width * _RECORD_BYTES
-        members[row, 0, ADDRESS], members[row, 0, SIZE] = addresses[shard, 0], records
+        # At most 64 shards a read, since each takes two system calls.
+        if not probed >> u64(shard & 63) & u64(1):
+            probed |= u64(1) << u64(shard & 63)
+            if not _is_whole(shards[shard], probe):
+                return CHANGED - row
+        records = shards[shard, RECORDS] + (indices[row] - starts[shard]) * width * _RECORD_BYTES
+        members[row, 0, ADDRESS], members[row, 0, SIZE] = shard, records
     # A loop of its own, so that many of these cache misses are in flight at once.
     for row in range(len(indices)):
         if row + 2 * _ROWS_AHEAD < len(indices):
             prefetch(members[row + 2 * _ROWS_AHEAD, 0, SIZE])
-        tar, records = members[row, 0, ADDRESS], members[row, 0, SIZE]
+            prefetch(shards[members[row + 2 * _ROWS_AHEAD, 0, ADDRESS], STAMP_AT])
+        shard, records = members[row, 0, ADDRESS], members[row, 0, SIZE]
         for job in range(len(jobs)):
             record = records + jobs[job, PLACE] * _RECORD_BYTES
             first, second = load64(record), load64(record + 8)
-            members[row, job, ADDRESS] = tar + i64(first & ALL_ONES) * BLOCK
-            members[row, job, SIZE] = first >> u64(32)
+            address, size = (
+                shards[shard, TAR] + i64(first & ALL_ONES) * BLOCK,
+                i64(first >> u64(32)),
+            )
+            if address + size > shards[shard, TAR_END] + PAGESIZE:
+                return CHANGED - row
+            members[row, job, ADDRESS], members[row, job, SIZE] = address, size
             members[row, job, CHECKSUM] = second & ALL_ONES
             members[row, job, CODEC] = second >> u64(32)
+        # A copy over a set would bring records and members that agree with each other.
+        if i64(load64(shards[shard, STAMP_AT])) != shards[shard, STAMP]:
+            return CHANGED - row
     return DONE
 
 
@@ -133,7 +173,8 @@ def _gather(members: Array, jobs: Array, verify: bool) -> int:
 def locate_and_gather(
     indices: Array,
     starts: Array,
-    addresses: Array,
+    shards: Array,
+    probe: Array,
     width: int,
     jobs: Array,
     members: Array,
@@ -141,13 +182,22 @@ def locate_and_gather(
     phases: int,
 ) -> int:
     """Usually both in one call, since taking the GIL back between them may mean a long wait."""
-    outcome = _locate(indices, starts, addresses, width, jobs, members) if phases & LOCATE else DONE
+    outcome = (
+        _locate(indices, starts, shards, probe, width, jobs, members) if phases & LOCATE else DONE
+    )
     return _gather(members, jobs, verify) if phases & GATHER and outcome == DONE else outcome
+
+
+def new_probe() -> Array:
+    """A C function, and then room for its arguments."""
+    function, advice = page_probe()
+    return np.array([function, 0, 1, advice, *[0] * (C_ARGUMENTS - 3)], np.int64)
 
 
 def gather_located(members: Array, jobs: Array) -> bool:
     """For members that have no checksums yet. Whether all went well."""
     none = np.zeros(0, np.int64)
     return (
-        locate_and_gather(none, none, none.reshape(0, 2), 0, jobs, members, False, GATHER) == DONE
+        locate_and_gather(none, none, none.reshape(0, 6), none, 0, jobs, members, False, GATHER)
+        == DONE
     )

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from feedline.core.batch import Array
-from feedline.core.errors import ShardError
+from feedline.core.errors import ShardError, StoreError
 from feedline.shards.format.schema import Field, Schema
-from feedline.shards.format.sidecar import Sidecar
+from feedline.shards.format.sidecar import STAMP_AT, Sidecar
 from feedline.shards.reading.files import ShardFiles
+from feedline.shards.reading.gather import RECORDS, TAR
+from feedline.storage.residency import last_page
 
 #: Over all sets of a process. Each shard takes two of the 65,530 maps that Linux allows.
 MOST_OPEN_SHARDS = 12_000
@@ -21,14 +23,22 @@ class OpenShard:
     tar: Array
     sidecar: Sidecar
 
+    @property
+    def places(self) -> tuple[int, ...]:
+        """Its row for the kernel, from RECORDS on."""
+        sidecar, stored = self.sidecar, self.sidecar.stored
+        assert stored is not None
+        stamp = stored.ctypes.data + STAMP_AT, sidecar.stamp
+        return sidecar.members.ctypes.data, *stamp, last_page(self.tar), last_page(stored)
+
 
 class MappedShards:
     """Shards that close together, once no read holds this any more. So reads need no locks."""
 
     def __init__(self, shard_count: int) -> None:
         self.shards: dict[int, OpenShard] = {}
-        #: For each shard, the address of its tar and of its member records; 0 until it opens.
-        self.addresses = np.zeros((shard_count, 2), np.int64)
+        #: What the kernel knows of each shard; zeros until it opens.
+        self.addresses = np.zeros((shard_count, 6), np.int64)
         #: For each open shard, the number of the first that was found to have its schema.
         self.first_alike = np.zeros(shard_count, np.int64)
 
@@ -62,18 +72,22 @@ class OpenShards:
         mapped = self.current
         if self._files.are_cached:
             mapped = MappedShards(len(mapped.addresses))
-        for number in np.compress(mapped.addresses[numbers, 0] == 0, numbers).tolist():
+        for number in np.compress(mapped.addresses[numbers, TAR] == 0, numbers).tolist():
             try:
                 shard = mapped.shards.get(number) or self._open(number)
             except ShardError as error:
-                raise UnopenableError(str(error), number) from error.__cause__
+                cause = error if isinstance(error, StoreError) else error.__cause__
+                raise UnopenableError(str(error), number) from cause
             # Another thread may have been quicker, and its addresses may be in use.
             shard = mapped.shards.setdefault(number, shard)
             mapped.first_alike[number] = self._first_alike(number, shard.sidecar.schema)
-            # The kernel takes a tar's address as the sign that its records are there too.
-            mapped.addresses[number, 1] = shard.sidecar.members.ctypes.data
-            mapped.addresses[number, 0] = shard.tar.ctypes.data
+            # The kernel takes a tar's address as the sign that the rest is there too.
+            mapped.addresses[number, RECORDS:] = shard.places
+            mapped.addresses[number, TAR] = shard.tar.ctypes.data
         return mapped
+
+    def forget(self, number: int) -> None:
+        self._sidecars.pop(number, None)
 
     def _first_alike(self, number: int, schema: Schema) -> int:
         fields = tuple(schema.values())

@@ -2,13 +2,12 @@
 
 import dataclasses
 import functools
-import threading
 from typing import BinaryIO
 
 import numpy as np
 
 from feedline.core.batch import Array
-from feedline.core.errors import ShardError
+from feedline.core.errors import ShardError, UnreachableError
 from feedline.kernels.crc32c import crc32c
 from feedline.shards.format.index import Index, ShardEntry, sidecar_name
 from feedline.shards.format.schema import Field
@@ -52,6 +51,10 @@ class OwnFiles(ShardFiles):
         entry = self.index.shards[number]
         content = f"{entry.filesize} {entry.crc32c} {entry.sidecar_crc32c}"
         return f"{self._folder.url} {entry.url} {content}"
+
+    def discard_copies(self, number: int) -> None:
+        self.cache.discard(self.cache_key(number) or "")
+        self._sidecar_cache.discard(f"sidecar {self.cache_key(number)}")
 
     def sidecar(self, number: int) -> Sidecar:
         entry, folder = self.index.shards[number], self._folder
@@ -110,13 +113,13 @@ class OwnFiles(ShardFiles):
             return np.frombuffer(data, dtype).reshape(entry.nsamples, *shape)
         return self.sidecar(number).columns.get(name)  # Which says what is wrong.
 
-    def tar(self, number: int, stopping: threading.Event | None = None) -> Array:
+    def tar(self, number: int) -> Array:
         entry, folder = self.index.shards[number], self._folder
         with self.reading(self.show(number)):
             if isinstance(folder, RemoteFolder):
 
                 def download(file: BinaryIO) -> None:
-                    folder.download(entry.url, file, entry.filesize, entry.crc32c, stopping)
+                    folder.download(entry.url, file, entry.filesize, entry.crc32c)
 
                 return self.cache.get(self.cache_key(number) or "", download, entry.filesize)
             assert isinstance(folder, LocalFolder)
@@ -129,12 +132,16 @@ class OwnFiles(ShardFiles):
         try:
             with self.reading(self._folder.show(name)):
                 self._parse(np.frombuffer(self._folder.read(name), np.uint8), entry)
+        except UnreachableError:
+            raise
         except ShardError as error:
             faults.append(str(error))
         try:
             with self.reading(self.show(number)):
                 if fault := tar_fault(self._folder, entry.url, entry.filesize, entry.crc32c):
                     faults.append(f"{self.show(number)} is damaged: {fault}. {self.repair}")
+        except UnreachableError:
+            raise
         except ShardError as error:
             faults.append(str(error))
         return faults
@@ -142,9 +149,7 @@ class OwnFiles(ShardFiles):
 
 def tar_fault(folder: Folder, name: str, size: int, checksum: int) -> str | None:
     """What is wrong with a stored file, after reading all of it."""
-    if (found := folder.stat(name)[0]) != size:
-        return f"it has {found:,} bytes, not {size:,}"
-    running, piece = 0, 2**26 if folder.is_remote else 2**20
-    for start in range(0, size, piece):
-        running = crc32c(folder.read(name, start, min(start + piece, size)), running)
-    return None if running == checksum else "its checksum does not match"
+    found_size, found_checksum = folder.measure(name)
+    if found_size != size:
+        return f"it has {found_size:,} bytes, not {size:,}"
+    return None if found_checksum == checksum else "its checksum does not match"

@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Column, Indices, join, stack
-from feedline.core.errors import RowError, ShardError, in_rows
+from feedline.core.errors import RowError, ShardError, StoreError, in_rows
 from feedline.core.parallel import for_each
 from feedline.core.runs import locate_in_runs
 from feedline.shards.format.schema import Field
@@ -92,31 +92,31 @@ class ShardReader:
             if outcome == gather.NOT_OPEN:
                 mapped = self._opened_for(indices)
                 continue
-            row, job = divmod(outcome, len(names))
+            has_changed = outcome <= gather.CHANGED
+            row, job = (gather.CHANGED - outcome, 0) if has_changed else divmod(outcome, len(names))
             number = int(self._shards_of(indices[row]))
             # The fault may lie in our copy alone.
-            if number in refetched or not (key := self.files.cache_key(number)):
+            if number in refetched or not self.files.cache_key(number):
+                if has_changed:
+                    raise RowError(row) from StoreError(
+                        f"{self.files.show(number)} has been overwritten or cut short since it was "
+                        "opened. Open the set again, and replace files only by renaming them."
+                    )
                 raise RowError(row) from ShardError(
                     f"field {names[job]!r} of {self.name_sample(int(indices[row]))} is damaged: "
                     f"its checksum does not match. {self.files.repair}"
                 )
             refetched.add(number)
-            self.files.cache.discard(key)
+            self.files.discard_copies(number)
+            self._open.forget(number)
             mapped = self._open.current
         return members, mapped
 
     def _run_kernels(
         self, indices: Indices, mapped: MappedShards, jobs: Array, members: Array
     ) -> int:
-        read = (
-            indices,
-            self._starts,
-            mapped.addresses,
-            len(self._places),
-            jobs,
-            members,
-            self._verify,
-        )
+        where = indices, self._starts, mapped.addresses, gather.new_probe()
+        read = *where, len(self._places), jobs, members, self._verify
         if not self.is_scattered:
             return gather.locate_and_gather(*read, gather.LOCATE | gather.GATHER)
         if (outcome := gather.locate_and_gather(*read, gather.LOCATE)) != gather.DONE:
@@ -185,7 +185,7 @@ class ShardReader:
         numbers = self._shards_of(indices)
         kinds = mapped.first_alike[numbers] << 32 | codecs
         # An optional field of a foreign shard.
-        kinds[(addresses == mapped.addresses[numbers, 0]) & (sizes == 0)] = _ABSENT
+        kinds[(addresses == mapped.addresses[numbers, gather.TAR]) & (sizes == 0)] = _ABSENT
         every = members_at(addresses, sizes, functools.partial(mapped.tars, numbers))
 
         values: list[Any] = [None] * len(indices)
