@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import hashlib
 import http.server
 import os
 import re
@@ -19,19 +20,30 @@ class Files(http.server.BaseHTTPRequestHandler):
 
     def answer(self, with_body):
         server, name = self.server, urllib.parse.unquote(self.path.partition("?")[0]).lstrip("/")
+        server.asked.append(self.path)
         fault = server.fault(name)
-        if isinstance(fault, int) or not (server.folder / name).is_file():
-            return self.send_error(fault if isinstance(fault, int) else 404)
+        if fault == "stall":
+            return server.closing.wait()
+        if isinstance(fault, int | tuple) or not (server.folder / name).is_file():
+            status, headers = fault if isinstance(fault, tuple) else (fault, {})
+            status = status if isinstance(status, int) else 404
+            return self.begin(status, headers | {"Content-Length": 0})
         body = (server.folder / name).read_bytes()
+        headers = {"ETag": f'"{hashlib.md5(body).hexdigest()}"'}
         span = server.ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         body = body[int(span[1]) : int(span[2]) + 1] if span else body
-        self.send_response(206 if span else 200)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
+        self.begin(206 if span else 200, headers | {"Content-Length": len(body)} | server.headers)
         if with_body:
             server.sent[name] += len(body)
             with contextlib.suppress(ConnectionError):
                 self.wfile.write(body[: len(body) // 2] if fault == "cut" else body)
+
+    def begin(self, status, headers):
+        self.send_response(status)
+        for name, value in headers.items():
+            if value is not None:
+                self.send_header(name, str(value))
+        self.end_headers()
 
     def log_message(self, *arguments):
         pass
@@ -39,13 +51,21 @@ class Files(http.server.BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def web_server(folder):
-    """``server.fault(name)`` may give a status or "cut"; ``server.sent`` counts bytes by file."""
+    """``server.fault(name)`` may give a status, a status with headers, "cut" or "stall".
+
+    ``server.sent`` counts bytes by file, ``server.asked`` lists the paths as they arrived, and
+    ``server.headers`` replaces those of a file, or with None leaves them out.
+    """
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Files) as server:
         server.folder, server.sent, server.ranges = folder, collections.Counter(), True
         server.fault, server.url = lambda name: None, f"http://127.0.0.1:{server.server_port}"
+        server.asked, server.headers, server.closing = [], {}, threading.Event()
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield server
-        server.shutdown()
+        try:
+            yield server
+        finally:
+            server.closing.set()
+            server.shutdown()
 
 
 @contextlib.contextmanager

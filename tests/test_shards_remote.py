@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from feedline.storage import remote
+from feedline.storage import retrying
 from tests.servers import s3_bucket, web_server
 from tests.support import assert_same, contents, epoch, numbered, rows_of, whole
 from tests.test_shards_foreign import counting, tar_bytes
@@ -28,7 +28,7 @@ def stored(tmp_path_factory):
 
 @pytest.fixture
 def server(stored, monkeypatch):
-    monkeypatch.setattr(remote, "_FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(retrying, "_FIRST_PAUSE", 0.001)
     with web_server(stored) as server:
         server.set_bytes = sum(path.stat().st_size for path in stored.iterdir())
         yield server
@@ -71,12 +71,12 @@ def test_a_server_that_cuts_responses_and_answers_503(server):
 
 
 @pytest.mark.parametrize(
-    ("status", "message"), [(404, "is missing"), (403, "1 attempt"), (503, "7 attempts")]
+    ("status", "message"), [(404, "is missing"), (403, "is refused"), (503, "cannot be reached")]
 )
 def test_errors_name_the_shard_and_hold_no_credentials(server, status, message, cache_dir):
     server.fault = lambda name: status if name == "shard-000001.tar" else None
     url = server.url.replace("://", "://someone:pass" + "word1@") + "?token=s3cr" + "et-token"
-    shards = fl.open(url)
+    shards = fl.open(url, timeout=1)
     with pytest.raises(fl.ShardError, match=f"shard-000001.tar.*{message}") as caught:
         ids(shards.loader(8))
     shown = [

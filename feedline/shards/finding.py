@@ -1,15 +1,17 @@
 """From what a user names (a folder, a tar, a glob, a brace pattern, a wids index) to its shards."""
 
+import contextlib
 import glob
 import itertools
 import os
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from feedline.core import limits
-from feedline.core.errors import ShardError, UsageError
+from feedline.core.errors import RefusedError, ShardError, StoreError, UsageError
 from feedline.shards.foreign.files import Listed
 from feedline.shards.foreign.tars import PUBLISHED
 from feedline.shards.foreign.wids import listed_by
@@ -86,14 +88,34 @@ def _place(folder: Folder) -> str:
 
 
 def _set_around(tar: Listed) -> OwnSet | None:
+    """An outage is raised, since the same tars must not be ours on one rank and not on another."""
     try:
-        document = read_document(tar.folder, INDEX_NAME)
-    except (OSError, ShardError):  # Stores answer "forbidden" for what they lack.
-        document = None
-    if own := _own_set(document, tar.folder, INDEX_NAME):
-        return own
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            if own := _own_set(read_document(tar.folder, INDEX_NAME), tar.folder, INDEX_NAME):
+                return own
+    except (RefusedError, PermissionError):
+        # Stores also answer "forbidden" for what they lack, and signatures cover single files.
+        warnings.warn(
+            f"Access to {tar.folder.show(INDEX_NAME)} is refused, so the tars there are read as "
+            "another tool's. If Feedline wrote them, that changes their dtypes, meta and splits: "
+            "get access to the whole folder.",
+            stacklevel=2,
+        )
+    except StoreError:
+        raise
+    except ShardError:
+        if not _has_sidecar(tar.folder, [sidecar_name(tar.name)]):
+            return None  # Another tool's file of that name.
+        raise
     _refuse_unfinished(tar.folder, [sidecar_name(tar.name)])
     return None
+
+
+def _has_sidecar(folder: Folder, names: list[str]) -> bool:
+    try:
+        return any(is_sidecar(folder, name) for name in names)
+    except (RefusedError, PermissionError):
+        return False
 
 
 def _own_set(document: Any, folder: Folder, name: str) -> OwnSet | None:
@@ -102,7 +124,7 @@ def _own_set(document: Any, folder: Folder, name: str) -> OwnSet | None:
 
 
 def _refuse_unfinished(folder: Folder, sidecars: list[str]) -> None:
-    if any(is_sidecar(folder, name) for name in sidecars):
+    if _has_sidecar(folder, sidecars):
         raise ShardError(
             f"the shard set at {folder} is unfinished. Run the same write again to finish it. "
             "To read just the tars that are there, copy them without their .idx files."
@@ -119,11 +141,11 @@ def _find_one(url: str, stores: Stores) -> OwnSet | list[Listed]:
     is_file = os.path.isfile(url) if exists else path.lower().endswith((*_TAR_SUFFIXES, ".json"))
     if not is_file:
         return _in_folder(stores.folder(url), stores)
-    parent, name = urls.parent_and_name(url)
+    folder, name = stores.around(url)
     if not name.lower().endswith(".json"):
         return [Listed.at(url, stores)]
     try:
-        return _from_index(stores.folder(parent), name, stores)
+        return _from_index(folder, name, stores)
     except FileNotFoundError:
         raise ShardError(f"{urls.redacted(url)} does not exist.") from None
 

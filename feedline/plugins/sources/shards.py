@@ -37,6 +37,8 @@ class Shards(BuiltinSource):
             folder.
         cache_size: How much the disk cache keeps of these files, in bytes or as in ``"20GB"``. By
             default ``FEEDLINE_CACHE_SIZE``, else 50 GB.
+        timeout: How many seconds a remote store may fail or stay silent, retries included. By
+            default ``FEEDLINE_TIMEOUT``, else 60.
     """
 
     feedline_leaves_encoded = True
@@ -50,6 +52,7 @@ class Shards(BuiltinSource):
         storage_options: Annotated[Any, Incidental] = None,
         cache_dir: Annotated[Path | None, Incidental] = None,
         cache_size: Annotated[int | str | None, Incidental] = None,
+        timeout: Annotated[float | None, Incidental] = None,
     ) -> None:
         from feedline.shards.opening import open_files
         from feedline.shards.reading.fetching import ShardStore
@@ -57,7 +60,7 @@ class Shards(BuiltinSource):
         from feedline.storage.stores import Stores
 
         cache = DiskCache("shards", cache_dir, cache_size)
-        files = open_files(path, Stores(storage_options), cache)
+        files = open_files(path, Stores(storage_options, timeout), cache)
         self.index = index = files.index
         self._decoder = MemberDecoder(index, files.is_foreign, decode or {})
         self._reader = ShardReader(files, self._decoder, verify)
@@ -70,7 +73,7 @@ class Shards(BuiltinSource):
         self._origins: Keys | None = None
         self.blocks = np.diff(index.starts)
         self.feedline_store = ShardStore(self._reader)
-        self.feedline_folders = [folder.url for folder in files.folders()]
+        self.feedline_folders = {folder.url: folder.storage_options for folder in files.folders()}
         self.feedline_columns = {name: (field, _shares) for name, field in index.derived.items()}
         self.meta = index.meta
         self.fingerprint = index.fingerprint

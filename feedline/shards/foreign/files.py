@@ -2,14 +2,13 @@
 
 import collections
 import dataclasses
-import threading
 from collections.abc import Callable
 
 import numpy as np
 
 from feedline.core.batch import KEY, ORIGIN, Array
 from feedline.core.digest import derive_key, digest
-from feedline.core.errors import ShardError
+from feedline.core.errors import ShardError, UnreachableError
 from feedline.core.parallel import for_each
 from feedline.kernels.random import row_keys
 from feedline.shards.foreign.suffixes import field_names, stem_of
@@ -18,7 +17,6 @@ from feedline.shards.format.index import Index, ShardEntry
 from feedline.shards.format.schema import Field, Schema
 from feedline.shards.format.sidecar import MEMBER, Sidecar
 from feedline.shards.reading.files import ShardFiles
-from feedline.storage import urls
 from feedline.storage.disk_cache import DiskCache
 from feedline.storage.folder import Folder
 from feedline.storage.stores import Stores
@@ -34,8 +32,7 @@ class Listed:
 
     @classmethod
     def at(cls, url: str, stores: Stores, nsamples: int | None = None) -> "Listed":
-        parent, name = urls.parent_and_name(url)
-        return cls(stores.folder(parent), name, nsamples)
+        return cls(*stores.around(url), nsamples)
 
 
 class ForeignFiles(ShardFiles):
@@ -107,9 +104,13 @@ class ForeignFiles(ShardFiles):
     def cache_key(self, number: int) -> str | None:
         return self._tars[number].cache_key if self._tars[number].is_cached else None
 
-    def tar(self, number: int, stopping: threading.Event | None = None) -> Array:
+    def discard_copies(self, number: int) -> None:
+        self.cache.discard(self._tars[number].cache_key)
+        self._indexes.discard(self._tars[number].index_key)
+
+    def tar(self, number: int) -> Array:
         with self.reading(self.show(number)):
-            return self._tars[number].load(self.cache, stopping)
+            return self._tars[number].load(self.cache)
 
     def _own_sidecar(self, number: int) -> Sidecar:
         with self.reading(self.show(number)):
@@ -155,6 +156,8 @@ def each_tar(what: str, listed: list[Listed], work: Callable[[ForeignTar], objec
     def attempt(each: Listed) -> str:
         try:
             work(ForeignTar.find(each.folder, each.name))
+        except UnreachableError:
+            raise
         except (ShardError, OSError) as error:
             return str(error)
         return ""

@@ -2,16 +2,15 @@
 
 import gzip
 import tempfile
-import threading
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from feedline.core import limits
 from feedline.core.batch import Array
-from feedline.core.errors import ShardError
+from feedline.core.errors import RefusedError, ShardError
 from feedline.shards.foreign.headers import CutShortError, walk
 from feedline.shards.foreign.indexing import index_tar
 from feedline.shards.format.sidecar import BLOCK, Sidecar, parse_sidecar
@@ -30,8 +29,11 @@ _PIECE_BYTES = 2**22
 class ForeignTar:
     folder: Folder
     name: str
-    size: int
+    #: None if its server does not tell.
+    size: int | None
     stamp: str
+    #: That of its published index, if it has one.
+    published_stamp: str | None
     #: Whether what is read is a copy in the cache.
     is_cached: bool
 
@@ -40,7 +42,9 @@ class ForeignTar:
         try:
             size, stamp = folder.stat(name)
             is_cached = folder.is_remote or folder.read(name, 0, 2) == _GZIP
-            return cls(folder, name, size, stamp, is_cached)
+            return cls(
+                folder, name, size, stamp, _stamp_if_there(folder, name + PUBLISHED), is_cached
+            )
         except FileNotFoundError:
             raise ShardError(
                 f"{folder.show(name)} is missing. Check its name, or restore it."
@@ -55,23 +59,26 @@ class ForeignTar:
     def cache_key(self) -> str:
         return f"tar {self.stamp}"
 
-    def load(self, cache: DiskCache, stopping: threading.Event | None = None) -> Array:
+    @property
+    def index_key(self) -> str:
+        return f"index 1 {self.stamp} {self.published_stamp}"
+
+    def load(self, cache: DiskCache) -> Array:
         if isinstance(self.folder, LocalFolder) and not self.is_cached:
             return map_file(self.folder.path / self.name)
-        return cache.get(self.cache_key, lambda file: self._copy(file, cache, stopping), self.size)
+        return cache.get(self.cache_key, lambda file: self._copy(file, cache), self.size or 0)
 
     def sidecar(self, cache: DiskCache, indexes: DiskCache) -> Sidecar:
         """The published one if there is one, so that damage since then is seen."""
 
         def make(file: BinaryIO) -> None:
-            file.write(self._published() or self._index(self.load(cache)).to_bytes())
+            file.write(self._published() or self._index(cache).to_bytes())
 
-        key = f"index 1 {self.stamp} {self._published_stamp()}"
         for _ in range(2):
             try:
-                return parse_sidecar(indexes.get(key, make))
+                return parse_sidecar(indexes.get(self.index_key, make))
             except ValueError:
-                indexes.discard(key)
+                indexes.discard(self.index_key)
         raise ShardError(f"the index of {self} cannot be kept in {indexes.folder}")
 
     def publish(self, cache: DiskCache) -> Sidecar:
@@ -82,42 +89,47 @@ class ForeignTar:
 
     def check(self, cache: DiskCache) -> None:
         sidecar, published = self.index_afresh(cache), self._published()
-        if published and published != sidecar.to_bytes():
+        # The plan holds a size that a server may not tell.
+        found = published and replace(
+            parse_sidecar(np.frombuffer(published, np.uint8)), plan=sidecar.plan
+        )
+        if found and found.to_bytes() != sidecar.to_bytes():
             raise ShardError(f"{self} differs from its published index. {REINDEX}")
 
     def index_afresh(self, cache: DiskCache) -> Sidecar:
         cache.discard(self.cache_key)
-        return self._index(self.load(cache))
+        return self._index(cache)
 
-    def _index(self, tar: Array) -> Sidecar:
-        return index_tar(tar, str(self), f"foreign {self.size}")
-
-    def _published_stamp(self) -> str | None:
+    def _index(self, cache: DiskCache) -> Sidecar:
+        tar = self.load(cache)
         try:
-            return None if self.folder.is_remote else self.folder.stat(self.name + PUBLISHED)[1]
-        except OSError:
-            return None
+            return index_tar(tar, str(self), f"foreign {self.size}")
+        except ShardError:
+            cache.discard(self.cache_key)  # The fault may lie in our copy alone.
+            raise
 
     def _published(self) -> bytes | None:
         shown = f"{self}{PUBLISHED}"
+        if self.published_stamp is None:
+            return None
         try:
             data = self.folder.read(self.name + PUBLISHED)
-        except (FileNotFoundError, ShardError):  # Stores answer "forbidden" for what they lack.
+        except FileNotFoundError:
             return None
         try:
             plan = parse_sidecar(np.frombuffer(data, np.uint8)).plan
         except ValueError as error:
             raise ShardError(f"{shown} is damaged: {error}. Run `feedline index` again.") from None
-        if plan != f"foreign {self.size}":
+        if self.size is not None and plan != f"foreign {self.size}":
             raise ShardError(f"{self} is not of the size that {shown} was made for. {REINDEX}")
         return data
 
-    def _copy(self, file: BinaryIO, cache: DiskCache, stopping: threading.Event | None) -> None:
+    def _copy(self, file: BinaryIO, cache: DiskCache) -> None:
         if isinstance(self.folder, LocalFolder):
             with (self.folder.path / self.name).open("rb") as zipped:
                 return self._unzip(zipped, file)
         assert isinstance(self.folder, RemoteFolder)
-        self.folder.download(self.name, file, self.size, None, stopping)
+        self.folder.download(self.name, file, self.size)
         file.flush()
         if bytes(map_open_file(file)[:2]) == _GZIP:
             with tempfile.TemporaryFile(dir=cache.folder) as spool:
@@ -151,3 +163,10 @@ class ForeignTar:
             fault = str(error)
         if fault:
             raise ShardError(f"{self} is damaged: {fault}. Restore it from a copy.")
+
+
+def _stamp_if_there(folder: Folder, name: str) -> str | None:
+    try:
+        return folder.stat(name)[1]
+    except (FileNotFoundError, RefusedError):  # Stores answer "forbidden" for what they lack.
+        return None

@@ -38,9 +38,9 @@ def _entries(document: Any, folder: Folder, stores: Stores, depth: int) -> Itera
             own = _stores_for(base, folder, stores)
             yield from _entries(part, own.folder(base), own, depth + 1)
             continue
-        parent, name = urls.parent_and_name(_resolved(part["source_url"], folder))
-        own = _stores_for(parent, folder, stores)
-        there = own.folder(parent)
+        url = _resolved(part["source_url"], folder)
+        own = _stores_for(url, folder, stores)
+        there, name = own.around(url)
         yield from _entries(read_document(there, name), there, own, depth + 1)
 
 
@@ -58,4 +58,4 @@ def _resolved(entry: str, folder: Folder) -> str:
 def _stores_for(url: str, folder: Folder, stores: Stores) -> Stores:
     """A remote index must not lead the user's credentials to another host."""
     same_host = url.split("/")[:3] == folder.url.split("/")[:3]
-    return stores if same_host or not folder.is_remote else Stores()
+    return stores if same_host or not folder.is_remote else Stores(timeout=stores.timeout)
