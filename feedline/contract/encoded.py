@@ -61,6 +61,9 @@ class Encoded:
     def __repr__(self) -> str:
         return f"<Encoded {self.extension} of {len(self.data):,} bytes>"
 
+    def __sizeof__(self) -> int:
+        return object.__sizeof__(self) + len(self.data)
+
     def __deepcopy__(self, memo: Any) -> Self:
         return self
 

@@ -71,6 +71,10 @@ def _names(given: Any) -> tuple[str, ...]:
     return as_names(_of_type(Iterable, "a name, or a list of names")(given))
 
 
+def _folders(given: Any) -> Mapping[str, Any]:
+    return given if isinstance(given, Mapping) else dict.fromkeys(_names(given))
+
+
 def _derivations(given: Any) -> dict[str, Derivation | None]:
     pairs = _mapping(given).values()
     if not all(pair is None or (isinstance(pair, tuple) and len(pair) == 2) for pair in pairs):
@@ -119,8 +123,8 @@ class SourceTraits(_Traits):
     #: Whether each block is one original, so that ``split`` needs no table.
     blocks_are_originals: bool = _trait(_flag, False)
     store: BlockStore | None = _trait(_of_type(BlockStore, "an fl.BlockStore"))
-    #: The folders that it reads, which no write may replace.
-    folders: tuple[str, ...] = _trait(_names, ())
+    #: The folders that it reads, which no write may replace, each with its storage options.
+    folders: Mapping[str, Any] | None = _trait(_folders)
     #: What to say when the source is too long for a table with an entry a sample.
     size_remedy: str | None = _trait(_text)
 

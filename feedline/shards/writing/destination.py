@@ -7,16 +7,18 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from feedline.core.batch import Array
-from feedline.core.errors import SampleError, ShardError, listing
+from feedline.core.errors import SampleError, ShardError, StoreError, listing
 from feedline.shards.format.index import (
     INDEX_NAME,
     SHARD_FILE,
     Index,
+    ShardEntry,
     parse_index,
     read_document,
     sidecar_name,
 )
 from feedline.shards.format.sidecar import Sidecar, is_sidecar, parse_sidecar
+from feedline.shards.writing.marks import MARK
 from feedline.storage.folder import Folder
 
 _TEMPORARY = re.compile(rf"\.({SHARD_FILE.pattern}|{re.escape(INDEX_NAME)})\.[0-9a-f]{{16}}\.part")
@@ -34,12 +36,13 @@ class Destination:
 
     def names(self) -> list[str]:
         try:
-            return [name for name in self.folder.names() if not _LITTER.fullmatch(name)]
+            names = self.folder.names()
         except FileNotFoundError:
             return []
+        return [name for name in names if not (_LITTER.fullmatch(name) or MARK.fullmatch(name))]
 
-    def claim(self, overwrite: bool) -> Index | Sidecar | None:
-        """Make the folder ready for a set, or refuse without touching it.
+    def inspect(self, overwrite: bool) -> Index | Sidecar | None:
+        """Refuses a folder that cannot take a set, and touches nothing in it.
 
         Returns the index of the set that it holds, or a sidecar of one that is unfinished.
         """
@@ -54,15 +57,22 @@ class Destination:
                 f"{self.folder} holds files that are no part of a Feedline shard set "
                 f"({listing((in_the_way or strangers)[:5])}). Write to a new or empty folder."
             )
-        if overwrite:
-            # In this order, what a kill leaves behind is still recognised as an unfinished set.
-            for name in sorted(own, key=lambda name: (name != INDEX_NAME, name.endswith(".idx"))):
-                self.folder.remove(name)
-            return None
         return index or self._first_sidecar(own)
 
+    def clear(self) -> None:
+        names = self.names()
+        own = self._own_files(names, self._index() if INDEX_NAME in names else None)
+        # In this order, what a kill leaves behind is still recognised as an unfinished set.
+        for name in sorted(own, key=lambda name: (name != INDEX_NAME, name.endswith(".idx"))):
+            self.folder.remove(name)
+
+    def lists(self, entry: ShardEntry) -> bool:
+        """Whether a finished set here has this very shard."""
+        index = self._index()
+        return index is not None and entry in index.shards
+
     def begun(self) -> Index | Sidecar | None:
-        """What ``claim`` would find, without touching or refusing the folder."""
+        """What ``inspect`` would find, without touching or refusing the folder."""
         names = self.names()
         return (self._index() if INDEX_NAME in names else None) or self._first_sidecar(names)
 
@@ -82,6 +92,12 @@ class Destination:
             "or replace it with overwrite=True (--overwrite)."
         )
 
+    def taken_over(self) -> ShardError:
+        return ShardError(
+            f"another write has taken {self.folder} over, or has changed shards of this one. "
+            "Write to a folder of its own."
+        )
+
     def sidecar(self, name: str) -> tuple[Sidecar, Array] | None:
         """A sidecar and its bytes, if it is there and whole."""
         try:
@@ -94,8 +110,9 @@ class Destination:
         self.folder.sync()
         with self.folder.publishing(INDEX_NAME) as file:
             file.write(index.to_bytes())
-        for name in filter(_TEMPORARY.fullmatch, self.names()):
-            self.folder.remove(name)
+        for name in self.folder.names():
+            if _TEMPORARY.fullmatch(name) or MARK.fullmatch(name):
+                self.folder.remove(name)
         self.folder.sync()
 
     def _first_sidecar(self, names: Iterable[str]) -> Sidecar | None:
@@ -105,7 +122,9 @@ class Destination:
     def _index(self) -> Index | None:
         try:
             return parse_index(read_document(self.folder, INDEX_NAME), INDEX_NAME)
-        except (ShardError, OSError):
+        except StoreError:
+            raise
+        except (ShardError, FileNotFoundError, IsADirectoryError):
             return None
 
     def _own_files(self, names: list[str], index: Index | None) -> set[str]:

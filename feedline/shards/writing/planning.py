@@ -1,23 +1,29 @@
 """Planning a set from its first samples, so that every process arrives at the same plan."""
 
 import contextlib
+import functools
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
-from feedline.core.batch import ORIGIN, Batch, Column, Indices, row_count
+from feedline.core.batch import ORIGIN, Batch, Column, Indices, stack
 from feedline.core.checking import whole_number
 from feedline.core.digest import digest
 from feedline.core.errors import RowError, SampleError, UsageError, explain, listing
+from feedline.core.nested import leaves
 from feedline.shards.writing.members import FieldMembers
 from feedline.shards.writing.tar import check_field_names, key_width, pack
 
 FIRST_LOOK = 32
 _SHARD_BYTES = 128 * 2**20
 _CHUNK_BYTES = 2 * 2**20
+#: Of samples as they are read, which may be far larger than their members.
+_HELD_BYTES = 32 * 2**20
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,8 @@ class Samples:
     plugins: Mapping[str, str]
     #: For each column that describes a field, that field.
     derived: Mapping[str, str]
+    #: For a stream, how many of its first samples can be read.
+    first_count: int = FIRST_LOOK
 
 
 class FieldEncoder(Protocol):
@@ -61,6 +69,21 @@ class FieldEncoder(Protocol):
         """Raises RowError for a value that cannot be stored."""
 
 
+def rows_at_once(sample: Mapping[str, Any], most: int) -> int:
+    """How many samples like this one may be held together."""
+    return max(1, min(most, _HELD_BYTES // _weight(sample)))
+
+
+def _weight(value: Any) -> int:
+    return sum(map(_leaf_bytes, leaves(value))) + 1
+
+
+def _leaf_bytes(leaf: Any) -> int:
+    if hasattr(leaf, "getbands"):  # A Pillow image.
+        return math.prod(leaf.size) * len(leaf.getbands())
+    return getattr(leaf, "nbytes", 0) or sys.getsizeof(leaf)
+
+
 class Plan:
     def __init__(
         self,
@@ -71,19 +94,26 @@ class Plan:
         if samples_per_shard is not None:
             samples_per_shard = whole_number("samples_per_shard", samples_per_shard)
         self.key_digits = key_width(samples.count)
-        batch = samples.read(np.arange(min(samples.count or FIRST_LOOK, FIRST_LOOK)))
-        positions = np.arange(row_count(batch))
-        fields = {name: column for name, column in batch.items() if name != ORIGIN}
+        look = np.arange(min(samples.count or samples.first_count, FIRST_LOOK))
+        weight = _weight(samples.read(look[:1]))
+        at_once = max(1, _HELD_BYTES // weight)
+        pieces = np.split(look, look[at_once::at_once])
+        read = functools.partial(_read_piece, samples, samples.read(pieces[0]))
+        fields = _first_values(read(pieces[0]), map(read, pieces[1:]))
         check_field_names(list(fields))
-        with _naming_the_sample(positions, samples):
+        with _naming_the_sample(look, samples):
             self._encoders = choose_encoders(fields)
         self.needs_fixed_chunks = not samples.row_wise or any(
             encoder.follows_chunks for encoder in self._encoders.values()
         )
-        data, _ = pack(self.encode(batch, positions, samples), positions, self.key_digits)
-        sample_bytes = len(data) // len(positions)
+        packed = [self._measure(read(piece), piece, samples) for piece in pieces]
+        sample_bytes = sum(size for size, _ in packed) // len(look)
+        # A model's last bits may follow its machine.
+        self._first_checksums = [sums for _, sums in packed] if samples.row_wise else []
+        #: Each thread holds a few copies of its samples.
+        self.most_threads = most_rows = max(1, 2 * _HELD_BYTES // weight)
         #: How many samples are best packed at once.
-        self.chunk = max(1, _CHUNK_BYTES // sample_bytes)
+        self.chunk = max(1, min(_CHUNK_BYTES // sample_bytes, most_rows))
         if samples_per_shard is None and samples.count:
             shard_count = -(-samples.count * sample_bytes // _SHARD_BYTES)
             samples_per_shard = -(-samples.count // shard_count)
@@ -95,6 +125,16 @@ class Plan:
         settings = json.dumps([samples.count, self.per_shard, chosen, *revised])
         self._names = [digest(*name, settings) for name in samples.names]
         self.name = self._names[0]
+
+    def _measure(self, batch: Batch, positions: Indices, samples: Samples) -> tuple[int, list[int]]:
+        """The size of these samples in a tar, and their members' checksums."""
+        data, records = pack(self.encode(batch, positions, samples), positions, self.key_digits)
+        return len(data), records["crc32c"].tolist()
+
+    @property
+    def work(self) -> str:
+        """Differs between writers whose shards must not be mixed, as far as the start shows."""
+        return digest(self._names[0], str(self._first_checksums))
 
     def continues(self, name: str) -> bool:
         """Whether a set that was begun under this name is ours. If so, we take the name."""
@@ -110,6 +150,20 @@ class Plan:
                     f"{listing(self._encoders)}. Give every sample the same fields."
                 )
             return {name: encoder.encode(batch[name]) for name, encoder in self._encoders.items()}
+
+
+def _read_piece(samples: Samples, first: Batch, positions: Indices) -> Batch:
+    return first if positions[0] == 0 else samples.read(positions)
+
+
+def _first_values(first: Batch, later: Iterable[Batch]) -> Batch:
+    """What codecs are chosen by. Of a large field, only the values of the first batch."""
+    fields = {name: column for name, column in first.items() if name != ORIGIN}
+    small = [n for n, column in fields.items() if FIRST_LOOK * _weight(column[0]) < _CHUNK_BYTES]
+    for batch in later:
+        for name in filter(batch.__contains__, small):
+            fields[name] = stack([*fields[name], *batch[name]])
+    return fields
 
 
 @contextlib.contextmanager

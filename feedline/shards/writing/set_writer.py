@@ -15,23 +15,25 @@ from feedline.core.chunks import ChunkSizer
 from feedline.core.errors import ShardError
 from feedline.core.parallel import in_order
 from feedline.core.progress import progress
+from feedline.core.stopping import Stopped, stoppable
 from feedline.core.version import __version__
 from feedline.shards.format.index import INDEX_NAME, Index, ShardEntry, sidecar_name, tar_name
 from feedline.shards.format.schema import Schema, merge_schemas
-from feedline.shards.format.sidecar import Sidecar, column_places, stated_checksum
+from feedline.shards.format.sidecar import PREAMBLE_BYTES, Sidecar, column_places, stated_checksum
 from feedline.shards.reading.own_files import tar_fault
 from feedline.shards.writing.destination import Destination
+from feedline.shards.writing.marks import Mark
 from feedline.shards.writing.members import FieldMembers
 from feedline.shards.writing.planning import Plan, Samples
+from feedline.shards.writing.rechecking import Stored, recheck
 from feedline.shards.writing.shard_writer import ShardWriter
-from feedline.shards.writing.tar import pack
 from feedline.storage.folder import Folder
 
 Written = tuple[ShardEntry, Schema]
 
 _CHUNK_SECONDS = 0.25
 _SHORT_CHUNK = 128
-_RECHECKED = 16
+_RECHECKED_SHARDS = 64
 
 
 @contextlib.contextmanager
@@ -51,13 +53,10 @@ class _Chunk(NamedTuple):
     positions: Indices
 
 
-class _CancelledError(Exception):
-    """Another shard has failed."""
-
-
 class SetWriter:
-    def __init__(self, samples: Samples, plan: Plan, folder: Folder) -> None:
-        self._samples, self._plan = samples, plan
+    def __init__(self, samples: Samples, plan: Plan, folder: Folder, mark: Mark) -> None:
+        self._samples, self._plan, self._mark = samples, plan, mark
+        self.kept_shards = 0
         self._destination, self._folder = Destination(folder), folder
         self._cancelled = threading.Event()
         self._known: dict[int, Written] = {}
@@ -75,6 +74,7 @@ class SetWriter:
         for number in numbers:
             if tar_name(number) in names and (shard := self._finished(number, thorough)):
                 self._known[number] = shard
+        self.kept_shards = len(self._known)
         missing = [number for number in numbers if number not in self._known]
         with progress("Writing shards", sum(len(self._span(n)) for n in missing)) as advance:
             # With fewer shards than workers, the workers share the encoding of each.
@@ -82,8 +82,11 @@ class SetWriter:
             write = functools.partial(self._write_numbered, advance, share if share > 1 else 0)
             self._run(write, missing, workers)
 
-    def publish(self) -> bool:
-        """Publish the index if every shard is there, whoever wrote it."""
+    def publish(self, parts: int) -> bool:
+        """Publish the index if every shard is there, whoever wrote it.
+
+        ``parts`` is the number of writers that may have run other code, each of which is checked.
+        """
         numbers = range(self.shard_count)
         names = set(self._destination.names())
         if not names.issuperset(map(tar_name, numbers)):
@@ -92,6 +95,8 @@ class SetWriter:
             if number not in self._known:
                 if (found := self._stored(number)) is None:
                     return False
+                if parts and number < max(parts, _RECHECKED_SHARDS):
+                    self._recheck(number, found[0])
                 self._known[number] = _written(number, *found)
         self.publish_shards([self._known[number] for number in numbers])
         return True
@@ -123,7 +128,17 @@ class SetWriter:
                 if name in schema and field in schema
             },
         )
+        for entry in entries:
+            start = self._folder.read(sidecar_name(entry.url), 0, PREAMBLE_BYTES)
+            if len(start) < PREAMBLE_BYTES or stated_checksum(start) != entry.sidecar_crc32c:
+                raise self._destination.taken_over()
+        self._check_folder_is_ours(entries[0])
         self._destination.publish_index(index)
+
+    def _check_folder_is_ours(self, entry: ShardEntry) -> None:
+        """Our mark is also gone once another writer of the same set has finished it."""
+        if not (self._mark.is_there() or self._destination.lists(entry)):
+            raise self._destination.taken_over()
 
     def write_shard(
         self, number: int, chunks: Iterable[tuple[Indices, Batch]], compare: bool = False
@@ -152,10 +167,12 @@ class SetWriter:
             data = sidecar.to_bytes()
             if compare and (found := self._stored(number)) and found[1].tobytes() != data:
                 raise self._destination.occupied(f"whose {name} differs from what this gives now")
+            written = _written(number, sidecar, np.frombuffer(data, np.uint8))
+            self._check_folder_is_ours(written[0])
             # The sidecar appears first: it is what marks the tar as ours.
             with self._folder.publishing(sidecar_name(name)) as file:
                 file.write(data)
-        return _written(number, sidecar, np.frombuffer(data, np.uint8))
+        return written
 
     def _run(self, write: Callable[[int], Any], numbers: list[int], workers: int) -> None:
         if workers == 0:
@@ -164,7 +181,7 @@ class SetWriter:
             return
         pool = ThreadPoolExecutor(workers, thread_name_prefix="feedline-write")
         try:
-            futures = [pool.submit(write, number) for number in numbers]
+            futures = [pool.submit(stoppable(write, self._cancelled), number) for number in numbers]
             done, _ = wait(futures, return_when=FIRST_EXCEPTION)
             for future in filter(done.__contains__, futures):
                 future.result()
@@ -186,7 +203,7 @@ class SetWriter:
 
         def make(rows: slice) -> _Chunk:
             if self._cancelled.is_set():
-                raise _CancelledError
+                raise Stopped
             positions, began = np.arange(rows.start, rows.stop), time.perf_counter()
             chunk = self._encoded(positions, self._samples.read(positions))
             if not self._plan.needs_fixed_chunks:
@@ -202,25 +219,18 @@ class SetWriter:
         found = self._destination.sidecar(sidecar_name(tar_name(number)))
         return found if found and found[0].plan == self._plan.name else None
 
+    def _recheck(self, number: int, sidecar: Sidecar) -> None:
+        span = self._span(number)
+        fixed = min(self._sizer().rows, len(span)) if self._plan.needs_fixed_chunks else None
+        recheck(self._samples, self._plan, self._destination, Stored(number, span, sidecar), fixed)
+
     def _finished(self, number: int, thorough: bool) -> Written | None:
         """A sound shard from an earlier run, after recomputing a few of its samples."""
         span, name = self._span(number), tar_name(number)
         if (found := self._stored(number)) is None or len(found[0].members) != len(span):
             return None
         sidecar = found[0]
-        rows = np.unique(np.linspace(0, len(span) - 1, _RECHECKED).astype(np.int64))
-        if self._plan.needs_fixed_chunks:
-            rows = np.arange(min(self._sizer().rows, len(span)))
-        positions = rows + span.start
-        with self._destination.refusals_as_differences(lambda: True):
-            fields = self._plan.encode(self._samples.read(positions), positions, self._samples)
-        _, records = pack(fields, positions, self._plan.key_digits)
-        if len(changed := np.argwhere(records["crc32c"] != sidecar.members["crc32c"][rows])):
-            row, place = changed[0]
-            raise self._destination.occupied(
-                f"in which field {list(fields)[place]!r} of sample {positions[row]} differs from "
-                "what this pipeline gives now (has a function or the data changed?)"
-            )
+        self._recheck(number, sidecar)
         if thorough:
             sound = not tar_fault(self._folder, name, sidecar.tar_size, sidecar.tar_crc32c)
         else:

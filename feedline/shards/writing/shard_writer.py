@@ -5,6 +5,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from feedline.core import limits
 from feedline.core.batch import ORIGIN, Array
 from feedline.core.errors import UsageError
 from feedline.kernels.crc32c import crc32c
@@ -16,7 +17,6 @@ from feedline.storage.huge_pages import HugePageWriter
 
 #: Fields of up to this many bytes a sample are repeated in the sidecar, for ``column``.
 SMALL_COLUMN_BYTES = 128
-_LARGEST_SHARD = BLOCK * 2**32
 _EXACT_CODECS = ("cls", "npy")
 
 
@@ -33,7 +33,7 @@ class ShardWriter:
 
     def add(self, origins: Array, fields: Mapping[str, FieldMembers], keys: Array) -> None:
         data, records = pack(fields, keys, self._key_digits)
-        if self._size + len(data) >= _LARGEST_SHARD:
+        if self._size + len(data) >= limits.SHARD_BYTES:
             raise UsageError("a shard holds at most 2 TiB. Lower samples_per_shard.")
         schema = {name: members.field for name, members in fields.items()}
         earlier = self._schema or schema
