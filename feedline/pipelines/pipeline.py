@@ -26,7 +26,7 @@ from feedline.pipelines.nodes.fusion import plan_fusion
 from feedline.pipelines.nodes.length import Repeat, Take
 from feedline.pipelines.nodes.lineage import Lineage
 from feedline.pipelines.nodes.meta import with_meta
-from feedline.pipelines.nodes.node import LONGEST_EPOCH, Node
+from feedline.pipelines.nodes.node import LONGEST_EPOCH, Node, check_limits
 from feedline.pipelines.nodes.reading import NodeUpstream, read_at
 from feedline.pipelines.nodes.redraw import Redraw
 from feedline.pipelines.nodes.shuffle import Shuffle, Windowed, WindowedShuffle
@@ -72,6 +72,7 @@ class Pipeline(Staging):
     __slots__ = ("_lineage", "_node")
 
     def __init__(self, node: Node, lineage: Lineage) -> None:
+        check_limits(node.size, node.depth)
         self._node = node
         self._lineage = lineage
 
@@ -495,6 +496,7 @@ class Pipeline(Staging):
         part: tuple[int, int] | Literal["auto"] | None = None,
         executor: Literal["ray"] | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
     ) -> Any:
         """Write epoch 0, in order, as WebDataset shards.
 
@@ -524,6 +526,8 @@ class Pipeline(Staging):
             executor: ``"ray"`` writes on a Ray cluster, and needs the ``ray`` extra.
             storage_options: Passed to fsspec for a remote store, such as credentials or an
                 endpoint.
+            timeout: How many seconds a remote store may fail or stay silent, retries included. By
+                default ``FEEDLINE_TIMEOUT``, else 60.
 
         Returns:
             The written set as a pipeline, as ``fl.open`` gives it. With ``part``, None while other
@@ -541,11 +545,15 @@ class Pipeline(Staging):
             >>> len(shards), shards[0]["image"].shape
             (10, (3, 32, 32))
         """
-        folder, division = destination(dest, storage_options), Division(part, executor, workers)
+        folder, division = (
+            destination(dest, storage_options, timeout),
+            Division(part, executor, workers),
+        )
         settings = samples_per_shard, codecs or {}, overwrite, division
         if not write_pipeline(self._node, self._lineage, folder, *settings):
             return None
-        opened = from_name("shards", {"path": dest, "storage_options": storage_options})
+        arguments = {"path": dest, "storage_options": storage_options, "timeout": timeout}
+        opened = from_name("shards", arguments)
         return Pipeline(opened.node, opened.lineage)
 
     def loader(

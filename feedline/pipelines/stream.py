@@ -19,6 +19,7 @@ from feedline.pipelines.entry import open as open_shards
 from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.loader.stream_loader import StreamLoader
 from feedline.pipelines.nodes.lineage import Lineage
+from feedline.pipelines.nodes.node import check_limits
 from feedline.pipelines.pipeline import Pipeline
 from feedline.pipelines.released import continues_as_twin, keeps_twin, with_twin
 from feedline.pipelines.staging import EXAMPLES, Staging
@@ -32,7 +33,7 @@ from feedline.pipelines.streams.operators import (
 from feedline.pipelines.streams.run import StreamChain
 from feedline.pipelines.streams.source import GIVEN_TO_FACTORIES, StreamSource, state_of
 from feedline.pipelines.streams.web_dataset import folders_of, is_web_dataset
-from feedline.pipelines.writing.claiming import destination, refuse_to_replace_input
+from feedline.pipelines.writing.claiming import Settings, destination, refuse_to_replace_input
 from feedline.pipelines.writing.job import folders_read_by
 from feedline.pipelines.writing.streams import write_stream
 
@@ -127,6 +128,7 @@ class Stream(Staging):
     """
 
     def __init__(self, chain: StreamChain, lineage: Lineage, meta: dict[str, Any]) -> None:
+        check_limits(0, len(chain.operators))
         self._chain, self._lineage, self._meta = chain, lineage, meta
 
     def __repr__(self) -> str:
@@ -235,6 +237,7 @@ class Stream(Staging):
         codecs: Mapping[str, str] | None = None,
         overwrite: bool = False,
         storage_options: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
     ) -> Pipeline:
         """Write one whole run through the source as WebDataset shards, from this one process.
 
@@ -252,6 +255,8 @@ class Stream(Staging):
                 are removed.
             storage_options: Passed to fsspec for a remote store, such as credentials or an
                 endpoint.
+            timeout: How many seconds a remote store may fail or stay silent, retries included. By
+                default ``FEEDLINE_TIMEOUT``, else 60.
 
         Returns:
             The written set as a pipeline, as ``fl.open`` gives it.
@@ -267,13 +272,13 @@ class Stream(Staging):
             >>> len(pipeline), pipeline.column("x")
             (5, array([0, 1, 2, 3, 4]))
         """
-        folder = destination(dest, storage_options)
+        folder = destination(dest, storage_options, timeout)
         what = self._chain.source.what
         read_from = folders_read_by(what._node) if isinstance(what, Pipeline) else folders_of(what)
         refuse_to_replace_input(read_from, folder)
-        settings = (samples_per_shard, codecs or {}, overwrite)
-        write_stream(self._chain, self._lineage, self.meta, folder, *settings)
-        return open_shards(dest, storage_options=storage_options)
+        settings = Settings(samples_per_shard, overwrite, read_from)
+        write_stream(self._chain, self._lineage, self.meta, folder, codecs or {}, settings)
+        return open_shards(dest, storage_options=storage_options, timeout=timeout)
 
     def loader(
         self,

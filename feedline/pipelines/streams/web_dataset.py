@@ -29,9 +29,9 @@ def without_places(item: Any) -> Any:
     return item
 
 
-def folders_of(dataset: Any) -> set[str]:
+def folders_of(dataset: Any) -> dict[str, None]:
     urls = getattr(dataset.pipeline[0], "urls", ()) if is_web_dataset(dataset) else ()
-    return {parent_and_name(os.fspath(url))[0] for url in urls}
+    return dict.fromkeys(parent_and_name(os.fspath(url))[0] for url in urls)
 
 
 def part_of(dataset: Any, rank: int, world_size: int) -> Any:

@@ -1,56 +1,128 @@
 """Settling the plan of a write with what its folder holds already."""
 
+import contextlib
 import os
-from collections.abc import Iterable, Mapping
-from typing import Any
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 from feedline.contract.hooks import PROJECT
 from feedline.contract.registry import registry
 from feedline.contract.secrets import masked
-from feedline.core.errors import ShardError
+from feedline.core.errors import RefusedError, ShardError, UnreachableError, UsageError
+from feedline.core.stopping import Stopped, stoppable
 from feedline.pipelines.writing.codec_choice import CodecChoice
 from feedline.shards.format.index import Index
 from feedline.shards.format.sidecar import Sidecar
 from feedline.shards.writing.destination import Destination
+from feedline.shards.writing.marks import Mark
 from feedline.shards.writing.planning import Plan, Samples
+from feedline.shards.writing.set_writer import explaining_failures
 from feedline.storage import urls
 from feedline.storage.folder import Folder
 from feedline.storage.stores import Stores
 
+_CLEANING_SECONDS = 2
+#: The folders that a pipeline reads, each with its storage options.
+Inputs: TypeAlias = Mapping[str, Mapping[str, Any] | None]
 
-def destination(dest: str | os.PathLike[str], storage_options: Mapping[str, Any] | None) -> Folder:
-    return Stores(storage_options).folder(urls.checked(dest))
+
+def destination(
+    dest: str | os.PathLike[str], storage_options: Mapping[str, Any] | None, timeout: float | None
+) -> Folder:
+    return Stores(storage_options, timeout).folder(urls.checked(dest))
 
 
-def refuse_to_replace_input(read_from: Iterable[str], folder: Folder) -> None:
+def refuse_to_replace_input(inputs: Inputs, folder: Folder) -> None:
     def place(url: str) -> str:
         return urls.redacted(url).rstrip("/") if urls.is_remote(url) else os.path.realpath(url)
 
-    if place(folder.url) in map(place, read_from):
-        raise ShardError(
-            f"{folder} is the shard set that this pipeline reads. Write to another folder."
-        )
+    if place(folder.url) in map(place, inputs):
+        raise _is_input(folder)
+
+
+def _is_input(folder: Folder) -> ShardError:
+    return ShardError(
+        f"{folder} is the shard set that this pipeline reads. Write to another folder."
+    )
+
+
+def _shows(inputs: Inputs, mark: Mark) -> bool:
+    """However two places are spelled or mounted, they are one if a file put in one is in both."""
+    places = {urls.split_query(url)[0]: (url, options) for url, options in inputs.items()}
+    for url, options in places.values():
+        with contextlib.suppress(RefusedError, UsageError):
+            if Stores(options).folder(url).exists(mark.name):
+                return True
+    return False
 
 
 def codec_packages() -> dict[str, str]:
     return {e.name: e.package for e in registry().entries("codec") if e.package != PROJECT}
 
 
-def claim(
-    folder: Folder,
-    samples: Samples,
-    choice: CodecChoice,
-    samples_per_shard: int | None,
-    overwrite: bool,
-) -> Plan:
-    """The plan to write by. Nothing is touched until the first samples have been encoded."""
-    place = Destination(folder)
-    with place.refusals_as_differences(lambda: not overwrite and place.begun() is not None):
-        plan = Plan(samples, choice, samples_per_shard)
-    found = place.claim(overwrite)
-    if found is not None and not plan.continues(found.plan):
-        raise place.occupied(_which_set(found, samples.description))
-    return plan
+@dataclass(frozen=True)
+class Settings:
+    samples_per_shard: int | None
+    overwrite: bool
+    inputs: Inputs
+
+
+@dataclass(frozen=True)
+class Claim:
+    folder: Folder
+    plan: Plan
+    mark: Mark
+    #: Whether the folder held a part of this set already.
+    continues: bool
+
+
+@contextlib.contextmanager
+def claimed(
+    folder: Folder, samples: Samples, choice: CodecChoice, settings: Settings
+) -> Iterator[Claim]:
+    """The folder and the plan. Nothing is touched until the first samples have been encoded."""
+    place, overwrite = Destination(folder), settings.overwrite
+
+    def check_contents() -> Index | Sidecar | None:
+        found = place.inspect(overwrite)
+        if found is not None and not overwrite and not plan.continues(found.plan):
+            raise place.occupied(_which_set(found, samples.description))
+        return found
+
+    with explaining_failures(folder):
+        with place.refusals_as_differences(lambda: not overwrite and place.begun() is not None):
+            plan = Plan(samples, choice, settings.samples_per_shard)
+        check_contents()
+        mark = Mark(folder, plan.work)
+        try:
+            if not mark.take_folder(overwrite):
+                raise place.occupied("that another process is writing, or was killed while writing")
+            # A rival may have come and gone meanwhile.
+            found = check_contents()
+            if overwrite and place.names():
+                if _shows(settings.inputs, mark):
+                    raise _is_input(folder)
+                place.clear()
+            yield Claim(folder, plan, mark, found is not None and not overwrite)
+        except BaseException as error:
+            # One that is left behind costs less than another wait for a store that is down.
+            if not (folder.is_remote and isinstance(error, UnreachableError)):
+                _remove_briefly(mark)
+            raise
+        mark.remove()
+
+
+def _remove_briefly(mark: Mark) -> None:
+    """After Ctrl-C too, which a store that has gone silent must not hold up."""
+    timer = threading.Timer(_CLEANING_SECONDS, (stopping := threading.Event()).set)
+    timer.start()
+    try:
+        with contextlib.suppress(Stopped, Exception):
+            stoppable(mark.remove, stopping)()
+    finally:
+        timer.cancel()
 
 
 def _which_set(found: Index | Sidecar, description: str) -> str:

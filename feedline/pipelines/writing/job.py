@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,11 +17,18 @@ from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.nodes.reading import read_at
 from feedline.pipelines.nodes.tree import code_of, name_sample, sources_among, walk
 from feedline.pipelines.threads import shared_request, thread_count
-from feedline.pipelines.writing.claiming import claim, codec_packages, refuse_to_replace_input
+from feedline.pipelines.writing.claiming import (
+    Claim,
+    Inputs,
+    Settings,
+    claimed,
+    codec_packages,
+    refuse_to_replace_input,
+)
 from feedline.pipelines.writing.codec_choice import CodecChoice
 from feedline.pipelines.writing.first_rules import by_either_rules
 from feedline.pipelines.writing.on_ray import write_on_ray
-from feedline.shards.writing.planning import Plan, Samples
+from feedline.shards.writing.planning import Samples
 from feedline.shards.writing.set_writer import SetWriter, explaining_failures
 from feedline.storage.folder import Folder
 
@@ -37,16 +45,16 @@ class Job:
 
     node: Node
     lineage: Lineage
-    folder: Folder
-    plan: Plan
+    claim: Claim
 
     @contextlib.contextmanager
     def writer(self, threads: int = 0) -> Iterator[SetWriter]:
         with (
             shared_request(code_of(self.node), threads, FOR_STORAGE) as request,
-            explaining_failures(self.folder),
+            explaining_failures(self.claim.folder),
         ):
-            yield SetWriter(_samples(self.node, self.lineage, request), self.plan, self.folder)
+            samples, claim = _samples(self.node, self.lineage, request), self.claim
+            yield SetWriter(samples, claim.plan, claim.folder, claim.mark)
 
 
 @dataclass(frozen=True)
@@ -79,20 +87,25 @@ def write_pipeline(
         )
     if workers is not None:
         whole_number("workers", workers, least=0)
-    refuse_to_replace_input(folders_read_by(node), folder)
+    settings = Settings(samples_per_shard, overwrite, folders_read_by(node))
+    refuse_to_replace_input(settings.inputs, folder)
     warn_of_stale_fields(node)
 
     def write(choice: CodecChoice) -> bool:
-        with explaining_failures(folder):
-            plan = claim(folder, _samples(node, lineage), choice, samples_per_shard, overwrite)
-        job = Job(node, lineage, folder, plan)
         threads = 0 if executor else thread_count(code_of(node), workers)
-        with job.writer(threads) as writer:
+        with (
+            claimed(folder, _samples(node, lineage), choice, settings) as claim,
+            (job := Job(node, lineage, claim)).writer(threads) as writer,
+        ):
             if executor:
                 write_on_ray(job, node, writer.shard_count, workers)
             else:
-                writer.write_part(number, parts, threads)
-            return writer.publish()
+                most = claim.plan.most_threads if workers is None else threads
+                writer.write_part(number, parts, min(threads, most))
+            is_whole = writer.publish(parts if part is not None else 0)
+        if writer.kept_shards or (executor and claim.continues):
+            _warn_if_code_may_have_changed(node, folder)
+        return is_whole
 
     is_whole = by_either_rules(write, CodecChoice(codecs, node.notes.codecs), folder)
     if not is_whole and part is None:
@@ -101,6 +114,19 @@ def write_pipeline(
             "folder: use a shared file system or an object store."
         )
     return is_whole
+
+
+def _warn_if_code_may_have_changed(node: Node, folder: Folder) -> None:
+    """Only a few samples of each shard that was kept have been made again."""
+    objects = (each for part in walk(node) for each in part.code.objects if each is not None)
+    homes = (getattr(each, "__module__", None) or "" for each in objects)
+    if not all(home.startswith("feedline.") for home in homes):
+        warnings.warn(
+            f"The shards that were in {folder} already are kept. Feedline cannot tell whether your "
+            "own code or data has changed since they were written. If it has, give overwrite=True "
+            "(--overwrite).",
+            stacklevel=2,
+        )
 
 
 def _samples(node: Node, lineage: Lineage, request: Request = FOR_STORAGE) -> Samples:
@@ -135,5 +161,8 @@ def _checked_part(part: Any) -> tuple[int, int]:
     return number, parts
 
 
-def folders_read_by(node: Node) -> set[str]:
-    return {url for each in sources_among(walk(node)) for url in each.adapter.traits.folders}
+def folders_read_by(node: Node) -> Inputs:
+    sources = sources_among(walk(node))
+    return {
+        url: options for s in sources for url, options in (s.adapter.traits.folders or {}).items()
+    }

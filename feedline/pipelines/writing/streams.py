@@ -1,5 +1,6 @@
 """Writing a stream to shards, one after another."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterator, Mapping
@@ -14,12 +15,12 @@ from feedline.kernels.random import row_keys
 from feedline.pipelines.nodes.lineage import Lineage
 from feedline.pipelines.streams.iteration import Row
 from feedline.pipelines.streams.operators import on_batch
-from feedline.pipelines.streams.run import StreamChain
-from feedline.pipelines.writing.claiming import claim, codec_packages
+from feedline.pipelines.streams.run import Bookmark, Run, StreamChain
+from feedline.pipelines.writing.claiming import Settings, claimed, codec_packages
 from feedline.pipelines.writing.codec_choice import CodecChoice
 from feedline.pipelines.writing.first_rules import by_either_rules
-from feedline.shards.writing.planning import FIRST_LOOK, Samples
-from feedline.shards.writing.set_writer import SetWriter, explaining_failures
+from feedline.shards.writing.planning import FIRST_LOOK, Samples, rows_at_once
+from feedline.shards.writing.set_writer import SetWriter
 from feedline.storage.folder import Folder
 
 
@@ -28,11 +29,10 @@ def write_stream(
     lineage: Lineage,
     meta: dict[str, Any],
     folder: Folder,
-    samples_per_shard: int | None,
     codecs: Mapping[str, str],
-    overwrite: bool,
+    settings: Settings,
 ) -> None:
-    write = functools.partial(_write, chain, lineage, meta, folder, samples_per_shard, overwrite)
+    write = functools.partial(_write, chain, lineage, meta, folder, settings)
     by_either_rules(write, CodecChoice(codecs, {}), folder)
 
 
@@ -41,8 +41,7 @@ def _write(
     lineage: Lineage,
     meta: dict[str, Any],
     folder: Folder,
-    samples_per_shard: int | None,
-    overwrite: bool,
+    settings: Settings,
     choice: CodecChoice,
 ) -> None:
     """A stream cannot skip, so continuing makes finished shards again and compares them."""
@@ -54,12 +53,14 @@ def _write(
     def batch_of(rows: list[Row]) -> Batch:
         return dict(on_batch("write", rows, stored))
 
-    rows = itertools.chain.from_iterable(chain.chunks(FIRST_LOOK))
-    if not (first := list(itertools.islice(rows, FIRST_LOOK))):
+    rows = _rows_of(chain)
+    if not (first := list(itertools.islice(rows, 1))):
         raise UsageError(f"stream {chain.source.name!r} is empty: it has no samples.")
+    first += itertools.islice(rows, rows_at_once(first[0][1], FIRST_LOOK) - 1)
     samples = Samples(
         count=0,
-        read=lambda _: batch_of(first),
+        read=lambda positions: batch_of([first[position] for position in positions.tolist()]),
+        first_count=len(first),
         name_sample="sample {}".format,
         description=lineage.shown_text,
         names=lineage.names,
@@ -68,9 +69,6 @@ def _write(
         plugins=codec_packages(),
         derived={},
     )
-    with explaining_failures(folder):
-        plan = claim(folder, samples, choice, samples_per_shard, overwrite)
-    writer = SetWriter(samples, plan, folder)
     rows = itertools.chain(first, rows)
     shards = []
 
@@ -79,10 +77,24 @@ def _write(
             yield np.arange(start, start := start + len(chunk)), batch_of(chunk)
             advance(len(chunk))
 
-    with explaining_failures(folder), progress("Writing shards", 0) as advance:
+    with (
+        claimed(folder, samples, choice, settings) as claim,
+        progress("Writing shards", 0) as advance,
+    ):
+        plan, writer = claim.plan, SetWriter(samples, claim.plan, folder, claim.mark)
         for number, row in enumerate(rows):
             own = itertools.chain([row], itertools.islice(rows, plan.per_shard - 1))
             first_key = number * plan.per_shard
             shards.append(writer.write_shard(number, chunks(own, first_key), compare=True))
         writer.refuse_leftovers(len(shards))
         writer.publish_shards(shards)
+
+
+def _rows_of(chain: StreamChain) -> Iterator[Row]:
+    """A stage that minds its batch gets the usual ones, since bytes may follow from them."""
+    length = 1 if chain.code.row_wise else FIRST_LOOK
+    with contextlib.closing(Run(chain, Bookmark(0), 0, 1)) as run:
+        while rows := run.take(length):
+            if chain.code.row_wise:
+                length = rows_at_once(rows[0][1], FIRST_LOOK)
+            yield from rows
