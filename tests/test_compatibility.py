@@ -1,6 +1,7 @@
 """What earlier releases stored still opens. The files under ``stored/`` must never be rewritten."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -76,3 +77,26 @@ def test_a_set_of_nested_values():
     assert_same(target["score"], np.float16(0.5))
     assert target["boxes"].tolist() == [[1, 2, 3, 4]]
     assert (target["boxes"].format.name, target["boxes"].canvas_size) == ("XYWH", (8, 9))
+
+
+def windowed_mix():
+    shards = fl.open(STORED / "set")
+    parts = [shards.shuffle(seed, window=1, lanes=2) for seed in (1, 2)]
+    return fl.mix(parts, [1, 2], size=24).apply("dihedral")
+
+
+def test_a_windowed_mix_resumes_in_its_released_order():
+    saved = json.loads((STORED / "windowed-mix" / "run.json").read_text())
+    loader = windowed_mix().loader(2)
+    with pytest.warns(UserWarning, match="earlier release, whose mix"):
+        loader.load_state_dict(saved["state"])
+    batches = [batch for _ in range(2) for batch in loader]
+    assert [batch["image"][:, 0, 0, 0].tolist() for batch in batches] == saved["rest"]
+
+
+def test_a_half_written_windowed_mix_is_finished_in_its_released_order(tmp_path):
+    saved = json.loads((STORED / "windowed-mix" / "run.json").read_text())
+    shutil.copytree(STORED / "windowed-mix" / "begun", tmp_path / "set")
+    with pytest.warns(UserWarning, match="earlier release, whose mix"):
+        shards = windowed_mix().apply("select", fields=["id"]).write(tmp_path / "set", 12)
+    assert whole(shards)["id"].tolist() == saved["ids"] != whole(windowed_mix())["id"].tolist()

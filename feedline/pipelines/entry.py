@@ -13,7 +13,7 @@ from feedline.core.batch import Array
 from feedline.core.checking import checked_weights, whole_number
 from feedline.core.digest import digest, literal
 from feedline.core.errors import UsageError, listing
-from feedline.pipelines.nodes.combine import Concat, Mix, independent
+from feedline.pipelines.nodes.combine import LanedMix, Mix, common_lanes, concatenated, independent
 from feedline.pipelines.nodes.lineage import Lineage
 from feedline.pipelines.nodes.starting import (
     Start,
@@ -86,6 +86,7 @@ def open(
     storage_options: Mapping[str, Any] | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     cache_size: int | str | None = None,
+    timeout: float | None = None,
 ) -> Pipeline:
     """Start a pipeline from WebDataset shards, written by Feedline or by another tool.
 
@@ -107,6 +108,8 @@ def open(
             folder.
         cache_size: How much the disk cache keeps of these files, in bytes or as in ``"20GB"``. By
             default ``FEEDLINE_CACHE_SIZE``, else 50 GB.
+        timeout: How many seconds a remote store may fail or stay silent, retries included. By
+            default ``FEEDLINE_TIMEOUT``, else 60.
 
     Returns:
         A pipeline of the stored samples, in order, with one block for each shard.
@@ -124,13 +127,15 @@ def open(
         {'word': b'B'}
     """
     storage = {"storage_options": storage_options, "cache_dir": cache_dir, "cache_size": cache_size}
-    return source("shards", path=url, fields=fields, verify=verify, decode=decode, **storage)
+    reading = {"fields": fields, "verify": verify, "decode": decode, "timeout": timeout}
+    return source("shards", path=url, **reading, **storage)
 
 
 def verify(
     url: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     *,
     storage_options: Mapping[str, Any] | None = None,
+    timeout: float | None = None,
 ) -> list[str]:
     """Read every byte of a shard set where it is stored, and list what is wrong with it.
 
@@ -139,6 +144,8 @@ def verify(
     Args:
         url: The set, as for ``fl.open``.
         storage_options: Passed to fsspec for a remote store, such as credentials or an endpoint.
+        timeout: How many seconds a remote store may fail or stay silent, retries included. By
+            default ``FEEDLINE_TIMEOUT``, else 60.
 
     Returns:
         A line of text for each fault, so an empty list if the set is sound.
@@ -155,7 +162,7 @@ def verify(
     from feedline.storage.disk_cache import DiskCache
     from feedline.storage.stores import Stores
 
-    return faults_of(url, Stores(storage_options), DiskCache("shards"))
+    return faults_of(url, Stores(storage_options, timeout), DiskCache("shards"))
 
 
 def mix(
@@ -190,18 +197,26 @@ def mix(
     shares = np.ones(len(parts)) if weights is None else checked_weights(weights, "weights")
     if len(shares) != len(parts):
         raise UsageError(f"mix() got {len(shares)} weights for {len(parts)} pipelines")
-    return joined_with_twin(functools.partial(_mixed, shares=shares, size=size), parts)
+    join = functools.partial(_mixed, shares=shares, size=size)
+    mixed = joined_with_twin(join, parts, functools.partial(join, in_lanes=False))
+    if isinstance(mixed._node, LanedMix) and mixed._lineage.as_released is None:
+        return with_twin(mixed, lambda: join(parts, in_lanes=False))
+    return mixed
 
 
-def _mixed(parts: list[Pipeline], shares: Array, size: int | None) -> Pipeline:
+def _mixed(
+    parts: list[Pipeline], shares: Array, size: int | None, in_lanes: bool = True
+) -> Pipeline:
     length = sum(map(len, parts)) if size is None else whole_number("size", size)
     arguments = f", weights={literal(shares.tolist())}, size={length}"
     tree = forks(shares[shares > 0])
-    stamp = digest(tree, shares > 0, str(length))
+    drawn = independent([part._node for part, share in zip(parts, shares, strict=True) if share])
+    lanes = common_lanes(drawn, length) if in_lanes else 1
+    stamp = digest(tree, shares > 0, str(length)) + (f" in {lanes} lanes" if lanes > 1 else "")
     lineage = Lineage.of_parts("mix", [part._lineage for part in parts], arguments, stamp)
     lineage, key = lineage.keyed("mix", None)
-    drawn = independent([part._node for part, share in zip(parts, shares, strict=True) if share])
-    return Pipeline(Mix(drawn, tree, length, key), lineage)
+    mixing = drawn, tree, length, key
+    return Pipeline(LanedMix(*mixing, lanes) if lanes > 1 else Mix(*mixing), lineage)
 
 
 def concat(pipelines: Iterable[Pipeline]) -> Pipeline:
@@ -228,7 +243,7 @@ def concat(pipelines: Iterable[Pipeline]) -> Pipeline:
 
 def _concatenated(parts: list[Pipeline]) -> Pipeline:
     lineage = Lineage.of_parts("concat", [part._lineage for part in parts])
-    return Pipeline(Concat(independent([part._node for part in parts])), lineage)
+    return Pipeline(concatenated(independent([part._node for part in parts])), lineage)
 
 
 def _started(start: Start) -> Pipeline:

@@ -16,9 +16,8 @@ from feedline.shards.writing.destination import OtherSetError
 Built = TypeVar("Built")
 Method = TypeVar("Method", bound=Callable[..., Any])
 
-_CAUSE = (
-    "by an earlier release, for which a credential among the source's arguments decided the order"
-)
+_CREDENTIAL = "for which a credential among the source's arguments decided the order"
+_MIX = "whose mix() made every rank read every block of a windowed part"
 _SPLIT_WARNING = (
     " Pipelines without it are split otherwise now, so their parts overlap this one: do not "
     "evaluate this run on them."
@@ -36,11 +35,15 @@ def twin_of(built: Any) -> Any:
     return built if built._lineage.as_released is None else built._lineage.as_released()
 
 
-def joined_with_twin(join: Callable[[list[Any]], Built], parts: Sequence[Any]) -> Built:
+def joined_with_twin(
+    join: Callable[[list[Any]], Built],
+    parts: Sequence[Any],
+    join_as_released: Callable[[list[Any]], Built] | None = None,
+) -> Built:
     joined = join(list(parts))
     if all(part._lineage.as_released is None for part in parts):
         return joined
-    return with_twin(joined, lambda: join([twin_of(part) for part in parts]))
+    return with_twin(joined, lambda: (join_as_released or join)([twin_of(part) for part in parts]))
 
 
 def keeps_twin(method: Method) -> Method:
@@ -74,15 +77,18 @@ def continues_as_twin(write: Method) -> Method:
             if self._lineage.as_released is not None:
                 with contextlib.suppress(OtherSetError):
                     written = write(twin := twin_of(self), *values, **arguments)
-                    warn_of_twin("This set was begun", twin)
+                    warn_of_twin("This set was begun", twin, self._lineage.identity)
                     return written
             raise
 
     return cast(Method, write_either)
 
 
-def warn_of_twin(subject: str, twin: Any) -> None:
-    message = f"{subject} {_CAUSE}, and goes on in that order."
-    if "split" in twin._lineage.kinds:
+def warn_of_twin(subject: str, twin: Any, identity: str) -> None:
+    """``identity`` is today's."""
+    is_renamed = twin._lineage.identity != identity
+    cause = _CREDENTIAL if is_renamed else _MIX
+    message = f"{subject} by an earlier release, {cause}, and goes on in that order."
+    if is_renamed and "split" in twin._lineage.kinds:
         message += _SPLIT_WARNING
     warnings.warn(message, stacklevel=3)

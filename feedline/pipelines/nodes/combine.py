@@ -1,7 +1,11 @@
 """Stages with several parents."""
 
 import dataclasses
+import functools
+import itertools
+import math
 from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,13 +18,18 @@ from feedline.core.errors import UsageError, in_rows, listing
 from feedline.core.locks import cached_property
 from feedline.core.runs import locate_in_runs, run_starts
 from feedline.pipelines.nodes.node import Node, NotFixedError, Route, every_position
+from feedline.pipelines.nodes.shuffle import Windowed
 from feedline.pipelines.nodes.subset import restricted
 from feedline.pipelines.nodes.tree import (
     key_of,
     rekeyed,
+    running,
     walk,
 )
+from feedline.pipelines.ordering.lanes import LanedEpoch
 from feedline.pipelines.ordering.schedule import schedule
+
+_KEPT_EPOCHS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +101,33 @@ class Mix(Combination):
 
 
 @dataclass(frozen=True, eq=False)
+class LanedMix(Mix):
+    """For windowed parts: position p reads the same lane of each as position p + lanes."""
+
+    lanes: int
+
+    @cached_property
+    def _plan(self) -> Callable[[int], LanedEpoch]:
+        plan = functools.partial(LanedEpoch.plan, self.forks, self.length, self.lanes, self.key)
+        return functools.lru_cache(_KEPT_EPOCHS)(plan)
+
+    def choose(self, positions: Indices) -> tuple[Indices, Indices]:
+        epochs, indices = np.divmod(positions, self.length)
+        numbers, inner = np.empty_like(positions), np.empty_like(positions)
+        for epoch in np.unique(epochs).tolist():
+            rows = epochs == epoch
+            numbers[rows], inner[rows] = self._plan(epoch).choose(indices[rows])
+        return numbers, inner
+
+
+def common_lanes(parts: Sequence[Node], length: int) -> int:
+    """The fewest that the lanes of every part divide; 1 if an epoch is too short for them."""
+    windowed = (each for part in parts for each in running(part) if isinstance(each, Windowed))
+    lanes = math.lcm(*(each.lanes for each in windowed))
+    return lanes if lanes <= length and len(parts) > 1 else 1
+
+
+@dataclass(frozen=True, eq=False)
 class Concat(Combination):
     @cached_property
     def _starts(self) -> Indices:
@@ -122,6 +158,12 @@ class Concat(Combination):
         return Concat(tuple(restricted(part, kept) for part, kept in pairs if kept.any()))
 
 
+def concatenated(parts: Sequence[Node]) -> Concat:
+    """Flat, so that a concat may be built up in a loop."""
+    nested = (part.parts if isinstance(part, Concat) else [part] for part in parts)
+    return Concat(tuple(itertools.chain.from_iterable(nested)))
+
+
 def independent(parts: list[Node]) -> tuple[Node, ...]:
     """The parts, with new draws for any stage that would repeat those of an earlier part.
 
@@ -130,9 +172,9 @@ def independent(parts: list[Node]) -> tuple[Node, ...]:
     seen: set[int] = set()
     result = []
     for number, part in enumerate(parts):
-        while seen & _keys_of(part):
+        while seen & (keys := _keys_of(part)):
             part = rekeyed(part, f"part {number}", lambda node: key_of(node) in seen)
-        seen.update(_keys_of(part))
+        seen.update(keys)
         result.append(part)
     return tuple(result)
 

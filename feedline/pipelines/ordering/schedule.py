@@ -38,6 +38,21 @@ def forks(weights: Array) -> Array:
     return shares
 
 
+def draws_before(position: int, shares: Array) -> Indices:
+    """How often each part has been drawn before the start of an epoch."""
+    counts = np.zeros(len(shares), np.int64)
+    pending = [(0, len(shares), position)]
+    while pending:
+        low, high, draws = pending.pop()
+        if high - low == 1:
+            counts[low] = draws
+        else:
+            cut = (low + high) // 2
+            left = (draws * int(shares[cut]) + 2**63) >> 64
+            pending += [(low, cut, left), (cut, high, draws - left)]
+    return counts
+
+
 @inlined
 def _slot_in_run(slot: int, length: int, first: U64, second: U64) -> int:
     """A 6-bit Feistel network whose round functions are looked up in two random words."""
