@@ -1,5 +1,6 @@
 """Classes in target shares: a mix of shuffled, cycling class subsets."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +10,9 @@ from feedline.core.batch import Indices, promoted
 from feedline.core.digest import derive_key
 from feedline.core.locks import cached_property
 from feedline.pipelines.nodes.classes import Classes, find_classes
-from feedline.pipelines.nodes.node import Node, NotFixedError, Wrapper
+from feedline.pipelines.nodes.node import Node, NotFixedError, Wrapper, check_table_fits
 from feedline.pipelines.nodes.shuffle import Shuffle, Windowed
-from feedline.pipelines.nodes.tree import walk
+from feedline.pipelines.nodes.tree import running, sources_among, walk
 from feedline.pipelines.nodes.where import fixed_order, guarded
 from feedline.pipelines.ordering.schedule import class_members, schedule
 from feedline.pipelines.ordering.windowed import WindowedOrder
@@ -90,10 +91,24 @@ class WindowedBalance(Windowed, Balance):
         return _GroupedDraws(draws, WindowedOrder.plan(blocks, self.window, self.lanes, key))
 
 
+def _loses_a_window(node: Node) -> bool:
+    windowed = (each for each in running(node) if isinstance(each, Windowed))
+    stores = (s.adapter.traits.store for each in windowed for s in sources_among(running(each)))
+    return any(store and store.is_disk_cache for store in stores)
+
+
 def balance(
     node: Node, field: str, weights: Any, length: int, key: int, windowing: dict[str, int]
 ) -> Balance:
     fixed = fixed_order(node, "balance()")
+    if windowing:
+        check_table_fits(length, "Lower size=, or leave out window=.")
+    elif _loses_a_window(node):
+        warnings.warn(
+            "balance() takes the place of the shuffle() before it, and so of its window=. Each "
+            "rank will fetch every file. Give window= to balance() itself.",
+            stacklevel=4,
+        )
     column = promoted(fixed.column(field))
     classes = find_classes(column, field, weights, fixed.meta)
     # The shuffles that balance replaces still lend it their seeds.

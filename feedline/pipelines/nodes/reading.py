@@ -1,6 +1,7 @@
 """Reading a whole pipeline, as its users, the loader and the writer do."""
 
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import closing
 
@@ -9,10 +10,11 @@ import numpy as np
 from feedline.contract.request import PLAIN, Request
 from feedline.core.batch import Batch, Indices, byte_count
 from feedline.core.chunks import ChunkSizer
-from feedline.core.errors import SampleError
+from feedline.core.errors import SampleError, size_text
 from feedline.core.parallel import in_order
 from feedline.pipelines.nodes.node import Node
-from feedline.pipelines.nodes.tree import code_of, reordered_by
+from feedline.pipelines.nodes.shuffle import Windowed
+from feedline.pipelines.nodes.tree import blocks_read, code_of, reordered_by, running, sources_among
 from feedline.pipelines.ordering.permutation import shuffled
 from feedline.pipelines.threads import thread_count
 
@@ -22,6 +24,7 @@ _LONGEST_CHUNK = 4096
 # Statistics that stages measure follow these chunks in their last bits.
 _LONGEST_FIXED_CHUNK = 64
 _CHUNK_SECONDS = 0.25
+_FEW_BLOCKS = 8
 
 
 def read_at(node: Node, positions: Indices, request: Request = PLAIN) -> Batch:
@@ -69,4 +72,26 @@ class NodeUpstream:
         # The start of a random order is a fair sample already, and keeps to its windows.
         if most_samples < size and not reordered_by(self._node):
             positions = np.sort(shuffled(positions, size, np.uint64(0)))
+        _warn_if_scattered(self._node, positions)
         return read_in_chunks(self._node, positions, fixed=True)
+
+
+def _warn_if_scattered(node: Node, positions: Indices) -> None:
+    """Every rank makes this read for itself."""
+    sources = sources_among(running(node))
+    stores = [(source, source.adapter.traits.store) for source in sources]
+    remote = [(source, store) for source, store in stores if store and store.is_remote]
+    if not remote or any(isinstance(each, Windowed) for each in running(node)):
+        return
+    read = blocks_read(node, positions)
+    for source, store in remote:
+        blocks = set(read.get(source, ()))
+        needed = len(read.get(source, ())) * len(source.blocks) / source.size
+        if len(blocks) > 2 * needed + _FEW_BLOCKS:
+            size = size_text(sum(store.block_bytes[block] for block in blocks))
+            warnings.warn(
+                f"Measuring {len(positions):,} samples downloads {len(blocks):,} files ({size}) on "
+                "every rank. Put this stage after shuffle(window=...), or give it its figures, as "
+                "mean= and std= are given to normalize.",
+                stacklevel=2,
+            )
