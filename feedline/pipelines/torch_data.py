@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torchdata.nodes import BaseNode
 
+from feedline.core import limits
 from feedline.core.batch import Sample, samples_of
 from feedline.core.checking import whole_number
 from feedline.pipelines.loader.loader import Loader
@@ -58,7 +59,9 @@ class PipelineDataset(torch.utils.data.Dataset[Sample]):
             >>> print(dataset[0]["x"] == data.read([100])["x"][0])
             True
         """
-        self._epoch[0] = whole_number("epoch", epoch, least=0)
+        self._epoch[0] = whole_number(
+            "epoch", epoch, least=0, most=limits.POSITION // len(self) - 1
+        )
 
     def __len__(self) -> int:
         """The number of samples in an epoch, over all ranks."""

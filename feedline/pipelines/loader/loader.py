@@ -6,6 +6,7 @@ from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from feedline.core import limits
 from feedline.core.batch import SKIPPED, Batch
 from feedline.core.checking import whole_number
 from feedline.core.errors import SampleError, UsageError, unknown
@@ -48,7 +49,7 @@ class Options:
             return thread_count(code_of(node), self.workers)
         if self.workers is None:
             return default_threads()
-        return whole_number("workers", self.workers, least=0)
+        return whole_number("workers", self.workers, least=0, most=limits.WORKER_PROCESSES)
 
 
 class Loader(Passes):
@@ -85,7 +86,9 @@ class Loader(Passes):
         channels_last: bool,
         options: Options,
     ) -> None:
-        self._steps = None if options.steps is None else whole_number("steps", options.steps)
+        whole_number("batch_size", batch_size, most=limits.COUNT)
+        steps = options.steps
+        self._steps = None if steps is None else whole_number("steps", steps, most=limits.POSITION)
         epochs = EpochKeeper(node.size, self._steps)
         super().__init__(lineage, batch_size, placement, device, channels_last, epochs, node.notes)
         #: How many samples ``on_error="skip"`` has replaced on this rank, over all passes.

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.core import limits
 from feedline.core.checking import whole_number
 from feedline.core.errors import UsageError
 
@@ -21,7 +22,7 @@ class Placement:
         if self.rank is not None:
             whole_number("rank", self.rank, least=None)
         if self.world_size is not None:
-            whole_number("world_size", self.world_size)
+            whole_number("world_size", self.world_size, most=limits.COUNT)
         if self.rank is not None and (self.world_size is not None or self.rank < 0):
             self.resolve()
 

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from feedline.core import limits
 from feedline.core.batch import Array, Indices
+from feedline.core.errors import UsageError
 from feedline.core.locks import cached_property
 from feedline.kernels.jit import brief_kernel
 
@@ -20,6 +22,13 @@ class Steps:
     world_size: int
     batch_size: int
     tail: str
+
+    def __post_init__(self) -> None:
+        if self.start + self.width > limits.POSITION:
+            raise UsageError(
+                f"this pass starts at position {self.start:,}, and the limit is "
+                f"{limits.POSITION:,}. Give set_epoch() a lower number."
+            )
 
     @cached_property
     def _last(self) -> int:

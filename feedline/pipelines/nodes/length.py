@@ -9,6 +9,8 @@ from feedline.core.errors import UsageError
 from feedline.pipelines.nodes.node import Node, NotFixedError, Wrapper
 from feedline.pipelines.nodes.subset import restricted
 
+MOST_BLOCKS = 10**8
+
 
 @dataclass(frozen=True, eq=False)
 class Take(Wrapper):
@@ -45,6 +47,11 @@ class Repeat(Wrapper):
 
     @property
     def blocks(self) -> Indices:
+        if len(self.parent.blocks) * self.times > MOST_BLOCKS:
+            raise UsageError(
+                f"window= takes at most {MOST_BLOCKS:,} blocks, and repeat({self.times}) makes "
+                "more. Put repeat() after the step with window=."
+            )
         return np.tile(self.parent.blocks, self.times)
 
     def fixed_index(self, positions: Indices) -> Indices:

@@ -1,6 +1,7 @@
 """The contract between the nodes of a pipeline."""
 
 import dataclasses
+import sys
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
@@ -12,6 +13,7 @@ from feedline.contract.request import PLAIN, Request
 from feedline.contract.traits import NO_CODE, RunTraits
 from feedline.core.batch import Array, Batch, Column, Indices
 from feedline.core.errors import UsageError
+from feedline.core.locks import cached_property
 
 #: Stages that keep a table with an entry a sample index it with 32 bits.
 LARGEST_TABLE = 2**31 - 1
@@ -80,6 +82,10 @@ class Node(ABC):
     def code(self) -> RunTraits:
         """How the plugin code of this node itself, ignoring its parents, may be run."""
         return NO_CODE
+
+    @cached_property
+    def depth(self) -> int:
+        return 1 + max((parent.depth for parent in self.parents), default=0)
 
     @property
     def meta(self) -> dict[str, Any]:
@@ -159,6 +165,20 @@ def every_position(node: Node, positions: Indices | None = None) -> Indices:
         return positions
     check_table_fits(node.size)
     return np.arange(node.size)
+
+
+def check_limits(size: int, depth: int) -> None:
+    if size > LONGEST_EPOCH:
+        raise UsageError(
+            f"this gives an epoch of {size:,} samples, and the limit is {LONGEST_EPOCH:,}. For a "
+            "longer run, use more epochs."
+        )
+    # A read takes two of Python's frames for each step of its chain.
+    if depth > (most := sys.getrecursionlimit() * 2 // 5):
+        raise UsageError(
+            f"this chain is more than {most:,} steps deep, the limit. Join several functions in "
+            "one map(), and give mix() or concat() all their pipelines at once."
+        )
 
 
 def check_table_fits(size: int, remedy: str | None = None) -> None:

@@ -65,7 +65,10 @@ def from_object(
         raise UsageError(f"a source needs __len__ and __getitem__, and {name!r} lacks one.{remedy}")
     if fields is not None and "read" in adapter.methods:
         raise UsageError(f"source {name!r} names its fields itself. {FIELDS_REMEDY}")
-    length = len(made)
+    try:
+        length = len(made)
+    except OverflowError:
+        length = LONGEST_EPOCH + 1
     if length == 0:
         raise UsageError(f"source {name!r} is empty: it has no samples. Check its arguments.")
     if length > LONGEST_EPOCH:

@@ -98,6 +98,8 @@ class Normalize(BuiltinStage):
         """Outer×channels×inner. Channels are the C of C×H×W, or the entries of a vector."""
         if column.dtype.kind not in "biuf":
             raise UsageError(f"normalize needs real numbers, not {column.dtype}")
+        if not column.size and self._statistics is None:
+            raise UsageError(f"samples of shape {column.shape[1:]} have no values to measure")
         per_channel = (
             self._per_channel if self._statistics is None else len(self._statistics[0]) > 1
         )
