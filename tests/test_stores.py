@@ -1,0 +1,240 @@
+"""Absent, forbidden and unreachable are three things, and nothing stale is served."""
+
+import contextlib
+import email.utils
+import gzip
+import logging
+import threading
+import time
+
+import fsspec
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+
+import feedline as fl
+from feedline.core import limits
+from feedline.storage import remote, retrying
+from tests.servers import web_server
+from tests.support import epoch, feedline, numbered, whole
+from tests.test_shards_foreign import tar_bytes
+
+
+@pytest.fixture
+def server(tmp_path):
+    (tmp_path / "served").mkdir()
+    with web_server(tmp_path / "served") as server:
+        yield server
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The waits between attempts, which pass on a clock of their own."""
+    asked = []
+
+    class Clock:
+        @staticmethod
+        def monotonic():
+            return time.monotonic() + sum(asked)
+
+    monkeypatch.setattr(retrying, "pause", asked.append)
+    monkeypatch.setattr(retrying, "time", Clock)
+    return asked
+
+
+def labelled(label):
+    return tar_bytes({"0.cls": b"%d" % label})
+
+
+def label_at(url, **options):
+    return int(fl.open(url, **options)[0]["cls"])
+
+
+@pytest.mark.filterwarnings("ignore:.*Still trying")
+@pytest.mark.parametrize("failing", ["index.json", ".idx"])
+def test_an_outage_does_not_make_our_set_foreign(server, pauses, failing):
+    numbered(20).write(server.folder, 10)
+    server.fault = lambda name: 503 if name.endswith(failing) else None
+    with pytest.raises(fl.ShardError, match="cannot be reached.*timeout="):
+        whole(fl.open(server.url + "/shard-{000000..000001}.tar"))
+    assert sum(pauses) == pytest.approx(60, abs=5)
+
+
+def test_a_forbidden_index_is_warned_of(server):
+    (server.folder / "shard-000000.tar").write_bytes(labelled(1))
+    server.fault = lambda name: None if name.endswith(".tar") else 403
+    with pytest.warns(UserWarning, match="index.json is refused"):
+        assert label_at(f"{server.url}/shard-000000.tar") == 1
+
+
+@pytest.mark.parametrize(("status", "message"), [(503, "cannot be reached"), (403, "is refused")])
+def test_skipping_does_not_take_a_store_for_bad_samples(server, pauses, status, message):
+    numbered(40).write(server.folder, 10)
+    loader = fl.open(server.url, timeout=5).loader(8, workers=0, on_error="skip")
+    server.fault = lambda name: status
+    with pytest.raises(fl.ShardError, match=message):
+        next(iter(loader))
+    assert len(server.asked) < 60
+
+
+def test_a_refusal_is_not_tried_again(server):
+    server.fault = lambda name: 403
+    with pytest.raises(fl.ShardError, match="refused.*credentials"):
+        fl.open(f"{server.url}/index.json")
+    assert server.asked == ["/index.json"]
+
+
+@pytest.mark.filterwarnings("ignore:.*Still trying")
+@pytest.mark.parametrize("as_date", [False, True])
+def test_retry_after_is_honoured(server, pauses, as_date):
+    numbered(4).write(server.folder)
+    wait = email.utils.formatdate(time.time() + 30) if as_date else 30
+    server.fault = lambda name: None if pauses else (429, {"Retry-After": wait})
+    assert len(fl.open(server.url)) == 4
+    assert pauses == [pytest.approx(30, abs=5)]
+
+
+def test_a_wait_beyond_the_deadline_is_refused_at_once(server, pauses):
+    server.fault = lambda name: (429, {"Retry-After": 3600})
+    with pytest.raises(fl.ShardError, match="asks for a wait of 3600 s"):
+        fl.open(server.url)
+    assert pauses == []
+
+
+@pytest.mark.parametrize("scheme", ["http", "s3"])
+def test_a_silent_server_gets_one_layer_of_retries(server, scheme, monkeypatch):
+    monkeypatch.setenv("FEEDLINE_TIMEOUT", "1")
+    server.fault = lambda name: "stall"
+    options = {"endpoint_url": server.url, "key": "dummy", "secret": "dummy"}
+    url, options = ("s3://bucket/a", options) if scheme == "s3" else (server.url, None)
+    with pytest.raises(fl.ShardError, match="cannot be reached"):
+        fl.open(url, storage_options=options)
+    assert 1 <= len(server.asked) <= 6
+
+
+@pytest.mark.parametrize("timeout", [0, -1, float("nan")])
+def test_bad_timeouts(timeout, tmp_path):
+    with pytest.raises(fl.UsageError, match="timeout must be a number of seconds"):
+        fl.open(tmp_path, timeout=timeout)
+
+
+def test_a_changed_file_of_the_same_size_is_fetched_again(server):
+    for label in (1, 7):
+        (server.folder / "a.tar").write_bytes(labelled(label))
+        assert label_at(f"{server.url}/a.tar") == label
+    server.sent.clear()
+    assert (label_at(f"{server.url}/a.tar"), server.sent["a.tar"]) == (7, 0)
+
+
+def test_without_a_version_nothing_is_kept_between_openings(server):
+    server.headers = {"ETag": None}
+    for label in (1, 7):
+        (server.folder / "a.tar").write_bytes(labelled(label))
+        with pytest.warns(UserWarning, match="no version or time"):
+            assert label_at(f"{server.url}/a.tar") == label
+
+
+@pytest.mark.parametrize("fact", ["blob_id", "xet_hash", "generation", "LastModified"])
+def test_a_file_is_known_by_whatever_its_store_offers(fact, recwarn):
+    class Versioned(MemoryFileSystem):
+        protocol, store, pseudo_dirs = "versioned", {}, [""]
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("versioned://"))
+
+        def info(self, path, **options):
+            info = super().info(path, **options)
+            return {name: info[name] for name in ("name", "size", "type")} | {fact: label}
+
+    fsspec.register_implementation("versioned", Versioned, clobber=True)
+    for label in (1, 7):
+        Versioned().pipe_file("/set/a.tar", labelled(label))
+        assert label_at("versioned://set/a.tar") == label
+    assert not [each for each in recwarn if "no version" in str(each.message)]
+
+
+def test_a_republished_index_reaches_a_reader_that_cached_the_old_one(server):
+    tar, url = server.folder / "a.tar", f"{server.url}/a.tar"
+    tar.write_bytes(labelled(1)), feedline("index", tar), tar.write_bytes(labelled(7))
+    with pytest.raises(fl.ShardError, match="feedline index"):
+        label_at(url)
+    feedline("index", tar)
+    assert label_at(url) == 7
+
+
+@pytest.mark.filterwarnings("ignore:Access to")
+@pytest.mark.parametrize("redirected", [False, True])
+@pytest.mark.parametrize("path", ["/o/a.tar?as=inline%3B+name*%3D%27%27a&s=%2F", "/o%2Fa.tar?a=1"])
+def test_signed_urls_go_out_byte_for_byte(server, path, redirected):
+    (server.folder / "o").mkdir()
+    (server.folder / "o" / "a.tar").write_bytes(labelled(1))
+
+    def fault(name):
+        if name == "go.tar":
+            return 302, {"Location": server.url + path}
+        return None if name == "o/a.tar" else 403
+
+    server.fault = fault
+    assert label_at(server.url + ("/go.tar" if redirected else path)) == 1
+    assert {asked for asked in server.asked if asked.partition("?")[0].endswith("a.tar")} == {path}
+
+
+@pytest.mark.parametrize("headers", [{"Content-Length": None}, {"Content-Encoding": "gzip"}])
+def test_servers_that_give_no_length(server, headers):
+    is_zipped = "Content-Encoding" in headers
+    (server.folder / "a.tar").write_bytes(gzip.compress(labelled(1)) if is_zipped else labelled(1))
+    server.headers = headers
+    assert label_at(f"{server.url}/a.tar") == 1
+
+
+def test_our_set_on_a_server_that_gives_no_length(server):
+    numbered(20).write(server.folder, 10)
+    server.headers = {"Content-Length": None}
+    assert (epoch(fl.open(server.url)), fl.verify(server.url)) == (list(range(20)), [])
+
+
+@contextlib.contextmanager
+def ftp_server(folder):
+    from pyftpdlib import authorizers, handlers, ioloop, servers
+
+    logging.getLogger("pyftpdlib").addHandler(logging.NullHandler())
+    (users := authorizers.DummyAuthorizer()).add_anonymous(str(folder))
+    handler = type("Handler", (handlers.FTPHandler,), {"authorizer": users})
+    server, closing = servers.FTPServer(("127.0.0.1", 0), handler, ioloop.IOLoop()), []
+
+    def serve():
+        while not closing:
+            server.ioloop.loop(0.01, blocking=False)
+        server.close_all()
+
+    threading.Thread(target=serve, daemon=True).start()
+    yield f"ftp://anonymous:x@127.0.0.1:{server.address[1]}"
+    closing.append(True)
+
+
+def test_each_host_has_its_own_connection(tmp_path):
+    for label in (1, 2):
+        (tmp_path / str(label)).mkdir()
+        (tmp_path / str(label) / "a.tar").write_bytes(labelled(label))
+    with ftp_server(tmp_path / "1") as first, ftp_server(tmp_path / "2") as second:
+        assert epoch(fl.open([f"{first}/a.tar", f"{second}/a.tar"]), field="cls") == [1, 2]
+
+
+@pytest.mark.parametrize("marker", ["/marked", "/marked/"])
+def test_a_folder_marker_is_no_file(marker, monkeypatch):
+    listing = MemoryFileSystem.ls
+
+    def with_marker(self, path, **options):
+        with contextlib.suppress(FileNotFoundError):
+            return [{"name": marker, "size": 0, "type": "file"}, *listing(self, path, **options)]
+        return []
+
+    monkeypatch.setattr(MemoryFileSystem, "store", {})
+    monkeypatch.setattr(MemoryFileSystem, "ls", with_marker)
+    assert epoch(numbered(6).write("memory://marked")) == list(range(6))
+
+
+def test_the_largest_shard_fits_the_parts_that_s3_takes():
+    part = remote.part_bytes(limits.SHARD_BYTES)
+    assert limits.SHARD_BYTES / part <= 10_000
+    assert 5 * 2**20 <= remote.part_bytes(1) <= part <= 5 * 2**30
