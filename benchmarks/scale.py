@@ -1,6 +1,9 @@
 """Many samples, many shards and many ranks."""
 
+import io
 import resource
+import shutil
+import tarfile
 import tempfile
 import time
 import tracemalloc
@@ -9,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import feedline as fl
-from benchmarks.harness import Settings, figure, table
+from benchmarks.harness import Run, Settings, figure, race, table, times
 from benchmarks.memory import isolated, megabytes, own_bytes
 from feedline.pipelines.loader.steps import Steps
 
@@ -23,7 +26,33 @@ def run(settings: Settings) -> str:
             source = fl.source("gaussian", size=samples, shape=1, classes=10)
             source.apply("select", fields="label").write(folder, samples // shards)
             columns[f"{samples:,} in {shards:,} shards"] = isolated(measure, folder)[0]
-    return f"{table('One label a sample, 256 open files', columns)}\n\n{_many_ranks()}"
+    sets = table("One label a sample, 256 open files", columns)
+    return "\n\n".join([sets, _many_ranks(), many_foreign_tars(settings)])
+
+
+def many_foreign_tars(settings: Settings) -> str:
+    with settings.scratch() as folder:
+        for number in range(5000):
+            with tarfile.open(folder / f"{number}.tar", "w") as tar:
+                member = tarfile.TarInfo(f"{number}.cls")
+                member.size = 1
+                tar.addfile(member, io.BytesIO(b"1"))
+
+        def opening(count: int) -> Run:
+            pattern = f"{folder}/{{0..{count - 1}}}.tar"
+            return lambda: len(fl.open(pattern, cache_dir=folder / "cache"))
+
+        def forget() -> None:
+            shutil.rmtree(folder / "cache", ignore_errors=True)
+
+        runs = {"few": opening(500), "many": opening(5000)}
+        result = race("foreign tars", runs, 2 * settings.rounds, forget)
+    column = {
+        "500 tars": f"{500 / result.rate('few'):.2f} s",
+        "5,000 tars": f"{5000 / result.rate('many'):.2f} s",
+        "Ratio": times(10 * result.ratio("few", "many")),
+    }
+    return table("Small foreign tars, empty cache", {"Opening": column})
 
 
 def measure(folder: str) -> dict[str, str]:
