@@ -36,6 +36,10 @@ ADDRESS, SIZE, CHECKSUM, CODEC = range(4)
 # A shard whose files have changed under their maps gives CHANGED less the row.
 DONE, NOT_OPEN, CHANGED = -1, -2, -3
 
+#: Shards in one read, since each takes two system calls.
+MOST_PROBED = 64
+NO_PROBE = np.zeros(1, np.int64)
+
 _RECORD_BYTES = 16
 _ROWS_AHEAD = 16
 _LINE = 64
@@ -61,7 +65,7 @@ def _is_whole(shard: Array, probe: Array) -> bool:
     """Whether neither file has been cut short under its map."""
     for column in range(TAR_END, SIDECAR_END + 1):
         probe[1] = shard[column]
-        if probe[0] and i32(call_c(probe[0], i64(probe.ctypes.data) + 8)):
+        if i32(call_c(probe[0], i64(probe.ctypes.data) + 8)):
             return False
     return True
 
@@ -77,14 +81,13 @@ def _locate(
     members: Array,
 ) -> int:
     """Fill ``members[row, job]`` from the sidecars, unless some index lies in no open shard."""
-    probed = u64(0)
+    probed = u64(0) if probe[0] else ~u64(0)
     for row in range(len(indices)):
         shard = _shard_of(starts, indices[row])
         if shards[shard, TAR] == 0 or not 0 <= indices[row] < starts[-1]:
             return NOT_OPEN
-        # At most 64 shards a read, since each takes two system calls.
-        if not probed >> u64(shard & 63) & u64(1):
-            probed |= u64(1) << u64(shard & 63)
+        if not probed >> u64(shard % MOST_PROBED) & u64(1):
+            probed |= u64(1) << u64(shard % MOST_PROBED)
             if not _is_whole(shards[shard], probe):
                 return CHANGED - row
         records = shards[shard, RECORDS] + (indices[row] - starts[shard]) * width * _RECORD_BYTES

@@ -1,6 +1,8 @@
 """Reading batches from a shard set by index."""
 
+import ctypes
 import functools
+import time
 from collections.abc import Container, Sequence
 from typing import Any, Protocol
 
@@ -26,6 +28,8 @@ from feedline.storage.members import Members, members_at
 _REMOTE_THREADS = 8
 _ABSENT = -1
 _LEFT_TO_CODEC = gather.CHECK_ONLY, (0,), np.uint8
+# A probe of one shard takes a hundredth of this.
+_SECONDS_A_PROBE, _ALWAYS_PROBED_ROWS = 2e-4, 64
 
 
 class MemberDecoder(Protocol):
@@ -57,6 +61,7 @@ class ShardReader:
         }
         self._starts = files.index.starts
         self._open = OpenShards(files)
+        self._next_probe = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ShardReader, (self.files, self._decoder, self._verify)
@@ -82,6 +87,13 @@ class ShardReader:
             elif action == gather.CHECK_ONLY:
                 batch[name] = self._decode(name, indices, members[:, job], mapped, name in encoded)
         return batch
+
+    def files_of(self, indices: Indices, name: str) -> list[bytes]:
+        """The members of one field as they are stored, and empty where a sample has none."""
+        jobs = np.array([[self._places[name], gather.CHECK_ONLY, 0, 0]])
+        members, _kept_mapped = self._gather(indices, [name], jobs)
+        places = members[:, 0, [gather.ADDRESS, gather.SIZE]].tolist()
+        return [ctypes.string_at(address, size) for address, size in places]
 
     def _gather(
         self, indices: Indices, names: Sequence[str], jobs: Array
@@ -115,7 +127,7 @@ class ShardReader:
     def _run_kernels(
         self, indices: Indices, mapped: MappedShards, jobs: Array, members: Array
     ) -> int:
-        where = indices, self._starts, mapped.addresses, gather.new_probe()
+        where = indices, self._starts, mapped.addresses, self._probe(len(indices))
         read = *where, len(self._places), jobs, members, self._verify
         if not self.is_scattered:
             return gather.locate_and_gather(*read, gather.LOCATE | gather.GATHER)
@@ -123,6 +135,14 @@ class ShardReader:
             return outcome
         residency.ask_for(*members.reshape(-1, 4).T[[gather.ADDRESS, gather.SIZE]])
         return gather.locate_and_gather(*read, gather.GATHER)
+
+    def _probe(self, rows: int) -> Array:
+        """Long reads in quick succession skip it: a cut would then fall within a read anyway."""
+        now = time.perf_counter()
+        if rows > _ALWAYS_PROBED_ROWS and now < self._next_probe:
+            return gather.NO_PROBE
+        self._next_probe = now + _SECONDS_A_PROBE * min(len(self._starts), rows, gather.MOST_PROBED)
+        return gather.new_probe()
 
     def _opened_for(self, indices: Indices) -> MappedShards:
         if indices.min() < 0 or indices.max() >= self._starts[-1]:
