@@ -22,7 +22,7 @@ def read_table(path: Path, whole: bool = False) -> Array:
     Only ASCII matters in a table, so Latin-1 reads every 8-bit encoding well enough.
     """
     rows: list[list[float]] = []
-    text = read_text(path, "latin-1", "Save it as CSV or plain text.")
+    text = read_text(path, "latin-1", remedy="Save it as CSV or plain text.")
     for number, line in enumerate(text.replace("−", "-").split("\n"), 1):
         line = _COMMENT.sub("", line).strip()
         if _NOT_A_ROW.fullmatch(line):

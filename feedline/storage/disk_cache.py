@@ -24,7 +24,7 @@ from feedline.core.seals import SEAL_BYTES, seal_for, unsealed
 from feedline.storage.file_locks import is_at, lock, open_or_create, remove_unless_locked, try_lock
 from feedline.storage.mapping import map_open_file
 
-KINDS = ("indexes", "shards", "text", "tiles")
+KINDS = ("indexes", "shards", "tables", "text", "tiles")
 DEFAULT_SIZE = "50GB"
 _ENTRY = re.compile(r"[0-9a-f]{32}\.feedline(\.part)?")
 _MOST_HELD = 12_000

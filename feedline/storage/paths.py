@@ -1,30 +1,62 @@
 """Finding files by path, folder, glob or list."""
 
 import glob
+import itertools
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 from feedline.core.errors import UsageError
+from feedline.storage.file_kinds import advice_for
 
-_LITTER = {"__MACOSX", "__pycache__", "@eaDir", "Thumbs.db", "desktop.ini"}
+#: What file managers, archivers and notebooks leave behind, beside hidden files.
+TOOLS_LITTER = frozenset(
+    {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini"}
+    | {".AppleDouble", ".git", ".ipynb_checkpoints"}
+)
+# What GIS programs and Windows put beside a file.
+_COMPANIONS = (".aux.xml", ".ovr", ".tif.msk", ".tfw", ":zone.identifier")
+_NAMED = 3
 
 
 def is_litter(name: str) -> bool:
-    """Hidden files, and what file managers and archivers leave behind."""
-    return name.startswith(".") or name in _LITTER
+    return name.startswith(".") or name in TOOLS_LITTER or name.lower().endswith(_COMPANIONS)
 
 
-def files_below(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+def matched_litter(pattern: str, match: str) -> bool:
+    """Whether a glob has found litter, at any depth below the folder that it spells out."""
+    spelled = sum(1 for _ in itertools.takewhile(_is_plain, pattern.split("/")))
+    return any(is_litter(name) and name != ".." for name in match.split("/")[spelled:])
+
+
+def _is_plain(name: str) -> bool:
+    return not glob.has_magic(name)
+
+
+def warn_of_left_out(place: object, names: Sequence[object], wanted: str) -> None:
+    if names:
+        some = ", ".join(map(str, names[:_NAMED])) + (", ..." if len(names) > _NAMED else "")
+        count = "1 file is" if len(names) == 1 else f"{len(names):,} files are"
+        warnings.warn(f"{count} left out of {place}, as not {wanted}: {some}", stacklevel=2)
+
+
+def files_below(folder: Path) -> list[Path]:
+    """Sorted and without litter, following links but not their loops."""
     found, seen = [], set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         real = os.path.realpath(parent)
         folders[:] = [] if real in seen else sorted(f for f in folders if not is_litter(f))
         if real not in seen:
-            wanted = (name for name in names if name.lower().endswith(suffixes))
-            found += [Path(parent, name) for name in wanted if not is_litter(name)]
+            found += [Path(parent, name) for name in names if not is_litter(name)]
         seen.add(real)
     return sorted(found)
+
+
+def files_matching(pattern: str) -> list[Path]:
+    matches = glob.glob(pattern, recursive=True)
+    wanted = (Path(match) for match in matches if not matched_litter(pattern, match))
+    return sorted(path for path in wanted if not path.is_dir())
 
 
 def find_files(given: Path | Sequence[Path], suffixes: tuple[str, ...]) -> list[Path]:
@@ -33,18 +65,26 @@ def find_files(given: Path | Sequence[Path], suffixes: tuple[str, ...]) -> list[
         return [file for each in given for file in find_files(each, suffixes)]
     path = Path(given).expanduser()
     if path.is_dir():
-        files = files_below(path, suffixes)
+        files = _with_suffixes(path, suffixes)
     elif path.exists():
         files = [path]
     elif not glob.has_magic(str(path)):
         raise UsageError(f"{path} does not exist. Check the path.")
-    else:
-        matches = map(Path, glob.glob(str(path), recursive=True))
-        files = sorted(file for file in matches if not file.is_dir() and not is_litter(file.name))
-    if not files:
-        kinds = f" that end in {' or '.join(suffixes)}" if path.is_dir() else ""
-        raise UsageError(f"there are no files{kinds} at {path}. Check the path.")
+    elif not (files := files_matching(str(path))):
+        raise UsageError(f"there are no files at {path}. Check the path.")
     return [file.absolute() for file in files]
+
+
+def _with_suffixes(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    every, kinds = files_below(folder), " or ".join(suffixes)
+    others = [str(f.relative_to(folder)) for f in every if not f.name.lower().endswith(suffixes)]
+    if len(others) == len(every):
+        raise UsageError(
+            f"there are no files that end in {kinds} at {folder}. Check the path."
+            + advice_for(others)
+        )
+    warn_of_left_out(folder, others, f"ending in {kinds}")
+    return [file for file in every if file.name.lower().endswith(suffixes)]
 
 
 def file_stamp(path: Path) -> str:

@@ -92,7 +92,9 @@ class RemoteFolder(Folder):
 
     def matches(self) -> list[str]:
         """The files that match, when the URL is a glob."""
-        found, path = self._call("", "glob", nbytes=_PIECE_BYTES), self._path().lstrip("/")
+        entries = self._call("", "glob", detail=True, nbytes=_PIECE_BYTES)
+        found = [name for name, entry in entries.items() if entry["type"] != "directory"]
+        path = self._path().lstrip("/")
         scheme = self.url.partition("://")[0]
         root = self.url.removesuffix(path) if self.url.endswith(path) else f"{scheme}://"
         return sorted(root + each.lstrip("/") for each in found)

@@ -9,7 +9,8 @@ from numpy.lib import format as npy_format
 
 from feedline.core.batch import Array
 from feedline.core.errors import UsageError, explain
-from feedline.storage.paths import is_litter
+from feedline.storage.file_kinds import NPY, advice_for, wrong_kind
+from feedline.storage.paths import is_litter, warn_of_left_out
 from feedline.storage.watching import WatchedFile
 
 _ZIP_LOCAL_HEADER = struct.Struct("<26xHH")
@@ -21,10 +22,14 @@ def load_arrays(path: Path) -> tuple[dict[str, Array], list[WatchedFile]]:
         raise UsageError(f"{path} does not exist")
     files = [path]
     if path.is_dir():
-        files = sorted(file for file in path.iterdir() if file.suffix.lower() == ".npy")
-        files = [file for file in files if not is_litter(file.name)]
+        names = sorted(file.name for file in path.iterdir() if not is_litter(file.name))
+        files = [path / name for name in names if name.lower().endswith(".npy")]
+        others = [name for name in names if path / name not in files]
         if not files:
-            raise UsageError(f"{path} holds no .npy files. Save each field as <name>.npy.")
+            raise UsageError(
+                f"{path} holds no .npy files. Save each field as <name>.npy.{advice_for(others)}"
+            )
+        warn_of_left_out(path, others, ".npy files")
     columns: dict[str, Array] = {}
     mapped = []
     for file in files:
@@ -36,7 +41,8 @@ def load_arrays(path: Path) -> tuple[dict[str, Array], list[WatchedFile]]:
             )
         except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
             raise UsageError(
-                f"{file} cannot be read as NumPy arrays ({explain(error)}). It must be a whole "
+                wrong_kind(str(file), b"", NPY)
+                or f"{file} cannot be read as NumPy arrays ({explain(error)}). It must be a whole "
                 ".npy or .npz file of numbers or text; pickled objects are never loaded."
             ) from error
         columns.update(found)

@@ -52,10 +52,7 @@ def given_vocabulary(given: Path | Sequence[str], encoding: str | None) -> list[
 
 def _vocabulary_text(path: Path, encoding: str | None) -> str:
     """LightRNN's files are UTF-8, whatever the corpus is; text that decodes as such surely is."""
-    try:
-        return read_text(path)
-    except UsageError:
-        return read_text(path, encoding)
+    return read_text(path, "utf-8", encoding or "utf-8")
 
 
 def allocated_table(size: int, seed: int) -> Array:
