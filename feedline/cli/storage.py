@@ -24,16 +24,22 @@ def verify(shards: Shards, as_json: AsJson = False) -> None:
     raise typer.Exit(bool(faults))
 
 
-def index(shards: Shards) -> None:
+def index(
+    shards: Shards,
+    unclosed: Annotated[
+        bool, typer.Option("--unclosed", help="Take tars that lack their end marker.")
+    ] = False,
+) -> None:
     """Index other tools' tars, and put each index beside its tar for every reader to use."""
     from feedline.shards.finding import OwnSet, find
     from feedline.shards.foreign.files import each_tar
+    from feedline.shards.foreign.indexing import Rules
     from feedline.storage.stores import Stores
 
     found, cache = find(shards, Stores()), DiskCache("shards")
     if isinstance(found, OwnSet):
         return say(f"{found.folder} was written by Feedline, and is indexed already.")
-    faults = each_tar("Indexing", found, lambda tar: tar.publish(cache))
+    faults = each_tar("Indexing", found, lambda tar: tar.publish(cache), Rules(unclosed))
     for fault in faults:
         complain(fault)
     say(f"Indexed {len(found) - len(faults):,} of {counted(len(found), 'tar')}.")

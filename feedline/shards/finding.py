@@ -25,13 +25,16 @@ from feedline.shards.format.index import (
 )
 from feedline.shards.format.sidecar import is_sidecar
 from feedline.storage import urls
+from feedline.storage.file_kinds import TAR, advice_for, kind_of
 from feedline.storage.folder import Folder
-from feedline.storage.paths import is_litter
+from feedline.storage.paths import is_litter, matched_litter, warn_of_left_out
 from feedline.storage.stores import Stores
 
 Where: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
-_TAR_SUFFIXES = (".tar", ".tgz", ".tar.gz")
+NEWER_SUFFIXES = (".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst", ".tar.zstd", ".tzst")
+_TAR_SUFFIXES = (".tar", ".tgz", ".tar.gz", *NEWER_SUFFIXES)
+_NOTES = (".md", ".log", ".md5", ".sha256", ".yaml", ".yml")
 _BRACES = re.compile(r"\{[^{}]*(\.\.|,)[^{}]*\}")
 
 
@@ -54,13 +57,19 @@ class OwnSet:
 def find(where: Where, stores: Stores) -> OwnSet | list[Listed]:
     """Nothing is indexed or downloaded yet."""
     names = [where] if isinstance(where, str | os.PathLike) else where
-    parts = [_find_one(urls.checked(each), stores) for each in names]
+    parts = [_find_one(urls.checked(url), stores) for name in names for url in _joined_in(name)]
     if len(parts) == 1 and isinstance(parts[0], OwnSet):
         return parts[0]
     if not parts or any(isinstance(part, OwnSet) for part in parts):
         raise UsageError("a list names one or more tars. Join Feedline's sets with fl.concat().")
     tars = [tar for part in parts if isinstance(part, list) for tar in part]
     return _as_own(tars) or tars
+
+
+def _joined_in(name: Any) -> list[Any]:
+    """webdataset joins tars with ``::``, which in fsspec also chains protocols."""
+    parts = name.split("::") if isinstance(name, str) else []
+    return parts if parts and all(p.lower().endswith(_TAR_SUFFIXES) for p in parts) else [name]
 
 
 def _as_own(tars: list[Listed]) -> OwnSet | None:
@@ -169,12 +178,19 @@ def _matching(pattern: str, stores: Stores) -> list[Listed]:
         found = stores.remote_folder(pattern).matches()
     else:
         found = sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
-    listed = [
-        Listed.at(url, stores) for url in found if not url.endswith((PUBLISHED, ".idx", ".json"))
-    ]
-    if not (listed := [each for each in listed if not is_litter(each.name)]):
-        raise ShardError(f"no tar matches {urls.redacted(pattern)}.")
-    return listed
+    found = [url for url in found if not matched_litter(pattern, url) and not _is_ours(url)]
+    # A tar may have any name, so only files that are known to be something else are left out.
+    others = [url for url in found if kind_of(url) not in (None, TAR) or url.endswith(_NOTES)]
+    names = [urls.parent_and_name(url)[1] for url in others]
+    if len(others) == len(found):
+        raise ShardError(f"no tar matches {urls.redacted(pattern)}.{advice_for(names)}")
+    warn_of_left_out(urls.redacted(pattern), names, "tars")
+    left_out = set(others)
+    return [Listed.at(url, stores) for url in found if url not in left_out]
+
+
+def _is_ours(name: str) -> bool:
+    return name.endswith((PUBLISHED, ".idx", INDEX_NAME))
 
 
 def _in_folder(folder: Folder, stores: Stores) -> OwnSet | list[Listed]:
@@ -185,6 +201,8 @@ def _in_folder(folder: Folder, stores: Stores) -> OwnSet | list[Listed]:
     try:
         names = [name for name in folder.names() if not is_litter(name)]
     except (FileNotFoundError, NotADirectoryError):
+        if kind := kind_of(urls.split_query(folder.url)[0]):
+            raise ShardError(f"{folder} names {kind.name}, not a tar. {kind.remedy}") from None
         hint = "it does not exist"
         if urls.is_http(folder.url):
             hint = f"it has no {INDEX_NAME}; name tars as in {{000..099}}.tar"
@@ -194,10 +212,12 @@ def _in_folder(folder: Folder, stores: Stores) -> OwnSet | list[Listed]:
     # A published index also stands for a tar that has gone missing.
     published = {name.removesuffix(PUBLISHED) for name in names if name.endswith(PUBLISHED)}
     if tars := sorted({name for name in names if name.lower().endswith(_TAR_SUFFIXES)} | published):
+        others = sorted(name for name in {*names} - {*tars} if not _is_ours(name))
+        warn_of_left_out(folder, others, "tars")
         return [Listed(folder, name) for name in tars]
     local = [] if folder.is_remote else names
     inside = [name for name in local if os.path.exists(f"{folder.url}/{name}/{INDEX_NAME}")]
-    hint = f" There are sets inside it: {', '.join(inside)}." if inside else ""
+    hint = f" There are sets inside it: {', '.join(inside)}." if inside else advice_for(names)
     raise NoTarsError(
         f"there is no shard set at {folder}: it has no {INDEX_NAME} and no tars.{hint}"
     )
@@ -208,5 +228,8 @@ def _from_index(folder: Folder, name: str, stores: Stores) -> OwnSet | list[List
     if own := _own_set(document, folder, name):
         return own
     if not (isinstance(document, dict) and document.keys() & {"shardlist", "datasets"}):
-        raise _NoShardListError(f"{folder.show(name)} is neither Feedline's index nor one of wids.")
+        raise _NoShardListError(
+            f"{folder.show(name)} is neither Feedline's index nor one of wids. A table is read "
+            "with fl.source('table', path=...)."
+        )
     return listed_by(document, name, folder, stores)

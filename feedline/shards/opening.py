@@ -1,25 +1,28 @@
 """Opening or verifying what a user names."""
 
 from feedline.core.parallel import for_each
-from feedline.shards.finding import OwnSet, Where, find
+from feedline.shards.finding import NEWER_SUFFIXES, OwnSet, Where, find
 from feedline.shards.foreign.files import ForeignFiles, each_tar
+from feedline.shards.foreign.indexing import Rules
 from feedline.shards.reading.files import ShardFiles
 from feedline.shards.reading.own_files import OwnFiles
 from feedline.storage.disk_cache import DiskCache
 from feedline.storage.stores import Stores
 
 
-def open_files(where: Where, stores: Stores, cache: DiskCache) -> ShardFiles:
+def open_files(where: Where, stores: Stores, cache: DiskCache, rules: Rules) -> ShardFiles:
     found = find(where, stores)
     if isinstance(found, OwnSet):
         return OwnFiles(found.folder, found.index, found.chosen, cache)
-    return ForeignFiles(found, cache)
+    # The first release did not look for xz, bz2 and Zstandard.
+    known = [tar for tar in found if not tar.name.lower().endswith(NEWER_SUFFIXES)]
+    return ForeignFiles(known if rules.are_first and known else found, cache, rules)
 
 
 def faults_of(where: Where, stores: Stores, cache: DiskCache) -> list[str]:
     found = find(where, stores)
     if not isinstance(found, OwnSet):
-        return each_tar("Verifying", found, lambda tar: tar.check(cache))
+        return each_tar("Verifying", found, lambda tar: tar.check(cache), Rules())
     files = OwnFiles(found.folder, found.index, found.chosen, cache)
     faults = for_each("Verifying", files.faults, range(len(files.index.shards)))
     return [fault for each in faults for fault in each]

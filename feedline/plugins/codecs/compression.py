@@ -1,5 +1,6 @@
 """Codecs from bytes to bytes, which follow another in an extension such as ``npy.gz``."""
 
+import io
 import struct
 import zlib
 from collections.abc import Sequence
@@ -9,11 +10,13 @@ from annotated_types import Ge, Le
 
 from feedline.core import limits
 from feedline.plugins.codecs.plain import BytesCodec, need_bytes, with_the_rest
+from feedline.storage.compressed import open_zstd
 from feedline.storage.members import Buffer, Members, as_members
 
 # No time, no name and no platform, so that the bytes are the same everywhere.
 _GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0\0\xff"
 _GZIP_WINDOW = 31
+_PIECE_BYTES = 2**16
 
 
 class Gzip(BytesCodec):
@@ -89,8 +92,13 @@ class Zstd(BytesCodec):
 
         if zstandard.frame_content_size(data) > limits.DECOMPRESSED_MEMBER_BYTES:
             raise _too_large()
-        decompress = zstandard.ZstdDecompressor().decompress
-        return decompress(data, limits.DECOMPRESSED_MEMBER_BYTES, allow_extra_data=False)
+        # A member may be several frames, which need not state their sizes.
+        stream, content = open_zstd(io.BytesIO(data)), io.BytesIO()
+        while piece := stream.read(_PIECE_BYTES):
+            if content.tell() + len(piece) > limits.DECOMPRESSED_MEMBER_BYTES:
+                raise _too_large()
+            content.write(piece)
+        return content.getvalue()
 
     def decode_batch(self, members: Members) -> Any:
         from feedline.plugins.codecs.compressors import zstd_decompressed

@@ -2,7 +2,9 @@
 
 import collections
 import dataclasses
+import warnings
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +13,8 @@ from feedline.core.digest import derive_key, digest
 from feedline.core.errors import ShardError, UnreachableError
 from feedline.core.parallel import for_each
 from feedline.kernels.random import row_keys
-from feedline.shards.foreign.suffixes import field_names, stem_of
+from feedline.shards.foreign.indexing import Rules
+from feedline.shards.foreign.suffixes import field_names, parts_of_keys, stem_of
 from feedline.shards.foreign.tars import REINDEX, ForeignTar
 from feedline.shards.format.index import Index, ShardEntry
 from feedline.shards.format.schema import Field, Schema
@@ -35,25 +38,50 @@ class Listed:
         return cls(*stores.around(url), nsamples)
 
 
+class _Summary(NamedTuple):
+    tar: ForeignTar
+    entry: ShardEntry
+    schema: Schema
+    #: The stems that some sample has twice, and how many samples have each suffix.
+    shared: set[str]
+    counts: dict[str, int]
+
+
+def _warn_of_dotted_keys(found: list[_Summary]) -> None:
+    counts: collections.Counter[str] = collections.Counter()
+    for each in found:
+        counts.update(each.counts)
+    sample_count = sum(each.entry.nsamples for each in found)
+    if suffixes := parts_of_keys(counts, sample_count):
+        warnings.warn(
+            f"A sample's key ends at the first dot of a name, so the tars at {found[0].tar.folder} "
+            f"make {sample_count:,} samples with {len(suffixes):,} fields such as {suffixes[0]!r} "
+            f"and {suffixes[1]!r}. If each file is a sample, replace the dots within its name.",
+            stacklevel=2,
+        )
+
+
 class ForeignFiles(ShardFiles):
     is_foreign = True
     repair = REINDEX
 
-    def __init__(self, listed: list[Listed], cache: DiskCache) -> None:
+    def __init__(self, listed: list[Listed], cache: DiskCache, rules: Rules) -> None:
+        self._rules = rules
         self.cache, self._indexes = cache, cache.sibling("indexes")
         self._keys: dict[int, Array] = {}
         found = for_each("Indexing", self._summarise, listed)
-        found = [each for each in found if each[1].nsamples]
+        found = [each for each in found if each.entry.nsamples]
         if not found:
             raise ShardError(f"{listed[0].folder.show(listed[0].name)} holds no WebDataset samples")
-        self._tars, entries, schemas, shared = (list(each) for each in zip(*found, strict=True))
+        _warn_of_dotted_keys(found)
+        self._tars, entries, schemas, shared, _ = (list(each) for each in zip(*found, strict=True))
         self._names = field_names({s for schema in schemas for s in schema}, set().union(*shared))
         self.index = Index(entries, self._merged(schemas), {}, "", "foreign tars", "another tool")
         self.are_cached = any(tar.is_cached for tar in self._tars)
         self.is_remote = any(tar.folder.is_remote for tar in self._tars)
 
-    def _summarise(self, listed: Listed) -> tuple[ForeignTar, ShardEntry, Schema, set[str]]:
-        tar = ForeignTar.find(listed.folder, listed.name)
+    def _summarise(self, listed: Listed) -> _Summary:
+        tar = ForeignTar.find(listed.folder, listed.name, self._rules)
         with self.reading(str(tar)):
             sidecar = tar.sidecar(self.cache, self._indexes)
         count, present = len(sidecar.members), sidecar.members["block"] > 0
@@ -67,7 +95,8 @@ class ForeignFiles(ShardFiles):
             stem for stem in stems.tolist() if (present[:, stems == stem].sum(axis=1) > 1).any()
         }
         entry = ShardEntry(tar.name, count, sidecar.tar_size, sidecar.tar_crc32c, 0, {})
-        return tar, entry, sidecar.schema, shared
+        counts = dict(zip(sidecar.schema, present.sum(axis=0).tolist(), strict=True))
+        return _Summary(tar, entry, sidecar.schema, shared, counts)
 
     def _merged(self, schemas: list[Schema]) -> Schema:
         merged: Schema = {}
@@ -150,12 +179,14 @@ def _origin_key(entry: ShardEntry) -> int:
     return derive_key(digest(text))
 
 
-def each_tar(what: str, listed: list[Listed], work: Callable[[ForeignTar], object]) -> list[str]:
+def each_tar(
+    what: str, listed: list[Listed], work: Callable[[ForeignTar], object], rules: Rules
+) -> list[str]:
     """Do something to every tar, and return the faults."""
 
     def attempt(each: Listed) -> str:
         try:
-            work(ForeignTar.find(each.folder, each.name))
+            work(ForeignTar.find(each.folder, each.name, rules))
         except UnreachableError:
             raise
         except (ShardError, OSError) as error:

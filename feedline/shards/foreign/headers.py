@@ -32,11 +32,16 @@ _PATH_KEY = np.frombuffer(b"path=", np.uint8)
 _SIZE_KEY = np.frombuffer(b"size=", np.uint8)
 _SPARSE_KEY = np.frombuffer(b"GNU.sparse.", np.uint8)
 _USTAR = np.frombuffer(b"ustar\0", np.uint8)
-_AT, _COUNT, _NAMES_USED, _LINKS = range(4)
+_SPLIT, _UNSPLIT, _HIDDEN = range(3)
+_AT, _COUNT, _NAMES_USED, _LINKS, _NO_SUFFIX = range(5)
 
 
 class CutShortError(ValueError):
     """A tar is sound as far as it goes."""
+
+
+class UnclosedError(CutShortError):
+    """It ends between two members."""
 
 
 @dataclass(frozen=True)
@@ -48,22 +53,26 @@ class TarListing:
     #: Block of the data, size and checksum.
     records: Array
     links: int
+    #: The files that are left out for having no dot in their names.
+    without_suffix: int
 
 
-def walk(tar: Array) -> TarListing:
+def walk(tar: Array, may_be_unclosed: bool = False) -> TarListing:
     """Raises ValueError for a damaged tar."""
-    state, status = np.zeros(4, np.int64), _FULL
+    state, status = np.zeros(5, np.int64), _FULL
     records, names = np.empty((0, 3), np.uint32), np.empty(0, np.uint8)
     while status == _FULL:
         room = 2 * len(records) + 4096
         records = np.concatenate([records, np.empty((room - len(records), 3), np.uint32)])
         names = np.concatenate([names, np.empty(32 * room, np.uint8)])
         status = _walk(tar, state, records, names)
-    if status != _DONE:
-        kind = CutShortError if status == _CUT else ValueError
+    is_unclosed = status == _CUT and state[_COUNT] and not tar[state[_AT] :].any()
+    if status != _DONE and not (is_unclosed and may_be_unclosed):
+        kind = UnclosedError if is_unclosed else CutShortError if status == _CUT else ValueError
         raise kind(f"{_FAULTS[status]} (at byte {state[_AT]:,})")
     parts = names[: state[_NAMES_USED]].tobytes().split(b"\0")
-    return TarListing(parts[0:-1:2], parts[1::2], records[: state[_COUNT]], int(state[_LINKS]))
+    left_out = int(state[_LINKS]), int(state[_NO_SUFFIX])
+    return TarListing(parts[0:-1:2], parts[1::2], records[: state[_COUNT]], *left_out)
 
 
 @helper
@@ -137,18 +146,20 @@ def _read_pax(tar: Array, at: int, stop: int, given: Array) -> int:
 
 
 @helper
-def _split_name(names: Array, start: int, end: int) -> bool:
-    """Put a NUL for the first dot of the last part. False for a name that no sample has."""
+def _split_name(names: Array, start: int, end: int) -> int:
+    """Put a NUL for the first dot of the last part, if the name is one that a sample can have."""
     base = dot = start
     for place in range(start, end):
         if names[place] == _SLASH:
             base = dot = place + 1
         elif names[place] == _DOT and dot == base:
             dot = place
-    if dot == base or names[base] == _DOT or dot == end - 1:
-        return False
+    if base == end or names[base] == _DOT:
+        return _HIDDEN
+    if dot == base or dot == end - 1:
+        return _UNSPLIT
     names[dot] = 0
-    return True
+    return _SPLIT
 
 
 @kernel
@@ -207,7 +218,9 @@ def _walk(tar: Array, state: Array, records: Array, names: Array) -> int:
         for place in range(given[1]):
             names[end + place] = tar[given[0] + place]
         end += given[1]
-        if _split_name(names, start, end):
+        outcome = _split_name(names, start, end)
+        state[_NO_SUFFIX] += outcome == _UNSPLIT and kind in (0, _FILE, _CONTIGUOUS)
+        if outcome == _SPLIT:
             state[_LINKS] += kind in (_LINK, _SYMLINK)
             if kind in (0, _FILE, _CONTIGUOUS):
                 row = state[_COUNT]

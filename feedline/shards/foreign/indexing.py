@@ -6,7 +6,9 @@ import itertools
 import re
 import warnings
 from collections.abc import Hashable, Sequence
-from typing import TypeVar
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
+from unicodedata import normalize
 
 import numpy as np
 from numpy.lib import format as npy_format
@@ -17,27 +19,54 @@ from feedline.core.errors import ShardError
 from feedline.kernels.crc32c import crc32c
 from feedline.kernels.intrinsics import load8
 from feedline.kernels.jit import kernel
-from feedline.shards.foreign.headers import TarListing, walk
-from feedline.shards.foreign.suffixes import INTEGER_SUFFIXES, extension_of
+from feedline.shards.foreign.headers import TarListing, UnclosedError, walk
+from feedline.shards.foreign.suffixes import INTEGER_SUFFIXES, JPEG_SUFFIXES, extension_of
 from feedline.shards.format.schema import Field, dtype_name
 from feedline.shards.format.sidecar import BLOCK, MEMBER, Sidecar
 from feedline.shards.reading import gather
+from feedline.storage.file_kinds import TAR, TELLING_BYTES, wrong_kind
+from feedline.storage.paths import TOOLS_LITTER
 
 Name = TypeVar("Name", bound=Hashable)
 
 _METADATA = re.compile(rb"(\./)?__[^/]*(__/|MACOSX/)|__.*__$")
+_LITTER = frozenset(name.encode() for name in TOOLS_LITTER)
+_LITTER_STEMS = [re.sub(rb"\b\..*", b"", name) for name in _LITTER]
 _LONGEST_INT64 = 18
 _LARGEST_KEY_TABLE = 2**30
 
 
-def index_tar(tar: Array, shown: str, plan: str) -> Sidecar:
+class Rules(NamedTuple):
+    #: Whether a tar may lack its end marker.
+    unclosed: bool = False
+    #: The first release's, which took litter in deeper folders for samples and compared bytes.
+    are_first: bool = False
+
+
+def damaged_or_no_tar(shown: str, start: bytes, fault: object) -> ShardError:
+    return ShardError(
+        wrong_kind(shown, start, TAR) or f"{shown} is damaged: {fault}. Restore it from a copy."
+    )
+
+
+def index_tar(tar: Array, shown: str, plan: str, rules: Rules | None = None) -> Sidecar:
+    rules = rules or Rules()
     try:
-        members = _without_metadata(walk(tar))
+        members = _without_litter(walk(tar, rules.unclosed), rules)
+    except UnclosedError:
+        raise ShardError(
+            f"{shown} is damaged, or its writer was never closed: it is cut short after a member, "
+            "with no end marker. Restore it from a copy, or give unclosed=True to read what it holds."
+        ) from None
     except ValueError as error:
-        raise ShardError(f"{shown} is damaged: {error}. Restore it from a copy.") from None
+        raise damaged_or_no_tar(shown, bytes(tar[:TELLING_BYTES]), error) from None
     if members.links:
         warnings.warn(f"{shown} has {members.links} links, which are passed over.", stacklevel=2)
-    keys, rows = _numbered(members.keys)
+    if count := members.without_suffix:
+        warnings.warn(
+            f"{shown} has {count:,} files with no extension, which are passed over.", stacklevel=2
+        )
+    keys, rows = _numbered(members.keys if rules.are_first else _in_one_form(members))
     spellings, places = _numbered(members.suffixes)
     suffixes, lowered = _numbered([each.decode(errors="replace").lower() for each in spellings])
     places, longest = lowered[places], max(map(len, keys), default=1)
@@ -62,13 +91,29 @@ def index_tar(tar: Array, shown: str, plan: str) -> Sidecar:
     return Sidecar(plan, len(tar), crc32c(tar), schema, records, columns)
 
 
-def _without_metadata(members: TarListing) -> TarListing:
-    if b"__" not in b"".join(members.keys):
+def _without_litter(members: TarListing, rules: Rules) -> TarListing:
+    """Other hidden folders stay, since a tar's whole content may lie below one."""
+    every_key = b"/".join(members.keys)
+    if b"__" not in every_key and not any(stem in every_key for stem in _LITTER_STEMS):
         return members
-    kept = [not _METADATA.match(key) for key in members.keys]
+    kept = [
+        not _METADATA.match(key)
+        and (rules.are_first or _LITTER.isdisjoint((key + b"." + suffix).split(b"/")))
+        for key, suffix in zip(members.keys, members.suffixes, strict=True)
+    ]
     keys = list(itertools.compress(members.keys, kept))
     suffixes = list(itertools.compress(members.suffixes, kept))
-    return TarListing(keys, suffixes, members.records[kept], members.links)
+    return replace(members, keys=keys, suffixes=suffixes, records=members.records[kept])
+
+
+def _in_one_form(members: TarListing) -> list[bytes]:
+    """Keys that differ only in Unicode form get the first spelling, unless members would clash."""
+    if b"".join(members.keys).isascii():
+        return members.keys
+    firsts: dict[str, bytes] = {}
+    texts = (normalize("NFC", key.decode(errors="surrogateescape")) for key in members.keys)
+    keys = list(map(firsts.setdefault, texts, members.keys))
+    return keys if len(set(zip(keys, members.suffixes, strict=True))) == len(keys) else members.keys
 
 
 def _numbered(names: Sequence[Name]) -> tuple[list[Name], Array]:
@@ -86,7 +131,7 @@ def _describe(tar: Array, suffix: str, records: Array) -> tuple[Field, Array | N
     if extension == "npy" and complete and (records["size"] == records["size"][0]).all():
         return _array_field(addresses, int(records["size"][0])), None
     if extension not in INTEGER_SUFFIXES:
-        return Field((extension,), mode="RGB" if extension in ("jpg", "jpeg") else None), None
+        return Field((extension,), mode="RGB" if extension in JPEG_SUFFIXES else None), None
     values = np.empty(len(present), np.int64)
     members = np.zeros((len(present), 1, 4), np.int64)
     members[:, 0, gather.ADDRESS], members[:, 0, gather.SIZE] = addresses, present["size"]

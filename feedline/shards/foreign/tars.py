@@ -1,8 +1,6 @@
 """One foreign tar: fetching it, unzipping it, and finding or making its sidecar."""
 
-import gzip
 import tempfile
-import zlib
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
@@ -12,8 +10,9 @@ from feedline.core import limits
 from feedline.core.batch import Array
 from feedline.core.errors import RefusedError, ShardError
 from feedline.shards.foreign.headers import CutShortError, walk
-from feedline.shards.foreign.indexing import index_tar
+from feedline.shards.foreign.indexing import Rules, damaged_or_no_tar, index_tar
 from feedline.shards.format.sidecar import BLOCK, Sidecar, parse_sidecar
+from feedline.storage.compressed import DAMAGE, SIGNATURE_BYTES, decompressed, opener_for
 from feedline.storage.disk_cache import DiskCache
 from feedline.storage.folder import Folder, LocalFolder
 from feedline.storage.mapping import map_file, map_open_file
@@ -21,7 +20,6 @@ from feedline.storage.remote import RemoteFolder
 
 PUBLISHED = ".feedline-idx"
 REINDEX = "If it was changed on purpose, run `feedline index` on it; otherwise restore it."
-_GZIP = b"\x1f\x8b"
 _PIECE_BYTES = 2**22
 
 
@@ -36,15 +34,15 @@ class ForeignTar:
     published_stamp: str | None
     #: Whether what is read is a copy in the cache.
     is_cached: bool
+    rules: Rules
 
     @classmethod
-    def find(cls, folder: Folder, name: str) -> "ForeignTar":
+    def find(cls, folder: Folder, name: str, rules: Rules) -> "ForeignTar":
         try:
             size, stamp = folder.stat(name)
-            is_cached = folder.is_remote or folder.read(name, 0, 2) == _GZIP
-            return cls(
-                folder, name, size, stamp, _stamp_if_there(folder, name + PUBLISHED), is_cached
-            )
+            is_cached = folder.is_remote or bool(opener_for(folder.read(name, 0, SIGNATURE_BYTES)))
+            published = _stamp_if_there(folder, name + PUBLISHED)
+            return cls(folder, name, size, stamp, published, is_cached, rules)
         except FileNotFoundError:
             raise ShardError(
                 f"{folder.show(name)} is missing. Check its name, or restore it."
@@ -61,7 +59,7 @@ class ForeignTar:
 
     @property
     def index_key(self) -> str:
-        return f"index 1 {self.stamp} {self.published_stamp}"
+        return f"index {tuple(self.rules)} {self.stamp} {self.published_stamp}"
 
     def load(self, cache: DiskCache) -> Array:
         if isinstance(self.folder, LocalFolder) and not self.is_cached:
@@ -93,7 +91,10 @@ class ForeignTar:
         found = published and replace(
             parse_sidecar(np.frombuffer(published, np.uint8)), plan=sidecar.plan
         )
-        if found and found.to_bytes() != sidecar.to_bytes():
+        if not found or found.to_bytes() == sidecar.to_bytes():
+            return
+        as_released = replace(self, rules=Rules(are_first=True))
+        if found.to_bytes() != as_released._index(cache).to_bytes():
             raise ShardError(f"{self} differs from its published index. {REINDEX}")
 
     def index_afresh(self, cache: DiskCache) -> Sidecar:
@@ -103,7 +104,7 @@ class ForeignTar:
     def _index(self, cache: DiskCache) -> Sidecar:
         tar = self.load(cache)
         try:
-            return index_tar(tar, str(self), f"foreign {self.size}")
+            return index_tar(tar, str(self), f"foreign {self.size}", self.rules)
         except ShardError:
             cache.discard(self.cache_key)  # The fault may lie in our copy alone.
             raise
@@ -131,7 +132,7 @@ class ForeignTar:
         assert isinstance(self.folder, RemoteFolder)
         self.folder.download(self.name, file, self.size)
         file.flush()
-        if bytes(map_open_file(file)[:2]) == _GZIP:
+        if opener_for(bytes(map_open_file(file)[:SIGNATURE_BYTES])):
             with tempfile.TemporaryFile(dir=cache.folder) as spool:
                 spool.write(map_open_file(file).data)
                 spool.seek(0)
@@ -140,14 +141,16 @@ class ForeignTar:
 
     def _unzip(self, zipped: Any, file: BinaryIO) -> None:
         try:
-            with gzip.GzipFile(fileobj=zipped) as stream:
+            with decompressed(zipped) as stream:
                 while piece := stream.read(_PIECE_BYTES):
                     if not file.tell():
                         self._refuse_unless_tar(piece)
                     if file.tell() + len(piece) > limits.DECOMPRESSED_SHARD_BYTES:
                         raise ShardError(f"{self} unzips to more than 32 GiB, the limit. Split it.")
                     file.write(piece)
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        except (*DAMAGE, OSError) as error:
+            if getattr(error, "errno", None):
+                raise
             raise ShardError(f"{self} is damaged: {error}. Restore it from a copy.") from None
 
     def _refuse_unless_tar(self, start: bytes) -> None:
@@ -162,7 +165,7 @@ class ForeignTar:
         except ValueError as error:
             fault = str(error)
         if fault:
-            raise ShardError(f"{self} is damaged: {fault}. Restore it from a copy.")
+            raise damaged_or_no_tar(str(self), start, fault)
 
 
 def _stamp_if_there(folder: Folder, name: str) -> str | None:
