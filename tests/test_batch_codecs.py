@@ -175,7 +175,6 @@ def test_rare_pngs_are_left_to_pillow():
         handmade_png(RNG, 4, 6, 8, 2, chunk(b"iTXt", xmp)),
         saved(picture.convert("P"), transparency=0),
         saved(picture, save_all=True, append_images=[picture.rotate(180)]),
-        handmade_png(RNG, 4, 6, 16, 2),
         handmade_png(RNG, 4, 6, 16, 0),
         saved(picture, "BMP"),
     ]

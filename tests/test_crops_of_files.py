@@ -11,7 +11,7 @@ from PIL import Image
 
 import feedline as fl
 from feedline.pipelines.nodes.fusion import unfused
-from feedline.plugins.codecs import images
+from feedline.plugins.codecs import images, picture_reading
 from feedline.plugins.stages.geometry import crop_kernels
 from tests.mutations import saved
 from tests.support import assert_same, ranks, seeded, whole
@@ -123,7 +123,7 @@ def decoded_sizes(monkeypatch):
 
 
 def test_nothing_is_done_to_the_whole_picture(decoded_sizes, monkeypatch):
-    monkeypatch.setattr(images, "channels_first", None)
+    monkeypatch.setattr(picture_reading, "channels_first", None)
     monkeypatch.setattr(crop_kernels, "move", None)
     monkeypatch.setattr(crop_kernels, "scale", None)
     files = encoded([saved(picture(400, 100), "JPEG")])

@@ -14,7 +14,7 @@ from feedline.pipelines.nodes import tree
 from feedline.pipelines.profiling import stage_seconds
 from feedline.plugins import builtin
 from feedline.plugins.codecs import images
-from feedline.plugins.sources import image_folder
+from feedline.plugins.sources import picture_fields
 from feedline.plugins.stages.geometry import crop_kernels
 from feedline.shards.reading import gather
 from feedline.shards.reading.fetching import ShardStore
@@ -147,7 +147,7 @@ def test_proxies_take_the_same_fast_paths(as_strangers, data, tmp_path, monkeypa
         (crop_kernels, "scale"),
         (gather, "locate_and_gather"),
         (images, "decode_image"),
-        (image_folder, "decode_image"),
+        (picture_fields, "decode_image"),
         (ShardStore, "missing"),
     ]:
         count(owner, name)

@@ -11,7 +11,8 @@ from feedline.core.batch import Array
 
 _PLAIN_MODES = {"L", "LA", "RGB", "RGBA", "I", "F", "I;16", "I;16L", "I;16B"}
 _SIGNATURES = {"jpg": b"\xff\xd8\xff", "png": b"\x89PNG\r\n\x1a\n"}
-
+#: Where a PNG file states its bits a sample, and its colour type.
+PNG_DEPTH_AT, PNG_COLOUR_AT = 24, 25
 
 #: Top, left, height and width.
 Box: TypeAlias = Sequence[int]
@@ -75,3 +76,7 @@ def as_rgb(image: Array) -> Array:
 def picture_extension(data: bytes) -> str | None:
     """``jpg`` or ``png`` by content, since file names often say otherwise."""
     return next((name for name, start in _SIGNATURES.items() if data.startswith(start)), None)
+
+
+def is_palette_png(data: bytes) -> bool:
+    return picture_extension(data) == "png" and data[PNG_COLOUR_AT : PNG_COLOUR_AT + 1] == b"\3"

@@ -8,17 +8,24 @@ from typing import Any
 from feedline.contract.codec_adapter import Codecs, ReadingFunction
 from feedline.contract.registry import registry
 from feedline.core import limits
+from feedline.plugins.codecs.picture_reading import picture_suffixes
 from feedline.plugins.codecs.plain import Raw
-from feedline.shards.foreign.suffixes import INTEGER_SUFFIXES
+from feedline.shards.foreign.suffixes import INTEGER_SUFFIXES, JPEG_SUFFIXES
 
 _ALIASES = {
-    **dict.fromkeys(("bmp", "gif", "pbm", "pgm", "ppm", "webp"), "png"),
     **dict.fromkeys(INTEGER_SUFFIXES, "cls"),
     **dict.fromkeys(("text", "transcript"), "txt"),
-    "jpeg": "jpg",
+    **dict.fromkeys(JPEG_SUFFIXES, "jpg"),
     "jsn": "json",
 }
 _SAFE_IN_WEBDATASET = ("cbor", "mp", "msg", "npz", "tb", "ten")
+
+
+def is_picture_suffix(name: str) -> bool:
+    """The commonest others are told without loading Pillow's formats."""
+    if name in (*INTEGER_SUFFIXES, "json", "npy", "txt"):
+        return False
+    return name in (*JPEG_SUFFIXES, "png") or f".{name}" in picture_suffixes()
 
 
 class ForeignCodecs(Codecs):
@@ -26,6 +33,8 @@ class ForeignCodecs(Codecs):
         registered = registry().names("codec")
         if name in registered or name in _ALIASES:
             return super()._make(name if name in registered else _ALIASES[name])
+        if is_picture_suffix(name):
+            return super()._make("png")
         if name in _SAFE_IN_WEBDATASET:
             return ReadingFunction(functools.partial(_with_webdataset, name), thread_safe=True)
         return Raw()

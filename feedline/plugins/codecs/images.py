@@ -6,16 +6,13 @@ from typing import Annotated, Any
 import numpy as np
 from annotated_types import Ge, Le
 
-from feedline.contract.pictures import channels_first, from_pil, is_pil, picture_extension
-from feedline.core import limits
+from feedline.contract.pictures import from_pil, is_pil, picture_extension
 from feedline.core.batch import Array
 from feedline.core.compact import Ragged, as_ragged
 from feedline.plugins.codecs.jpeg_reading import JpegFile, open_jpeg
+from feedline.plugins.codecs.picture_reading import decode_image
 from feedline.plugins.codecs.plain import with_the_rest
 from feedline.storage.members import Members
-
-# Not all that Pillow knows: for EPS it would run another program.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 
 
 class Png:
@@ -109,29 +106,6 @@ class Jpeg:
 
     def feedline_open_picture(self, data: bytes) -> JpegFile | None:
         return open_jpeg(data)
-
-
-def decode_image(data: bytes) -> Array:
-    """C×H×W from any common format. A file that is cut short is an error."""
-    if (file := open_jpeg(data)) and (pixels := file.pixels()) is not None:
-        return channels_first(pixels)
-    from PIL import Image, ImageOps, UnidentifiedImageError
-
-    try:
-        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
-            _check_size(image.height, image.width)
-            image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-            return from_pil(image)
-    except UnidentifiedImageError:
-        raise ValueError("it is not a picture in any known format") from None
-
-
-def _check_size(height: int, width: int) -> None:
-    if height * width > limits.IMAGE_PIXELS:
-        raise ValueError(
-            f"it is {width}×{height}, over the limit of {limits.IMAGE_PIXELS:,} pixels"
-        )
 
 
 def _already_encoded(data: bytes, extension: str) -> bytes:

@@ -9,19 +9,8 @@ import numpy as np
 from feedline.contract.pictures import Box, Region, picture_extension
 from feedline.core import buffers, limits
 from feedline.core.batch import Array
+from feedline.plugins.codecs.orientation import AS_STORED, Turn, orientation_of
 
-_ORIENTATION_TAG = 0x0112
-# For each EXIF orientation: whether to swap the axes, then the step along rows and columns.
-_UPRIGHT = {
-    2: (False, 1, -1),
-    3: (False, -1, -1),
-    4: (False, -1, 1),
-    5: (True, 1, 1),
-    6: (True, 1, -1),
-    7: (True, -1, -1),
-    8: (True, -1, 1),
-}
-_AS_STORED = False, 1, 1
 _EXIF, _SCAN, _FILL, _FRAMES = 0xE1, 0xDA, 0xFF, (0xC0, 0xC1, 0xC2)
 _END = b"\xff\xd9"
 # Colour is interpolated between rows, so a row is exact only with some more below it.
@@ -38,7 +27,7 @@ class JpegFile:
     #: As stored, before it is turned upright.
     height: int
     width: int
-    upright: tuple[bool, int, int]
+    upright: Turn
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -58,7 +47,7 @@ class JpegFile:
         top, left, high, wide = box
         can_scale = self.width >= _LEAST_SCALED_WIDTH
         reduction = next(r for r in (8, 4, 2, 1) if r == 1 or (can_scale and r <= most_reduction))
-        if self.upright == _AS_STORED:
+        if self.upright == AS_STORED:
             pixels = self._down_to(top + high, reduction)
             return None if pixels is None else Region(pixels, 0, 0, reduction)
         if (pixels := self.pixels(reduction)) is None:
@@ -122,8 +111,7 @@ def open_jpeg(data: bytes) -> JpegFile | None:
         return None
     if space in ("CMYK", "YCCK") or not 0 < height * width <= limits.IMAGE_PIXELS:
         return None
-    upright = _UPRIGHT.get(_orientation(data), _AS_STORED)
-    return JpegFile(data, 1 if space == "Gray" else 3, height, width, upright)
+    return JpegFile(data, 1 if space == "Gray" else 3, height, width, jpeg_orientation(data))
 
 
 def _walk_to(data: bytes, markers: tuple[int, ...]) -> int:
@@ -139,14 +127,22 @@ def _segment(data: bytes, markers: tuple[int, ...]) -> int | None:
     return at if at + 1 < len(data) and data[at] == 0xFF and data[at + 1] in markers else None
 
 
-def _orientation(data: bytes) -> int:
+def jpeg_orientation(data: bytes) -> Turn:
     at = _walk_to(data, (_EXIF,))
     if data[at : at + 2] == bytes([0xFF, _SCAN]):
-        return 1
+        return AS_STORED
     from PIL import Image
 
     try:
         with Image.open(io.BytesIO(data)) as image:
-            return int(image.getexif().get(_ORIENTATION_TAG, 1))
+            return orientation_of(image)
     except (OSError, ValueError, TypeError, SyntaxError, struct.error):
-        return 1  # Cameras write broken tags, and viewers show such pictures as stored.
+        return AS_STORED
+
+
+def without_orientation(data: bytes) -> bytes:
+    """Without its EXIF and XMP segments, if they would turn it. Its pixels are untouched."""
+    if jpeg_orientation(data) != AS_STORED:
+        while (at := _segment(data, (_EXIF,))) is not None:
+            data = data[:at] + data[at + 2 + int.from_bytes(data[at + 2 : at + 4]) :]
+    return data

@@ -1,7 +1,11 @@
 """Nested values that JSON would change, as MessagePack. See ``docs/shard-format.md``."""
 
 import os
+from collections.abc import Callable
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 
@@ -11,9 +15,19 @@ from feedline.plugins.codecs.tensors import as_kind, kind_of
 from feedline.shards.format import npy
 
 # MessagePack's extension types.
-_TUPLE, _ARRAY, _SCALAR, _LONG_INTEGER, _TENSOR = 1, 2, 3, 4, 5
+_TUPLE, _ARRAY, _SCALAR, _LONG_INTEGER, _TENSOR, _SPELLED = 1, 2, 3, 4, 5, 6
 _PLAIN = (str, bytes, int, float, complex, type(None), os.PathLike)
 _STARTS_A_TUPLE = object()
+#: What tables hold beside numbers and text: how each becomes a plain value, and comes back.
+_SPELLINGS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
+    **{kind: (kind.isoformat, kind.fromisoformat) for kind in (datetime, date, time)},
+    timedelta: (
+        lambda span: span // timedelta.resolution,
+        lambda count: count * timedelta.resolution,
+    ),
+    Decimal: (str, Decimal),
+    UUID: (str, UUID),
+}
 
 
 class Tree:
@@ -28,7 +42,12 @@ class Tree:
             return all(map(self.feedline_holds, value))
         if isinstance(value, np.ndarray | np.generic):
             return not value.dtype.hasobject and (value.ndim == 0 or is_plain_array(value))
-        return isinstance(value, _PLAIN) or is_tensor(value) or is_pil(value)
+        return (
+            isinstance(value, _PLAIN)
+            or type(value) in _SPELLINGS
+            or is_tensor(value)
+            or is_pil(value)
+        )
 
     def encode(self, value: Any) -> bytes:
         import msgpack
@@ -59,6 +78,8 @@ def _packable(value: Any) -> Any:
         return ExtType(_LONG_INTEGER, b"%d" % value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if (spelled := type(value)) in _SPELLINGS:
+        return ExtType(_SPELLED, Tree().encode([spelled.__name__, _SPELLINGS[spelled][0](value)]))
     bases: list[Any] = [dict, list, bytes, float]
     for kind in bases:
         if isinstance(value, kind):
@@ -73,6 +94,9 @@ def _unpacked(code: int, data: bytes) -> Any:
         return int(data)
     if code == _TENSOR:
         return as_kind(*Tree().decode(data))
+    if code == _SPELLED:
+        name, plain = Tree().decode(data)
+        return {kind.__name__: pair[1] for kind, pair in _SPELLINGS.items()}[name](plain)
     if code not in (_ARRAY, _SCALAR):
         raise ValueError(f"it holds a value of the unknown type {code}. Upgrade Feedline.")
     array = in_native_order(npy.loads(data))
