@@ -54,9 +54,10 @@ class StageAdapter:
         renames, keeps = self.traits.renames or {}, self.traits.keeps
         encoded = request.encoded.before(renames)
         forms = {
-            self.traits.earlier_name(name): form
+            earlier: form
             for name, form in request.forms.items()
             if name not in renames or name in renames.values()
+            for earlier in self.traits.earlier_names(name)
         }
         if request.fields is ALL_FIELDS:
             fields = ALL_FIELDS if keeps is None else FieldSet.of(keeps)
@@ -140,9 +141,10 @@ class StageAdapter:
     def _check_writes(self, result: Batch, before: Batch) -> None:
         traits = self.traits
         for name, column in result.items():
-            if traits.may_write(name):
+            earlier, *merged = traits.earlier_names(name)
+            if traits.may_write(name) or merged:
                 continue
-            if not same_values(column, before.get(traits.earlier_name(name))):
+            if not same_values(column, before.get(earlier)):
                 raise PluginError(
                     f"it changed the field {name!r}, but declares that it writes only "
                     f"[{listing(traits.writes or ())}]. Add the field to writes."

@@ -127,6 +127,12 @@ class SourceTraits(_Traits):
     folders: Mapping[str, Any] | None = _trait(_folders)
     #: What to say when the source is too long for a table with an entry a sample.
     size_remedy: str | None = _trait(_text)
+    #: Follows its content like ``fingerprint``, but decides no order.
+    evidence: str | None = _trait(_text)
+    #: Gives the source as an earlier version made it, for the states and sets of that one.
+    as_released: Callable[[], Any] | None = _trait(_function)
+    #: Of a factory: takes an object that is given to ``fl.source``, and may give a factory for it.
+    adopts: Callable[[Any], Any] | None = _trait(_function)
 
 
 @dataclass(frozen=True)
@@ -189,8 +195,8 @@ class StageTraits(_Traits):
         renames = self.renames or {}
         return self.may_write(name) or (name in renames.values() and name not in renames)
 
-    def earlier_name(self, name: str) -> str:
-        return next((old for old, new in (self.renames or {}).items() if new == name), name)
+    def earlier_names(self, name: str) -> list[str]:
+        return [old for old, new in (self.renames or {}).items() if new == name] or [name]
 
     def later_name(self, name: str) -> str:
         return (self.renames or {}).get(name, name)

@@ -18,8 +18,8 @@ from feedline.pipelines.nodes.lineage import Lineage
 from feedline.pipelines.nodes.starting import (
     Start,
     from_factory,
+    from_given,
     from_name,
-    from_object,
     object_arguments,
 )
 from feedline.pipelines.ordering.schedule import forks
@@ -37,7 +37,8 @@ def source(what: Any, /, **arguments: Any) -> Pipeline:
     Args:
         what: A source's name, such as ``"image_folder"``; a source's class; or an object with
             ``__len__`` and either ``__getitem__`` or ``read``, such as a list of dicts or a torch
-            Dataset. A pipeline is returned as it is.
+            Dataset. A Hugging Face Dataset or a pandas DataFrame is read as a ``"table"``, and
+            takes its arguments. A pipeline is returned as it is.
         **arguments: For a name or a class, the source's own arguments. Two more are taken for any
             source that has none of those names. ``fields`` names the parts of samples that are
             tuples. ``seed_globals`` says whether to seed the global random generators for each
@@ -65,8 +66,8 @@ def source(what: Any, /, **arguments: Any) -> Pipeline:
         raise UsageError("source() takes a name or an object. For a shard set, use fl.open(path).")
     if isinstance(what, Mapping):
         raise UsageError("for a dict of columns, use fl.source('arrays', data={...}).")
-    options = bind("a source object", object_arguments, arguments).values
     if isinstance(what, Pipeline):
+        bind("a source object", object_arguments, arguments)
         if any(value is not None for value in arguments.values()):
             warnings.warn(
                 f"This is a pipeline already, and has no use for {listing(arguments)}. To keep "
@@ -74,7 +75,7 @@ def source(what: Any, /, **arguments: Any) -> Pipeline:
                 stacklevel=2,
             )
         return what
-    return _started(from_object(type(what).__name__, what, {}, **options))
+    return _started(from_given(what, arguments))
 
 
 def open(
@@ -87,6 +88,9 @@ def open(
     cache_dir: str | os.PathLike[str] | None = None,
     cache_size: int | str | None = None,
     timeout: float | None = None,
+    masks: str | Sequence[str] | None = None,
+    exif: bool = True,
+    unclosed: bool = False,
 ) -> Pipeline:
     """Start a pipeline from WebDataset shards, written by Feedline or by another tool.
 
@@ -110,6 +114,11 @@ def open(
             default ``FEEDLINE_CACHE_SIZE``, else 50 GB.
         timeout: How many seconds a remote store may fail or stay silent, retries included. By
             default ``FEEDLINE_TIMEOUT``, else 60.
+        masks: The fields whose palette pictures hold class numbers. By default, those with a name
+            such as ``mask``, ``seg`` or ``label``.
+        exif: Whether to turn pictures upright by their EXIF tag.
+        unclosed: Whether to read other tools' tars that lack their end marker. Such a tar may also
+            have been cut short.
 
     Returns:
         A pipeline of the stored samples, in order, with one block for each shard.
@@ -128,6 +137,7 @@ def open(
     """
     storage = {"storage_options": storage_options, "cache_dir": cache_dir, "cache_size": cache_size}
     reading = {"fields": fields, "verify": verify, "decode": decode, "timeout": timeout}
+    reading |= {"masks": masks, "exif": exif, "unclosed": unclosed}
     return source("shards", path=url, **reading, **storage)
 
 

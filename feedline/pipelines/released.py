@@ -18,8 +18,9 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 _CREDENTIAL = "for which a credential among the source's arguments decided the order"
 _MIX = "whose mix() made every rank read every block of a windowed part"
+_SOURCE = "which read the source otherwise"
 _SPLIT_WARNING = (
-    " Pipelines without it are split otherwise now, so their parts overlap this one: do not "
+    " New pipelines are split otherwise now, so their parts overlap this one: do not "
     "evaluate this run on them."
 )
 
@@ -77,18 +78,22 @@ def continues_as_twin(write: Method) -> Method:
             if self._lineage.as_released is not None:
                 with contextlib.suppress(OtherSetError):
                     written = write(twin := twin_of(self), *values, **arguments)
-                    warn_of_twin("This set was begun", twin, self._lineage.identity)
+                    warn_of_twin("This set was begun", twin, self._lineage)
                     return written
             raise
 
     return cast(Method, write_either)
 
 
-def warn_of_twin(subject: str, twin: Any, identity: str) -> None:
-    """``identity`` is today's."""
-    is_renamed = twin._lineage.identity != identity
-    cause = _CREDENTIAL if is_renamed else _MIX
+def warn_of_twin(subject: str, twin: Any, today: Any) -> None:
+    """``today`` is the lineage of the pipeline that has this twin."""
+    then = twin._lineage
+    is_renamed = then.identity != today.identity
+    if then.text != today.text:
+        cause = _CREDENTIAL
+    else:
+        cause = _SOURCE if is_renamed or then.order == today.order else _MIX
     message = f"{subject} by an earlier release, {cause}, and goes on in that order."
-    if is_renamed and "split" in twin._lineage.kinds:
+    if is_renamed and "split" in then.kinds:
         message += _SPLIT_WARNING
     warnings.warn(message, stacklevel=3)

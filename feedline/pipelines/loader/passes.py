@@ -114,7 +114,7 @@ class Passes:
             return None
         if not belongs_to(state, (twin := build())._lineage):
             return None
-        warn_of_twin("This state was saved", twin, self._own_lineage.identity)
+        warn_of_twin("This state was saved", twin, self._own_lineage)
         return twin
 
     def _step_width(self) -> int:

@@ -22,6 +22,7 @@ def to_state(cursor: Cursor, steps: int | None, lineage: Lineage) -> dict[str, A
         **cursor._asdict(),
         "steps": steps or 0,
         "fingerprint": _fingerprint(lineage.shown_order),
+        **({"evidence": lineage.evidence} if lineage.evidence else {}),
     }
 
 
@@ -44,6 +45,11 @@ def checked_cursor(state: Any, lineage: Lineage) -> Cursor:
         )
     if not belongs_to(state, lineage):
         raise _mismatch(masked(str(state["fingerprint"])), _fingerprint(lineage.shown_order))
+    if lineage.evidence and state.get("evidence", lineage.evidence) != lineage.evidence:
+        raise CheckpointError(
+            "this state belongs to other data: the content or order of a source has changed since "
+            "it was saved. Restore the data, or start without the state."
+        )
     return Cursor(_count(state, "epoch"), _count(state, "position"), _count(state, "step"))
 
 

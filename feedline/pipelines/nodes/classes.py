@@ -1,8 +1,9 @@
 """The classes in a column, their members, and the share that each is to get."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
@@ -100,6 +101,7 @@ def _shares(
     places |= {value: place for place, value in enumerate(values)}
     shares = np.zeros(len(values))
     for given, weight in zip(weights, checked_weights(weights.values(), "weights"), strict=True):
+        given = given if given in places or not isinstance(given, str) else _spelled(given, places)
         if given in places:
             shares[places[given]] = weight
         elif weight > 0:
@@ -108,3 +110,9 @@ def _shares(
                 f"Remove it or give it weight 0. Classes with samples: {listing(values)}."
             )
     return shares
+
+
+def _spelled(name: str, known: Iterable[Any]) -> str:
+    """As it is among ``known``, which may be in another Unicode form."""
+    composed = normalize("NFC", name)
+    return next((k for k in known if isinstance(k, str) and normalize("NFC", k) == composed), name)

@@ -31,6 +31,9 @@ class Lineage:
     #: Builds the pipeline or stream as an earlier release did, if its order has been mended since.
     #: States and half-written sets of that release go on with that one.
     as_released: Callable[[], Any] | None = None
+    #: What the sources say of their content beyond their identity. A state is held to it
+    #: only if it has some too.
+    evidence: str = ""
 
     def __getstate__(self) -> dict[str, Any]:
         # The arguments that it would be built from need not be picklable.
@@ -52,6 +55,8 @@ class Lineage:
     @property
     def names(self) -> list[tuple[str, ...]]:
         """What a shard set knows its pipeline by: today, and then in the first release."""
+        if self.evidence:  # A set of the first release is then its twin's.
+            return [(self.shown_text, *self.shown_order, self.evidence)]
         return [(self.shown_text, *self.shown_order), (self.text, *self.released_order)]
 
     @classmethod
@@ -77,6 +82,7 @@ class Lineage:
             order=(order if shares is None else f"{order} [shares {shares}] [seed {seed}]",),
             seed=seed,
             kinds=tuple(kind for part in parts for kind in part.kinds),
+            evidence=digest(*evidence) if any(evidence := [p.evidence for p in parts]) else "",
         )
 
     def keyed(self, kind: str, seed: int | None) -> tuple["Lineage", int]:

@@ -1,5 +1,6 @@
 """From a source's factory, or the source itself, to the root of a pipeline."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from feedline.contract.returned import FIELDS_REMEDY
 from feedline.contract.secrets import without_credentials
 from feedline.contract.signatures import parameters_of
 from feedline.contract.source_adapter import SourceAdapter, is_torch_dataset
-from feedline.core.digest import call_text
+from feedline.core.digest import call_text, digest
 from feedline.core.errors import UsageError
 from feedline.pipelines.nodes.lineage import Lineage
 from feedline.pipelines.nodes.node import LONGEST_EPOCH, Node
@@ -36,16 +37,33 @@ def object_arguments(
     """The signature that the arguments for an object are checked against."""
 
 
-def from_factory(name: str, factory: Callable[..., Any], arguments: dict[str, Any]) -> Start:
-    ours = {"fields", "seed_globals"} - parameters_of(factory).keys()
+def from_factory(
+    name: str, factory: Callable[..., Any], arguments: dict[str, Any], adopted: Any = None
+) -> Start:
+    ours = {"fields", "seed_globals"} | (set() if adopted is None else {"seed"})
+    ours -= parameters_of(factory).keys()
     given = {option: arguments.pop(option) for option in ours & arguments.keys()}
     options = bind(f"source {name!r}", object_arguments, given).values
     bound = bind(f"source {name!r}", factory, arguments)
-    made, identifying = factory(**bound.values), without_credentials(bound.identifying)
+    values = bound.values if adopted is None else bound.values | {"data": adopted}
+    made, identifying = factory(**values), without_credentials(bound.identifying)
     start = from_object(name, made, identifying, **options)
     if len(identifying) == len(bound.identifying):
         return start
     return start._replace(twin=lambda: from_object(name, made, bound.identifying, **options))
+
+
+def from_given(given: Any, arguments: dict[str, Any]) -> Start:
+    """An object is its own source, unless a registered source adopts it."""
+    name, known = type(given).__name__, registry()
+    # With fields=, its items are the parts of samples.
+    for source in [] if "fields" in arguments else known.names("source"):
+        adopts = getattr(known.find("source", source).factory, "feedline_adopts", None)
+        if factory := adopts and adopts(given):
+            return from_factory(name, factory, arguments, given)
+    return from_object(
+        name, given, {}, **bind("a source object", object_arguments, arguments).values
+    )
 
 
 def from_object(
@@ -81,4 +99,9 @@ def from_object(
         seed_globals = is_torch_dataset(made) and "read" not in adapter.methods
     lineage, key = lineage.keyed("source", seed)
     node = SourceNode(adapter, lineage.identity, length, key if seed_globals else None)
-    return Start(node, lineage)
+    if evidence := adapter.traits.evidence:
+        lineage = dataclasses.replace(lineage, evidence=digest(evidence))
+    if (earlier := adapter.traits.as_released) is None:
+        return Start(node, lineage)
+    options = arguments, fields, seed_globals, seed
+    return Start(node, lineage, lambda: from_object(name, earlier(), *options))

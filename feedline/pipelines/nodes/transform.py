@@ -129,7 +129,9 @@ class Transform(SamePositions):
 
     def column(self, name: str, positions: Indices | None = None) -> Column:
         traits = self.stage.traits
-        earlier = traits.earlier_name(name)
+        earlier, *merged = traits.earlier_names(name)
+        if merged:
+            return scanned(self, name, every_position(self, positions))
         derivation = self.parent.notes.derivations.get(earlier)
         if traits.may_write(name) and self._decides(name, positions):
             column = scanned(self, name, every_position(self, positions))
@@ -156,7 +158,7 @@ class Transform(SamePositions):
     def varies(self, name: str | None) -> bool:
         traits = self.stage.traits
         if not traits.may_write(name):
-            return self.parent.varies(name and traits.earlier_name(name))
+            return any(map(self.parent.varies, traits.earlier_names(name) if name else [None]))
         if traits.random is not False:
             return True
         if name is None or traits.reads is None:

@@ -1,10 +1,16 @@
 """Stages that choose and name fields."""
 
+import dataclasses
 from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
 
 from feedline.contract.argument_types import Fields, as_names
-from feedline.core.batch import Batch, Keys, column_of
-from feedline.core.errors import UsageError
+from feedline.contract.encoded import Encoded
+from feedline.core.batch import Batch, Column, Keys, column_of, row_by_row, stack
+from feedline.core.errors import RowError, UsageError
+from feedline.plugins.codecs.jpeg_reading import open_jpeg
 from feedline.plugins.stages.base import BuiltinStage
 
 
@@ -29,7 +35,8 @@ class Select(BuiltinStage):
 class Rename(BuiltinStage):
     """Give fields new names, as old="new" or fields={"old": "new"}.
 
-    Each old name must exist, and no two fields may end up with one name.
+    Each old name must exist. Fields that are given the same new name become one, as with
+    ``jpg="image", png="image"``, if no sample has a value in two of them.
 
     Args:
         fields: ``{old: new}``, for old names that cannot be keywords here, such as ``"seg.png"``,
@@ -45,7 +52,39 @@ class Rename(BuiltinStage):
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
         for name in self.feedline_renames:
             column_of(batch, name)
-        names = [self.feedline_renames.get(name, name) for name in batch]
-        if taken := [name for name in names if names.count(name) > 1]:
-            raise UsageError(f"two fields would be named {taken[0]!r}. Rename or drop the other.")
-        return dict(zip(names, batch.values(), strict=True))
+        renamed: Batch = {}
+        for name, column in batch.items():
+            new = self.feedline_renames.get(name, name)
+            if list(self.feedline_renames.values()).count(new) > 1:
+                column = _without_modes(column)
+            if new not in renamed:
+                renamed[new] = column
+            elif new in batch and new not in self.feedline_renames:
+                raise _clash(new)
+            else:
+                renamed[new] = _merged(new, renamed[new], column)
+        return renamed
+
+
+def _without_modes(column: Any) -> Column:
+    """A field's files are all read as RGB or none is, so a JPEG must come without that wish."""
+
+    def plain(value: Any) -> Any:
+        if not (isinstance(value, Encoded) and value.mode):
+            return value
+        is_colour = (file := open_jpeg(value.data)) and file.channels == 3
+        return dataclasses.replace(value, mode=None) if is_colour else value.decode()
+
+    return column if isinstance(column, np.ndarray) else stack(row_by_row(plain, column))
+
+
+def _merged(name: str, first: Column, second: Column) -> Column:
+    pairs = list(zip(first, second, strict=True))
+    for row, pair in enumerate(pairs):
+        if all(value is not None for value in pair):
+            raise RowError(row) from _clash(name)
+    return stack([one if other is None else other for one, other in pairs])
+
+
+def _clash(name: str) -> UsageError:
+    return UsageError(f"two fields would be named {name!r}. Rename or drop the other.")
