@@ -3,10 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
+from feedline.contract.encoded import Encoded
+from feedline.contract.masks import (
+    has_palette,
+    is_named_as_mask,
+    is_named_as_picture,
+    warn_of_palette,
+    with_class_numbers,
+)
 from feedline.contract.pictures import from_pil, is_pil
 from feedline.contract.values import own_column, own_sample
-from feedline.core.batch import Batch, Sample
+from feedline.core.batch import Batch, Sample, stack
 from feedline.core.errors import PluginError, UsageError, listing
+from feedline.core.nested import leaf_types
 
 FIELDS_REMEDY = "fields= names the parts of tuples; to keep only some fields, use apply('select')."
 
@@ -14,7 +23,14 @@ FIELDS_REMEDY = "fields= names the parts of tuples; to keep only some fields, us
 def as_sample(item: Any, fields: tuple[str, ...] | None) -> Sample:
     """What a source gave, as a sample of our own."""
     sample = own_sample(_named(item, fields))
-    return {name: from_pil(value) if is_pil(value) else value for name, value in sample.items()}
+    if not any(is_pil(value) or isinstance(value, Encoded) for value in sample.values()):
+        return sample
+    sample = with_class_numbers("", sample)
+    pictures = [name for name, value in sample.items() if is_pil(value)]
+    for name in pictures:
+        if has_palette(sample[name]) and len(pictures) > 1 and not is_named_as_picture(name):
+            warn_of_palette(name, "name it 'mask', or give np.asarray() of them")
+    return sample | {name: from_pil(sample[name]) for name in pictures}
 
 
 def _named(sample: Any, fields: tuple[str, ...] | None) -> Any:
@@ -58,5 +74,13 @@ def checked_batch(
                 f"field {name!r} has {len(column)} rows for {rows} samples. Keep the row count; "
                 "to leave samples out, use where() or redraw()."
             )
-        checked[name] = column
+        checked[name] = _masks_as_numbers(name, column)
     return checked
+
+
+def _masks_as_numbers(name: str, column: Any) -> Any:
+    if not (isinstance(column, list) and isinstance(name, str) and is_named_as_mask(name)):
+        return column
+    if not any(kind is Encoded or hasattr(kind, "getpalette") for kind in leaf_types(column)):
+        return column
+    return stack([with_class_numbers(name, value) for value in column])

@@ -3,15 +3,17 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from feedline.contract.codec_adapter import CodecChain, Codecs
-from feedline.contract.encoded import EncodedColumn
+from feedline.contract.encoded import EncodedColumn, decoded
 from feedline.contract.pictures import picture_extension
 from feedline.contract.registry import registry
+from feedline.core.batch import row_by_row, stack
 from feedline.core.errors import UsageError, listing, unknown
-from feedline.plugins.codecs.foreign import ForeignCodecs
+from feedline.plugins.codecs.foreign import ForeignCodecs, is_picture_suffix
+from feedline.plugins.sources.picture_fields import picture_fields
 from feedline.shards.format.index import Index
 from feedline.shards.format.schema import PICTURE_CODECS, Field
 from feedline.storage.members import Members
@@ -22,7 +24,12 @@ _GENERAL_CODECS = {"bin", "cls", "gz", "json", "npy", "txt", "zst"}
 
 class MemberDecoder:
     def __init__(
-        self, index: Index, is_foreign: bool, decode: Mapping[str, Callable[[bytes], Any]]
+        self,
+        index: Index,
+        is_foreign: bool,
+        decode: Mapping[str, Callable[[bytes], Any]],
+        masks: Sequence[str] | None,
+        exif: bool,
     ) -> None:
         self._extensions = {each for field in index.schema.values() for each in field.codecs}
         self._plugins, self._is_foreign = index.plugins, is_foreign
@@ -30,6 +37,24 @@ class MemberDecoder:
         self._check_matches(functions)
         self._codecs = (ForeignCodecs if is_foreign else Codecs)(functions)
         self._file_types = set(registry().names("codec")) - _GENERAL_CODECS
+        files = [name for name, field in index.schema.items() if self._holds_pictures(field)]
+        self.pictures = picture_fields(files, masks, exif)
+        for name, picture in self.pictures.items():
+            picture.as_rgb = index.schema[name].mode == "RGB"
+            # What Feedline stored is the user's own choice, and a JPEG has no palette.
+            picture.is_in_doubt &= is_foreign and not picture.as_rgb
+            picture.is_mask &= not picture.as_rgb
+
+    def _holds_pictures(self, field: Field) -> bool:
+        """Files that were made elsewhere, and not from arrays that Feedline was given."""
+        return field.shape is None and any(map(self._is_picture, field.codecs))
+
+    def _is_picture(self, extension: str) -> bool:
+        if self._codecs.is_overridden(extension):
+            return False
+        is_built_in = extension in PICTURE_CODECS
+        is_unclaimed = self._is_foreign and extension not in self._file_types
+        return is_built_in or (is_unclaimed and is_picture_suffix(extension))
 
     def __getstate__(self) -> dict[str, Any]:
         # The codecs that have been made travel along, to where they may not be registered.
@@ -56,10 +81,14 @@ class MemberDecoder:
     def column(
         self, name: str, field: Field, extension: str, members: Members, encoded: bool
     ) -> Any:
+        picture = self.pictures.get(name)
+        if picture and not picture.is_plain and self._is_picture(extension):
+            values = stack(row_by_row(picture.value, map(bytes, members)))
+            return values if encoded else decoded(values, self._codecs)
         codec = self.codec(name, extension)
         # The user's own function decides what a member becomes.
         is_own = self._codecs.is_overridden(extension)
-        mode: Any = field.mode if extension in PICTURE_CODECS and not is_own else None
+        mode: Any = field.mode if self._is_picture(extension) else None
         has_layout = not (is_own or field.dtype is None or field.shape is None)
         dtype, shape = (field.dtype, field.shape) if has_layout else (None, None)
         storable = functools.partial(self._storable, None if is_own else extension)

@@ -1,21 +1,29 @@
 """A shard set as a source."""
 
+import functools
+import itertools
 from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 
-from feedline.contract.argument_types import as_names
+from feedline.contract.argument_types import as_names, as_optional_names
 from feedline.contract.encoded import expanded
 from feedline.contract.protocols import Incidental
 from feedline.core.batch import KEY, ORIGIN, Batch, Column, Indices, Keys, byte_count
 from feedline.core.columns import scan
 from feedline.core.errors import ShardError, UsageError, unknown
+from feedline.plugins.codecs.orientation import AS_STORED
 from feedline.plugins.sources.base import BuiltinSource, Wanted, is_wanted, those_wanted
+from feedline.plugins.sources.picture_fields import turn_of, warn_if_parted
 from feedline.plugins.sources.shard_members import MemberDecoder
+from feedline.shards.foreign.suffixes import JPEG_SUFFIXES
 from feedline.shards.format.schema import Field
 from feedline.storage.disk_cache import DiskCache
+
+if TYPE_CHECKING:
+    from feedline.shards.reading.files import ShardFiles
 
 
 class Shards(BuiltinSource):
@@ -39,6 +47,11 @@ class Shards(BuiltinSource):
             default ``FEEDLINE_CACHE_SIZE``, else 50 GB.
         timeout: How many seconds a remote store may fail or stay silent, retries included. By
             default ``FEEDLINE_TIMEOUT``, else 60.
+        masks: The fields whose palette pictures hold class numbers. By default, those with a name
+            such as ``mask``, ``seg`` or ``label``.
+        exif: Whether to turn pictures upright by their EXIF tag.
+        unclosed: Whether to read other tools' tars that lack their end marker. Such a tar may also
+            have been cut short.
     """
 
     feedline_leaves_encoded = True
@@ -53,16 +66,37 @@ class Shards(BuiltinSource):
         cache_dir: Annotated[Path | None, Incidental] = None,
         cache_size: Annotated[int | str | None, Incidental] = None,
         timeout: Annotated[float | None, Incidental] = None,
+        masks: Annotated[Sequence[str] | str | None, Incidental] = None,
+        exif: Annotated[bool, Incidental] = True,
+        unclosed: Annotated[bool, Incidental] = False,
     ) -> None:
+        from feedline.shards.foreign.indexing import Rules
         from feedline.shards.opening import open_files
-        from feedline.shards.reading.fetching import ShardStore
-        from feedline.shards.reading.reader import ShardReader
         from feedline.storage.stores import Stores
 
         cache = DiskCache("shards", cache_dir, cache_size)
-        files = open_files(path, Stores(storage_options, timeout), cache)
+        opening = functools.partial(open_files, path, Stores(storage_options, timeout), cache)
+        reading = fields, verify, decode or {}, as_optional_names(masks), exif
+        self._start(files := opening(Rules(unclosed)), *reading)
+        if files.is_foreign:
+            first_opening = functools.partial(opening, Rules(are_first=True))
+            self.feedline_as_released = functools.partial(_reopened, first_opening, *reading)
+
+    def _start(
+        self,
+        files: "ShardFiles",
+        fields: Sequence[str] | str | None,
+        verify: bool,
+        decode: Mapping[str, Callable[[bytes], Any]],
+        masks: Sequence[str] | None,
+        exif: bool,
+    ) -> None:
+        from feedline.shards.reading.fetching import ShardStore
+        from feedline.shards.reading.reader import ShardReader
+
         self.index = index = files.index
-        self._decoder = MemberDecoder(index, files.is_foreign, decode or {})
+        self._decoder = MemberDecoder(index, files.is_foreign, decode, masks, exif)
+        self.feedline_evidence = None if exif and masks is None else f"masks={masks} exif={exif}"
         self._reader = ShardReader(files, self._decoder, verify)
         wanted = dict.fromkeys(as_names(fields or index.schema))
         for name in wanted:
@@ -71,6 +105,15 @@ class Shards(BuiltinSource):
         self.fields = [name for name in wanted if name != KEY]
         self._with_keys = KEY in wanted
         self._origins: Keys | None = None
+        pictures = {n: each for n, each in self._decoder.pictures.items() if n in self.fields}
+        #: Each field of JPEG files with a mask beside it, until there has been a warning.
+        self._may_be_parted = [
+            (photo, mask)
+            for photo, mask in itertools.permutations(pictures, 2)
+            if exif
+            and (pictures[mask].is_mask or pictures[mask].is_in_doubt)
+            and not set(index.schema[photo].codecs).isdisjoint(JPEG_SUFFIXES)
+        ]
         self.blocks = np.diff(index.starts)
         self.feedline_store = ShardStore(self._reader)
         self.feedline_folders = {folder.url: folder.storage_options for folder in files.folders()}
@@ -89,9 +132,20 @@ class Shards(BuiltinSource):
     def read(self, indices: Indices, fields: Wanted = None, encoded: Container[str] = ()) -> Batch:
         names = those_wanted(self.fields, fields)
         batch = self._reader.read(indices, names, encoded) if names else {}
+        for pair in self._may_be_parted:
+            if pair[0] in names and self._warn_if_parted(indices, *pair):
+                self._may_be_parted = []
+                break
         if self._with_keys and is_wanted(KEY, fields):
             batch[KEY] = self._reader.keys(indices)
         return batch
+
+    def _warn_if_parted(self, indices: Indices, photo: str, mask: str) -> bool:
+        photos = self._reader.files_of(indices, photo)
+        turned = [row for row, data in enumerate(photos) if data and turn_of(data) != AS_STORED]
+        masks = self._reader.files_of(indices[turned], mask) if turned else []
+        pairs = zip(turned, masks, strict=True)
+        return any(data and warn_if_parted(photo, mask, photos[row], data) for row, data in pairs)
 
     def column(self, name: str) -> Column:
         if name not in self.index.schema:
@@ -126,6 +180,12 @@ class Shards(BuiltinSource):
 
     def name_sample(self, index: int) -> str:
         return f"sample {self._reader.name_sample(index)}"
+
+
+def _reopened(opening: Callable[[], "ShardFiles"], *reading: Any) -> Shards:
+    shards = object.__new__(Shards)
+    shards._start(opening(), *reading)
+    return shards
 
 
 def _shares(value: Any) -> Any:
