@@ -1,28 +1,29 @@
 """Pictures in one folder per class."""
 
+import copy
 import os
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 
 from feedline.contract.encoded import Encoded
-from feedline.contract.pictures import as_rgb, picture_extension
-from feedline.core.batch import Array, Batch, Indices, row_by_row, stack
+from feedline.contract.protocols import Incidental
+from feedline.core.batch import Array, Batch, Column, Indices, row_by_row, stack
 from feedline.core.digest import digest
-from feedline.core.errors import UsageError, listing
-from feedline.plugins.codecs.images import Png, decode_image
+from feedline.core.errors import UsageError
+from feedline.plugins.codecs.images import Png
 from feedline.plugins.sources.base import BuiltinSource, Wanted, is_wanted
-from feedline.storage.paths import is_litter
+from feedline.plugins.sources.class_folders import (
+    Listing,
+    composed,
+    list_as_released,
+    list_pictures,
+)
+from feedline.plugins.sources.picture_fields import PictureField
+from feedline.storage.file_kinds import kind_of
 
-_JPEG_EXTENSIONS = (".jpg", ".jpeg", ".jpe", ".jfif")
-_EXTENSIONS = (*_JPEG_EXTENSIONS, ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
-_SPLIT_FOLDERS = {
-    "train": ("train", "training"),
-    "valid": ("valid", "val", "validation"),
-    "test": ("test", "testing"),
-}
 _HASHED_FILES = 16
 
 
@@ -30,45 +31,56 @@ class ImageFolder(BuiltinSource):
     """Pictures in one folder per class, as RGB of their own sizes.
 
     Samples have ``image``, as uint8 of 3×H×W, and ``label``. Classes are numbered in the order of
-    their folders' names, as ``meta["class_to_idx"]`` records. It reads JPEG, PNG, BMP, GIF, TIFF,
-    WebP and PPM, applies EXIF rotation, and passes over hidden files. JPEG and PNG files go into
-    shards untouched, unless a stage may have changed them or ``write`` is given another codec for
-    them.
+    their folders' names, as ``meta["class_to_idx"]`` records. It reads the formats that Pillow
+    does, and TIFFs of any depth and bands. JPEG and PNG files go into shards untouched, unless a
+    stage may have changed them or ``write`` is given another codec for them.
 
     Args:
         path: The folder that holds the class folders or, with ``split``, the split folders.
         split: Which split's folder to read. ``training``, ``val``, ``validation`` and ``testing``
-            are found too. All splits number their classes alike, even if one lacks a class.
+            are found too. All splits number their classes alike, even if one lacks a class. In a
+            split without class folders every label is -1.
+        as_rgb: False keeps each picture's own depth and bands.
+        exif: Whether to turn pictures upright by their EXIF tag.
+        names: Whether to add the field ``file``: the picture's path from ``path``.
     """
 
     feedline_leaves_encoded = True
 
-    def __init__(self, path: Path, split: Literal["train", "valid", "test"] | None = None) -> None:
-        root = Path(path).expanduser().absolute()
-        if not root.is_dir():
-            raise UsageError(f"{root} is not a folder. Give one that has a folder for each class.")
-        self._folder, siblings = _choose_split(root, split)
-        classes = sorted({name for folder in siblings for name in _subfolders(folder)})
-        names: list[str] = []
-        labels: list[int] = []
-        sizes: list[int] = []
-        for label, name in enumerate(classes):
-            for file, size in _pictures(self._folder, name):
-                names.append(file)
-                labels.append(label)
-                sizes.append(size)
-        if not names:
+    def __init__(
+        self,
+        path: Path,
+        split: Literal["train", "valid", "test"] | None = None,
+        as_rgb: Annotated[bool, Incidental] = True,
+        exif: Annotated[bool, Incidental] = True,
+        names: Annotated[bool, Incidental] = False,
+    ) -> None:
+        self._root, self._split = Path(path).expanduser().absolute(), split
+        if not self._root.is_dir():
+            kind = kind_of(self._root.name)
             raise UsageError(
-                f"{self._folder} has no pictures inside class folders. Lay them out as "
-                f"<class>/<picture>, with one of the extensions {listing(_EXTENSIONS)}."
+                f"{self._root} is not a folder. Give one that has a folder for each class."
+                + (f" This is {kind.name}. {kind.remedy}" if kind else "")
             )
+        self._pictures, self._with_names = PictureField("image", as_rgb, exif), names
+        self.feedline_evidence = None if as_rgb and exif else f"as_rgb={as_rgb} exif={exif}"
+        self._take(list_pictures(self._root, split))
+
+    def _take(self, found: Listing) -> None:
+        self._folder = found.folder
         # One array of bytes, so that forked workers share it and no object is kept per sample.
-        self._names = np.array([os.fsencode(name) for name in names])
-        self._labels = np.array(labels, np.int64)
-        self.meta = {"class_to_idx": {name: label for label, name in enumerate(classes)}}
-        hashed = range(0, len(names), -(-len(names) // _HASHED_FILES))
+        self._names = np.array([os.fsencode(name) for name in found.names])
+        self._labels = np.array(found.labels, np.int64)
+        self.meta = {"class_to_idx": {composed(n): label for label, n in enumerate(found.classes)}}
+        hashed = range(0, len(self), max(1, -(-len(self) // _HASHED_FILES)))
         contents = (digest(self._file(index).read_bytes()) for index in hashed)
-        self.fingerprint = digest(*classes, self._labels, np.array(sizes), *contents)
+        self.fingerprint = digest(*found.classes, self._labels, np.array(found.sizes), *contents)
+
+    def feedline_as_released(self) -> Self:
+        earlier, found = copy.copy(self), list_as_released(self._root, self._split)
+        if found.names:
+            earlier._take(found)
+        return earlier
 
     def __len__(self) -> int:
         return len(self._labels)
@@ -80,16 +92,17 @@ class ImageFolder(BuiltinSource):
         encoded: Container[str] = (),
         stored: Container[str] = (),
     ) -> Batch:
-        labels = {"label": self._labels[indices]}
+        batch: Batch = {"label": self._labels[indices]}
+        if self._with_names and is_wanted("file", fields):
+            batch["file"] = self._relative_paths(indices)
         if not is_wanted("image", fields):
-            return labels
-        convert: Callable[[bytes], Any] = (
-            _as_file if "image" in stored else _as_jpeg if "image" in encoded else _as_pixels
-        )
-        images = row_by_row(lambda index: convert(self._file(index).read_bytes()), indices.tolist())
-        return {"image": stack(images), **labels}
+            return batch
+        picture = self._as_file if "image" in stored else self._picture
+        return {"image": stack(row_by_row(picture, indices.tolist())), **batch}
 
-    def column(self, name: str) -> Array:
+    def column(self, name: str) -> Column:
+        if name == "file" and self._with_names:
+            return self._relative_paths(np.arange(len(self)))
         return {"label": self._labels}[name]
 
     def name_sample(self, index: int) -> str:
@@ -98,63 +111,16 @@ class ImageFolder(BuiltinSource):
     def _file(self, index: int) -> Path:
         return self._folder / os.fsdecode(self._names[index])
 
+    def _relative_paths(self, indices: Indices) -> list[str]:
+        start = "" if self._folder == self._root else f"{self._folder.name}/"
+        return [start + os.fsdecode(name) for name in self._names[indices]]
 
-def _as_pixels(data: bytes) -> Array:
-    return as_rgb(decode_image(data))
+    def _picture(self, index: int) -> Encoded | Array:
+        return self._pictures.value(self._file(index).read_bytes())
 
-
-def _as_jpeg(data: bytes) -> Encoded | Array:
-    return Encoded("jpg", data, "RGB") if picture_extension(data) == "jpg" else _as_pixels(data)
-
-
-def _as_file(data: bytes) -> Encoded:
-    if extension := picture_extension(data):
-        return Encoded(extension, data, "RGB")
-    # In the bytes that the first release wrote, since a source cannot tell whose set this is.
-    converted = Png().feedline_earlier_encode(_as_pixels(data))
-    return Encoded("png", converted, "RGB", is_checked=True)
-
-
-def _choose_split(root: Path, split: str | None) -> tuple[Path, list[Path]]:
-    """The folder to read, and all those whose classes share its mapping."""
-    present = _subfolders(root)
-    splits = {
-        name: root / folder
-        for name, spellings in _SPLIT_FOLDERS.items()
-        for spelling in reversed(spellings)
-        for folder in present
-        if folder.lower() == spelling
-    }
-    if split is None:
-        # "train" may also be a class, as among vehicles; then it holds pictures, not folders.
-        nested = [name for name, folder in splits.items() if _subfolders(folder)]
-        if len(nested) > 1 or (nested and len(splits) == len(present)):
-            raise UsageError(f"{root} holds splits, not classes. Add split={nested[0]!r}.")
-        return root, [root]
-    if split not in splits:
-        raise UsageError(f"{root} has no {split!r} folder. It holds: {listing(present) or 'none'}.")
-    return splits[split], list(splits.values())
-
-
-def _visible(folder: Path) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        shown = [each for each in entries if not is_litter(each.name)]
-    return sorted(shown, key=lambda entry: entry.name)
-
-
-def _subfolders(folder: Path) -> list[str]:
-    return [entry.name for entry in _visible(folder) if entry.is_dir()]
-
-
-def _pictures(root: Path, relative: str, above: tuple[str, ...] = ()) -> Iterator[tuple[str, int]]:
-    """Name and size of each picture below a folder, following links but not their loops."""
-    real = os.path.realpath(root / relative)
-    if real in above or not os.path.isdir(real):
-        return
-    for entry in _visible(root / relative):
-        if entry.is_dir():
-            yield from _pictures(root, f"{relative}/{entry.name}", (*above, real))
-        elif entry.name.lower().endswith(_EXTENSIONS):
-            if not entry.is_file():
-                raise UsageError(f"{entry.path} is a broken link. Mend or remove it.")
-            yield f"{relative}/{entry.name}", entry.stat().st_size
+    def _as_file(self, index: int) -> Any:
+        picture = self._picture(index)
+        if isinstance(picture, Encoded) or not self._pictures.as_rgb:
+            return picture
+        # In the bytes that the first release wrote, since a source cannot tell whose set this is.
+        return Encoded("png", Png().feedline_earlier_encode(picture), "RGB", is_checked=True)
