@@ -1,0 +1,1 @@
+"""Tables as sources. Only ``source`` and ``options`` may be imported without pyarrow."""

@@ -1,0 +1,134 @@
+"""From a file, folder, glob, list or URL to the files of a table."""
+
+import glob
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from feedline.core.errors import UsageError, listing
+from feedline.storage import urls
+from feedline.storage.file_kinds import ARROW, DELIMITED, JSON, PARQUET, advice_for, kind_of
+from feedline.storage.paths import files_below, files_matching, matched_litter, warn_of_left_out
+from feedline.storage.stores import Stores
+
+TABLE_KINDS = (PARQUET, ARROW, DELIMITED, JSON)
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("valid", "val", "validation", "dev"), "valid"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_STATE = "state.json"
+_DESCRIPTIONS = (_STATE, "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+
+
+class Found(NamedTuple):
+    files: list[str]
+    #: The files of each of the other splits, with which these share their classes.
+    others: list[list[str]]
+
+
+def find_tables(where: Any, split: str | None, stores: Stores) -> Found:
+    places = [where] if isinstance(where, str | os.PathLike) else list(where)
+    if not places:
+        raise UsageError("path= is an empty list")
+    parts = [_find_one(urls.checked(place), split, stores) for place in places]
+    return Found([f for part in parts for f in part.files], [o for p in parts for o in p.others])
+
+
+def _find_one(url: str, split: str | None, stores: Stores) -> Found:
+    shown, is_remote = urls.redacted(url), urls.is_remote(url)
+    is_there = not is_remote and os.path.exists(url)
+    is_pattern = not is_there and not urls.is_http(url) and glob.has_magic(url)
+    is_file = os.path.isfile(url) or (is_remote and (urls.is_http(url) or bool(kind_of(url))))
+    if is_file and not is_pattern:
+        if split is not None:
+            raise UsageError(f"split= picks among a folder's files, and {shown} is one file")
+        return Found([url], [])
+    if not (is_there or is_remote or is_pattern):
+        raise UsageError(f"{shown} does not exist. Check the path.")
+    root = re.sub(r"[^/]*[*?[].*", "", url) if is_pattern else url.rstrip("/") + "/"
+    every = _matching(url, stores) if is_pattern else _below(root, stores)
+    names = _tables_among([each.removeprefix(root) for each in every], root, shown, stores)
+    # A glob says by itself which files it means.
+    groups = {"": names} if is_pattern and split is None else _by_split(names, split)
+    return _chosen({key: [root + n for n in group] for key, group in groups.items()}, split, shown)
+
+
+def _matching(pattern: str, stores: Stores) -> list[str]:
+    if not urls.is_remote(pattern):
+        return list(map(str, files_matching(pattern)))
+    found = stores.remote_folder(pattern).matches()
+    return [url for url in found if not matched_litter(pattern, url)]
+
+
+def _below(root: str, stores: Stores) -> list[str]:
+    return (
+        _matching(f"{root}**", stores)
+        if urls.is_remote(root)
+        else [*map(str, files_below(Path(root)))]
+    )
+
+
+def _tables_among(names: list[str], root: str, shown: str, stores: Stores) -> list[str]:
+    if "index.json" in names and any(name.endswith(".tar") for name in names):
+        raise UsageError(f"{shown} is a shard set, not a table. Read it with fl.open(...).")
+    states = [name for name in names if name.rpartition("/")[2] == _STATE]
+    if saved := [file for name in states for file in _saved_files(root, name, stores)]:
+        return saved
+    names = [name for name in names if name.rpartition("/")[2] not in _DESCRIPTIONS]
+    tables = [name for name in names if kind_of(name) in TABLE_KINDS]
+    # Beside other tables, a .json file is a description.
+    tables = [name for name in tables if not name.lower().endswith(".json")] or tables
+    if not tables:
+        raise UsageError(f"there is no table at {shown}. Check the path.{advice_for(names)}")
+    kinds = {kind_of(name): name for name in tables}
+    if len(kinds) > 1:
+        raise UsageError(
+            f"{shown} holds tables of several formats, such as {listing(kinds.values())}. Name the "
+            "ones that you mean, by a glob or a list."
+        )
+    warn_of_left_out(shown, sorted({*names} - {*tables}), "tables")
+    return tables
+
+
+def _saved_files(root: str, state: str, stores: Stores) -> list[str]:
+    """In the order of ``save_to_disk``, and without the files that ``map`` caches beside them."""
+    folder, name = stores.around(root + state)
+    try:
+        files = [each["filename"] for each in json.loads(folder.read(name))["_data_files"]]
+    except (ValueError, KeyError, TypeError):
+        return []
+    return [state.removesuffix(_STATE) + file for file in files]
+
+
+def _by_split(names: Sequence[str], asked: str | None) -> dict[str, list[str]]:
+    known = _SPLITS | (
+        {asked.lower(): asked.lower()} if asked and asked.lower() not in _SPLITS else {}
+    )
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        words = (
+            word
+            for word in known
+            if re.search(rf"(?<![a-z]){re.escape(word)}(?![a-z])", name.lower())
+        )
+        groups.setdefault(known.get(max(words, key=len, default=""), ""), []).append(name)
+    return groups
+
+
+def _chosen(groups: dict[str, list[str]], split: str | None, shown: str) -> Found:
+    if split is None:
+        if len(groups) > 1:
+            some = listing(key or os.path.basename(files[0]) for key, files in groups.items())
+            raise UsageError(
+                f"{shown} holds several splits: {some}. Add split={max(groups)!r}, or name the "
+                "files by a glob or a list."
+            )
+        return Found(next(iter(groups.values())), [])
+    if (key := _SPLITS.get(split.lower(), split.lower())) not in groups:
+        some = listing(filter(None, groups)) or "none"
+        raise UsageError(f"{shown} has no files of the split {split!r}. Its splits: {some}.")
+    return Found(groups[key], [files for other, files in groups.items() if other not in (key, "")])
