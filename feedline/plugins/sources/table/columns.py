@@ -1,0 +1,192 @@
+"""Any rows of a column, as Feedline's values."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime, timedelta
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from feedline.contract.values import own_value
+from feedline.core import buffers
+from feedline.core.batch import Array, Indices, stack
+from feedline.core.compact import Ragged
+from feedline.core.nested import leaves, map_leaves
+from feedline.core.runs import locate_in_runs, run_starts
+from feedline.kernels.copying import copy_runs
+
+_SCANNED_ROWS = 2**16
+
+
+class TableColumn(ABC):
+    @abstractmethod
+    def cells(self, indices: Indices) -> list[Any]:
+        """As Python's values."""
+
+    def read(self, indices: Indices) -> Any:
+        """As a column of a batch."""
+        return stack([own_value(cell) for cell in self.cells(indices)])
+
+    def distinct(self, size: int) -> Iterator[Any]:
+        """Each value at least once."""
+        for start in range(0, size, _SCANNED_ROWS):
+            yield from self.cells(np.arange(start, min(start + _SCANNED_ROWS, size)))
+
+
+class ObjectColumn(TableColumn):
+    """Values that Arrow has no type for, given by a function of their indices."""
+
+    def __init__(self, take: Callable[[list[int]], Sequence[Any]]) -> None:
+        self._take = take
+
+    def cells(self, indices: Indices) -> list[Any]:
+        return list(self._take(indices.tolist()))
+
+
+class ArrowColumn(TableColumn):
+    def __init__(
+        self, chunks: Sequence[pa.Array], order: Array | None = None, is_wide: bool = False
+    ) -> None:
+        """``order`` gives the stored row of each. ``is_wide`` gives numbers Python's 64 bits."""
+        self._chunks = [_stored(chunk) for chunk in chunks if len(chunk)]
+        self._starts = run_starts(list(map(len, self._chunks)))
+        self._order, self._type = order, self._chunks[0].type
+        self._stored_dtype = self._dtype = _leaf_dtype(self._type)
+        if is_wide and self._dtype is not None and self._dtype != np.uint64:
+            self._dtype = np.asarray(self._dtype.type(0).item()).dtype
+        self._has_nanoseconds = "[ns" in str(self._type)
+        self._places = _places(self._chunks)
+
+    def _locate(self, indices: Indices) -> tuple[Indices, Indices]:
+        rows = indices if self._order is None else self._order[indices].astype(np.int64)
+        if len(rows) and not 0 <= rows.min() <= rows.max() < self._starts[-1]:
+            raise IndexError(f"this table has the rows 0 to {self._starts[-1] - 1}")
+        return locate_in_runs(self._starts, rows)
+
+    def cells(self, indices: Indices) -> list[Any]:
+        numbers, rows = self._locate(indices)
+        chunks = self._chunks
+        cells = [
+            chunks[n][row].as_py() for n, row in zip(numbers.tolist(), rows.tolist(), strict=True)
+        ]
+        return map_leaves(_without_pandas, cells) if self._has_nanoseconds else cells
+
+    def distinct(self, size: int) -> Iterator[Any]:
+        if self._order is not None or types.is_nested(self._type):
+            return super().distinct(size)
+        return (value for chunk in self._chunks for value in chunk.unique().to_pylist())
+
+    def read(self, indices: Indices) -> Any:
+        if self._places is None:
+            return stack(list(map(self._typed, self.cells(indices))))
+        numbers, rows = self._locate(indices)
+        values_at, offsets_at = self._places[:, numbers]
+        stored = np.dtype(self._stored_dtype)
+        if types.is_primitive(self._type):
+            values = _gathered(values_at + rows * stored.itemsize, np.ones_like(rows), stored)
+            return values.astype(self._dtype, copy=False)
+        if types.is_fixed_size_list(self._type):
+            lengths = np.full(len(rows), self._type.list_size)
+            firsts = rows * lengths
+        else:
+            offset = np.dtype(np.int64 if types.is_large_list(self._type) else np.int32)
+            ends = _gathered(offsets_at + rows * offset.itemsize, np.full(len(rows), 2), offset)
+            firsts, stops = ends.astype(np.int64).reshape(-1, 2).T
+            lengths = stops - firsts
+        values = _gathered(values_at + firsts * stored.itemsize, lengths, stored)
+        return Ragged(values.astype(self._dtype, copy=False), lengths[:, None])
+
+    def _typed(self, cell: Any) -> Any:
+        """Numbers, and lists of them that make an array, in the column's dtype."""
+        if self._dtype is None or cell is None:
+            return cell
+        if not isinstance(cell, list):
+            return self._dtype.type(cell)
+        if None in leaves(cell):
+            return cell
+        try:
+            return np.array(cell, self._dtype)
+        except ValueError:  # It is ragged inside.
+            return cell
+
+
+class JsonColumn(ArrowColumn):
+    """Values of several types, each kept as its JSON text."""
+
+    def cells(self, indices: Indices) -> list[Any]:
+        return [None if text is None else json.loads(text) for text in super().cells(indices)]
+
+    def read(self, indices: Indices) -> Any:
+        return TableColumn.read(self, indices)
+
+    def distinct(self, size: int) -> Iterator[Any]:
+        return TableColumn.distinct(self, size)
+
+
+def _stored(chunk: pa.Array) -> pa.Array:
+    """Without an extension type of arrays, whose values differ with the packages in use."""
+    is_wrapped = isinstance(chunk, pa.ExtensionArray) and types.is_nested(chunk.type.storage_type)
+    return chunk.storage if is_wrapped else chunk
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+
+
+def is_number(kind: pa.DataType) -> bool:
+    return types.is_integer(kind) or types.is_floating(kind)
+
+
+def _leaf_dtype(kind: pa.DataType) -> np.dtype[Any] | None:
+    while is_list(kind) or types.is_dictionary(kind):
+        kind = kind.value_type
+    if types.is_boolean(kind):
+        return np.dtype(bool)
+    if not is_number(kind):
+        return None
+    letter = "f" if types.is_floating(kind) else "i" if types.is_signed_integer(kind) else "u"
+    return np.dtype(f"{letter}{kind.byte_width}")
+
+
+def _places(chunks: Sequence[pa.Array]) -> Array | None:
+    """For numbers, or flat lists of them, with no nulls: each chunk's values and offsets."""
+    kind = chunks[0].type
+    if not is_number(kind.value_type if is_list(kind) else kind):
+        return None
+    places = []
+    for chunk in chunks:
+        values = chunk.values if is_list(kind) else chunk
+        if chunk.null_count or values.null_count:
+            return None
+        if types.is_fixed_size_list(kind):
+            values = chunk.flatten()
+        places.append(
+            [_address(values), _address(chunk.offsets) if hasattr(chunk, "offsets") else 0]
+        )
+    return np.array(places, np.int64).T
+
+
+def _address(numbers: pa.Array) -> int:
+    data = numbers.buffers()[1]
+    return 0 if data is None else data.address + numbers.offset * numbers.type.byte_width
+
+
+def _gathered(addresses: Array, counts: Array, dtype: np.dtype[Any]) -> Array:
+    sizes = counts * dtype.itemsize
+    out = buffers.empty((int(counts.sum()),), dtype)
+    copy_runs(out.ctypes.data + np.cumsum(sizes) - sizes, np.ascontiguousarray(addresses), sizes)
+    return out
+
+
+def _without_pandas(value: Any) -> Any:
+    """pyarrow gives pandas' types for nanoseconds, and shards hold Python's and NumPy's."""
+    if isinstance(value, datetime) and type(value) is not datetime:
+        stamp: Any = value
+        return stamp.to_datetime64() if stamp.nanosecond else stamp.to_pydatetime()
+    if isinstance(value, timedelta) and type(value) is not timedelta:
+        span: Any = value
+        return span.to_timedelta64() if span.nanoseconds else span.to_pytimedelta()
+    return value

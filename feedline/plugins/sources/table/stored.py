@@ -1,0 +1,95 @@
+"""A table in files of one format, whose columns are converted when they are first needed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from feedline.core.digest import digest
+from feedline.core.errors import UsageError, listing
+from feedline.core.parallel import for_each
+from feedline.core.runs import locate_in_runs, run_starts
+from feedline.plugins.sources.table.columns import ArrowColumn, TableColumn
+from feedline.plugins.sources.table.files import TableFile
+from feedline.storage.folder import Folder
+
+
+class Rows(ABC):
+    """What the source needs of any table."""
+
+    names: list[str]
+    #: The rows in each of its files.
+    counts: list[int]
+    #: Hugging Face's description of each column that has one, as JSON.
+    features: dict[str, Any]
+
+    @abstractmethod
+    def content(self) -> str:
+        """Follows the values."""
+
+    @abstractmethod
+    def column(self, name: str) -> TableColumn: ...
+
+    @abstractmethod
+    def name_row(self, index: int) -> str: ...
+
+    @abstractmethod
+    def folder_of(self, index: int) -> Folder:
+        """What the paths in a row are relative to."""
+
+    def check_use(self, names: Sequence[str]) -> None:  # noqa: B027
+        """Refuse or warn of what is wrong with these columns."""
+
+
+class StoredRows(Rows):
+    def __init__(self, files: Sequence[TableFile]) -> None:
+        self._files = files
+        #: Of each file: ``rows``, ``content``, ``names``, and what else its format needs.
+        self._surveys: list[dict[str, Any]] = for_each("Reading tables", self._survey, files)
+        self.names = list(dict.fromkeys(name for each in self._surveys for name in each["names"]))
+        self.counts = [each["rows"] for each in self._surveys]
+        self.features = {}
+        self._starts = run_starts(self.counts)
+
+    def __str__(self) -> str:
+        more = f" and {len(self._files) - 1:,} more" if len(self._files) > 1 else ""
+        return f"{self._files[0]}{more}"
+
+    @abstractmethod
+    def _survey(self, file: TableFile) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _chunks(self, number: int, name: str) -> list[pa.Array]:
+        """One column of one file."""
+
+    def content(self) -> str:
+        return digest(*(each["content"] for each in self._surveys))
+
+    def column(self, name: str) -> TableColumn:
+        numbers = np.flatnonzero(self.counts).tolist()
+        parts = for_each(f"Reading column {name!r}", lambda n: self._chunks(n, name), numbers)
+        return self._column_of(name, [chunk for chunks in parts for chunk in chunks])
+
+    def _column_of(self, name: str, chunks: list[pa.Array]) -> TableColumn:
+        return ArrowColumn(chunks)
+
+    def check_use(self, names: Sequence[str]) -> None:
+        for file, survey in zip(self._files, self._surveys, strict=True):
+            if survey["rows"] and (missing := [n for n in names if n not in survey["names"]]):
+                raise UsageError(
+                    f"{file} has no column {missing[0]!r}, which other files of the table have. "
+                    f"Pick among its own with columns=: {listing(survey['names'])}."
+                )
+
+    def name_row(self, index: int) -> str:
+        number, row = self._locate(index)
+        return f"row {row + 1} of {self._files[number]}"
+
+    def folder_of(self, index: int) -> Folder:
+        return self._files[self._locate(index)[0] if len(self._files) > 1 else 0].folder
+
+    def _locate(self, index: int) -> tuple[int, int]:
+        numbers, rows = locate_in_runs(self._starts, np.array([index]))
+        return int(numbers[0]), int(rows[0])
