@@ -1,0 +1,151 @@
+"""JSON Lines, and JSON files that hold one list of objects.
+
+pyarrow's own reader makes dates of text and floats of long integers, and stops at a column of
+mixed types. So the lines are parsed as JSON, and pyarrow types the values.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any, TextIO
+
+import pyarrow as pa
+import xxhash
+
+from feedline.core.errors import UsageError
+from feedline.core.nested import leaf_types
+from feedline.plugins.sources.table.columns import ArrowColumn, JsonColumn, TableColumn
+from feedline.plugins.sources.table.files import TableFile
+from feedline.plugins.sources.table.options import TextOptions
+from feedline.plugins.sources.table.stored import StoredRows
+from feedline.storage.text_files import open_text
+
+_CHUNK_CHARACTERS = 2**20
+_LISTED_ROWS = 4096
+#: Stands for a column that no Arrow type holds exactly. JSON has no bytes of its own.
+_MIXED = pa.large_binary()
+# Objects that are keyed by ids would have every key in every row.
+_MOST_TYPE_CHARACTERS = 2**14
+
+
+class JsonRows(StoredRows):
+    def __init__(self, files: Sequence[TableFile], options: TextOptions) -> None:
+        self._encodings = [options.encoding] if options.encoding else []
+        super().__init__(files)
+        self._types: dict[str, pa.DataType] = {}
+        for survey in self._surveys:
+            for each in pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(survey["schema"]))):
+                self._types[each.name] = _common(self._types.get(each.name), each.type)
+
+    def check_use(self, names: Sequence[str]) -> None:
+        """A key that a line lacks is None there, in any file."""
+
+    def _survey(self, file: TableFile) -> dict[str, Any]:
+        def survey() -> dict[str, Any]:
+            types: dict[str, pa.DataType] = {}
+            count, content = 0, xxhash.xxh3_64()
+            for records in self._records(file, content):
+                count += len(records)
+                for name in dict.fromkeys(name for record in records for name in record):
+                    kind = _type_of([record.get(name) for record in records])
+                    types[name] = _common(types.get(name), kind)
+            schema = pa.schema(types).serialize().to_pybytes().hex()
+            return {
+                "rows": count,
+                "content": content.hexdigest(),
+                "names": [*types],
+                "schema": schema,
+            }
+
+        return file.facts(f"json survey {self._encodings}", survey)
+
+    def _chunks(self, number: int, name: str) -> list[pa.Array]:
+        file = self._files[number]
+
+        def convert() -> Iterator[pa.RecordBatch]:
+            for records in self._records(file):
+                yield pa.record_batch(
+                    {
+                        each: _as_array(
+                            [r.get(each) for r in records], kind, f"{file}, column {each!r},"
+                        )
+                        for each, kind in self._types.items()
+                    }
+                )
+
+        batches = file.batches(f"json {self._encodings} {self._types}", convert)
+        return [batch.column(name) for batch in batches]
+
+    def _column_of(self, name: str, chunks: list[pa.Array]) -> TableColumn:
+        return (JsonColumn if self._types[name] == _MIXED else ArrowColumn)(chunks)
+
+    def _records(self, file: TableFile, content: Any = None) -> Iterator[list[dict[str, Any]]]:
+        with file.opened() as raw, open_text(raw, str(file), self._encodings) as text:
+            for numbered in _numbered_values(text, str(file), content):
+                for place, value in numbered:
+                    if not isinstance(value, dict):
+                        raise UsageError(
+                            f"{file}, {place}, holds no object. Give each row as "
+                            '{"column": value, ...}, on a line of its own.'
+                        )
+                yield [value for _, value in numbered]
+
+
+def _numbered_values(text: TextIO, shown: str, content: Any) -> Iterator[list[tuple[str, Any]]]:
+    before, has_begun = 0, False
+    while lines := text.readlines(_CHUNK_CHARACTERS):
+        lines = [line.strip("\ufeff \t\n") for line in lines]
+        filled = [(number, line) for number, line in enumerate(lines, before + 1) if line]
+        if filled and not has_begun and filled[0][1].startswith("["):
+            whole = "\n".join([*lines, text.read()])
+            items = [*enumerate(_parsed(shown, before + 1, whole), 1)]
+            if content:
+                content.update(json.dumps(items).encode())
+            for start in range(0, len(items), _LISTED_ROWS):
+                yield [(f"item {n}", item) for n, item in items[start : start + _LISTED_ROWS]]
+            return
+        if content:
+            content.update("".join(line for _, line in filled).encode())
+        if filled:
+            yield [(f"line {number}", _parsed(shown, number, line)) for number, line in filled]
+        before, has_begun = before + len(lines), has_begun or bool(filled)
+
+
+def _parsed(shown: str, first_line: int, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        line = first_line + getattr(error, "lineno", 1) - 1
+        raise UsageError(
+            f"{shown}, line {line}, is not valid JSON ({getattr(error, 'msg', error)}). A table "
+            "has one whole object on each line, or is one list of objects."
+        ) from None
+
+
+def _type_of(values: list[Any]) -> pa.DataType:
+    try:
+        kind = pa.array(values).type
+    except (pa.ArrowException, OverflowError, UnicodeError):
+        return _MIXED
+    # Among floats, pyarrow takes true for 1.0.
+    hides_truths = "double" in str(kind) and "bool" not in str(kind) and bool in leaf_types(values)
+    return _MIXED if hides_truths else kind
+
+
+def _common(earlier: pa.DataType | None, kind: pa.DataType) -> pa.DataType:
+    if kind == _MIXED or (earlier is not None and earlier == _MIXED):
+        return _MIXED
+    try:
+        schemas = [pa.schema([("", each)]) for each in (kind if earlier is None else earlier, kind)]
+        common = pa.unify_schemas(schemas, promote_options="permissive").types[0]
+    except pa.ArrowException:
+        return _MIXED
+    return common if len(str(common)) <= _MOST_TYPE_CHARACTERS else _MIXED
+
+
+def _as_array(values: list[Any], kind: pa.DataType, shown: str) -> pa.Array:
+    try:
+        return pa.array([*map(json.dumps, values)] if kind == _MIXED else values, kind)
+    except pa.ArrowInvalid as error:
+        raise UsageError(
+            f"{shown} has fractions, and an integer that no float holds ({error}). Quote it."
+        ) from None
