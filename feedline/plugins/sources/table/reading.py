@@ -1,0 +1,178 @@
+"""The fields of a table: its columns, its label, and the files that its rows name."""
+
+import contextlib
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from feedline.contract.encoded import Encoded
+from feedline.core.batch import Indices, row_by_row, stack
+from feedline.core.digest import digest
+from feedline.core.errors import UsageError, unknown
+from feedline.core.locks import Lock
+from feedline.plugins.codecs.orientation import AS_STORED
+from feedline.plugins.sources.picture_fields import picture_fields, turn_of, warn_if_parted
+from feedline.plugins.sources.table import file_fields
+from feedline.plugins.sources.table.columnar import class_names
+from feedline.plugins.sources.table.columns import ArrowColumn, TableColumn
+from feedline.plugins.sources.table.file_fields import Template
+from feedline.plugins.sources.table.labels import Labels
+from feedline.plugins.sources.table.options import Choices, spelling_of
+from feedline.plugins.sources.table.stored import Rows
+
+LABEL = "label"
+_HASHED_FILES = 16
+
+
+class TableReader:
+    def __init__(self, rows: Rows, choices: Choices, other_splits: Iterable[Rows]) -> None:
+        self.rows, self.size = rows, sum(rows.counts)
+        if not self.size:
+            raise UsageError(f"{rows} is empty: it has no rows")
+        self._templates = {name: Template(name, text) for name, text in choices.files.items()}
+        label = None if choices.label is None else self._column_for(choices.label, "label=")
+        in_paths = [name for each in self._templates.values() for name in each.columns]
+        self._in_paths = {name: self._column_for(name, "files=") for name in in_paths}
+        #: For each field that is a column as it stands, that column.
+        self._plain = self._plain_fields(choices, label)
+        self.fields = [*self._templates, *self._plain, *([] if label is None else [LABEL])]
+        used = [
+            *self._plain.values(),
+            *self._in_paths.values(),
+            *([] if label is None else [label]),
+        ]
+        rows.check_use(list(dict.fromkeys(used)))
+        self._columns: dict[str, TableColumn] = {}
+        self._lock = Lock()
+        self._labels = None if label is None else Labels(rows, label, choices.classes, other_splits)
+
+        held = [
+            n
+            for n, each in self._plain.items()
+            if file_fields.holds_images(rows.features.get(each))
+        ]
+        self.pictures = picture_fields([*self._templates, *held], choices.masks, choices.exif)
+        for each in self.pictures.values():
+            each.as_rgb = choices.as_rgb and not each.is_mask
+        maybe_masks = [n for n, each in self.pictures.items() if each.is_mask or each.is_in_doubt]
+        #: Until there has been a warning that EXIF parts a picture from its mask.
+        self._masks = maybe_masks if choices.exif and len(self.pictures) > 1 else []
+
+    def _column_for(self, name: str, argument: str) -> str:
+        if (found := spelling_of(name, self.rows.names)) is None:
+            raise unknown("column", name, self.rows.names, f"{argument} of {self.rows}")
+        return found
+
+    def _plain_fields(self, choices: Choices, label: str | None) -> dict[str, str]:
+        made = {
+            name: {self._in_paths[c] for c in each.columns}
+            for name, each in self._templates.items()
+        }
+        made |= {} if label is None else {LABEL: {label}}
+        if label is not None and LABEL in self._templates:
+            raise UsageError(
+                "files= and label= would both give the field 'label'. Rename the first."
+            )
+        names = self.rows.names if choices.columns is None else choices.columns
+        for name in set(names) & made.keys():
+            if choices.columns is None and name not in made[name]:
+                raise UsageError(
+                    f"{self.rows} has a column {name!r}, which the field of that name would hide. "
+                    "Leave it out with columns=, or choose another name."
+                )
+        return {name: self._column_for(name, "columns=") for name in names if name not in made}
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        declared = {n: class_names(self.rows.features.get(each)) for n, each in self._plain.items()}
+        named = {name: classes for name, classes in declared.items() if classes}
+        meta: dict[str, Any] = {"class_names": named} if named else {}
+        if self._labels:
+            return meta | {"class_to_idx": self._labels.class_to_idx}
+        if only := named.get(LABEL) or (len(named) == 1 and next(iter(named.values()))):
+            meta["class_to_idx"] = {name: number for number, name in enumerate(only)}
+        return meta
+
+    def files_content(self) -> list[str]:
+        """Of some of the files that the rows name. If none is there, the template is at fault."""
+        found = []
+        spread = np.arange(0, self.size, -(-self.size // _HASHED_FILES))
+        for name in self._templates:
+            contents = []
+            for index, cells in zip(spread.tolist(), self._cells(name, spread), strict=True):
+                with contextlib.suppress(UsageError):
+                    contents.append(digest(self._file(name, index, cells)[1]))
+            try:
+                found += contents or [digest(self._file(name, 0, self._cells(name, spread)[0])[1])]
+            except UsageError as error:
+                raise UsageError(f"{self.rows.name_row(0)}: {error}") from None
+        return found
+
+    def read(self, name: str, indices: Indices) -> Any:
+        if name == LABEL and self._labels:
+            return self._labels.read(indices)
+        if name not in self.pictures:
+            return self._column(self._plain[name]).read(indices)
+        if name not in self._templates and not isinstance(
+            self._column(self._plain[name]), ArrowColumn
+        ):
+            return self._column(self._plain[name]).read(indices)  # Its owner has decoded them.
+        rows = zip(indices.tolist(), self._cells(name, indices), strict=True)
+        return stack(row_by_row(lambda row: self._value(name, *row), rows))
+
+    def _column(self, name: str) -> TableColumn:
+        with self._lock:
+            if name not in self._columns:
+                self._columns[name] = self.rows.column(name)
+            return self._columns[name]
+
+    def _cells(self, name: str, indices: Indices) -> list[Any]:
+        """For each row, what a field of files is made from."""
+        if name not in self._templates:
+            return self._column(self._plain[name]).cells(indices)
+        columns = self._templates[name].columns
+        cells = (self._column(self._in_paths[each]).cells(indices) for each in columns)
+        return [dict(zip(columns, row, strict=True)) for row in zip(*cells, strict=True)]
+
+    def _file(self, name: str, index: int, cells: Any) -> tuple[str, bytes]:
+        if name not in self._templates:
+            folder = functools.partial(self.rows.folder_of, index)
+            return "", file_fields.held_file(cells, folder, name)
+        template = self._templates[name]
+        path = template.filled(cells)
+        return path, file_fields.read_named(self.rows.folder_of(index), path, template.columns)
+
+    def _value(self, name: str, index: int, cells: Any) -> Any:
+        pictures = self.pictures[name]
+        if name in self._templates:
+            path, data = self._file(name, index, cells)
+            self._check_masks(name, index, data)
+            return file_fields.named_value(path, data, pictures)
+
+        def decode(cell: Any, feature: Any) -> Any:
+            data = self._file(name, index, cell)[1]
+            self._check_masks(name, index, data)
+            mode = None if pictures.as_rgb else feature.get("mode")
+            value = file_fields.in_mode(data, mode, pictures) if mode else pictures.value(data)
+            # Only a field's own value may stay a file.
+            return value.decode() if isinstance(value, Encoded) and cell is not cells else value
+
+        return file_fields.with_pictures(cells, self.rows.features[self._plain[name]], decode)
+
+    def _check_masks(self, name: str, index: int, data: bytes) -> None:
+        if not self._masks or turn_of(data) == AS_STORED:
+            return
+        for mask in self._masks:
+            (cells,) = self._cells(mask, np.array([index]))
+            is_one_file = mask in self._templates or file_fields.is_image(
+                self.rows.features[self._plain[mask]]
+            )
+            with contextlib.suppress(UsageError):  # The mask's own read says what is wrong.
+                if (
+                    cells
+                    and is_one_file
+                    and warn_if_parted(name, mask, data, self._file(mask, index, cells)[1])
+                ):
+                    self._masks = []
