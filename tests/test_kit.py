@@ -28,6 +28,7 @@ def test_built_in_sources(data, tmp_path):
         "landcover": {"path": data / "landcover" / "naip_1m", "patch": 64},
         "shards": {"path": tmp_path},
         "svrt": {"problem": "all"},
+        "table": {"path": data / "tabular" / "hf" / "chat_dataset_tokenized_sequence.parquet"},
         "word_position": {"path": data / "text" / "wikitext-2" / "valid.txt"},
     }
     assert arguments.keys() == names("source")

@@ -13,6 +13,8 @@ from feedline.contract.registry import registry
 from feedline.core.errors import listing
 from feedline.plugins.sources.shards import Shards
 from feedline.shards.format.index import Index
+from feedline.storage.compressed import plain_suffix
+from feedline.storage.file_kinds import ARROW, DELIMITED, PARQUET, kind_of
 
 Source = Annotated[str, typer.Argument(help="A source's name, a recipe file, or shards.")]
 Arguments = Annotated[
@@ -53,10 +55,16 @@ def build(source: str, words: list[str] | None) -> Any:
         return made
     if is_registered(source) or not (path.exists() or set(source) & set("/.*{")):
         return registered_source(source, arguments)
+    if kind_of(source) in (PARQUET, ARROW, DELIMITED) or plain_suffix(source) in (
+        ".jsonl",
+        ".ndjson",
+    ):
+        return fl.source("table", **{"path": source, **arguments})
     try:
         return fl.source("shards", **{"path": source, **arguments})
     except NoTarsError as error:
-        hint = f"To read other files, name a source, as in: image_folder path={source}"
+        name = "table" if "'table'" in str(error) else "image_folder"
+        hint = f"To read other files, name a source, as in: {name} path={source}"
         raise fl.ShardError(f"{error} {hint}") from None
 
 

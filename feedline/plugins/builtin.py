@@ -14,6 +14,7 @@ from feedline.plugins.sources.image_folder import ImageFolder
 from feedline.plugins.sources.landcover.source import LandCover
 from feedline.plugins.sources.shards import Shards
 from feedline.plugins.sources.svrt.source import Svrt
+from feedline.plugins.sources.table.source import Table
 from feedline.plugins.sources.words.source import WordPosition
 from feedline.plugins.stages import colour, conversion, fields, normalize, padding, super_resolution
 from feedline.plugins.stages.geometry import crops, resizing
@@ -28,6 +29,7 @@ def feedline_sources() -> dict[str, Callable[..., Any]]:
         "landcover": LandCover,
         "shards": Shards,
         "svrt": Svrt,
+        "table": Table,
         "word_position": WordPosition,
     }
 

@@ -1,0 +1,180 @@
+"""A table as a source."""
+
+import copy
+import functools
+import importlib.util
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import numpy as np
+from annotated_types import Ge, Len
+
+from feedline.contract.argument_types import Fields, as_dtype, as_optional_names
+from feedline.contract.encoded import expanded
+from feedline.contract.protocols import Incidental
+from feedline.core.batch import Batch, Column, Indices, Sample, byte_count
+from feedline.core.columns import scan
+from feedline.core.digest import digest, literal
+from feedline.core.errors import StoreError, UsageError
+from feedline.core.locks import cached_property
+from feedline.plugins.sources.base import BuiltinSource, Wanted, those_wanted
+from feedline.plugins.sources.table.options import Choices, TextOptions, is_of, is_table
+from feedline.storage.disk_cache import DiskCache
+
+if TYPE_CHECKING:
+    from feedline.plugins.sources.table.reading import TableReader
+
+
+class Table(BuiltinSource):
+    """The rows of CSV, TSV, JSONL, Parquet or Arrow files, or of a Dataset or DataFrame.
+
+    Each column is a field. Lists of numbers are arrays, Hugging Face's images are C×H×W pictures,
+    and an empty number is None. Files are converted once into the disk cache, and read from there
+    in any order. It needs the ``tables`` extra.
+
+    Args:
+        path: A file, folder, glob or URL, or a list of them. Text files may be compressed.
+        data: In place of ``path``, a Hugging Face Dataset, a pandas DataFrame or an Arrow table.
+        split: Which split to read of a folder that has several, such as ``"train"``.
+        columns: The columns to give as fields. By default, all.
+        label: The column to give as an int64 ``label``, as ``meta["class_to_idx"]`` records. Whole
+            numbers from 0 up stay as they are, and other classes are numbered in sorted order.
+        classes: The classes in the order of their numbers, so that several tables agree.
+        files: For further fields, the file that each row names, relative to the table, as in
+            ``{"image": "train/{id}.jpg"}``.
+        masks: The fields whose palette pictures hold class numbers. By default, those with a name
+            such as ``mask``, ``seg`` or ``label``.
+        as_rgb: Whether to give every picture that is no mask as 8-bit RGB.
+        exif: Whether to turn pictures upright by their EXIF tag.
+        dtypes: For columns of a CSV file, ``"str"`` or a NumPy dtype in place of the one found.
+        delimiter: What parts the cells of a CSV file. By default it is found out.
+        header: The number of a CSV file's header line, from 1, or the names if it has none.
+        decimal: The decimal mark of a CSV file, if the other mark may stand between thousands.
+        encoding: That of a text file that is not UTF-8 and has no byte-order mark.
+        storage_options: Passed to fsspec for a remote store, such as credentials or an endpoint.
+        cache_dir: The disk cache's folder. By default ``FEEDLINE_CACHE_DIR``, else the user's cache
+            folder.
+        cache_size: How much the disk cache keeps of tables, in bytes or as in ``"20GB"``.
+        timeout: How many seconds a remote store may fail or stay silent, retries included.
+    """
+
+    def __init__(
+        self,
+        path: Annotated[str | Path | Sequence[str | Path] | None, Incidental] = None,
+        data: Annotated[Any, Incidental] = None,
+        split: Annotated[str | None, Incidental] = None,
+        columns: Annotated[Fields | None, Incidental] = None,
+        label: Annotated[str | None, Incidental] = None,
+        classes: Annotated[Sequence[str | int] | None, Incidental] = None,
+        files: Annotated[Mapping[str, str] | None, Incidental] = None,
+        masks: Annotated[Fields | None, Incidental] = None,
+        as_rgb: Annotated[bool, Incidental] = False,
+        exif: Annotated[bool, Incidental] = True,
+        dtypes: Annotated[Mapping[str, Any] | None, Incidental] = None,
+        delimiter: Annotated[Annotated[str, Len(1, 1)] | None, Incidental] = None,
+        header: Annotated[Annotated[int, Ge(1)] | Sequence[str] | None, Incidental] = None,
+        decimal: Annotated[Literal[".", ","] | None, Incidental] = None,
+        encoding: Annotated[str | None, Incidental] = None,
+        storage_options: Annotated[Any, Incidental] = None,
+        cache_dir: Annotated[Path | None, Incidental] = None,
+        cache_size: Annotated[int | str | None, Incidental] = None,
+        timeout: Annotated[float | None, Incidental] = None,
+    ) -> None:
+        if (path is None) == (data is None):
+            raise UsageError("source 'table' needs either path= or data=, not both")
+        if importlib.util.find_spec("pyarrow") is None:
+            raise UsageError("source 'table' needs pyarrow. Install the tables extra of Feedline.")
+        if classes is not None and label is None:
+            raise UsageError("classes= numbers the classes of a column. Name that with label=.")
+        from feedline.plugins.sources.table.finding import Found, find_tables
+        from feedline.storage.stores import Stores
+
+        fields = as_optional_names(columns), label, classes, files or {}, as_optional_names(masks)
+        self._choices = Choices(*fields, as_rgb, exif)
+        types = {name: _type_name(dtype) for name, dtype in (dtypes or {}).items()}
+        self._options = TextOptions(encoding, delimiter, header, decimal, types)
+        self._stores = Stores(storage_options, timeout)
+        self._cache = DiskCache("tables", cache_dir, cache_size)
+        if path is None and split is not None:
+            raise UsageError("split= picks among a folder's files. Give data= the split itself.")
+        self._found = Found([], []) if path is None else find_tables(path, split, self._stores)
+        self._data = data
+        self._content: tuple[str, str] | None = None
+        reader = self._reader
+        self._size, self.blocks, self.meta = reader.size, reader.rows.counts, reader.meta
+        self.preferred_codecs = {n: "png" for n in reader.pictures if reader.pictures[n].is_mask}
+        self._content = values, named_files = self._content_of(reader)
+        meaning = label, classes, files, masks, as_rgb, exif, types, decimal
+        self.feedline_evidence = digest(values, named_files, literal(meaning))
+        if not is_of(data, "datasets", "Dataset"):
+            self.fingerprint = values
+        elif self._choices == Choices():
+            # The first release took a Dataset for any other object, and its orders stay.
+            self.feedline_as_released = functools.partial(copy.copy, data)
+
+    @staticmethod
+    def feedline_adopts(value: Any) -> Callable[..., Any] | None:
+        if not is_of(value, "datasets", "Dataset"):
+            return Table if is_table(value) else None
+        from feedline.plugins.sources.table.objects import FormattedDataset, is_formatted
+
+        if type(value) is not sys.modules["datasets"].Dataset:
+            return None  # A subclass may have any items, and traits of its own.
+        return FormattedDataset if is_formatted(value) else Table
+
+    @cached_property
+    def _reader(self) -> "TableReader":
+        """Made again in a process that this was sent to."""
+        from feedline.plugins.sources.table.file_fields import Template
+        from feedline.plugins.sources.table.objects import rows_of
+        from feedline.plugins.sources.table.opening import open_rows, refuse_text_options
+        from feedline.plugins.sources.table.reading import TableReader
+
+        if self._data is not None:
+            refuse_text_options(self._options, "this table")
+            reader = TableReader(rows_of(self._data), self._choices, [])
+        else:
+            spelled = [c for pair in self._choices.files.items() for c in Template(*pair).columns]
+            opening = self._stores, self._cache, self._options, spelled
+            others = (open_rows(files, *opening) for files in self._found.others)
+            reader = TableReader(open_rows(self._found.files, *opening), self._choices, others)
+        if self._content is not None and self._content != self._content_of(reader):
+            raise StoreError(f"{reader.rows} has changed since it was opened. Open it again.")
+        return reader
+
+    @staticmethod
+    def _content_of(reader: "TableReader") -> tuple[str, str]:
+        return reader.rows.content(), digest(*reader.files_content())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_reader"}
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, index: int) -> Sample:
+        batch = self.read(np.array([index]))
+        return {name: column[0] for name, column in batch.items()}
+
+    def read(self, indices: Indices, fields: Wanted = None) -> Batch:
+        reader = self._reader
+        return {name: reader.read(name, indices) for name in those_wanted(reader.fields, fields)}
+
+    def column(self, name: str) -> Column:
+        if name not in self._reader.fields or name in self._reader.pictures:
+            raise KeyError(name)
+
+        def read(indices: Indices) -> tuple[Column, int]:
+            batch = self.read(indices, [name])
+            return expanded(batch[name]), byte_count(batch)
+
+        return scan(read, name, np.arange(len(self)))
+
+    def name_sample(self, index: int) -> str:
+        return self._reader.rows.name_row(index)
+
+
+def _type_name(dtype: Any) -> str:
+    return "str" if dtype in (str, "str", "string", "text") else as_dtype(dtype).name
