@@ -1,0 +1,141 @@
+"""A CSV file as people save it gives the values of a clean one, or a message."""
+
+import csv
+import io
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import feedline as fl
+from tests.support import assert_same, seeded, whole
+from tests.test_source_table import put, table
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+CLEAN = 'id,name,weight,count\n007,Zoë,1.5,1200\n012,"Smith, J",-0.25,3\n100,NA,2.0,7\n'
+VALUES = {
+    "id": ["007", "012", "100"],
+    "name": ["Zoë", "Smith, J", "NA"],
+    "weight": np.array([1.5, -0.25, 2]),
+    "count": np.array([1200, 3, 7]),
+}
+
+
+def parted_by(delimiter, text=CLEAN):
+    return text.replace(",", delimiter).replace(f"Smith{delimiter} J", "Smith, J")
+
+
+SAVED = {
+    "clean": CLEAN,
+    "Windows": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "old Mac": CLEAN.replace("\n", "\r"),
+    "Unicode text": parted_by("\t").encode("utf-16"),
+    "semicolons": parted_by(";"),
+    "decimal commas": parted_by(";").replace(".", ","),
+    "bars": parted_by("|"),
+    "spaces": parted_by(", "),
+    "stated": "sep=;\n" + parted_by(";"),
+    "blank rows": "\n" + CLEAN.replace("\n0", "\n  \n0") + ",,,\n\n",
+    "an empty column": CLEAN.replace("\n", ",\n"),
+    "padded names": CLEAN.replace("id,name,", " id ,name ,"),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_as_people_save_it(name, tmp_path):
+    assert_same(whole(table(put(tmp_path / "A.CSV", SAVED[name]))), VALUES)
+
+
+def test_the_dialect_is_no_part_of_the_identity(tmp_path):
+    states = [
+        table(put(tmp_path / "a.csv", SAVED[n])).loader(1).state_dict() for n in ("clean", "bars")
+    ]
+    assert states[0] == states[1]
+
+
+@seeded
+@given(st.lists(st.text("ab ,;\t\"'\n|é"), min_size=1), st.sampled_from(",;\t"))
+def test_text_is_kept_to_the_letter(tmp_path_factory, texts, delimiter):
+    rows = [("n", "text"), *enumerate(f" {text}a" for text in texts)]
+    csv.writer(out := io.StringIO(), delimiter=delimiter).writerows(rows)
+    path = put(tmp_path_factory.mktemp("csv") / "a.csv", out.getvalue())
+    assert whole(table(path))["text"] == [text for _, text in rows[1:]]
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["1", "", "n/a"], [1, None, None]),
+        (["1e3", "-inf", " .5 "], [1000.0, -np.inf, 0.5]),
+        (["TRUE", "false"], [True, False]),
+        (["1", str(2**63)], ["1", str(2**63)]),
+        (["+4915", "+331"], ["+4915", "+331"]),
+        (["2024-01-02", "31.01.2024"], ["2024-01-02", "31.01.2024"]),
+        (["", ""], ["", ""]),
+        (["1"] * 20_000 + ["007"], ["1"] * 20_000 + ["007"]),
+    ],
+)
+def test_types(cells, values, tmp_path):
+    path = put(tmp_path / "a.csv", "n,x\n" + "".join(f"a,{cell}\n" for cell in cells))
+    assert_same(list(whole(table(path))["x"]), values)
+
+
+def test_files_agree_on_a_columns_type(tmp_path):
+    put(tmp_path / "a.csv", "id,x\n100,1\n"), put(tmp_path / "b.csv", "x,id\n0.5,007\n")
+    assert_same(whole(table(tmp_path)), {"id": ["100", "007"], "x": np.array([1, 0.5])})
+
+
+def test_one_column_of_sentences_and_a_tsv_that_quotes_nothing(tmp_path):
+    one = put(tmp_path / "a.csv", 'text\n"a, b"\nc; d\ne\n')
+    assert whole(table(one))["text"] == ["a, b", "c; d", "e"]
+    bare = put(tmp_path / "a.tsv", 'text\tn\n"Go," he said\t1\n"never closed\t2\nplain\t3\n')
+    assert whole(table(bare))["text"] == ['"Go," he said', '"never closed', "plain"]
+
+
+@pytest.mark.parametrize(
+    ("content", "warning", "remedy", "values"),
+    [
+        ("Report\n\nx,y\n1,2\n", "header.*line 3", {"header": 3}, [1]),
+        ("By,me\nOn,Monday\n\nx,y,z,w\n1,2,3,4\n", "header.*line 4", {"header": 4}, [1]),
+        ("5,6\n1,2\n", "holds numbers.*header=", {"header": ["x", "y"]}, [5, 1]),
+        ("x;y\n1.200;a\n3;b\n", "fractions or for thousands", {"decimal": ","}, [1200.0, 3.0]),
+        ('x,y\n"1,234.5",a\n3,b\n', "line 2.*'1,234.5'", {"decimal": "."}, [1234.5, 3.0]),
+        ("x,y\n1,a\n#DIV/0!,b\n", "line 3.*'x'", {"dtypes": {"x": "str"}}, ["1", "#DIV/0!"]),
+    ],
+)
+def test_a_doubt_is_warned_of_and_its_remedy_works(content, warning, remedy, values, tmp_path):
+    path = put(tmp_path / "a.csv", content)
+    with pytest.warns(UserWarning, match=warning):
+        table(path)
+    assert_same(list(whole(table(path, **remedy))["x"]), values)
+
+
+def test_totals_and_classes_that_look_alike_are_warned_of(tmp_path):
+    with pytest.warns(UserWarning, match="line 3.*totals"):
+        table(put(tmp_path / "a.csv", "id,x\na,1\nTotal,1\n"))
+    with pytest.warns(UserWarning, match="both 'Cat' and 'cat'"):
+        table(put(tmp_path / "a.csv", "id,y\na,cat\nb,Cat\n"), label="y")
+
+
+@pytest.mark.parametrize(
+    ("content", "arguments", "message"),
+    [
+        ("x,y,z\n1,2,3\n\n4,5\n", {}, r"a\.csv, line 4, .*before the column 'z'"),
+        ("x,y\n1,2\n3,4,5\n6,7\n", {}, "line 3, .*after the last column, 'y'"),
+        ('x,y\n1,"open\n2,b\n', {}, "line 2, has a quote"),
+        ("x,x\n1,2\n", {}, "two columns 'x'"),
+        ("x,,z\n1,2,3\n", {}, "column 2 .* has no name"),
+        ("x,y\n1,a\n2,é\n".encode("cp1252"), {}, "line 3, is not utf-8.*encoding="),
+        ("x,y\n1,a\n300,b\n", {"dtypes": {"x": "uint8"}}, "line 3, column 'x': '300' is no uint8"),
+    ],
+)
+def test_faults_are_named(content, arguments, message, tmp_path):
+    with pytest.raises(fl.FeedlineError, match=message):
+        whole(table(put(tmp_path / "a.csv", content), **arguments))
+
+
+def test_an_encoding_and_a_dtype_that_are_given(tmp_path):
+    path = put(tmp_path / "a.csv", CLEAN.encode("cp1252"))
+    source = table(path, encoding="cp1252", dtypes={"weight": np.float32})
+    assert_same(whole(source), VALUES | {"weight": np.float32(VALUES["weight"])})
