@@ -28,6 +28,7 @@ from tests.support import assert_same, contents, feedline, numbered
 from tests.test_shards_foreign import counting, tar_bytes
 from tests.test_source_landcover import codes, imagery
 from tests.test_source_landcover import write as write_raster
+from tests.test_source_table import FLOWERS, save
 
 HANG_SECONDS = 120
 KINDS = ("flip", "cut", "empty", "zeros", "noise", "longer", "shifted", "swapped", "gone")
@@ -154,6 +155,20 @@ def text(root, stack):
     return cached(root, lambda **c: fl.source("word_position", path=root / "a.txt", seq_len=4, **c))
 
 
+def tables(root, stack):
+    def run():
+        sources = (
+            fl.source("table", path=path, label="species", cache_dir=root / "cache")
+            for path in (root / "a.csv", root / "a.jsonl", f"{url}/a.parquet")
+        )
+        return list(map(delivered, sources))
+
+    for suffix in ("csv", "jsonl", "parquet"):
+        save(FLOWERS, root / f"a.{suffix}")
+    url = stack.enter_context(web_server(root)).url
+    return Scene(root / "cache", run)
+
+
 def tiles(root, stack):
     def run():
         arguments = {"patch": 16, "min_valid": 0.5, "cache_dir": root / "cache"}
@@ -180,7 +195,7 @@ def kernels(root, stack):
 
 SCENES = [
     *(own_set, own_set_being_read, half_written_set, published_indexes),
-    *(downloads, foreign_downloads, unzipped_tars, text, tiles, kernels),
+    *(downloads, foreign_downloads, unzipped_tars, text, tables, tiles, kernels),
 ]
 
 
