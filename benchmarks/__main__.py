@@ -13,6 +13,7 @@ SUITES = (
     "writing",
     "encoded",
     "photos",
+    "tables",
     "augmenting",
     "svrt",
     "landcover",
