@@ -56,7 +56,7 @@ def index_tar(tar: Array, shown: str, plan: str, rules: Rules | None = None) -> 
     except UnclosedError:
         raise ShardError(
             f"{shown} is damaged, or its writer was never closed: it is cut short after a member, "
-            "with no end marker. Restore it from a copy, or give unclosed=True to read what it holds."
+            "with no end marker. Restore it from a copy, or read what it holds with unclosed=True."
         ) from None
     except ValueError as error:
         raise damaged_or_no_tar(shown, bytes(tar[:TELLING_BYTES]), error) from None
