@@ -19,7 +19,7 @@ import feedline as fl
 from benchmarks.harness import Settings, figure, race, table, times
 from benchmarks.memory import isolated, megabytes
 
-_ROWS, _BATCH_SIZE, _GROUP_ROWS = 100_000, 64, 10_000
+_ROWS, _BATCH_SIZE, _GROUP_ROWS = 50_000, 64, 10_000
 
 
 def run(settings: Settings) -> str:
@@ -75,23 +75,27 @@ def _tokens(settings: Settings) -> str:
         _write_tokens(path := folder / "tokens.parquet", _ROWS)
         ours = fl.source("table", path=path, cache_dir=folder / "cache").shuffle()
         loaders: dict[str, Any] = {
-            "feedline": ours.apply("pad", fields="tokens").loader(_BATCH_SIZE)
+            "feedline": ours.apply("pad", field="tokens").loader(_BATCH_SIZE)
         }
         theirs = datasets.Dataset.from_parquet(str(path), cache_dir=str(folder / "hf"))
-        forms = {form: (theirs.with_format(form), _padded) for form in ("torch", "numpy")}
+        forms = {
+            f"datasets {form}": (theirs.with_format(form), _padded) for form in ("torch", "numpy")
+        }
         for form, (dataset, collate) in (forms | {"arrow": (_ArrowBatches(theirs), dict)}).items():
             for workers in (0, 2):
                 options = {"num_workers": workers, "persistent_workers": workers > 0}
                 loader = DataLoader(dataset, _BATCH_SIZE, True, collate_fn=collate, **options)
-                loaders[f"datasets {form} {workers}"] = loader
+                loaders[f"{form} {workers}"] = loader
         runs = {name: functools.partial(_consume, each) for name, each in loaders.items()}
-        result = race("tokens", runs, settings.rounds, finalists=("datasets",))
-    best = result.best("datasets")
-    settings.gains["Token lists from Parquet"] = result.ratio("feedline", best)
+        result = race("tokens", runs, settings.rounds, finalists=("datasets", "arrow"))
+    best, tuned = result.best("datasets"), result.best("arrow")
+    settings.gains["Token lists from Parquet"] = result.ratio("feedline", result.best(best, tuned))
     column = {
         "**Feedline**": figure(result.rate("feedline")),
         "`datasets`": figure(result.rate(best)),
+        "`datasets`, with our own Arrow batching": figure(result.rate(tuned)),
         "**Over `datasets`**": times(result.ratio("feedline", best)),
+        "Over it with Arrow batching": times(result.ratio("feedline", tuned)),
     }
     return table("Samples a second", {"token lists": column})
 
@@ -101,7 +105,7 @@ def _photos(settings: Settings) -> str:
 
     with settings.scratch() as folder:
         lines = ["id,kind"]
-        for index, photo in enumerate(make_photos()):
+        for index, photo in enumerate(make_photos()[:1000]):
             (folder / "photos" / f"c{index % 10}").mkdir(parents=True, exist_ok=True)
             (folder / "photos" / f"c{index % 10}" / f"{index:05d}.jpg").write_bytes(photo)
             lines.append(f"{index:05d},c{index % 10}")
@@ -117,7 +121,7 @@ def _photos(settings: Settings) -> str:
             )
             for name, each in sources.items()
         }
-        result = race("photos", runs, 3 * settings.rounds)
+        result = race("photos", runs, 4 * settings.rounds)
     column = {
         "CSV with `files=`": figure(result.rate("table")),
         "`image_folder`": figure(result.rate("folder")),
