@@ -12,6 +12,7 @@ import os
 import shutil
 import sys
 import tempfile
+import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -90,6 +91,11 @@ def own_set(root, stack):
 def own_set_being_read(root, stack):
     def opened():
         delivered(shards := fl.open(root / "set"))
+        # Sidecars are watched by the clock, and this stands for the moment that passes.
+        shards._node.adapter.source._reader._next_watch = 0
+        for file in (root / "set").glob("*.idx"):
+            while time.time() - file.stat().st_mtime < 0.01:  # A file's time moves in ticks.
+                time.sleep(0.002)
         return shards
 
     samples().write(root / "set", 8)

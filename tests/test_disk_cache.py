@@ -15,7 +15,7 @@ from feedline.storage import residency
 from feedline.storage.disk_cache import DiskCache
 from feedline.storage.mapping import map_file
 from tests.faults import SCENES
-from tests.support import ROOT, python, whole
+from tests.support import ROOT, numbered, python, whole
 
 needs_probe = pytest.mark.skipif(not residency.page_probe()[0], reason="needs Linux 5.14")
 
@@ -102,3 +102,16 @@ def test_an_array_file_that_is_replaced_by_renaming_is_read_as_it_was(tmp_path):
     arrays = fl.source("arrays", path=tmp_path / "x.npy")
     (tmp_path / "new.npy").replace(tmp_path / "x.npy")
     assert whole(arrays)["x"].tolist() == [0, 1, 2, 3, 4]
+
+
+def test_records_that_move_under_a_reader_are_noticed_and_a_touch_is_harmless(tmp_path):
+    whole(shards := numbered(20).apply("select", fields="id").write(tmp_path))
+    sidecar, reader = tmp_path / "shard-000000.idx", shards._node.adapter.source._reader
+    os.utime(sidecar, (1, 1))
+    reader._next_watch = 0
+    assert shards[3] == {"id": 3}
+    records = reader.files.sidecar(0).members.tobytes()
+    sidecar.write_bytes(sidecar.read_bytes().replace(records, records[16:] + records[:16]))
+    reader._next_watch = 0
+    with pytest.raises(fl.ShardError, match=r"\.idx has been overwritten"):
+        shards[3]

@@ -52,4 +52,9 @@ def _with_webdataset(extension: str, data: bytes) -> Any:
             size = sum(each.file_size for each in archive.infolist())
         if size > limits.DECOMPRESSED_MEMBER_BYTES:
             raise ValueError("it unzips to more than 1 GiB, the limit for a member")
-    return decoders[extension](data)
+    try:
+        return decoders[extension](data)
+    except ModuleNotFoundError as error:
+        raise ValueError(
+            f"to read .{extension} members, install the package {error.name}"
+        ) from None

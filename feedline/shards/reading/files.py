@@ -11,6 +11,13 @@ from feedline.storage.disk_cache import DiskCache
 from feedline.storage.folder import Folder
 
 
+def overwritten(shown: str) -> StoreError:
+    return StoreError(
+        f"{shown} has been overwritten or cut short since it was opened. Open the set again, and "
+        "replace files only by renaming them."
+    )
+
+
 class ShardFiles:
     index: Index
     cache: DiskCache
@@ -48,6 +55,9 @@ class ShardFiles:
     def discard_copies(self, number: int) -> None:
         """Forget what the cache holds of a shard that has a ``cache_key``."""
         raise NotImplementedError
+
+    def check_unchanged(self) -> None:
+        """Raise if a file that is mapped has been written to."""
 
     def folders(self) -> list[Folder]:
         raise NotImplementedError

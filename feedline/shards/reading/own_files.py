@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from typing import BinaryIO
 
 import numpy as np
@@ -12,7 +13,7 @@ from feedline.kernels.crc32c import crc32c
 from feedline.shards.format.index import Index, ShardEntry, sidecar_name
 from feedline.shards.format.schema import Field
 from feedline.shards.format.sidecar import Sidecar, parse_sidecar, stated_checksum
-from feedline.shards.reading.files import ShardFiles
+from feedline.shards.reading.files import ShardFiles, overwritten
 from feedline.shards.writing.tar import key_width
 from feedline.storage.disk_cache import DiskCache
 from feedline.storage.folder import Folder, LocalFolder
@@ -20,6 +21,7 @@ from feedline.storage.mapping import map_file
 from feedline.storage.remote import RemoteFolder
 
 _ORIGINS = Field((), "uint64", ())
+_WATCHED_AT_ONCE = 64
 
 
 class OwnFiles(ShardFiles):
@@ -35,6 +37,9 @@ class OwnFiles(ShardFiles):
         self._key_digits = key_width(int(index.starts[-1]))
         self._sidecar_cache = cache.sibling("indexes")
         self.are_cached = self.is_remote = folder.is_remote
+        #: The inode and time of each local sidecar as it was checked, and whose turn is next.
+        self._mapped: dict[int, tuple[int, int]] = {}
+        self._next_watched = 0
 
     def folders(self) -> list[Folder]:
         return [self._folder]
@@ -62,13 +67,34 @@ class OwnFiles(ShardFiles):
         key = f"sidecar {self.cache_key(number)}"
         with self.reading(folder.show(name)):
             if isinstance(folder, LocalFolder):
-                return self._parse(map_file(folder.path / name), entry)
+                status = os.stat(folder.path / name)
+                sidecar = self._parse(map_file(folder.path / name), entry)
+                self._mapped[number] = status.st_ino, status.st_mtime_ns
+                return sidecar
             try:
                 data = self._sidecar_cache.get(key, lambda file: file.write(folder.read(name)))
                 return self._parse(data, entry)
             except ShardError:
                 self._sidecar_cache.discard(key)
                 raise
+
+    def check_unchanged(self) -> None:
+        """Some shards in turn. Records that moved under their map would still match members."""
+        first, shards = self._next_watched, self.index.shards
+        numbers = range(first, min(first + _WATCHED_AT_ONCE, len(shards)))
+        for number in filter(self._mapped.__contains__, numbers):
+            path = f"{self._folder.url}/{sidecar_name(shards[number].url)}"
+            try:
+                status, (inode, written) = os.stat(path), self._mapped[number]
+                # Another inode is a replacement, which leaves our map as it was.
+                if status.st_ino == inode and status.st_mtime_ns != written:
+                    self._parse(np.fromfile(path, np.uint8), shards[number])
+                    self._mapped[number] = inode, status.st_mtime_ns  # It was only touched.
+            except OSError:
+                continue
+            except ShardError:
+                raise overwritten(path) from None
+        self._next_watched = numbers.stop % len(shards)
 
     def _parse(self, data: Array, entry: ShardEntry) -> Sidecar:
         shown = self._folder.show(sidecar_name(entry.url))

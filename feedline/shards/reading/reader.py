@@ -10,12 +10,12 @@ import numpy as np
 
 from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Column, Indices, join, stack
-from feedline.core.errors import RowError, ShardError, StoreError, in_rows
+from feedline.core.errors import RowError, ShardError, in_rows
 from feedline.core.parallel import for_each
 from feedline.core.runs import locate_in_runs
 from feedline.shards.format.schema import Field
 from feedline.shards.reading import gather
-from feedline.shards.reading.files import ShardFiles
+from feedline.shards.reading.files import ShardFiles, overwritten
 from feedline.shards.reading.mapped import (
     MOST_OPEN_SHARDS,
     MappedShards,
@@ -30,6 +30,7 @@ _ABSENT = -1
 _LEFT_TO_CODEC = gather.CHECK_ONLY, (0,), np.uint8
 # A probe of one shard takes a hundredth of this.
 _SECONDS_A_PROBE, _ALWAYS_PROBED_ROWS = 2e-4, 64
+_SHARE_FOR_WATCHING = 0.01
 
 
 class MemberDecoder(Protocol):
@@ -61,7 +62,7 @@ class ShardReader:
         }
         self._starts = files.index.starts
         self._open = OpenShards(files)
-        self._next_probe = 0.0
+        self._next_probe = self._next_watch = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ShardReader, (self.files, self._decoder, self._verify)
@@ -99,6 +100,9 @@ class ShardReader:
         self, indices: Indices, names: Sequence[str], jobs: Array
     ) -> tuple[Array, MappedShards]:
         members = buffers.empty((len(indices), len(names), 4), np.int64)
+        if (began := time.perf_counter()) >= self._next_watch:
+            self.files.check_unchanged()
+            self._next_watch = began + (time.perf_counter() - began) / _SHARE_FOR_WATCHING
         mapped, refetched = self._open.current, set()
         while (outcome := self._run_kernels(indices, mapped, jobs, members)) != gather.DONE:
             if outcome == gather.NOT_OPEN:
@@ -110,10 +114,7 @@ class ShardReader:
             # The fault may lie in our copy alone.
             if number in refetched or not self.files.cache_key(number):
                 if has_changed:
-                    raise RowError(row) from StoreError(
-                        f"{self.files.show(number)} has been overwritten or cut short since it was "
-                        "opened. Open the set again, and replace files only by renaming them."
-                    )
+                    raise RowError(row) from overwritten(self.files.show(number))
                 raise RowError(row) from ShardError(
                     f"field {names[job]!r} of {self.name_sample(int(indices[row]))} is damaged: "
                     f"its checksum does not match. {self.files.repair}"
