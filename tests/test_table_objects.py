@@ -162,3 +162,15 @@ def test_load_dataset_reads_our_shards(tmp_path):
     )
     assert_same(np.array([planes(row["image.png"]) for row in rows]), whole(source)["image"])
     assert list(rows["label.cls"]) == source.column("label").tolist()
+
+
+def test_lists_and_pillow_images_in_a_data_frame():
+    frame = pd.DataFrame({"ids": [[], [5, 6]], "image": [Image.new("L", (2, 1))] * 2})
+    assert_same(fl.source(frame)[0], {"ids": np.zeros(0, int), "image": np.uint8([[[0, 0]]])})
+
+
+def test_what_is_not_yet_a_plain_dataset_gets_its_remedy():
+    with pytest.raises(fl.UsageError, match=r"splits train.*data\['train'\]"):
+        fl.source(datasets.DatasetDict(train=numbers()))
+    with pytest.raises(fl.UsageError, match=r"takes no label.*with_format\(None\)"):
+        fl.source(numbers().with_format("torch"), label="label")

@@ -64,8 +64,6 @@ def source(what: Any, /, **arguments: Any) -> Pipeline:
         return _started(from_factory(what.__name__, what, arguments))
     if isinstance(what, os.PathLike):
         raise UsageError("source() takes a name or an object. For a shard set, use fl.open(path).")
-    if isinstance(what, Mapping):
-        raise UsageError("for a dict of columns, use fl.source('arrays', data={...}).")
     if isinstance(what, Pipeline):
         bind("a source object", object_arguments, arguments)
         if any(value is not None for value in arguments.values()):

@@ -1,7 +1,7 @@
 """From a source's factory, or the source itself, to the root of a pipeline."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from feedline.contract.argument_types import as_optional_names
@@ -61,6 +61,8 @@ def from_given(given: Any, arguments: dict[str, Any]) -> Start:
         adopts = getattr(known.find("source", source).factory, "feedline_adopts", None)
         if factory := adopts and adopts(given):
             return from_factory(name, factory, arguments, given)
+    if isinstance(given, Mapping):
+        raise UsageError("for a dict of columns, use fl.source('arrays', data={...}).")
     return from_object(
         name, given, {}, **bind("a source object", object_arguments, arguments).values
     )

@@ -120,7 +120,8 @@ def _warn_if_code_may_have_changed(node: Node, folder: Folder) -> None:
     """Only a few samples of each shard that was kept have been made again."""
     objects = (each for part in walk(node) for each in part.code.objects if each is not None)
     homes = (getattr(each, "__module__", None) or "" for each in objects)
-    if not all(home.startswith("feedline.") for home in homes):
+    may_differ = any(each.adapter.traits.changes_unseen for each in sources_among(walk(node)))
+    if may_differ or not all(home.startswith("feedline.") for home in homes):
         warnings.warn(
             f"The shards that were in {folder} already are kept. Feedline cannot tell whether your "
             "own code or data has changed since they were written. If it has, give overwrite=True "

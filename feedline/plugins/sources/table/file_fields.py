@@ -44,7 +44,13 @@ class Template:
                 cell = cells[name].strip() if isinstance(cells[name], str) else cells[name]
                 if cell is None or cell == "":
                     raise UsageError(f"its column {name!r} is empty, and so names no file")
-                pieces.append(format(cell, form or ""))
+                try:
+                    pieces.append(format(cell, form or ""))
+                except (ValueError, TypeError):
+                    raise UsageError(
+                        f"its column {name!r} holds {cell!r}, which the format {form!r} in files= "
+                        f"does not take. Write just {{{name}}} to use it as it is."
+                    ) from None
         return "".join(pieces)
 
 

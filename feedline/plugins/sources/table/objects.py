@@ -1,5 +1,6 @@
 """Tables that are in memory already: Hugging Face's, pandas' and Arrow's."""
 
+import contextlib
 import os
 from typing import Any
 
@@ -12,6 +13,7 @@ from pyarrow import types
 from feedline.core.batch import Array
 from feedline.core.digest import digest, literal
 from feedline.core.errors import UsageError, listing
+from feedline.core.nested import leaf_types
 from feedline.plugins.sources.table.columnar import features_of
 from feedline.plugins.sources.table.columns import (
     ArrowColumn,
@@ -82,7 +84,12 @@ class DatasetRows(HeldRows):
 class FormattedDataset:
     """A Dataset with a format or a transform, which only it can apply."""
 
-    def __init__(self, data: Any = None) -> None:
+    def __init__(self, data: Any = None, **arguments: Any) -> None:
+        if arguments:
+            raise UsageError(
+                f"a Dataset with a format or a transform takes no {listing(arguments)}. Give "
+                "dataset.with_format(None): the loader makes tensors anyway."
+            )
         self._data = data
         self.feedline_evidence = DatasetRows(data).content() if len(data) else None
 
@@ -136,6 +143,9 @@ def _from_pandas(series: Any) -> Any:
     """A copy, since a frame may be edited in place."""
     if series.dtype == object:
         cells = series.tolist()
+        if list in map(type, cells) and leaf_types(cells) <= {int, float, type(None)}:
+            with contextlib.suppress(pa.ArrowException, OverflowError):
+                return pa.chunked_array([pa.array(cells)])  # So that empty lists have a dtype too.
         # pandas marks missing text with NaN.
         has_text = any(isinstance(cell, str) for cell in cells)
         return [None if has_text and isinstance(c, float) and c != c else c for c in cells]

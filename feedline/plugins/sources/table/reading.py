@@ -8,15 +8,17 @@ from typing import Any
 import numpy as np
 
 from feedline.contract.encoded import Encoded
+from feedline.contract.pictures import is_pil
+from feedline.contract.returned import as_sample
 from feedline.core.batch import Indices, row_by_row, stack
 from feedline.core.digest import digest
-from feedline.core.errors import UsageError, unknown
+from feedline.core.errors import FeedlineError, UsageError, listing, unknown
 from feedline.core.locks import Lock
 from feedline.plugins.codecs.orientation import AS_STORED
 from feedline.plugins.sources.picture_fields import picture_fields, turn_of, warn_if_parted
 from feedline.plugins.sources.table import file_fields
 from feedline.plugins.sources.table.columnar import class_names
-from feedline.plugins.sources.table.columns import ArrowColumn, TableColumn
+from feedline.plugins.sources.table.columns import ArrowColumn, ObjectColumn, TableColumn
 from feedline.plugins.sources.table.file_fields import Template
 from feedline.plugins.sources.table.labels import Labels
 from feedline.plugins.sources.table.options import Choices, spelling_of
@@ -114,13 +116,24 @@ class TableReader:
         if name == LABEL and self._labels:
             return self._labels.read(indices)
         if name not in self.pictures:
-            return self._column(self._plain[name]).read(indices)
+            column = self._column(self._plain[name])
+            values = column.read(indices)
+            if isinstance(column, ObjectColumn) and any(map(is_pil, values)):
+                return stack([as_sample({name: value}, None)[name] for value in values])
+            return values
         if name not in self._templates and not isinstance(
             self._column(self._plain[name]), ArrowColumn
         ):
             return self._column(self._plain[name]).read(indices)  # Its owner has decoded them.
         rows = zip(indices.tolist(), self._cells(name, indices), strict=True)
         return stack(row_by_row(lambda row: self._value(name, *row), rows))
+
+    def name_sample(self, index: int) -> str:
+        paths = []
+        for name, template in self._templates.items():
+            with contextlib.suppress(FeedlineError):
+                paths.append(template.filled(self._cells(name, np.array([index]))[0]))
+        return self.rows.name_row(index) + (f", with {listing(paths)}" if paths else "")
 
     def _column(self, name: str) -> TableColumn:
         with self._lock:

@@ -106,6 +106,7 @@ class Table(BuiltinSource):
         self._size, self.blocks, self.meta = reader.size, reader.rows.counts, reader.meta
         self.preferred_codecs = {n: "png" for n in reader.pictures if reader.pictures[n].is_mask}
         self._content = values, named_files = self._content_of(reader)
+        self.feedline_changes_unseen = bool(files)
         meaning = label, classes, files, masks, as_rgb, exif, types, decimal
         self.feedline_evidence = digest(values, named_files, literal(meaning))
         if not is_of(data, "datasets", "Dataset"):
@@ -173,7 +174,7 @@ class Table(BuiltinSource):
         return scan(read, name, np.arange(len(self)))
 
     def name_sample(self, index: int) -> str:
-        return self._reader.rows.name_row(index)
+        return self._reader.name_sample(index)
 
 
 def _type_name(dtype: Any) -> str:
