@@ -286,3 +286,14 @@ def test_recipes_and_the_command_line(tmp_path):
     recipe = put(tmp_path / "a.toml", '[source]\nname = "table"\npath = "a.csv"\nlabel = "species"')
     assert fl.load(recipe).column("label").tolist() == [1, 0, 1, 2]
     assert "tulip" in feedline("info", path, "label=species").stdout
+
+
+def test_a_remote_table_that_changes_after_its_copy_was_evicted(tmp_path):
+    rows = "id,x\na,1\n"
+    with web_server(put(tmp_path / "a.csv", rows).parent) as server:
+        opened = table(f"{server.url}/a.csv")
+        put(tmp_path / "a.csv", rows.replace("1", "2"))
+        opened._node.adapter.source._cache.shrink(0)
+        with pytest.raises(fl.FeedlineError, match="changed since it was opened"):
+            opened[0]
+        assert table(f"{server.url}/a.csv")[0]["x"] == 2

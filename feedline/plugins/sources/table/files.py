@@ -1,6 +1,7 @@
 """One file of a table, and what the disk cache keeps of it."""
 
 import contextlib
+import functools
 import io
 import json
 from collections.abc import Callable, Iterator
@@ -44,11 +45,11 @@ class TableFile:
         folder = self.folder
         with self._reading():
             if isinstance(folder, RemoteFolder):
-                copy = self._cache.get(
+                key, download = (
                     f"{_FORMAT} copy {self._stamp}",
-                    lambda file: folder.download(self.name, file, self._size),
-                    self._size or 0,
+                    functools.partial(self._download, folder),
                 )
+                copy = self._cache.get(key, download, self._size or 0)
                 yield io.BufferedReader(pa.BufferReader(pa.py_buffer(copy)))
                 return
             assert isinstance(folder, LocalFolder)
@@ -79,8 +80,14 @@ class TableFile:
         data = self._cache.get(f"{_FORMAT} {what} {self._stamp}", make)
         return list(pa.ipc.open_stream(pa.py_buffer(data))) if len(data) else []
 
+    def _download(self, folder: RemoteFolder, file: BinaryIO) -> None:
+        folder.download(self.name, file, self._size)
+        self._check_unchanged()
+
     def _check_unchanged(self) -> None:
-        if self.folder.stat(self.name)[1] != self._stamp:
+        """A store that has no versions gives another stamp each time, which tells nothing."""
+        stamp = self.folder.stat(self.name)[1]
+        if stamp != self._stamp and stamp == self.folder.stat(self.name)[1]:
             raise StoreError(f"{self} has changed since it was opened. Open it again.")
 
     @contextlib.contextmanager
