@@ -55,3 +55,9 @@ def test_a_pass_loses_nothing_when_the_way_changes(monkeypatch):
     loader = numbered(200).map(look, thread_safe=True).loader(2)
     assert [index for batch in loader for index in batch["id"].tolist()] == list(range(200))
     assert ways == {True, False}
+
+
+def test_a_slow_start_is_not_held_against_threads():
+    pacer = Pacer()
+    seconds_a_read(pacer, 1, 1, busy_cores=1, reads=24)
+    assert seconds_a_read(pacer, 0.005, 0.008, busy_cores=1.4, reads=300) < 1.1 * 0.005

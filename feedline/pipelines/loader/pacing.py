@@ -15,6 +15,9 @@ _LEAST_PATIENCE, _MOST_PATIENCE = 3, 50
 _TRIAL_SHARE = 0.01
 # One trial on a shared machine may be off by a third, so the earlier ones count too.
 _TRIAL_WEIGHT = 0.3
+# A stint so much slower than the next of its kind went on something else, like opening files.
+_DISTURBED = 1.5
+_MOST_GAIN = 0.5
 
 
 @dataclass
@@ -33,8 +36,8 @@ class Pacer:
         self._patience = 2
         #: The logarithm of how much faster threads have been, over the trials.
         self._gain = 0.0
-        #: During a trial, the seconds a step that it has to beat.
-        self._to_beat: float | None = None
+        #: The seconds a step in the stint before a trial, and then in the trial.
+        self._timings: list[float] = []
 
     def note(self, steps: int, seconds: float, busy_seconds: float) -> None:
         """A read was delivered ``seconds`` after the last, and took so much processor time."""
@@ -48,15 +51,22 @@ class Pacer:
             self._judge(stint.seconds / stint.steps, stint.busy_seconds / stint.seconds)
 
     def _judge(self, step_seconds: float, busy_cores: float) -> None:
-        if self._to_beat is None:
+        """A trial lies between two stints of the usual way, so that warming up favours neither."""
+        if not self._timings:
             self._patience -= 1
             is_doubtful = _DOUBTFUL_CORES[0] < busy_cores < _DOUBTFUL_CORES[1]
-            if self._patience <= 0 and (is_doubtful or not self.uses_threads):
-                self._to_beat, self.uses_threads = step_seconds, not self.uses_threads
+            if self._patience > 0 or (self.uses_threads and not is_doubtful):
+                return
+        self._timings.append(step_seconds)
+        if len(self._timings) < 3:
+            self.uses_threads = not self.uses_threads
             return
-        gain = math.log(self._to_beat / step_seconds) * (1 if self.uses_threads else -1)
+        (before, trial, after), self._timings = self._timings, []
+        usual = after if before > _DISTURBED * after else (before + after) / 2
+        gain = math.log(trial / usual) * (1 if self.uses_threads else -1)
+        gain = min(max(gain, -_MOST_GAIN), _MOST_GAIN)
         self._gain += _TRIAL_WEIGHT * (gain - self._gain)
-        self._to_beat, self.uses_threads = None, self._gain >= 0
+        self.uses_threads = self._gain >= 0
         # What is won by luck, or by a change in the loop, is soon put to the test again.
         margin = min(abs(gain), abs(self._gain)) if gain * self._gain > 0 else 0
         self._patience = min(max(round(margin / _TRIAL_SHARE), _LEAST_PATIENCE), _MOST_PATIENCE)

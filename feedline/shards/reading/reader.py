@@ -28,8 +28,8 @@ from feedline.storage.members import Members, members_at
 _REMOTE_THREADS = 8
 _ABSENT = -1
 _LEFT_TO_CODEC = gather.CHECK_ONLY, (0,), np.uint8
-# A probe of one shard takes a hundredth of this.
-_SECONDS_A_PROBE, _ALWAYS_PROBED_ROWS = 2e-4, 64
+# A probe of one shard takes under a hundredth of this.
+_SECONDS_A_PROBE, _ALWAYS_PROBED_ROWS = 5e-4, 64
 _SHARE_FOR_WATCHING = 0.01
 
 
