@@ -30,6 +30,12 @@ def test_threads_that_wait_or_pay_off_are_never_interrupted(busy_cores):
     assert seconds_a_read(Pacer(), 1, 100, busy_cores) == 1
 
 
+def test_a_core_that_is_taken_for_a_moment_starts_no_trial():
+    pacer = Pacer()
+    for busy_cores in [1.9, 1.9, 1.1] * 20:
+        assert seconds_a_read(pacer, 1, 100, busy_cores, reads=12) == 1
+
+
 def test_threads_return_when_training_begins():
     pacer = Pacer()
     seconds_a_read(pacer, 0.016, 0.008, busy_cores=1)

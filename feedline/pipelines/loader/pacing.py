@@ -54,8 +54,10 @@ class Pacer:
         """A trial lies between two stints of the usual way, so that warming up favours neither."""
         if not self._timings:
             self._patience -= 1
-            is_doubtful = _DOUBTFUL_CORES[0] < busy_cores < _DOUBTFUL_CORES[1]
-            if self._patience > 0 or (self.uses_threads and not is_doubtful):
+            if self.uses_threads and not _DOUBTFUL_CORES[0] < busy_cores < _DOUBTFUL_CORES[1]:
+                # Another program may take a core for a moment, so doubt has to last.
+                self._patience = max(self._patience, _LEAST_PATIENCE)
+            if self._patience > 0:
                 return
         self._timings.append(step_seconds)
         if len(self._timings) < 3:
@@ -67,6 +69,9 @@ class Pacer:
         gain = min(max(gain, -_MOST_GAIN), _MOST_GAIN)
         self._gain += _TRIAL_WEIGHT * (gain - self._gain)
         self.uses_threads = self._gain >= 0
-        # What is won by luck, or by a change in the loop, is soon put to the test again.
+        # What is won by luck, or by a change in the loop, is soon put to the test again. Threads
+        # are trusted sooner, since they can lose only a little and win a core each.
         margin = min(abs(gain), abs(self._gain)) if gain * self._gain > 0 else 0
+        if self.uses_threads:
+            margin = max(margin, gain)
         self._patience = min(max(round(margin / _TRIAL_SHARE), _LEAST_PATIENCE), _MOST_PATIENCE)
