@@ -3,40 +3,32 @@
 import copy
 import operator
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import cloudpickle
 import numpy as np
 from numpy.typing import ArrayLike
 
-from feedline.contract.signatures import takes
 from feedline.contract.stage_adapter import StageAdapter
-from feedline.core.batch import Array, Batch, Column, Sample, promoted, promoted_batch, samples_of
-from feedline.core.checking import byte_size, whole_number
-from feedline.core.digest import call_text, derive_key, digest
+from feedline.core.batch import Batch, Column, Sample, promoted, promoted_batch, samples_of
+from feedline.core.checking import byte_size
 from feedline.core.errors import UsageError
 from feedline.core.jsonable import as_plain_json
 from feedline.core.machine import memory_share
 from feedline.pipelines.loader.loader import Loader, Options
 from feedline.pipelines.loader.ranks import Placement
-from feedline.pipelines.nodes.balance import balance
 from feedline.pipelines.nodes.cache import cache
 from feedline.pipelines.nodes.fusion import plan_fusion
-from feedline.pipelines.nodes.length import Repeat, Take
 from feedline.pipelines.nodes.lineage import Lineage
 from feedline.pipelines.nodes.meta import with_meta
-from feedline.pipelines.nodes.node import LONGEST_EPOCH, Node, check_limits
 from feedline.pipelines.nodes.reading import NodeUpstream, read_at
-from feedline.pipelines.nodes.redraw import Redraw
-from feedline.pipelines.nodes.shuffle import Shuffle, Windowed, WindowedShuffle
-from feedline.pipelines.nodes.split import split
 from feedline.pipelines.nodes.starting import from_name
 from feedline.pipelines.nodes.transform import Transform
 from feedline.pipelines.nodes.tree import running, sources_among
-from feedline.pipelines.nodes.where import where
 from feedline.pipelines.released import continues_as_twin, keeps_twin
-from feedline.pipelines.staging import EXAMPLES, Staging
+from feedline.pipelines.sampling import Sampling
+from feedline.pipelines.staging import EXAMPLES
 from feedline.pipelines.writing.claiming import destination
 from feedline.pipelines.writing.job import Division, write_pipeline
 
@@ -46,7 +38,7 @@ if TYPE_CHECKING:
 _ITERATED_AT_ONCE = 32
 
 
-class Pipeline(Staging):
+class Pipeline(Sampling):
     """An immutable sequence of samples, with new order and augmentation in each epoch.
 
     Make one with ``fl.source``, ``fl.open``, ``fl.load``, ``fl.mix`` or ``fl.concat``. A sample is
@@ -69,12 +61,7 @@ class Pipeline(Staging):
         [40, 40, 20]
     """
 
-    __slots__ = ("_lineage", "_node")
-
-    def __init__(self, node: Node, lineage: Lineage) -> None:
-        check_limits(node.size, node.depth)
-        self._node = node
-        self._lineage = lineage
+    __slots__ = ()
 
     def __repr__(self) -> str:
         return f"<Pipeline of {len(self):,} samples: {self._lineage.shown_text}>"
@@ -189,256 +176,6 @@ class Pipeline(Staging):
             array([0, 1, 1])
         """
         return copy.deepcopy(promoted(self._node.column(name)))
-
-    @keeps_twin
-    def shuffle(
-        self, seed: int | None = None, *, window: int | None = None, lanes: int = 8
-    ) -> "Pipeline":
-        """Put the samples in a new random order in each epoch.
-
-        By default the order is global, and is computed without a table, so it needs no memory. For
-        remote shards, or data that outgrows the disk cache, give ``window``. The ``blocks`` are
-        then permuted and cut into lanes, and each lane is shuffled a few blocks at a time. A rank
-        needs about ``window * lanes / world_size`` blocks at once.
-
-        Args:
-            seed: Seeds the order. By default, the last seed given earlier in the chain, else 0.
-            window: How many blocks of a lane are shuffled together. None gives a global order.
-            lanes: How many lanes a windowed order has. Ranks read different blocks if it is a
-                multiple of the world size.
-
-        Returns:
-            A pipeline that has each sample once in every epoch.
-
-        Example:
-            >>> data = fl.source("arrays", data={"x": np.arange(5)}).shuffle(seed=1)
-            >>> data.read(range(10))["x"].reshape(2, 5)  # Two epochs.
-            array([[4, 2, 1, 3, 0],
-                   [0, 3, 1, 4, 2]])
-        """
-        lineage, key = self._lineage.keyed("shuffle", seed)
-        windowing = _windowing(window, lanes)
-        kind = WindowedShuffle if windowing else Shuffle
-        call = call_text("shuffle", seed=lineage.seed, **windowing)
-        node = kind(self._node, key, **windowing)
-        return Pipeline(node, lineage.then_ordering(call, **_blocks_stamp(node)))
-
-    @keeps_twin
-    def balance(
-        self,
-        by: str = "label",
-        weights: Mapping[Any, float] | Sequence[float] | Literal["equal", "sqrt"] | None = None,
-        size: int | None = None,
-        *,
-        seed: int | None = None,
-        window: int | None = None,
-        lanes: int = 8,
-    ) -> "Pipeline":
-        """Draw samples in random order, with the classes in chosen shares.
-
-        No sample repeats before its whole class has been used, also across epochs, and each repeat
-        is augmented afresh. Shares are exact to within a few samples in each epoch. This reads the
-        column ``by`` now, and keeps 4 bytes a sample.
-
-        Args:
-            by: The field that holds each sample's class. It may also be a row of booleans, and a
-                sample then belongs to each class that is true.
-            weights: None or ``"equal"`` for equal shares; ``"sqrt"`` for shares that follow the
-                square root of each class's size; a list with a weight for every class from 0 on; or
-                ``{class: weight}``. In a dict, a class is given by its value or by its name in
-                ``meta["class_to_idx"]``, and one that is not listed is left out.
-            size: The number of samples in an epoch. By default, as many as now.
-            seed: Seeds the random draws. By default, the last seed given earlier in the chain, else
-                0.
-            window: As for ``shuffle``. Shares then hold over an epoch, but only roughly in a batch,
-                and each draw of an epoch takes 8 more bytes.
-            lanes: As for ``shuffle``.
-
-        Returns:
-            A pipeline of ``size`` samples, which needs no further ``shuffle``.
-
-        Raises:
-            UsageError: If a class has a weight but no samples, a random stage changes ``by``, or
-                this follows ``balance``, ``mix``, ``redraw`` or ``shuffle().take()``, which give
-                other samples in each epoch.
-
-        Example:
-            >>> data = fl.source("arrays", data={"label": [0] * 9 + [1]})
-            >>> np.bincount(data.balance("label").column("label"))
-            array([5, 5])
-            >>> np.bincount(data.balance("label", {0: 1, 1: 3}, size=20).column("label"))
-            array([ 5, 15])
-        """
-        lineage, key = self._lineage.keyed("balance", seed)
-        windowing = _windowing(window, lanes)
-        length = len(self) if size is None else whole_number("size", size)
-        node = balance(self._node, by, weights, length, key, windowing)
-        settings = {"size": length, "seed": lineage.seed, **windowing}
-        call = call_text("balance", by, weights=weights, **settings)
-        deciding = call_text("balance", by, **settings)
-        stamps = {"selection": node.classes.stamp, **_blocks_stamp(node)}
-        return Pipeline(node, lineage.then_ordering(call, deciding, **stamps))
-
-    @keeps_twin
-    def split(
-        self,
-        fractions: Mapping[str, float],
-        *,
-        seed: int | None = None,
-        stratify: str | None = None,
-        group: str | Literal[False] | None = None,
-    ) -> dict[str, "Pipeline"]:
-        """Divide the samples at random into disjoint parts, which are the same in every epoch.
-
-        Take all the parts from one call. A source with other arguments or content, or another seed,
-        is divided differently, so its parts may overlap these.
-
-        Args:
-            fractions: ``{name: share}``. The shares add up to 1, or are counts that add up to the
-                length. Sizes are approximate where samples must stay together.
-            seed: Seeds the division. By default, the last seed given earlier in the chain, else 0.
-            stratify: A field whose classes are each divided in those shares.
-            group: A field whose samples stay in one part if they have the same value. By default,
-                samples made from one original stay together, such as repeats or the patches of a
-                tile. False keeps none together.
-
-        Returns:
-            ``{name: pipeline}``. Each part keeps its samples in their present order.
-
-        Raises:
-            UsageError: If the shares do not add up, there are fewer groups than parts, or this
-                follows ``shuffle``, ``balance``, ``mix`` or ``redraw``, where samples would leak
-                between the parts.
-
-        Example:
-            >>> parts = fl.source("gaussian", size=100).split({"train": 0.8, "valid": 0.2})
-            >>> len(parts["train"]), len(parts["valid"])
-            (80, 20)
-        """
-        lineage, key = self._lineage.keyed("split", seed)
-        if self._node.group_runs() is not None:
-            # Tiles are known by their content, so every grid over them can rank them alike.
-            key = derive_key(lineage.seed, "split")
-        call = call_text("split", fractions, seed=lineage.seed, stratify=stratify, group=group)
-        return {
-            name: Pipeline(part, lineage.part(f"{call}[{name!r}]", part.stamp))
-            for name, part in split(self._node, fractions, stratify, group, key).items()
-        }
-
-    @keeps_twin
-    def where(self, field: str, predicate: Callable[[Array], Any]) -> "Pipeline":
-        """Keep just the samples whose value of a field passes a test.
-
-        This reads the column now, and keeps 4 bytes for each chosen sample. To judge whole samples,
-        or values that augmentation changes, use ``redraw``.
-
-        Args:
-            field: The field or column to choose by.
-            predicate: Called once, with the whole column as a read-only array. It returns one
-                boolean for each sample.
-
-        Returns:
-            A pipeline of the matching samples.
-
-        Raises:
-            UsageError: If no sample matches, the predicate returns something else, a random stage
-                changes the field, or this follows ``balance``, ``mix``, ``redraw`` or
-                ``shuffle().take()``, which give other samples in each epoch.
-
-        Example:
-            >>> data = fl.source("arrays", data={"x": np.arange(6)})
-            >>> data.where("x", lambda x: x % 2 == 0).column("x")
-            array([0, 2, 4])
-        """
-        if not callable(predicate):
-            raise UsageError(f"where() takes a function, such as lambda v: v == {predicate!r}")
-        node, keep = where(self._node, field, predicate)
-        return Pipeline(node, self._lineage.part(call_text("where", field), digest(keep)))
-
-    @keeps_twin
-    def redraw(
-        self,
-        predicate: Callable[..., Any],
-        *,
-        seed: int | None = None,
-        max_tries: int = 1000,
-        thread_safe: bool = False,
-    ) -> "Pipeline":
-        """Replace each sample that a test rejects with another, drawn at random.
-
-        Samples are judged as they are read, so nothing is scanned first, and each rejection costs
-        one more read. Replacements are augmented afresh and judged in turn. A sample may therefore
-        occur several times in an epoch.
-
-        Args:
-            predicate: ``predicate(sample)``, which returns whether to keep the sample. If it has a
-                parameter named ``rng``, it gets a NumPy generator seeded for that position.
-            seed: Seeds the random draws. By default, the last seed given earlier in the chain, else
-                0.
-            max_tries: How many samples in a row may be rejected for one position. After that,
-                reading it raises ``SampleError``.
-            thread_safe: Whether the predicate may be called from several threads at once.
-
-        Returns:
-            A pipeline of the same length, all of whose samples pass the test.
-
-        Example:
-            >>> data = fl.source("arrays", data={"x": np.arange(6)})
-            >>> large = data.redraw(lambda sample: sample["x"] >= 4)
-            >>> len(large), np.unique(large.column("x"))
-            (6, array([4, 5]))
-        """
-        takes(predicate, "rng")
-        lineage, key = self._lineage.keyed("redraw", seed)
-        tries = whole_number("max_tries", max_tries)
-        node = Redraw(self._node, predicate, tries, thread_safe, key)
-        call = call_text("redraw", predicate, seed=lineage.seed)
-        return Pipeline(node, lineage.then_ordering(call))
-
-    @keeps_twin
-    def take(self, n: int) -> "Pipeline":
-        """Keep the first ``n`` samples of each epoch.
-
-        After ``shuffle`` they are other samples in every epoch. For a fixed random subset, use
-        ``split``.
-
-        Args:
-            n: How many to keep, at least 1.
-
-        Returns:
-            A pipeline of ``n`` samples, or this one if it has no more than that.
-
-        Example:
-            >>> fl.source("arrays", data={"x": np.arange(6)}).take(2).column("x")
-            array([0, 1])
-        """
-        count = whole_number("the n of take()", n)
-        if count >= len(self):
-            return self
-        return Pipeline(Take(self._node, count), self._lineage.then_ordering(f"take({count})"))
-
-    @keeps_twin
-    def repeat(self, k: int) -> "Pipeline":
-        """Join ``k`` epochs into one, as for writing several augmented copies of each sample.
-
-        Args:
-            k: How many epochs to join, at least 1. Each keeps its own order and augmentation.
-
-        Returns:
-            A pipeline that is ``k`` times as long.
-
-        Raises:
-            UsageError: If an epoch would have more than 10**15 samples.
-
-        Example:
-            >>> fl.source("arrays", data={"x": [7, 8]}).repeat(3).column("x")
-            array([7, 8, 7, 8, 7, 8])
-        """
-        times = whole_number("the k of repeat()", k)
-        if len(self) * times > LONGEST_EPOCH:
-            raise UsageError(f"repeat({times}) gives more than {LONGEST_EPOCH:,} samples")
-        node = Repeat(self._node, times)
-        return Pipeline(node, self._lineage.then_ordering(f"repeat({times})"))
 
     @keeps_twin
     def cache(self, budget: int | str | None = None) -> "Pipeline":
@@ -679,12 +416,3 @@ class _Parts:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Pipeline, self._parts
-
-
-def _blocks_stamp(node: Node) -> dict[str, str]:
-    return {"blocks": digest(node.parent.blocks)} if isinstance(node, Windowed) else {}
-
-
-def _windowing(window: int | None, lanes: int) -> dict[str, int]:
-    lanes = whole_number("lanes", lanes)
-    return {} if window is None else {"window": whole_number("window", window), "lanes": lanes}
