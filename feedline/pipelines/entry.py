@@ -13,8 +13,9 @@ from feedline.core.batch import Array
 from feedline.core.checking import checked_weights, whole_number
 from feedline.core.digest import digest, literal
 from feedline.core.errors import UsageError, listing
-from feedline.pipelines.nodes.combine import LanedMix, Mix, common_lanes, concatenated, independent
+from feedline.pipelines.nodes.combine import concatenated, independent
 from feedline.pipelines.nodes.lineage import Lineage
+from feedline.pipelines.nodes.mix import LanedMix, Mix, common_lanes
 from feedline.pipelines.nodes.starting import (
     Start,
     from_factory,

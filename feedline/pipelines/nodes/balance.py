@@ -14,7 +14,8 @@ from feedline.pipelines.nodes.node import Node, NotFixedError, Wrapper, check_ta
 from feedline.pipelines.nodes.shuffle import Shuffle, Windowed
 from feedline.pipelines.nodes.tree import running, sources_among, walk
 from feedline.pipelines.nodes.where import fixed_order, guarded
-from feedline.pipelines.ordering.schedule import class_members, schedule
+from feedline.pipelines.ordering.members import class_members
+from feedline.pipelines.ordering.schedule import schedule
 from feedline.pipelines.ordering.windowed import WindowedOrder
 
 _PLANNED_AT_ONCE = 2**16

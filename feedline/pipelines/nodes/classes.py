@@ -13,7 +13,8 @@ from feedline.core.columns import categories
 from feedline.core.digest import digest
 from feedline.core.errors import UsageError, listing, unknown
 from feedline.core.runs import run_starts
-from feedline.pipelines.ordering.schedule import forks, group_by_class
+from feedline.pipelines.ordering.members import group_by_class
+from feedline.pipelines.ordering.schedule import forks
 
 
 @dataclass(frozen=True)

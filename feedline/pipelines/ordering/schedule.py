@@ -11,14 +11,11 @@ import numpy as np
 
 from feedline.core.batch import Array, Indices
 from feedline.kernels.intrinsics import multiply_high
-from feedline.kernels.jit import U64, brief_kernel, i64, inlined, kernel, u64
+from feedline.kernels.jit import U64, brief_kernel, i64, inlined, u64
 from feedline.kernels.random import draw, subkey
-from feedline.pipelines.ordering.permutation import permute
 
 #: Draws are permuted within runs this long, or strided ranks would each get their own parts.
 RUN_LENGTH = 64
-# Positions wrap far beyond any real run, so that they never overflow.
-_LAST_POSITION = 2**62
 
 
 def forks(weights: Array) -> Array:
@@ -97,47 +94,3 @@ def schedule(positions: Indices, size: int, shares: Array, key: U64) -> tuple[In
             low, high = (low, cut) if goes_left else (cut, high)
         parts[row], counters[row] = low, counter
     return parts, counters
-
-
-@brief_kernel
-def class_members(
-    parts: Indices,
-    counters: Indices,
-    starts: Indices,
-    members: Array,
-    parent_size: int,
-    overlapping: bool,
-    key: U64,
-) -> Indices:
-    """The parent's position for each draw. Each lap of a class has its own order and epoch."""
-    slots, epoch_starts = np.empty_like(parts), np.empty_like(parts)
-    last_epoch = _LAST_POSITION // parent_size
-    for row in range(len(parts)):
-        part = parts[row]
-        count = starts[part + 1] - starts[part]
-        lap = i64(u64(counters[row]) // u64(count))
-        turn = lap * (len(starts) - 1) + part
-        slots[row] = starts[part] + permute(counters[row] - lap * count, count, draw(key, turn))
-        # A sample in two classes must not get the same augmentation in both.
-        epoch = turn if overlapping else lap
-        epoch_starts[row] = (epoch if epoch < last_epoch else epoch % last_epoch) * parent_size
-    # A loop of its own, so that many of these cache misses are in flight at once.
-    for row in range(len(parts)):
-        epoch_starts[row] += members[slots[row]]
-    return epoch_starts
-
-
-@kernel
-def group_by_class(codes: Array, class_count: int) -> tuple[Indices, Array]:
-    """Where each class starts among the members, and the members: a counting sort."""
-    starts = np.zeros(class_count + 1, np.int64)
-    for code in codes:
-        starts[code + 1] += 1
-    filled, members = np.empty(class_count, np.int64), np.empty(len(codes), np.int32)
-    for code in range(class_count):
-        filled[code] = starts[code]
-        starts[code + 1] += starts[code]
-    for index in range(len(codes)):
-        members[filled[codes[index]]] = index
-        filled[codes[index]] += 1
-    return starts, members

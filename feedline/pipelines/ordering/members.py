@@ -1,0 +1,55 @@
+"""The members of classes, each class in an order of its own that cycles."""
+
+import numpy as np
+
+from feedline.core.batch import Array, Indices
+from feedline.kernels.jit import U64, brief_kernel, i64, kernel, u64
+from feedline.kernels.random import draw
+from feedline.pipelines.ordering.permutation import permute
+
+# Positions wrap far beyond any real run, so that they never overflow.
+_LAST_POSITION = 2**62
+
+
+@brief_kernel
+def class_members(
+    parts: Indices,
+    counters: Indices,
+    starts: Indices,
+    members: Array,
+    parent_size: int,
+    overlapping: bool,
+    key: U64,
+) -> Indices:
+    """The parent's position for each draw. Each lap of a class has its own order and epoch."""
+    slots, epoch_starts = np.empty_like(parts), np.empty_like(parts)
+    last_epoch = _LAST_POSITION // parent_size
+    for row in range(len(parts)):
+        part = parts[row]
+        count = starts[part + 1] - starts[part]
+        lap = i64(u64(counters[row]) // u64(count))
+        turn = lap * (len(starts) - 1) + part
+        slots[row] = starts[part] + permute(counters[row] - lap * count, count, draw(key, turn))
+        # A sample in two classes must not get the same augmentation in both.
+        epoch = turn if overlapping else lap
+        epoch_starts[row] = (epoch if epoch < last_epoch else epoch % last_epoch) * parent_size
+    # A loop of its own, so that many of these cache misses are in flight at once.
+    for row in range(len(parts)):
+        epoch_starts[row] += members[slots[row]]
+    return epoch_starts
+
+
+@kernel
+def group_by_class(codes: Array, class_count: int) -> tuple[Indices, Array]:
+    """Where each class starts among the members, and the members: a counting sort."""
+    starts = np.zeros(class_count + 1, np.int64)
+    for code in codes:
+        starts[code + 1] += 1
+    filled, members = np.empty(class_count, np.int64), np.empty(len(codes), np.int32)
+    for code in range(class_count):
+        filled[code] = starts[code]
+        starts[code + 1] += starts[code]
+    for index in range(len(codes)):
+        members[filled[codes[index]]] = index
+        filled[codes[index]] += 1
+    return starts, members
