@@ -5,7 +5,9 @@ the left share. So any prefix holds each part's share to within the depth of the
 """
 
 import itertools
+import math
 from fractions import Fraction
+from typing import Protocol
 
 import numpy as np
 
@@ -13,9 +15,39 @@ from feedline.core.batch import Array, Indices
 from feedline.kernels.intrinsics import multiply_high
 from feedline.kernels.jit import U64, brief_kernel, i64, inlined, u64
 from feedline.kernels.random import draw, subkey
+from feedline.pipelines.ordering.used import Used
 
 #: Draws are permuted within runs this long, or strided ranks would each get their own parts.
 RUN_LENGTH = 64
+
+
+class Schedule(Protocol):
+    def choose(self, positions: Indices) -> tuple[Indices, Indices]:
+        """For each position, its part and the number of its draw from that part."""
+
+    def used_before(self, position: int) -> Used: ...
+
+
+class ShortRuns:
+    """The draws in the order of the forks, permuted within runs of 64.
+
+    A part with less than one draw a run would keep its company and its ranks. That needs ``Tiers``.
+    """
+
+    def __init__(self, weights: Array, size: int, key: int) -> None:
+        self._forks, self._size, self._key = forks(weights), size, u64(key)
+
+    def choose(self, positions: Indices) -> tuple[Indices, Indices]:
+        return schedule(positions, self._size, self._forks, self._key)
+
+    def used_before(self, position: int) -> Used:
+        start = position - position % self._size % RUN_LENGTH
+        return Used.of(draws_before(start, self._forks), *self.choose(np.arange(start, position)))
+
+
+def has_rare_part(weights: Array) -> bool:
+    # A share that is 1/64 but for the rounding of its weights is not rare.
+    return bool(weights.min() * RUN_LENGTH < math.fsum(weights) * (1 - 1e-12))
 
 
 def forks(weights: Array) -> Array:
@@ -36,7 +68,7 @@ def forks(weights: Array) -> Array:
 
 
 def draws_before(position: int, shares: Array) -> Indices:
-    """How often each part has been drawn before the start of an epoch."""
+    """How often each part has been drawn before the start of a run."""
     counts = np.zeros(len(shares), np.int64)
     pending = [(0, len(shares), position)]
     while pending:
@@ -65,6 +97,27 @@ def _slot_in_run(slot: int, length: int, first: U64, second: U64) -> int:
             return i64(value)
 
 
+@inlined
+def left_of(draws: U64, share: U64) -> U64:
+    """How many of the first draws at a fork go left: round(draws * share)."""
+    return multiply_high(draws, share) + ((draws * share) >> u64(63))
+
+
+@inlined
+def descend(counter: U64, shares: Array, offset: U64, count: U64) -> tuple[U64, U64]:
+    """A draw's part and its number there, for ``count`` parts whose forks start at ``offset``."""
+    low, high = u64(0), count
+    while high - low > u64(1):
+        cut = (low + high) >> u64(1)
+        share = shares[offset + cut]
+        went_left = left_of(counter, share)
+        # Whether one more draw would raise that.
+        goes_left = ((counter * share) ^ u64(2**63)) + share < share
+        counter = went_left if goes_left else counter - went_left
+        low, high = (low, cut) if goes_left else (cut, high)
+    return low, counter
+
+
 @brief_kernel
 def schedule(positions: Indices, size: int, shares: Array, key: U64) -> tuple[Indices, Indices]:
     """For each position, its part and how many draws from that part come before it."""
@@ -82,15 +135,5 @@ def schedule(positions: Indices, size: int, shares: Array, key: U64) -> tuple[In
             run_key = subkey(key, start)
             first, second = draw(run_key, 0), draw(run_key, 1)
         counter = u64(start + _slot_in_run(position - start, length, first, second))
-        low, high = u64(0), u64(len(shares))
-        while high - low > u64(1):
-            cut = (low + high) >> u64(1)
-            share = shares[cut]
-            # round(counter * share), and whether one more draw would raise it.
-            fraction = counter * share
-            went_left = multiply_high(counter, share) + (fraction >> u64(63))
-            goes_left = (fraction ^ u64(2**63)) + share < share
-            counter = went_left if goes_left else counter - went_left
-            low, high = (low, cut) if goes_left else (cut, high)
-        parts[row], counters[row] = low, counter
+        parts[row], counters[row] = descend(counter, shares, u64(0), u64(len(shares)))
     return parts, counters
