@@ -264,6 +264,8 @@ def second_rank(data, **options):
     batches = iter(loader)
     next(batches)
     state = json.loads(json.dumps(loader.state_dict()))
+    # A mix notes its weights after the text of its order.
+    state["fingerprint"] = state["fingerprint"].partition("\nweights ")[0]
     return {"state": state, "next batch": sha(spelled(next(batches)))}
 
 

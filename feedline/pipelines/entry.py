@@ -6,16 +6,13 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from feedline.contract.arguments import bind
-from feedline.core.batch import Array
-from feedline.core.checking import checked_weights, whole_number
-from feedline.core.digest import digest, literal
+from feedline.core.checking import whole_number
+from feedline.core.digest import literal
 from feedline.core.errors import UsageError, listing
 from feedline.pipelines.nodes.combine import concatenated, independent
 from feedline.pipelines.nodes.lineage import Lineage
-from feedline.pipelines.nodes.mix import LanedMix, Mix, common_lanes
+from feedline.pipelines.nodes.mix import Mix, Weights, arranged, checked_changes, weights_stamp
 from feedline.pipelines.nodes.starting import (
     Start,
     from_factory,
@@ -23,9 +20,9 @@ from feedline.pipelines.nodes.starting import (
     from_name,
     object_arguments,
 )
-from feedline.pipelines.ordering.schedule import forks
+from feedline.pipelines.ordering.schedule import has_rare_part
 from feedline.pipelines.pipeline import Pipeline
-from feedline.pipelines.released import joined_with_twin, with_twin
+from feedline.pipelines.released import FIXED_CYCLE, SHARED_BLOCKS, joined_with_twin, with_twin
 
 
 def source(what: Any, /, **arguments: Any) -> Pipeline:
@@ -175,7 +172,9 @@ def verify(
 
 
 def mix(
-    pipelines: Iterable[Pipeline], weights: Sequence[float] | None = None, size: int | None = None
+    pipelines: Iterable[Pipeline],
+    weights: Sequence[float] | Mapping[int, Sequence[float]] | None = None,
+    size: int | None = None,
 ) -> Pipeline:
     """Interleave pipelines at random, in exact proportions.
 
@@ -187,7 +186,9 @@ def mix(
     Args:
         pipelines: One or more pipelines.
         weights: A weight for each pipeline, in order; 0 leaves one out. By default they are equal,
-            whatever the lengths.
+            whatever the lengths. ``{0: [9, 1], 50_000: [1, 9]}`` changes them at position 50,000,
+            and each pipeline goes on where it was. A loader's state loads into any mix that has
+            the same weights up to the state's position.
         size: The number of samples in an epoch. By default, the sum of the lengths.
 
     Returns:
@@ -203,29 +204,27 @@ def mix(
         array([30, 10])
     """
     parts = _checked_parts("mix", pipelines)
-    shares = np.ones(len(parts)) if weights is None else checked_weights(weights, "weights")
-    if len(shares) != len(parts):
-        raise UsageError(f"mix() got {len(shares)} weights for {len(parts)} pipelines")
-    join = functools.partial(_mixed, shares=shares, size=size)
-    mixed = joined_with_twin(join, parts, functools.partial(join, in_lanes=False))
-    if isinstance(mixed._node, LanedMix) and mixed._lineage.as_released is None:
-        return with_twin(mixed, lambda: join(parts, in_lanes=False))
-    return mixed
+    changes = checked_changes(weights, len(parts))
+    return joined_with_twin(functools.partial(_mixed, weights=changes, size=size), parts)
 
 
-def _mixed(
-    parts: list[Pipeline], shares: Array, size: int | None, in_lanes: bool = True
-) -> Pipeline:
+def _mixed(parts: list[Pipeline], weights: Weights, size: int | None) -> Pipeline:
     length = sum(map(len, parts)) if size is None else whole_number("size", size)
-    arguments = f", weights={literal(shares.tolist())}, size={length}"
-    tree = forks(shares[shares > 0])
-    drawn = independent([part._node for part, share in zip(parts, shares, strict=True) if share])
-    lanes = common_lanes(drawn, length) if in_lanes else 1
-    stamp = digest(tree, shares > 0, str(length)) + (f" in {lanes} lanes" if lanes > 1 else "")
-    lineage = Lineage.of_parts("mix", [part._lineage for part in parts], arguments, stamp)
-    lineage, key = lineage.keyed("mix", None)
-    mixing = drawn, tree, length, key
-    return Pipeline(LanedMix(*mixing, lanes) if lanes > 1 else Mix(*mixing), lineage)
+    lineages = [part._lineage for part in parts]
+    is_twin = any(each.is_twin for each in lineages)
+    drawn, phases = arranged([part._node for part in parts], weights, length, is_twin)
+    lists = ", ".join(f"{start}: {literal(each.tolist())}" for start, each in weights.items())
+    shown = f"{{{lists}}}" if len(weights) > 1 else literal(weights[0].tolist())
+    arguments = f", weights={shown}, size={length}"
+    # Later weights are no part of the order's text, since a state may be given other ones.
+    stamp, fault = weights_stamp(weights[0], str(length)), None
+    if phases[0].lanes > 1:
+        stamp, fault = f"{stamp} in {phases[0].lanes} lanes", SHARED_BLOCKS
+    elif has_rare_part(weights[0][weights[0] > 0]) and not is_twin:
+        stamp, fault = f"{stamp} in tiers", FIXED_CYCLE
+    lineage, key = Lineage.of_parts("mix", lineages, arguments, stamp).keyed("mix", None)
+    node = Mix(drawn, phases, weights, length, key)
+    return Pipeline(node, lineage.mended(fault) if fault else lineage)
 
 
 def concat(pipelines: Iterable[Pipeline]) -> Pipeline:

@@ -1,6 +1,7 @@
 """The value that users hold. Its methods check arguments and wrap a node in another."""
 
 import copy
+import dataclasses
 import operator
 import os
 from collections.abc import Iterator, Mapping
@@ -205,6 +206,9 @@ class Pipeline(Sampling):
 
     def _with_entries(self, entries: dict[str, Any], lineage: Lineage) -> Self:
         return type(self)(with_meta(self._node, entries), lineage)
+
+    def _as_twin(self) -> Self:
+        return type(self)(self._node, dataclasses.replace(self._lineage, is_twin=True))
 
     def _examples(self) -> list[Sample]:
         stores = (source.adapter.traits.store for source in sources_among(running(self._node)))

@@ -17,7 +17,8 @@ Built = TypeVar("Built")
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 _CREDENTIAL = "for which a credential among the source's arguments decided the order"
-_MIX = "whose mix() made every rank read every block of a windowed part"
+SHARED_BLOCKS = "whose mix() made every rank read every block of a windowed part"
+FIXED_CYCLE = "in which a share below 1/64 kept the same company and the same ranks"
 _SOURCE = "which read the source otherwise"
 _SPLIT_WARNING = (
     " New pipelines are split otherwise now, so their parts overlap this one: do not "
@@ -33,18 +34,15 @@ def with_twin(built: Built, build_twin: Callable[[], Any]) -> Built:
 
 
 def twin_of(built: Any) -> Any:
-    return built if built._lineage.as_released is None else built._lineage.as_released()
+    twin = built if built._lineage.as_released is None else built._lineage.as_released()
+    return twin._as_twin()
 
 
-def joined_with_twin(
-    join: Callable[[list[Any]], Built],
-    parts: Sequence[Any],
-    join_as_released: Callable[[list[Any]], Built] | None = None,
-) -> Built:
-    joined = join(list(parts))
-    if all(part._lineage.as_released is None for part in parts):
-        return joined
-    return with_twin(joined, lambda: (join_as_released or join)([twin_of(part) for part in parts]))
+def joined_with_twin(join: Callable[[list[Any]], Built], parts: Sequence[Any]) -> Built:
+    joined: Any = join(list(parts))
+    if all(part._lineage.as_released is None for part in parts) and not joined._lineage.mends:
+        return cast(Built, joined)
+    return cast(Built, with_twin(joined, lambda: join([twin_of(part) for part in parts])))
 
 
 def keeps_twin(method: Method) -> Method:
@@ -53,7 +51,8 @@ def keeps_twin(method: Method) -> Method:
     @functools.wraps(method)
     def build(self: Any, /, *values: Any, **arguments: Any) -> Any:
         built = method(self, *values, **arguments)
-        if self._lineage.as_released is None or built is self:
+        is_mended = not isinstance(built, dict) and built._lineage.mends != self._lineage.mends
+        if built is self or (self._lineage.as_released is None and not is_mended):
             return built
 
         def build_twin(part: str | None = None) -> Any:
@@ -92,7 +91,7 @@ def warn_of_twin(subject: str, twin: Any, today: Any) -> None:
     if then.text != today.text:
         cause = _CREDENTIAL
     else:
-        cause = _SOURCE if is_renamed or then.order == today.order else _MIX
+        cause = _SOURCE if is_renamed or not today.mends else today.mends[0]
     message = f"{subject} by an earlier release, {cause}, and goes on in that order."
     if is_renamed and "split" in then.kinds:
         message += _SPLIT_WARNING

@@ -12,7 +12,7 @@ from feedline.pipelines.nodes.length import Repeat, Take
 from feedline.pipelines.nodes.node import LONGEST_EPOCH, Node
 from feedline.pipelines.nodes.redraw import Redraw
 from feedline.pipelines.nodes.shuffle import Shuffle, Windowed, WindowedShuffle
-from feedline.pipelines.released import keeps_twin
+from feedline.pipelines.released import FIXED_CYCLE, keeps_twin
 from feedline.pipelines.selecting import Selecting
 
 
@@ -101,11 +101,13 @@ class Sampling(Selecting):
         lineage, key = self._lineage.keyed("balance", seed)
         windowing = _windowing(window, lanes)
         length = self._node.size if size is None else whole_number("size", size)
-        node = balance(self._node, by, weights, length, key, windowing)
+        node = balance(self._node, by, weights, length, key, windowing, lineage.is_twin)
         settings = {"size": length, "seed": lineage.seed, **windowing}
         call = call_text("balance", by, weights=weights, **settings)
         deciding = call_text("balance", by, **settings)
         stamps = {"selection": node.classes.stamp, **_blocks_stamp(node)}
+        if node.in_tiers:
+            lineage, stamps = lineage.mended(FIXED_CYCLE), stamps | {"schedule": "in tiers"}
         return type(self)(node, lineage.then_ordering(call, deciding, **stamps))
 
     @keeps_twin

@@ -39,6 +39,10 @@ class Staging:
     def _with_entries(self, entries: dict[str, Any], lineage: Lineage) -> Self:
         raise NotImplementedError
 
+    def _as_twin(self) -> Self:
+        """A copy on which further stages keep the first release's orders."""
+        return self
+
     def _examples(self) -> list[Sample]:
         """A few samples, each as it is when it is read alone."""
         raise NotImplementedError

@@ -12,6 +12,7 @@ from feedline.core.checking import whole_number
 from feedline.core.errors import SampleError, UsageError, unknown
 from feedline.core.machine import default_threads
 from feedline.pipelines.loader.epochs import Cursor, EpochKeeper
+from feedline.pipelines.loader.mix_weights import weights_note
 from feedline.pipelines.loader.passes import Passes
 from feedline.pipelines.loader.prefetch import Prefetcher
 from feedline.pipelines.loader.ranks import Placement
@@ -99,6 +100,7 @@ class Loader(Passes):
     def _read_from(self, node: Node) -> None:
         options = self._options
         self._node, self._size = node, node.size
+        self._weights = weights_note(node)
         reader = StepReader(node, options.on_error == "skip")
         self._prefetcher = Prefetcher(
             reader, options.worker_count(node), options.processes, options.workers is None
@@ -141,7 +143,7 @@ class Loader(Passes):
             >>> state["epoch"], state["position"]
             (0, 4)
         """
-        return to_state(self._epochs.cursor, self._steps, self._lineage)
+        return to_state(self._epochs.cursor, self._steps, self._lineage, self._weights)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume from a saved state, under any world size, worker count and batch size.
@@ -171,7 +173,7 @@ class Loader(Passes):
         node, lineage = (
             (self._own_node, self._own_lineage) if twin is None else (twin._node, twin._lineage)
         )
-        cursor = from_state(state, self._steps, lineage, node.size)
+        cursor = from_state(state, self._steps, lineage, node)
         self._end_passes()
         if node is not self._node:
             self.close()

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,31 +10,44 @@ from feedline.contract.secrets import masked
 from feedline.core.digest import digest
 from feedline.core.errors import CheckpointError
 from feedline.pipelines.loader.epochs import Cursor
+from feedline.pipelines.loader.mix_weights import check_weights
 from feedline.pipelines.nodes.lineage import Lineage
+from feedline.pipelines.nodes.node import Node
 
 STATE_VERSION = 1
 _SEPARATOR = " -> "
 _LONGEST_STAGE = 240
+# In the fingerprint and not under a key, since torch's distributed checkpoints load only into a
+# state that has the very keys that were saved.
+_WEIGHTS = "\nweights "
+_SHARES = re.compile(r"\[shares [^]]*\]")
 
 
-def to_state(cursor: Cursor, steps: int | None, lineage: Lineage) -> dict[str, Any]:
+def to_state(
+    cursor: Cursor, steps: int | None, lineage: Lineage, weights: str = ""
+) -> dict[str, Any]:
     return {
         "version": STATE_VERSION,
         **cursor._asdict(),
         "steps": steps or 0,
-        "fingerprint": _fingerprint(lineage.shown_order),
+        "fingerprint": _fingerprint(lineage.shown_order) + (weights and _WEIGHTS + weights),
         **({"evidence": lineage.evidence} if lineage.evidence else {}),
     }
 
 
 def belongs_to(state: Any, lineage: Lineage) -> bool:
-    saved = state.get("fingerprint") if isinstance(state, Mapping) else None
+    saved = _order_and_weights(state)[0] if isinstance(state, Mapping) else None
     return saved == _fingerprint(lineage.shown_order) or saved == _fingerprint(
         lineage.released_order
     )
 
 
-def checked_cursor(state: Any, lineage: Lineage) -> Cursor:
+def _order_and_weights(state: Mapping[str, Any]) -> tuple[str, str]:
+    order, _, weights = str(state.get("fingerprint")).partition(_WEIGHTS)
+    return order, weights
+
+
+def checked_cursor(state: Any, lineage: Lineage, node: Node | None = None) -> Cursor:
     if not isinstance(state, Mapping) or not {"version", "fingerprint"} <= state.keys():
         raise CheckpointError(
             "this is not the state of a Feedline loader. Pass what loader.state_dict() returned."
@@ -43,8 +57,11 @@ def checked_cursor(state: Any, lineage: Lineage) -> Cursor:
             f"this loader state has version {state['version']}, and this Feedline reads up to "
             f"{STATE_VERSION}. Upgrade Feedline."
         )
+    order, weights = _order_and_weights(state)
+    if node is not None:
+        check_weights(weights, node, _count(state, "position"))
     if not belongs_to(state, lineage):
-        raise _mismatch(masked(str(state["fingerprint"])), _fingerprint(lineage.shown_order))
+        raise _mismatch(masked(order), _fingerprint(lineage.shown_order))
     if lineage.evidence and state.get("evidence", lineage.evidence) != lineage.evidence:
         raise CheckpointError(
             "this state belongs to other data: the content or order of a source has changed since "
@@ -53,9 +70,9 @@ def checked_cursor(state: Any, lineage: Lineage) -> Cursor:
     return Cursor(_count(state, "epoch"), _count(state, "position"), _count(state, "step"))
 
 
-def from_state(state: Any, steps: int | None, lineage: Lineage, size: int) -> Cursor:
-    epoch, position, step = checked_cursor(state, lineage)
-    saved_steps = _count(state, "steps")
+def from_state(state: Any, steps: int | None, lineage: Lineage, node: Node) -> Cursor:
+    epoch, position, step = checked_cursor(state, lineage, node)
+    saved_steps, size = _count(state, "steps"), node.size
     if not saved_steps and not epoch * size <= position <= (epoch + 1) * size:
         raise CheckpointError(
             f"this loader state is damaged: epoch {epoch} has no position {position}"
@@ -83,6 +100,11 @@ def _fingerprint(order: tuple[str, ...]) -> str:
 
 
 def _mismatch(saved: str, current: str) -> CheckpointError:
+    if saved != current and _SHARES.sub("", saved) == _SHARES.sub("", current):
+        return CheckpointError(
+            "this state belongs to another pipeline: its mix() had other weights at position 0, or "
+            "another size. Keep those, and give new weights as in weights={0: old, position: new}."
+        )
     stages = itertools.zip_longest(saved.split(_SEPARATOR), current.split(_SEPARATOR))
     differing = ((n, pair) for n, pair in enumerate(stages) if pair[0] != pair[1])
     place, (then, now) = next(differing, (0, ("another secret", current)))

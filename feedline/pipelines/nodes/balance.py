@@ -15,7 +15,8 @@ from feedline.pipelines.nodes.shuffle import Shuffle, Windowed
 from feedline.pipelines.nodes.tree import running, sources_among, walk
 from feedline.pipelines.nodes.where import fixed_order, guarded
 from feedline.pipelines.ordering.members import class_members
-from feedline.pipelines.ordering.schedule import schedule
+from feedline.pipelines.ordering.schedule import Schedule, ShortRuns, has_rare_part
+from feedline.pipelines.ordering.tiers import Tiers
 from feedline.pipelines.ordering.windowed import WindowedOrder
 
 _PLANNED_AT_ONCE = 2**16
@@ -26,23 +27,30 @@ class Balance(Wrapper):
     classes: Classes
     length: int
     key: int
+    #: Whether rare classes get the schedule that mixes them well.
+    in_tiers: bool
 
     @property
     def size(self) -> int:
         return self.length
 
     @cached_property
-    def _keys(self) -> list[np.uint64]:
-        return [np.uint64(derive_key(self.key, use)) for use in ("schedule", "members")]
+    def _schedule(self) -> Schedule:
+        kind = Tiers if self.in_tiers else ShortRuns
+        return kind(self.classes.weights, self.length, derive_key(self.key, "schedule"))
+
+    @cached_property
+    def _members_key(self) -> np.uint64:
+        return np.uint64(derive_key(self.key, "members"))
 
     def locate(self, positions: Indices) -> Indices:
         return self._draw(positions)
 
     def _draw(self, positions: Indices) -> Indices:
         classes = self.classes
-        parts, counters = schedule(positions, self.length, classes.forks, self._keys[0])
+        parts, counters = self._schedule.choose(positions)
         pools = classes.starts, classes.members, self.parent.size, classes.overlapping
-        return class_members(parts, counters, *pools, self._keys[1])
+        return class_members(parts, counters, *pools, self._members_key)
 
     def unshuffled(self) -> Node:
         raise NotFixedError("balance()")
@@ -99,7 +107,13 @@ def _loses_a_window(node: Node) -> bool:
 
 
 def balance(
-    node: Node, field: str, weights: Any, length: int, key: int, windowing: dict[str, int]
+    node: Node,
+    field: str,
+    weights: Any,
+    length: int,
+    key: int,
+    windowing: dict[str, int],
+    is_twin: bool,
 ) -> Balance:
     fixed = fixed_order(node, "balance()")
     if windowing:
@@ -116,4 +130,6 @@ def balance(
     shuffles = [each.key for each in walk(node) if isinstance(each, Shuffle)]
     parent = guarded(fixed, field, column, "balance()")
     kind = WindowedBalance if windowing else Balance
-    return kind(parent, classes, length, derive_key(key, *shuffles), **windowing)
+    # A window shuffles the draws of a whole epoch, so rare classes mix well without tiers.
+    in_tiers = has_rare_part(classes.weights) and not (windowing or is_twin)
+    return kind(parent, classes, length, derive_key(key, *shuffles), in_tiers, **windowing)

@@ -23,12 +23,12 @@ class Classes:
 
     starts: Indices
     members: Array
-    forks: Array
+    weights: Array
     overlapping: bool
 
     @property
     def stamp(self) -> str:
-        return digest(self.starts, self.members, self.forks)
+        return digest(self.starts, self.members, forks(self.weights))
 
 
 def find_classes(column: Column, field: str, weights: Any, meta: Mapping[str, Any]) -> Classes:
@@ -43,7 +43,7 @@ def find_classes(column: Column, field: str, weights: Any, meta: Mapping[str, An
     if not shares.all():
         members = members[np.repeat(shares > 0, counts)]
         starts = run_starts(counts[shares > 0])
-    return Classes(starts, members, forks(shares[shares > 0]), overlapping)
+    return Classes(starts, members, shares[shares > 0], overlapping)
 
 
 def _labels(column: Column, field: str) -> tuple[list[Any], Array]:

@@ -31,6 +31,9 @@ class Take(Wrapper):
         sizes = np.diff(np.minimum(np.cumsum(self.parent.blocks), self.count), prepend=0)
         return sizes[sizes > 0]
 
+    def parent_stops(self, stop: int) -> list[int]:
+        return [stop + max(stop - 1, 0) // self.count * (self.parent.size - self.count)]
+
     def unshuffled(self) -> Node:
         if self.parent.unshuffled() is not self.parent:
             raise NotFixedError("take() after shuffle()")
@@ -53,6 +56,9 @@ class Repeat(Wrapper):
                 "more. Put repeat() after the step with window=."
             )
         return np.tile(self.parent.blocks, self.times)
+
+    def parent_stops(self, stop: int) -> list[int]:
+        return [stop]
 
     def fixed_index(self, positions: Indices) -> Indices:
         copy_start = positions % self.size - positions % self.parent.size

@@ -34,6 +34,10 @@ class Lineage:
     #: What the sources say of their content beyond their identity. A state is held to it
     #: only if it has some too.
     evidence: str = ""
+    #: The ordering stages whose order the first release had otherwise, each as its fault.
+    mends: tuple[str, ...] = ()
+    #: Whether further stages are to keep the first release's orders, faults and all.
+    is_twin: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
         # The arguments that it would be built from need not be picklable.
@@ -83,6 +87,8 @@ class Lineage:
             seed=seed,
             kinds=tuple(kind for part in parts for kind in part.kinds),
             evidence=digest(*evidence) if any(evidence := [p.evidence for p in parts]) else "",
+            mends=tuple(mend for part in parts for mend in part.mends),
+            is_twin=any(part.is_twin for part in parts),
         )
 
     def keyed(self, kind: str, seed: int | None) -> tuple["Lineage", int]:
@@ -101,6 +107,9 @@ class Lineage:
         """
         order = " ".join([deciding or call, *(f"[{name} {each}]" for name, each in stamps.items())])
         return replace(self.then(call), order=(*self.order, order))
+
+    def mended(self, fault: str) -> "Lineage":
+        return replace(self, mends=(*self.mends, fault))
 
     def part(self, call: str, selection: str) -> "Lineage":
         """A subset is a source of its own: its positions must not share keys with its sibling's."""

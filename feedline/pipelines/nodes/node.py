@@ -108,6 +108,10 @@ class Node(ABC):
         """Whether a field of one original (or any field) may differ from epoch to epoch."""
         return any(parent.varies(name) for parent in self.parents)
 
+    def parent_stops(self, stop: int) -> list[int]:
+        """For each parent, a position that no position below ``stop`` reads, or reads beyond."""
+        return [-(-stop // self.size) * parent.size for parent in self.parents]
+
     def unshuffled(self) -> "Node":
         """The same samples in a fixed order; the node itself if it is fixed."""
         parents = tuple(parent.unshuffled() for parent in self.parents)

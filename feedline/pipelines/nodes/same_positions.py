@@ -18,6 +18,9 @@ class SamePositions(Wrapper):
     def fixed_index(self, positions: Indices) -> Indices:
         return self.parent.fixed_index(positions)
 
+    def parent_stops(self, stop: int) -> list[int]:
+        return [stop]
+
     def group_runs(self) -> Indices | None:
         return self.parent.group_runs()
 

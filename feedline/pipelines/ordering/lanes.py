@@ -1,57 +1,100 @@
 """A mix in which every lane of a windowed order keeps to its own blocks.
 
-An epoch has the very draws that ``schedule`` gives it, in another order. Each part's draws are cut
-into rows of one draw a lane, and each lane interleaves the parts' rows by itself. What is left over
-of the parts makes rows too, which is all that a lane reads of other lanes' blocks.
+An epoch has the very draws that a plain schedule gives it, in another order. Each part's draws are
+cut into rows of one draw a lane, and each lane interleaves the parts' rows by itself. What is left
+over of the parts makes rows too, which is all that a lane reads of other lanes' blocks.
 """
 
-from dataclasses import dataclass
+import functools
 
 import numpy as np
 
 from feedline.core.batch import Array, Indices
 from feedline.core.digest import derive_key
 from feedline.core.runs import locate_in_runs, run_starts
-from feedline.kernels.jit import U64, u64
-from feedline.pipelines.ordering.schedule import draws_before, forks, schedule
+from feedline.kernels.jit import u64
+from feedline.pipelines.ordering.permutation import shuffled
+from feedline.pipelines.ordering.tiers import schedule_for
+from feedline.pipelines.ordering.used import Used
+
+_KEPT_EPOCHS = 256
 
 
-@dataclass(frozen=True)
-class LanedEpoch:
-    lanes: int
-    key: U64
-    #: Each part's first draw of the epoch, and its number of whole rows.
-    firsts: Indices
-    rows: Indices
-    #: Where each part starts among the leftovers.
-    leftovers: Indices
-    #: The parts that have rows, with -1 for the leftovers; the rows of each, and their forks.
-    drawn: Indices
-    drawn_rows: Indices
-    forks: Array
+class Laned:
+    """For windowed parts: position p reads the same lane of each as position p + lanes."""
 
-    @classmethod
-    def plan(cls, shares: Array, size: int, lanes: int, key: int, epoch: int) -> "LanedEpoch":
-        firsts = draws_before(epoch * size, shares)
-        rows, left = np.divmod(draws_before((epoch + 1) * size, shares) - firsts, lanes)
-        every = np.append(rows, left.sum() // lanes)
+    def __init__(self, weights: Array, size: int, key: int, lanes: int) -> None:
+        plain = schedule_for(weights, size, key)
+
+        def plan(epoch: int) -> _Epoch:
+            firsts, stops = (plain.used_before(n * size).firsts for n in (epoch, epoch + 1))
+            return _Epoch(firsts, stops, lanes, derive_key(key, epoch))
+
+        self._size, self._plan = size, functools.lru_cache(_KEPT_EPOCHS)(plan)
+
+    def choose(self, positions: Indices) -> tuple[Indices, Indices]:
+        epochs, indices = np.divmod(positions, self._size)
+        parts, draws = np.empty_like(positions), np.empty_like(positions)
+        for epoch in np.unique(epochs).tolist():
+            rows = epochs == epoch
+            parts[rows], draws[rows] = self._plan(epoch).choose(indices[rows])
+        return parts, draws
+
+    def used_before(self, position: int) -> Used:
+        epoch, index = divmod(position, self._size)
+        return self._plan(epoch).used_before(index)
+
+
+class _Epoch:
+    def __init__(self, firsts: Indices, stops: Indices, lanes: int, key: int) -> None:
+        self._firsts, self._lanes, self._key = firsts, lanes, key
+        #: Each part's number of whole rows, and where it starts among the leftovers.
+        self._rows, left = np.divmod(stops - firsts, lanes)
+        self._leftovers = run_starts(left)
+        every = np.append(self._rows, left.sum() // lanes)
         drawn = np.flatnonzero(every)
-        tables = np.where(drawn < len(rows), drawn, -1), every[drawn], forks(every[drawn])
-        return cls(lanes, u64(derive_key(key, epoch)), firsts, rows, run_starts(left), *tables)
+        #: The parts that have rows, with -1 for the leftovers, and the rows of each.
+        self._drawn, self._drawn_rows = np.where(drawn < len(left), drawn, -1), every[drawn]
+        self._length = int(every.sum())
+        # Each lane is an epoch of this schedule, and so has an order of its own.
+        self._schedule = schedule_for(every[drawn], self._length, key)
 
     def choose(self, indices: Indices) -> tuple[Indices, Indices]:
-        """For each index in the epoch, its part and its position there."""
-        steps, lanes = np.divmod(indices, self.lanes)
-        length = int(self.drawn_rows.sum())
-        is_in_row = steps < length
-        # Each lane is an epoch of the schedule, and so has an order of its own.
-        turns = lanes * length + np.where(is_in_row, steps, 0)
-        picks, counters = schedule(turns, length, self.forks, self.key)
-        draws = (counters - lanes * self.drawn_rows[picks]) * self.lanes + lanes
-        parts = np.where(is_in_row, self.drawn[picks], -1)
+        steps, lanes = np.divmod(indices, self._lanes)
+        is_in_row = steps < self._length
+        picks, counters = self._schedule.choose(lanes * self._length + steps * is_in_row)
+        parts = np.where(is_in_row, self._drawn[picks], -1)
         # The last, short row ends the leftovers.
-        draws[~is_in_row] = self.leftovers[-1] // self.lanes * self.lanes + lanes[~is_in_row]
-        is_left = parts < 0
-        parts[is_left], offsets = locate_in_runs(self.leftovers, draws[is_left])
-        draws[is_left] = self.rows[parts[is_left]] * self.lanes + offsets
-        return parts, np.add(self.firsts[parts], draws)
+        last_row = self._leftovers[-1] // self._lanes
+        rows = np.where(is_in_row, counters - lanes * self._drawn_rows[picks], last_row)
+        return self._placed(parts, rows * self._lanes + lanes)
+
+    def _placed(self, parts: Indices, draws: Indices) -> tuple[Indices, Indices]:
+        """From draws that count within the epoch, or within the leftovers."""
+        if (is_left := parts < 0).any():
+            # Or a part too rare for a row would always reach the same ranks.
+            places = shuffled(draws[is_left], int(self._leftovers[-1]), u64(self._key))
+            parts[is_left], offsets = locate_in_runs(self._leftovers, places)
+            draws[is_left] = self._rows[parts[is_left]] * self._lanes + offsets
+        return parts, np.add(self._firsts[parts], draws)
+
+    def used_before(self, index: int) -> Used:
+        lanes, length = range(self._lanes), self._length
+        steps = [min(len(range(lane, index, self._lanes)), length) for lane in lanes]
+        used = [self._schedule.used_before(lane * length + steps[lane]) for lane in lanes]
+        done = np.array([used[lane].firsts - lane * self._drawn_rows for lane in lanes])
+        is_part = self._drawn >= 0
+        done_by_all = done.min(axis=0) * is_part
+        firsts = self._firsts.copy()
+        firsts[self._drawn[is_part]] += done_by_all[is_part] * self._lanes
+        found = [self.choose(np.arange(length * self._lanes, index))]
+        for lane in lanes:
+            picks, counters = used[lane].pairs()
+            ahead = done[lane] - done_by_all
+            early, offsets = locate_in_runs(run_starts(ahead), np.arange(ahead.sum()))
+            rows = np.append(
+                counters - lane * self._drawn_rows[picks], done_by_all[early] + offsets
+            )
+            parts = self._drawn[np.append(picks, early)]
+            found.append(self._placed(parts, rows * self._lanes + lane))
+        return Used.of(firsts, *map(np.concatenate, zip(*found, strict=True)))
