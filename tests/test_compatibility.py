@@ -1,5 +1,6 @@
 """What earlier releases stored still opens. The files under ``stored/`` must never be rewritten."""
 
+import itertools
 import json
 import shutil
 
@@ -100,3 +101,59 @@ def test_a_half_written_windowed_mix_is_finished_in_its_released_order(tmp_path)
     with pytest.warns(UserWarning, match="earlier release, whose mix"):
         shards = windowed_mix().apply("select", fields=["id"]).write(tmp_path / "set", 12)
     assert whole(shards)["id"].tolist() == saved["ids"] != whole(windowed_mix())["id"].tolist()
+
+
+def classes():
+    return fl.source("arrays", data={"id": np.arange(3000), "label": np.arange(3000) % 1000})
+
+
+RARE = {
+    "balance": lambda: classes().balance(seed=1),
+    "windowed balance": lambda: classes().balance(window=1),
+    "mix": lambda: fl.mix([classes().shuffle(), classes().take(9)], [255, 1]),
+    "balance in a mix": lambda: fl.mix([classes().balance(), classes()]).shuffle(),
+}
+
+
+def rare_run():
+    return json.loads((STORED / "rare-shares" / "run.json").read_text())
+
+
+def noisy_loader(pipeline):
+    return pipeline.map(lambda s, rng: {**s, "noise": int(rng.integers(1000))}).loader(100)
+
+
+def next_rows(loader):
+    batch = next(iter(loader))
+    return (batch["id"] * 1000 + batch["noise"]).tolist()
+
+
+@pytest.mark.parametrize("name", RARE)
+def test_rare_shares_resume_in_their_released_order(name, recwarn):
+    state = rare_run()[name]["state"]
+    for expected in rare_run()[name]["next"]:  # And so does the state that is saved then.
+        loader = noisy_loader(RARE[name]())
+        loader.load_state_dict(state)
+        assert next_rows(loader) == expected
+        state = loader.state_dict()
+    warned = [each for each in recwarn if "a share below 1/64" in str(each.message)]
+    assert len(warned) == (0 if name == "windowed balance" else 2)
+
+
+def test_a_released_mix_can_be_given_new_weights():
+    saved, parts = rare_run()["mix"], [classes().shuffle(), classes().take(9)]
+    loader = noisy_loader(fl.mix(parts, {0: [255, 1], 400: [0, 1]}))
+    with pytest.warns(UserWarning, match="earlier release"):
+        loader.load_state_dict(saved["state"])
+    first, second = (b["id"] * 1000 + b["noise"] for b in itertools.islice(loader, 2))
+    assert first.tolist() == saved["next"][0]
+    assert set((second // 1000).tolist()) == set(range(9))
+    with pytest.raises(fl.CheckpointError, match="other weights at position 0"):
+        noisy_loader(fl.mix(parts, [1, 1])).load_state_dict(saved["state"])
+
+
+def test_a_half_written_set_of_rare_classes_is_finished_in_its_released_order(tmp_path):
+    shutil.copytree(STORED / "rare-shares" / "begun", tmp_path / "set")
+    with pytest.warns(UserWarning, match="a share below 1/64"):
+        shards = RARE["balance"]().take(8).write(tmp_path / "set", 4)
+    assert whole(shards)["id"].tolist() == rare_run()["ids"]
