@@ -1,6 +1,7 @@
 """Checks on the numbers that users give: counts, sizes in bytes, and weights."""
 
 import operator
+import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,9 +16,12 @@ def checked_weights(weights: Iterable[Any], name: str) -> Array:
     if isinstance(weights, Mapping):
         raise UsageError(f"{name} must be a list of numbers, in order, not a dict")
     try:
-        values = np.array([float(weight) for weight in weights])
+        if isinstance(weights, np.ndarray) and weights.dtype.kind in "biuf" and weights.ndim == 1:
+            values = weights.astype(np.float64, copy=False)
+        else:
+            values = np.array([float(weight) for weight in weights])
     except (TypeError, ValueError):
-        raise UsageError(f"{name} must be numbers, not {weights!r}") from None
+        raise UsageError(f"{name} must be numbers, not {reprlib.repr(weights)}") from None
     if not np.isfinite(values).all():
         raise UsageError(f"{name} must be finite, but one is {values[~np.isfinite(values)][0]}")
     if (values < 0).any():
@@ -42,6 +46,12 @@ def whole_number(name: str, value: Any, least: int | None = 1, most: int | None 
     if most is not None and number > most:
         raise UsageError(f"{name} is {number:,}, and the limit is {most:,}")
     return number
+
+
+def field_name(name: str, value: Any, remedy: str = "") -> str:
+    if not isinstance(value, str):
+        raise UsageError(f"{name} must be the name of a field, not {reprlib.repr(value)}.{remedy}")
+    return value
 
 
 def byte_size(name: str, value: Any) -> int:

@@ -1,5 +1,6 @@
 """Whole columns: reading them the slow way, and finding the classes in them."""
 
+import unicodedata
 from collections.abc import Callable
 from typing import Any
 
@@ -50,6 +51,21 @@ def categories(column: Column, name: str) -> tuple[list[Any], Array]:
         raise UsageError(f"field {name!r} holds NaN. Leave those samples out with where().")
     distinct, codes = np.unique(column, return_inverse=True)
     return distinct.tolist(), codes.astype(np.int32)
+
+
+def id_text(value: Any) -> str:
+    """The same for one id, whether a file gave it as 7, 7.0 or "7". Splits depend on this."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, bool) or (isinstance(value, float) and value.is_integer()):
+        value = int(value)
+    if isinstance(value, bytes):
+        value = value.decode(errors="surrogateescape")
+    if not isinstance(value, str | int | float):
+        raise UsageError(
+            f"an id must be a number or text, not {value!r}. Mend or drop that sample."
+        )
+    return unicodedata.normalize("NFC", str(value))
 
 
 def _dense_categories(column: Array) -> tuple[list[Any], Array]:
