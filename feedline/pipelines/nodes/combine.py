@@ -24,27 +24,22 @@ from feedline.pipelines.nodes.tree import (
 )
 
 
-@dataclass(frozen=True, eq=False)
-class Combination(Node):
-    parts: tuple[Node, ...]
+class Routing(Node):
+    """A node whose every row is a sample of one of several others."""
 
     @abstractmethod
     def choose(self, positions: Indices) -> tuple[Indices, Indices]:
         """For each position, the number of its part and its position there."""
 
-    @property
-    def parents(self) -> tuple[Node, ...]:
-        return self.parts
-
-    def with_parents(self, parents: tuple[Node, ...]) -> Self:
-        return dataclasses.replace(self, parts=parents)
+    @abstractmethod
+    def part(self, number: int) -> Node: ...
 
     def route(self, positions: Indices) -> list[Route]:
         numbers, inner = self.choose(positions)
         routes = []
         for number in np.unique(numbers).tolist():
             rows = np.flatnonzero(numbers == number)
-            routes.append(Route(self.parts[number], rows, inner[rows]))
+            routes.append(Route(self.part(number), rows, inner[rows]))
         return routes
 
     def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
@@ -66,9 +61,24 @@ class Combination(Node):
         columns = [route.parent.column(name, route.positions) for route in routes]
         return interleave(columns, [route.rows for route in routes], name)
 
+
+@dataclass(frozen=True, eq=False)
+class Combination(Routing):
+    parts: tuple[Node, ...]
+
+    def part(self, number: int) -> Node:
+        return self.parts[number]
+
+    @property
+    def parents(self) -> tuple[Node, ...]:
+        return self.parts
+
+    def with_parents(self, parents: tuple[Node, ...]) -> Self:
+        return dataclasses.replace(self, parts=parents)
+
     @cached_property
     def meta(self) -> dict[str, Any]:
-        return _undisputed([part.meta for part in self.parts])
+        return undisputed([part.meta for part in self.parts])
 
     @property
     def notes(self) -> FieldNotes:
@@ -131,6 +141,6 @@ def _keys_of(node: Node) -> set[int]:
     return {key for each in walk(node) if (key := key_of(each)) is not None}
 
 
-def _undisputed(dicts: list[dict[str, Any]]) -> dict[str, Any]:
+def undisputed(dicts: list[dict[str, Any]]) -> dict[str, Any]:
     merged = {name: value for each in dicts for name, value in each.items()}
     return {n: value for n, value in merged.items() if all(d.get(n, value) == value for d in dicts)}
