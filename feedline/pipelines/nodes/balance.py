@@ -1,25 +1,38 @@
-"""Classes in target shares: a mix of shuffled, cycling class subsets."""
+"""Classes in target shares: a mix of shuffled, cycling classes, or else by fitted weights."""
 
-import warnings
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from feedline.core.batch import Indices, promoted
+from feedline.core.batch import Array, Column, Indices, promoted
+from feedline.core.checking import field_name, whole_number
 from feedline.core.digest import derive_key
+from feedline.core.errors import UsageError
 from feedline.core.locks import cached_property
-from feedline.pipelines.nodes.classes import Classes, find_classes
+from feedline.core.runs import run_starts
+from feedline.pipelines.nodes.classes import (
+    Background,
+    Classes,
+    background_of,
+    drawn_classes,
+    target_shares,
+)
+from feedline.pipelines.nodes.drawing import beneath_shuffles
+from feedline.pipelines.nodes.memberships import Memberships, memberships
 from feedline.pipelines.nodes.node import Node, NotFixedError, Wrapper, check_table_fits
-from feedline.pipelines.nodes.shuffle import Shuffle, Windowed
-from feedline.pipelines.nodes.tree import running, sources_among, walk
-from feedline.pipelines.nodes.where import fixed_order, guarded
+from feedline.pipelines.nodes.shuffle import Windowed
+from feedline.pipelines.nodes.weighted import Weighted, weighted
+from feedline.pipelines.nodes.where import guarded
+from feedline.pipelines.ordering.fitting import fitted_weights
 from feedline.pipelines.ordering.members import class_members
 from feedline.pipelines.ordering.schedule import Schedule, ShortRuns, has_rare_part
 from feedline.pipelines.ordering.tiers import Tiers
 from feedline.pipelines.ordering.windowed import WindowedOrder
 
 _PLANNED_AT_ONCE = 2**16
+_MAX_REPEATS = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +46,10 @@ class Balance(Wrapper):
     @property
     def size(self) -> int:
         return self.length
+
+    @property
+    def stamp(self) -> str:
+        return self.classes.stamp
 
     @cached_property
     def _schedule(self) -> Schedule:
@@ -100,36 +117,81 @@ class WindowedBalance(Windowed, Balance):
         return _GroupedDraws(draws, WindowedOrder.plan(blocks, self.window, self.lanes, key))
 
 
-def _loses_a_window(node: Node) -> bool:
-    windowed = (each for each in running(node) if isinstance(each, Windowed))
-    stores = (s.adapter.traits.store for each in windowed for s in sources_among(running(each)))
-    return any(store and store.is_disk_cache for store in stores)
+@dataclass(frozen=True)
+class Goal:
+    """The arguments of ``balance`` that say what to draw."""
+
+    fields: tuple[str, ...]
+    weights: Any
+    max_repeats: int | None
+    background: Any
+
+    @classmethod
+    def checked(cls, by: Any, weights: Any, max_repeats: Any, background: Any) -> "Goal":
+        given = by if isinstance(by, list | tuple) and by else [by]
+        remedy = " Give one name or a list of them. For a weight for each sample, use sample()."
+        fields = tuple(dict.fromkeys(field_name("by", each, remedy) for each in given))
+        most = None if max_repeats is None else whole_number("max_repeats", max_repeats)
+        return cls(fields, weights, most, background)
 
 
 def balance(
-    node: Node,
-    field: str,
-    weights: Any,
-    length: int,
-    key: int,
-    windowing: dict[str, int],
-    is_twin: bool,
-) -> Balance:
-    fixed = fixed_order(node, "balance()")
+    node: Node, goal: Goal, length: int, key: int, windowing: dict[str, int], is_twin: bool
+) -> tuple[Balance | Weighted, dict[str, Any]]:
+    """The node, and what it adds to ``meta``."""
+    fixed, key = beneath_shuffles(node, "balance()", key, bool(windowing))
+    columns = {field: promoted(fixed.column(field)) for field in goal.fields}
+    found, shown = memberships(columns), ", ".join(goal.fields)
+    shares = target_shares(found, goal.weights, shown, fixed.meta.get("class_to_idx", {}))
+    background = background_of(found, fixed.size, goal.background, shown)
+    for field, column in columns.items():
+        fixed = guarded(fixed, field, column, "balance()")
+    if found.amounts is not None or goal.max_repeats:
+        cap = goal.max_repeats or _MAX_REPEATS
+        weights, expected = _fitted(found, shares, background, fixed.size, cap)
+        by_class = dict(zip(found.values, expected.tolist(), strict=True))
+        meta = {"expected_shares": _as_given(by_class, [*columns.values()])}
+        return weighted(fixed, weights, length, key, windowing, "balance()"), meta
     if windowing:
         check_table_fits(length, "Lower size=, or leave out window=.")
-    elif _loses_a_window(node):
-        warnings.warn(
-            "balance() takes the place of the shuffle() before it, and so of its window=. Each "
-            "rank will fetch every file. Give window= to balance() itself.",
-            stacklevel=4,
-        )
-    column = promoted(fixed.column(field))
-    classes = find_classes(column, field, weights, fixed.meta)
-    # The shuffles that balance replaces still lend it their seeds.
-    shuffles = [each.key for each in walk(node) if isinstance(each, Shuffle)]
-    parent = guarded(fixed, field, column, "balance()")
+    classes = drawn_classes(found, shares, background)
     kind = WindowedBalance if windowing else Balance
     # A window shuffles the draws of a whole epoch, so rare classes mix well without tiers.
     in_tiers = has_rare_part(classes.weights) and not (windowing or is_twin)
-    return kind(parent, classes, length, derive_key(key, *shuffles), in_tiers, **windowing)
+    return kind(fixed, classes, length, key, in_tiers, **windowing), {}
+
+
+def _fitted(
+    found: Memberships, shares: Array, background: Background, size: int, cap: int
+) -> tuple[Array, Array]:
+    """Each sample's draws in an epoch of ``size``, and the share that each class then has."""
+    codes, is_drawn = found.codes, np.zeros(size, bool)
+    is_drawn[found.members[shares[codes] > 0]] = True
+    draws, count = size * (1 - background.share), int(is_drawn.sum())
+    _check_cap(draws, count, cap, "of the wanted classes", "give background= a larger share")
+    _check_cap(size - draws, len(background.members), cap, "with no class", "lower background=")
+    kept = is_drawn[found.members]
+    starts = run_starts(np.bincount(codes[kept], minlength=len(shares)))
+    members = (np.cumsum(is_drawn, dtype=np.int32) - 1)[found.members[kept]]
+    amounts = np.ones(len(members)) if found.amounts is None else found.amounts[kept]
+    weights, target = np.zeros(size), shares / math.fsum(shares)
+    weights[is_drawn], expected = fitted_weights(starts, members, amounts, target, draws, cap)
+    weights[background.members] = (size - draws) / max(1, len(background.members))
+    return weights, expected
+
+
+def _check_cap(draws: float, count: int, cap: int, which: str, remedy: str) -> None:
+    if draws > count * cap * (1 + 1e-12):
+        raise UsageError(
+            f"the {count:,} samples {which} cannot fill {draws:,.0f} draws with max_repeats={cap}. "
+            f"Raise that to {math.ceil(draws / count):,}, leave samples out with where(), or "
+            f"{remedy}."
+        )
+
+
+def _as_given(by_class: dict[Any, float], columns: list[Column]) -> Any:
+    """A list for the columns of an N×K field, and otherwise by each class's text."""
+    first = columns[0]
+    if len(columns) == 1 and isinstance(first, np.ndarray) and first.size > len(first):
+        return [by_class.get(number, 0.0) for number in range(first.shape[1])]
+    return {str(value): share for value, share in by_class.items()}

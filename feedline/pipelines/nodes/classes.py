@@ -1,20 +1,29 @@
-"""The classes in a column, their members, and the share that each is to get."""
+"""The share that each class is to get, and the samples that have no class."""
 
+import math
+import numbers
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from unicodedata import normalize
 
 import numpy as np
 
-from feedline.core.batch import Array, Column, Indices
+from feedline.core.batch import Array, Indices
 from feedline.core.checking import checked_weights
-from feedline.core.columns import categories
 from feedline.core.digest import digest
 from feedline.core.errors import UsageError, listing, unknown
 from feedline.core.runs import run_starts
-from feedline.pipelines.ordering.members import group_by_class
+from feedline.pipelines.nodes.memberships import Memberships
 from feedline.pipelines.ordering.schedule import forks
+
+
+class Background(NamedTuple):
+    """The samples that have no class, and their share of the draws."""
+
+    members: Array
+    share: float
 
 
 @dataclass(frozen=True)
@@ -31,45 +40,36 @@ class Classes:
         return digest(self.starts, self.members, forks(self.weights))
 
 
-def find_classes(column: Column, field: str, weights: Any, meta: Mapping[str, Any]) -> Classes:
-    overlapping = isinstance(column, np.ndarray) and column.size > len(column)
-    if overlapping:
-        values, starts, members = _memberships(np.asarray(column), field)
-    else:
-        values, codes = _labels(column, field)
-        starts, members = group_by_class(codes, len(values))
-    counts = np.diff(starts)
-    shares = _shares(values, counts, weights, field, meta.get("class_to_idx", {}))
+def drawn_classes(found: Memberships, shares: Array, background: Background) -> Classes:
+    starts, members, counts = found.starts, found.members, np.diff(found.starts)
     if not shares.all():
         members = members[np.repeat(shares > 0, counts)]
-        starts = run_starts(counts[shares > 0])
-    return Classes(starts, members, shares[shares > 0], overlapping)
+        starts, shares = run_starts(counts[shares > 0]), shares[shares > 0]
+    if background.share:
+        members = np.append(members, background.members)
+        starts = np.append(starts, len(members))
+        shares = np.append(shares, math.fsum(shares) * background.share / (1 - background.share))
+    return Classes(starts, members, shares, found.overlapping)
 
 
-def _labels(column: Column, field: str) -> tuple[list[Any], Array]:
-    values, codes = categories(column, field)
-    if len(values) == len(codes) > 1 and any(isinstance(v, float) and v % 1 for v in values):
-        raise UsageError(
-            f"field {field!r} holds a different fraction in every sample, so it has no classes. "
-            "Bin it into a new field with map(), and balance by that."
+def background_of(found: Memberships, sample_count: int, given: Any, field: str) -> Background:
+    members = found.in_no_class(sample_count)
+    is_number = isinstance(given, numbers.Real) and not isinstance(given, bool)
+    if given is not None and not (is_number and 0 <= given < 1):
+        raise UsageError(f"background must be a share from 0 up to, but not, 1. It is {given!r}.")
+    if given is None and len(members):
+        warnings.warn(
+            f"{len(members):,} of {sample_count:,} samples have no class in field {field!r}, and "
+            "balance() never draws them. Give them a share, as in background=0.1, or say "
+            "background=0.",
+            stacklevel=5,
         )
-    return values, codes
-
-
-def _memberships(column: Array, field: str) -> tuple[list[Any], Indices, Array]:
-    if column.ndim != 2 or not (column.dtype == bool or ((column == 0) | (column == 1)).all()):
-        raise UsageError(
-            f"balance() needs one class a sample, or a row of booleans that says which classes "
-            f"it contains, but field {field!r} is {column.dtype} of shape {column.shape[1:]}."
+    if given and not len(members):
+        warnings.warn(
+            f"Every sample has a class in field {field!r}, so background= has no effect.",
+            stacklevel=5,
         )
-    pools = {
-        value: np.flatnonzero(column[:, value]).astype(np.int32)
-        for value in np.flatnonzero(column.any(axis=0)).tolist()
-    }
-    if not pools:
-        raise UsageError(f"no sample belongs to any class in field {field!r}.")
-    starts = run_starts([len(pool) for pool in pools.values()])
-    return list(pools), starts, np.concatenate(list(pools.values()))
+    return Background(members, float(given) if given and len(members) else 0.0)
 
 
 def _by_class(weights: Any, values: list[Any]) -> dict[Any, Any]:
@@ -85,15 +85,15 @@ def _by_class(weights: Any, values: list[Any]) -> dict[Any, Any]:
     return dict(enumerate(weights))
 
 
-def _shares(
-    values: list[Any], counts: Indices, weights: Any, field: str, names: Mapping[str, int]
-) -> Array:
+def target_shares(found: Memberships, weights: Any, field: str, names: Mapping[str, int]) -> Array:
+    """A weight for each class."""
+    values = found.values
     if weights is None:
         return np.ones(len(values))
     if isinstance(weights, str):
         if weights not in ("equal", "sqrt"):
             raise unknown("weights", weights, ("equal", "sqrt"), "balance()")
-        return np.sqrt(counts) if weights == "sqrt" else np.ones(len(values))
+        return np.sqrt(found.totals) if weights == "sqrt" else np.ones(len(values))
     weights = _by_class(weights, values)
 
     # A class may be given by value, by name, or as the text that a JSON or TOML key must be.
