@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from feedline.contract.functions import per_sample
     from feedline.contract.registry import register, unregister
     from feedline.core.compact import Ragged
-    from feedline.pipelines.entry import concat, mix, open, source, verify
+    from feedline.pipelines.entry import concat, join, mix, open, source, verify
     from feedline.pipelines.loader.loader import Loader
     from feedline.pipelines.models import average_views, features
     from feedline.pipelines.pipeline import Pipeline
@@ -49,6 +49,7 @@ __all__ = [
     "concat",
     "features",
     "hookimpl",
+    "join",
     "load",
     "mix",
     "open",
@@ -67,7 +68,7 @@ _BUILT_IN.append("feedline.plugins.builtin")
 _HOMES = {
     "contract.encoded": ("Encoded",),
     "pipelines.recipes": ("load",),
-    "pipelines.entry": ("concat", "mix", "open", "source", "verify"),
+    "pipelines.entry": ("concat", "join", "mix", "open", "source", "verify"),
     "pipelines.loader.loader": ("Loader",),
     "pipelines.models": ("average_views", "features"),
     "pipelines.pipeline": ("Pipeline",),

@@ -1,6 +1,6 @@
 """What is known about single fields, and how much of it survives a stage."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from feedline.contract.traits import Derivation, SourceTraits, StageTraits
@@ -27,6 +27,23 @@ class FieldNotes:
             {n: c for n, c in parts[0].codecs.items() if all(p.codecs.get(n) == c for p in parts)},
             {name: each for part in parts for name, each in part.derivations.items()},
             frozenset.intersection(*(part.final for part in parts)),
+        )
+
+    @classmethod
+    def side_by_side(
+        cls, parts: Sequence["FieldNotes"], fields: Sequence[Container[str]]
+    ) -> "FieldNotes":
+        """For samples that have ``fields[i]`` from ``parts[i]``."""
+        pairs = list(zip(parts, fields, strict=True))
+        return cls(
+            {
+                name: each
+                for part, own in pairs
+                for name, each in part.codecs.items()
+                if name in own
+            },
+            {name: each for part in parts for name, each in part.derivations.items()},
+            frozenset.union(*(part.final for part in parts)),
         )
 
     def after(self, stage: StageTraits) -> "FieldNotes":

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from feedline.contract.arguments import bind
-from feedline.core.checking import whole_number
+from feedline.core.checking import field_name, whole_number
 from feedline.core.digest import literal
 from feedline.core.errors import UsageError, listing
 from feedline.pipelines.nodes.combine import concatenated, independent
+from feedline.pipelines.nodes.join import joined
 from feedline.pipelines.nodes.lineage import Lineage
 from feedline.pipelines.nodes.mix import Mix, Weights, arranged, checked_changes, weights_stamp
 from feedline.pipelines.nodes.starting import (
@@ -204,6 +205,7 @@ def mix(
         array([30, 10])
     """
     parts = _checked_parts("mix", pipelines)
+    _warn_of_numberings("mix", parts)
     changes = checked_changes(weights, len(parts))
     return joined_with_twin(functools.partial(_mixed, weights=changes, size=size), parts)
 
@@ -246,12 +248,47 @@ def concat(pipelines: Iterable[Pipeline]) -> Pipeline:
         >>> fl.concat([first, fl.source("arrays", data={"x": [3]})]).column("x")
         array([1, 2, 3])
     """
-    return joined_with_twin(_concatenated, _checked_parts("concat", pipelines))
+    parts = _checked_parts("concat", pipelines)
+    _warn_of_numberings("concat", parts)
+    return joined_with_twin(_concatenated, parts)
 
 
 def _concatenated(parts: list[Pipeline]) -> Pipeline:
     lineage = Lineage.of_parts("concat", [part._lineage for part in parts])
     return Pipeline(concatenated(independent([part._node for part in parts])), lineage)
+
+
+def join(pipelines: Iterable[Pipeline], on: str | None = None) -> Pipeline:
+    """Put the fields of several pipelines side by side, as to add embeddings or new labels.
+
+    The result has the first pipeline's order, blocks and identity, so it is split and shuffled just
+    as that one is. A part is read only if one of its fields is needed.
+
+    Args:
+        pipelines: One or more pipelines, none of them shuffled or in another random order.
+        on: A field of ids that all of them have. Each id of the first must be in exactly one row of
+            each other, and those have no further ids. By default they are joined row by row.
+
+    Returns:
+        A pipeline with the samples of the first, and the fields of all.
+
+    Raises:
+        UsageError: If the parts do not line up, or a field other than ``on`` is in two of them.
+
+    Example:
+        >>> words = fl.source("arrays", data={"id": [1, 2], "word": ["one", "two"]})
+        >>> labels = fl.source("arrays", data={"id": [2, 1], "label": [0, 1]})
+        >>> fl.join([words, labels], on="id").read([0, 1])
+        {'id': array([1, 2]), 'word': ['one', 'two'], 'label': array([1, 0])}
+    """
+    key = None if on is None else field_name("on", on)
+    return joined_with_twin(functools.partial(_joined, on=key), _checked_parts("join", pipelines))
+
+
+def _joined(parts: list[Pipeline], on: str | None) -> Pipeline:
+    arguments = "" if on is None else f", on={on!r}"
+    lineage = Lineage.of_joined([part._lineage for part in parts], arguments)
+    return Pipeline(joined([part._node for part in parts], on), lineage)
 
 
 def _started(start: Start) -> Pipeline:
@@ -263,6 +300,10 @@ def _checked_parts(name: str, pipelines: Iterable[Pipeline]) -> list[Pipeline]:
     parts = [] if isinstance(pipelines, Pipeline) else list(pipelines)
     if not parts or not all(isinstance(part, Pipeline) for part in parts):
         raise UsageError(f"{name}() takes a list of one or more pipelines, as in {name}([a, b])")
+    return parts
+
+
+def _warn_of_numberings(name: str, parts: list[Pipeline]) -> None:
     numbers: dict[str, int] = {}
     labels: dict[int, str] = {}
     for part in parts:
@@ -274,5 +315,4 @@ def _checked_parts(name: str, pipelines: Iterable[Pipeline]) -> list[Pipeline]:
                     f"{number} in only some of them. Renumber their labels with map() first.",
                     stacklevel=3,
                 )
-                return parts
-    return parts
+                return

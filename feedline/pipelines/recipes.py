@@ -19,23 +19,37 @@ from feedline.pipelines.stream import stream
 from feedline.storage.text_files import read_text
 from feedline.storage.urls import is_remote
 
-_METHODS = ("balance", "cache", "repeat", "shuffle", "split", "take", "where", "with_meta")
+_METHODS = (
+    "balance",
+    "cache",
+    "repeat",
+    "repeat_each",
+    "sample",
+    "shuffle",
+    "split",
+    "subset",
+    "take",
+    "where",
+    "with_meta",
+)
+_COMBINATIONS = ("concat", "join", "mix")
 _DEEPEST = 16
 
 
 def load(path: str | os.PathLike[str], /, **overrides: Any) -> Any:
     """Build a pipeline from a recipe: a TOML file that names a source and a list of stages.
 
-    A stage is a registered one, or ``balance``, ``cache``, ``repeat``, ``shuffle``, ``split``,
-    ``take``, ``where`` or ``with_meta``. ``split`` also takes ``part``, to pick one part, and
-    ``where`` takes ``field`` with ``values``, ``min`` or ``max``. The sources ``mix`` and
-    ``concat`` take ``parts``, a list of recipes, inline or by file name. A recipe holds no code.
+    A stage is a registered one, or ``balance``, ``cache``, ``repeat``, ``repeat_each``,
+    ``sample``, ``shuffle``, ``split``, ``subset``, ``take``, ``where`` or ``with_meta``. ``split``
+    also takes ``part``, to pick one part, and ``where`` takes ``field`` with ``values``, ``min`` or
+    ``max``. The sources ``mix``, ``concat`` and ``join`` take ``parts``, a list of recipes, inline
+    or by file name. A recipe holds no code.
 
     Args:
         path: The recipe file. Paths inside it are relative to its folder.
         **overrides: Values that replace the recipe's. ``name=value`` sets an argument of the
             source, ``**{"stage.name": value}`` one of a stage, and ``**{"0.name": value}`` one of
-            the first part of a ``mix`` or ``concat``. ``part`` picks a part of a ``split``. Paths
+            the first of the source's ``parts``. ``part`` picks a part of a ``split``. Paths
             given here are relative to the current folder.
 
     Returns:
@@ -88,12 +102,12 @@ def _build(recipe: Any, folder: Path, overrides: dict[str, Any], depth: int) -> 
         )
     name, arguments = _named(recipe["source"], "the source")
     stages = [_named(each, f"stage {n}") for n, each in enumerate(recipe.get("stages", []), 1)]
-    parts = arguments.pop("parts", None) if name in ("mix", "concat") else []
+    parts = arguments.pop("parts", None) if name in _COMBINATIONS else []
     if not isinstance(parts, list):
         raise UsageError(f"{name} needs parts = [...], a list of recipes")
     routed = _route(overrides, [stage for stage, _ in stages], len(parts))
 
-    if name in ("mix", "concat"):
+    if name in _COMBINATIONS:
         built = [_build(each, folder, routed[str(n)], depth + 1) for n, each in enumerate(parts)]
         join: Any = getattr(entry, name)
         result = join(built, **bind(name, join, arguments | routed[""], ["pipelines"]).values)
@@ -158,8 +172,9 @@ def _split(
     seed: int | None = None,
     stratify: str | None = None,
     group: Any = None,
+    key: str | None = None,
 ) -> Any:
-    parts = data.split(fractions, seed=seed, stratify=stratify, group=group)
+    parts = data.split(fractions, seed=seed, stratify=stratify, group=group, key=key)
     if part is not None and part not in parts:
         raise unknown("part", part, parts)
     return parts if part is None else parts[part]

@@ -1,7 +1,9 @@
 """What a pipeline was built from: its text, its keys, and what decides its order."""
 
 import functools
+import operator
 import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -89,6 +91,21 @@ class Lineage:
             evidence=digest(*evidence) if any(evidence := [p.evidence for p in parts]) else "",
             mends=tuple(mend for part in parts for mend in part.mends),
             is_twin=any(part.is_twin for part in parts),
+        )
+
+    @classmethod
+    def of_joined(cls, parts: list["Lineage"], arguments: str) -> "Lineage":
+        """The first part's, so that further columns move no split and no order."""
+        first, every = parts[0], cls.of_parts("join", parts, arguments)
+        kinds = functools.reduce(operator.or_, (Counter(part.kinds) for part in parts))
+        content = (text for part in parts[1:] for text in (*part.shown_order, part.evidence))
+        return replace(
+            every,
+            identity=first.identity,
+            order=first.order,
+            seed=first.seed,
+            kinds=tuple(kinds.elements()),
+            evidence=digest(first.evidence, arguments, *content),
         )
 
     def keyed(self, kind: str, seed: int | None) -> tuple["Lineage", int]:
