@@ -12,6 +12,7 @@ from feedline.core.errors import (
     SampleError,
     ShardError,
     UnavailableSampleError,
+    UnreachableError,
     explain,
     store_error_behind,
 )
@@ -69,7 +70,9 @@ def located(
         row = 0 if len(positions) == 1 else None
     else:
         row, cause = _first_failing(positions, retry) or (None if len(positions) > 1 else 0, error)
-    sample = None if row is None else name_sample(int(positions[row]))
+    # A name may have to be read, and would wait for a silent store a second time.
+    is_nameless = isinstance(store_error_behind(cause), UnreachableError)
+    sample = None if row is None or is_nameless else name_sample(int(positions[row]))
     failure = _kind_for(cause)(stage, explain(cause), row, sample)
     failure.__cause__ = cause
     return failure

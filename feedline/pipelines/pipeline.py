@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from feedline.contract.stage_adapter import StageAdapter
-from feedline.core.batch import Batch, Column, Sample, promoted, promoted_batch, samples_of
-from feedline.core.checking import byte_size
+from feedline.core.batch import Batch, Column, Indices, Sample, promoted, promoted_batch, samples_of
+from feedline.core.checking import byte_size, field_name
 from feedline.core.errors import UsageError
 from feedline.core.jsonable import as_plain_json
 from feedline.core.machine import memory_share
@@ -26,7 +26,7 @@ from feedline.pipelines.nodes.meta import with_meta
 from feedline.pipelines.nodes.reading import NodeUpstream, read_at
 from feedline.pipelines.nodes.starting import from_name
 from feedline.pipelines.nodes.transform import Transform
-from feedline.pipelines.nodes.tree import running, sources_among
+from feedline.pipelines.nodes.tree import running, sources_among, true_names
 from feedline.pipelines.released import continues_as_twin, keeps_twin
 from feedline.pipelines.sampling import Sampling
 from feedline.pipelines.staging import EXAMPLES
@@ -149,12 +149,29 @@ class Pipeline(Sampling):
             >>> data.read([2, 0, 4])  # Position 4 is the second sample of epoch 1.
             {'x': array([12, 10, 11])}
         """
-        given = np.asarray(positions)
-        if given.shape == (0,):
+        given = _checked_positions("read()", positions)
+        if not len(given):
             return {name: column[:0] for name, column in self.read([0]).items()}
-        if given.ndim != 1 or given.dtype.kind not in "iu" or given.astype(np.int64).min() < 0:
-            raise UsageError("read() takes a flat sequence of whole numbers, none negative")
-        return promoted_batch(read_at(self._node, given.astype(np.int64)))
+        return promoted_batch(read_at(self._node, given))
+
+    def names(self, positions: ArrayLike) -> list[str]:
+        """Say which samples of the sources stand at some positions, as errors would.
+
+        A name has the sample's file where its source knows one, and shards know it from a ``file``
+        field. This reads no samples, except for that field and to see what ``redraw`` accepts.
+
+        Args:
+            positions: As for ``read``. ``Loader.positions_at`` gives those of a step.
+
+        Returns:
+            A line of text for each position. It lists all the samples that a row is made from.
+
+        Example:
+            >>> fl.source("arrays", data={"x": [10, 11, 12]}).subset([2, 0]).names([0, 1])
+            ['sample 2 of arrays', 'sample 0 of arrays']
+        """
+        given = _checked_positions("names()", positions)
+        return ["; ".join(each) for each in true_names(self._node, given)] if len(given) else []
 
     def column(self, name: str) -> Column:
         """Get one field of all the samples of epoch 0, in order.
@@ -176,7 +193,7 @@ class Pipeline(Sampling):
             >>> fl.source("arrays", data={"x": [5, 6, 7], "label": [0, 1, 1]}).column("label")
             array([0, 1, 1])
         """
-        return copy.deepcopy(promoted(self._node.column(name)))
+        return copy.deepcopy(promoted(self._node.column(field_name("a column", name))))
 
     @keeps_twin
     def cache(self, budget: int | str | None = None) -> "Pipeline":
@@ -420,3 +437,11 @@ class _Parts:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Pipeline, self._parts
+
+
+def _checked_positions(method: str, positions: ArrayLike) -> Indices:
+    given = np.asarray(positions)
+    is_whole = given.ndim == 1 and given.dtype.kind in "iu"
+    if given.shape != (0,) and not (is_whole and given.astype(np.int64).min() >= 0):
+        raise UsageError(f"{method} takes a flat sequence of whole numbers, none negative")
+    return given.astype(np.int64)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline.core import limits
-from feedline.core.batch import SKIPPED, Batch
+from feedline.core.batch import SKIPPED, Batch, Indices
 from feedline.core.checking import whole_number
 from feedline.core.errors import SampleError, UsageError, unknown
 from feedline.core.machine import default_threads
@@ -95,6 +95,7 @@ class Loader(Passes):
         #: How many samples ``on_error="skip"`` has replaced on this rank, over all passes.
         self.skipped = 0
         self._options, self._own_node = options, node
+        self._resumed_at = Cursor(0, 0, 0)
         self._read_from(node)
 
     def _read_from(self, node: Node) -> None:
@@ -180,6 +181,62 @@ class Loader(Passes):
             self._read_from(node)
             self._lineage, self._epochs = lineage, EpochKeeper(node.size, self._steps)
         self._epochs.load(cursor)
+        self._resumed_at = cursor
+
+    def positions_at(self, step: int, epoch: int = 0) -> Indices:
+        """Get the positions of this rank's batch at some step, for ``Pipeline.names`` or ``read``.
+
+        It is arithmetic, so it works for past and future steps, and in another process. After
+        ``load_state_dict``, steps count on from the state's, whatever layout it was saved under.
+
+        Args:
+            step: The batch's number in its pass, from 0.
+            epoch: The epoch or, with ``steps``, the number of the pass.
+
+        Returns:
+            A position for each row of the batch, filler included. For a sample that ``on_error``
+            skipped it is that sample's, not its substitute's.
+
+        Raises:
+            UsageError: If the pass has no such step, or the step came before a state that was saved
+                under another world size or batch size.
+
+        Example:
+            >>> fl.source("gaussian", size=100).loader(3, rank=1, world_size=2).positions_at(1)
+            array([ 7,  9, 11])
+        """
+        step, epoch = whole_number("step", step, least=0), whole_number("epoch", epoch, least=0)
+        start = self._start_before(step, epoch)
+        steps = self._plan(start)
+        if step - start.step >= len(steps):
+            raise UsageError(
+                f"epoch {epoch:,} has the steps 0 to {start.step + len(steps) - 1:,}, and not "
+                f"{step:,}. For a step that counts on across epochs, use "
+                "epoch, step = divmod(step, len(loader))."
+            )
+        return steps.rows(step - start.step, 1)[0]
+
+    def _start_before(self, step: int, epoch: int) -> Cursor:
+        """Where the pass that held a step began, or was resumed."""
+        resumed, width = self._resumed_at, self._step_width()
+        if epoch == resumed.epoch and step >= resumed.step:
+            return resumed
+        if self._steps is None:
+            start = Cursor(epoch, epoch * self._size, 0)
+            first = Cursor(resumed.epoch, resumed.epoch * self._size, 0)
+            is_known = epoch > resumed.epoch or (
+                resumed.position == self._plan(first).position_after(resumed.step - 1)
+            )
+        else:
+            steps_away = (epoch - resumed.epoch) * self._steps - resumed.step
+            start = Cursor(epoch, resumed.position + steps_away * width, 0)
+            is_known = epoch > resumed.epoch or start.position == epoch * self._steps * width
+        if not is_known:
+            raise UsageError(
+                f"step {step:,} of epoch {epoch:,} came before the state that was loaded, under "
+                "another world size or batch size. Ask a new loader that has those."
+            )
+        return start
 
     def _plan(self, cursor: Cursor) -> Steps:
         rank, world_size = self._placement.resolve()

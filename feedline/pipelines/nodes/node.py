@@ -70,6 +70,10 @@ class Node(ABC):
         A row that is made from several samples is in several routes, its main sample's first.
         """
 
+    def true_route(self, positions: Indices) -> list[Route]:
+        """As ``route``, for a node that has to read its rows to know them."""
+        return self.route(positions)
+
     @abstractmethod
     def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
         """A batch of what the request asks for, which nothing else refers to."""

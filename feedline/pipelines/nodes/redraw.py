@@ -1,7 +1,7 @@
 """Rejection sampling."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +14,12 @@ from feedline.contract.functions import for_each_sample
 from feedline.contract.request import ALL_FIELDS, PLAIN, Request
 from feedline.contract.signatures import takes
 from feedline.contract.traits import RunTraits
-from feedline.core.batch import ORIGIN, Array, Batch, Column, Indices, interleave, take
+from feedline.core.batch import ORIGIN, Array, Batch, Column, Indices, Keys, interleave, take
 from feedline.core.digest import derive_key
 from feedline.core.errors import SampleError, in_rows
 from feedline.core.locks import cached_property
 from feedline.kernels.random import row_keys
-from feedline.pipelines.nodes.node import Node, NotFixedError, Wrapper, every_position
+from feedline.pipelines.nodes.node import Node, NotFixedError, Route, Wrapper, every_position
 from feedline.pipelines.nodes.scanning import scanned
 from feedline.pipelines.nodes.source import SourceNode
 from feedline.pipelines.nodes.transform import Transform
@@ -60,28 +60,38 @@ class Redraw(Wrapper):
         return self._pools[attempt], shuffled(positions, self.size, key)
 
     def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
+        routes, batches = zip(*self._accepted(positions, request), strict=True)
+        places = [route.rows for route in routes]
+        return {n: interleave([b[n] for b in batches], places, n) for n in batches[0]}
+
+    def true_route(self, positions: Indices) -> list[Route]:
+        return [route for route, _ in self._accepted(positions, PLAIN)]
+
+    def _accepted(self, positions: Indices, request: Request) -> Iterator[tuple[Route, Batch]]:
+        """The rows that each attempt settles."""
         pending = np.arange(len(positions))
-        batches, places = [], []
         for attempt in range(self.max_tries):
+            node, drawn = self.parent, positions[pending]
+            if attempt:
+                node, drawn = self._substitutes(attempt, drawn)
+            keys = row_keys(derive_key(self.key, "judge", attempt), positions[pending])
             with in_rows(pending):
-                batch, accepted = self._try(positions[pending], attempt, request)
+                batch, accepted = self._try(node, drawn, keys, request)
             if accepted.any():
                 rows = np.flatnonzero(accepted)
-                batches.append({name: take(column, rows) for name, column in batch.items()})
-                places.append(pending[rows])
+                kept = {name: take(column, rows) for name, column in batch.items()}
+                yield Route(node, pending[rows], drawn[rows]), kept
             pending = pending[~accepted]
             if not len(pending):
-                return {n: interleave([b[n] for b in batches], places, n) for n in batches[0]}
+                return
         reason = (
             f"the predicate rejected {self.max_tries:,} samples in a row. Loosen it, raise "
             "max_tries, or choose the samples with where()."
         )
         raise SampleError("redraw()", reason, int(pending[0]))
 
-    def _try(self, positions: Indices, attempt: int, request: Request) -> tuple[Batch, Array]:
-        node, drawn = self._substitutes(attempt, positions) if attempt else (self.parent, positions)
+    def _try(self, node: Node, drawn: Indices, keys: Keys, request: Request) -> tuple[Batch, Array]:
         batch = node.read(drawn, request.asking(ALL_FIELDS, request.encoded))
-        keys = row_keys(derive_key(self.key, "judge", attempt), positions)
         try:
             keyed = keys if takes(self.predicate, "rng") else None
             samples = {n: decoded(c, self._codecs) for n, c in batch.items() if n != ORIGIN}

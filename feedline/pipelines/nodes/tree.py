@@ -79,6 +79,17 @@ def name_sample(node: Node, position: int) -> str:
     return listing(names) + node.name_suffix
 
 
+def true_names(node: Node, positions: Indices) -> list[list[str]]:
+    """For each row, the samples of the sources that it is made from, its main sample first."""
+    if isinstance(node, SourceNode):
+        return [[node.name_sample(position)] for position in positions.tolist()]
+    names: list[list[str]] = [[] for _ in positions]
+    for route in node.true_route(positions):
+        for row, found in zip(route.rows, true_names(route.parent, route.positions), strict=True):
+            names[row] += found
+    return names
+
+
 def blocks_read(node: Node, positions: Indices) -> dict[Node, list[int]]:
     """For each source that a read of these positions goes to, the block of each sample there."""
     if not (len(positions) and node.reads_parents):

@@ -1,5 +1,6 @@
 """A shard set as a source."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -13,7 +14,7 @@ from feedline.contract.encoded import expanded
 from feedline.contract.protocols import Incidental
 from feedline.core.batch import KEY, ORIGIN, Batch, Column, Indices, Keys, byte_count
 from feedline.core.columns import scan
-from feedline.core.errors import ShardError, UsageError, unknown
+from feedline.core.errors import RowError, ShardError, UsageError, unknown
 from feedline.plugins.codecs.orientation import AS_STORED
 from feedline.plugins.sources.base import BuiltinSource, Wanted, is_wanted, those_wanted
 from feedline.plugins.sources.picture_fields import turn_of, warn_if_parted
@@ -179,7 +180,13 @@ class Shards(BuiltinSource):
         return self._origins[indices]
 
     def name_sample(self, index: int) -> str:
-        return f"sample {self._reader.name_sample(index)}"
+        name = f"sample {self._reader.name_sample(index)}"
+        if "file" in self.index.schema:
+            # A damaged sample is named too, for its error.
+            with contextlib.suppress(ShardError, RowError, UsageError):
+                (file,) = expanded(self._reader.read(np.array([index]), ["file"])["file"])
+                return f"file {file} ({name})" if isinstance(file, str) else name
+        return name
 
 
 def _reopened(opening: Callable[[], "ShardFiles"], *reading: Any) -> Shards:
