@@ -42,6 +42,17 @@ class ShardEntry:
 
 
 @dataclass(frozen=True)
+class Version:
+    """How a set stood before an append."""
+
+    shard_count: int
+    schema: Schema
+    meta: dict[str, Any]
+    plan: str
+    pipeline: str
+
+
+@dataclass(frozen=True)
 class Index:
     shards: list[ShardEntry]
     schema: Schema
@@ -53,6 +64,23 @@ class Index:
     plugins: dict[str, str] = dataclasses.field(default_factory=dict)
     #: For each field that describes another, that other.
     derived: dict[str, str] = dataclasses.field(default_factory=dict)
+    #: Oldest first. ``plan`` and ``pipeline`` are those of the latest write.
+    earlier: tuple[Version, ...] = ()
+
+    @property
+    def version(self) -> int:
+        """The number of writes that it holds."""
+        return len(self.earlier) + 1
+
+    def at(self, version: int) -> "Index":
+        """The set as it stood after that write, counted from 1."""
+        if version == self.version:
+            return self
+        then = self.earlier[version - 1]
+        facts = self.shards[: then.shard_count], then.schema, then.meta, then.plan, then.pipeline
+        return Index(
+            *facts, self.written_by, self.plugins, self.derived, self.earlier[: version - 1]
+        )
 
     @cached_property
     def starts(self) -> Indices:
@@ -91,6 +119,7 @@ class Index:
                 "meta": self.meta,
                 **({"plugins": self.plugins} if self.plugins else {}),
                 **({"derived": self.derived} if self.derived else {}),
+                **_earlier_to_json(self),
                 "checksum": self.checksum,
             },
             "shardlist": [asdict(entry) for entry in self.shards],
@@ -110,9 +139,17 @@ def parse_index(document: Any, shown: str) -> Index:
         schema = schema_from_json(own["fields"])
         facts = own["meta"], own["plan"], own["pipeline"], own["written_by"]
         index = Index(
-            shards, schema, *facts, dict(own.get("plugins", {})), dict(own.get("derived", {}))
+            shards,
+            schema,
+            *facts,
+            dict(own.get("plugins", {})),
+            dict(own.get("derived", {})),
+            _earlier_from_json(own),
         )
-        if own["checksum"] != index.checksum:
+        if (own["checksum"], own.get("earlier_checksum")) != (
+            index.checksum,
+            _earlier_checksum(index),
+        ):
             raise ValueError("its checksum does not match")
         return index
     except (KeyError, TypeError, ValueError, AttributeError, SyntaxError) as error:
@@ -120,6 +157,41 @@ def parse_index(document: Any, shown: str) -> Index:
             f"{shown} is damaged ({error!r}). Restore it from a copy, or delete it and run the "
             "same write again."
         ) from error
+
+
+def _earlier_to_json(index: Index) -> dict[str, Any]:
+    """Fields and meta stand only where the next version has others, since they may be large."""
+    entries = []
+    for number, then in enumerate(index.earlier, 1):
+        after = index.earlier[number] if number < len(index.earlier) else index
+        entry: dict[str, Any] = {
+            "shards": then.shard_count,
+            "plan": then.plan,
+            "pipeline": then.pipeline,
+        }
+        if then.schema != after.schema:
+            entry["fields"] = schema_to_json(then.schema)
+        if then.meta != after.meta:
+            entry["meta"] = then.meta
+        entries.append(entry)
+    return {"earlier": entries, "earlier_checksum": _earlier_checksum(index)} if entries else {}
+
+
+def _earlier_from_json(own: dict[str, Any]) -> tuple[Version, ...]:
+    versions, schema, meta = [], schema_from_json(own["fields"]), own["meta"]
+    for entry in reversed(own.get("earlier", [])):
+        schema = schema_from_json(entry["fields"]) if "fields" in entry else schema
+        meta = entry.get("meta", meta)
+        versions.append(Version(entry["shards"], schema, meta, entry["plan"], entry["pipeline"]))
+    return tuple(reversed(versions))
+
+
+def _earlier_checksum(index: Index) -> str | None:
+    """Apart from ``checksum``, so that a reader that knows no versions opens the whole set."""
+    rows = [[each.shard_count, each.plan, schema_to_json(each.schema)] for each in index.earlier]
+    return (
+        xxhash.xxh3_64_hexdigest(json.dumps(rows, separators=(",", ":")).encode()) if rows else None
+    )
 
 
 def _entry(entry: dict[str, Any]) -> ShardEntry:

@@ -31,6 +31,12 @@ class Field:
         shape = self.fixed_shape
         return None if shape is None else math.prod(shape) * np.dtype(self.dtype).itemsize
 
+    @property
+    def codec_for_new_values(self) -> str | None:
+        """None if it has several, or holds picture files that went in as they were."""
+        is_jpeg_files = "jpg" in self.codecs[0].split(".") and self.shape is None
+        return None if len(self.codecs) > 1 or self.mode or is_jpeg_files else self.codecs[0]
+
     def merge(self, other: "Field") -> "Field":
         """What holds for the samples of both."""
         if self == other:
