@@ -52,6 +52,7 @@ def _report(data: Any) -> dict[str, Any]:
     if index:
         report |= {"shards": len(index.shards), "bytes": index.tar_bytes}
         report |= {"pipeline": masked(index.pipeline), "written_by": index.written_by}
+        report |= {"version": index.version} if index.earlier else {}
         for name in unreadable:  # The index still describes them.
             stated = index.schema[name]
             report["fields"][name] = _layout_report(stated.dtype or "unknown", stated.shape)
@@ -91,6 +92,8 @@ def _show(report: dict[str, Any], meta: dict[str, Any]) -> None:
     if "shards" in report:
         facts += [["Shards", f"{report['shards']:,}"], ["Size", size_text(report["bytes"])]]
         facts += [["Written by", report["written_by"]]]
+    if "version" in report:
+        facts.append(["Version", str(report["version"])])
     facts.append(["Pipeline", report["pipeline"]])
     for name, text in ((name, to_json(value)) for name, value in meta.items()):
         facts.append([f"meta.{name}", text[:_LONGEST_META] + "..." * (len(text) > _LONGEST_META)])

@@ -36,6 +36,9 @@ def write(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a shard set that is there.")
     ] = False,
+    append: Annotated[
+        bool, typer.Option("--append", help="Add to a shard set that is there.")
+    ] = False,
 ) -> None:
     """Write a source to shards. The same command continues or repairs a set."""
     if "=" in dest and dest.partition("=")[0].isidentifier():
@@ -48,12 +51,21 @@ def write(
     division = {name: value for name, value in division.items() if value is not None}
     if division and not isinstance(data, fl.Pipeline):
         raise fl.UsageError(f"a stream is written in one piece, without --{next(iter(division))}")
+    if append and not isinstance(data, fl.Pipeline):
+        raise fl.UsageError("a stream cannot be appended. Write it to a set, and append that set.")
+    division |= {"append": True} if append else {}
     written = data.write(dest, samples_per_shard, codecs=codecs, overwrite=overwrite, **division)
     if (index := shard_index(written)) is None:
         return say(
             f"Wrote part {part} to {redacted(dest)}. The set opens once all parts are there."
         )
     size = size_text(index.tar_bytes)
+    if index.earlier:
+        added = len(written) - int(index.starts[index.earlier[-1].shard_count])
+        return say(
+            f"Version {index.version} of {redacted(dest)} ends with these "
+            f"{counted(added, 'sample')}, and has {len(written):,} in all ({size})."
+        )
     say(
         f"Wrote {counted(len(written), 'sample')} to {redacted(dest)}: "
         f"{counted(len(written.blocks), 'shard')}, {size}, in {time.monotonic() - began:.1f} s."

@@ -61,7 +61,7 @@ def _call(function: Callable[[], Any]) -> Any:
 
 @dataclass(frozen=True)
 class Request:
-    #: The batch holds those of these that exist, and no others.
+    #: The batch holds those of these that exist, and no others. Either ALL_FIELDS or some names.
     fields: FieldSet = ALL_FIELDS
     #: The values of these may be left ``Encoded``.
     encoded: FieldSet = NO_FIELDS

@@ -88,6 +88,7 @@ def open(
     masks: str | Sequence[str] | None = None,
     exif: bool = True,
     unclosed: bool = False,
+    version: int | None = None,
 ) -> Pipeline:
     """Start a pipeline from WebDataset shards, written by Feedline or by another tool.
 
@@ -116,6 +117,8 @@ def open(
         exif: Whether to turn pictures upright by their EXIF tag.
         unclosed: Whether to read other tools' tars that lack their end marker. Such a tar may also
             have been cut short.
+        version: For a set that has been appended to, the write after which to open it, from 1. It
+            then has the samples, splits and orders that it had then. By default, the latest.
 
     Returns:
         A pipeline of the stored samples, in order, with one block for each shard.
@@ -134,7 +137,7 @@ def open(
     """
     storage = {"storage_options": storage_options, "cache_dir": cache_dir, "cache_size": cache_size}
     reading = {"fields": fields, "verify": verify, "decode": decode, "timeout": timeout}
-    reading |= {"masks": masks, "exif": exif, "unclosed": unclosed}
+    reading |= {"masks": masks, "exif": exif, "unclosed": unclosed, "version": version}
     return source("shards", path=url, **reading, **storage)
 
 

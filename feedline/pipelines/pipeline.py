@@ -251,6 +251,7 @@ class Pipeline(Sampling):
         codecs: Mapping[str, str] | None = None,
         workers: int | None = None,
         overwrite: bool = False,
+        append: bool = False,
         part: tuple[int, int] | Literal["auto"] | None = None,
         executor: Literal["ray"] | None = None,
         storage_options: Mapping[str, Any] | None = None,
@@ -266,8 +267,8 @@ class Pipeline(Sampling):
         may have changed them or ``codecs`` names another codec for them.
 
         Args:
-            dest: A folder, or its URL in an object store. Without ``overwrite`` it must be new, be
-                empty, or hold this same pipeline's output.
+            dest: A folder, or its URL in an object store. Without ``overwrite`` or ``append`` it
+                must be new, be empty, or hold this same pipeline's output.
             samples_per_shard: By default, as many as make shards of about 128 MB.
             codecs: ``{field: codec}``, with codecs such as ``"png"``, ``"npy.gz"``,
                 ``"jpg(quality=90)"`` or ``"npy.zst(level=9)"``. A value that the codec would change
@@ -278,6 +279,9 @@ class Pipeline(Sampling):
                 otherwise 0. With Ray, the number of tasks.
             overwrite: Whether to replace another shard set in ``dest``. Only that set's own files
                 are removed.
+            append: Whether to add these samples to the set in ``dest`` as new shards, if there is
+                one. Their fields, dtypes, fixed shapes and class names must agree with it. The set
+                opens as it was until the append is finished, and the same call again adds nothing.
             part: ``(i, n)`` writes only part i of n, counted from 0, so that n processes that see
                 the same ``dest`` share the work. ``"auto"`` takes both numbers from a Slurm array
                 or torchrun. It goes with neither ``overwrite`` nor ``executor``.
@@ -288,8 +292,8 @@ class Pipeline(Sampling):
                 default ``FEEDLINE_TIMEOUT``, else 60.
 
         Returns:
-            The written set as a pipeline, as ``fl.open`` gives it. With ``part``, None while other
-            parts are missing.
+            The set as it stood after this write, as ``fl.open`` gives it. With ``part``, None while
+            other parts are missing.
 
         Raises:
             ShardError: If ``dest`` holds something else, is a folder that this pipeline reads, or
@@ -307,11 +311,11 @@ class Pipeline(Sampling):
             destination(dest, storage_options, timeout),
             Division(part, executor, workers),
         )
-        settings = samples_per_shard, codecs or {}, overwrite, division
-        if not write_pipeline(self._node, self._lineage, folder, *settings):
+        settings = samples_per_shard, codecs or {}, overwrite, append, division
+        if (version := write_pipeline(self._node, self._lineage, folder, *settings)) is None:
             return None
         arguments = {"path": dest, "storage_options": storage_options, "timeout": timeout}
-        opened = from_name("shards", arguments)
+        opened = from_name("shards", arguments | {"version": version})
         return Pipeline(opened.node, opened.lineage)
 
     def loader(

@@ -108,8 +108,11 @@ def _mismatch(saved: str, current: str) -> CheckpointError:
     stages = itertools.zip_longest(saved.split(_SEPARATOR), current.split(_SEPARATOR))
     differing = ((n, pair) for n, pair in enumerate(stages) if pair[0] != pair[1])
     place, (then, now) = next(differing, (0, ("another secret", current)))
+    hint = " A shard set that has grown opens as it was with version=." * (
+        "'shards'" in (now or "")
+    )
     return CheckpointError(
         f"this state belongs to another pipeline: its {'order' if place else 'source'} differs. "
         f"It was saved with {then or 'nothing'}, where this loader has {now or 'nothing'}. Build "
-        "the pipeline as it was, or start without the state."
+        f"the pipeline as it was, or start without the state.{hint}"
     )

@@ -45,13 +45,14 @@ class Join(Node):
         return [Route(part, np.arange(len(positions)), positions) for part in self.parts]
 
     def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
-        wanted = request.fields if self.on is None else request.fields.minus([self.on])
-        of_others = dataclasses.replace(request, fields=wanted, origins=False)
+        of_others = dataclasses.replace(request, origins=False)
         batch: Batch = {}
         for number, (part, fields) in enumerate(zip(self.parts, self.fields, strict=True)):
             asked = of_others if number else request
             if asked.origins or any(name in asked.fields for name in fields):
                 more = part.read(positions, asked)
+                if number and self.on is not None:
+                    more.pop(self.on, None)
                 _refuse_shared(batch.keys() & more.keys())
                 batch |= more
         return batch

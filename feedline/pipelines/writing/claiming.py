@@ -15,7 +15,7 @@ from feedline.core.stopping import Stopped, stoppable
 from feedline.pipelines.writing.codec_choice import CodecChoice
 from feedline.shards.format.index import Index
 from feedline.shards.format.sidecar import Sidecar
-from feedline.shards.writing.destination import Destination
+from feedline.shards.writing.destination import BusyError, Destination
 from feedline.shards.writing.marks import Mark
 from feedline.shards.writing.planning import Plan, Samples
 from feedline.shards.writing.set_writer import explaining_failures
@@ -67,6 +67,8 @@ class Settings:
     samples_per_shard: int | None
     overwrite: bool
     inputs: Inputs
+    #: For an append, the set as it stood before.
+    base: Index | None = None
 
 
 @dataclass(frozen=True)
@@ -87,18 +89,27 @@ def claimed(
 
     def check_contents() -> Index | Sidecar | None:
         found = place.inspect(overwrite)
+        if isinstance(found, Index) and not overwrite:
+            if found.earlier and not samples.count:  # A stream might run on into later shards.
+                raise place.occupied("that has been appended to")
+            found = (
+                found.at(plan.version) if found.version >= plan.version else place.unlisted(found)
+            )
         if found is not None and not overwrite and not plan.continues(found.plan):
             raise place.occupied(_which_set(found, samples.description))
         return found
 
     with explaining_failures(folder):
-        with place.refusals_as_differences(lambda: not overwrite and place.begun() is not None):
-            plan = Plan(samples, choice, settings.samples_per_shard)
+        is_first = not (overwrite or settings.base)
+        with place.refusals_as_differences(lambda: is_first and place.begun() is not None):
+            plan = Plan(samples, choice, settings.samples_per_shard, settings.base)
         check_contents()
         mark = Mark(folder, plan.work)
         try:
             if not mark.take_folder(overwrite):
-                raise place.occupied("that another process is writing, or was killed while writing")
+                raise place.occupied(
+                    "that another process is writing, or was killed while writing", BusyError
+                )
             # A rival may have come and gone meanwhile.
             found = check_contents()
             if overwrite and place.names():

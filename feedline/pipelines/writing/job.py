@@ -5,7 +5,7 @@ import functools
 import os
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from feedline.contract.request import FOR_STORAGE, Request
@@ -17,6 +17,7 @@ from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.nodes.reading import read_at
 from feedline.pipelines.nodes.tree import code_of, name_sample, sources_among, walk
 from feedline.pipelines.threads import shared_request, thread_count
+from feedline.pipelines.writing.appending import append_to
 from feedline.pipelines.writing.claiming import (
     Claim,
     Inputs,
@@ -28,6 +29,8 @@ from feedline.pipelines.writing.claiming import (
 from feedline.pipelines.writing.codec_choice import CodecChoice
 from feedline.pipelines.writing.first_rules import by_either_rules
 from feedline.pipelines.writing.on_ray import write_on_ray
+from feedline.shards.format.index import Index
+from feedline.shards.writing.destination import Destination
 from feedline.shards.writing.planning import Samples
 from feedline.shards.writing.set_writer import SetWriter, explaining_failures
 from feedline.storage.folder import Folder
@@ -73,9 +76,12 @@ def write_pipeline(
     samples_per_shard: int | None,
     codecs: Mapping[str, str],
     overwrite: bool,
+    append: bool,
     division: Division,
-) -> bool:
-    """Whether the set is whole afterwards."""
+) -> int | None:
+    """The version of the set that ends with these samples; None while other parts are missing."""
+    if overwrite and append:
+        raise UsageError("give append= to keep the set that is there, or overwrite= to replace it")
     part, executor, workers = division.part, division.executor, division.workers
     if executor not in (None, "ray"):
         raise unknown("executor", executor, ["ray"], "write()")
@@ -91,10 +97,10 @@ def write_pipeline(
     refuse_to_replace_input(settings.inputs, folder)
     warn_of_stale_fields(node)
 
-    def write(choice: CodecChoice) -> bool:
+    def write(choice: CodecChoice, base: Index | None = None) -> int | None:
         threads = 0 if executor else thread_count(code_of(node), workers)
         with (
-            claimed(folder, _samples(node, lineage), choice, settings) as claim,
+            claimed(folder, _samples(node, lineage), choice, replace(settings, base=base)) as claim,
             (job := Job(node, lineage, claim)).writer(threads) as writer,
         ):
             if executor:
@@ -104,28 +110,36 @@ def write_pipeline(
                 writer.write_part(number, parts, min(threads, most))
             is_whole = writer.publish(parts if part is not None else 0)
         if writer.kept_shards or (executor and claim.continues):
-            _warn_if_code_may_have_changed(node, folder)
-        return is_whole
+            _warn_if_code_may_have_changed(node, folder, append)
+        return claim.plan.version if is_whole else None
 
-    is_whole = by_either_rules(write, CodecChoice(codecs, node.notes.codecs), folder)
-    if not is_whole and part is None:
+    choice = CodecChoice(codecs, node.notes.codecs)
+    with explaining_failures(folder):
+        index = Destination(folder).index() if append else None
+    if index is None:
+        version = by_either_rules(write, choice, folder)
+    else:
+        version = append_to(index, write, choice, node.size, folder)
+    if version is None and part is None:
         raise ShardError(
             f"shards are missing from {folder} after writing them. Every worker must see the same "
             "folder: use a shared file system or an object store."
         )
-    return is_whole
+    return version
 
 
-def _warn_if_code_may_have_changed(node: Node, folder: Folder) -> None:
+def _warn_if_code_may_have_changed(node: Node, folder: Folder, append: bool) -> None:
     """Only a few samples of each shard that was kept have been made again."""
     objects = (each for part in walk(node) for each in part.code.objects if each is not None)
     homes = (getattr(each, "__module__", None) or "" for each in objects)
     may_differ = any(each.adapter.traits.changes_unseen for each in sources_among(walk(node)))
     if may_differ or not all(home.startswith("feedline.") for home in homes):
+        remedy = "give overwrite=True (--overwrite)"
+        if append:
+            remedy = "write a new set: these samples are not appended a second time"
         warnings.warn(
             f"The shards that were in {folder} already are kept. Feedline cannot tell whether your "
-            "own code or data has changed since they were written. If it has, give overwrite=True "
-            "(--overwrite).",
+            f"own code or data has changed since they were written. If it has, {remedy}.",
             stacklevel=2,
         )
 

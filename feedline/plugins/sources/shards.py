@@ -20,7 +20,6 @@ from feedline.plugins.sources.base import BuiltinSource, Wanted, is_wanted, thos
 from feedline.plugins.sources.picture_fields import turn_of, warn_if_parted
 from feedline.plugins.sources.shard_members import MemberDecoder
 from feedline.shards.foreign.suffixes import JPEG_SUFFIXES
-from feedline.shards.format.schema import Field
 from feedline.storage.disk_cache import DiskCache
 
 if TYPE_CHECKING:
@@ -53,6 +52,8 @@ class Shards(BuiltinSource):
         exif: Whether to turn pictures upright by their EXIF tag.
         unclosed: Whether to read other tools' tars that lack their end marker. Such a tar may also
             have been cut short.
+        version: For a set that has been appended to, the write after which to open it, from 1. It
+            then has the samples, splits and orders that it had then. By default, the latest.
     """
 
     feedline_leaves_encoded = True
@@ -70,6 +71,7 @@ class Shards(BuiltinSource):
         masks: Annotated[Sequence[str] | str | None, Incidental] = None,
         exif: Annotated[bool, Incidental] = True,
         unclosed: Annotated[bool, Incidental] = False,
+        version: Annotated[int | None, Incidental] = None,
     ) -> None:
         from feedline.shards.foreign.indexing import Rules
         from feedline.shards.opening import open_files
@@ -78,7 +80,7 @@ class Shards(BuiltinSource):
         cache = DiskCache("shards", cache_dir, cache_size)
         opening = functools.partial(open_files, path, Stores(storage_options, timeout), cache)
         reading = fields, verify, decode or {}, as_optional_names(masks), exif
-        self._start(files := opening(Rules(unclosed)), *reading)
+        self._start(files := opening(Rules(unclosed), version), *reading)
         if files.is_foreign:
             first_opening = functools.partial(opening, Rules(are_first=True))
             self.feedline_as_released = functools.partial(_reopened, first_opening, *reading)
@@ -122,9 +124,11 @@ class Shards(BuiltinSource):
         self.meta = index.meta
         self.fingerprint = index.fingerprint
         self.preferred_codecs = {
-            name: field.codecs[0]
+            name: codec
             for name, field in index.schema.items()
-            if not files.is_foreign and self._decoder.is_plain(field) and _suits_new_values(field)
+            if not files.is_foreign
+            and self._decoder.is_plain(field)
+            and (codec := field.codec_for_new_values)
         }
 
     def __len__(self) -> int:
@@ -201,9 +205,3 @@ def _shares(value: Any) -> Any:
         return value
     values, counts = np.unique(value, return_counts=True)
     return values, counts / value.size
-
-
-def _suits_new_values(field: Field) -> bool:
-    """Not the type of picture files that went in as they were."""
-    is_jpeg_files = "jpg" in field.codecs[0].split(".") and field.shape is None
-    return len(field.codecs) == 1 and not (field.mode or is_jpeg_files)

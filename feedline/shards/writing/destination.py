@@ -30,6 +30,10 @@ class OtherSetError(ShardError):
     """The folder holds a set that this write would not give."""
 
 
+class BusyError(OtherSetError):
+    """Another write has the folder, or had it when it was killed."""
+
+
 class Destination:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
@@ -48,7 +52,7 @@ class Destination:
         """
         self.folder.create()
         names = self.names()
-        index = self._index() if INDEX_NAME in names else None
+        index = self.index() if INDEX_NAME in names else None
         own = self._own_files(names, index)
         strangers = [name for name in names if name not in own]
         in_the_way = [n for n in strangers if n == INDEX_NAME or SHARD_FILE.fullmatch(n)]
@@ -61,20 +65,29 @@ class Destination:
 
     def clear(self) -> None:
         names = self.names()
-        own = self._own_files(names, self._index() if INDEX_NAME in names else None)
+        own = self._own_files(names, self.index() if INDEX_NAME in names else None)
         # In this order, what a kill leaves behind is still recognised as an unfinished set.
         for name in sorted(own, key=lambda name: (name != INDEX_NAME, name.endswith(".idx"))):
             self.folder.remove(name)
 
+    def index(self) -> Index | None:
+        """None unless the folder holds a finished set."""
+        try:
+            return parse_index(read_document(self.folder, INDEX_NAME), INDEX_NAME)
+        except StoreError:
+            raise
+        except (ShardError, FileNotFoundError, IsADirectoryError, NotADirectoryError):
+            return None
+
     def lists(self, entry: ShardEntry) -> bool:
         """Whether a finished set here has this very shard."""
-        index = self._index()
+        index = self.index()
         return index is not None and entry in index.shards
 
     def begun(self) -> Index | Sidecar | None:
         """What ``inspect`` would find, without touching or refusing the folder."""
         names = self.names()
-        return (self._index() if INDEX_NAME in names else None) or self._first_sidecar(names)
+        return (self.index() if INDEX_NAME in names else None) or self._first_sidecar(names)
 
     @contextlib.contextmanager
     def refusals_as_differences(self, is_stored: Callable[[], bool]) -> Iterator[None]:
@@ -86,10 +99,15 @@ class Destination:
                 raise
             raise self.occupied(f"for this one cannot be stored as it is ({error})") from error
 
-    def occupied(self, which: str) -> ShardError:
-        return OtherSetError(
+    def unlisted(self, index: Index) -> Sidecar | None:
+        """The first shard of an append that has not been finished."""
+        return self._first_sidecar({*self.names()} - {sidecar_name(e.url) for e in index.shards})
+
+    def occupied(self, which: str, kind: type[OtherSetError] = OtherSetError) -> ShardError:
+        return kind(
             f"{self.folder} holds a different shard set, {which}. Write to another folder, "
-            "or replace it with overwrite=True (--overwrite)."
+            "or replace it with overwrite=True (--overwrite). To add to a finished set, give "
+            "append=True (--append)."
         )
 
     def taken_over(self) -> ShardError:
@@ -110,6 +128,10 @@ class Destination:
         self.folder.sync()
         with self.folder.publishing(INDEX_NAME) as file:
             file.write(index.to_bytes())
+        self.tidy()
+
+    def tidy(self) -> None:
+        """Remove what killed writers have left."""
         for name in self.folder.names():
             if _TEMPORARY.fullmatch(name) or MARK.fullmatch(name):
                 self.folder.remove(name)
@@ -118,14 +140,6 @@ class Destination:
     def _first_sidecar(self, names: Iterable[str]) -> Sidecar | None:
         sidecars = (self.sidecar(name) for name in sorted(names) if name.endswith(".idx"))
         return next((each[0] for each in sidecars if each), None)
-
-    def _index(self) -> Index | None:
-        try:
-            return parse_index(read_document(self.folder, INDEX_NAME), INDEX_NAME)
-        except StoreError:
-            raise
-        except (ShardError, FileNotFoundError, IsADirectoryError):
-            return None
 
     def _own_files(self, names: list[str], index: Index | None) -> set[str]:
         """Other tools name their tars as we do, so a tar is ours only if a file of ours says so."""

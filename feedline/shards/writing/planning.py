@@ -16,6 +16,8 @@ from feedline.core.checking import whole_number
 from feedline.core.digest import digest
 from feedline.core.errors import RowError, SampleError, UsageError, explain, listing
 from feedline.core.nested import leaves
+from feedline.shards.format.index import Index
+from feedline.shards.writing.growing import check_append, check_field
 from feedline.shards.writing.members import FieldMembers
 from feedline.shards.writing.tar import check_field_names, key_width, pack
 
@@ -90,10 +92,17 @@ class Plan:
         samples: Samples,
         choose_encoders: Callable[[Batch], Mapping[str, FieldEncoder]],
         samples_per_shard: int | None,
+        base: Index | None = None,
     ) -> None:
+        """``base`` is the set that these samples are appended to, as it stood before them."""
+        self.base = base
+        self.first_shard, self.first_key = (
+            (len(base.shards), int(base.starts[-1])) if base else (0, 0)
+        )
+        self.version = base.version + 1 if base else 1
         if samples_per_shard is not None:
             samples_per_shard = whole_number("samples_per_shard", samples_per_shard)
-        self.key_digits = key_width(samples.count)
+        self.key_digits = key_width(self.first_key + samples.count)
         look = np.arange(min(samples.count or samples.first_count, FIRST_LOOK))
         weight = _weight(samples.read(look[:1]))
         at_once = max(1, _HELD_BYTES // weight)
@@ -101,6 +110,9 @@ class Plan:
         read = functools.partial(_read_piece, samples, samples.read(pieces[0]))
         fields = _first_values(read(pieces[0]), map(read, pieces[1:]))
         check_field_names(list(fields))
+        if base:
+            check_append(base, samples.count, fields, samples.meta)
+            fields = {name: fields[name] for name in base.schema}
         with _naming_the_sample(look, samples):
             self._encoders = choose_encoders(fields)
         self.needs_fixed_chunks = not samples.row_wise or any(
@@ -123,6 +135,7 @@ class Plan:
         # So no part of a write mixes today's bytes into a set that has the earlier ones.
         revised = [name for name, encoder in self._encoders.items() if encoder.is_revised]
         settings = json.dumps([samples.count, self.per_shard, chosen, *revised])
+        settings += f" after {base.fingerprint}" if base else ""
         self._names = [digest(*name, settings) for name in samples.names]
         self.name = self._names[0]
 
@@ -149,7 +162,11 @@ class Plan:
                     f"this sample has the fields {listing(sorted(names))}, but the first has "
                     f"{listing(self._encoders)}. Give every sample the same fields."
                 )
-            return {name: encoder.encode(batch[name]) for name, encoder in self._encoders.items()}
+            fields = {name: each.encode(batch[name]) for name, each in self._encoders.items()}
+        if self.base:
+            for name, members in fields.items():
+                check_field(name, self.base.schema[name], members.field)
+        return fields
 
 
 def _read_piece(samples: Samples, first: Batch, positions: Indices) -> Batch:

@@ -6,7 +6,6 @@ import numpy as np
 
 from feedline.core.batch import Array
 from feedline.shards.format import npy
-from feedline.shards.format.index import tar_name
 from feedline.shards.format.sidecar import BLOCK, Sidecar
 from feedline.shards.writing.destination import Destination
 from feedline.shards.writing.planning import Plan, Samples
@@ -18,7 +17,7 @@ _MODEL_TOLERANCE = 0.01
 
 
 class Stored(NamedTuple):
-    number: int
+    tar: str
     span: range
     sidecar: Sidecar
 
@@ -38,7 +37,7 @@ def recheck(
         for row, column in np.argwhere(records["crc32c"] != stored["crc32c"]):
             name = list(fields)[column]
             if not samples.row_wise and fields[name].field.codecs == ("npy",):
-                theirs = place.folder.read(tar_name(shard.number), *_bytes_of(stored[row, column]))
+                theirs = place.folder.read(shard.tar, *_bytes_of(stored[row, column]))
                 if _are_close(data[slice(*_bytes_of(records[row, column]))].tobytes(), theirs):
                     continue
             raise place.occupied(

@@ -22,6 +22,7 @@ from feedline.shards.format.schema import Schema, merge_schemas
 from feedline.shards.format.sidecar import PREAMBLE_BYTES, Sidecar, column_places, stated_checksum
 from feedline.shards.reading.own_files import tar_fault
 from feedline.shards.writing.destination import Destination
+from feedline.shards.writing.growing import grown
 from feedline.shards.writing.marks import Mark
 from feedline.shards.writing.members import FieldMembers
 from feedline.shards.writing.planning import Plan, Samples
@@ -50,7 +51,7 @@ def explaining_failures(folder: Folder) -> Iterator[None]:
 class _Chunk(NamedTuple):
     origins: Array
     fields: dict[str, FieldMembers]
-    positions: Indices
+    keys: Indices
 
 
 class SetWriter:
@@ -72,7 +73,7 @@ class SetWriter:
         thorough = not self._folder.is_remote or INDEX_NAME in names
         # All finished shards are checked first, so that a refusal leaves the folder as it was.
         for number in numbers:
-            if tar_name(number) in names and (shard := self._finished(number, thorough)):
+            if self._tar(number) in names and (shard := self._finished(number, thorough)):
                 self._known[number] = shard
         self.kept_shards = len(self._known)
         missing = [number for number in numbers if number not in self._known]
@@ -89,7 +90,7 @@ class SetWriter:
         """
         numbers = range(self.shard_count)
         names = set(self._destination.names())
-        if not names.issuperset(map(tar_name, numbers)):
+        if not names.issuperset(map(self._tar, numbers)):
             return False
         for number in numbers:
             if number not in self._known:
@@ -97,7 +98,7 @@ class SetWriter:
                     return False
                 if parts and number < max(parts, _RECHECKED_SHARDS):
                     self._recheck(number, found[0])
-                self._known[number] = _written(number, *found)
+                self._known[number] = _written(self._tar(number), *found)
         self.publish_shards([self._known[number] for number in numbers])
         return True
 
@@ -133,7 +134,16 @@ class SetWriter:
             if len(start) < PREAMBLE_BYTES or stated_checksum(start) != entry.sidecar_crc32c:
                 raise self._destination.taken_over()
         self._check_folder_is_ours(entries[0])
-        self._destination.publish_index(index)
+        base, version, found = self._plan.base, self._plan.version, self._destination.index()
+        if found and found.earlier and found.version >= version:
+            # It is listed already, and later appends must stay so.
+            if found.at(version).shards[self._plan.first_shard :] != index.shards:
+                raise self._destination.taken_over()
+            self._destination.tidy()
+        elif base and (found is None or found.shards != base.shards):
+            raise self._destination.taken_over()
+        else:
+            self._destination.publish_index(grown(base, index) if base else index)
 
     def _check_folder_is_ours(self, entry: ShardEntry) -> None:
         """Our mark is also gone once another writer of the same set has finished it."""
@@ -155,10 +165,11 @@ class SetWriter:
         return self._write_encoded(number, map(encode, chunks), compare)
 
     def _encoded(self, positions: Indices, batch: Batch) -> _Chunk:
-        return _Chunk(batch[ORIGIN], self._plan.encode(batch, positions, self._samples), positions)
+        fields = self._plan.encode(batch, positions, self._samples)
+        return _Chunk(batch[ORIGIN], fields, self._plan.first_key + positions)
 
     def _write_encoded(self, number: int, chunks: Iterable[_Chunk], compare: bool) -> Written:
-        name = tar_name(number)
+        name = self._tar(number)
         with self._folder.publishing(name) as tar:
             writer = ShardWriter(tar, self._plan.key_digits)
             for chunk in chunks:
@@ -167,7 +178,7 @@ class SetWriter:
             data = sidecar.to_bytes()
             if compare and (found := self._stored(number)) and found[1].tobytes() != data:
                 raise self._destination.occupied(f"whose {name} differs from what this gives now")
-            written = _written(number, sidecar, np.frombuffer(data, np.uint8))
+            written = _written(name, sidecar, np.frombuffer(data, np.uint8))
             self._check_folder_is_ours(written[0])
             # The sidecar appears first: it is what marks the tar as ours.
             with self._folder.publishing(sidecar_name(name)) as file:
@@ -188,6 +199,10 @@ class SetWriter:
         finally:
             self._cancelled.set()
             pool.shutdown(cancel_futures=True)
+
+    def _tar(self, number: int) -> str:
+        """Shards count from 0 in each write, and on from the earlier ones in their names."""
+        return tar_name(self._plan.first_shard + number)
 
     def _span(self, number: int) -> range:
         start = number * self._plan.per_shard
@@ -216,17 +231,18 @@ class SetWriter:
             self._known[number] = self._write_encoded(number, chunks, compare=False)
 
     def _stored(self, number: int) -> tuple[Sidecar, Any] | None:
-        found = self._destination.sidecar(sidecar_name(tar_name(number)))
+        found = self._destination.sidecar(sidecar_name(self._tar(number)))
         return found if found and found[0].plan == self._plan.name else None
 
     def _recheck(self, number: int, sidecar: Sidecar) -> None:
         span = self._span(number)
         fixed = min(self._sizer().rows, len(span)) if self._plan.needs_fixed_chunks else None
-        recheck(self._samples, self._plan, self._destination, Stored(number, span, sidecar), fixed)
+        stored = Stored(self._tar(number), span, sidecar)
+        recheck(self._samples, self._plan, self._destination, stored, fixed)
 
     def _finished(self, number: int, thorough: bool) -> Written | None:
         """A sound shard from an earlier run, after recomputing a few of its samples."""
-        span, name = self._span(number), tar_name(number)
+        span, name = self._span(number), self._tar(number)
         if (found := self._stored(number)) is None or len(found[0].members) != len(span):
             return None
         sidecar = found[0]
@@ -235,9 +251,9 @@ class SetWriter:
             sound = not tar_fault(self._folder, name, sidecar.tar_size, sidecar.tar_crc32c)
         else:
             sound = self._folder.stat(name)[0] == sidecar.tar_size
-        return _written(number, *found) if sound else None
+        return _written(name, *found) if sound else None
 
 
-def _written(number: int, sidecar: Sidecar, data: Any) -> Written:
+def _written(name: str, sidecar: Sidecar, data: Any) -> Written:
     facts = len(sidecar.members), sidecar.tar_size, sidecar.tar_crc32c, stated_checksum(data)
-    return ShardEntry(tar_name(number), *facts, column_places(sidecar, len(data))), sidecar.schema
+    return ShardEntry(name, *facts, column_places(sidecar, len(data))), sidecar.schema
