@@ -20,6 +20,13 @@ from tests.support import (
     with_noise,
 )
 
+
+def with_shares(pipeline, on=None):
+    ids = np.arange(len(pipeline))[::-1]
+    columns = {"shares": np.c_[ids % 5 + 0.5, ids % 2], **({on: ids} if on else {})}
+    return fl.join([pipeline, fl.source("arrays", data=columns)], on=on)
+
+
 CHAINS = {
     "plain": lambda p: p,
     "shuffle": lambda p: p.shuffle(seed=3),
@@ -30,6 +37,19 @@ CHAINS = {
     "redraw": lambda p: p.shuffle().redraw(lambda sample, rng: rng.random() < 0.5),
     "where": lambda p: p.shuffle().where("label", lambda label: label == 0),
     "repeat": lambda p: p.shuffle().take(7).repeat(3).shuffle(),
+    "rare classes": lambda p: p.balance("id", {n: 1 + 99 * (n == 0) for n in range(len(p))}),
+    "rare part": lambda p: fl.mix([p.shuffle(), p.take(1), p], [99, 1, 3]),
+    "changing mix": lambda p: fl.mix([p.shuffle(), p], {0: [9, 1], 13: [0, 1], 50: [1, 99]}),
+    "changing lanes": lambda p: fl.mix([p.shuffle(window=1, lanes=2), p], {0: [1, 1], 9: [1, 3]}),
+    "sample": lambda p: p.sample(np.arange(len(p)) % 4 + 0.3),
+    "windowed sample": lambda p: fl.concat([p, p]).sample(np.arange(2 * len(p)) + 1, window=1),
+    "shares": lambda p: with_shares(p).balance("shares", max_repeats=3),
+    "joint classes": lambda p: p.balance(["label", "id"]),
+    "subset": lambda p: p.subset(np.arange(len(p) + 3)[::-1] // 2 % len(p)),
+    "reorder": lambda p: p.reorder(lambda epoch, rng: rng.integers(len(p), size=len(p))),
+    "repeat_each": lambda p: p.shuffle().take(30).repeat_each(3),
+    "split by key": lambda p: p.split({"all": 1}, key="id")["all"].shuffle(),
+    "join": lambda p: with_shares(p, on="id").shuffle(),
 }
 pipelines = st.builds(
     lambda name, size: CHAINS[name](numbered(size).map(with_noise, writes="noise")),
@@ -77,6 +97,17 @@ def test_each_sample_comes_exactly_once_an_epoch(size, world_size, batch_size, w
     loaders = ranks(numbered(size).shuffle(window=window), world_size, batch_size)
     for _ in range(2):
         assert sorted(flat(one_pass(loaders))) == [(index,) for index in range(size)]
+
+
+@pytest.mark.parametrize("chain", CHAINS)
+def test_every_chain_resumes_under_other_layouts(chain):
+    pipeline = CHAINS[chain](numbered(23).map(with_noise, writes="noise"))
+    state, seen = pipeline.loader(1).state_dict(), []
+    for world_size, batch_size in [(3, 2), (1, 7), (4, 5), (2, 9)] * 3:
+        loaders = resumed(pipeline, state, world_size, batch_size)
+        rows, state = next(run_and_save(loaders, 1))
+        seen += rows
+    assert seen == rows_at(pipeline, 0, len(seen))
 
 
 def run_and_save(loaders, passes):
