@@ -1,0 +1,215 @@
+"""Sets that grow."""
+
+import json
+import shutil
+import signal
+
+import numpy as np
+import pytest
+import webdataset
+import wids
+
+import feedline as fl
+from tests.support import ROOT, assert_same, contents, epoch, feedline, python, whole
+
+NAMES = {"cat": 0, "dog": 1}
+
+
+def rows(start, stop, **changes):
+    ids = np.arange(start, stop)
+    image = np.broadcast_to(ids.astype(np.uint8).reshape(-1, 1, 1, 1), (len(ids), 3, 2, 2))
+    columns = {"id": ids, "image": image.copy(), "text": [f"row {n}" for n in ids]} | changes
+    columns = {name: each for name, each in columns.items() if each is not None}
+    return fl.source("arrays", data=columns).with_meta(class_to_idx=NAMES)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    rows(0, 10).write(tmp_path / "set", 4, codecs={"image": "png"})
+    return tmp_path / "set"
+
+
+def shards_of(folder):
+    files = folder.glob("shard-*")
+    return {each.name: (each.stat().st_ino, each.stat().st_mtime_ns) for each in files}
+
+
+def test_shards_join_the_set_and_none_is_touched(folder):
+    before = shards_of(folder)
+    grown = (
+        rows(10, 15).apply("select", fields=["text", "image", "id"]).write(folder, 3, append=True)
+    )
+    assert before.items() <= shards_of(folder).items()
+    assert_same(whole(grown), whole(rows(0, 15)))
+    assert (grown.blocks, grown.meta) == ([4, 4, 2, 3, 2], {"class_to_idx": NAMES})
+    assert whole(fl.open(folder, fields="__key__"))["__key__"] == [f"{n:09d}" for n in range(15)]
+    assert fl.verify(folder) == []
+
+
+@pytest.mark.filterwarnings("ignore:String specifications")
+def test_webdataset_and_wids_read_the_grown_set(folder, tmp_path):
+    rows(10, 15).write(folder, 3, append=True)
+    tars = sorted(map(str, folder.glob("*.tar")))
+    samples = list(webdataset.WebDataset(tars, shardshuffle=False).decode("rgb8"))
+    found = [(each["__key__"], each["id.cls"], each["image.png"][0, 0, 0]) for each in samples]
+    assert found == [(f"{n:09d}", n, n) for n in range(15)]
+    indexed = wids.ShardListDataset(str(folder / "index.json"), cache_dir=str(tmp_path / "wids"))
+    assert [indexed[n][".id.cls"] for n in range(len(indexed))] == list(range(15))
+
+
+def test_a_whole_script_run_again_adds_nothing_and_repairs(tmp_path):
+    def script():
+        return [len(rows(n, n + 5).write(tmp_path, 2, append=True)) for n in (0, 5, 10)]
+
+    assert script() == [5, 10, 15]
+    before = contents(tmp_path)
+    for number in (0, 4, 8):
+        (tmp_path / f"shard-{number:06d}.tar").write_bytes(b"damaged")
+    assert len(rows(0, 5).write(tmp_path, 2)) == 5
+    assert script() == [5, 10, 15]
+    assert contents(tmp_path) == before
+    (tmp_path / "index.json").unlink()
+    assert script() == [5, 10, 15]
+    assert contents(tmp_path) == before
+
+
+class Batch:
+    """Has no fingerprint, so that only its samples tell it from another."""
+
+    def __init__(self, first):
+        self.first = first
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return {"id": self.first + index}
+
+
+def test_sources_that_look_alike_are_told_apart(tmp_path):
+    for first in (0, 3, 6):
+        fl.source(Batch(first)).write(tmp_path, append=True)
+    with pytest.warns(UserWarning, match="not appended a second time"):
+        fl.source(Batch(3)).write(tmp_path, append=True)
+    assert epoch(fl.open(tmp_path)) == list(range(9))
+
+
+def test_a_version_is_the_set_as_it_stood(folder):
+    def train(**version):
+        return fl.open(folder, **version).split({"a": 0.8, "b": 0.2})["a"].shuffle().loader(2)
+
+    batches = iter(loader := train())
+    next(batches)
+    state, rest = loader.state_dict(), [batch["id"].tolist() for batch in batches]
+    rows(10, 12).with_meta(note="new").write(folder, append=True)
+    rows(12, 15).write(folder, append=True)
+    assert [len(fl.open(folder, version=number)) for number in (1, 2, 3)] == [10, 12, 15]
+    assert ["note" in fl.open(folder, version=number).meta for number in (1, 2)] == [False, True]
+    (resumed := train(version=1)).load_state_dict(state)
+    assert [batch["id"].tolist() for batch in resumed] == rest
+    with pytest.raises(fl.CheckpointError, match="version="):
+        train().load_state_dict(state)
+    with pytest.raises(fl.UsageError, match="the versions 1 to 3, and not 4"):
+        fl.open(folder, version=4)
+    with pytest.raises(fl.UsageError, match="for a whole set"):
+        fl.open(folder / "shard-000000.tar", version=1)
+
+
+def test_a_released_set_grows(tmp_path):
+    shutil.copytree(ROOT / "tests" / "stored" / "format-1" / "set", tmp_path / "set")
+    old = fl.open(tmp_path / "set")
+    more = fl.open(ROOT / "tests" / "stored" / "format-1" / "set").subset([3, 1])
+    assert_same(whole(more.write(tmp_path / "set", append=True)), whole(fl.concat([old, more])))
+    then = fl.open(tmp_path / "set", version=1)
+    assert then.loader(1).state_dict() == old.loader(1).state_dict()
+
+
+KILLED = """
+import os, signal, sys
+from tests.test_appending import rows
+
+def fatal(sample):
+    if sample["id"] == 70 and sys.argv[2] == "die":
+        os.kill(os.getpid(), signal.SIGKILL)
+    return sample
+
+rows(10, 90).map(fatal).write(sys.argv[1], 20, append=True)
+"""
+
+
+def test_a_kill_leaves_the_old_set_whole_and_the_same_call_continues(folder):
+    assert python("-c", KILLED, folder, "die", check=False, cwd=ROOT).returncode == -signal.SIGKILL
+    assert_same(whole(fl.open(folder)), whole(rows(0, 10)))
+    begun = shards_of(folder)
+    assert "shard-000004.tar" in begun
+    with pytest.raises(fl.ShardError, match=r"left unfinished.* from shard-000003\.tar on"):
+        rows(100, 105).write(folder, append=True)
+    python("-c", KILLED, folder, "live", cwd=ROOT)
+    assert_same(whole(fl.open(folder)), whole(rows(0, 90)))
+    assert begun.items() <= shards_of(folder).items()
+    assert not list(folder.glob(".*"))
+
+
+def test_parts_share_an_append(folder):
+    done = [rows(10, 20).write(folder, 3, append=True, part=(n, 2)) for n in (1, 0, 1)]
+    assert done[0] is None
+    assert epoch(done[1]) == epoch(done[2]) == epoch(fl.open(folder)) == list(range(20))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: rows(10, 12, text=None), "its fields are id, image, text, and the new id, image"),
+        (lambda: rows(10, 12, id=np.int32([1, 2])), "'id' is int64.* the new one int32"),
+        (lambda: rows(10, 12, image=np.zeros((2, 3, 4, 4), "uint8")), r"\(3, 2, 2\).*\(3, 4, 4\)"),
+        (lambda: rows(10, 12, text=[1, 2]), "'text' is stored as txt, and the new one int64"),
+        (lambda: rows(10, 12).with_meta(class_to_idx={"dog": 0}), "'dog' is 1 in it, and is 0"),
+        (lambda: rows(10, 12).with_meta(class_to_idx={"eel": 2}), "'eel' is unknown in it"),
+        (lambda: rows(10, 12).with_meta(class_to_idx={}), "it names its classes"),
+    ],
+)
+def test_what_disagrees_is_refused_and_changes_nothing(make, message, folder):
+    before = contents(folder)
+    with pytest.raises(fl.ShardError, match=message):
+        make().write(folder, append=True)
+    assert contents(folder) == before
+
+
+def test_only_overwrite_replaces_a_grown_set(folder):
+    rows(10, 12).write(folder, append=True)
+    before = contents(folder)
+    with pytest.raises(fl.ShardError, match="different shard set"):
+        rows(10, 12).write(folder)
+    with pytest.raises(fl.ShardError, match="has been appended to"):
+        fl.stream([{"id": 1}]).write(folder)
+    with pytest.raises(fl.UsageError, match="or overwrite= to replace it"):
+        rows(12, 14).write(folder, append=True, overwrite=True)
+    assert contents(folder) == before
+    assert epoch(rows(12, 14).write(folder, overwrite=True)) == [12, 13]
+    assert len(contents(folder)) == 3
+
+
+def test_meta_that_no_longer_holds_is_dropped_with_a_warning(tmp_path):
+    rows(0, 2).with_meta(mean=1).write(tmp_path)
+    with pytest.warns(UserWarning, match="other mean in their meta"):
+        assert "mean" not in rows(2, 4).with_meta(mean=2).write(tmp_path, append=True).meta
+    assert fl.open(tmp_path, version=1).meta["mean"] == 1
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda own: own["earlier"][0].update(shards=2), lambda own: own.pop("earlier")]
+)
+def test_damaged_versions_are_noticed(damage, folder):
+    rows(10, 12).write(folder, append=True)
+    document = json.loads((folder / "index.json").read_text())
+    damage(document["feedline"])
+    (folder / "index.json").write_text(json.dumps(document))
+    with pytest.raises(fl.ShardError, match="damaged"):
+        fl.open(folder, version=1)
+
+
+def test_the_command_line(tmp_path):
+    fl.source("gaussian", size=6).write(tmp_path)
+    done = feedline("write", "gaussian", tmp_path, "size=4", "seed=1", "--append")
+    assert "ends with these 4 samples, and has 10 in all" in done.stdout
+    assert json.loads(feedline("info", tmp_path, "--json").stdout)["version"] == 2
