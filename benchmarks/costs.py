@@ -19,10 +19,8 @@ from benchmarks.workloads import Workload, workload
 
 def run(settings: Settings) -> str:
     pairs = {
-        **{
-            f"`balance` beside `shuffle`, {n}": _balancing(workload(n), settings)
-            for n in ("small", "image")
-        },
+        **_drawing(workload("small"), settings),
+        **_drawing(workload("image"), settings),
         "`gaussian` beside `torch.randn`, 3×32×32": _generating(settings),
         **_foreign(workload("image"), settings),
         "Pure Python on 2 processes beside `DataLoader`": _processes(settings),
@@ -54,11 +52,27 @@ def _count(batches: Iterable[Any]) -> int:
     return sum(len(batch["label"]) for batch in batches)
 
 
-def _balancing(work: Workload, settings: Settings) -> tuple[str, str, str]:
+def _drawing(work: Workload, settings: Settings) -> dict[str, tuple[str, str, str]]:
+    rng, size = np.random.default_rng(0), len(work.data["label"])
+    many = work.data | {"label": rng.permutation(size) % 1000}
     with settings.scratch() as folder:
-        shards = fl.source("arrays", data=work.data).write(folder, work.per_shard)
-        loaders = (each.loader(work.batch_size) for each in (shards.balance(), shards.shuffle()))
-        return _pair(*(functools.partial(_count, each) for each in loaders), settings)
+        few, thousand = (
+            fl.source("arrays", data=data).write(folder / name, work.per_shard)
+            for name, data in (("few", work.data), ("many", many))
+        )
+        rivals = {
+            "`balance`": (few.balance(), few),
+            "`balance` of 1,000 classes": (thousand.balance(), thousand),
+            "`sample`": (few.sample(rng.uniform(0.5, 1.5, size)), few),
+        }
+        return {
+            f"{name} beside `shuffle`, {work.name}": _pair(
+                functools.partial(_count, drawn.loader(work.batch_size)),
+                functools.partial(_count, shards.shuffle().loader(work.batch_size)),
+                settings,
+            )
+            for name, (drawn, shards) in rivals.items()
+        }
 
 
 def _generating(settings: Settings) -> tuple[str, str, str]:

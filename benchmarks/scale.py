@@ -7,6 +7,7 @@ import tarfile
 import tempfile
 import time
 import tracemalloc
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,7 @@ def measure(folder: str) -> dict[str, str]:
     # Loads torch and the kernels.
     with tempfile.TemporaryDirectory() as scratch:
         list(fl.source("gaussian", size=999).write(scratch).balance().shuffle().loader(_BATCH_SIZE))
+        _sampled(fl.open(scratch))
     before, began = own_bytes(), time.perf_counter()
     shards = fl.open(folder)
     opened, loader = time.perf_counter(), shards.shuffle().loader(_BATCH_SIZE)
@@ -69,10 +71,8 @@ def measure(folder: str) -> dict[str, str]:
         start = time.perf_counter()
         rates.append(sum(len(batch["label"]) for batch in loader) / (time.perf_counter() - start))
     grown = own_bytes() - before
-    tracemalloc.start()
-    shards.balance()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    peak = _peak_bytes(shards.balance)
+    weighted_peak = _peak_bytes(lambda: _sampled(shards))
     return {
         "Opening": f"{(opened - began) * 1e3:,.0f} ms",
         "Opening and the first shuffled batch": f"{(first - began) * 1e3:,.0f} ms",
@@ -80,7 +80,22 @@ def measure(folder: str) -> dict[str, str]:
         "Samples a second, second epoch": figure(rates[1]),
         "Growth of own memory": megabytes(grown),
         "Peak bytes a sample in `balance`": f"{peak / len(shards):.1f}",
+        "Peak bytes a sample in `sample`": f"{weighted_peak / len(shards):.1f}",
     }
+
+
+def _sampled(shards: fl.Pipeline) -> None:
+    """The weights count too, and so do the tables that three windowed epochs are read by."""
+    drawn = shards.sample(np.random.default_rng(0).random(len(shards)), window=4)
+    drawn.read(np.arange(3) * len(shards))
+
+
+def _peak_bytes(work: Callable[[], object]) -> int:
+    tracemalloc.start()
+    work()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
 
 
 class _Positions:

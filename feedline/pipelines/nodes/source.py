@@ -18,6 +18,7 @@ from feedline.core.digest import derive_key, literal
 from feedline.core.errors import PluginError
 from feedline.core.jsonable import as_plain_json
 from feedline.core.locks import cached_property
+from feedline.kernels.division import quotient
 from feedline.kernels.jit import brief_kernel
 from feedline.kernels.random import row_keys
 from feedline.pipelines.nodes.node import Node, Route, check_table_fits, every_position
@@ -158,10 +159,8 @@ class SourceNode(Node):
 
 @brief_kernel
 def _within_epoch(positions: Indices, size: int) -> Indices:
-    """``positions % size``. Most reads lie in one epoch, and then need one division."""
-    indices, start = np.empty(len(positions), np.int64), 0
+    """``positions % size``, without giving up the GIL."""
+    indices = np.empty(len(positions), np.int64)
     for row in range(len(positions)):
-        if not 0 <= positions[row] - start < size:
-            start = positions[row] // size * size
-        indices[row] = positions[row] - start
+        indices[row] = positions[row] - quotient(positions[row], size) * size
     return indices

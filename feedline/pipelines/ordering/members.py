@@ -3,9 +3,10 @@
 import numpy as np
 
 from feedline.core.batch import Array, Indices
-from feedline.kernels.jit import U64, brief_kernel, i64, kernel, u64
+from feedline.kernels.division import quotient
+from feedline.kernels.jit import U64, brief_kernel, kernel, u64
 from feedline.kernels.random import draw
-from feedline.pipelines.ordering.permutation import permute
+from feedline.pipelines.ordering.permutation import permute_each
 
 # Positions wrap far beyond any real run, so that they never overflow.
 _LAST_POSITION = 2**62
@@ -22,21 +23,22 @@ def class_members(
     key: U64,
 ) -> Indices:
     """The parent's position for each draw. Each lap of a class has its own order and epoch."""
-    slots, epoch_starts = np.empty_like(parts), np.empty_like(parts)
-    last_epoch = _LAST_POSITION // parent_size
+    slots, sizes, out = np.empty_like(parts), np.empty_like(parts), np.empty_like(parts)
+    keys, last_epoch = np.empty(len(parts), np.uint64), _LAST_POSITION // parent_size
     for row in range(len(parts)):
-        part = parts[row]
-        count = starts[part + 1] - starts[part]
-        lap = i64(u64(counters[row]) // u64(count))
-        turn = lap * (len(starts) - 1) + part
-        slots[row] = starts[part] + permute(counters[row] - lap * count, count, draw(key, turn))
+        part, counter = u64(parts[row]), counters[row]
+        sizes[row] = count = starts[part + u64(1)] - starts[part]
+        lap = quotient(counter, count)
+        turn = lap * (len(starts) - 1) + parts[row]
+        slots[row], keys[row] = counter - lap * count, draw(key, turn)
         # A sample in two classes must not get the same augmentation in both.
         epoch = turn if overlapping else lap
-        epoch_starts[row] = (epoch if epoch < last_epoch else epoch % last_epoch) * parent_size
+        out[row] = (epoch if epoch < last_epoch else epoch % last_epoch) * parent_size
+    permute_each(slots, sizes, keys)
     # A loop of its own, so that many of these cache misses are in flight at once.
     for row in range(len(parts)):
-        epoch_starts[row] += members[slots[row]]
-    return epoch_starts
+        out[row] += members[u64(starts[u64(parts[row])] + slots[row])]
+    return out
 
 
 @kernel

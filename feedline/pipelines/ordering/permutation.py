@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from feedline.core.batch import Indices
+from feedline.core.batch import Indices, Keys
 from feedline.kernels.intrinsics import bit_length
-from feedline.kernels.jit import U64, brief_kernel, i64, inlined, u64
+from feedline.kernels.jit import U64, brief_kernel, helper, i64, inlined, u64
 from feedline.kernels.random import GOLDEN, MIX_1, MIX_2, subkey
 
 # Small domains have few round functions to choose from, and need more rounds to mix evenly.
@@ -19,6 +19,25 @@ def _round(half: U64, key: U64) -> U64:
 
 
 @inlined
+def _halves(size: int) -> tuple[U64, U64]:
+    """The bits of the low half, and the number of values of the high one."""
+    bits = max(bit_length(u64(size - 1)) >> u64(1), u64(1))
+    return bits, max((u64(size) + (u64(1) << bits) - u64(1)) >> bits, u64(2))
+
+
+@inlined
+def _rounds(size: int) -> int:
+    return 12 if size < _TINY else 6 if size < _SMALL else 2
+
+
+@inlined
+def _mixed(low: U64, high: U64, mask: U64, highs: U64, key: U64) -> tuple[U64, U64]:
+    low ^= _round(high, key) & mask
+    high += (_round(low, key + GOLDEN) * highs) >> u64(32)
+    return low, min(high, high - highs)
+
+
+@inlined
 def permute(index: int, size: int, key: U64) -> int:
     """A Feistel network with cycle walking.
 
@@ -27,20 +46,34 @@ def permute(index: int, size: int, key: U64) -> int:
     """
     if size == 1:
         return 0
-    bits = max(bit_length(u64(size - 1)) >> u64(1), u64(1))
-    mask = (u64(1) << bits) - u64(1)
-    highs = max((u64(size) + mask) >> bits, u64(2))
-    value = u64(index)
+    bits, highs = _halves(size)
+    mask, value = (u64(1) << bits) - u64(1), u64(index)
     while True:
         low, high, round_key = value & mask, value >> bits, key
-        for _ in range(12 if size < _TINY else 6 if size < _SMALL else 2):
-            low ^= _round(high, round_key) & mask
-            high += (_round(low, round_key + GOLDEN) * highs) >> u64(32)
-            high = min(high, high - highs)
+        for _ in range(_rounds(size)):
+            low, high = _mixed(low, high, mask, highs, round_key)
             round_key += GOLDEN + GOLDEN
         value = (high << bits) | low
         if value < u64(size):
             return i64(value)
+
+
+@helper
+def permute_each(indices: Indices, sizes: Indices, keys: Keys) -> None:
+    """``permute`` in place, a round at a time for all rows, which the compiler can vectorise."""
+    bits, highs, most_rounds = np.empty_like(keys), np.empty_like(keys), 0
+    for row in range(len(indices)):
+        bits[row], highs[row] = _halves(sizes[row])
+        most_rounds = max(most_rounds, _rounds(sizes[row]))
+    for number in range(most_rounds):
+        step = u64(2 * number) * GOLDEN
+        for row in range(len(indices)):
+            value, mask = u64(indices[row]), (u64(1) << bits[row]) - u64(1)
+            low, high = _mixed(value & mask, value >> bits[row], mask, highs[row], keys[row] + step)
+            indices[row] = (high << bits[row]) | low if number < _rounds(sizes[row]) else value
+    for row in range(len(indices)):
+        if indices[row] >= sizes[row]:
+            indices[row] = permute(indices[row], sizes[row], keys[row])
 
 
 @brief_kernel

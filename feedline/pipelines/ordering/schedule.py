@@ -12,8 +12,8 @@ from typing import Protocol
 import numpy as np
 
 from feedline.core.batch import Array, Indices
-from feedline.kernels.intrinsics import multiply_high
-from feedline.kernels.jit import U64, brief_kernel, i64, inlined, u64
+from feedline.kernels.intrinsics import bit_length, multiply_high
+from feedline.kernels.jit import U64, brief_kernel, helper, i64, inlined, u64
 from feedline.kernels.random import draw, subkey
 from feedline.pipelines.ordering.used import Used
 
@@ -103,25 +103,29 @@ def left_of(draws: U64, share: U64) -> U64:
     return multiply_high(draws, share) + ((draws * share) >> u64(63))
 
 
-@inlined
-def descend(counter: U64, shares: Array, offset: U64, count: U64) -> tuple[U64, U64]:
-    """A draw's part and its number there, for ``count`` parts whose forks start at ``offset``."""
-    low, high = u64(0), count
-    while high - low > u64(1):
-        cut = (low + high) >> u64(1)
-        share = shares[offset + cut]
-        went_left = left_of(counter, share)
-        # Whether one more draw would raise that.
-        goes_left = ((counter * share) ^ u64(2**63)) + share < share
-        counter = went_left if goes_left else counter - went_left
-        low, high = (low, cut) if goes_left else (cut, high)
-    return low, counter
+@helper
+def descend(firsts: Indices, counts: Indices, counters: Indices, shares: Array) -> None:
+    """Turn draws from ``counts`` parts that start at ``firsts`` into draws from a single part.
+
+    A level at a time for all rows, so that the processor need not wait for one row's next fork.
+    """
+    for _ in range(i64(bit_length(u64(counts.max() - 1))) if len(counts) else 0):
+        for row in range(len(counts)):
+            first, count, counter = u64(firsts[row]), u64(counts[row]), u64(counters[row])
+            half = count >> u64(1)
+            share = shares[first + half] * u64(half > 0)
+            went_left = left_of(counter, share)
+            # All ones if one more draw would not raise that.
+            right = u64(((counter * share) ^ u64(2**63)) + share < share) - u64(1)
+            firsts[row] = first + (half & right)
+            counts[row] = half + (count & right & u64(1))
+            counters[row] = went_left + ((counter - went_left - went_left) & right)
 
 
 @brief_kernel
 def schedule(positions: Indices, size: int, shares: Array, key: U64) -> tuple[Indices, Indices]:
     """For each position, its part and how many draws from that part come before it."""
-    parts, counters = np.empty_like(positions), np.empty_like(positions)
+    parts, counters = np.zeros_like(positions), np.empty_like(positions)
     epoch_start, start, length = -size, 0, 0
     first = second = u64(0)
     for row in range(len(positions)):
@@ -134,6 +138,6 @@ def schedule(positions: Indices, size: int, shares: Array, key: U64) -> tuple[In
             length = min(RUN_LENGTH, epoch_start + size - start)
             run_key = subkey(key, start)
             first, second = draw(run_key, 0), draw(run_key, 1)
-        counter = u64(start + _slot_in_run(position - start, length, first, second))
-        parts[row], counters[row] = descend(counter, shares, u64(0), u64(len(shares)))
+        counters[row] = start + _slot_in_run(position - start, length, first, second)
+    descend(parts, np.full(len(positions), len(shares)), counters, shares)
     return parts, counters

@@ -13,9 +13,10 @@ import numpy as np
 from feedline.core.batch import Array, Indices
 from feedline.core.digest import derive_key
 from feedline.core.runs import run_starts
-from feedline.kernels.jit import U64, brief_kernel, i64, inlined, kernel, u64
-from feedline.kernels.random import below, draw, subkey
-from feedline.pipelines.ordering.permutation import permute, shuffled
+from feedline.kernels.division import quotient
+from feedline.kernels.jit import U64, brief_kernel, helper, i64, inlined, kernel, u64
+from feedline.kernels.random import MIX_1, below, draw, subkey
+from feedline.pipelines.ordering.permutation import permute_each, shuffled
 from feedline.pipelines.ordering.schedule import (
     Schedule,
     ShortRuns,
@@ -33,7 +34,7 @@ _SPREAD, _LEAST_DRAWS = 16, 16
 _SCATTERED = 8
 _LONGEST = 2**61
 # The columns of the table of tiers. A tier's share is of itself and all that follow.
-_FIRST_PART, _PART_COUNT, _RUN, _SHARE, _STRETCH = range(5)
+_FIRST_PART, _PART_COUNT, _RUN, _IS_EVEN, _SHARE, _STRETCH = range(6)
 
 
 def schedule_for(weights: Array, size: int, key: int) -> Schedule:
@@ -61,9 +62,14 @@ class Tiers:
         starts, leaves, draws = _begun_runs(
             position, self._size, self._table, self._forks, self._key
         )
-        tiers = np.split(self._forks, self._table[1:, _FIRST_PART].tolist())
         firsts = np.empty_like(self._parts)
-        firsts[self._parts] = np.concatenate([*map(draws_before, starts.tolist(), tiers)])
+        for start, tier in zip(starts.tolist(), self._table.tolist(), strict=True):
+            count = tier[_PART_COUNT]
+            span = slice(tier[_FIRST_PART], tier[_FIRST_PART] + count)
+            if tier[_IS_EVEN]:
+                firsts[self._parts[span]] = start // count + (np.arange(count) < start % count)
+            else:
+                firsts[self._parts[span]] = draws_before(start, self._forks[span])
         return Used.of(firsts, self._parts[leaves], draws)
 
 
@@ -74,42 +80,43 @@ def _table(tiers: list[Array]) -> Array:
         shortest = math.ceil(_LEAST_DRAWS * totals[number] / Fraction(tier.min().item()))
         run = 2 ** (shortest - 1).bit_length() if len(tier) > 1 else 1
         share = totals[number] / sum(totals[number:])
+        row = [starts[number], len(tier), run, int(tier.min() == tier.max())]
         if share == 1:
-            rows.append([starts[number], len(tier), run, 0, 0])
+            rows.append([*row, 0, 0])
         else:
             stretch = min(math.ceil(_SCATTERED / min(share, 1 - share)), _LONGEST)
-            rows.append([starts[number], len(tier), run, int(share * 2**64), stretch])
+            rows.append([*row, int(share * 2**64), stretch])
     return np.array(rows, np.uint64)
 
 
 @inlined
 def _fork(
-    draws: tuple[int, int, int], tier: Array, key: U64, slots: Indices
+    draws: tuple[int, int, int], table: Array, tier: int, key: U64, slots: Array
 ) -> tuple[bool, tuple[int, int, int]]:
     """Whether a draw goes to this tier and not to a later one, and the draws of this tier.
 
     Draws are given as the first of the epoch, the one in question, and the first of the next epoch.
-    ``slots`` keeps those of the latest stretch, whose start is its last entry.
+    ``slots`` keeps those of each tier's latest stretch, and then that stretch's start.
     """
     first, counter, stop = draws
-    share, stretch = tier[_SHARE], i64(tier[_STRETCH])
+    share, stretch = table[tier, _SHARE], i64(table[tier, _STRETCH])
     start = counter - (counter - first) % stretch
     length = min(stretch, stop - start)
     own_before = i64(left_of(u64(start), share))
     own = i64(left_of(u64(start + length), share)) - own_before
     few = min(own, length - own)
-    if slots[-1] != start:
-        slots[-1], stretch_key = start, subkey(key, start)
+    if slots[tier, -1] != start:
+        slots[tier, -1], stretch_key = start, subkey(draw(key, tier), start)
         for number in range(few):  # Floyd's way to draw distinct numbers.
             highest = length - few + number
             slot = below(draw(stretch_key, number), highest + 1)
             for earlier in range(number):
-                slot = highest if slots[earlier] == slot else slot
-            slots[number] = slot
+                slot = highest if slots[tier, earlier] == slot else slot
+            slots[tier, number] = slot
     offset, few_before, is_few = counter - start, 0, False
     for number in range(few):
-        few_before += slots[number] < offset
-        is_few |= slots[number] == offset
+        few_before += slots[tier, number] < offset
+        is_few |= slots[tier, number] == offset
     own_before += few_before if few == own else offset - few_before
     own_draws = i64(left_of(u64(first), share)), own_before, i64(left_of(u64(stop), share))
     return is_few == (few == own), own_draws
@@ -120,19 +127,40 @@ def _without(draws: tuple[int, int, int], own: tuple[int, int, int]) -> tuple[in
     return draws[0] - own[0], draws[1] - own[1], draws[2] - own[2]
 
 
-@inlined
-def _in_run(draws: tuple[int, int, int], run: int, key: U64) -> int:
-    """Runs end with their epoch, so that each epoch has its exact shares."""
-    first, counter, stop = draws
-    start = counter - ((counter - first) & (run - 1))
-    return start + permute(counter - start, min(run, stop - start), subkey(key, start))
+@helper
+def _in_tiers(
+    tiers: Indices, draws: Array, table: Array, shares: Array, key: U64
+) -> tuple[Indices, Indices]:
+    """From draws of tiers, each a row as for ``_fork``, to draws of parts.
+
+    Runs end with their epoch, so that each epoch has its exact shares.
+    """
+    starts, counts, counters = np.empty_like(tiers), np.empty_like(tiers), np.empty_like(tiers)
+    keys = np.empty(len(tiers), np.uint64)
+    for row in range(len(tiers)):
+        run = i64(table[u64(tiers[row]), _RUN])
+        counters[row] = (draws[row, 1] - draws[row, 0]) & (run - 1)
+        starts[row] = draws[row, 1] - counters[row]
+        counts[row] = min(run, draws[row, 2] - starts[row])
+        keys[row] = draw(key + u64(tiers[row]) * MIX_1, starts[row])
+    permute_each(counters, counts, keys)
+    leaves = np.empty_like(tiers)
+    for row in range(len(tiers)):
+        tier, counter = u64(tiers[row]), starts[row] + counters[row]
+        leaf, count = i64(table[tier, _FIRST_PART]), i64(table[tier, _PART_COUNT])
+        if table[tier, _IS_EVEN]:  # They simply take turns, which spares a long descent.
+            lap = quotient(counter, count)
+            leaf, count, counter = leaf + counter - lap * count, 1, lap
+        leaves[row], counts[row], counters[row] = leaf, count, counter
+    descend(leaves, counts, counters, shares)
+    return leaves, counters
 
 
 @brief_kernel
 def _choose(
     positions: Indices, size: int, table: Array, shares: Array, order: Indices, key: U64
 ) -> tuple[Indices, Indices]:
-    parts, counters = np.empty_like(positions), np.empty_like(positions)
+    tiers, found = np.empty_like(positions), np.empty((len(positions), 3), np.int64)
     slots = np.full((len(table), 2 * _SCATTERED), -1)
     first = -size
     for row in range(len(positions)):
@@ -140,18 +168,16 @@ def _choose(
             first = positions[row] // size * size
         draws, tier = (first, positions[row], first + size), 0
         while tier < len(table) - 1:
-            is_own, own = _fork(draws, table[tier], draw(key, 2 * tier), slots[tier])
+            is_own, own = _fork(draws, table, tier, key, slots)
             draws = own if is_own else _without(draws, own)
             if is_own:
                 break
             tier += 1
-        parts[row] = tier
-        counters[row] = _in_run(draws, i64(table[tier, _RUN]), draw(key, 2 * tier + 1))
-    # A loop of its own, so that the processor overlaps the descents of several rows.
+        tiers[row] = tier
+        found[row, 0], found[row, 1], found[row, 2] = draws
+    parts, counters = _in_tiers(tiers, found, table, shares, key)
     for row in range(len(positions)):
-        offset, count = table[parts[row], _FIRST_PART], table[parts[row], _PART_COUNT]
-        leaf, counters[row] = descend(u64(counters[row]), shares, offset, count)
-        parts[row] = order[offset + leaf]
+        parts[row] = order[u64(parts[row])]
     return parts, counters
 
 
@@ -161,18 +187,18 @@ def _begun_runs(
 ) -> tuple[Indices, Indices, Indices]:
     """Where the run of each tier starts, and the draws that have been made of those runs."""
     starts, most = np.empty(len(table), np.int64), i64(table[:, _RUN].sum())
-    leaves, counters, made = np.empty(most, np.int64), np.empty(most, np.int64), 0
+    tiers, found, made = np.empty(most, np.int64), np.empty((most, 3), np.int64), 0
+    slots = np.full((len(table), 2 * _SCATTERED), -1)
     draws = position // size * size, position, (position // size + 1) * size
     for tier in range(len(table)):
-        own, run = draws, i64(table[tier, _RUN])
+        own = draws
         if tier < len(table) - 1:
-            _, own = _fork(draws, table[tier], draw(key, 2 * tier), np.full(2 * _SCATTERED, -1))
+            _, own = _fork(draws, table, tier, key, slots)
             draws = _without(draws, own)
-        starts[tier] = own[1] - (own[1] - own[0]) % run
-        offset, count = table[tier, _FIRST_PART], table[tier, _PART_COUNT]
+        starts[tier] = own[1] - (own[1] - own[0]) % i64(table[tier, _RUN])
         for counter in range(starts[tier], own[1]):
-            drawn = _in_run((own[0], counter, own[2]), run, draw(key, 2 * tier + 1))
-            leaf, counters[made] = descend(u64(drawn), shares, offset, count)
-            leaves[made] = offset + leaf
+            tiers[made] = tier
+            found[made, 0], found[made, 1], found[made, 2] = own[0], counter, own[2]
             made += 1
-    return starts, leaves[:made], counters[:made]
+    leaves, counters = _in_tiers(tiers[:made], found[:made], table, shares, key)
+    return starts, leaves, counters

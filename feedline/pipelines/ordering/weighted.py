@@ -11,10 +11,12 @@ import numpy as np
 
 from feedline.core.batch import Array, Indices
 from feedline.core.runs import locate_in_runs, run_starts
+from feedline.kernels.intrinsics import prefetch
 from feedline.kernels.jit import U64, i64, inlined, kernel, u64
-from feedline.kernels.random import subkey
+from feedline.kernels.random import draw, subkey
+from feedline.pipelines.ordering.permutation import shuffled
 
-_GROUP = 32
+_GROUP, _ORDERS, _AHEAD = 32, 256, 8
 
 
 def fraction_bits(size: int) -> int:
@@ -57,6 +59,8 @@ class Line:
     starts: Indices
     #: Where each block starts on the line. No group crosses a block.
     block_starts: Indices
+    #: Permutations of a group, of which each epoch picks one for each group.
+    orders: Array
 
     @classmethod
     def of(cls, widths: Indices, size: int, blocks: Indices, key: int) -> "Line":
@@ -64,11 +68,13 @@ class Line:
         numbers, offsets = locate_in_runs(groups, np.arange(groups[-1]))
         firsts = run_starts(blocks)[numbers] + offsets * _GROUP
         starts = run_starts(np.add.reduceat(widths, firsts))
-        return cls(widths, size, u64(key), np.append(firsts, len(widths)), starts, starts[groups])
+        orders = shuffled(np.arange(_ORDERS * _GROUP), _GROUP, u64(key)) % _GROUP
+        tables = np.append(firsts, len(widths)), starts, starts[groups]
+        return cls(widths, size, u64(key), *tables, orders.astype(np.uint8).reshape(-1, _GROUP))
 
     def draws(self, positions: Indices) -> tuple[Indices, Indices, Indices]:
         """Each draw's epoch, its sample, and how many of the epoch's draws of it come before."""
-        tables = self.widths, self.firsts, self.starts
+        tables = self.widths, self.firsts, self.starts, self.orders
         return _draws(positions, self.size, fraction_bits(self.size), self.key, *tables)
 
     def block_draws(self, epoch: int) -> Indices:
@@ -81,15 +87,6 @@ def _offset(key: U64, epoch: int, bits: int) -> int:
     return i64(subkey(key, epoch) >> u64(64 - bits))
 
 
-@inlined
-def _member(turn: int, key: U64) -> int:
-    """A keyed permutation of a group."""
-    mask = u64(_GROUP - 1)
-    value = ((u64(turn) ^ key) * (key >> u64(8) | u64(1)) + (key >> u64(16))) & mask
-    value = ((value ^ (value >> u64(2))) * (key >> u64(24) | u64(1)) + (key >> u64(32))) & mask
-    return i64(value ^ (value >> u64(3)))
-
-
 @kernel
 def _draws(
     positions: Indices,
@@ -99,29 +96,38 @@ def _draws(
     widths: Indices,
     firsts: Indices,
     starts: Indices,
+    orders: Array,
 ) -> tuple[Indices, Indices, Indices]:
-    epochs, indices, repeats = np.empty_like(positions), np.empty_like(positions), positions.copy()
+    epochs, points = np.empty_like(positions), np.empty_like(positions)
+    epoch, offset = -1, 0
     for row in range(len(positions)):
-        epochs[row] = epoch = positions[row] // size
-        point = ((positions[row] - epoch * size) << bits) + _offset(key, epoch, bits)
-        group, count = 0, len(starts) - 1
-        while count > 1:
-            half = count >> 1
-            group += half * (starts[group + half] <= point)
-            count -= half
-        indices[row], repeats[row] = group, point - starts[group]
-    # A loop of its own, so that the searches of several rows overlap.
+        if not 0 <= positions[row] - epoch * size < size:
+            epoch = positions[row] // size
+            offset = _offset(key, epoch, bits)
+        epochs[row], points[row] = epoch, ((positions[row] - epoch * size) << bits) + offset
+    # One step of the search for all rows, so that their cache misses overlap.
+    found, count = np.zeros_like(positions), len(starts) - 1
+    while count > 1:
+        half = count >> 1
+        for row in range(len(positions)):
+            found[row] += half * (starts[u64(found[row] + half)] <= points[row])
+        count -= half
     for row in range(len(positions)):
-        group, rest = indices[row], repeats[row]
-        group_key, first = subkey(subkey(key, epochs[row]), group), firsts[group]
+        ahead = i64(widths.ctypes.data) + 8 * firsts[found[min(row + _AHEAD, len(found) - 1)]]
+        for line in range(_GROUP // 8 + 1):
+            prefetch(ahead + 64 * line)
+        group = found[row]
+        first, length = u64(firsts[group]), u64(firsts[group + 1] - firsts[group])
+        group_key, rest = draw(subkey(key, epochs[row]), group), points[row] - starts[group]
+        order, flipped = (group_key >> u64(8)) % u64(_ORDERS), group_key % u64(_GROUP)
         for turn in range(_GROUP):
-            index = first + _member(turn, group_key)
-            width = widths[index] if index < firsts[group + 1] else 0
+            member = u64(orders[order, u64(turn)]) ^ flipped
+            width = widths[first + member] if member < length else 0
             if rest < width:
                 break
             rest -= width
-        indices[row], repeats[row] = index, rest >> bits
-    return epochs, indices, repeats
+        found[row], points[row] = first + member, rest >> bits
+    return epochs, found, points
 
 
 @kernel
