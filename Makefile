@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-KERNEL_TESTS := $(foreach name,batch_codecs cache checksum crops_of_files orders ragged \
+KERNEL_TESTS := $(foreach name,batch_codecs cache checksum crops_of_files mixing orders ragged sample \
 	shards_foreign source_gaussian source_landcover source_svrt source_word_position \
 	stages_geometry stages_values,tests/test_$(name).py)
 
