@@ -1,6 +1,7 @@
 import pytest
 
 import feedline as fl
+from feedline.plugins.sources.landcover.codes import as_remap
 from feedline.plugins.tables import read_table
 
 
@@ -36,3 +37,38 @@ def test_a_fault_names_its_line(text, message, tmp_path):
     (tmp_path / "table").write_text(text)
     with pytest.raises(fl.UsageError, match=message):
         read_table(tmp_path / "table", whole=True)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "code,class\n11,1\n21,2\n",
+        "Class;Code\n1;11\n2;21\n",
+        "new code\told code\n1\t11\n2\t21\n",
+        'value,class,name\n11,1,Open Water\n21,2,"Developed, Open Space"\n',
+        "Legend\nname;to;from\nOpen Water;1;11\nZone 2;2;21\n",
+        "11 1 Open Water\n21 2 Developed, Open Space\n",
+        "11, Water, 1\n21, Open Space, 2\n",
+        "class,code,name\n1,11,Water\n2,21,\n",
+        "11,000;1,000\n21,000;2,000\n",
+    ],
+)
+def test_a_legend_is_read_by_its_titles_and_without_its_names(text, tmp_path):
+    (tmp_path / "legend").write_text(text)
+    assert as_remap(tmp_path / "legend").table == {11: 1, 21: 2}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("1;1\n1,000;2\n", "line 2: the comma in '1,000' may set off thousands"),
+        ('1,1\n"1,000",2\n', "line 2: the comma in '1,000'"),
+        ("1,1,Water\n2,x,Trees\n", "line 2: 'x' is not a whole number"),
+        ("1,Water\n2,Trees\n", "'Water' is not a whole number"),
+        ("1,2,3\n", "two columns of numbers"),
+    ],
+)
+def test_a_legend_that_is_unclear_is_refused(text, message, tmp_path):
+    (tmp_path / "legend").write_text(text)
+    with pytest.raises(fl.UsageError, match=message):
+        as_remap(tmp_path / "legend")

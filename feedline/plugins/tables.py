@@ -1,5 +1,6 @@
 """Small tables of numbers, as people type them and as spreadsheets save them."""
 
+import csv
 import math
 import re
 from pathlib import Path
@@ -13,44 +14,99 @@ from feedline.storage.text_files import read_text
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 # A spreadsheet's errors, such as #DIV/0!, are no comments.
 _COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A).*")
+_SPACED_NUMBERS = re.compile(r"[-+.,\deE]*\d\s+[-+.]?\d")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+")
+_NAME = re.compile(r"[(\[]?[^\W\d_]")
 _NOT_A_ROW = re.compile(r"[\s,;\"\x1a]*|sep=.?")
 
 
 def read_table(path: Path, whole: bool = False) -> Array:
-    """Rows and columns, between commas, semicolons, tabs or spaces; with or without a header.
+    """Rows and columns, between commas, semicolons, tabs or spaces; with or without a header."""
+    return _numbers(path, _lines(path)[1], whole)
+
+
+def read_legend(path: Path) -> tuple[Array, list[str] | None]:
+    """A table of whole numbers, less its columns of names, and the titles of the others."""
+    header, lines = _lines(path)
+    if not lines:
+        raise UsageError(f"{path} holds no rows of numbers")
+    first = next(iter(lines.values()))
+    is_name = [bool(_NAME.match(cell)) for cell in first]
+    kept = [place for place in range(len(first)) if not is_name[place]]
+    if any(is_name) and len(kept) > 1:
+        # A last name may be missing, or have been cut at its spaces or commas.
+        stop = kept[-1] + 1 if is_name[-1] else None
+        lines = {
+            number: [
+                cell
+                for place, cell in enumerate(cells[:stop])
+                if place >= len(first) or not is_name[place]
+            ]
+            for number, cells in lines.items()
+        }
+    has_titles = len(header) == len(first) or (is_name[-1] and len(header) > max(kept))
+    return _numbers(path, lines, whole=True), [header[n] for n in kept] if has_titles else None
+
+
+def _lines(path: Path) -> tuple[list[str], dict[int, list[str]]]:
+    """The cells of the last line above the rows, and those of each row by its line's number.
 
     Only ASCII matters in a table, so Latin-1 reads every 8-bit encoding well enough.
     """
-    rows: list[list[float]] = []
+    header: list[str] = []
+    lines: dict[int, list[str]] = {}
     text = read_text(path, "latin-1", remedy="Save it as CSV or plain text.")
     for number, line in enumerate(text.replace("−", "-").split("\n"), 1):
         line = _COMMENT.sub("", line).strip()
         if _NOT_A_ROW.fullmatch(line):
             continue
         cells = _cells(line)
-        wrong = [cell for cell in cells if not _is_number(cell, whole)]
-        if not (rows or any(map(_NUMBER.fullmatch, cells))):
-            continue  # A title or a header.
-        if wrong:
-            kind = "whole number" if whole else "number"
-            raise UsageError(f"{path}, line {number}: {wrong[0]!r} is not a {kind}. Mend it.")
+        if lines or any(_NUMBER.fullmatch(cell.replace(",", ".")) for cell in cells):
+            lines[number] = cells
+        else:
+            header = cells
+    return header, lines
+
+
+def _numbers(path: Path, lines: dict[int, list[str]], whole: bool) -> Array:
+    rows: list[list[float]] = []
+    has_decimals = all("," in cell for cells in lines.values() for cell in cells)
+    for number, cells in lines.items():
+        for cell in cells:
+            if whole and _THOUSANDS.fullmatch(cell) and not has_decimals:
+                raise UsageError(
+                    f"{path}, line {number}: the comma in {cell!r} may set off thousands or "
+                    "decimals. Write the number without it."
+                )
+            if not _is_number(cell.replace(",", "."), whole):
+                kind = "whole number" if whole else "number"
+                raise UsageError(f"{path}, line {number}: {cell!r} is not a {kind}. Mend it.")
         if rows and len(cells) != len(rows[0]):
             raise UsageError(
                 f"{path}, line {number}, has {len(cells)} values, but the rows above have "
                 f"{len(rows[0])}. Give every row as many."
             )
-        rows.append([float(cell) for cell in cells])
+        rows.append([float(cell.replace(",", ".")) for cell in cells])
     if not rows:
         raise UsageError(f"{path} holds no rows of numbers")
     return np.array(rows, np.int64 if whole else np.float64)
 
 
 def _cells(line: str) -> list[str]:
-    # Beside another separator, a comma between two digits is a decimal comma.
-    if re.search(r"[;\t]|\d\s+[-+]?\d|\",\s*\"", line):
-        line = re.sub(r"(?<=\d),(?=\d)", ".", line)
-    cells = re.split(r"\s*[,;|]\s*|\s+", line.strip(",;| \t"))
-    return [cell.strip("\"'") for cell in cells]
+    """A comma separates cells unless something else does, or it is in quotes."""
+    line = line.strip(",;| \t")
+    outside = re.sub(r'"[^"]*"', "", line)
+    separator = next((each for each in ";\t|" if each in outside), ",")
+    if separator == "," and ("," not in outside or _SPACED_NUMBERS.match(line)):
+        separator = " "
+    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    cells = [cell.strip(" \t'") for cell in cells]
+    if separator in "\t ":  # Columns may be lined up by several of these, and follow a comma.
+        cells = [cell.rstrip(",") for cell in cells if cell]
+    # Some rows of a typed table mix their separators.
+    return [
+        each for cell in cells for each in (cell.split() if _SPACED_NUMBERS.match(cell) else [cell])
+    ]
 
 
 def _is_number(cell: str, whole: bool) -> bool:

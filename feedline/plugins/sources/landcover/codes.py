@@ -1,5 +1,6 @@
 """Tables from the codes in label files to the values that samples hold."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,12 +10,14 @@ import numpy as np
 
 from feedline.core.batch import Array
 from feedline.core.errors import UsageError, listing, unknown
-from feedline.plugins.tables import read_table
+from feedline.plugins.tables import read_legend
 
 RemapArgument: TypeAlias = Mapping[int, int] | str | Path | None
 
 NLCD_CODES = (0, 11, 12, 21, 22, 23, 24, 31, 41, 42, 43,
               51, 52, 71, 72, 73, 74, 81, 82, 90, 95, 255)  # fmt: skip
+_CODE_WORDS = {"code", "codes", "from", "old", "original", "raw", "source", "src", "input"}
+_VALUE_WORDS = {"to", "new", "target", "dst", "output"}
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,11 @@ def remaps_text(remaps: Mapping[str, Remap | None]) -> str:
     return "{" + ", ".join(f"{field!r}: {text(remap)}" for field, remap in remaps.items()) + "}"
 
 
+def remap_text(remap: Remap) -> str:
+    """As a user would give it."""
+    return next((repr(n) for n, each in _NAMED.items() if each is remap), str(remap.table))
+
+
 def as_remap(given: RemapArgument) -> Remap | None:
     if given is None:
         return None
@@ -75,11 +83,20 @@ def as_remap(given: RemapArgument) -> Remap | None:
     path = Path(given).expanduser()
     if not path.exists():
         raise UsageError(f"{unknown('remap', str(given), _NAMED)} Nor is there such a file.")
-    rows = read_table(path, whole=True)
+    rows, titles = read_legend(path)
     if rows.shape[1] != 2:
-        raise UsageError(f"{path} must have two columns, code and new value, not {rows.shape[1]}")
+        raise UsageError(
+            f"{path} must have two columns of numbers, code and new value, not {rows.shape[1]}"
+        )
+    if titles and _is_code(titles[1]) and not _is_code(titles[0]):
+        rows = rows[:, ::-1]
     table: dict[int, int] = {}
     for code, value in sorted(rows.tolist()):
         if table.setdefault(code, value) != value:
             raise UsageError(f"{path} maps {code} to both {table[code]} and {value}. Keep one.")
     return Remap(table)
+
+
+def _is_code(title: str) -> bool:
+    words = set(re.findall(r"[a-z]+", title.lower()))
+    return bool(words & _CODE_WORDS) and not words & _VALUE_WORDS
