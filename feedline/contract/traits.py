@@ -129,6 +129,8 @@ class SourceTraits(_Traits):
     size_remedy: str | None = _trait(_text)
     #: Follows its content like ``fingerprint``, but decides no order.
     evidence: str | None = _trait(_text)
+    #: Settings to show beside the pipeline, which its identifying arguments leave out.
+    details: str | None = _trait(_text)
     #: Whether some of its data may change and leave both of those as they are.
     changes_unseen: bool = _trait(_flag, False)
     #: Gives the source as an earlier version made it, for the states and sets of that one.

@@ -13,6 +13,7 @@ from feedline.core.errors import UsageError, listing
 from feedline.pipelines.nodes.combine import concatenated, independent
 from feedline.pipelines.nodes.join import joined
 from feedline.pipelines.nodes.lineage import Lineage
+from feedline.pipelines.nodes.lookups import with_shared_lists
 from feedline.pipelines.nodes.mix import Mix, Weights, arranged, checked_changes, weights_stamp
 from feedline.pipelines.nodes.starting import (
     Start,
@@ -217,7 +218,9 @@ def _mixed(parts: list[Pipeline], weights: Weights, size: int | None) -> Pipelin
     length = sum(map(len, parts)) if size is None else whole_number("size", size)
     lineages = [part._lineage for part in parts]
     is_twin = any(each.is_twin for each in lineages)
-    drawn, phases = arranged([part._node for part in parts], weights, length, is_twin)
+    drawn, phases = arranged(
+        with_shared_lists([part._node for part in parts]), weights, length, is_twin
+    )
     lists = ", ".join(f"{start}: {literal(each.tolist())}" for start, each in weights.items())
     shown = f"{{{lists}}}" if len(weights) > 1 else literal(weights[0].tolist())
     arguments = f", weights={shown}, size={length}"
@@ -258,7 +261,8 @@ def concat(pipelines: Iterable[Pipeline]) -> Pipeline:
 
 def _concatenated(parts: list[Pipeline]) -> Pipeline:
     lineage = Lineage.of_parts("concat", [part._lineage for part in parts])
-    return Pipeline(concatenated(independent([part._node for part in parts])), lineage)
+    nodes = with_shared_lists([part._node for part in parts])
+    return Pipeline(concatenated(independent(nodes)), lineage)
 
 
 def join(pipelines: Iterable[Pipeline], on: str | None = None) -> Pipeline:

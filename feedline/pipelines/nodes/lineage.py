@@ -40,6 +40,8 @@ class Lineage:
     mends: tuple[str, ...] = ()
     #: Whether further stages are to keep the first release's orders, faults and all.
     is_twin: bool = False
+    #: What the sources want shown beside the text. It is no part of any name or order.
+    details: tuple[str, ...] = ()
 
     def __getstate__(self) -> dict[str, Any]:
         # The arguments that it would be built from need not be picklable.
@@ -47,7 +49,7 @@ class Lineage:
 
     @property
     def shown_text(self) -> str:
-        return masked(self.text)
+        return masked(self.text + "".join(f" [{each}]" for each in self.details))
 
     @property
     def shown_order(self) -> tuple[str, ...]:
@@ -62,8 +64,8 @@ class Lineage:
     def names(self) -> list[tuple[str, ...]]:
         """What a shard set knows its pipeline by: today, and then in the first release."""
         if self.evidence:  # A set of the first release is then its twin's.
-            return [(self.shown_text, *self.shown_order, self.evidence)]
-        return [(self.shown_text, *self.shown_order), (self.text, *self.released_order)]
+            return [(masked(self.text), *self.shown_order, self.evidence)]
+        return [(masked(self.text), *self.shown_order), (self.text, *self.released_order)]
 
     @classmethod
     def of_source(cls, call: str, length: int, fingerprint: str | None) -> "Lineage":
@@ -90,6 +92,7 @@ class Lineage:
             kinds=tuple(kind for part in parts for kind in part.kinds),
             evidence=digest(*evidence) if any(evidence := [p.evidence for p in parts]) else "",
             mends=tuple(mend for part in parts for mend in part.mends),
+            details=tuple(dict.fromkeys(each for part in parts for each in part.details)),
             is_twin=any(part.is_twin for part in parts),
         )
 

@@ -103,6 +103,8 @@ def from_object(
     node = SourceNode(adapter, lineage.identity, length, key if seed_globals else None)
     if evidence := adapter.traits.evidence:
         lineage = dataclasses.replace(lineage, evidence=digest(evidence))
+    if details := adapter.traits.details:
+        lineage = dataclasses.replace(lineage, details=(details,))
     if (earlier := adapter.traits.as_released) is None:
         return Start(node, lineage)
     options = arguments, fields, seed_globals, seed
