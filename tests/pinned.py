@@ -8,6 +8,7 @@ import functools
 import hashlib
 import io
 import json
+import re
 import tarfile
 from pathlib import Path
 
@@ -272,9 +273,10 @@ def second_rank(data, **options):
 def record_pipeline(pipeline):
     batch = pipeline.read(positions_of(pipeline))
     return {
-        "repr": repr(pipeline),
+        # Land cover shows its remaps after the text, and has further entries in its meta.
+        "repr": re.sub(r" \[(coarse_)?remap=.*\]>$", ">", repr(pipeline)),
         "blocks": sha(pipeline.blocks),
-        "meta": sha(pipeline.meta),
+        "meta": sha({n: each for n, each in pipeline.meta.items() if n != "lookups"}),
         "fields": {name: sha(spelled(column)) for name, column in batch.items()},
         "order of fields": " ".join(batch),
         **second_rank(pipeline),

@@ -4,6 +4,8 @@ import shutil
 import numpy as np
 import pytest
 import rasterio
+import rasterio.shutil
+from rasterio.control import GroundControlPoint
 from rasterio.transform import from_origin
 from rasterio.warp import transform as transform_points
 
@@ -403,3 +405,88 @@ def test_a_weight_map_moves_with_its_mask_and_a_plain_weight_stays():
     assert_same(whole(source.apply("flip"))["weight"], np.ones(20))
     batch = whole(source.apply("weight_map").apply("dihedral"))
     assert (batch["weight"][:, 0] == batch["mask"]).all()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "nodata"), [("f4", -9999), ("i2", -9999), ("f4", np.finfo("f4").min), ("u2", 0)]
+)
+@pytest.mark.parametrize("is_declared", [True, False])
+def test_normalize_and_min_valid_leave_no_data_out(dtype, nodata, is_declared, tmp_path):
+    pixels = RNG.normal(1000, 100, (2, 32, 32)).astype(dtype)
+    pixels[:, :16], pixels[0, 20] = nodata, 0
+    path = write(tmp_path / "a.tif", pixels, nodata=float(nodata) if is_declared else None)
+    given = {"images": path, "patch": 16} | ({} if is_declared else {"image_nodata": float(nodata)})
+    assert len(landcover(images=path, patch=16, min_valid=0.5)) == (2 if is_declared else 4)
+    assert len(landcover(**given, min_valid=0.5)) == 2
+    found = landcover(**given).write(tmp_path / "set").apply("normalize").meta["normalize"]
+    valid = pixels[:, 16:].reshape(2, -1).astype(float)
+    np.testing.assert_allclose([found["mean"], found["std"]], [valid.mean(1), valid.std(1)])
+
+
+def test_a_no_data_value_that_the_image_cannot_hold(folder):
+    with pytest.raises(fl.UsageError, match="uint8, which cannot hold image_nodata=-9999"):
+        landcover(path=folder, patch=10, image_nodata=-9999)
+
+
+def test_the_cache_and_states_follow_every_file_that_is_read(tmp_path):
+    image, labels = write(tmp_path / "a.tif", imagery()), write(tmp_path / "b.tif", codes())
+    rasterio.shutil.copy(labels, tmp_path / "b.vrt", driver="VRT")
+
+    def opened():
+        return landcover(images=image, masks=tmp_path / "b.vrt", patch=(40, 50), min_valid=0.5)
+
+    assert_same(opened()[0]["mask"], pixels_of(labels)[0])
+    state = opened().loader(1).state_dict()
+    write(labels, corrected := codes())
+    assert_same(opened()[0]["mask"], corrected)
+    with pytest.raises(fl.CheckpointError, match="other data"):
+        opened().loader(1).load_state_dict(state)
+    write(image, np.full((1, 40, 50), 9, np.uint8))
+    assert len(opened()) == 1
+    band = '<PAMRasterBand band="1"><NoDataValue>9</NoDataValue></PAMRasterBand>'
+    (tmp_path / "a.tif.aux.xml").write_text(f"<PAMDataset>{band}</PAMDataset>")
+    with pytest.raises(fl.UsageError, match="no patch has"):
+        opened()
+
+
+@pytest.mark.parametrize("pixel", [1, 2])
+def test_a_label_files_mask_band_is_no_data(pixel, tmp_path):
+    labels = write(tmp_path / "b.tif", np.full((40 // pixel, 50 // pixel), 3, "u1"), pixel=pixel)
+    with rasterio.open(labels, "r+") as dataset:
+        dataset.write_mask(np.indices(dataset.shape)[0] * pixel >= 10)
+    source = landcover(
+        images=write(tmp_path / "a.tif", imagery()), masks=labels, patch=40, nodata=9
+    )
+    assert source[0]["mask"][:, 0].tolist() == [9] * 10 + [3] * 30
+
+
+def test_control_points_are_not_taken_for_a_grid(tmp_path):
+    points = [GroundControlPoint(r, c, 500_050 - c, 4e6 - r) for r in (0, 40) for c in (0, 50)]
+    image = write(tmp_path / "a.tif", imagery(), None, gcps=points, crs="EPSG:32617")
+    with pytest.raises(fl.UsageError, match="placed by control points.*gdalwarp"):
+        landcover(images=image, masks=write(tmp_path / "b.tif", codes()), patch=9)
+    drawn_on_it = write(tmp_path / "c.tif", mask := codes(), None)
+    assert_same(landcover(images=image, masks=drawn_on_it, patch=(40, 50))[0]["mask"], mask)
+
+
+def test_combined_sources_keep_each_patchs_place(folder, tmp_path):
+    pixels = {file.stem: pixels_of(file) for file in folder.glob("*_NAIP.tif")}
+    first, second, third = (
+        landcover(images=[folder / f"{name}_NAIP.tif" for name in names], patch=20)
+        for names in ("ab", "cb", "c")
+    )
+    nested = fl.concat([fl.concat([first, second]), third.write(tmp_path / "set")])
+    for both in (nested, fl.mix([first.shuffle(), second]).write(tmp_path / "mixed")):
+        names = [tile["name"] for tile in both.meta["tiles"]]
+        assert names == ["a_NAIP", "b_NAIP", "c_NAIP"]
+        for sample, tile in zip(both, both.column("tile"), strict=True):
+            assert sample["tile"] == tile
+            assert_same(sample["image"], cut(pixels[names[tile]], sample))
+
+
+def test_a_remap_shows_in_the_origin(folder, tmp_path):
+    source = landcover(path=folder, patch=10, remap="chesapeake").shuffle()
+    source.write(tmp_path / "set")
+    assert "[remap='chesapeake']" in repr(source)
+    assert "[remap='chesapeake']" in (tmp_path / "set" / "index.json").read_text()
+    assert "[remap={1: 0, 2: 1}]" in repr(landcover(path=folder, patch=10, remap={2: 1, 1: 0}))

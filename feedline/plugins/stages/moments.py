@@ -12,7 +12,7 @@ class Moments:
     def __init__(self) -> None:
         self._count = self._mean = self._squares = np.zeros(0)
 
-    def add(self, values: Array) -> None:
+    def add(self, values: Array, missing: Array) -> None:
         if not len(self._count):
             self._count = self._mean = self._squares = np.zeros(values.shape[1])
         if values.shape[1] != len(self._count):
@@ -21,7 +21,6 @@ class Moments:
                 f"{values.shape[1]}. Convert them to one number, or use per_channel=False."
             )
         wide = values.astype(np.float64)
-        missing = ~np.isfinite(values)
         count = missing[:, 0].size - missing.sum(axis=(0, 2))
         wide[missing] = 0
         mean = wide.sum(axis=(0, 2)) / np.maximum(count, 1)
@@ -35,5 +34,7 @@ class Moments:
 
     def result(self) -> tuple[Array, Array]:
         if not self._count.all():
-            raise UsageError("normalize finds a channel without one finite value. Leave it out.")
+            raise UsageError(
+                "normalize finds a channel with nothing but NaN and no data. Leave it out."
+            )
         return self._mean, np.sqrt(self._squares / self._count)

@@ -1,7 +1,7 @@
 """Subtracting a mean and dividing by a standard deviation, given or computed."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,8 @@ Numbers = float | Sequence[float] | np.ndarray
 class Normalize(BuiltinStage):
     """(value·scale − mean) / std as float32; mean and std are computed unless given.
 
-    They are computed when the stage is added, and come out the same on every rank.
+    They are computed when the stage is added, and come out the same on every rank. NaN is left
+    out, and so are the pixels of ``image`` that hold a value in ``meta["image_nodata"]``.
     ``meta["normalize"]`` then holds the arguments that repeat it on other data, as in
     ``valid.apply("normalize", **train.meta["normalize"])``.
 
@@ -59,7 +60,7 @@ class Normalize(BuiltinStage):
 
     def prepare(self, upstream: Upstream) -> dict[str, Any]:
         if self._statistics is None:
-            self._statistics = self._measure(upstream.batches(self._max_samples))
+            self._statistics = self._measure(upstream.batches(self._max_samples), upstream.meta)
             self._scale = 1.0 if self._scale is None else self._scale
         mean, std = (each.tolist() for each in self._statistics)
         given = {"scale": self._scale, "field": self._field, "axis": self._axis}
@@ -133,12 +134,14 @@ class Normalize(BuiltinStage):
         factors, offsets = (np.resize(each, channels).astype(np.float32) for each in coefficients)
         return factors, offsets
 
-    def _measure(self, batches: Iterable[Batch]) -> tuple[Array, Array]:
+    def _measure(self, batches: Iterable[Batch], meta: Mapping[str, Any]) -> tuple[Array, Array]:
         moments = Moments()
 
         def add(arrays: Batch, rows: slice) -> Batch:
             values = self._by_channel(*arrays.values())
-            moments.add(values if self._per_channel else values.reshape(len(values), 1, -1))
+            missing = _missing(values, meta.get("image_nodata", ()) if "image" in arrays else ())
+            shape = values.shape if self._per_channel else (len(values), 1, -1)
+            moments.add(values.reshape(shape), missing.reshape(shape))
             return {}
 
         try:
@@ -150,6 +153,15 @@ class Normalize(BuiltinStage):
         scale = 1.0 if self._scale is None else self._scale
         # A constant channel is only centred.
         return mean * scale, np.where(std > 0, std * abs(scale), 1.0)
+
+
+def _missing(values: Array, nodata: Sequence[float]) -> Array:
+    """An unsigned type's no-data value is a real one too, as long as another band differs."""
+    missing = ~np.isfinite(values)
+    for each in nodata:
+        holds = values == (values.dtype.type(each) if values.dtype.kind == "f" else each)
+        missing |= holds.all(axis=1, keepdims=True) if values.dtype.kind == "u" else holds
+    return missing
 
 
 def _checked(mean: Any, std: Any) -> tuple[Array, Array]:

@@ -16,7 +16,7 @@ from feedline.plugins.sources.landcover.rasters import Raster
 from feedline.plugins.sources.landcover.strips import strip_shape, write_strips
 from feedline.storage.disk_cache import DiskCache
 
-_FORMAT = "strips 1"
+_FORMAT = "strips 2"
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,9 @@ class ImageLayer(Layer):
 
 
 class ValidLayer(ImageLayer):
+    def _recipe(self) -> str:
+        return f"{super()._recipe()} {self.imagery.nodata}"
+
     def _rows(self) -> Iterator[Array]:
         return rasters.valid_rows(self.imagery, self.bands)
 

@@ -18,13 +18,14 @@ from feedline.core.batch import Array
 from feedline.core.digest import digest
 from feedline.core.errors import FeedlineError, UsageError
 from feedline.core.locks import Lock
-from feedline.storage.paths import file_stamp
+from feedline.storage.paths import file_stamp, is_litter
 
 _ROWS_BYTES = 8 * 2**20
 _GDAL_CACHE_BYTES = 64 * 2**20
 _SAMPLED_BYTES = 2**14
 # GDAL interpolates between exactly transformed points, to within this many label pixels.
 _WARP_TOLERANCE = 0.001
+_VECTOR_SUFFIXES = (".geojson", ".json", ".gpkg", ".shp", ".fgb", ".kml")
 _ANY_CRS = "EPSG:3857"
 _opening = Lock()
 
@@ -32,8 +33,13 @@ _opening = Lock()
 @dataclass(frozen=True)
 class Raster:
     path: Path
+    #: Every file that GDAL reads for it, such as a VRT's sources or an ``.aux.xml``. Its own first.
+    files: tuple[Path, ...]
+    #: Changes whenever one of those does. It holds on this machine only.
     stamp: str
+    #: Follows the content of its own file, and of the others.
     content: str
+    others_content: str
     shape: tuple[int, int]
     bands: int
     dtype: str
@@ -41,6 +47,8 @@ class Raster:
     crs: str | None
     #: None without georeferencing.
     transform: tuple[float, ...] | None
+    #: Whether it is placed by control points or a sensor model, in place of a transform.
+    has_control_points: bool
 
     def lies_on(self, image: "Raster") -> bool:
         """Whether its pixels are those of the image, one for one."""
@@ -60,6 +68,11 @@ def _opened(path: Path) -> Iterator[Any]:
             with dataset:
                 yield dataset
     except (rasterio.errors.RasterioError, rasterio._err.CPLE_BaseError) as error:
+        if path.suffix.lower() in _VECTOR_SUFFIXES and "not recognized" in str(error):
+            raise UsageError(
+                f"{path} holds polygons, not pixels. Burn them into a GeoTIFF, as with "
+                "gdal_rasterize."
+            ) from error
         raise UsageError(
             f"{path} cannot be read, and may be cut short ({error.__cause__ or error}). Restore it."
         ) from error
@@ -74,7 +87,35 @@ def inspect(path: Path) -> Raster:
         transform = None if dataset.transform.is_identity else tuple(dataset.transform)[:6]
         crs = dataset.crs.to_wkt() if dataset.crs else None
         facts = dataset.shape, dataset.count, dataset.dtypes[0], dataset.nodata, crs, transform
-    return Raster(path, file_stamp(path), _sampled_digest(path), *facts)
+        has_points = transform is None and bool(dataset.gcps[0] or dataset.rpcs)
+    files = tuple(dict.fromkeys([path, *_files_read_for(path, {path})]))
+    content, others_content = _contents(files)
+    return Raster(path, files, _stamp(files), content, others_content, *facts, has_points)
+
+
+def _files_read_for(path: Path, seen: set[Path]) -> Iterator[Path]:
+    """GDAL lists a VRT's sources, but not what lies beside those. Overviews are never read."""
+    with _opened(path) as dataset:
+        listed = [Path(name) for name in dataset.files if not name.endswith(".ovr")]
+        is_virtual = dataset.driver == "VRT"
+    for file in listed:
+        if file not in seen and file.is_file():
+            seen.add(file)
+            yield file
+            if is_virtual and not is_litter(file.name):
+                # A source may be raw bytes, which GDAL cannot open by themselves.
+                with contextlib.suppress(UsageError):
+                    yield from _files_read_for(file, seen)
+
+
+def _stamp(files: Sequence[Path]) -> str:
+    return digest(*map(file_stamp, files))
+
+
+def _contents(files: Sequence[Path]) -> tuple[str, str]:
+    """Programs add statistics to an ``.aux.xml`` unasked, so its bytes are no evidence."""
+    own, *others = (_sampled_digest(each) for each in files if not each.name.endswith(".aux.xml"))
+    return own, digest(*others) if others else ""
 
 
 def _sampled_digest(path: Path) -> str:
@@ -92,6 +133,12 @@ def check_labels(labels: Raster, image: Raster) -> None:
         raise UsageError(
             f"{labels.path} has {labels.bands} bands. Labels need one, of class codes."
         )
+    for placed, other in ((image, labels), (labels, image)):
+        if placed.has_control_points and other.transform is not None:
+            raise UsageError(
+                f"{placed.path} is placed by control points and {other.path} on a map grid, so "
+                "their pixels do not line up. Warp the first onto a grid, as with gdalwarp."
+            )
     if labels.lies_on(image):
         return
     if labels.transform is None or image.transform is None:
@@ -128,7 +175,8 @@ def _bounds(raster: Raster) -> Array:
 def _unchanged(raster: Raster) -> Iterator[Any]:
     with _opened(raster.path) as dataset:
         yield dataset
-    if file_stamp(raster.path) != raster.stamp and _sampled_digest(raster.path) != raster.content:
+    contents = raster.content, raster.others_content
+    if _stamp(raster.files) != raster.stamp and _contents(raster.files) != contents:
         raise FeedlineError(
             f"{raster.path} has changed since the source was opened. Open it again."
         )
@@ -149,11 +197,15 @@ def image_rows(image: Raster, bands: Sequence[int]) -> Iterator[Array]:
             yield dataset.read([band + 1 for band in bands], window=window)
 
 
+def _has_mask_band(dataset: Any) -> bool:
+    flags = dataset.mask_flag_enums[0]
+    return MaskFlags.per_dataset in flags and MaskFlags.alpha not in flags
+
+
 def valid_rows(image: Raster, bands: Sequence[int]) -> Iterator[Array]:
     """1 unless all bands hold nodata, any is NaN, or a mask band says so. Alpha is data."""
     with _unchanged(image) as dataset:
-        flags = dataset.mask_flag_enums[0]
-        has_mask_band = MaskFlags.per_dataset in flags and MaskFlags.alpha not in flags
+        has_mask_band = _has_mask_band(dataset)
         for window in _row_windows(dataset, len(bands) * np.dtype(image.dtype).itemsize):
             pixels = dataset.read([band + 1 for band in bands], window=window)
             invalid = (pixels == image.nodata).all(axis=0) | (pixels != pixels).any(axis=0)
@@ -171,6 +223,8 @@ def label_rows(labels: Raster, image: Raster) -> Iterator[tuple[Array, Array]]:
         for window in _row_windows(dataset, 16):
             codes = dataset.read(1, window=window)
             missing = (codes != codes) | (codes == labels.nodata)
+            if not warped and _has_mask_band(dataset):  # A warp has applied it already.
+                missing |= dataset.read_masks(1, window=window) == 0
             covered = covered or not missing.all()
             yield codes, missing
     # Labels that are no data throughout are allowed, and look the same after a warp.

@@ -1,5 +1,6 @@
 """Land cover as a source."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -12,7 +13,12 @@ from feedline.core.batch import Array, Batch, Indices
 from feedline.core.digest import digest
 from feedline.core.errors import UsageError, unknown
 from feedline.plugins.sources.base import BuiltinSource, Wanted, those_wanted
-from feedline.plugins.sources.landcover.codes import RemapArgument, as_remap, remaps_text
+from feedline.plugins.sources.landcover.codes import (
+    RemapArgument,
+    as_remap,
+    remap_text,
+    remaps_text,
+)
 from feedline.plugins.sources.landcover.layout import Labels, tiles_as_given, tiles_by_name
 from feedline.storage.blocks import BlockStore
 from feedline.storage.disk_cache import DiskCache
@@ -61,6 +67,8 @@ class LandCover(BuiltinSource):
             folder.
         cache_size: How much the disk cache keeps of these files, in bytes or as in ``"20GB"``. By
             default ``FEEDLINE_CACHE_SIZE``, else 50 GB.
+        image_nodata: The imagery's value for no data, in place of what its files declare.
+            ``min_valid`` and ``normalize`` go by it, and ``meta["image_nodata"]`` lists it.
     """
 
     feedline_blocks_are_originals = True
@@ -84,6 +92,7 @@ class LandCover(BuiltinSource):
         on_error: Annotated[Literal["raise", "skip"], Incidental] = "raise",
         cache_dir: Annotated[Path | None, Incidental] = None,
         cache_size: Annotated[int | str | None, Incidental] = None,
+        image_nodata: float | None = None,
     ) -> None:
         from feedline.plugins.sources.landcover.patch_set import TOO_MANY_PATCHES, PatchSet
         from feedline.plugins.sources.landcover.patches import Grid
@@ -100,7 +109,7 @@ class LandCover(BuiltinSource):
         remaps = {"mask": as_remap(remap), "coarse": as_remap(coarse_remap)}
         grid = Grid(as_pair(patch), as_pair(stride or patch))
         cache = DiskCache("tiles", cache_dir, cache_size)
-        opener = TileOpener(cache, grid.patch, on_error == "skip")
+        opener = TileOpener(cache, grid.patch, on_error == "skip", image_nodata)
         tiles = opener.open(files, bands, remaps, {"mask": nodata, "coarse": coarse_nodata})
 
         self._patches = PatchSet(tiles, opener.labellings, grid, min_valid)
@@ -117,11 +126,25 @@ class LandCover(BuiltinSource):
         self.feedline_columns = self._patches.derivations()
         self.feedline_size_remedy = TOO_MANY_PATCHES
         self.fingerprint = digest(*(tile.content for tile in tiles), remaps_text(remaps))
+        others = [tile.others_content for tile in tiles]
+        self.feedline_evidence = digest(*others) if any(others) else None
+        self.feedline_details = (
+            ", ".join(
+                f"{name}={remap_text(each)}"
+                for name, each in (("remap", remaps["mask"]), ("coarse_remap", remaps["coarse"]))
+                if each
+            )
+            or None
+        )
         self.meta: dict[str, Any] = {
             "tiles": [tile.meta for tile in tiles],
             "nodata": {field: each.nodata for field, each in opener.labellings.items()},
             "skipped": sorted(opener.skipped),
+            "lookups": {"tile": "tiles"},
         }
+        declared = {tile.imagery.nodata for tile in tiles}
+        if values := sorted(each for each in declared if each is not None and math.isfinite(each)):
+            self.meta["image_nodata"] = values
 
     def __len__(self) -> int:
         return self._patches.size

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import warnings
 from collections.abc import Iterator, Sequence
@@ -46,6 +47,12 @@ class Tile:
         return f"{self.imagery.content} {labels}"
 
     @property
+    def others_content(self) -> str:
+        """Of the files that are read beside the named ones, which decides no order."""
+        rasters = [self.imagery, *(layer.labels for layer in self.labels.values())]
+        return "".join(each.others_content for each in rasters)
+
+    @property
     def meta(self) -> dict[str, Any]:
         """Enough to put a patch back on the map."""
         place = {key: getattr(self.imagery, key) for key in ("shape", "crs", "transform")}
@@ -60,8 +67,11 @@ class _Headers:
 
 
 class TileOpener:
-    def __init__(self, cache: DiskCache, patch: tuple[int, int], skip: bool) -> None:
+    def __init__(
+        self, cache: DiskCache, patch: tuple[int, int], skip: bool, image_nodata: float | None
+    ) -> None:
         self._cache, self._patch, self._skip = cache, patch, skip
+        self._image_nodata = image_nodata
         #: Why each tile that was left out could not be used.
         self.skipped: dict[str, str] = {}
         self.labellings: dict[str, Labelling] = {}
@@ -122,7 +132,7 @@ class TileOpener:
                     raise UsageError(f"{tile.mask or tile.coarse} has no image beside it.")
                 if any_labels and not paths:
                     raise UsageError(f"{tile.image} has no labels, though other tiles have.")
-                image = inspect(tile.image)
+                image = self._with_nodata(inspect(tile.image))
                 if image.shape[0] < self._patch[0] or image.shape[1] < self._patch[1]:
                     raise UsageError(
                         f"{tile.image} is {image.shape}, smaller than a patch of {self._patch}. "
@@ -139,6 +149,17 @@ class TileOpener:
             return None
 
         return self._those_left(for_each("Opening tiles", headers_of, files))
+
+    def _with_nodata(self, image: Raster) -> Raster:
+        if (given := self._image_nodata) is None:
+            return image
+        if (dtype := np.dtype(image.dtype)).kind == "f":
+            given = float(dtype.type(given))
+        elif not (
+            float(given).is_integer() and np.iinfo(dtype).min <= given <= np.iinfo(dtype).max
+        ):
+            raise UsageError(f"{image.path} is {dtype}, which cannot hold image_nodata={given:g}.")
+        return dataclasses.replace(image, nodata=given)
 
     def _agreeing(self, headers: list[_Headers]) -> list[_Headers]:
         """The tiles with the commonest number of bands and dtype."""
