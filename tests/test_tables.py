@@ -48,6 +48,7 @@ def test_a_fault_names_its_line(text, message, tmp_path):
         'value,class,name\n11,1,Open Water\n21,2,"Developed, Open Space"\n',
         "Legend\nname;to;from\nOpen Water;1;11\nZone 2;2;21\n",
         "11 1 Open Water\n21 2 Developed, Open Space\n",
+        "11,1,Open\tWater\n21,2,**Other**\n",
         "11, Water, 1\n21, Open Space, 2\n",
         "class,code,name\n1,11,Water\n2,21,\n",
         "11,000;1,000\n21,000;2,000\n",

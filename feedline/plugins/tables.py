@@ -1,6 +1,7 @@
 """Small tables of numbers, as people type them and as spreadsheets save them."""
 
 import csv
+import itertools
 import math
 import re
 from pathlib import Path
@@ -16,7 +17,6 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A).*")
 _SPACED_NUMBERS = re.compile(r"[-+.,\deE]*\d\s+[-+.]?\d")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+")
-_NAME = re.compile(r"[(\[]?[^\W\d_]")
 _NOT_A_ROW = re.compile(r"[\s,;\"\x1a]*|sep=.?")
 
 
@@ -31,7 +31,8 @@ def read_legend(path: Path) -> tuple[Array, list[str] | None]:
     if not lines:
         raise UsageError(f"{path} holds no rows of numbers")
     first = next(iter(lines.values()))
-    is_name = [bool(_NAME.match(cell)) for cell in first]
+    columns = itertools.zip_longest(*lines.values(), fillvalue="")
+    is_name = [any(each) and not any(map(_is_numeric, each)) for each in columns][: len(first)]
     kept = [place for place in range(len(first)) if not is_name[place]]
     if any(is_name) and len(kept) > 1:
         # A last name may be missing, or have been cut at its spaces or commas.
@@ -61,7 +62,7 @@ def _lines(path: Path) -> tuple[list[str], dict[int, list[str]]]:
         if _NOT_A_ROW.fullmatch(line):
             continue
         cells = _cells(line)
-        if lines or any(_NUMBER.fullmatch(cell.replace(",", ".")) for cell in cells):
+        if lines or any(map(_is_numeric, re.split(r"[\s,;|\"']+", line))):
             lines[number] = cells
         else:
             header = cells
@@ -94,19 +95,28 @@ def _numbers(path: Path, lines: dict[int, list[str]], whole: bool) -> Array:
 
 def _cells(line: str) -> list[str]:
     """A comma separates cells unless something else does, or it is in quotes."""
-    line = line.strip(",;| \t")
-    outside = re.sub(r'"[^"]*"', "", line)
-    separator = next((each for each in ";\t|" if each in outside), ",")
+    outside, line = re.sub(r'"[^"]*"', "", line), line.strip(",;| \t")
+    separator = next((each for each in ";\t|" if _separates(each, outside)), ",")
     if separator == "," and ("," not in outside or _SPACED_NUMBERS.match(line)):
         separator = " "
     cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-    cells = [cell.strip(" \t'") for cell in cells]
+    cells = [cell.strip(" \t\"'") for cell in cells]
     if separator in "\t ":  # Columns may be lined up by several of these, and follow a comma.
-        cells = [cell.rstrip(",") for cell in cells if cell]
+        cells = [cell.rstrip(",'") for cell in cells if cell]
     # Some rows of a typed table mix their separators.
     return [
         each for cell in cells for each in (cell.split() if _SPACED_NUMBERS.match(cell) else [cell])
     ]
+
+
+def _separates(character: str, line: str) -> bool:
+    """A tab between two words of a name does not, in a line that has commas."""
+    within_words = rf"(?<=[^\W\d]){re.escape(character)}(?=[^\W\d])"
+    return character in (re.sub(within_words, "", line) if "," in line else line)
+
+
+def _is_numeric(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell.replace(",", ".")))
 
 
 def _is_number(cell: str, whole: bool) -> bool:
