@@ -67,6 +67,17 @@ def test_each_epoch_keeps_its_exact_shares(weights):
         assert np.bincount(epoch(balanced, number, "label")).tolist() == [3 * w for w in weights]
 
 
+@pytest.mark.parametrize("each", [5, 40])
+def test_any_two_samples_of_a_rare_class_follow_each_other_about_as_often(each):
+    ids = np.arange(100 * each)
+    balanced = fl.source("arrays", data={"id": ids, "label": ids // each}).balance()
+    drawn = balanced.read(np.arange(400_000))["id"]
+    drawn = drawn[np.argsort(drawn // each, kind="stable")] % each
+    pairs = np.bincount(drawn[:-1] * each + drawn[1:]).reshape(each, each)
+    others = pairs[~np.eye(each, dtype=bool)]
+    assert np.abs(others - others.mean()).max() < 5 * np.sqrt(others.mean())
+
+
 def test_a_rare_part_leaves_the_order_of_a_common_one_alone():
     batch = fl.mix(parts(3), [100_000, 1, 1]).read(np.arange(100_000))
     common = batch["id"][batch["part"] == 0]

@@ -71,6 +71,7 @@ def _orders(folder: Path) -> None:
     _run(shards.split({"a": 0.5, "b": 0.5})["a"].shuffle())
     _run(_table(several=np.ones((_ROWS, 2), bool)).balance("several"))
     _run(fl.mix([shards, shards], {0: [99, 1], 1: [1, 1]}))
+    _run(shards.balance(weights=[99, 1]))
     _run(shards.balance(max_repeats=2, window=2))
     _run(_table(name=["a", "b"] * (_ROWS // 2)).balance("name"))
 

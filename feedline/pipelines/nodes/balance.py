@@ -26,7 +26,7 @@ from feedline.pipelines.nodes.shuffle import Windowed
 from feedline.pipelines.nodes.weighted import Weighted, weighted
 from feedline.pipelines.nodes.where import guarded
 from feedline.pipelines.ordering.fitting import fitted_weights
-from feedline.pipelines.ordering.members import class_members
+from feedline.pipelines.ordering.members import class_members, members_in_tiers
 from feedline.pipelines.ordering.schedule import Schedule, ShortRuns, has_rare_part
 from feedline.pipelines.ordering.tiers import Tiers
 from feedline.pipelines.ordering.windowed import WindowedOrder
@@ -67,7 +67,8 @@ class Balance(Wrapper):
         classes = self.classes
         parts, counters = self._schedule.choose(positions)
         pools = classes.starts, classes.members, self.parent.size, classes.overlapping
-        return class_members(parts, counters, *pools, self._members_key)
+        find = members_in_tiers if self.in_tiers else class_members
+        return find(parts, counters, *pools, self._members_key)
 
     def unshuffled(self) -> Node:
         raise NotFixedError("balance()")

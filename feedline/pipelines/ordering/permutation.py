@@ -9,6 +9,8 @@ from feedline.kernels.random import GOLDEN, MIX_1, MIX_2, subkey
 
 # Small domains have few round functions to choose from, and need more rounds to mix evenly.
 _TINY, _SMALL = 16, 1024
+#: For small domains: an even mix, and enough for an order that is shuffled again afterwards.
+THOROUGH, QUICK = 6, 3
 
 
 @inlined
@@ -26,8 +28,8 @@ def _halves(size: int) -> tuple[U64, U64]:
 
 
 @inlined
-def _rounds(size: int) -> int:
-    return 12 if size < _TINY else 6 if size < _SMALL else 2
+def _rounds(size: int, care: int) -> int:
+    return 2 * care if size < _TINY else care if size < _SMALL else 2
 
 
 @inlined
@@ -39,6 +41,11 @@ def _mixed(low: U64, high: U64, mask: U64, highs: U64, key: U64) -> tuple[U64, U
 
 @inlined
 def permute(index: int, size: int, key: U64) -> int:
+    return _walked(index, size, key, _rounds(size, THOROUGH))
+
+
+@inlined
+def _walked(index: int, size: int, key: U64, rounds: int) -> int:
     """A Feistel network with cycle walking.
 
     The low half is a power of two and the high half any number, so the domain is barely larger
@@ -50,7 +57,7 @@ def permute(index: int, size: int, key: U64) -> int:
     mask, value = (u64(1) << bits) - u64(1), u64(index)
     while True:
         low, high, round_key = value & mask, value >> bits, key
-        for _ in range(_rounds(size)):
+        for _ in range(rounds):
             low, high = _mixed(low, high, mask, highs, round_key)
             round_key += GOLDEN + GOLDEN
         value = (high << bits) | low
@@ -59,21 +66,22 @@ def permute(index: int, size: int, key: U64) -> int:
 
 
 @helper
-def permute_each(indices: Indices, sizes: Indices, keys: Keys) -> None:
+def permute_each(indices: Indices, sizes: Indices, keys: Keys, care: int) -> None:
     """``permute`` in place, a round at a time for all rows, which the compiler can vectorise."""
     bits, highs, most_rounds = np.empty_like(keys), np.empty_like(keys), 0
     for row in range(len(indices)):
         bits[row], highs[row] = _halves(sizes[row])
-        most_rounds = max(most_rounds, _rounds(sizes[row]))
+        most_rounds = max(most_rounds, _rounds(sizes[row], care))
     for number in range(most_rounds):
         step = u64(2 * number) * GOLDEN
         for row in range(len(indices)):
             value, mask = u64(indices[row]), (u64(1) << bits[row]) - u64(1)
             low, high = _mixed(value & mask, value >> bits[row], mask, highs[row], keys[row] + step)
-            indices[row] = (high << bits[row]) | low if number < _rounds(sizes[row]) else value
+            is_due = number < _rounds(sizes[row], care)
+            indices[row] = (high << bits[row]) | low if is_due else value
     for row in range(len(indices)):
         if indices[row] >= sizes[row]:
-            indices[row] = permute(indices[row], sizes[row], keys[row])
+            indices[row] = _walked(indices[row], sizes[row], keys[row], _rounds(sizes[row], care))
 
 
 @brief_kernel

@@ -13,7 +13,7 @@ import numpy as np
 
 from feedline.core.batch import Array, Indices
 from feedline.kernels.intrinsics import bit_length, multiply_high
-from feedline.kernels.jit import U64, brief_kernel, helper, i64, inlined, u64
+from feedline.kernels.jit import U64, allocation_free, brief_kernel, i64, inlined, u64
 from feedline.kernels.random import draw, subkey
 from feedline.pipelines.ordering.used import Used
 
@@ -103,13 +103,16 @@ def left_of(draws: U64, share: U64) -> U64:
     return multiply_high(draws, share) + ((draws * share) >> u64(63))
 
 
-@helper
+@allocation_free
 def descend(firsts: Indices, counts: Indices, counters: Indices, shares: Array) -> None:
     """Turn draws from ``counts`` parts that start at ``firsts`` into draws from a single part.
 
     A level at a time for all rows, so that the processor need not wait for one row's next fork.
     """
-    for _ in range(i64(bit_length(u64(counts.max() - 1))) if len(counts) else 0):
+    most = 1
+    for row in range(len(counts)):
+        most = counts[row] if counts[row] > most else most
+    for _ in range(i64(bit_length(u64(most - 1)))):
         for row in range(len(counts)):
             first, count, counter = u64(firsts[row]), u64(counts[row]), u64(counters[row])
             half = count >> u64(1)
@@ -125,7 +128,8 @@ def descend(firsts: Indices, counts: Indices, counters: Indices, shares: Array) 
 @brief_kernel
 def schedule(positions: Indices, size: int, shares: Array, key: U64) -> tuple[Indices, Indices]:
     """For each position, its part and how many draws from that part come before it."""
-    parts, counters = np.zeros_like(positions), np.empty_like(positions)
+    parts, counters = np.empty_like(positions), np.empty_like(positions)
+    counts = np.empty_like(positions)
     epoch_start, start, length = -size, 0, 0
     first = second = u64(0)
     for row in range(len(positions)):
@@ -139,5 +143,6 @@ def schedule(positions: Indices, size: int, shares: Array, key: U64) -> tuple[In
             run_key = subkey(key, start)
             first, second = draw(run_key, 0), draw(run_key, 1)
         counters[row] = start + _slot_in_run(position - start, length, first, second)
-    descend(parts, np.full(len(positions), len(shares)), counters, shares)
+        parts[row], counts[row] = 0, len(shares)
+    descend(parts, counts, counters, shares)
     return parts, counters

@@ -16,7 +16,7 @@ from feedline.core.runs import run_starts
 from feedline.kernels.division import quotient
 from feedline.kernels.jit import U64, brief_kernel, helper, i64, inlined, kernel, u64
 from feedline.kernels.random import MIX_1, below, draw, subkey
-from feedline.pipelines.ordering.permutation import permute_each, shuffled
+from feedline.pipelines.ordering.permutation import THOROUGH, permute_each, shuffled
 from feedline.pipelines.ordering.schedule import (
     Schedule,
     ShortRuns,
@@ -143,7 +143,7 @@ def _in_tiers(
         starts[row] = draws[row, 1] - counters[row]
         counts[row] = min(run, draws[row, 2] - starts[row])
         keys[row] = draw(key + u64(tiers[row]) * MIX_1, starts[row])
-    permute_each(counters, counts, keys)
+    permute_each(counters, counts, keys, THOROUGH)
     leaves = np.empty_like(tiers)
     for row in range(len(tiers)):
         tier, counter = u64(tiers[row]), starts[row] + counters[row]
