@@ -157,3 +157,40 @@ def test_a_half_written_set_of_rare_classes_is_finished_in_its_released_order(tm
     with pytest.warns(UserWarning, match="a share below 1/64"):
         shards = RARE["balance"]().take(8).write(tmp_path / "set", 4)
     assert whole(shards)["id"].tolist() == rare_run()["ids"]
+
+
+def test_a_grown_set():
+    assert fl.verify(STORED / "grown") == []
+    versions = [fl.open(STORED / "grown", version=number) for number in (1, 2, 3)]
+    assert [whole(each)["id"].tolist() for each in versions] == [[*range(n)] for n in (4, 7, 9)]
+    assert [each.meta for each in versions] == [{}, {"note": "new"}, {"note": "new"}]
+
+
+SHARES = np.c_[np.arange(3000) % 7 / 7, np.arange(3000) % 50 == 0]
+DRAWS = {
+    "equal tiers": lambda p: p.balance(),
+    "unequal tiers": lambda p: p.balance(weights=1 / np.arange(1, 1001)),
+    "changing mix": lambda p: fl.mix([p.shuffle(), p], {0: [99, 1], 110: [1, 1]}),
+    "changing lanes": lambda p: fl.mix([p.shuffle(window=1), p], {0: [99, 1], 110: [1, 1]}),
+    "sample": lambda p: p.sample("label", 9000),
+    "windowed sample": lambda p: p.sample("label", window=1),
+    "shares": lambda p: fl.join([p, fl.source("arrays", data={"s": SHARES})]).balance(
+        "s", background=0
+    ),
+    "keyed split": lambda p: p.split({"a": 0.5, "b": 0.5}, key="id")["a"],
+    "listed": lambda p: p.subset(np.arange(300) % 7).repeat_each(2),
+}
+
+
+def drawing_loader(name):
+    return DRAWS[name](
+        classes().map(lambda s, rng: {**s, "noise": int(rng.integers(1000))}, writes="noise")
+    ).loader(100)
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_state_of_each_kind_of_draw_resumes_to_the_same_samples(name):
+    saved = json.loads((STORED / "draws.json").read_text())[name]
+    loader = drawing_loader(name)
+    loader.load_state_dict(saved["state"])
+    assert next_rows(loader) == saved["next"]
