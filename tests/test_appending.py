@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import webdataset
 import wids
+from PIL import Image
 
 import feedline as fl
 from tests.support import ROOT, assert_same, contents, epoch, feedline, python, whole
@@ -173,6 +174,22 @@ def test_what_disagrees_is_refused_and_changes_nothing(make, message, folder):
     with pytest.raises(fl.ShardError, match=message):
         make().write(folder, append=True)
     assert contents(folder) == before
+
+
+def test_a_folder_with_some_of_the_classes(tmp_path):
+    for name in ("old/cat", "old/dog", "old/eel", "new/eel"):
+        (tmp_path / name).mkdir(parents=True)
+        Image.new("RGB", (2, 2)).save(tmp_path / name / "0.jpg")
+    names = fl.source("image_folder", path=tmp_path / "old").write(tmp_path / "set").meta
+    new = fl.source("image_folder", path=tmp_path / "new")
+    with pytest.raises(fl.ShardError, match="as classes="):
+        new.write(tmp_path / "set", append=True)
+    with pytest.warns(UserWarning, match="says that 'eel' is 2, but it changes no sample"):
+        new.with_meta(**names)
+    with pytest.raises(fl.UsageError, match="unknown class 'eel'"):
+        fl.source("image_folder", path=tmp_path / "new", classes=["cat"])
+    new = fl.source("image_folder", path=tmp_path / "new", classes=list(names["class_to_idx"]))
+    assert epoch(new.write(tmp_path / "set", append=True), 0, "label") == [0, 1, 2, 2]
 
 
 def test_only_overwrite_replaces_a_grown_set(folder):

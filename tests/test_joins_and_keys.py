@@ -99,6 +99,14 @@ def test_new_labels_bring_their_own_class_names():
     assert fl.join([old.apply("select", fields="id"), new]).meta == old.meta | new.meta
 
 
+def test_new_labels_do_not_renumber_classes_unseen():
+    old = table(id=[0, 1]).with_meta(class_to_idx={"a": 0, "b": 1, "c": 2})
+    numbers = table(label=[2, 0]).with_meta(class_to_idx={"0": 0, "1": 1, "2": 2})
+    assert fl.join([old, numbers]).meta == old.meta
+    with pytest.warns(UserWarning, match="'c' is 1, and was 2"):
+        fl.join([old, table(label=[1, 0]).with_meta(class_to_idx={"a": 0, "c": 1})])
+
+
 def test_a_part_that_was_written_in_another_order_is_refused(tmp_path):
     data = numbered(30).write(tmp_path / "set")
     made = data.map(lambda sample: {"x": sample["id"]})
@@ -111,12 +119,12 @@ def test_a_part_that_was_written_in_another_order_is_refused(tmp_path):
     ("other", "on", "message"),
     [
         (lambda: table(x=[1, 2]), None, "part 0 has 3 samples and part 1 has 2"),
-        (lambda: table(label=[1, 2, 3]), None, "found label in two parts"),
+        (lambda: table(label=[1, 2, 3]), None, "found label in two parts. If that holds ids"),
         (lambda: table(id=[0, 1, 2], label=[1, 2, 3]), "id", "found label in two parts"),
         (lambda: table(id=[0, 1], x=[1, 2]), "id", "in part 0 that part 1 lacks, such as '2'"),
         (lambda: table(id=[0, 1, 2, 3]), "id", "in part 1 that part 0 lacks, such as '3'"),
         (lambda: table(id=[0, 1, 2, 2]), "id", "id '2' in several rows of part 1"),
-        (lambda: table(x=[1, 2, 3]), "id", "'id'"),
+        (lambda: table(x=[1, 2, 3]), "id", "on='id' in every part, and part 1 has an unknown"),
         (lambda: table(x=[1, 2, 3]).shuffle(), None, r"follows shuffle\(\)"),
         (lambda: table(x=[1, 2, 3]), ["id"], "on must be the name of a field"),
     ],

@@ -165,6 +165,11 @@ def test_subset_gives_those_samples_in_that_order():
     assert in_blocks([1] * 9).subset([0, 1, 8, 7, 2]).blocks == [2, 2, 1]
 
 
+def test_a_mask_of_integers_is_warned_of():
+    with pytest.warns(UserWarning, match="For a mask, give booleans"):
+        numbered(4).subset([0, 1, 1, 0])
+
+
 def test_reorder_takes_a_torch_sampler():
     def batches(number, rng):
         order = torch.utils.data.RandomSampler(range(10), generator=torch.manual_seed(number))

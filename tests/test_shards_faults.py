@@ -177,3 +177,6 @@ def test_ray_with_a_users_plugin_and_a_killed_worker(tmp_path, monkeypatch, requ
     assert (tmp_path / "died").stat().st_mtime >= began
     pipeline.write(tmp_path / "here", 20, codecs={"word": "loud"})
     assert contents(tmp_path / "ray") == contents(tmp_path / "here")
+    pipeline.take(30).write(tmp_path / "ray", 20, append=True, executor="ray", workers=2)
+    assert len(pipeline.take(30).write(tmp_path / "here", 20, append=True)) == len(pipeline) + 30
+    assert contents(tmp_path / "ray") == contents(tmp_path / "here")

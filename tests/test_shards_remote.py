@@ -206,6 +206,15 @@ def test_s3_write_in_parts_read_verify_and_repair(bucket, tmp_path):
     assert len(numbered(3).write(url, overwrite=True, storage_options=options)) == len(objects())
 
 
+def test_s3_append(bucket):
+    url, options = f"{bucket[0]}/grown", {"storage_options": bucket[1]}
+    for first in (0, 5, 5, 10):
+        data = fl.source("arrays", data={"id": np.arange(first, first + 5)})
+        assert epoch(data.write(url, 2, append=True, **options)) == list(range(first + 5))
+    assert epoch(fl.open(url, version=2, **options)) == list(range(10))
+    assert fl.verify(url, **options) == []
+
+
 def test_s3_foreign_tars(bucket):
     url, options, system = bucket
     for number in range(2):

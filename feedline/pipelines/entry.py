@@ -319,7 +319,8 @@ def _warn_of_numberings(name: str, parts: list[Pipeline]) -> None:
             if earlier != (number, label):
                 warnings.warn(
                     f"{name}() joins pipelines that number their classes differently: {label!r} is "
-                    f"{number} in only some of them. Renumber their labels with map() first.",
+                    f"{number} in only some of them. Give their sources the same classes=, or "
+                    "renumber with map() and say so with with_meta(class_to_idx=...).",
                     stacklevel=3,
                 )
                 return

@@ -22,7 +22,7 @@ from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.nodes.cache import cache
 from feedline.pipelines.nodes.fusion import plan_fusion
 from feedline.pipelines.nodes.lineage import Lineage
-from feedline.pipelines.nodes.meta import with_meta
+from feedline.pipelines.nodes.meta import warn_of_renumbering, with_meta
 from feedline.pipelines.nodes.reading import NodeUpstream, read_at
 from feedline.pipelines.nodes.starting import from_name
 from feedline.pipelines.nodes.transform import Transform
@@ -222,6 +222,7 @@ class Pipeline(Sampling):
         return Pipeline(cache(self._node, limit), self._lineage.then("cache()"))
 
     def _with_entries(self, entries: dict[str, Any], lineage: Lineage) -> Self:
+        warn_of_renumbering(self._node, entries)
         return type(self)(with_meta(self._node, entries), lineage)
 
     def _as_twin(self) -> Self:

@@ -90,6 +90,11 @@ def _load(path: Path, overrides: dict[str, Any], depth: int) -> Any:
 def _build(recipe: Any, folder: Path, overrides: dict[str, Any], depth: int) -> Any:
     if depth > _DEEPEST:
         raise UsageError("its parts include each other without end")
+    if isinstance(recipe, str) and (folder / recipe).is_dir():
+        source = f'{{ name = "shards", path = "{recipe}" }}'
+        raise UsageError(
+            f"the part {recipe!r} is a folder. For shards, give {{ source = {source} }}"
+        )
     if isinstance(recipe, str):
         return _load(folder / Path(recipe).expanduser(), overrides, depth + 1)
     if not isinstance(recipe, dict):

@@ -152,7 +152,7 @@ class Sampling(Selecting):
             weights: The field that holds each sample's weight, or an array of them in the order of
                 the samples. A sample with weight 0 is never drawn.
             size: The number of samples in an epoch. By default, as many as now. For repeat factors,
-                give their sum.
+                give their sum, rounded.
             seed: Seeds the random draws. By default, the last seed given earlier in the chain, else
                 0.
             window: As for ``shuffle``.

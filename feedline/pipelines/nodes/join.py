@@ -1,6 +1,7 @@
 """The fields of several pipelines side by side."""
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -53,7 +54,7 @@ class Join(Node):
                 more = part.read(positions, asked)
                 if number and self.on is not None:
                     more.pop(self.on, None)
-                _refuse_shared(batch.keys() & more.keys())
+                _refuse_shared(batch.keys() & more.keys(), self.on)
                 batch |= more
         return batch
 
@@ -82,12 +83,13 @@ class Join(Node):
 
     @cached_property
     def meta(self) -> dict[str, Any]:
-        """Corrected labels come with their own numbering."""
-        meta, holders = undisputed([part.meta for part in self.parts]), self._holders("label")
+        """New labels come with their own numbering, unless they are bare numbers."""
+        metas, holders = [part.meta for part in self.parts], self._holders("label")
+        meta = undisputed(metas)
         if len(holders) == 1:
-            meta |= {
-                n: holders[0].meta[n] for n in ("class_to_idx", "classes") if n in holders[0].meta
-            }
+            named = [each for each in (holders[0].meta, *metas) if _class_names(each)]
+            own = named[0] if named else holders[0].meta
+            meta |= {name: own[name] for name in ("class_to_idx", "classes") if name in own}
         return meta
 
     @property
@@ -107,23 +109,38 @@ def joined(parts: Sequence[Node], on: str | None) -> Join:
         for number, other in enumerate(others, 1):
             _check_rows(first, other, number)
     else:
-        ids, codes = _ids(first, on)
+        ids, codes = _ids(first, 0, on)
         others = [_lined_up(other, n, on, ids, codes) for n, other in enumerate(others, 1)]
     fields: list[tuple[str, ...]] = []
     for part in (first, *others):
         names = part.read(np.arange(1), Request(encoded=ALL_FIELDS))
         fields.append(tuple(name for name in names if name != on or not fields))
-        _refuse_shared({name for earlier in fields[:-1] for name in earlier} & set(fields[-1]))
-    return Join((first, *others), tuple(fields), on)
-
-
-def _refuse_shared(names: set[str]) -> None:
-    if names:
-        raise UsageError(
-            f"join() found {listing(sorted(names))} in two parts. Leave it out of one, with "
-            "fields= or apply('select'), or give it another name with apply('rename'). If it is "
-            "the key, give it as on=."
+        _refuse_shared({name for earlier in fields[:-1] for name in earlier} & set(fields[-1]), on)
+    node = Join((first, *others), tuple(fields), on)
+    old, new = _class_names(first.meta), _class_names(node.meta)
+    if moved := [name for name in old if new.get(name, old[name]) != old[name]]:
+        warnings.warn(
+            f"The joined labels number their classes anew: {moved[0]!r} is {new[moved[0]]}, and "
+            f"was {old[moved[0]]}. To keep the numbers, give that part's source classes=.",
+            stacklevel=5,
         )
+    return node
+
+
+def _class_names(meta: dict[str, Any]) -> dict[str, int]:
+    """Empty if the names are only the numbers themselves."""
+    names: dict[str, int] = meta.get("class_to_idx", {})
+    return names if any(name != str(number) for name, number in names.items()) else {}
+
+
+def _refuse_shared(names: set[str], on: str | None) -> None:
+    if not names:
+        return
+    by_key = "If that holds ids, give it as on=, so that rows are matched by it. " * (on is None)
+    raise UsageError(
+        f"join() found {listing(sorted(names))} in two parts. {by_key}To replace a field, leave "
+        "the old one out with fields= or apply('select'). To keep both, use apply('rename')."
+    )
 
 
 def _check_rows(first: Node, other: Node, number: int) -> None:
@@ -143,14 +160,20 @@ def _check_rows(first: Node, other: Node, number: int) -> None:
         )
 
 
-def _ids(node: Node, on: str) -> tuple[list[str], Indices]:
-    values, codes = categories(promoted(node.column(on)), on)
+def _ids(node: Node, number: int, on: str) -> tuple[list[str], Indices]:
+    try:
+        column = node.column(on)
+    except UnknownNameError as error:
+        raise UsageError(
+            f"join() needs on={on!r} in every part, and part {number} has an {error}"
+        ) from None
+    values, codes = categories(promoted(column), on)
     return [*map(id_text, values)], codes
 
 
 def _lined_up(other: Node, number: int, on: str, ids: list[str], codes: Indices) -> Node:
     """An id may come several times in the first part, as for the augmented copies of a sample."""
-    own_ids, own_codes = _ids(other, on)
+    own_ids, own_codes = _ids(other, number, on)
     rows: dict[str, int] = {}
     for row, code in enumerate(own_codes.tolist()):
         if rows.setdefault(own_ids[code], row) != row:

@@ -1,5 +1,6 @@
 """Orders that the user lists: one for all epochs, or one for each."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -53,6 +54,12 @@ def subset(node: Node, given: Any) -> Listed:
     indices = _as_array(given, "subset() takes")
     if indices.dtype == bool and indices.shape == (node.size,):
         indices = np.flatnonzero(indices)
+    elif indices.shape == (node.size,) and node.size > 2 and np.isin(indices, (0, 1)).all():
+        warnings.warn(
+            "subset() takes these zeros and ones for indices, and so only the first two samples. "
+            "For a mask, give booleans.",
+            stacklevel=4,
+        )
     return Listed(fixed, node.fixed_index(_checked(indices, node.size, "subset() got")))
 
 

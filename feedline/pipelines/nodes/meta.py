@@ -1,12 +1,14 @@
 """Adding to what a pipeline says about its data."""
 
 import dataclasses
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
 from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.nodes.same_positions import SamePositions
 from feedline.pipelines.nodes.transform import Transform
+from feedline.pipelines.nodes.tree import walk
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,6 +18,20 @@ class Meta(SamePositions):
     @property
     def meta(self) -> dict[str, Any]:
         return self.parent.meta | self.entries
+
+
+def warn_of_renumbering(node: Node, entries: dict[str, Any]) -> None:
+    old, new = node.meta.get("class_to_idx"), entries.get("class_to_idx")
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return
+    moved = [name for name, number in old.items() if new.get(name, number) != number]
+    stages = (each.stage.traits for each in walk(node) if isinstance(each, Transform))
+    if moved and not any(each.may_write("label") for each in stages):
+        warnings.warn(
+            f"with_meta() says that {moved[0]!r} is {new[moved[0]]}, but it changes no sample, and "
+            f"those still have {old[moved[0]]}. Give the source classes=, or renumber with map().",
+            stacklevel=5,
+        )
 
 
 def with_meta(node: Node, entries: dict[str, Any]) -> Node:

@@ -96,7 +96,8 @@ def checked_changes(given: Any, part_count: int) -> Weights:
     for start, each in sorted(by_position.items()):
         if isinstance(given, Mapping) and np.ndim(each) == 0:
             raise UsageError(
-                "weights must be a list of numbers, in order, or {position: such a list}"
+                "weights must be a list of numbers, in order, not a dict of numbers. For weights "
+                "that change, give {position: list}."
             )
         weights = np.ones(part_count) if each is None else checked_weights(each, "weights")
         if len(weights) != part_count:

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -12,7 +12,7 @@ from feedline.contract.encoded import Encoded
 from feedline.contract.protocols import Incidental
 from feedline.core.batch import Array, Batch, Column, Indices, row_by_row, stack
 from feedline.core.digest import digest
-from feedline.core.errors import UsageError
+from feedline.core.errors import UsageError, unknown
 from feedline.plugins.codecs.images import Png
 from feedline.plugins.sources.base import BuiltinSource, Wanted, is_wanted
 from feedline.plugins.sources.class_folders import (
@@ -43,6 +43,8 @@ class ImageFolder(BuiltinSource):
         as_rgb: False keeps each picture's own depth and bands.
         exif: Whether to turn pictures upright by their EXIF tag.
         names: Whether to add the field ``file``: the picture's path from ``path``.
+        classes: All the class names, in the order of their numbers, for a folder that has only
+            some of them or should number them otherwise.
     """
 
     feedline_leaves_encoded = True
@@ -54,6 +56,7 @@ class ImageFolder(BuiltinSource):
         as_rgb: Annotated[bool, Incidental] = True,
         exif: Annotated[bool, Incidental] = True,
         names: Annotated[bool, Incidental] = False,
+        classes: Sequence[str] | None = None,
     ) -> None:
         self._root, self._split = Path(path).expanduser().absolute(), split
         if not self._root.is_dir():
@@ -64,6 +67,7 @@ class ImageFolder(BuiltinSource):
             )
         self._pictures, self._with_names = PictureField("image", as_rgb, exif), names
         self.feedline_evidence = None if as_rgb and exif else f"as_rgb={as_rgb} exif={exif}"
+        self._classes = None if classes is None else [*map(composed, classes)]
         self._take(list_pictures(self._root, split))
 
     def _take(self, found: Listing) -> None:
@@ -72,13 +76,26 @@ class ImageFolder(BuiltinSource):
         self._names = np.array([os.fsencode(name) for name in found.names])
         self._labels = np.array(found.labels, np.int64)
         self.meta = {"class_to_idx": {composed(n): label for label, n in enumerate(found.classes)}}
+        if self._classes is not None:
+            self._renumber(self._classes)
         hashed = range(0, len(self), max(1, -(-len(self) // _HASHED_FILES)))
         contents = (digest(self._file(index).read_bytes()) for index in hashed)
         self.fingerprint = digest(*found.classes, self._labels, np.array(found.sizes), *contents)
 
+    def _renumber(self, classes: list[str]) -> None:
+        numbers = {name: number for number, name in enumerate(classes)}
+        if len(numbers) < len(classes):
+            raise UsageError("classes= names a class twice. List each once.")
+        for name in self.meta["class_to_idx"]:
+            if name not in numbers:
+                raise unknown("class", name, numbers, f"the folders of {self._root} under classes=")
+        # The last entry is for the label -1.
+        self._labels = np.array([*map(numbers.get, self.meta["class_to_idx"]), -1])[self._labels]
+        self.meta = {"class_to_idx": numbers}
+
     def feedline_as_released(self) -> Self:
         earlier, found = copy.copy(self), list_as_released(self._root, self._split)
-        if found.names:
+        if found.names and self._classes is None:
             earlier._take(found)
         return earlier
 

@@ -33,7 +33,8 @@ def check_append(base: Index, count: int, names: Collection[str], meta: Mapping[
             stored = f"is {old[name]}" if name in old else "is unknown"
             raise _refused(
                 f"the class {name!r} {stored} in it, and is {number} in the new samples",
-                "Give them the set's numbering, as with a source's classes=, or write a new set.",
+                "Give an image_folder or a table the set's class names, in order, as classes=. "
+                "For a further class, write a new set.",
             )
     for field, classes in meta.get("class_names", {}).items():
         if base.meta.get("class_names", {}).get(field, classes) != classes:
