@@ -36,10 +36,10 @@ def check_weights(note: str, node: Node, position: int) -> None:
             old, new = _in_force(then, start), _in_force(now, start)
             if len(old) == len(new) and weights_stamp(old) != weights_stamp(new):
                 raise CheckpointError(
-                    f"this state was saved with other weights: from position {start:,} its mix() "
-                    f"had {_shown(old)}, where this one has {_shown(new)}. Keep the weights that "
-                    f"it had, and change them from position {max(stop, 1):,} on, as in "
-                    "weights={0: old, position: new}."
+                    "this state belongs to another pipeline, with other weights: from position "
+                    f"{start:,} its mix() had {_shown(old)}, where this one has {_shown(new)}. "
+                    f"Keep the weights that it had, and change them from position {max(stop, 1):,} "
+                    "on, as in weights={0: old, position: new}."
                 )
 
 
