@@ -9,20 +9,17 @@ import numpy as np
 from feedline.core.errors import CheckpointError
 from feedline.pipelines.nodes.mix import Mix, Weights, weights_stamp
 from feedline.pipelines.nodes.node import Node
-from feedline.pipelines.nodes.tree import walk
 
 _LONGEST_LIST = 12
 
 
 def weights_note(node: Node) -> str:
     """Empty for a pipeline without a mix."""
-    if not any(isinstance(each, Mix) for each in walk(node)):
-        return ""
     mixes = {
         place: {start: each.tolist() for start, each in mix.weights.items()}
         for place, mix, _ in _mixes(node, 0)
     }
-    return json.dumps(mixes)
+    return json.dumps(mixes) if mixes else ""
 
 
 def check_weights(note: str, node: Node, position: int) -> None:

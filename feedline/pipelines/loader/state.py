@@ -108,9 +108,9 @@ def _mismatch(saved: str, current: str) -> CheckpointError:
     stages = itertools.zip_longest(saved.split(_SEPARATOR), current.split(_SEPARATOR))
     differing = ((n, pair) for n, pair in enumerate(stages) if pair[0] != pair[1])
     place, (then, now) = next(differing, (0, ("another secret", current)))
-    hint = " A shard set that has grown opens as it was with version=." * (
-        "'shards'" in (now or "")
-    )
+    hint = ""
+    if now and "'shards'" in now:
+        hint = " A shard set that has grown opens as it was with version=."
     return CheckpointError(
         f"this state belongs to another pipeline: its {'order' if place else 'source'} differs. "
         f"It was saved with {then or 'nothing'}, where this loader has {now or 'nothing'}. Build "

@@ -5,7 +5,6 @@ import warnings
 
 import numpy as np
 
-from feedline.contract.request import ALL_FIELDS, Request
 from feedline.contract.stage_adapter import StageAdapter
 from feedline.contract.traits import Derivation
 from feedline.contract.values import as_array
@@ -13,7 +12,7 @@ from feedline.core.batch import Column, Indices, same_values
 from feedline.core.columns import scan
 from feedline.core.errors import FeedlineError, UsageError
 from feedline.pipelines.nodes.node import Node
-from feedline.pipelines.nodes.scanning import read_field
+from feedline.pipelines.nodes.scanning import field_names, read_field
 
 _PROBED_ROWS = 64
 
@@ -29,7 +28,7 @@ def warn_of_stale_fields(node: Node) -> None:
     rows = np.unique(np.linspace(0, node.size - 1, _PROBED_ROWS).astype(np.int64))
     # Any other fault is for the write itself to report.
     with contextlib.suppress(FeedlineError):
-        fields = node.read(rows[:1], Request(encoded=ALL_FIELDS))
+        fields = field_names(node)
         for name in filter(fields.__contains__, derivations):
             try:
                 node.column(name, rows)

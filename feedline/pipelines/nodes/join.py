@@ -9,14 +9,16 @@ from typing import Any, Self
 import numpy as np
 
 from feedline.contract.notes import FieldNotes
-from feedline.contract.request import ALL_FIELDS, PLAIN, Request
+from feedline.contract.request import PLAIN, Request
 from feedline.core.batch import Batch, Column, Indices, promoted
 from feedline.core.columns import categories, id_text
 from feedline.core.errors import UnknownNameError, UsageError, listing, unknown
 from feedline.core.locks import cached_property
 from feedline.pipelines.nodes.combine import undisputed
 from feedline.pipelines.nodes.listed import Listed
+from feedline.pipelines.nodes.meta import renumbered_classes
 from feedline.pipelines.nodes.node import Node, Route
+from feedline.pipelines.nodes.scanning import field_names
 from feedline.pipelines.nodes.tree import origins, reordered_by
 
 _COMPARED_ORIGINS = 2**20
@@ -113,12 +115,11 @@ def joined(parts: Sequence[Node], on: str | None) -> Join:
         others = [_lined_up(other, n, on, ids, codes) for n, other in enumerate(others, 1)]
     fields: list[tuple[str, ...]] = []
     for part in (first, *others):
-        names = part.read(np.arange(1), Request(encoded=ALL_FIELDS))
-        fields.append(tuple(name for name in names if name != on or not fields))
+        fields.append(tuple(name for name in field_names(part) if name != on or not fields))
         _refuse_shared({name for earlier in fields[:-1] for name in earlier} & set(fields[-1]), on)
     node = Join((first, *others), tuple(fields), on)
     old, new = _class_names(first.meta), _class_names(node.meta)
-    if moved := [name for name in old if new.get(name, old[name]) != old[name]]:
+    if moved := renumbered_classes(old, new):
         warnings.warn(
             f"The joined labels number their classes anew: {moved[0]!r} is {new[moved[0]]}, and "
             f"was {old[moved[0]]}. To keep the numbers, give that part's source classes=.",
@@ -136,7 +137,9 @@ def _class_names(meta: dict[str, Any]) -> dict[str, int]:
 def _refuse_shared(names: set[str], on: str | None) -> None:
     if not names:
         return
-    by_key = "If that holds ids, give it as on=, so that rows are matched by it. " * (on is None)
+    by_key = ""
+    if on is None:
+        by_key = "If that holds ids, give it as on=, so that rows are matched by it. "
     raise UsageError(
         f"join() found {listing(sorted(names))} in two parts. {by_key}To replace a field, leave "
         "the old one out with fields= or apply('select'). To keep both, use apply('rename')."

@@ -13,10 +13,11 @@ import numpy as np
 
 from feedline.contract.codec_adapter import Codecs
 from feedline.contract.encoded import decoded
-from feedline.contract.request import ALL_FIELDS, PLAIN, Request
+from feedline.contract.request import PLAIN, Request
 from feedline.core.batch import Batch, Column, Indices
 from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.nodes.same_positions import SamePositions
+from feedline.pipelines.nodes.scanning import field_names
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +50,10 @@ def with_shared_lists(parts: Sequence[Node]) -> list[Node]:
         if not all(each.get("lookups", {}).get(field) == name and name in each for each in metas):
             continue
         lists = [each[name] for each in metas]
-        if all(each == lists[0] for each in lists) or not all(_has(p, field) for p in parts):
+        if all(each == lists[0] for each in lists):
+            continue
+        # A field that has been renamed cannot be renumbered, so its list must not be merged.
+        if not all(field in field_names(part) for part in parts):
             continue
         texts = [[json.dumps(entry, sort_keys=True) for entry in each] for each in lists]
         distinct = dict.fromkeys(text for each in texts for text in each)
@@ -60,8 +64,3 @@ def with_shared_lists(parts: Sequence[Node]) -> list[Node]:
             for part, own in zip(shared, texts, strict=True)
         ]
     return shared
-
-
-def _has(node: Node, field: str) -> bool:
-    """A field that has been renamed cannot be renumbered, so its list must not be merged."""
-    return field in node.read(np.arange(1), Request(encoded=ALL_FIELDS))

@@ -20,11 +20,15 @@ class Meta(SamePositions):
         return self.parent.meta | self.entries
 
 
+def renumbered_classes(old: dict[str, int], new: dict[str, int]) -> list[str]:
+    return [name for name, number in old.items() if new.get(name, number) != number]
+
+
 def warn_of_renumbering(node: Node, entries: dict[str, Any]) -> None:
     old, new = node.meta.get("class_to_idx"), entries.get("class_to_idx")
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return
-    moved = [name for name, number in old.items() if new.get(name, number) != number]
+    moved = renumbered_classes(old, new)
     stages = (each.stage.traits for each in walk(node) if isinstance(each, Transform))
     if moved and not any(each.may_write("label") for each in stages):
         warnings.warn(

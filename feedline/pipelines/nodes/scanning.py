@@ -1,5 +1,7 @@
 """Getting one field of many samples by reading it."""
 
+import numpy as np
+
 from feedline.contract.request import ALL_FIELDS, FieldSet, Request, Scan
 from feedline.core.batch import Batch, Column, Indices, byte_count
 from feedline.core.columns import scan
@@ -14,11 +16,16 @@ def read_field(node: Node, name: str, positions: Indices) -> tuple[Batch, int]:
     return batch, byte_count(batch) + tally.dropped_bytes
 
 
+def field_names(node: Node, position: int = 0) -> list[str]:
+    """Those of one sample, which is read but not decoded."""
+    return list(node.read(np.array([position]), Request(encoded=ALL_FIELDS)))
+
+
 def scanned(node: Node, name: str, positions: Indices) -> Column:
     def read(rows: Indices) -> tuple[Column, int]:
         batch, nbytes = read_field(node, name, rows)
         if name not in batch:
-            raise unknown("field", name, node.read(rows[:1], Request(encoded=ALL_FIELDS)))
+            raise unknown("field", name, field_names(node, int(rows[0])))
         return batch[name], nbytes
 
     return scan(read, name, positions)

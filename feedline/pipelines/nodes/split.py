@@ -41,7 +41,7 @@ def split(
     if runs is not None:
         kept = {name: parts == names.index(name) for name in fractions}
         return {n: Runs(node, run_starts(runs)[:-1][k], runs[k]) for n, k in kept.items()}
-    return {name: _part(node, parts == names.index(name)) for name in fractions}
+    return {name: Subset.of(node, parts == names.index(name)) for name in fractions}
 
 
 def split_by_key(
@@ -62,11 +62,7 @@ def split_by_key(
                 f"none of the {len(ids):,} values of field {field!r} falls in the part {name!r}. "
                 "Use a key with more values, a larger fraction or another seed."
             )
-    return {name: _part(node, (parts == names.index(name))[codes]) for name in fractions}
-
-
-def _part(node: Node, keep: Array) -> Subset:
-    return Subset(node, np.flatnonzero(keep).astype(np.int32))
+    return {name: Subset.of(node, (parts == names.index(name))[codes]) for name in fractions}
 
 
 def _checked_shares(node: Node, fractions: Mapping[str, float]) -> tuple[list[str], Array]:

@@ -16,6 +16,10 @@ class Subset(Wrapper):
     #: Ascending, so that the parent's blocks stay runs.
     indices: Array
 
+    @classmethod
+    def of(cls, node: Node, keep: Array) -> "Subset":
+        return cls(node, np.flatnonzero(keep).astype(np.int32))
+
     @property
     def size(self) -> int:
         return len(self.indices)
@@ -74,5 +78,5 @@ class Runs(Wrapper):
 def restricted(node: Node, keep: Array) -> Node:
     """The samples that ``keep`` marks in ``node.unshuffled()``, still shuffled as they were."""
     if node.unshuffled() is node:
-        return Subset(node, np.flatnonzero(keep).astype(np.int32))
+        return Subset.of(node, keep)
     return node.restrict(keep)

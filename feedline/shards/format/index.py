@@ -103,8 +103,7 @@ class Index:
             [s.url, s.nsamples, s.filesize, s.crc32c, s.sidecar_crc32c, s.columns]
             for s in self.shards
         ]
-        text = json.dumps([rows, schema_to_json(self.schema)], separators=(",", ":"))
-        return xxhash.xxh3_64_hexdigest(text.encode())
+        return _checksum_of([rows, schema_to_json(self.schema)])
 
     def to_bytes(self) -> bytes:
         document = {
@@ -144,7 +143,7 @@ def parse_index(document: Any, shown: str) -> Index:
             *facts,
             dict(own.get("plugins", {})),
             dict(own.get("derived", {})),
-            _earlier_from_json(own),
+            _earlier_from_json(own, schema),
         )
         if (own["checksum"], own.get("earlier_checksum")) != (
             index.checksum,
@@ -177,8 +176,8 @@ def _earlier_to_json(index: Index) -> dict[str, Any]:
     return {"earlier": entries, "earlier_checksum": _earlier_checksum(index)} if entries else {}
 
 
-def _earlier_from_json(own: dict[str, Any]) -> tuple[Version, ...]:
-    versions, schema, meta = [], schema_from_json(own["fields"]), own["meta"]
+def _earlier_from_json(own: dict[str, Any], schema: Schema) -> tuple[Version, ...]:
+    versions, meta = [], own["meta"]
     for entry in reversed(own.get("earlier", [])):
         schema = schema_from_json(entry["fields"]) if "fields" in entry else schema
         meta = entry.get("meta", meta)
@@ -189,9 +188,11 @@ def _earlier_from_json(own: dict[str, Any]) -> tuple[Version, ...]:
 def _earlier_checksum(index: Index) -> str | None:
     """Apart from ``checksum``, so that a reader that knows no versions opens the whole set."""
     rows = [[each.shard_count, each.plan, schema_to_json(each.schema)] for each in index.earlier]
-    return (
-        xxhash.xxh3_64_hexdigest(json.dumps(rows, separators=(",", ":")).encode()) if rows else None
-    )
+    return _checksum_of(rows) if rows else None
+
+
+def _checksum_of(value: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(value, separators=(",", ":")).encode())
 
 
 def _entry(entry: dict[str, Any]) -> ShardEntry:

@@ -88,24 +88,21 @@ def inspect(path: Path) -> Raster:
         crs = dataset.crs.to_wkt() if dataset.crs else None
         facts = dataset.shape, dataset.count, dataset.dtypes[0], dataset.nodata, crs, transform
         has_points = transform is None and bool(dataset.gcps[0] or dataset.rpcs)
-    files = tuple(dict.fromkeys([path, *_files_read_for(path, {path})]))
+        files = path, *_files_read_for(dataset, {path})
     content, others_content = _contents(files)
     return Raster(path, files, _stamp(files), content, others_content, *facts, has_points)
 
 
-def _files_read_for(path: Path, seen: set[Path]) -> Iterator[Path]:
+def _files_read_for(dataset: Any, seen: set[Path]) -> Iterator[Path]:
     """GDAL lists a VRT's sources, but not what lies beside those. Overviews are never read."""
-    with _opened(path) as dataset:
-        listed = [Path(name) for name in dataset.files if not name.endswith(".ovr")]
-        is_virtual = dataset.driver == "VRT"
-    for file in listed:
+    for file in (Path(name) for name in dataset.files if not name.endswith(".ovr")):
         if file not in seen and file.is_file():
             seen.add(file)
             yield file
-            if is_virtual and not is_litter(file.name):
+            if dataset.driver == "VRT" and not is_litter(file.name):
                 # A source may be raw bytes, which GDAL cannot open by themselves.
-                with contextlib.suppress(UsageError):
-                    yield from _files_read_for(file, seen)
+                with contextlib.suppress(UsageError), _opened(file) as source:
+                    yield from _files_read_for(source, seen)
 
 
 def _stamp(files: Sequence[Path]) -> str:
