@@ -1,9 +1,10 @@
 """Land cover as a source."""
 
+import copy
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 
@@ -127,7 +128,9 @@ class LandCover(BuiltinSource):
         self.feedline_size_remedy = TOO_MANY_PATCHES
         self.fingerprint = digest(*(tile.content for tile in tiles), remaps_text(remaps))
         others = [tile.others_content for tile in tiles]
-        self.feedline_evidence = digest(*others) if any(others) else None
+        if any(others):
+            self.feedline_evidence: str | None = digest(*others)
+            self.feedline_as_released = self._without_evidence
         self.feedline_details = (
             ", ".join(
                 f"{name}={remap_text(each)}"
@@ -145,6 +148,12 @@ class LandCover(BuiltinSource):
         declared = {tile.imagery.nodata for tile in tiles}
         if values := sorted(each for each in declared if each is not None and math.isfinite(each)):
             self.meta["image_nodata"] = values
+
+    def _without_evidence(self) -> Self:
+        """The first release knew only the named files, and named its shard sets by those."""
+        earlier = copy.copy(self)
+        earlier.feedline_evidence = None
+        return earlier
 
     def __len__(self) -> int:
         return self._patches.size
