@@ -34,7 +34,7 @@ JOBS = {
 @pytest.fixture
 def server(tmp_path):
     def fault(name):
-        if name == "shard-000004.tar":
+        if name == "shard-000003.tar":
             server.stalled.set()
             return "stall"
 
@@ -65,7 +65,9 @@ def test_a_signal_ends_the_program_and_its_workers(server, job, sent, tmp_path):
 def test_break_ends_the_threads(server, workers):
     before = set(threading.enumerate())
     for step, _ in enumerate(fl.open(server.url, timeout=3600).loader(10, workers=workers)):
-        if step == 30:
+        # The first look ahead asks for the stalled shard, which begins at step 30. One read
+        # takes up to 20 steps, so a later step than this may itself have to wait for it.
+        if step == 10:
             assert server.stalled.wait(PATIENCE_SECONDS)
             ours = {t for t in set(threading.enumerate()) - before if "feedline" in t.name}
             break
