@@ -54,8 +54,10 @@ def test_a_signal_ends_the_program_and_its_workers(server, job, sent, tmp_path):
         assert server.stalled.wait(200)
         reader.send_signal(sent)
         # Workers hold the pipe too, so it ends only when the last of them has.
-        reader.communicate(timeout=PATIENCE_SECONDS)
-        assert reader.returncode == -sent
+        _, said = reader.communicate(timeout=PATIENCE_SECONDS)
+        # Python exits with 1, not by the signal, if a thread runs eval() after the interrupt.
+        is_interrupted = reader.returncode == 1 and "KeyboardInterrupt" in said.decode().split()
+        assert reader.returncode == -sent or is_interrupted, said.decode()
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(reader.pid, signal.SIGKILL)
