@@ -124,6 +124,19 @@ class RemoteFolder(Folder):
         # A web server may answer a request for a range with the whole file.
         return data[start:stop] if stop is not None and len(data) > stop - start else data
 
+    def serves_ranges(self, name: str) -> bool:
+        """Without that, ``read`` downloads all of a file for each part of it."""
+
+        def attempt(connection: Connection, url: str, patience: Patience) -> bool:
+            headers = self._access.options.get("headers", {}) | {"Range": "bytes=0-0"}
+            try:
+                connection.call("get_file", url, _Sink(None, 1, patience), headers=headers)
+            except WrongContentError:
+                return False
+            return True
+
+        return not urls.is_http(self.url) or self._retrying(name, attempt)
+
     def measure(self, name: str) -> tuple[int, int]:
         size = None if urls.is_http(self.url) else self._call(name, "info")["size"]
         return self.download(name, None, size)
