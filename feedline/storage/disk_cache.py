@@ -62,9 +62,8 @@ class DiskCache:
 
     def get(self, key: str, make: Callable[[BinaryIO], object], expected_bytes: int = 0) -> Array:
         """The bytes of an entry, which ``make`` writes unless some process has done so soundly."""
-        if held := self._held.get(key):
-            held[1] = time.time()
-            return held[0]
+        if (data := self.held(key)) is not None:
+            return data
         path = self._path(key)
         if len(self._held) >= _MOST_HELD or self._is_under_pressure():
             self.release()
@@ -73,6 +72,13 @@ class DiskCache:
             data = self._make(path, make, expected_bytes)
         self._held[key] = [data, time.time()]
         return data
+
+    def held(self, key: str) -> Array | None:
+        """The bytes of an entry, if this process has them mapped."""
+        if held := self._held.get(key):
+            held[1] = time.time()
+            return held[0]
+        return None
 
     def sibling(self, kind: str) -> "DiskCache":
         """Another kind's cache in the same place, of the default size."""
