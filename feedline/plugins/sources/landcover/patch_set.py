@@ -8,41 +8,86 @@ from typing import Any
 import numpy as np
 
 from feedline.core import buffers
-from feedline.core.batch import Array, Batch, Indices
-from feedline.core.errors import FeedlineError, RowError, UsageError
-from feedline.core.parallel import for_each
+from feedline.core.batch import Array, Batch, Indices, Keys
+from feedline.core.errors import UsageError
+from feedline.core.locks import cached_property
+from feedline.core.runs import run_starts
+from feedline.kernels.random import row_keys
 from feedline.plugins.sources.base import Wanted, those_wanted
-from feedline.plugins.sources.landcover import patches, strips
+from feedline.plugins.sources.landcover.chunks import Chunks
+from feedline.plugins.sources.landcover.counting import Survey
+from feedline.plugins.sources.landcover.grid import Grid, Kept, Squares
 from feedline.plugins.sources.landcover.labelling import Labelling
-from feedline.plugins.sources.landcover.layers import Layer
-from feedline.plugins.sources.landcover.patches import Grid, PatchIndex
-from feedline.plugins.sources.landcover.tiles import Tile
+from feedline.plugins.sources.landcover.layers import ValidLayer
+from feedline.plugins.sources.landcover.regions import Region
+from feedline.plugins.sources.landcover.tiles import Tile, all_fit
+from feedline.storage.blocks import BlockStore
+from feedline.storage.disk_cache import DiskCache
 
 TOO_MANY_PATCHES = "Use a coarser grid of larger patches, then apply('random_crop')."
+#: The columns with an entry for each value of a label field.
+CLASS_COLUMNS = {"mask": ["classes", "shares"], "coarse": ["coarse_classes", "coarse_shares"]}
 _MOST_CELLS = 2**26
 _PLACES = ("tile", "row", "col")
 
 
 class PatchSet:
     def __init__(
-        self, tiles: list[Tile], labellings: dict[str, Labelling], grid: Grid, min_valid: float
+        self,
+        tiles: list[Tile],
+        labellings: dict[str, Labelling],
+        cache: DiskCache,
+        grid: Grid,
+        region: Region | None,
+        min_valid: float,
     ) -> None:
-        self.tiles, self._labellings, self._grid = tiles, labellings, grid
-        self._shapes = np.array([tile.imagery.shape for tile in tiles])
-        runs = [np.array([[0, count]]) for count in grid.counts(self._shapes).prod(axis=1)]
-        if min_valid:
-            images = [tile.image for tile in tiles]
-            runs = for_each(
-                "Finding valid patches", lambda i: patches.valid_runs(i, grid, min_valid), images
-            )
-        self.index = PatchIndex(runs)
-        self.size = int(self.index.blocks.sum())
+        self.tiles, self._labellings, self._cache, self._grid = tiles, labellings, cache, grid
+        fit = all_fit(tiles, cache)
+        self._chunks = {"image": Chunks(cache, [tile.image for tile in tiles], fit)}
+        for field in labellings:
+            self._chunks[field] = Chunks(cache, [tile.labels.get(field) for tile in tiles], fit)
+        self._squares = Squares(grid, [tile.grid.shape for tile in tiles])
+        self._survey = Survey([tile.grid for tile in tiles], grid, region, cache.sibling("indexes"))
+        firsts = self._squares.tile_starts
+        self._runs = [np.array([[0, count]]) for count in np.diff(firsts)]
+        if min_valid or region:
+            valid = [ValidLayer(t.image.scene, 1, np.dtype("u1"), t.image.bands) for t in tiles]
+            chunks = Chunks(cache, valid, fit) if min_valid else None
+            self._runs = self._survey.kept_runs(chunks, min_valid)
+        shifted = (
+            np.add(runs, (first, 0)) for runs, first in zip(self._runs, firsts, strict=False)
+        )
+        self._kept = Kept(np.vstack([*shifted]))
+        self.size = self._kept.count
+        #: How many patches each square has.
+        self.blocks = np.diff(self._kept.before(self._squares.starts))
         self.fields = ["image", *labellings, *_PLACES]
         self.extra_columns = [
-            *(["classes", "shares", "labelled"] if "mask" in labellings else []),
-            *(["coarse_classes", "coarse_shares"] if "coarse" in labellings else []),
+            *([*CLASS_COLUMNS["mask"], "labelled"] if "mask" in labellings else []),
+            *(CLASS_COLUMNS["coarse"] if "coarse" in labellings else []),
         ]
         self._columns: dict[str, Array] = {}
+
+    def store(self) -> BlockStore:
+        squares, capacity = self._squares, self._cache.capacity
+        pixel_bytes = np.array([tile.nbytes / math.prod(tile.grid.shape) for tile in self.tiles])
+        sizes = np.rint(pixel_bytes[squares.tiles] * squares.heights * squares.widths).astype(int)
+        # No order keeps a square in a cache that is too small for it. It is read by the chunk.
+        return BlockStore(
+            np.where((self.blocks > 0) & (sizes <= capacity), sizes, 0).tolist(), capacity
+        )
+
+    def origins(self, indices: Indices) -> Keys:
+        return self._square_keys[self._squares.locate(self._kept.numbers(indices))[0]]
+
+    @cached_property
+    def _square_keys(self) -> Keys:
+        """By the tile's content, so that grids of one tile stay together when they are mixed."""
+        squares = self._squares
+        keys = np.array([int(t.image.scene.content, 16) for t in self.tiles], np.uint64)
+        if self._grid.block is None:
+            return keys
+        return keys[squares.tiles] ^ row_keys(0, squares.tops * 2**32 + squares.lefts)
 
     def derivations(self) -> dict[str, tuple[str, Callable[[Array], Any]] | None]:
         """For each extra column, its label field, and what of a patch's labels it follows from."""
@@ -59,24 +104,19 @@ class PatchSet:
         return found
 
     def places(self, indices: Indices) -> Batch:
-        tiles, numbers = self.index.locate(indices)
-        corners = self._grid.corners(self._shapes[tiles], numbers)
-        return dict(zip(_PLACES, (tiles, *corners), strict=True))
+        squares, tops, lefts = self._squares.locate(self._kept.numbers(indices))
+        return dict(zip(_PLACES, (self._squares.tiles[squares], tops, lefts), strict=True))
 
     def read(self, indices: Indices, fields: Wanted) -> Batch:
-        places, batch = self.places(indices), {}
-        numbers, which = np.unique(places["tile"], return_inverse=True)
-        tiles = [self.tiles[number] for number in numbers.tolist()]
-        for field in those_wanted(("image", *self._labellings), fields):
-            layers = [tile.image if field == "image" else tile.labels.get(field) for tile in tiles]
-            loaded = [_load(layer, which, place) for place, layer in enumerate(layers)]
-            like = self._labellings.get(field) or tiles[0].image
-            planes = tiles[0].image.planes if field == "image" else 1
-            out = buffers.empty((len(indices), planes, *self._grid.patch), like.dtype)
-            if not all(layers):
-                out[:] = self._labellings[field].nodata
-            strips.crop(loaded, which, places["row"], places["col"], out)
-            batch[field] = out if field == "image" else out[:, 0]
+        places, batch, image = self.places(indices), {}, self.tiles[0].image
+        for field in those_wanted(self._chunks, fields):
+            chunks, labelling = self._chunks[field], self._labellings.get(field)
+            planes, dtype = (1, labelling.dtype) if labelling else (image.planes, image.dtype)
+            out = buffers.empty((len(indices), planes, *self._grid.patch), dtype)
+            if labelling and not chunks.is_everywhere:
+                out[:] = labelling.nodata
+            chunks.crop(places["tile"], places["row"], places["col"], out)
+            batch[field] = out[:, 0] if labelling else out
         return batch | places
 
     def column(self, name: str) -> Array:
@@ -93,41 +133,30 @@ class PatchSet:
             return self._by_class(name, field)
         labelling = self._labellings[field]
         has_file = np.array([field in t.labels for t in self.tiles])
-        labelled = np.repeat(has_file, self.index.blocks)
+        labelled = has_file[self.column("tile")]
         if labelling.nodata_is_declared:
             classes = self.column("classes")
             labelled &= classes[:, np.arange(classes.shape[1]) != labelling.nodata].any(axis=1)
         return labelled
 
     def _by_class(self, name: str, field: str) -> Array:
-        labelling = self._labellings[field]
-        area = math.prod(self._grid.patch)
-        layers = [tile.labels.get(field) for tile in self.tiles]
-        if labelling.nodata < 0 and not all(layers):
+        labelling, chunks = self._labellings[field], self._chunks[field]
+        if labelling.nodata < 0 and not chunks.is_everywhere:
             raise UsageError(
                 f"no data is {labelling.nodata}, which cannot number a class. Give nodata=."
             )
         highest = max(labelling.remap.table.values()) if labelling.remap else 1
         self._check_fits(name, highest + 1)
-        nothing = np.array([labelling.nodata])
-        values = for_each(
-            "Finding classes", lambda x: patches.values_in(x) if x else nothing, layers
-        )
-        width = int(max(highest, *(each[-1] for each in values))) + 1
+        kept, area = [Kept(runs) for runs in self._runs], math.prod(self._grid.patch)
+        found = self._survey.class_counts(chunks, kept, functools.partial(self._check_fits, name))
+        nothing = {"values": np.array([labelling.nodata]), "counts": np.array([[area]])}
+        counted = [found.get(tile, nothing) for tile in range(len(kept))]
+        width = int(max(each["values"].max(initial=highest) for each in counted)) + 1
         self._check_fits(name, width)
         column = np.zeros((self.size, width), np.float32 if name.endswith("shares") else bool)
-        stops = np.cumsum(self.index.blocks)
-
-        def fill(tile: int) -> None:
-            rows = np.arange(stops[tile] - self.index.blocks[tile], stops[tile])
-            layer = layers[tile]
-            counts = np.array([[area]])
-            if layer:
-                every_patch = patches.pixel_counts(layer, values[tile], self._grid)
-                counts = every_patch[self.index.locate(rows)[1]]
-            column[rows[:, None], values[tile]] = counts / area
-
-        for_each("Counting pixels", fill, range(len(layers)))
+        starts = run_starts([each.count for each in kept])
+        for each, start, stop in zip(counted, starts, starts[1:], strict=False):
+            column[start:stop, each["values"]] = each["counts"] / area
         return column
 
     def _check_fits(self, name: str, width: int) -> None:
@@ -145,10 +174,3 @@ def _shares(labels: Array) -> tuple[Array, Array]:
 
 def _has_labels(nodata: int, labels: Array) -> bool:
     return bool((labels != nodata).any())
-
-
-def _load(layer: Layer | None, which: Indices, place: int) -> Array | None:
-    try:
-        return layer.load() if layer else None
-    except FeedlineError as error:
-        raise RowError(int((which == place).argmax())) from error
