@@ -28,7 +28,7 @@ class Remap:
     #: Whether 0 surely stands for no data.
     knows_nodata: bool = False
 
-    def apply(self, codes: Array, file: Path) -> Array:
+    def apply(self, codes: Array, file: object) -> Array:
         if codes.dtype not in (np.uint8, np.uint16):
             return self._look_up(codes, file)
         present = np.flatnonzero(np.bincount(codes.reshape(-1)))
@@ -36,7 +36,7 @@ class Remap:
         values[present] = self._look_up(present, file)
         return values.take(codes)
 
-    def _look_up(self, codes: Array, file: Path) -> Array:
+    def _look_up(self, codes: Array, file: object) -> Array:
         known, values = np.array(sorted(self.table.items())).T
         places = np.searchsorted(known, codes).clip(max=len(known) - 1)
         found = known[places] == codes
@@ -66,9 +66,13 @@ def remaps_text(remaps: Mapping[str, Remap | None]) -> str:
     return "{" + ", ".join(f"{field!r}: {text(remap)}" for field, remap in remaps.items()) + "}"
 
 
+def remap_name(remap: Remap | None) -> str | None:
+    return next((name for name, each in _NAMED.items() if each is remap), None)
+
+
 def remap_text(remap: Remap) -> str:
     """As a user would give it."""
-    return next((repr(n) for n, each in _NAMED.items() if each is remap), str(remap.table))
+    return repr(remap_name(remap) or remap.table)
 
 
 def as_remap(given: RemapArgument) -> Remap | None:

@@ -1,0 +1,25 @@
+"""What ``meta`` says about the values of a field that holds classes."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+
+class Legend(NamedTuple):
+    names: dict[Any, str]
+    #: As in "#2b6cc4".
+    colours: dict[int, str]
+    #: The value that stands for no class at all.
+    unlabelled: int | None
+
+    @classmethod
+    def of(cls, meta: Mapping[str, Any], field: str) -> "Legend":
+        """Of a field, or of a column with an entry for each of its values."""
+        for name, entry in meta.get("legends", {}).items():
+            if field == name or field in entry.get("columns", ()):
+                names, colours = (_by_number(entry.get(kind, {})) for kind in ("names", "colours"))
+                return cls(names, colours, entry.get("unlabelled"))
+        return cls({}, {}, None)
+
+
+def _by_number(entries: Mapping[str, str]) -> dict[int, str]:
+    return {int(value): entry for value, entry in entries.items()}

@@ -1,0 +1,110 @@
+"""The names and colours of the values in a label field."""
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from feedline.core.errors import UsageError
+from feedline.plugins.sources.landcover.arguments import Names
+from feedline.plugins.sources.landcover.codes import Remap, remap_name
+from feedline.plugins.sources.landcover.labelling import Labelling, Labels
+from feedline.plugins.sources.landcover.polygons import Polygons
+from feedline.plugins.sources.landcover.rasters import Raster
+
+#: By the codes in the files.
+_KNOWN = {
+    "chesapeake": {
+        1: ("water", "2b6cc4"),
+        2: ("trees and shrubs", "1f6b35"),
+        3: ("low vegetation", "a3d977"),
+        4: ("barren", "b08d57"),
+        5: ("other impervious", "9a9a9a"),
+        6: ("road", "3a3a3a"),
+        15: ("no data", "000000"),
+    },
+    "nlcd": {
+        11: ("open water", "466b9f"),
+        12: ("ice and snow", "d1def8"),
+        21: ("developed, open space", "dec5c5"),
+        22: ("developed, low intensity", "d99282"),
+        23: ("developed, medium intensity", "eb0000"),
+        24: ("developed, high intensity", "ab0000"),
+        31: ("barren", "b3ac9f"),
+        41: ("deciduous forest", "68ab5f"),
+        42: ("evergreen forest", "1c5f2c"),
+        43: ("mixed forest", "b5c58f"),
+        51: ("dwarf scrub", "af963c"),
+        52: ("shrub and scrub", "ccb879"),
+        71: ("grassland", "dfdfc2"),
+        72: ("sedge", "d1d182"),
+        73: ("lichens", "a3cc51"),
+        74: ("moss", "82ba9e"),
+        81: ("pasture and hay", "dcd939"),
+        82: ("cultivated crops", "ab6c28"),
+        90: ("woody wetlands", "b8d9eb"),
+        95: ("herbaceous wetlands", "6c9fb8"),
+    },
+}
+_CHESAPEAKE_MERGED = {4: "barren or impervious"}
+
+
+def spelled_out(given: Names) -> dict[int, str] | None:
+    """The user's own names, by value."""
+    if given is None or isinstance(given, str):
+        return None
+    names = dict(given.items() if isinstance(given, Mapping) else enumerate(given))
+    for name, count in collections.Counter(names.values()).items():
+        if count > 1:
+            raise UsageError(f"class_names= has {name!r} {count} times. Merge classes with remap=.")
+    return names
+
+
+def text_classes(
+    files: Sequence[Polygons], names: dict[int, str] | None, remap: Remap | None, nodata: int | None
+) -> dict[int, str] | None:
+    """Numbers for the classes that polygons give as text: the user's, else from 1 in order."""
+    texts = sorted(set().union(*(file.texts for file in files)))
+    if not texts:
+        return names
+    if remap:
+        raise UsageError(
+            f"remap= takes numbers, but the classes are text, such as {texts[0]!r}. Number them "
+            "with class_names=."
+        )
+    spellings: dict[str, str] = {}
+    for text in () if names else texts:
+        if (other := spellings.setdefault(text.casefold(), text)) != text:
+            raise UsageError(
+                f"the polygons have both {other!r} and {text!r}. Spell them alike, or list both in "
+                "class_names= if they are two classes."
+            )
+    numbers = (number for number in range(1, len(texts) + 2) if number != nodata)
+    return names or dict(zip(numbers, texts, strict=False))
+
+
+def legend(
+    files: Sequence[Labels], labelling: Labelling, names: dict[int, str] | None, scheme: str | None
+) -> dict[str, Any]:
+    """By the values that samples hold. The file's own palette comes before a known one."""
+    remap = labelling.remap
+    known = _KNOWN.get(scheme or remap_name(remap) or "", {})
+    palette = next((f.palette for f in files if isinstance(f, Raster) and f.palette), {})
+    colours = {code: bytes(rgb).hex() for code, rgb in palette.items()}
+    colours = colours or {code: colour for code, (_, colour) in known.items()}
+    if names is None:
+        merged = _by_value({code: name for code, (name, _) in known.items()}, remap)
+        names = {value: " or ".join(each) for value, each in merged.items()}
+        names |= _CHESAPEAKE_MERGED if remap_name(remap) == "chesapeake" else {}
+    found = {
+        "names": {str(value): name for value, name in names.items()},
+        "colours": {str(value): f"#{each[0]}" for value, each in _by_value(colours, remap).items()},
+    }
+    return {kind: entries for kind, entries in found.items() if entries}
+
+
+def _by_value(by_code: dict[int, str], remap: Remap | None) -> dict[int, list[str]]:
+    found = collections.defaultdict(list)
+    for code, entry in by_code.items():
+        if not remap or code in remap.table:
+            found[remap.table[code] if remap else code].append(entry)
+    return found
