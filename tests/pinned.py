@@ -270,13 +270,16 @@ def second_rank(data, **options):
     return {"state": state, "next batch": sha(spelled(next(batches)))}
 
 
+LATER_META = ("lookups", "legends", "patch")
+
+
 def record_pipeline(pipeline):
     batch = pipeline.read(positions_of(pipeline))
     return {
         # Land cover shows its remaps after the text, and has further entries in its meta.
         "repr": re.sub(r" \[(coarse_)?remap=.*\]>$", ">", repr(pipeline)),
         "blocks": sha(pipeline.blocks),
-        "meta": sha({n: each for n, each in pipeline.meta.items() if n != "lookups"}),
+        "meta": sha({n: each for n, each in pipeline.meta.items() if n not in LATER_META}),
         "fields": {name: sha(spelled(column)) for name, column in batch.items()},
         "order of fields": " ".join(batch),
         **second_rank(pipeline),

@@ -11,7 +11,7 @@ from rasterio.warp import transform as transform_points
 
 import feedline as fl
 from examples import landcover_readers
-from feedline.plugins.sources.landcover import rasters
+from feedline.plugins.sources.landcover.scenes import Scene
 from feedline.plugins.sources.landcover.tiles import Tile
 from tests.support import assert_same, epoch, whole
 
@@ -239,10 +239,8 @@ def test_columns_agree_with_the_samples(data, stride):
 
 
 def test_a_tile_is_decoded_once_and_again_when_it_changes(folder, tmp_path, monkeypatch):
-    decoded, decode = [], rasters.image_rows
-    monkeypatch.setattr(
-        rasters, "image_rows", lambda *a: decoded.append(a[0].path.name) or decode(*a)
-    )
+    decoded, decode = [], Scene.read
+    monkeypatch.setattr(Scene, "read", lambda *a: decoded.append(a[0].grid.path.name) or decode(*a))
     list(landcover(path=folder, patch=8).shuffle().loader(4, workers=3))
     before = landcover(path=folder, patch=(40, 50))
     whole(before)

@@ -1,18 +1,22 @@
 """Which files make up each tile."""
 
 import functools
+import itertools
 import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
 
 from feedline.core.errors import UsageError
-from feedline.storage.paths import find_files
-
-#: In a list of labels, None stands for a tile that has none.
-Labels: TypeAlias = Path | Sequence[Path | None] | None
+from feedline.plugins.sources.landcover.arguments import Given, Images, LabelFiles
+from feedline.plugins.sources.landcover.places import Finder, Place, as_path
+from feedline.plugins.sources.landcover.polygon_files import (
+    SHAPEFILE_PARTS,
+    VECTOR_SUFFIXES,
+    holds_polygons,
+)
+from feedline.storage.urls import redacted
 
 _SUFFIXES = (".tif", ".tiff")
 _IMAGERY = ("naip", "naip-new")
@@ -22,42 +26,72 @@ _ROLES = {"landcover": "mask", "lc": "mask", "nlcd": "coarse"}
 @dataclass(frozen=True)
 class TileFiles:
     name: str
-    #: None for labels that were found without their image.
-    image: Path | None
-    mask: Path | None = None
-    coarse: Path | None = None
+    #: Empty for labels that were found without their image.
+    images: tuple[Place, ...]
+    mask: Place | None = None
+    coarse: Place | None = None
 
 
-def tiles_by_name(folder: Path, imagery: str | None) -> list[TileFiles]:
+def tiles_by_name(finder: Finder, folder: Given, imagery: str | None) -> list[TileFiles]:
     """Azure's ``<base>_NAIP.tif`` and Chesapeake's ``<base>_naip-new.tif``, with their siblings."""
     roles = _ROLES | dict.fromkeys((imagery.lower(),) if imagery else _IMAGERY, "image")
-    found: dict[Path, dict[str, Path]] = {}
-    for file in find_files(folder, _SUFFIXES):
-        base, _, ending = file.stem.rpartition("_")
+    found: dict[Path, dict[str, Place]] = {}
+    for file in finder.find(folder, _SUFFIXES):
+        base, _, ending = as_path(file).stem.rpartition("_")
         if base and (role := roles.get(ending.lower())):
-            rival = found.setdefault(file.with_name(base), {}).setdefault(role, file)
+            rival = found.setdefault(as_path(file).with_name(base), {}).setdefault(role, file)
             if rival != file:
                 raise UsageError(f"both {rival} and {file} claim to be a tile's {role}. Move one.")
     if not any("image" in files for files in found.values()):
         endings = " or ".join(f"<base>_{name}.tif" for name in roles if roles[name] == "image")
         raise UsageError(
-            f"{folder} has no imagery named {endings}. For any other layout, give images= and "
-            "masks= as paths, globs or lists."
+            f"{redacted(str(folder))} has no imagery named {endings}. For any other layout, give "
+            "images= and masks= as paths, globs or lists."
         )
     names = _short_names(list(found))
     return [
-        TileFiles(name, files.get("image"), files.get("mask"), files.get("coarse"))
+        TileFiles(name, (files.pop("image"),) if "image" in files else (), **files)
         for name, files in zip(names, found.values(), strict=True)
     ]
 
 
-def tiles_as_given(images: Path | Sequence[Path], masks: Labels, coarse: Labels) -> list[TileFiles]:
-    files = find_files(images, _SUFFIXES)
-    if not files:
-        raise UsageError("images= is an empty list")
-    names = _short_names([file.with_suffix("") for file in files])
-    labels = _pair(files, masks, "masks"), _pair(files, coarse, "coarse")
-    return [TileFiles(*row) for row in zip(names, files, *labels, strict=True)]
+def tiles_as_given(
+    finder: Finder, images: Images, masks: LabelFiles, coarse: LabelFiles, are_polygons: bool
+) -> list[TileFiles]:
+    """With ``are_polygons``, a folder of labels is searched for those."""
+    scenes: list[tuple[Place, ...]] = []
+    for entry in [images] if isinstance(images, Given) else images or ():
+        if isinstance(entry, Given):
+            scenes += [(file,) for file in finder.find(entry, _SUFFIXES)]
+        else:
+            scenes.append(tuple(file for each in entry for file in finder.find(each, _SUFFIXES)))
+    if not (scenes and all(scenes)):
+        raise UsageError("images= is an empty list, or has one")
+    paths = [_path_of(scene) for scene in scenes]
+    if len({*paths}) < len(paths):
+        paths = [as_path(scene[0]) for scene in scenes]
+    suffixes = (*VECTOR_SUFFIXES, *SHAPEFILE_PARTS) if are_polygons else _SUFFIXES
+    labels = {"masks": masks, "coarse": coarse}
+    paired = (_pair(finder, paths, given, name, suffixes) for name, given in labels.items())
+    names = _short_names([path.with_suffix("") for path in paths])
+    return [TileFiles(*row) for row in zip(names, scenes, *paired, strict=True)]
+
+
+def check_needed(files: list[TileFiles], attribute: object, layer: object, names: object) -> None:
+    """Of arguments that only some labels can use."""
+    labels = [place for tile in files for place in (tile.mask, tile.coarse) if place]
+    if (attribute, layer) != (None, None) and not any(map(holds_polygons, labels)):
+        raise UsageError("attribute= and layer= are for polygons, and no label file holds any.")
+    if names is not None and not any(tile.mask for tile in files):
+        raise UsageError("class_names= names the values of the fine labels, and there are none.")
+
+
+def _path_of(scene: tuple[Place, ...]) -> Path:
+    """What stands for it in names: the whole words with which the paths of its files all begin."""
+    first = as_path(scene[0])
+    words = zip(*(re.findall(r"[\W_]*[^\W_]+", str(as_path(f))) for f in scene), strict=False)
+    shared = "".join(each[0] for each in itertools.takewhile(lambda w: len({*w}) == 1, words))
+    return Path(shared + first.suffix) if len(scene) > 1 and shared else first
 
 
 def _short_names(paths: list[Path]) -> list[str]:
@@ -65,22 +99,29 @@ def _short_names(paths: list[Path]) -> list[str]:
     return [str(path.relative_to(root)) for path in paths]
 
 
-def _pair(images: list[Path], labels: Labels, argument: str) -> list[Path | None]:
+def _pair(
+    finder: Finder, images: list[Path], labels: LabelFiles, argument: str, suffixes: tuple[str, ...]
+) -> Sequence[Place | None]:
     """A list goes by order, one file serves every image, and a glob or folder goes by name."""
+
+    def find(given: Given) -> list[Place]:
+        found = finder.find(given, suffixes)
+        return [f for f in found if as_path(f).suffix.lower() not in SHAPEFILE_PARTS] or found
+
     if labels is None:
         return [None] * len(images)
-    if not isinstance(labels, Path):
-        listed = [f for each in labels for f in (find_files(each, _SUFFIXES) if each else [None])]
+    if not isinstance(labels, Given):
+        listed = [file for each in labels for file in (find(each) if each else [None])]
         if len(listed) != len(images):
             raise UsageError(
                 f"{argument}= lists {len(listed)} files for {len(images)} images. Give one for "
                 "each, in the same order, with None where a tile has none."
             )
         return listed
-    files = find_files(labels, _SUFFIXES)
-    if labels.expanduser().is_file() or len(files) == len(images) == 1:
+    files = find(labels)
+    if finder.is_one_file(labels) or len(files) == len(images) == 1:
         return [files[0]] * len(images)
-    image_keys, label_keys = _name_keys(images, files)
+    image_keys, label_keys = _name_keys(images, [as_path(file) for file in files])
     by_key = dict(zip(label_keys, files, strict=True))
     ambiguous = len(by_key) < len(files) or len(set(image_keys)) < len(images)
     if ambiguous or not by_key.keys() & image_keys:

@@ -1,7 +1,6 @@
 """Land cover as a source."""
 
 import copy
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -14,14 +13,13 @@ from feedline.core.batch import Array, Batch, Indices
 from feedline.core.digest import digest
 from feedline.core.errors import UsageError, unknown
 from feedline.plugins.sources.base import BuiltinSource, Wanted, those_wanted
+from feedline.plugins.sources.landcover.arguments import Given, Images, LabelFiles, Names, Roi
 from feedline.plugins.sources.landcover.codes import (
     RemapArgument,
     as_remap,
     remap_text,
     remaps_text,
 )
-from feedline.plugins.sources.landcover.layout import Labels, tiles_as_given, tiles_by_name
-from feedline.storage.blocks import BlockStore
 from feedline.storage.disk_cache import DiskCache
 
 
@@ -30,8 +28,9 @@ class LandCover(BuiltinSource):
 
     Samples have ``image``, as bands×H×W in the file's dtype; ``mask`` and ``coarse``, as H×W, if
     there are such labels; and ``tile``, ``row`` and ``col``, which say where the patch lies. Labels
-    on another grid are warped onto the image by nearest neighbour. Each tile is decoded once into
-    the disk cache, and ``split`` keeps a tile's patches together.
+    on another grid are warped onto the image by nearest neighbour. Files may be of any size, and
+    behind a URL: only the chunks that patches need are decoded, into the disk cache. ``split``
+    keeps a tile's patches together, or with ``block`` those of a square.
 
     ``balance``, ``where`` and ``column`` can also use these columns: ``classes`` and
     ``coarse_classes``, booleans for the label values that a patch contains; ``shares`` and
@@ -44,10 +43,11 @@ class LandCover(BuiltinSource):
         patch: The size of a patch in pixels, as one number or (height, width).
         stride: The step between patches; by default, their size. The last row and column of patches
             are flush with the tile's edge. With 1, ``shuffle`` gives random crops.
-        images: In place of ``path``, the imagery as a file, a folder, a glob or a list.
-        masks: The fine labels of ``images``. A folder or glob is paired with them by name. A list
-            is paired by order, with None for a tile that has none. One georeferenced file may serve
-            all the images.
+        images: In place of ``path``, the imagery as a file, folder, glob, URL or list. An inner
+            list is one scene's bands or dates, which are stacked on the finest grid among them.
+        masks: The fine labels of ``images``, as rasters or polygons. A folder or glob is paired
+            with them by name. A list is paired by order, with None for a tile that has none. One
+            georeferenced file may serve all the images.
         coarse: The coarse labels of ``images``, given as ``masks`` is.
         imagery: With ``path``, another ending for the imagery's names, such as ``"naip-old"``.
         bands: The bands to read, counted from 0. By default, all.
@@ -70,18 +70,30 @@ class LandCover(BuiltinSource):
             default ``FEEDLINE_CACHE_SIZE``, else 50 GB.
         image_nodata: The imagery's value for no data, in place of what its files declare.
             ``min_valid`` and ``normalize`` go by it, and ``meta["image_nodata"]`` lists it.
+        scaled: Whether to apply the scale and offset that the image files declare, giving floats.
+        attribute: The attribute of the polygons that holds their class. Text is numbered from 1 in
+            sorted order, or by ``class_names``. With False, polygons are 1 and the rest is 0.
+        layer: The layer of the labels, in a polygon file that has several.
+        roi: Keeps the patches that lie wholly inside the polygons of a file, or inside (left,
+            bottom, right, top) in the imagery's CRS.
+        block: Cuts each tile into squares of this many pixels, which no patch crosses and which
+            ``split`` keeps whole.
+        class_names: Names for the values of ``mask``: a list from 0 on, ``{value: name}``, or
+            ``"chesapeake"`` or ``"nlcd"`` for files with those codes.
+        storage_options: Passed to fsspec for a remote store, such as credentials or an endpoint.
+        timeout: How many seconds a remote store may fail or stay silent, retries included.
     """
 
     feedline_blocks_are_originals = True
 
     def __init__(
         self,
-        path: Path | None = None,
+        path: Annotated[Given | None, Incidental] = None,
         patch: Size = 256,
         stride: Size | None = None,
-        images: Annotated[Path | Sequence[Path] | None, Incidental] = None,
-        masks: Annotated[Labels, Incidental] = None,
-        coarse: Annotated[Labels, Incidental] = None,
+        images: Annotated[Images, Incidental] = None,
+        masks: Annotated[LabelFiles, Incidental] = None,
+        coarse: Annotated[LabelFiles, Incidental] = None,
         imagery: str | None = None,
         bands: Sequence[int] | None = None,
         remap: Annotated[RemapArgument, Incidental] = None,
@@ -94,39 +106,64 @@ class LandCover(BuiltinSource):
         cache_dir: Annotated[Path | None, Incidental] = None,
         cache_size: Annotated[int | str | None, Incidental] = None,
         image_nodata: float | None = None,
+        scaled: bool = False,
+        attribute: str | Literal[False] | None = None,
+        layer: str | None = None,
+        roi: Roi = None,
+        block: Size | None = None,
+        class_names: Annotated[Names, Incidental] = None,
+        storage_options: Annotated[Any, Incidental] = None,
+        timeout: Annotated[float | None, Incidental] = None,
     ) -> None:
+        from feedline.plugins.sources.landcover import layout
+        from feedline.plugins.sources.landcover.describing import meta_of
+        from feedline.plugins.sources.landcover.grid import Grid
+        from feedline.plugins.sources.landcover.headers import Inspector
+        from feedline.plugins.sources.landcover.legends import spelled_out
         from feedline.plugins.sources.landcover.patch_set import TOO_MANY_PATCHES, PatchSet
-        from feedline.plugins.sources.landcover.patches import Grid
-        from feedline.plugins.sources.landcover.tiles import TileOpener
+        from feedline.plugins.sources.landcover.places import Finder
+        from feedline.plugins.sources.landcover.regions import as_region
+        from feedline.plugins.sources.landcover.remote_files import RemoteFiles
+        from feedline.plugins.sources.landcover.tiles import LabelChoices, TileOpener
+        from feedline.storage.stores import Stores
 
+        grid = Grid(as_pair(patch), as_pair(stride or patch), as_pair(block) if block else None)
+        finder = Finder(RemoteFiles(Stores(storage_options, timeout)))
         if images is not None and path is None:
-            files = tiles_as_given(images, masks, coarse)
+            files = layout.tiles_as_given(finder, images, masks, coarse, attribute is not None)
         elif path is not None and images is masks is coarse is None:
-            files = tiles_by_name(path, imagery)
+            files = layout.tiles_by_name(finder, path, imagery)
         else:
             raise UsageError("source 'landcover' needs either path=, or images= with their labels")
+        layout.check_needed(files, attribute, layer, class_names)
         if remap == "nlcd" and coarse_remap is None and any(tile.coarse for tile in files):
             remap, coarse_remap = None, remap
         remaps = {"mask": as_remap(remap), "coarse": as_remap(coarse_remap)}
-        grid = Grid(as_pair(patch), as_pair(stride or patch))
+        choices = {
+            "mask": LabelChoices(remaps["mask"], nodata, spelled_out(class_names)),
+            "coarse": LabelChoices(remaps["coarse"], coarse_nodata, None),
+        }
         cache = DiskCache("tiles", cache_dir, cache_size)
-        opener = TileOpener(cache, grid.patch, on_error == "skip", image_nodata)
-        tiles = opener.open(files, bands, remaps, {"mask": nodata, "coarse": coarse_nodata})
+        inspector = Inspector(finder.files, grid.patch, image_nodata, scaled, attribute, layer)
+        opener = TileOpener(cache, inspector, on_error == "skip")
+        tiles = opener.open(files, bands, choices)
+        if region := as_region(roi, finder):
+            region.check([tile.grid for tile in tiles])
 
-        self._patches = PatchSet(tiles, opener.labellings, grid, min_valid)
+        self._patches = PatchSet(tiles, opener.labellings, cache, grid, region, min_valid)
         if not self._patches.size:
-            raise UsageError(
-                f"no patch has a share of {min_valid:g} valid pixels. Lower min_valid."
-            )
+            raise _no_patches(region is not None, min_valid)
         for name in columns:
             if name not in self._patches.extra_columns:
                 raise unknown("column", name, self._patches.extra_columns, "columns=")
         self._added = {name: self._patches.column(name) for name in columns}
-        self.blocks = self._patches.index.blocks
-        self.feedline_store = BlockStore([tile.nbytes for tile in tiles], cache.capacity)
+        self.blocks = self._patches.blocks
+        self.feedline_store = self._patches.store()
+        self.feedline_origins = self._patches.origins
         self.feedline_columns = self._patches.derivations()
         self.feedline_size_remedy = TOO_MANY_PATCHES
-        self.fingerprint = digest(*(tile.content for tile in tiles), remaps_text(remaps))
+        contents = *(tile.content for tile in tiles), remaps_text(remaps)
+        self.fingerprint = digest(*contents, *([region.content] if region else []))
         others = [tile.others_content for tile in tiles]
         if any(others):
             self.feedline_evidence: str | None = digest(*others)
@@ -139,15 +176,11 @@ class LandCover(BuiltinSource):
             )
             or None
         )
-        self.meta: dict[str, Any] = {
-            "tiles": [tile.meta for tile in tiles],
-            "nodata": {field: each.nodata for field, each in opener.labellings.items()},
-            "skipped": sorted(opener.skipped),
-            "lookups": {"tile": "tiles"},
+        schemes = {
+            "mask": class_names if isinstance(class_names, str) else None,
+            "coarse": None if path is None else "nlcd",
         }
-        declared = {tile.imagery.nodata for tile in tiles}
-        if values := sorted(each for each in declared if each is not None and math.isfinite(each)):
-            self.meta["image_nodata"] = values
+        self.meta = meta_of(tiles, opener, grid.patch, schemes)
 
     def _without_evidence(self) -> Self:
         """The first release knew only the named files, and named its shard sets by those."""
@@ -170,12 +203,14 @@ class LandCover(BuiltinSource):
             raise KeyError(name)
         return self._patches.column(name)
 
-    def feedline_origins(self, indices: Indices) -> Array:
-        """By the tile's content, so that grids of one tile stay together when they are mixed."""
-        contents = [int(tile.imagery.content, 16) for tile in self._patches.tiles]
-        return np.array(contents, np.uint64)[self._patches.index.locate(indices)[0]]
-
     def name_sample(self, index: int) -> str:
         places = self._patches.places(np.array([index]))
         tile, row, column = (int(each[0]) for each in places.values())
-        return f"row {row}, column {column} of {self._patches.tiles[tile].imagery.path}"
+        return f"row {row}, column {column} of {self._patches.tiles[tile].grid.path}"
+
+
+def _no_patches(has_region: bool, min_valid: float) -> UsageError:
+    if not has_region:
+        return UsageError(f"no patch has a share of {min_valid:g} valid pixels. Lower min_valid.")
+    valid = f" with a share of {min_valid:g} valid pixels" if min_valid else ""
+    return UsageError(f"no patch{valid} lies wholly inside roi=. Lower patch or stride.")

@@ -1,29 +1,29 @@
-"""Opening and checking the tiles of a source."""
+"""The tiles of a source, less those that cannot be used."""
 
 import collections
 import contextlib
-import dataclasses
-import functools
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
-
 from feedline.core.errors import UsageError, listing
+from feedline.core.machine import default_threads
 from feedline.core.parallel import for_each
-from feedline.plugins.sources.landcover import rasters
+from feedline.plugins.sources.landcover import ground
+from feedline.plugins.sources.landcover.chunks import Chunks
 from feedline.plugins.sources.landcover.codes import Remap
-from feedline.plugins.sources.landcover.labelling import Labelling
-from feedline.plugins.sources.landcover.layers import ImageLayer, LabelLayer
+from feedline.plugins.sources.landcover.headers import LABEL_FIELDS, Headers, Inspector
+from feedline.plugins.sources.landcover.labelling import Labelling, Labels
+from feedline.plugins.sources.landcover.layers import ImageLayer, LabelLayer, Layer
 from feedline.plugins.sources.landcover.layout import TileFiles
-from feedline.plugins.sources.landcover.rasters import Raster
+from feedline.plugins.sources.landcover.legends import text_classes
+from feedline.plugins.sources.landcover.places import Place, Remote
+from feedline.plugins.sources.landcover.polygons import Polygons
+from feedline.plugins.sources.landcover.rasters import REMOTE_THREADS, Raster
 from feedline.storage.disk_cache import DiskCache
 
 Result = TypeVar("Result")
-_LABEL_FIELDS = ("mask", "coarse")
 
 
 @dataclass(frozen=True)
@@ -34,71 +34,81 @@ class Tile:
     labels: dict[str, LabelLayer]
 
     @property
-    def imagery(self) -> Raster:
-        return self.image.imagery
+    def grid(self) -> Raster:
+        return self.image.scene.grid
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [*self.labels.values(), self.image]
 
     @property
     def nbytes(self) -> int:
-        return sum(layer.nbytes for layer in (self.image, *self.labels.values()))
+        return sum(layer.nbytes(*self.grid.shape) for layer in self.layers)
 
     @property
     def content(self) -> str:
         labels = [(field, layer.labels.content) for field, layer in self.labels.items()]
-        return f"{self.imagery.content} {labels}"
+        return f"{self.image.scene.content} {labels}"
 
     @property
     def others_content(self) -> str:
-        """Of the files that are read beside the named ones, which decides no order."""
-        rasters = [self.imagery, *(layer.labels for layer in self.labels.values())]
-        return "".join(each.others_content for each in rasters)
+        """Of what is read beside the named files, which decides no order."""
+        scene = self.image.scene
+        files = *scene.rasters, *(layer.labels for layer in self.labels.values())
+        return "".join(f.others_content for f in files if isinstance(f, Raster)) + scene.scaling
 
     @property
     def meta(self) -> dict[str, Any]:
         """Enough to put a patch back on the map."""
-        place = {key: getattr(self.imagery, key) for key in ("shape", "crs", "transform")}
+        place = {key: getattr(self.grid, key) for key in ("shape", "crs", "transform")}
         return {"name": self.name, **place}
 
 
+def all_fit(tiles: Sequence[Tile], cache: DiskCache) -> bool:
+    return sum(tile.nbytes for tile in tiles) <= cache.capacity
+
+
 @dataclass(frozen=True)
-class _Headers:
-    name: str
-    image: Raster
-    labels: dict[str, Raster]
+class LabelChoices:
+    remap: Remap | None
+    nodata: int | None
+    names: dict[int, str] | None
 
 
 class TileOpener:
-    def __init__(
-        self, cache: DiskCache, patch: tuple[int, int], skip: bool, image_nodata: float | None
-    ) -> None:
-        self._cache, self._patch, self._skip = cache, patch, skip
-        self._image_nodata = image_nodata
+    def __init__(self, cache: DiskCache, inspector: Inspector, skip: bool) -> None:
+        self._cache, self._inspector, self._skip = cache, inspector, skip
         #: Why each tile that was left out could not be used.
         self.skipped: dict[str, str] = {}
         self.labellings: dict[str, Labelling] = {}
+        #: For each label field, the names that the user or the polygons give to its values.
+        self.names: dict[str, dict[int, str] | None] = {}
 
     def open(
-        self,
-        files: list[TileFiles],
-        bands: Sequence[int] | None,
-        remaps: dict[str, Remap | None],
-        nodata: dict[str, int | None],
+        self, files: list[TileFiles], bands: Sequence[int] | None, choices: dict[str, LabelChoices]
     ) -> list[Tile]:
         headers = self._agreeing(self._inspect(files))
-        first = headers[0].image
+        first = headers[0].scene
         chosen = list(range(first.bands) if bands is None else bands)
         if not chosen or not all(0 <= band < first.bands for band in chosen):
             raise UsageError(
-                f"bands={chosen} cannot be read from {first.path}: its bands count from 0 to "
+                f"bands={chosen} cannot be read from {first.grid.path}: its bands count from 0 to "
                 f"{first.bands - 1}."
             )
-        for field in _LABEL_FIELDS:
-            own = [each.labels[field] for each in headers if field in each.labels]
+        if first.scaled and not any(each.scene.scaling for each in headers):
+            raise UsageError(
+                f"scaled=True has nothing to apply: {first.grid.path} declares no scale or offset. "
+                "Leave it out, and scale with apply('normalize', mean=..., std=...)."
+            )
+        ground.warn_of_same_ground([each.scene.grid for each in headers], first.bands)
+        for field in LABEL_FIELDS:
+            own = [each for each in headers if field in each.labels]
             # Tiles with coarse labels alone get a mask of no data.
             if own or (field == "mask" and headers[0].labels):
-                self.labellings[field] = Labelling.of(own, remaps[field], nodata[field])
+                self._settle(field, own, choices[field])
         tiles = [self._tile(each, chosen) for each in headers]
         if self._skip:
-            tiles = self._those_left(for_each("Checking tiles", self._decoded, tiles))
+            tiles = self._those_that_decode(tiles)
         if self.skipped:
             told = listing(f"{name} ({why})" for name, why in sorted(self.skipped.items()))
             warnings.warn(
@@ -120,72 +130,77 @@ class TileOpener:
             return left
         raise UsageError(f"no tile can be used. The first: {min(self.skipped.items())[1]}")
 
-    def _inspect(self, files: list[TileFiles]) -> list[_Headers]:
-        inspect = functools.cache(rasters.inspect)
-        any_labels = any(each.mask or each.coarse for each in files)
-        uses = collections.Counter(path for each in files for path in (each.mask, each.coarse))
+    def _inspect(self, files: list[TileFiles]) -> list[Headers]:
+        uses = collections.Counter(p for each in files for p in (each.mask, each.coarse) if p)
+        # Leaving tiles out is no remedy for a file that all of them need.
+        opened = {p: self._inspector.labels(p) for p in uses if uses[p] >= len(files)}
+        shared = {place for place, count in uses.items() if count > 1}
 
-        def headers_of(tile: TileFiles) -> _Headers | None:
-            paths: dict[str, Path] = {f: path for f in _LABEL_FIELDS if (path := getattr(tile, f))}
+        def labels_in(place: Place) -> Labels:
+            return opened.get(place) or opened.setdefault(place, self._inspector.labels(place))
+
+        def headers_of(tile: TileFiles) -> Headers | None:
+            places = {field: place for field in LABEL_FIELDS if (place := getattr(tile, field))}
             with self._judging(tile.name):
-                if tile.image is None:
+                if not tile.images:
                     raise UsageError(f"{tile.mask or tile.coarse} has no image beside it.")
-                if any_labels and not paths:
-                    raise UsageError(f"{tile.image} has no labels, though other tiles have.")
-                image = self._with_nodata(inspect(tile.image))
-                if image.shape[0] < self._patch[0] or image.shape[1] < self._patch[1]:
-                    raise UsageError(
-                        f"{tile.image} is {image.shape}, smaller than a patch of {self._patch}. "
-                        "Lower patch."
-                    )
-                labels = {field: inspect(path) for field, path in paths.items()}
-                for each in labels.values():
-                    rasters.check_labels(each, image)
-                    if uses[each.path] > 1 and not (each.transform and image.transform):
-                        raise UsageError(
-                            f"{each.path} is given for several images, which takes georeferencing."
-                        )
-                return _Headers(tile.name, image, labels)
+                if uses and not places:
+                    raise UsageError(f"{tile.images[0]} has no labels, though other tiles have.")
+                labels = {field: labels_in(place) for field, place in places.items()}
+                return self._inspector.headers(tile, labels, shared)
             return None
 
-        return self._those_left(for_each("Opening tiles", headers_of, files))
+        is_remote = any(isinstance(place, Remote) for each in files for place in each.images)
+        threads = REMOTE_THREADS if is_remote else default_threads()
+        return self._those_left(for_each("Opening tiles", headers_of, files, threads))
 
-    def _with_nodata(self, image: Raster) -> Raster:
-        if (given := self._image_nodata) is None:
-            return image
-        if (dtype := np.dtype(image.dtype)).kind == "f":
-            given = float(dtype.type(given))
-        elif not (
-            float(given).is_integer() and np.iinfo(dtype).min <= given <= np.iinfo(dtype).max
-        ):
-            raise UsageError(f"{image.path} is {dtype}, which cannot hold image_nodata={given:g}.")
-        return dataclasses.replace(image, nodata=given)
-
-    def _agreeing(self, headers: list[_Headers]) -> list[_Headers]:
+    def _agreeing(self, headers: list[Headers]) -> list[Headers]:
         """The tiles with the commonest number of bands and dtype."""
-        kinds = [f"{each.image.bands} bands of {each.image.dtype}" for each in headers]
+        kinds = [f"{each.scene.bands} bands of {each.scene.dtype}" for each in headers]
         usual = collections.Counter(kinds).most_common(1)[0][0]
         for each, kind in zip(headers, kinds, strict=True):
             with self._judging(each.name):
                 if kind != usual:
-                    other = headers[kinds.index(usual)].image.path
-                    raise UsageError(f"{each.image.path} has {kind}, but {other} has {usual}.")
+                    other = headers[kinds.index(usual)].scene.grid.path
+                    raise UsageError(f"{each.scene.grid.path} has {kind}, but {other} has {usual}.")
         return [each for each, kind in zip(headers, kinds, strict=True) if kind == usual]
 
-    def _tile(self, headers: _Headers, bands: list[int]) -> Tile:
-        cache, image, labellings = self._cache, headers.image, self.labellings
-        labels = {
-            field: LabelLayer(cache, image, 1, labellings[field].dtype, raster, labellings[field])
-            for field, raster in headers.labels.items()
-        }
-        return Tile(
-            headers.name, ImageLayer(cache, image, len(bands), np.dtype(image.dtype), bands), labels
-        )
+    def _settle(self, field: str, headers: list[Headers], choices: LabelChoices) -> None:
+        """Gives text classes their numbers, and finds what the field's files have in common."""
+        users = collections.defaultdict(list)
+        for each in headers:
+            if isinstance(polygons := each.labels[field], Polygons):
+                users[polygons].append(each)
+        names = text_classes([*users], choices.names, choices.remap, choices.nodata)
+        for polygons, own in users.items():
+            reached = [len(polygons.near(each.scene.grid)) for each in own]
+            if len(polygons.shapes) and not any(reached):
+                raise ground.missed(polygons.path, own[0].scene.grid)
+            numbered = polygons.numbered({name: value for value, name in (names or {}).items()})
+            for each in own:
+                each.labels[field] = numbered
+        files = [each.labels[field] for each in headers]
+        self.names[field] = names
+        self.labellings[field] = Labelling.of(files, choices.remap, choices.nodata)
 
-    def _decoded(self, tile: Tile) -> Tile | None:
+    def _tile(self, headers: Headers, bands: list[int]) -> Tile:
+        scene, labellings = headers.scene, self.labellings
+        labels = {
+            field: LabelLayer(scene, 1, labellings[field].dtype, file, labellings[field])
+            for field, file in headers.labels.items()
+        }
+        return Tile(headers.name, ImageLayer(scene, len(bands), scene.dtype, bands), labels)
+
+    def _those_that_decode(self, tiles: list[Tile]) -> list[Tile]:
         """Only decoding shows some faults. That it went well is remembered past an eviction."""
-        with self._judging(tile.name):
-            for layer in (*tile.labels.values(), tile.image):
-                self._cache.get(f"sound {layer.key}", lambda _, layer=layer: layer.load())  # type: ignore[misc]
-            return tile
-        return None
+        cache, fit = self._cache, all_fit(tiles, self._cache)
+
+        def decoded(tile: Tile) -> Tile | None:
+            with self._judging(tile.name):
+                for layer in tile.layers:
+                    chunks = Chunks(cache, [layer], fit)
+                    cache.get(f"sound {layer.key}", lambda _, own=chunks: own.decode_whole(0))  # type: ignore[misc]
+                return tile
+            return None
+
+        return self._those_left(for_each("Checking tiles", decoded, tiles))
