@@ -156,7 +156,7 @@ def _find_one(url: str, stores: Stores) -> OwnSet | list[Listed]:
     try:
         return _from_index(folder, name, stores)
     except FileNotFoundError:
-        raise ShardError(f"{urls.redacted(url)} does not exist.") from None
+        raise ShardError(f"{urls.shown(url)} does not exist.") from None
 
 
 def _expanded(url: str) -> list[str]:
@@ -169,8 +169,8 @@ def _expanded(url: str) -> list[str]:
             if len(found) <= limits.SHARDS:
                 return found
     except UnbalancedBracesError:
-        raise UsageError(f"the braces in {urls.redacted(url)} do not match") from None
-    raise UsageError(f"{urls.redacted(url)} names more than {limits.SHARDS:,} shards, the limit")
+        raise UsageError(f"the braces in {urls.shown(url)} do not match") from None
+    raise UsageError(f"{urls.shown(url)} names more than {limits.SHARDS:,} shards, the limit")
 
 
 def _matching(pattern: str, stores: Stores) -> list[Listed]:

@@ -98,7 +98,7 @@ class Connections:
             raise UsageError(f"to use {scheme}:// URLs, install {package}") from None
         except (ValueError, TypeError) as error:
             reason = urls.redacted(str(error), url, self._options)
-            raise UsageError(f"{urls.redacted(url)} cannot be used: {reason}") from None
+            raise UsageError(f"{urls.shown(url)} cannot be used: {reason}") from None
         if scheme.startswith("s3"):
             system.retries = 1
         return system

@@ -79,7 +79,7 @@ class RemoteFolder(Folder):
         self.storage_options = access.options
 
     def __str__(self) -> str:
-        return urls.redacted(self.url)
+        return urls.shown(self.url)
 
     def names(self) -> list[str]:
         if urls.is_http(self.url):

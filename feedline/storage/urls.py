@@ -69,6 +69,11 @@ def parent_and_name(url: str) -> tuple[str, str]:
     return (parent or "/") + query, unquote(name) if is_http(url) else name
 
 
+def shown(url: str) -> str:
+    """One URL without its credentials. It may hold a space, which ends a URL in other text."""
+    return redacted(split_query(url)[0])
+
+
 def redacted(text: str, url: str = "", options: Mapping[str, Any] | None = None) -> str:
     """Some text without the user, password and query of any URL, nor the values of options."""
     text = _QUERY.sub(r"\1", _USER.sub("", text))

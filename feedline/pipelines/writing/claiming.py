@@ -36,7 +36,7 @@ def destination(
 
 def refuse_to_replace_input(inputs: Inputs, folder: Folder) -> None:
     def place(url: str) -> str:
-        return urls.redacted(url).rstrip("/") if urls.is_remote(url) else os.path.realpath(url)
+        return urls.shown(url).rstrip("/") if urls.is_remote(url) else os.path.realpath(url)
 
     if place(folder.url) in map(place, inputs):
         raise _is_input(folder)

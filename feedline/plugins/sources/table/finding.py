@@ -39,7 +39,7 @@ def find_tables(where: Any, split: str | None, stores: Stores) -> Found:
 
 
 def _find_one(url: str, split: str | None, stores: Stores) -> Found:
-    shown, is_remote = urls.redacted(url), urls.is_remote(url)
+    shown, is_remote = urls.shown(url), urls.is_remote(url)
     is_there = not is_remote and os.path.exists(url)
     is_pattern = not is_there and not urls.is_http(url) and glob.has_magic(url)
     is_file = os.path.isfile(url) or (is_remote and (urls.is_http(url) or bool(kind_of(url))))
