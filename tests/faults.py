@@ -24,11 +24,11 @@ import numpy as np
 
 import feedline as fl
 from feedline.kernels.jit import kernel
+from tests.geodata import codes, imagery
+from tests.geodata import write as write_raster
 from tests.servers import web_server
 from tests.support import assert_same, contents, feedline, numbered
 from tests.test_shards_foreign import counting, tar_bytes
-from tests.test_source_landcover import codes, imagery
-from tests.test_source_landcover import write as write_raster
 from tests.test_source_table import FLOWERS, save
 
 HANG_SECONDS = 120

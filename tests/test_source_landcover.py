@@ -6,42 +6,16 @@ import pytest
 import rasterio
 import rasterio.shutil
 from rasterio.control import GroundControlPoint
-from rasterio.transform import from_origin
 from rasterio.warp import transform as transform_points
 
 import feedline as fl
 from examples import landcover_readers
 from feedline.plugins.sources.landcover.scenes import Scene
 from feedline.plugins.sources.landcover.tiles import Tile
+from tests.geodata import RNG, codes, cut, imagery, landcover, pixels_of, write
 from tests.support import assert_same, epoch, whole
 
 pytestmark = pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
-RNG = np.random.default_rng(0)
-
-
-def landcover(**arguments):
-    return fl.source("landcover", **arguments)
-
-
-def write(path, pixels, origin=(500_000, 4_000_000), pixel=1, **profile):
-    pixels = pixels[None] if pixels.ndim == 2 else pixels
-    if origin:
-        profile |= {"crs": "EPSG:32617", "transform": from_origin(*origin, pixel, pixel)}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    count, height, width = pixels.shape
-    with rasterio.open(
-        path, "w", "GTiff", width, height, count, dtype=pixels.dtype, **profile
-    ) as f:
-        f.write(pixels)
-    return path
-
-
-def imagery(bands=4, height=40, width=50):
-    return RNG.integers(0, 256, (bands, height, width), np.uint8)
-
-
-def codes(height=40, width=50):
-    return RNG.integers(1, 7, (height, width), np.uint8)
 
 
 @pytest.fixture
@@ -50,18 +24,6 @@ def folder(tmp_path):
         write(tmp_path / "tiles" / f"{name}_NAIP.tif", imagery())
         write(tmp_path / "tiles" / f"{name}_LandCover.tif", codes())
     return tmp_path / "tiles"
-
-
-def pixels_of(path):
-    with rasterio.open(path) as dataset:
-        return dataset.read()
-
-
-def cut(pixels, sample):
-    height, width = sample["image"].shape[1:]
-    return pixels[
-        ..., sample["row"] : sample["row"] + height, sample["col"] : sample["col"] + width
-    ]
 
 
 def test_every_geotiff_gives_rasterios_windows(data):
@@ -255,7 +217,7 @@ def test_a_tile_is_decoded_once_and_again_when_it_changes(folder, tmp_path, monk
 
 def test_the_cache_keeps_to_its_size(tmp_path, cache_dir):
     images = [imagery(1, 256, 256) for _ in range(12)]
-    files = [write(tmp_path / f"{number}.tif", each) for number, each in enumerate(images)]
+    files = [write(tmp_path / f"{number}.tif", each, None) for number, each in enumerate(images)]
     source = landcover(images=files, cache_size=3 * 256**2)
     for index in [*range(12), 0, 5]:
         assert_same(source[index]["image"], images[index])
