@@ -28,11 +28,17 @@ class Files(http.server.BaseHTTPRequestHandler):
             status, headers = fault if isinstance(fault, tuple) else (fault, {})
             status = status if isinstance(status, int) else 404
             return self.begin(status, headers | {"Content-Length": 0})
-        body = (server.folder / name).read_bytes()
-        headers = {"ETag": f'"{hashlib.md5(body).hexdigest()}"'}
         span = server.ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
-        body = body[int(span[1]) : int(span[2]) + 1] if span else body
-        self.begin(206 if span else 200, headers | {"Content-Length": len(body)} | server.headers)
+        with (server.folder / name).open("rb") as file:
+            facts = os.fstat(file.fileno())
+            # Hashing a large file for each request would take too long.
+            is_large = facts.st_size > 2**23
+            version = f"{facts.st_size} {facts.st_ctime_ns}".encode() if is_large else file.read()
+            start, stop = (int(span[1]), int(span[2]) + 1) if span else (0, facts.st_size)
+            length = max(min(stop, facts.st_size) - start, 0)
+            body = os.pread(file.fileno(), length, start) if with_body else b""
+        headers = {"ETag": f'"{hashlib.md5(version).hexdigest()}"'}
+        self.begin(206 if span else 200, headers | {"Content-Length": length} | server.headers)
         if with_body:
             server.sent[name] += len(body)
             with contextlib.suppress(ConnectionError):
@@ -49,6 +55,11 @@ class Files(http.server.BaseHTTPRequestHandler):
         pass
 
 
+class Server(http.server.ThreadingHTTPServer):
+    # A connection that finds the queue full is tried again only after a second.
+    request_queue_size = 128
+
+
 @contextlib.contextmanager
 def web_server(folder):
     """``server.fault(name)`` may give a status, a status with headers, "cut" or "stall".
@@ -56,7 +67,7 @@ def web_server(folder):
     ``server.sent`` counts bytes by file, ``server.asked`` lists the paths as they arrived, and
     ``server.headers`` replaces those of a file, or with None leaves them out.
     """
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Files) as server:
+    with Server(("127.0.0.1", 0), Files) as server:
         server.folder, server.sent, server.ranges = folder, collections.Counter(), True
         server.fault, server.url = lambda name: None, f"http://127.0.0.1:{server.server_port}"
         server.asked, server.headers, server.closing = [], {}, threading.Event()

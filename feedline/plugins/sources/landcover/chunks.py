@@ -21,15 +21,17 @@ from feedline.storage.disk_cache import DiskCache
 
 # Small chunks keep the cost of a patch near that of its own pixels. Large ones are quicker to
 # read once they are cached, so they are for local tiles that will all stay in the cache.
-_SMALL_SIDE, _LARGE_SIDE = 512, 2048
+_REMOTE_SIDE, _SMALL_SIDE, _LARGE_SIDE = 256, 512, 2048
 _LARGEST_TILE = 2**27
 # Chunks in use cannot be evicted, so one read holds no more than this part of the cache.
 _HELD_SHARE, _MOST_HELD = 16, 1024
 
 
 def _chunk_side(layer: Layer, all_fit: bool) -> int:
+    if layer.is_remote:
+        return _REMOTE_SIDE
     is_mosaic = math.prod(layer.scene.grid.shape) > _LARGEST_TILE
-    return _LARGE_SIDE if all_fit and not (is_mosaic or layer.is_remote) else _SMALL_SIDE
+    return _LARGE_SIDE if all_fit and not is_mosaic else _SMALL_SIDE
 
 
 class Chunks:

@@ -13,9 +13,15 @@ import rasterio
 from feedline.core.errors import UsageError
 from feedline.core.locks import Lock
 from feedline.plugins.sources.landcover.places import Place, Remote
-from feedline.plugins.sources.landcover.remote_files import raising_failures
+from feedline.plugins.sources.landcover.remote_files import serving_gdal
 
-_SETTINGS = {"GDAL_CACHEMAX": 64 * 2**20, "GDAL_ERROR_ON_LIBJPEG_WARNING": True}
+_SETTINGS = {
+    "GDAL_CACHEMAX": 64 * 2**20,
+    "GDAL_ERROR_ON_LIBJPEG_WARNING": True,
+    # On threads of its own, GDAL gives zeros for a source of a mosaic that it cannot read.
+    "VRT_NUM_THREADS": 1,
+    "GDAL_NUM_THREADS": 1,
+}
 _MOST_IDLE = 16
 _quiet = Lock()
 _idle_lock = Lock()
@@ -41,9 +47,9 @@ def opened(place: Place, stamp: str | None = None) -> Iterator[Any]:
         _close_idle(0)  # GDAL may lend an open VRT's sources to a new one, as they once were.
     try:
         with rasterio.Env(**_SETTINGS), contextlib.ExitStack() as closing:
-            with raising_failures():
+            with serving_gdal():
                 dataset = _taken(key) or _opened(place, name)
-                closing.callback(dataset.close)
+                closing.callback(_close, dataset)
                 yield dataset
             if stamp:
                 closing.pop_all()
@@ -78,6 +84,11 @@ def _close_idle(kept: int) -> None:
     with _idle_lock:
         spare = [_idle.pop(0)[1] for _ in range(len(_idle) - kept)]
     for dataset in spare:
+        _close(dataset)
+
+
+def _close(dataset: Any) -> None:
+    with serving_gdal():
         dataset.close()
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from feedline.core.digest import digest
 from feedline.core.errors import UsageError
 from feedline.plugins.sources.landcover.arguments import Given
-from feedline.plugins.sources.landcover.remote_files import RemoteFiles
+from feedline.plugins.sources.landcover.remote_files import RemoteFiles, gdal_prefix
 from feedline.storage import urls
 from feedline.storage.folder import LocalFolder
 from feedline.storage.paths import file_stamp, find_files, matched_litter, warn_of_left_out
@@ -26,7 +26,7 @@ class Remote:
     files: RemoteFiles = field(compare=False)
 
     def __repr__(self) -> str:
-        return urls.redacted(self.url)
+        return urls.shown(self.url)
 
 
 Place: TypeAlias = Path | Remote
@@ -67,16 +67,17 @@ class Finder:
         """A glob, or a folder's files with these suffixes, come sorted."""
         if not urls.is_remote(url := urls.checked(given)):
             return [*find_files(Path(str(given).removeprefix("file://")), suffixes)]
+        gdal_prefix()  # On the user's own thread, where GDAL may close a file of ours as well.
         if self.is_one_file(url):
             return [Remote(url, self.files)]
         pattern = url if glob.has_magic(url) else f"{url.rstrip('/')}/**"
         found = self.files.stores.remote_folder(pattern).matches()
         found = [each for each in found if not matched_litter(pattern, each)]
         kept = [each for each in found if pattern == url or each.lower().endswith(suffixes)]
-        shown, kinds = urls.redacted(url), " or ".join(suffixes)
+        shown, kinds = urls.shown(url), " or ".join(suffixes)
         if not kept:
             raise UsageError(f"there are no files that end in {kinds} at {shown}. Check the URL.")
-        others = [urls.redacted(each) for each in sorted({*found} - {*kept})]
+        others = [urls.shown(each) for each in sorted({*found} - {*kept})]
         warn_of_left_out(shown, others, f"ending in {kinds}")
         return [Remote(each, self.files) for each in kept]
 

@@ -1,7 +1,10 @@
 """Reading GeoJSON, GeoPackage and shapefiles. Only this needs pyogrio."""
 
+import contextlib
 import importlib.util
+import tempfile
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -37,12 +40,14 @@ def read_features(
     import pyogrio
     import shapely
 
-    data = _readable(place)
     try:
-        layer = _chosen_layer(place, pyogrio.list_layers(data), layer, remedy)
-        names = pyogrio.read_info(data, layer)["fields"].tolist()
-        wanted = _chosen_attribute(place, names, attribute)
-        about, _, geometry, columns = pyogrio.raw.read(data, layer, columns=wanted, force_2d=True)
+        with _local(place) as file:
+            layer = _chosen_layer(place, pyogrio.list_layers(file), layer, remedy)
+            names = pyogrio.read_info(file, layer)["fields"].tolist()
+            wanted = _chosen_attribute(place, names, attribute)
+            about, _, geometry, columns = pyogrio.raw.read(
+                file, layer, columns=wanted, force_2d=True
+            )
         shapes = shapely.from_wkb(geometry, on_invalid="fix")
     except (RuntimeError, shapely.errors.ShapelyError) as error:
         raise UsageError(f"{place} cannot be read as polygons ({error}).") from error
@@ -61,16 +66,20 @@ def read_features(
     return Features(shapes, None if values is None else values[kept], about["crs"])
 
 
-def _readable(place: Place) -> Path | bytes:
+@contextlib.contextmanager
+def _local(place: Place) -> Iterator[Path]:
     if isinstance(place, Path):
-        return place
-    if as_path(place).suffix.lower() == ".shp":
+        yield place
+        return
+    if (suffix := as_path(place).suffix.lower()) == ".shp":
         raise UsageError(f"{place} is one of a shapefile's several files. Give a .zip of them all.")
     folder, name = place.files.stores.around(place.url)
-    try:
-        return folder.read(name)
-    except FileNotFoundError:
-        raise UsageError(f"{place} does not exist. Check the URL.") from None
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            (copy := Path(scratch, f"polygons{suffix}")).write_bytes(folder.read(name))
+        except FileNotFoundError:
+            raise UsageError(f"{place} does not exist. Check the URL.") from None
+        yield copy
 
 
 def _chosen_layer(place: Place, layers: Array, layer: str | None, remedy: str) -> str:

@@ -58,7 +58,7 @@ class Raster:
     scales: tuple[float, ...]
     offsets: tuple[float, ...]
     palette: dict[int, tuple[int, ...]]
-    _next_check: list[float] = field(default_factory=lambda: [0.0], compare=False)
+    _next_check: list[float] = field(compare=False)
 
     @property
     def is_remote(self) -> bool:
@@ -82,6 +82,7 @@ class Raster:
             raise
         if len(self.files) <= _FEW_FILES or time.time() >= self._next_check[0]:
             began = time.time()
+            self._next_check[0] = began + _CHECKING_SHARE  # So that no other thread begins one.
             self._check_unchanged()
             self._next_check[0] = began + _CHECKING_SHARE * (time.time() - began)
 
@@ -109,7 +110,13 @@ def inspect(path: Place, remote: RemoteFiles) -> Raster:
         dataset.read(dataset.count, window=Window(dataset.width - 1, dataset.height - 1, 1, 1))
         transform = None if dataset.transform.is_identity else tuple(dataset.transform)[:6]
         files = path, *_files_read_for(dataset, {path}, remote)
-        stamps = _stamps(files)
+        began, stamps = time.time(), _stamps(files)
+        next_check = began + _CHECKING_SHARE * (time.time() - began)
+        if "gone" in stamps:
+            raise UsageError(
+                f"{path} is made of {files[stamps.index('gone')]}, which does not exist. Restore "
+                "that, or build the mosaic anew."
+            )
         return Raster(
             path,
             files,
@@ -126,6 +133,7 @@ def inspect(path: Place, remote: RemoteFiles) -> Raster:
             scales=dataset.scales,
             offsets=dataset.offsets,
             palette=_palette(dataset),
+            _next_check=[next_check],
         )
 
 
@@ -158,7 +166,9 @@ def _place_of(gdal_name: str, remote: RemoteFiles) -> Place | None:
         return Remote(url, remote)
     if gdal_name.startswith("/vsi") and (own_url := remote.url_of(gdal_name)):
         return Remote(own_url, remote)
-    return Path(gdal_name) if Path(gdal_name).is_file() else None
+    # Other names are GDAL's own, such as that of a variable in a netCDF file.
+    is_plain = not (gdal_name.startswith("/vsi") or ":" in gdal_name or Path(gdal_name).is_dir())
+    return Path(gdal_name) if is_plain or Path(gdal_name).is_file() else None
 
 
 def _stamps(files: Sequence[Place]) -> list[str]:
@@ -169,7 +179,9 @@ def _stamps(files: Sequence[Place]) -> list[str]:
 def _contents(files: Sequence[Place], stamps: Sequence[str]) -> tuple[str, str]:
     """Programs add statistics to an ``.aux.xml`` unasked, so its bytes are no evidence."""
     others = [
-        sampled_digest(file) if isinstance(file, Path) else urls.redacted(stamp)
+        sampled_digest(file)
+        if isinstance(file, Path)
+        else stamp.replace(urls.split_query(file.url)[1], "")
         for file, stamp in zip(files[1:], stamps[1:], strict=True)
         if not as_path(file).name.endswith(".aux.xml")
     ]

@@ -19,6 +19,8 @@ from feedline.storage.urls import redacted
 
 # A patch counts from near the centres of its outer pixels, so that rounding decides nothing.
 _INSET = 0.49
+# Reprojection opens hairline gaps between polygons that touch.
+_SEAM = 0.1
 
 
 def _edges(panel: Panel) -> tuple[Array, Array, Array, Array]:
@@ -89,10 +91,11 @@ class Outline:
         import shapely
 
         shapes = self.polygons.in_pixels(self.polygons.near(image, panel.window), image)
-        outline = shapely.union_all(shapely.make_valid(shapes))
-        shapely.prepare(outline)
         left, top, right, bottom = edges = _edges(panel)
         around = shapely.box(left.min(), top.min(), right.max(), bottom.max())
+        parts = shapely.intersection(shapely.make_valid(shapes), around.buffer(1))
+        outline = shapely.union_all(shapely.buffer(parts, _SEAM))
+        shapely.prepare(outline)
         if (is_inside := outline.covers(around)) or outline.disjoint(around):
             return np.full(panel.shape, is_inside)
         return shapely.covers(outline, shapely.box(*edges))

@@ -5,6 +5,7 @@ errors of every other remote file, and a stalled request can be stopped.
 """
 
 import contextlib
+import contextvars
 import functools
 import io
 import os
@@ -29,6 +30,8 @@ Result = TypeVar("Result")
 
 # Headers are read a few bytes at a time, so small reads are served from pages.
 _PAGE_BYTES, _MOST_PAGES = 2**14, 1024
+# Neighbouring chunks of a mosaic, which several threads decode at once, share blocks.
+_LARGEST_BLOCK, _MOST_BLOCKS, _TURNS = 2**21, 64, 127
 # GDAL looks for some thirty files beside each raster. These say nothing about its pixels.
 _NEVER_ASKED_FOR = re.compile(
     r"(?i:\.(ovr|aux|rrd|imd|pvl|pass|rpb|txt|tab|tifw|tiffw)|(?<!\.aux)\.xml)$|\.(MSK|TFW|WLD|HDR)$"
@@ -46,7 +49,9 @@ class RemoteFiles:
         self._mounts: dict[tuple[str, str], str] = {}
         self._facts: dict[str, tuple[int, str] | None] = {}
         self._hosts_with_ranges: set[str] = set()
-        self._page = functools.lru_cache(_MOST_PAGES)(self._read_page)
+        self._pages = functools.lru_cache(_MOST_PAGES)(self.read)
+        self._blocks = functools.lru_cache(_MOST_BLOCKS)(self.read)
+        self._turns = [Lock() for _ in range(_TURNS)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RemoteFiles, (self.stores,)
@@ -57,10 +62,10 @@ class RemoteFiles:
         root, rest = re.match(r"([^/]*//[^/]*)/?(.*)", path, re.DOTALL).groups()  # type: ignore[union-attr]
         token = self._mounts.setdefault((root, query), secrets.token_hex(8))
         _mounted[token] = self
-        return f"{_prefix()}{token}/{rest}"
+        return f"{gdal_prefix()}{token}/{rest}"
 
     def url_of(self, gdal_name: str) -> str | None:
-        token, _, rest = gdal_name.removeprefix(_prefix()).partition("/")
+        token, _, rest = gdal_name.removeprefix(gdal_prefix()).partition("/")
         for (root, query), each in list(self._mounts.items()):
             if each == token:
                 return f"{root}/{posixpath.normpath(rest) if '../' in rest else rest}{query}"
@@ -100,14 +105,17 @@ class RemoteFiles:
         return folder.read(name, start, stop) if start < stop else b""
 
     def read_buffered(self, url: str, start: int, stop: int, size: int) -> bytes:
-        if not 0 < stop - start <= _PAGE_BYTES:
+        if not 0 < stop - start <= _LARGEST_BLOCK:
             return self.read(url, start, stop)
+        if stop - start > _PAGE_BYTES:
+            return self._once(self._blocks, url, start, stop)
         firsts = range(start - start % _PAGE_BYTES, stop, _PAGE_BYTES)
-        pages = b"".join(self._page(url, first, size) for first in firsts)
-        return pages[start - firsts[0] : stop - firsts[0]]
+        pages = (self._once(self._pages, url, f, min(f + _PAGE_BYTES, size)) for f in firsts)
+        return b"".join(pages)[start - firsts[0] : stop - firsts[0]]
 
-    def _read_page(self, url: str, first: int, size: int) -> bytes:
-        return self.read(url, first, min(first + _PAGE_BYTES, size))
+    def _once(self, cached: Callable[..., bytes], url: str, start: int, stop: int) -> bytes:
+        with self._turns[hash((url, start)) % _TURNS]:
+            return cached(url, start, stop)
 
 
 _mounted: weakref.WeakValueDictionary[str, RemoteFiles] = weakref.WeakValueDictionary()
@@ -115,11 +123,18 @@ _this_thread = threading.local()
 
 
 @contextlib.contextmanager
-def raising_failures() -> Iterator[None]:
-    """No exception passes through GDAL, which would call the file damaged, or do without it."""
+def serving_gdal() -> Iterator[None]:
+    """For any call that may read or close a remote file.
+
+    No exception passes through GDAL, which would call the file damaged, or do without it. So a
+    failure is raised here, afterwards.
+    """
+    tokens = [variable.set(value) for variable, value in [*_opener_state.items()]]
     try:
         yield
     finally:
+        for token in tokens:
+            token.var.reset(token)
         if failure := vars(_this_thread).pop("failure", None):
             raise failure from None
 
@@ -187,9 +202,11 @@ class _Container(FileContainer):  # type: ignore[misc]
 
 _anchors: list[Any] = []
 _anchoring = Lock()
+#: Rasterio keeps its openers and their files in context variables, which other threads lack.
+_opener_state: dict[contextvars.ContextVar[Any], Any] = {}
 
 
-def _prefix() -> str:
+def gdal_prefix() -> str:
     """That of one dataset which stays open, and keeps the container known to GDAL.
 
     Opening each raster with an opener of its own would change GDAL's table of file systems while
@@ -198,4 +215,6 @@ def _prefix() -> str:
     with _anchoring:
         if not _anchors:
             _anchors.append(rasterio.open(_ANCHOR, opener=_Container()))
+            variables = contextvars.copy_context().items()
+            _opener_state.update((v, value) for v, value in variables if v.name.startswith("open"))
     return _anchors[0].name.removesuffix(_ANCHOR)
