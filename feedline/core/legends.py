@@ -18,7 +18,10 @@ class Legend(NamedTuple):
             if field == name or field in entry.get("columns", ()):
                 names, colours = (_by_number(entry.get(kind, {})) for kind in ("names", "colours"))
                 return cls(names, colours, entry.get("unlabelled"))
-        return cls({}, {}, None)
+        return NO_LEGEND
+
+
+NO_LEGEND = Legend({}, {}, None)
 
 
 def _by_number(entries: Mapping[str, str]) -> dict[int, str]:

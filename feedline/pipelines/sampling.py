@@ -81,7 +81,8 @@ class Sampling(Selecting):
 
         For a column of shares, or with ``max_repeats``, it fits a weight for each sample instead,
         and draws as ``sample`` does. The delivered shares then come as near to the target as
-        ``max_repeats`` allows, and ``meta["expected_shares"]`` says what they are.
+        ``max_repeats`` allows, and ``meta["expected_shares"]`` says what they are. The share of
+        no data in land cover's ``shares`` is left out, unless ``weights`` gives it one.
 
         Args:
             by: The field that holds each sample's class. It may also be a row of booleans or a

@@ -16,7 +16,9 @@ from feedline.pipelines.nodes.classes import (
     Background,
     Classes,
     background_of,
+    class_numbers,
     drawn_classes,
+    labelled_shares,
     target_shares,
 )
 from feedline.pipelines.nodes.drawing import beneath_shuffles
@@ -142,9 +144,15 @@ def balance(
     """The node, and what it adds to ``meta``."""
     fixed, key = beneath_shuffles(node, "balance()", key, bool(windowing))
     columns = {field: promoted(fixed.column(field)) for field in goal.fields}
-    found, shown = memberships(columns), ", ".join(goal.fields)
-    shares = target_shares(found, goal.weights, shown, fixed.meta.get("class_to_idx", {}))
-    background = background_of(found, fixed.size, goal.background, shown)
+    labelled = {
+        f: labelled_shares(each, f, fixed.meta, goal.weights) for f, each in columns.items()
+    }
+    found, shown = memberships(labelled), ", ".join(goal.fields)
+    shares = target_shares(found, goal.weights, shown, class_numbers(fixed.meta, shown))
+    # That samples of nothing but no data are left out needs no warning.
+    has_no_data = any(labelled[field] is not columns[field] for field in columns)
+    share = 0 if goal.background is None and has_no_data else goal.background
+    background = background_of(found, fixed.size, share, shown)
     for field, column in columns.items():
         fixed = guarded(fixed, field, column, "balance()")
     if found.amounts is not None or goal.max_repeats:

@@ -10,10 +10,11 @@ from unicodedata import normalize
 
 import numpy as np
 
-from feedline.core.batch import Array, Indices
+from feedline.core.batch import Array, Column, Indices
 from feedline.core.checking import checked_weights
 from feedline.core.digest import digest
 from feedline.core.errors import UsageError, listing, unknown
+from feedline.core.legends import NO_LEGEND, Legend
 from feedline.core.runs import run_starts
 from feedline.pipelines.nodes.memberships import Memberships
 from feedline.pipelines.ordering.schedule import forks
@@ -70,6 +71,27 @@ def background_of(found: Memberships, sample_count: int, given: Any, field: str)
             stacklevel=5,
         )
     return Background(members, float(given) if given and len(members) else 0.0)
+
+
+def class_numbers(meta: Mapping[str, Any], field: str) -> Mapping[str, int]:
+    """By name. A field's own legend comes first, since another field may have the same names."""
+    legend = Legend.of(meta, field)
+    if legend == NO_LEGEND:
+        return meta.get("class_to_idx", {})
+    return {name: value for value, name in legend.names.items()}
+
+
+def labelled_shares(column: Column, field: str, meta: Mapping[str, Any], weights: Any) -> Column:
+    """A column of shares without that of no data, unless ``weights`` asks for it."""
+    legend = Legend.of(meta, field)
+    is_shares = isinstance(column, np.ndarray) and column.ndim == 2 and column.dtype.kind == "f"
+    if not is_shares or (value := legend.unlabelled) not in range(np.shape(column)[1]):
+        return column
+    if hasattr(weights, "__len__") and not isinstance(weights, str):
+        given = _by_class(weights, [])
+        if any(given.get(key) for key in (value, str(value), legend.names.get(value))):
+            return column
+    return np.where(np.arange(np.shape(column)[1]) == value, 0, column)
 
 
 def _by_class(weights: Any, values: list[Any]) -> dict[Any, Any]:
