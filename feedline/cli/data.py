@@ -69,12 +69,15 @@ def build(source: str, words: list[str] | None) -> Any:
 
 
 def first_samples(data: Any, count: int) -> list[dict[str, Any]]:
-    """From all over a pipeline, unless its own order is random already."""
+    is_pipeline = isinstance(data, fl.Pipeline)
+    return list(spread_over(data, count) if is_pipeline else itertools.islice(data, count))
+
+
+def spread_over(data: "fl.Pipeline", count: int) -> "fl.Pipeline":
+    """Samples from all over a pipeline, or its first if its own order is random already."""
     from feedline.pipelines.nodes.tree import reordered_by
 
-    if isinstance(data, fl.Pipeline):
-        return list((data if reordered_by(data._node) else data.shuffle()).take(count))
-    return list(itertools.islice(data, count))
+    return (data if reordered_by(data._node) else data.shuffle()).take(count)
 
 
 def opened_shards(data: Any) -> Shards | None:

@@ -1,6 +1,7 @@
 """``feedline info``."""
 
 import collections
+import math
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from feedline.cli.data import (
     class_names,
     opened_shards,
     shard_index,
+    spread_over,
 )
 from feedline.cli.output import bar, complain, console, print_json, print_table
 from feedline.contract.secrets import masked
@@ -21,9 +23,11 @@ from feedline.core.digest import dtype_text
 from feedline.core.errors import size_text
 from feedline.core.jsonable import to_json
 from feedline.core.layouts import Layout
+from feedline.core.legends import Legend
 
 _LONGEST_META = 70
 _LARGEST_CHEAP_COLUMN, _LARGEST_SCAN = 2**24, 1000
+_MOST_MASKS, _MOST_PIXELS, _USUAL_SIDE = 5000, 2**26, 512
 _MOST_CLASSES_SHOWN = 30
 _CLASS_FIELDS = ("label", "cls")
 
@@ -58,7 +62,9 @@ def _report(data: Any) -> dict[str, Any]:
             report["fields"][name] = _layout_report(stated.dtype or "unknown", stated.shape)
         for name in report["fields"].keys() & index.schema.keys():
             report["fields"][name]["codec"] = ", ".join(index.schema[name].codecs)
-    return report | (_histogram(data, layouts) if is_pipeline else {})
+    return report | (
+        _histogram(data, layouts) | _pixel_shares(data, layouts) if is_pipeline else {}
+    )
 
 
 def _layout_report(dtype: Any, shape: tuple[int | None, ...] | None) -> dict[str, Any]:
@@ -87,6 +93,23 @@ def _histogram(data: "fl.Pipeline", layouts: dict[str, Layout]) -> dict[str, Any
     return {"classes": classes, "classes_counted_over": len(column)}
 
 
+def _pixel_shares(data: "fl.Pipeline", layouts: dict[str, Layout]) -> dict[str, Any]:
+    """Counted in the masks as they are delivered, after any balancing and cropping."""
+    dtype, shape = layouts.get("mask", (None, None))
+    if not (isinstance(dtype, np.dtype) and dtype.kind in "biu" and len(shape or ()) == 2):
+        return {}
+    pixels = math.prod(side or _USUAL_SIDE for side in shape or ())
+    count = min(len(data), _MOST_MASKS, max(_MOST_PIXELS // pixels, 1))
+    counts: collections.Counter[int] = collections.Counter()
+    for mask in spread_over(data, count).column("mask"):
+        values, totals = np.unique(mask, return_counts=True)
+        counts.update(dict(zip(values.tolist(), totals.tolist(), strict=True)))
+    legend = Legend.of(data.meta, "mask")
+    names = legend.names | {legend.unlabelled: "no label"}
+    classes = [{"value": v, "name": names.get(v), "count": counts[v]} for v in sorted(counts)]
+    return {"pixels": classes, "pixels_counted_over": count}
+
+
 def _show(report: dict[str, Any], meta: dict[str, Any]) -> None:
     facts = [["Samples", "a stream" if report["samples"] is None else f"{report['samples']:,}"]]
     if "shards" in report:
@@ -105,18 +128,28 @@ def _show(report: dict[str, Any], meta: dict[str, Any]) -> None:
     ]
     print_table(rows, "Field", "Dtype", "Shape", "Codec" * ("shards" in report))
     if classes := report.get("classes"):
-        total, most = report["classes_counted_over"], max(each["count"] for each in classes)
-        shown = [
-            (f"{each['value']} {each['name'] or ''}".strip(), each["count"])
-            for each in classes[:_MOST_CLASSES_SHOWN]
-        ]
-        rows = [
-            [name, f"{count:,}", f"{count / total:.1%}", bar(count / most)] for name, count in shown
-        ]
-        rows += [[f"{len(classes) - len(shown):,} more", "", "", ""]] * (len(classes) > len(shown))
-        console.print()
-        heading = "Samples" if total == report["samples"] else f"Of {total:,} drawn"
-        print_table(rows, "Class", f">{heading}", ">Share", "")
+        total = report["classes_counted_over"]
+        _show_counts(classes, "Samples" if total == report["samples"] else f"Of {total:,} drawn")
+    if classes := report.get("pixels"):
+        total = report["pixels_counted_over"]
+        heading = "Pixels" if total == report["samples"] else f"Pixels of {total:,} drawn"
+        _show_counts(classes, heading)
+
+
+def _show_counts(classes: list[dict[str, Any]], heading: str) -> None:
+    counts = [each["count"] for each in classes]
+    total, most = sum(counts), max(counts)
+    shown = [
+        (f"{each['value']} {each['name'] or ''}".strip(), each["count"])
+        for each in classes[:_MOST_CLASSES_SHOWN]
+    ]
+    rows = [
+        [name, f"{count:,}", f"{count / total:.1%}", bar(count / most)] for name, count in shown
+    ]
+    if len(classes) > len(shown):
+        rows.append([f"{len(classes) - len(shown):,} more", "", "", ""])
+    console.print()
+    print_table(rows, "Class", f">{heading}", ">Share", "")
 
 
 def _shape_text(shape: list[int | None] | None) -> str:

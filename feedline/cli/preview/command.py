@@ -1,5 +1,6 @@
 """``feedline preview``."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -19,15 +20,22 @@ def preview(
     count: Annotated[
         int, typer.Option("--count", "-n", min=1, max=1024, help="Samples to show.")
     ] = 24,
+    bands: Annotated[
+        str | None,
+        typer.Option(help="The bands to show as red, green and blue, as in 3,2,1, or one as grey."),
+    ] = None,
 ) -> None:
     """Draw some samples, after augmentation, on one sheet."""
     from feedline.cli.preview.sheet import draw_sheet
 
     if output.suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise UsageError(f"{output} must end in .png or .jpg")
+    if bands is not None and not re.fullmatch(r"\d+(,\d+,\d+)?", bands := bands.replace(" ", "")):
+        raise UsageError(f"--bands takes one number or three, as in 3,2,1, not {bands!r}.")
+    chosen = [*map(int, bands.split(","))] if bands else None
     data = build(source, arguments)
     samples = first_samples(data, count)
-    sheet = draw_sheet(samples, data.meta, data._lineage.shown_text)
+    sheet = draw_sheet(samples, data.meta, data._lineage.shown_text, chosen)
     output.expanduser().parent.mkdir(parents=True, exist_ok=True)
     sheet.save(output.expanduser())
     say(f"Drew {counted(len(samples), 'sample')} to {output}.")

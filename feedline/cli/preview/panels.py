@@ -1,13 +1,16 @@
 """The pictures that stand for a sample: its images, its masks over them, or a plot."""
 
 import colorsys
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageColor, ImageDraw
 
 from feedline.contract.pictures import from_pil, is_pil
 from feedline.core.batch import Array, Sample
+from feedline.core.errors import UsageError
+from feedline.core.legends import Legend
 
 _MASKS = ("mask", "coarse", "seg")
 _IMAGES = ("image", "jpg", "jpeg", "png", "webp", "x", "npy")
@@ -15,30 +18,59 @@ _OPACITY = 0.55
 _MOST_IN_LEGEND = 64
 
 
-def pictures_of(samples: list[Sample], side: int) -> tuple[list[list[Image.Image]], dict[str, Any]]:
-    """Each sample's pictures, and for each mask field the colour of each value."""
+class Key(NamedTuple):
+    """An entry of a legend."""
+
+    text: str
+    colour: tuple[int, ...]
+
+
+def pictures_of(
+    samples: list[Sample], meta: dict[str, Any], side: int, bands: list[int] | None
+) -> tuple[list[list[Image.Image]], dict[str, list[Key]]]:
+    """Each sample's pictures, and for each mask field its legend."""
     field = _main_field(samples[0])
     arrays = [_array(sample.get(field or "")) for sample in samples]
-    if not (present := [array for array in arrays if array is not None]):
+    present = [array for array in arrays if array is not None]
+    if bands and (not present or present[0].ndim == 1):
+        raise UsageError(
+            "--bands chooses among the bands of an image, and these samples have none."
+        )
+    if not present:
         return [[] for _ in samples], {}
     if present[0].ndim == 1:
         low, high = _range(present, (0, 100))
         return [[] if a is None else [_plot((a - low) / (high - low), side)] for a in arrays], {}
-    stretch = _stretch([_bands(array) for array in present])
-    pictures = [[] if a is None else [_fitted(stretch(_bands(a)), side)] for a in arrays]
+    stretch = _stretch([_bands(array, bands) for array in present], meta.get("image_nodata", []))
+    pictures = [[] if a is None else [_fitted(stretch(_bands(a, bands)), side)] for a in arrays]
     legends = {}
     for name in (*_MASKS, "label"):
-        masks = [_class_map(sample.get(name)) for sample in samples]
-        if name != field and all(mask is not None for mask in masks) and all(pictures):
-            values = np.unique(np.concatenate([np.unique(np.asarray(mask)) for mask in masks]))
-            colours = np.array([_colour(rank) for rank in range(len(values))], np.uint8)
-            for own, mask in zip(pictures, masks, strict=True):
-                tint = Image.fromarray(colours[np.searchsorted(values, np.asarray(mask))])
-                tint = tint.resize(own[0].size, Image.Resampling.NEAREST)
-                own.append(Image.blend(own[0], tint, _OPACITY))
-            shown = values[:_MOST_IN_LEGEND].tolist()
-            legends[name] = dict(zip(shown, map(tuple, colours.tolist()), strict=False))
+        masks = [mask for s in samples if (mask := _class_map(s.get(name))) is not None]
+        if name != field and len(masks) == len(samples) and all(pictures):
+            legends[name] = _add_overlays(pictures, masks, Legend.of(meta, name))
     return pictures, legends
+
+
+def _add_overlays(
+    pictures: list[list[Image.Image]], masks: list[Array], legend: Legend
+) -> list[Key]:
+    """Pixels without a label are left as they are."""
+    values = np.unique(np.concatenate([np.unique(mask) for mask in masks]))
+    colours = np.array([_colour(rank) for rank in range(len(values))], np.uint8)
+    if legend.colours:  # What a palette leaves out is black in the file.
+        colours[:] = [ImageColor.getrgb(legend.colours.get(v, "black")) for v in values.tolist()]
+    opacities = np.where(values == legend.unlabelled, 0, round(255 * _OPACITY)).astype(np.uint8)
+    tints = np.column_stack([colours, opacities])
+    for own, mask in zip(pictures, masks, strict=True):
+        tint = Image.fromarray(tints[np.searchsorted(values, mask)])
+        tint = tint.resize(own[0].size, Image.Resampling.NEAREST)
+        own.append(Image.alpha_composite(own[0].convert("RGBA"), tint).convert("RGB"))
+    return [
+        Key(f"{value} no label", (255, 255, 255))
+        if value == legend.unlabelled
+        else Key(f"{value} {legend.names.get(value, '')}".strip(), tuple(colour))
+        for value, colour in zip(values[:_MOST_IN_LEGEND].tolist(), colours.tolist(), strict=False)
+    ]
 
 
 def _main_field(sample: Sample) -> str | None:
@@ -53,17 +85,23 @@ def _array(value: Any) -> Array | None:
     return value if is_plain else None
 
 
-def _bands(image: Array) -> Array:
+def _bands(image: Array, chosen: list[int] | None) -> Array:
     """One or three planes, of the first view."""
     image = image[(0,) * (image.ndim - 3)] if image.ndim > 2 else image[None]
     if len(image) > 16 and image.shape[-1] <= 4:
         image = image.transpose(2, 0, 1)
+    if chosen and max(chosen) >= len(image):
+        raise UsageError(f"--bands counts from 0, and these images have {len(image)} bands.")
+    if chosen:
+        return image[chosen]
     return image[:3] if len(image) >= 3 else image[:1]
 
 
-def _range(arrays: list[Array], percentiles: tuple[float, float]) -> tuple[float, float]:
+def _range(
+    arrays: list[Array], percentiles: tuple[float, float], nodata: Sequence[float] = ()
+) -> tuple[float, float]:
     values = np.concatenate([a.reshape(-1)[:: 1 + a.size // 20_001] for a in arrays]).astype(float)
-    values = values[np.isfinite(values)]
+    values = values[np.isfinite(values) & ~np.isin(values, nodata)]
     for bounds in (percentiles, (0, 100)) if len(values) else ():
         low, high = np.percentile(values, bounds)
         if low < high:
@@ -71,11 +109,12 @@ def _range(arrays: list[Array], percentiles: tuple[float, float]) -> tuple[float
     return 0, 1
 
 
-def _stretch(images: list[Array]) -> Any:
+def _stretch(images: list[Array], nodata: Sequence[float]) -> Any:
     """Bytes show as they are. Anything else is stretched alike over the sheet, band by band."""
     if all(image.dtype == np.uint8 and image.max() > 1 for image in images):
         return lambda image: image
-    ranges = np.array([_range([i[band % len(i)] for i in images], (1, 99)) for band in range(3)])
+    planes = ([image[band % len(image)] for image in images] for band in range(3))
+    ranges = np.array([_range(each, (1, 99), nodata) for each in planes])
 
     def stretched(image: Array) -> Array:
         low, high = ranges[: len(image)].T[:, :, None, None]

@@ -15,10 +15,13 @@ _SIDE, _GAP, _LINE, _WIDTH = 128, 12, 15, 1212
 _PAPER, _INK = (244, 244, 241), (40, 40, 40)
 _CAPTION_LINES, _TEXT_LINES = 4, 5
 _CHARACTER = 6.2
+_LONGEST_KEY = 60
 
 
-def draw_sheet(samples: list[Sample], meta: dict[str, Any], title: str) -> Image.Image:
-    pictures, legends = panels.pictures_of(samples, _SIDE)
+def draw_sheet(
+    samples: list[Sample], meta: dict[str, Any], title: str, bands: list[int] | None = None
+) -> Image.Image:
+    pictures, legends = panels.pictures_of(samples, meta, _SIDE, bands)
     panel_count = max(map(len, pictures))
     width = panel_count * (_SIDE + 2) - 2 if panel_count else (_WIDTH - 3 * _GAP) // 2
     captions = [_caption(sample, meta, width, bool(panel_count)) for sample in samples]
@@ -53,15 +56,19 @@ def draw_sheet(samples: list[Sample], meta: dict[str, Any], title: str) -> Image
     return sheet
 
 
-def _legend_places(legends: dict[str, dict[int, Any]], width: int, y: int) -> tuple[list[Any], int]:
+def _legend_places(
+    legends: dict[str, list[panels.Key]], width: int, y: int
+) -> tuple[list[Any], int]:
     keys: list[Any] = []
-    for field, colours in legends.items():
+    for field, entries in legends.items():
         keys.append((_GAP, y, printable(field), None))
         x = 100
-        for value, colour in colours.items():
-            x, y = (x, y) if x < width - 40 else (100, y + _LINE + 4)
-            keys.append((x, y, str(value), colour))
-            x += 56
+        for text, colour in entries:
+            text = printable(textwrap.shorten(text, _LONGEST_KEY, placeholder="..."))
+            length = round(_CHARACTER * len(text))
+            x, y = (x, y) if x + length < width - _GAP else (100, y + _LINE + 4)
+            keys.append((x, y, text, colour))
+            x += length + 36
         y += _LINE + _GAP
     return keys, y
 

@@ -1,0 +1,220 @@
+"""Polygons as labels, the names and colours of classes, and balancing their pixels."""
+
+import json
+import pickle
+import shutil
+import warnings
+
+import numpy as np
+import pytest
+import rasterio
+import shapely
+from PIL import Image
+
+import feedline as fl
+from feedline.plugins.sources.landcover import layers
+from tests.geodata import ORIGIN, RNG, codes, imagery, landcover, over_pixels, write, write_polygons
+from tests.servers import web_server
+from tests.support import assert_same, feedline, whole
+
+THIRDS = [over_pixels(0, 0, 30, 10), over_pixels(0, 10, 30, 20), over_pixels(0, 20, 30, 50)]
+
+
+@pytest.fixture
+def image(tmp_path):
+    return write(tmp_path / "a.tif", imagery())
+
+
+def mask_of(image, masks, **arguments):
+    return landcover(images=image, masks=masks, patch=(40, 50), **arguments)[0]["mask"]
+
+
+@pytest.mark.parametrize("suffix", ["geojson", "gpkg", "shp"])
+@pytest.mark.parametrize("crs", ["EPSG:32617", "EPSG:4326", "EPSG:5070"])
+def test_a_pixel_gets_the_last_polygon_around_its_centre(suffix, crs, image, tmp_path, monkeypatch):
+    monkeypatch.setattr(layers, "_BURNT_SIDE", 16)
+    rng = np.random.default_rng(1)
+    centres = shapely.points(ORIGIN + rng.random((12, 2)) * (50, -40))
+    shapes = [each.buffer(9).difference(each.buffer(2)) for each in centres]
+    names = rng.choice(["wood", "Étang", "built up"], 12).tolist()
+    path = write_polygons(tmp_path / f"b.{suffix}", shapes, {"Cover": names}, crs)
+    source = landcover(images=image, masks=path, attribute="cover", patch=(40, 50))
+    numbers = {"built up": 1, "wood": 2, "Étang": 3}
+    assert source.meta["class_to_idx"] == numbers
+    rows, columns = np.mgrid[:40, :50] + 0.5
+    expected = np.zeros((40, 50), np.uint8)
+    for shape, name in zip(shapes, names, strict=True):
+        expected[shapely.contains_xy(shape, ORIGIN[0] + columns, ORIGIN[1] - rows)] = numbers[name]
+    assert_same(pickle.loads(pickle.dumps(source))[0]["mask"], expected)
+
+
+def test_numbers_names_and_single_classes(image, tmp_path):
+    columns = {"code": [0, 300, 7], "whole": [1.0, 2.0, 1.0], "kind": ["b", "a ", "b"]}
+    path = write_polygons(tmp_path / "b.gpkg", THIRDS, columns)
+
+    def values(**arguments):
+        return mask_of(image, path, **arguments)[[0, 0, 0, 39], [0, 10, 20, 0]].tolist()
+
+    assert values(attribute="code", nodata=999) == [0, 300, 7, 999]
+    assert values(attribute="code", remap={0: 1, 7: 1, 300: 2}) == [1, 2, 1, 0]
+    assert values(attribute="whole") == [1, 2, 1, 0]
+    assert values(attribute="kind", nodata=1) == [3, 2, 3, 1]
+    assert values(attribute="kind", class_names=["b", "c", "a"], nodata=255) == [0, 2, 0, 255]
+    assert values(attribute=False) == [1, 1, 1, 0]
+    single = landcover(images=image, masks=path, attribute=False, patch=10)
+    assert delivered_shares(single.balance("shares")) == pytest.approx([0.5, 0.5], abs=0.01)
+
+
+def test_a_folder_of_polygon_files_shares_one_numbering(tmp_path):
+    for number, name in enumerate(["wood", "field"]):
+        write(tmp_path / "images" / f"t{number}.tif", imagery())
+        (tmp_path / "labels").mkdir(exist_ok=True)
+        write_polygons(tmp_path / "labels" / f"t{number}.shp", THIRDS[:1], {"kind": [name]})
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        source = landcover(
+            images=tmp_path / "images", masks=tmp_path / "labels", attribute="kind", patch=(40, 50)
+        )
+    assert whole(source)["mask"][:, 0, 0].tolist() == [2, 1]
+
+
+def test_layers_zips_and_urls(image, tmp_path):
+    (tmp_path / "parts").mkdir()
+    path = write_polygons(tmp_path / "parts" / "b.shp", THIRDS, {"code": [1, 2, 3]})
+    expected = mask_of(image, path, attribute="code")
+    shutil.make_archive(tmp_path / "b", "zip", tmp_path / "parts")
+    for layer, values in (("old", [9, 9, 9]), ("new", [1, 2, 3])):
+        write_polygons(tmp_path / "b.gpkg", THIRDS, {"code": values}, layer=layer)
+    with pytest.raises(fl.UsageError, match="the layers old, new. Choose one with layer="):
+        mask_of(image, tmp_path / "b.gpkg", attribute="code")
+    with web_server(tmp_path) as server:
+        for root in (tmp_path, server.url):
+            assert_same(mask_of(image, f"{root}/b.zip", attribute="code"), expected)
+            assert_same(mask_of(image, f"{root}/b.gpkg", attribute="code", layer="new"), expected)
+
+
+def test_corrected_polygons_are_noticed(image, tmp_path):
+    def opened(values):
+        path = write_polygons(tmp_path / "b.geojson", THIRDS, {"code": values})
+        return landcover(images=image, masks=path, attribute="code", patch=(40, 50))
+
+    before = opened([1, 2, 3])
+    assert before[0]["mask"][0, 0] == 1
+    assert opened([2, 2, 3])[0]["mask"][0, 0] == 2
+    with pytest.raises(fl.CheckpointError):
+        opened([2, 2, 3]).loader(1).load_state_dict(before.loader(1).state_dict())
+
+
+def test_features_without_a_class_or_a_shape_are_warned_of(image, tmp_path):
+    path = write_polygons(tmp_path / "b.gpkg", [*THIRDS, None], {"kind": ["a", None, " ", "b"]})
+    with pytest.warns(UserWarning, match="3 of 4 features.*no shape or no 'kind'"):
+        assert mask_of(image, path, attribute="kind")[0, ::10].tolist() == [1, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "values", "arguments", "message"),
+    [
+        (THIRDS, [1, 2, 3], {"attribute": None}, "as in attribute='kind'"),
+        (THIRDS, [1, 2, 3], {"attribute": "kinds"}, "Did you mean 'kind'"),
+        (THIRDS, [0, 1, 2], {}, "is 0, which also marks.*nodata=255"),
+        (THIRDS, [0.5, 1, 2], {}, "holds fractions"),
+        (THIRDS, ["Water", "water", "wood"], {}, "both 'Water' and 'water'"),
+        (THIRDS, ["a", "b", "c"], {"class_names": {1: "a", 2: "b"}}, "unknown class 'c'"),
+        (THIRDS, ["a", "b", "c"], {"remap": {1: 1}}, "Number them with class_names="),
+        ([THIRDS[0].boundary], [1], {}, "cover no area, such as a LineString"),
+        ([shapely.box(0, 0, 9, 9)], [1], {}, "does not overlap"),
+    ],
+)
+def test_bad_polygons(shapes, values, arguments, message, image, tmp_path):
+    path = write_polygons(tmp_path / "b.gpkg", shapes, {"kind": values})
+    with pytest.raises(fl.UsageError, match=message):
+        mask_of(image, path, **{"attribute": "kind"} | arguments)
+
+
+def test_mistaken_files(image, tmp_path):
+    (path := tmp_path / "b.geojson").write_text(shapely.to_geojson(THIRDS[0]))
+    with pytest.raises(fl.UsageError, match="latitudes beyond 90.*real CRS"):
+        mask_of(image, path)
+    with pytest.raises(fl.UsageError, match="holds polygons, not pixels"):
+        landcover(images=path)
+    path.write_text(path.read_text()[:40])
+    with pytest.raises(fl.UsageError, match="cannot be read as polygons"):
+        mask_of(image, path)
+    with pytest.raises(fl.UsageError, match="no label file holds any"):
+        mask_of(image, write(tmp_path / "b.tif", codes()), attribute="kind")
+
+
+def delivered_shares(pipeline):
+    counts = np.bincount(pipeline.column("mask").ravel())
+    return counts / counts.sum()
+
+
+def test_the_rarest_class_of_real_tiles_gets_a_tenth_of_the_pixels(data):
+    patches = landcover(
+        path=data / "landcover" / "naip_1m", patch=32, stride=16, remap="chesapeake"
+    )
+    found, balanced = delivered_shares(patches), patches.balance("shares")
+    rarest = np.where(found > 0, found, 1).argmin()
+    assert found[rarest] < 0.01
+    assert delivered_shares(balanced)[rarest] >= 0.1
+    np.testing.assert_allclose(
+        delivered_shares(balanced), balanced.meta["expected_shares"], atol=0.01
+    )
+
+
+def test_balancing_leaves_no_data_out(tmp_path):
+    mask = RNG.choice([1, 2, 9], (20, 20), p=[0.5, 0.1, 0.4]).astype("u1").repeat(6, 0).repeat(6, 1)
+    files = {"images": write(tmp_path / "a.tif", imagery(1, 120, 120))}
+    files |= {"masks": write(tmp_path / "b.tif", mask, nodata=9), "class_names": {1: "a", 2: "b"}}
+    patches = landcover(**files, patch=8, stride=4, columns=["shares"])
+    for source in (patches, patches.write(tmp_path / "set")):
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            balanced = source.balance("shares", {"a": 1, "b": 3}, size=4000)
+        shares = delivered_shares(balanced)
+        assert shares[2] / shares[1] == pytest.approx(3, rel=0.03)
+        assert (balanced.column("mask") != 9).any(axis=(1, 2)).all()
+        assert source.balance("shares").meta["expected_shares"][9] == 0
+    asked_for = patches.balance("shares", {1: 1, 9: 1}, size=4000)
+    assert delivered_shares(asked_for)[9] == pytest.approx(0.5, abs=0.02)
+
+
+def test_each_field_has_its_own_names(data):
+    tile = data / "landcover" / "chesapeake_tile"
+    patches = landcover(path=tile, patch=4, remap="chesapeake")
+    mask, coarse = (patches.meta["legends"][field]["names"] for field in ("mask", "coarse"))
+    assert (mask["0"], mask["4"], coarse["31"]) == ("no data", "barren or impervious", "barren")
+    raw = landcover(path=tile, patch=4, class_names="chesapeake", coarse_remap="nlcd")
+    for column, value in (("classes", 4), ("coarse_classes", 7)):
+        assert raw.balance(column, {"barren": 1}, size=20).column(column)[:, value].all()
+
+
+def test_info_shows_the_pixels_that_are_delivered(data, tmp_path):
+    patches = landcover(path=data / "landcover" / "naip_1m", patch=32, remap="chesapeake")
+    stored = (
+        patches.balance("shares", size=300).apply("random_crop", size=24).write(tmp_path / "set")
+    )
+    pixels = json.loads(feedline("info", tmp_path / "set", "--json").stdout)["pixels"]
+    counts = np.bincount(stored.column("mask").ravel())
+    assert {each["value"]: each["count"] for each in pixels} == {v: counts[v] for v in (2, 3, 4)}
+    printed = feedline("info", tmp_path / "set").stdout
+    assert f"{counts[4] / counts.sum():.1%}" in printed.partition("4 barren or impervious")[2]
+
+
+def test_a_preview_shows_the_chosen_bands_in_the_files_palette(tmp_path):
+    image = write(
+        tmp_path / "a.tif", np.uint8([10, 20, 30, 200])[:, None, None] * np.ones((8, 8), "u1")
+    )
+    labels = write(tmp_path / "b.tif", np.full((8, 8), 3, "u1"))
+    with rasterio.open(labels, "r+") as dataset:
+        dataset.write_colormap(1, {3: (1, 222, 3)})
+    arguments = (
+        "preview",
+        "landcover",
+        f"images={image}",
+        f"masks={labels}",
+        "patch=8",
+        "remap={3:1}",
+    )
+    feedline(*arguments, "--bands", "3,0,1", "-o", tmp_path / "sheet.png")
+    colours = {colour for _, colour in Image.open(tmp_path / "sheet.png").getcolors(10**6)}
+    assert {(200, 10, 20), (1, 222, 3), (91, 126, 11)} <= colours
+    assert "have 4 bands" in feedline(*arguments, "--bands", "4", check=False).stderr
