@@ -1,0 +1,1 @@
+"""Putting values for patches back onto the map."""
