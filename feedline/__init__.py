@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from feedline.pipelines.models import average_views, features
     from feedline.pipelines.pipeline import Pipeline
     from feedline.pipelines.recipes import load
+    from feedline.pipelines.stitching.stitch import stitch
     from feedline.pipelines.stream import Stream, stream
     from feedline.plugins.sources.words.vocabulary import save_word_positions
     from feedline.storage.blocks import BlockStore
@@ -57,6 +58,7 @@ __all__ = [
     "register",
     "save_word_positions",
     "source",
+    "stitch",
     "stream",
     "unregister",
     "verify",
@@ -72,6 +74,7 @@ _HOMES = {
     "pipelines.loader.loader": ("Loader",),
     "pipelines.models": ("average_views", "features"),
     "pipelines.pipeline": ("Pipeline",),
+    "pipelines.stitching.stitch": ("stitch",),
     "pipelines.stream": ("Stream", "stream"),
     "contract.functions": ("per_sample",),
     "contract.registry": ("register", "unregister"),
