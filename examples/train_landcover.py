@@ -1,4 +1,4 @@
-"""Write balanced, augmented land-cover patches to shards, and train a segmentation network on them.
+"""Train a segmentation network from shards of land-cover patches, with and without balancing.
 
 torchrun --nproc-per-node 2 examples/train_landcover.py TILES SHARDS
 """
@@ -6,57 +6,42 @@ torchrun --nproc-per-node 2 examples/train_landcover.py TILES SHARDS
 import argparse
 from pathlib import Path
 
-import torch
+import numpy as np
 import torch.distributed as dist
 from ranks import process_group, report
-from torch import nn
+from segmenting import confusion, trained
 
 import feedline as fl
 
 CLASSES = 5
 
 
-def make_network(bands: int) -> nn.Module:
-    network = nn.Sequential(nn.Conv2d(bands, 16, 3, padding=1), nn.ReLU())
-    for dilation in (2, 4):
-        network.extend([nn.Conv2d(16, 16, 3, padding=dilation, dilation=dilation), nn.ReLU()])
-    return network.append(nn.Conv2d(16, CLASSES, 1))
-
-
 def main(tiles: Path, shards: Path, size: int) -> None:
-    patches = fl.source("landcover", path=tiles, patch=64, remap="chesapeake")
+    patches = fl.source("landcover", path=tiles, patch=32, stride=16, remap="chesapeake")
     parts = patches.split({"train": 0.7, "valid": 0.3})  # By tile.
-    if dist.get_rank() == 0:
-        balanced = parts["train"].balance("classes", size=size)
-        balanced.apply("random_crop", size=32).apply("dihedral").write(shards, size // 4)
-    dist.barrier()
-    train = fl.open(shards).shuffle().apply("band_jitter").apply("normalize")
-    valid = parts["valid"].apply("normalize", **train.meta["normalize"])
-
-    torch.manual_seed(0)
-    network, loader = make_network(len(train[0]["image"])), train.loader(8, tail="pad")
-    model = nn.parallel.DistributedDataParallel(network)
-    optimizer = torch.optim.AdamW(network.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=len(loader))
-    for batch in loader:
-        optimizer.zero_grad()
-        scores = model(batch["image"])
-        nn.functional.cross_entropy(scores, batch["mask"].long(), ignore_index=0).backward()
-        optimizer.step()
-        schedule.step()
-
-    confusion = torch.zeros(CLASSES**2, dtype=torch.int64)
-    with torch.no_grad():
-        for batch in valid.loader(16):
-            pairs = batch["mask"] * CLASSES + network(batch["image"]).argmax(1)
-            confusion += pairs[batch["__valid__"]].flatten().bincount(minlength=CLASSES**2)
-    dist.all_reduce(confusion)
-    labelled = confusion.view(CLASSES, CLASSES)[1:]
-    right, commonest = labelled.diagonal(1).sum(), labelled.sum(1).max()
-    report(
-        f"Pixels right on held-out tiles: {right / labelled.sum():.1%}. "
-        f"The majority class has {commonest / labelled.sum():.1%}."
-    )
+    shares = parts["train"].column("shares").mean(axis=0)
+    rarest = 1 + int(np.where(shares > 0, shares, np.inf)[1:].argmin())
+    report(f"The rarest class is {patches.meta['legends']['mask']['names'][str(rarest)]}.")
+    drawn = {
+        "as found": parts["train"].sample(np.ones(len(parts["train"])), size=size),
+        "balanced": parts["train"].balance("shares", size=size, max_repeats=50),
+    }
+    for name, draws in drawn.items():
+        if dist.get_rank() == 0:
+            draws.apply("dihedral").write(shards / name, size // 4)
+        dist.barrier()
+        stored = fl.open(shards / name)
+        train = stored.shuffle().apply("band_jitter").apply("normalize")
+        valid = parts["valid"].apply("normalize", **train.meta["normalize"])
+        counts = confusion(trained(train, CLASSES), valid, CLASSES)
+        both = counts[rarest, rarest]
+        either = counts[rarest].sum() + counts[:, rarest].sum() - both
+        report(
+            f"{name.capitalize()}: it has {(stored.column('mask') == rarest).mean():.1%} of the "
+            f"training pixels, and an IoU of {both / either:.3f} on held-out tiles. Pixels right: "
+            f"{counts.trace() / counts.sum():.1%}, where the majority class has "
+            f"{counts.sum(1).max() / counts.sum():.1%}."
+        )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,10 @@
 import re
 
+import rasterio
 import torch
 
+import feedline as fl
+from tests.geodata import landcover, pixels_in, zion_as_delivered
 from tests.support import ROOT, feedline, python, torchrun
 
 EXAMPLES = ROOT / "examples"
@@ -55,8 +58,31 @@ def test_two_implementations_agree_on_a_replayed_batch():
 def test_segmentation_beats_the_majority_class_on_held_out_tiles(data, tmp_path):
     tiles = data / "landcover" / "naip_1m"
     printed = torchrun(2, EXAMPLES / "train_landcover.py", tiles, tmp_path).stdout
-    ours, majority = map(float, re.findall(r"([\d.]+)%", printed))
+    runs = [[*map(float, re.findall(r"\d+\.\d+", line))] for line in printed.splitlines()[1:]]
+    (found, _, ours, majority), (balanced, _, _, _) = runs
+    assert found < 2 < 10 < balanced
     assert ours > majority + 5
+
+
+def test_band_files_and_polygons_become_a_map_on_two_ranks(data, tmp_path):
+    zion_as_delivered(data, tmp_path)
+    files = tmp_path / "scene", tmp_path / "labels.gpkg"
+    torchrun(2, EXAMPLES / "map_landcover.py", *files, "cover", tmp_path, "--size=1600")
+    scene = {"images": [[files[0]]], "masks": files[1], "attribute": "cover"}
+    patches = landcover(**scene, patch=32, stride=16, block=128)
+    valid = patches.split({"train": 0.75, "valid": 0.25})["valid"]
+    trained_on, held_out = (pixels_in(p, (512, 512)) for p in (fl.open(tmp_path / "shards"), valid))
+    assert (held_out.mean(), (trained_on & held_out).any()) == (0.25, False)
+    with (
+        rasterio.open(tmp_path / "map.tif") as ours,
+        rasterio.open(files[0] / "zion_B2.tif") as band,
+    ):
+        assert (ours.crs, ours.transform, ours.shape) == (band.crs, band.transform, band.shape)
+        predicted = ours.read(1)
+    assert predicted.max() <= 4
+    labels = landcover(**scene, patch=512)[0]["mask"]
+    recalls = [(predicted[held_out & (labels == v)] == v).mean() for v in (3, 4)]
+    assert min(recalls) > 0.5
 
 
 def test_the_language_model_is_far_better_than_a_uniform_guess(data):
