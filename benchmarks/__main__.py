@@ -17,6 +17,7 @@ SUITES = (
     "augmenting",
     "svrt",
     "landcover",
+    "mosaic",
     "words",
     "costs",
     "cold",
