@@ -11,6 +11,7 @@ from feedline.cli.main import app
 from feedline.contract import hooks
 from feedline.contract.hooks import KINDS
 from feedline.contract.registry import registry
+from tests.geodata import zion_as_delivered
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -32,6 +33,8 @@ def test_examples_run(page, data, tmp_path, monkeypatch):
         files | {"train.txt": texts / "test.txt", "valid.txt": texts / "valid.txt"}
     ).items():
         Path(name).symlink_to(target)
+    if page.stem == "landcover":
+        zion_as_delivered(data, tmp_path)
     names, ran = {"__name__": "page"}, 0
     for language, code in BLOCK.findall(page.read_text()):
         if language == "python":
