@@ -184,3 +184,11 @@ def test_a_mosaic_with_a_bad_source_is_an_error(kept_bytes, tmp_path, server):
     for images in (mosaic, f"{server.url}/mosaic.vrt"):
         with pytest.raises(fl.FeedlineError, match="0.tif"):
             landcover(images=images)[0]
+
+
+def test_gdals_cache_keeps_the_users_size(data):
+    with rasterio.Env(GDAL_CACHEMAX=300 * 2**20):
+        list(
+            landcover(path=data / "landcover" / "naip_1m", patch=64).shuffle().loader(32, workers=2)
+        )
+        assert rasterio.env.get_gdal_config("GDAL_CACHEMAX") == 300 * 2**20

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import rasterio
+from rasterio.env import get_gdal_config, set_gdal_config
 
 from feedline.core.errors import UsageError
 from feedline.core.locks import Lock
@@ -16,17 +17,40 @@ from feedline.plugins.sources.landcover.places import Place, Remote
 from feedline.plugins.sources.landcover.remote_files import serving_gdal
 
 _SETTINGS = {
-    "GDAL_CACHEMAX": 64 * 2**20,
     "GDAL_ERROR_ON_LIBJPEG_WARNING": True,
     # On threads of its own, GDAL gives zeros for a source of a mosaic that it cannot read.
     "VRT_NUM_THREADS": 1,
     "GDAL_NUM_THREADS": 1,
 }
+_BLOCK_CACHE_BYTES = 64 * 2**20
 _MOST_IDLE = 16
 _quiet = Lock()
 _idle_lock = Lock()
 #: Opening a large VRT costs more than decoding a chunk of it. The oldest comes first.
 _idle: list[tuple[tuple[int, str, str], Any]] = []
+
+
+class _SmallBlockCache:
+    """GDAL has one for the whole process, so the last thread to leave puts the user's size back."""
+
+    def __init__(self) -> None:
+        self._lock, self._readers, self._usual = Lock(), 0, 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._readers:
+                self._usual = get_gdal_config("GDAL_CACHEMAX")
+                set_gdal_config("GDAL_CACHEMAX", _BLOCK_CACHE_BYTES)
+            self._readers += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._readers -= 1
+            if not self._readers:
+                set_gdal_config("GDAL_CACHEMAX", self._usual)
+
+
+_small_block_cache = _SmallBlockCache()
 
 
 @contextlib.contextmanager
@@ -46,7 +70,7 @@ def opened(place: Place, stamp: str | None = None) -> Iterator[Any]:
     if not stamp:
         _close_idle(0)  # GDAL may lend an open VRT's sources to a new one, as they once were.
     try:
-        with rasterio.Env(**_SETTINGS), contextlib.ExitStack() as closing:
+        with _small_block_cache, rasterio.Env(**_SETTINGS), contextlib.ExitStack() as closing:
             with serving_gdal():
                 dataset = _taken(key) or _opened(place, name)
                 closing.callback(_close, dataset)
