@@ -60,6 +60,7 @@ def test_numbers_names_and_single_classes(image, tmp_path):
     assert values(attribute="whole") == [1, 2, 1, 0]
     assert values(attribute="kind", nodata=1) == [3, 2, 3, 1]
     assert values(attribute="kind", class_names=["b", "c", "a"], nodata=255) == [0, 2, 0, 255]
+    assert values(attribute="kind", class_names={5: ["a", "b"]}) == [5, 5, 5, 0]
     assert values(attribute=False) == [1, 1, 1, 0]
     single = landcover(images=image, masks=path, attribute=False, patch=10)
     assert delivered_shares(single.balance("shares")) == pytest.approx([0.5, 0.5], abs=0.01)
@@ -120,6 +121,7 @@ def test_features_without_a_class_or_a_shape_are_warned_of(image, tmp_path):
         (THIRDS, ["Water", "water", "wood"], {}, "both 'Water' and 'water'"),
         (THIRDS, ["a", "b", "c"], {"class_names": {1: "a", 2: "b"}}, "unknown class 'c'"),
         (THIRDS, ["a", "b", "c"], {"remap": {1: 1}}, "Number them with class_names="),
+        (THIRDS, [1, 2, 9], {"remap": {1: 2, 2: 1, 9: 3}, "class_names": {9: "c"}}, "never gives"),
         ([THIRDS[0].boundary], [1], {}, "cover no area, such as a LineString"),
         ([shapely.box(0, 0, 9, 9)], [1], {}, "does not overlap"),
     ],

@@ -190,3 +190,30 @@ def test_a_recipe_names_scenes_and_polygons_beside_itself(tmp_path):
     assert_same(
         whole(fl.load(tmp_path / "r.toml")), whole(landcover(images=[files], patch=10, **given))
     )
+
+
+def test_normalize_leaves_out_each_files_own_gaps(tmp_path):
+    first, second, clouds = imagery(1).astype("u2") + 1, imagery(2).astype("u2") + 1, imagery(1) % 2
+    first[:, :10] = second[:, 30:] = second[0, 5] = 0
+    files = [write(tmp_path / f"{n}.tif", p, nodata=0) for n, p in enumerate([first, second])]
+    scene = landcover(images=[[*files, write(tmp_path / "clouds.tif", clouds)]], patch=10)
+    expected = [first[0, 10:].mean(), *second[:, :30].mean(axis=(1, 2)), clouds.mean()]
+    np.testing.assert_allclose(scene.apply("normalize").meta["normalize"]["mean"], expected)
+
+
+def test_dates_on_one_grid_share_their_squares(tmp_path):
+    files = [write(tmp_path / f"{n}.tif", imagery(2, 128, 128)) for n in range(2)]
+    apart = [landcover(images=each, patch=16, block=32) for each in files]
+    for dates in (landcover(images=files, patch=16, block=32), fl.concat(apart)):
+        train, valid = dates.split({"train": 0.75, "valid": 0.25}).values()
+        assert (pixels_in(train, (128, 128)) != pixels_in(valid, (128, 128))).all()
+    with pytest.raises(fl.UsageError, match="give its source block="):
+        landcover(images=files[0], patch=16).split({"train": 0.75, "valid": 0.25})
+
+
+def test_a_file_without_a_scale_among_scaled_ones_is_warned_of(tmp_path):
+    files = [write(tmp_path / f"{name}.tif", imagery(1)) for name in "ab"]
+    with rasterio.open(files[0], "r+") as dataset:
+        dataset.scales = (0.5,)
+    with pytest.warns(UserWarning, match="leaves the values of .*b.tif as they are stored"):
+        landcover(images=[files], patch=10, scaled=True)

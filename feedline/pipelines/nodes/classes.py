@@ -127,6 +127,8 @@ def target_shares(found: Memberships, weights: Any, field: str, names: Mapping[s
         given = given if given in places or not isinstance(given, str) else _spelled(given, places)
         if given in places:
             shares[places[given]] = weight
+        elif weight > 0 and isinstance(given, str) and names and given not in names:
+            raise unknown("class", given, names, f"field {field!r}")
         elif weight > 0:
             raise UsageError(
                 f"class {given!r} has weight {weight:g} but no samples in field {field!r}. "

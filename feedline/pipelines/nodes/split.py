@@ -35,7 +35,12 @@ def split(
     groups = _groups(node, group) if runs is None else origins(node, run_starts(runs)[:-1])
     if len(names) > (group_count := len(np.unique(groups))):
         which = "samples" if group_count == node.size else "groups of samples that stay together"
-        raise UsageError(f"split() cannot make {len(names)} parts from {group_count} {which}.")
+        remedy = (
+            " To split a land-cover scene, give its source block=." if "tiles" in node.meta else ""
+        )
+        raise UsageError(
+            f"split() cannot make {len(names)} parts from {group_count} {which}.{remedy}"
+        )
     strata = None if stratify is None else _strata(node, stratify)
     parts = partition(groups, strata, shares / shares.sum(), key, runs)
     if runs is not None:

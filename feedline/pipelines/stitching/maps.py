@@ -25,6 +25,8 @@ _GDAL_CACHE_BYTES = 64 * 2**20
 def map_files(path: Path, tiles: list[dict[str, Any]], overwrite: bool) -> list[Path]:
     """Where the map of each tile goes."""
     if path.suffix.lower() not in _SUFFIXES:
+        if path.is_file():
+            raise UsageError(f"{path} is a file, and no GeoTIFF. Give a folder, or a name in .tif.")
         # A name may have come with a shard set, and must not lead out of the folder.
         names = [Path(*(p for p in t["name"].split("/") if p.strip("."))).as_posix() for t in tiles]
         repeated = len({*names}) < len(names)

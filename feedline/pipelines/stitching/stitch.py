@@ -71,6 +71,11 @@ def stitch(
         )
     if is_remote(os.fspath(path)):
         raise UsageError("stitch() writes to a local path. Upload the maps afterwards.")
+    if patches.meta.get("patch", ()) is None:
+        raise UsageError(
+            "a stage has flipped, turned, cropped or resized these patches, so they no longer lie "
+            "where their rows and columns say. Stitch patches as the source cuts them."
+        )
     if patches._node.varies("image"):
         warnings.warn(
             "A random stage changes the images of these patches. If it flips, turns or crops them, "

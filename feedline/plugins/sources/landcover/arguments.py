@@ -10,5 +10,5 @@ Given: TypeAlias = str | Path
 Images: TypeAlias = Given | Sequence[Given | Sequence[Given]] | None
 #: In a list of labels, None stands for a tile that has none.
 LabelFiles: TypeAlias = Given | Sequence[Given | None] | None
-Names: TypeAlias = Literal["chesapeake", "nlcd"] | Mapping[int, str] | list[str] | None
+Names: TypeAlias = Literal["chesapeake", "nlcd"] | Mapping[int, str | list[str]] | list[str] | None
 Roi: TypeAlias = Given | tuple[float, float, float, float] | None

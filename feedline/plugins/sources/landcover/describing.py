@@ -18,9 +18,11 @@ def meta_of(
         "skipped": sorted(opener.skipped),
         "lookups": {"tile": "tiles"},
     }
-    images = (tile.image for tile in tiles)
-    if values := {value for each in images for value in each.scene.nodata_values(each.bands)}:
+    by_tile = [[*tile.image.scene.nodata_by_file(tile.image.bands)] for tile in tiles]
+    if values := {value for files in by_tile for file in files for value in file["values"]}:
         meta["image_nodata"] = sorted(values)
+        if len(tiles[0].image.scene.rasters) > 1 and all(each == by_tile[0] for each in by_tile):
+            meta["image_nodata_by_file"] = by_tile[0]
     for field, labelling in opener.labellings.items():
         files = [tile.labels[field].labels for tile in tiles if field in tile.labels]
         entry = legend(files, labelling, opener.names[field], schemes[field])
@@ -29,5 +31,5 @@ def meta_of(
         if entry:
             meta.setdefault("legends", {})[field] = entry | {"columns": CLASS_COLUMNS[field]}
     if names := opener.names.get("mask"):
-        meta["class_to_idx"] = {name: value for value, name in names.items()}
+        meta["class_to_idx"] = names
     return meta

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from feedline.contract.argument_types import as_names
 from feedline.core.errors import UsageError
 from feedline.plugins.sources.landcover.arguments import Names
 from feedline.plugins.sources.landcover.codes import Remap, remap_name
@@ -45,23 +46,31 @@ _KNOWN = {
         95: ("herbaceous wetlands", "6c9fb8"),
     },
 }
-_CHESAPEAKE_MERGED = {4: "barren or impervious"}
+_CHESAPEAKE_MERGED = {4: ["barren", "impervious"]}
 
 
-def spelled_out(given: Names) -> dict[int, str] | None:
-    """The user's own names, by value."""
+def spelled_out(given: Names, remap: Remap | None) -> dict[str, int] | None:
+    """The value of each of the user's own names."""
     if given is None or isinstance(given, str):
         return None
-    names = dict(given.items() if isinstance(given, Mapping) else enumerate(given))
-    for name, count in collections.Counter(names.values()).items():
-        if count > 1:
-            raise UsageError(f"class_names= has {name!r} {count} times. Merge classes with remap=.")
-    return names
+    values: dict[str, int] = {}
+    for value, own in given.items() if isinstance(given, Mapping) else enumerate(given):
+        for name in as_names(own):
+            if values.setdefault(name, value) != value:
+                raise UsageError(
+                    f"class_names= gives {name!r} to two values. Merge them with remap=."
+                )
+        if remap and value and value not in remap.table.values():
+            raise UsageError(
+                f"class_names= names the value {value}, which remap= never gives. Name the values "
+                "that samples hold, after remap."
+            )
+    return values
 
 
 def text_classes(
-    files: Sequence[Polygons], names: dict[int, str] | None, remap: Remap | None, nodata: int | None
-) -> dict[int, str] | None:
+    files: Sequence[Polygons], names: dict[str, int] | None, remap: Remap | None, nodata: int | None
+) -> dict[str, int] | None:
     """Numbers for the classes that polygons give as text: the user's, else from 1 in order."""
     texts = sorted(set().union(*(file.texts for file in files)))
     if not texts:
@@ -69,7 +78,7 @@ def text_classes(
     if remap:
         raise UsageError(
             f"remap= takes numbers, but the classes are text, such as {texts[0]!r}. Number them "
-            "with class_names=."
+            "with class_names= alone, which also merges them: {1: ['forest', 'shrub']}."
         )
     spellings: dict[str, str] = {}
     for text in () if names else texts:
@@ -79,11 +88,11 @@ def text_classes(
                 "class_names= if they are two classes."
             )
     numbers = (number for number in range(1, len(texts) + 2) if number != nodata)
-    return names or dict(zip(numbers, texts, strict=False))
+    return names or dict(zip(texts, numbers, strict=False))
 
 
 def legend(
-    files: Sequence[Labels], labelling: Labelling, names: dict[int, str] | None, scheme: str | None
+    files: Sequence[Labels], labelling: Labelling, names: dict[str, int] | None, scheme: str | None
 ) -> dict[str, Any]:
     """By the values that samples hold. The file's own palette comes before a known one."""
     remap = labelling.remap
@@ -91,12 +100,12 @@ def legend(
     palette = next((f.palette for f in files if isinstance(f, Raster) and f.palette), {})
     colours = {code: bytes(rgb).hex() for code, rgb in palette.items()}
     colours = colours or {code: colour for code, (_, colour) in known.items()}
-    if names is None:
-        merged = _by_value({code: name for code, (name, _) in known.items()}, remap)
-        names = {value: " or ".join(each) for value, each in merged.items()}
-        names |= _CHESAPEAKE_MERGED if remap_name(remap) == "chesapeake" else {}
+    by_value = _by_value({code: name for code, (name, _) in known.items()}, remap)
+    by_value |= _CHESAPEAKE_MERGED if remap_name(remap) == "chesapeake" else {}
+    if names:
+        by_value = {value: [n for n in names if names[n] == value] for value in names.values()}
     found = {
-        "names": {str(value): name for value, name in names.items()},
+        "names": {str(value): " or ".join(each) for value, each in by_value.items()},
         "colours": {str(value): f"#{each[0]}" for value, each in _by_value(colours, remap).items()},
     }
     return {kind: entries for kind, entries in found.items() if entries}

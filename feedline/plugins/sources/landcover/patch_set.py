@@ -9,6 +9,7 @@ import numpy as np
 
 from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Indices, Keys
+from feedline.core.digest import derive_key
 from feedline.core.errors import UsageError
 from feedline.core.locks import cached_property
 from feedline.core.runs import run_starts
@@ -19,6 +20,7 @@ from feedline.plugins.sources.landcover.counting import Survey
 from feedline.plugins.sources.landcover.grid import Grid, Kept, Squares
 from feedline.plugins.sources.landcover.labelling import Labelling
 from feedline.plugins.sources.landcover.layers import ValidLayer
+from feedline.plugins.sources.landcover.polygons import Polygons
 from feedline.plugins.sources.landcover.regions import Region
 from feedline.plugins.sources.landcover.tiles import Tile, all_fit
 from feedline.storage.blocks import BlockStore
@@ -82,12 +84,18 @@ class PatchSet:
 
     @cached_property
     def _square_keys(self) -> Keys:
-        """By the tile's content, so that grids of one tile stay together when they are mixed."""
+        """So that grids of one tile stay together when they are mixed, as do dates of a square."""
         squares = self._squares
-        keys = np.array([int(t.image.scene.content, 16) for t in self.tiles], np.uint64)
+        keys = [int(tile.image.scene.content, 16) for tile in self.tiles]
         if self._grid.block is None:
-            return keys
-        return keys[squares.tiles] ^ row_keys(0, squares.tops * 2**32 + squares.lefts)
+            return np.array(keys, np.uint64)
+        places = (tile.grid.transform for tile in self.tiles)
+        keys = [
+            derive_key(str(place)) if place else key
+            for key, place in zip(keys, places, strict=True)
+        ]
+        corners = row_keys(0, squares.tops * 2**32 + squares.lefts)
+        return np.array(keys, np.uint64)[squares.tiles] ^ corners
 
     def derivations(self) -> dict[str, tuple[str, Callable[[Array], Any]] | None]:
         """For each extra column, its label field, and what of a patch's labels it follows from."""
@@ -141,9 +149,14 @@ class PatchSet:
 
     def _by_class(self, name: str, field: str) -> Array:
         labelling, chunks = self._labellings[field], self._chunks[field]
-        if labelling.nodata < 0 and not chunks.is_everywhere:
+        has_gaps = any(
+            each is None or isinstance(each.labels, Polygons)
+            for each in (t.labels.get(field) for t in self.tiles)
+        )
+        if labelling.nodata < 0 and has_gaps:
             raise UsageError(
-                f"no data is {labelling.nodata}, which cannot number a class. Give nodata=."
+                f"no data is {labelling.nodata}, which cannot number a class. Give nodata= a "
+                "value such as 255."
             )
         highest = max(labelling.remap.table.values()) if labelling.remap else 1
         self._check_fits(name, highest + 1)

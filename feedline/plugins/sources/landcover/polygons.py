@@ -81,6 +81,14 @@ class Polygons:
         codes = np.array([numbers[text] for text in self.codes], np.int64)
         return dataclasses.replace(self, classes=codes)
 
+    def missed(self, image: Raster) -> UsageError:
+        if self.crs:
+            return ground.missed(self.path, image)
+        return UsageError(
+            f"{self.path} names no CRS, and in that of {image.path} it does not overlap it. Save "
+            "it with its CRS, which a shapefile keeps in a .prj file."
+        )
+
     def near(self, image: Raster, window: Window | None = None) -> Array:
         """The numbers of those that may reach into the window, ascending."""
         import shapely

@@ -101,7 +101,8 @@ class Raster:
 def inspect(path: Place, remote: RemoteFiles) -> Raster:
     if isinstance(path, Remote):
         if stamp_of(path) == "gone":
-            raise UsageError(f"{path} does not exist. Check the URL.")
+            advice = " A web server lists no files, so name each." if "*" in str(path) else ""
+            raise UsageError(f"{path} does not exist. Check the URL.{advice}")
         remote.check_ranges(path.url)
     with opened(path) as dataset:
         if not dataset.count or "complex" in dataset.dtypes[0]:

@@ -82,7 +82,7 @@ class Outline:
 
     def check(self, images: Sequence[Raster]) -> None:
         if not any(map(self.reaches, images)):
-            raise ground.missed(self.polygons.path, images[0])
+            raise self.polygons.missed(images[0])
 
     def reaches(self, image: Raster, window: Window | None = None) -> bool:
         return bool(len(self.polygons.near(image, window)))

@@ -54,18 +54,23 @@ class Scene:
         return own[0] if len(own) == 1 else digest(*own)
 
     @property
+    def unscaled(self) -> list[Raster]:
+        """The files that declare no scale or offset."""
+        return [r for r in self.rasters if {*r.scales} == {1} and {*r.offsets} == {0}]
+
+    @property
     def scaling(self) -> str:
         """Empty unless it changes some value."""
         pairs = [pair for r in self.rasters for pair in zip(r.scales, r.offsets, strict=True)]
-        return str(pairs) if self.scaled and set(pairs) != {(1, 0)} else ""
+        return str(pairs) if self.scaled and len(self.unscaled) < len(self.rasters) else ""
 
-    def nodata_values(self, bands: Sequence[int]) -> Iterator[float]:
-        """As samples hold them."""
-        for raster, own, _ in self._parts(bands):
+    def nodata_by_file(self, bands: Sequence[int]) -> Iterator[dict[str, list[Any]]]:
+        """For each file that has one: its bands in a sample, and the value that each then holds."""
+        for raster, own, places in self._parts(bands):
             if raster.nodata is not None and math.isfinite(raster.nodata):
                 held = np.full((len(own), 1, 1), raster.nodata)
                 held = self._scaled(raster, own, held).astype(self.dtype) if self.scaled else held
-                yield from held.ravel().tolist()
+                yield {"bands": places, "values": held.ravel().tolist()}
 
     def read(self, bands: Sequence[int], window: Window) -> Array:
         parts = []

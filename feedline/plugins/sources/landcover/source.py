@@ -79,7 +79,8 @@ class LandCover(BuiltinSource):
         block: Cuts each tile into squares of this many pixels, which no patch crosses and which
             ``split`` keeps whole.
         class_names: Names for the values of ``mask``: a list from 0 on, ``{value: name}``, or
-            ``"chesapeake"`` or ``"nlcd"`` for files with those codes.
+            ``"chesapeake"`` or ``"nlcd"`` for files with those codes. A list of names for one value
+            merges text classes.
         storage_options: Passed to fsspec for a remote store, such as credentials or an endpoint.
         timeout: How many seconds a remote store may fail or stay silent, retries included.
     """
@@ -140,7 +141,7 @@ class LandCover(BuiltinSource):
             remap, coarse_remap = None, remap
         remaps = {"mask": as_remap(remap), "coarse": as_remap(coarse_remap)}
         choices = {
-            "mask": LabelChoices(remaps["mask"], nodata, spelled_out(class_names)),
+            "mask": LabelChoices(remaps["mask"], nodata, spelled_out(class_names, remaps["mask"])),
             "coarse": LabelChoices(remaps["coarse"], coarse_nodata, None),
         }
         cache = DiskCache("tiles", cache_dir, cache_size)

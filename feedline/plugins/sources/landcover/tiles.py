@@ -72,7 +72,7 @@ def all_fit(tiles: Sequence[Tile], cache: DiskCache) -> bool:
 class LabelChoices:
     remap: Remap | None
     nodata: int | None
-    names: dict[int, str] | None
+    names: dict[str, int] | None
 
 
 class TileOpener:
@@ -82,7 +82,7 @@ class TileOpener:
         self.skipped: dict[str, str] = {}
         self.labellings: dict[str, Labelling] = {}
         #: For each label field, the names that the user or the polygons give to its values.
-        self.names: dict[str, dict[int, str] | None] = {}
+        self.names: dict[str, dict[str, int] | None] = {}
 
     def open(
         self, files: list[TileFiles], bands: Sequence[int] | None, choices: dict[str, LabelChoices]
@@ -92,13 +92,19 @@ class TileOpener:
         chosen = list(range(first.bands) if bands is None else bands)
         if not chosen or not all(0 <= band < first.bands for band in chosen):
             raise UsageError(
-                f"bands={chosen} cannot be read from {first.grid.path}: its bands count from 0 to "
-                f"{first.bands - 1}."
+                f"bands={chosen} cannot be read from {listing(r.path for r in first.rasters)}: the "
+                f"bands count from 0 to {first.bands - 1}."
             )
         if first.scaled and not any(each.scene.scaling for each in headers):
             raise UsageError(
                 f"scaled=True has nothing to apply: {first.grid.path} declares no scale or offset. "
                 "Leave it out, and scale with apply('normalize', mean=..., std=...)."
+            )
+        if first.scaled and (plain := [r.path for each in headers for r in each.scene.unscaled]):
+            warnings.warn(
+                f"scaled=True leaves the values of {listing(plain)} as they are stored, since only "
+                "the other files declare a scale or offset.",
+                stacklevel=5,
             )
         ground.warn_of_same_ground([each.scene.grid for each in headers], first.bands)
         for field in LABEL_FIELDS:
@@ -175,8 +181,8 @@ class TileOpener:
         for polygons, own in users.items():
             reached = [len(polygons.near(each.scene.grid)) for each in own]
             if len(polygons.shapes) and not any(reached):
-                raise ground.missed(polygons.path, own[0].scene.grid)
-            numbered = polygons.numbered({name: value for value, name in (names or {}).items()})
+                raise polygons.missed(own[0].scene.grid)
+            numbered = polygons.numbered(names or {})
             for each in own:
                 each.labels[field] = numbered
         files = [each.labels[field] for each in headers]
