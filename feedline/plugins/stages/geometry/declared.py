@@ -1,0 +1,162 @@
+"""The fields that ``meta["kinds"]`` declares, around a pass that moves pixels.
+
+A pass knows only fields of pixels, at the top of a batch. So nested ones are lifted out for it and
+put back, and coordinates follow the affine map that each stage gives for each row.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from feedline.contract.values import as_array
+from feedline.core.batch import Array, Batch, Column, row_by_row, stack
+from feedline.core.errors import UsageError, unknown
+from feedline.core.kinds import BOXES, Path, as_nested, declared_kinds, shown
+from feedline.plugins.stages.geometry import coordinates
+
+#: Columns of N×steps×2×3 and N×steps×2: the map of each step, and the size that it gives.
+MAPS, SIZES = "__maps__", "__sizes__"
+_FORMATS = {"XYXY": "boxes", "XYWH": "boxes_xywh"}
+
+
+@dataclass(frozen=True)
+class Declared:
+    kinds: Mapping[Path, str] = field(default_factory=dict)
+    pairs: tuple[tuple[int, int], ...] = ()
+
+    @classmethod
+    def of(cls, meta: Mapping[str, Any]) -> "Declared":
+        pairs = coordinates.checked_pairs(meta.get("keypoint_pairs", []))
+        declared = cls(declared_kinds(meta), tuple(map(tuple, pairs.tolist())))
+        for path in declared.paths("per_box"):
+            if declared.boxes_beside(path) is None:
+                raise UsageError(
+                    f"field {shown(path)!r} is declared as per_box, but no boxes are declared "
+                    "beside it, in the same dict."
+                )
+        return declared
+
+    def paths(self, *kinds: str) -> list[Path]:
+        return [path for path, kind in self.kinds.items() if kind in kinds]
+
+    @property
+    def moving(self) -> list[Path]:
+        return [path for path, kind in self.kinds.items() if kind != "fixed"]
+
+    @property
+    def has_coordinates(self) -> bool:
+        return bool(self.paths(*BOXES, "keypoints"))
+
+    def boxes_beside(self, path: Path) -> Path | None:
+        """Those that decide which objects of its dict stay."""
+        beside = (each for each in self.paths(*BOXES) if each[:-1] == path[:-1])
+        return min(beside, key=lambda each: (each[-1] != "boxes", each), default=None)
+
+    def lifted(self, batch: Batch, sizes: Array) -> Batch:
+        """With a column for each nested field. ``sizes`` are those of the images."""
+        flat = dict(batch)
+        for path in self.moving:
+            if path[0] not in batch:
+                raise UsageError(
+                    f"meta['kinds'] declares an {unknown('field', path[0], batch)} Fields inside "
+                    f"a dict are declared as {as_nested({('target', 'boxes'): 'boxes'})}."
+                )
+            if len(path) > 1:
+                flat[shown(path)] = stack(
+                    row_by_row(_getter(path, self.kinds[path]), batch[path[0]])
+                )
+            if self.kinds[path] == "mask":
+                flat[shown(path)] = _with_empty_stacks(flat[shown(path)], sizes)
+        return flat
+
+    def put_back(self, flat: Batch) -> Batch:
+        batch = dict(flat)
+        for path in (path for path in self.moving if len(path) > 1):
+            rows = zip(batch[path[0]], batch.pop(shown(path)), strict=True)
+            batch[path[0]] = [_replaced(outer, path[1:], value) for outer, value in rows]
+        return batch
+
+    def with_moved_coordinates(self, flat: Batch, maps: Array, sizes: Array) -> Batch:
+        """For a batch whose pixels have been moved. Objects whose boxes are emptied are dropped."""
+        paths = [path for path in self.moving if self.kinds[path] != "image"]
+
+        def move(row: int) -> dict[Path, Any]:
+            values = {path: flat[shown(path)][row] for path in paths}
+            return self._moved(values, maps[row], sizes[row].tolist())
+
+        rows = row_by_row(move, range(len(maps)))
+        return flat | {shown(path): stack([row[path] for row in rows]) for path in paths}
+
+    def _moved(self, values: dict[Path, Any], maps: Array, sizes: list[Any]) -> dict[Path, Any]:
+        emptied: dict[Path | None, Any] = {}
+        pairs = np.array(self.pairs, np.int64)
+        for path in self.paths(*BOXES, "keypoints"):
+            if values[path] is None:
+                continue
+            kind = self.kinds[path]
+            own = values[path] = coordinates.as_coordinates(values[path], shown(path), kind)
+            for by, size in zip(maps, sizes, strict=True):
+                if kind == "keypoints":
+                    coordinates.move_keypoints(own, by, size, pairs)
+                else:
+                    gone = coordinates.move_boxes(own, kind == "boxes_xywh", by, size)
+                    emptied[path] = gone | emptied.get(path, False)
+        for path, value in values.items():
+            boxes = self.boxes_beside(path)
+            if boxes and np.ndim(emptied.get(boxes, 0)) and self._has_one_a_box(path, value):
+                values[path] = _kept(value, ~emptied[boxes], path, boxes)
+        return values
+
+    def _has_one_a_box(self, path: Path, value: Any) -> bool:
+        is_stack = self.kinds[path] not in ("mask", "keypoints") or np.ndim(value) == 3
+        return value is not None and is_stack
+
+
+def _getter(path: Path, kind: str) -> Callable[[Any], Any]:
+    def get(value: Any) -> Any:
+        for key in path[1:]:
+            if not isinstance(value, Mapping) or key not in value:
+                raise UsageError(
+                    f"meta['kinds'] declares {shown(path)!r}, which this sample lacks. Give a "
+                    "sample without objects an empty array there."
+                )
+            value = value[key]
+        # Only torchvision's boxes have a format.
+        form = getattr(getattr(value, "format", None), "name", None)
+        if form and _FORMATS.get(form) != kind:
+            raise UsageError(
+                f"{shown(path)!r} is declared as {kind}, but holds boxes in the format {form}. "
+                "Declare XYXY as 'boxes' and XYWH as 'boxes_xywh', and convert any other."
+            )
+        return as_array(value)
+
+    return get
+
+
+def _replaced(outer: Any, path: Path, value: Any) -> Any:
+    return {**outer, path[0]: _replaced(outer[path[0]], path[1:], value)} if path else value
+
+
+def _with_empty_stacks(masks: Column, sizes: Array) -> Column:
+    """An empty list of masks has no height and width of its own."""
+    if isinstance(masks, np.ndarray) and masks.size:
+        return masks
+    rows = zip(masks, sizes.tolist(), strict=True)
+    return stack([np.zeros((0, *size), "u1") if np.shape(m) == (0,) else m for m, size in rows])
+
+
+def _kept(value: Any, kept: Array, path: Path, boxes: Path) -> Any:
+    is_sequence = isinstance(value, Sequence) and not isinstance(value, str | bytes)
+    if not (is_sequence or np.ndim(value)) or len(value) != len(kept):
+        raise UsageError(
+            f"field {shown(path)!r} must have an entry for each of the {len(kept)} boxes in "
+            f"{shown(boxes)!r}, to be dropped with it. If it does not go with those, put the two "
+            "into different dicts, or give a map of classes as H×W."
+        )
+    if kept.all():
+        return value
+    return (
+        [e for e, stays in zip(value, kept, strict=True) if stays] if is_sequence else value[kept]
+    )
