@@ -1,6 +1,8 @@
 """Calling a stage on a batch and holding it to its traits, for pipelines and streams alike."""
 
 import functools
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,10 +15,12 @@ from feedline.contract.request import ALL_FIELDS, NO_FIELDS, PLAIN, FieldSet, Re
 from feedline.contract.returned import checked_batch
 from feedline.contract.traits import RunTraits, StageTraits
 from feedline.contract.values import is_tensor
-from feedline.core.batch import ORIGIN, Batch, Keys, promoted_batch, same_values
+from feedline.core.batch import ORIGIN, Batch, Keys, Sample, promoted_batch, same_values, samples_of
 from feedline.core.compact import Ragged, as_ragged
 from feedline.core.errors import PluginError, RowError, explain, listing
 from feedline.core.nested import map_leaves
+
+_INSPECTED_ROWS = 16
 
 
 class StageAdapter:
@@ -33,6 +37,7 @@ class StageAdapter:
             objects=(stage, traits.function),
         )
         self._codecs, self._forms = Codecs(), traits.forms
+        self._inspected: set[tuple[str, ...]] = set()
 
     def needs(self, request: Request) -> Request:
         """What to ask of the pipeline before this stage, in order to serve a request."""
@@ -67,21 +72,31 @@ class StageAdapter:
         fields = wanted.plus(named) if keeps is None else FieldSet.of(keeps)
         return request.asking(fields, encoded.plus(named - wanted.names), forms)
 
-    def __call__(self, batch: Batch, keys: Any, rows: int, request: Request = PLAIN) -> Batch:
-        """``batch`` was read as ``needs(request)`` says."""
-        traits = self.traits
-        given = self._ready({n: c for n, c in batch.items() if n != ORIGIN and traits.is_given(n)})
+    def __call__(
+        self,
+        batch: Batch,
+        keys: Any,
+        rows: int,
+        request: Request = PLAIN,
+        partners: Sequence[Batch] = (),
+    ) -> Batch:
+        """``batch`` and ``partners`` were read as ``needs(request)`` says."""
+        traits, given = self.traits, self._given(batch)
+        arguments = (keys, [*map(self._given, partners)]) if traits.partners else (keys,)
         before = given if traits.pure else self._snapshot(given)
         try:
-            result = self._run(given, keys, request)
+            result = self._run(given, arguments, request)
         except RowError:
             raise
         except Exception as error:
             if len(given) < len(batch) - (ORIGIN in batch):
-                self._explain_failure(error, batch, keys, request)
+                self._explain_failure(error, batch, arguments, request)
             raise
         result = checked_batch(result, rows, given, traits.returns_copies, traits.reads is not None)
         self._check_writes(result, before)
+        if traits.inspect and not request.scan and tuple(batch) not in self._inspected:
+            self._inspected.add(tuple(batch))
+            traits.inspect(_first_samples(batch))
 
         if traits.reads is None:
             merged = result | {n: c for n, c in batch.items() if n == ORIGIN}
@@ -107,6 +122,10 @@ class StageAdapter:
             for result, start in zip(results, starts, strict=True)
         ]
 
+    def _given(self, batch: Batch) -> Batch:
+        is_given = self.traits.is_given
+        return self._ready({n: c for n, c in batch.items() if n != ORIGIN and is_given(n)})
+
     def _ready(self, batch: Batch) -> Batch:
         if self.traits.only_names_fields:
             return batch
@@ -120,14 +139,16 @@ class StageAdapter:
                 batch[name] = rows
         return batch
 
-    def _run(self, given: Batch, keys: Any, request: Request) -> Any:
+    def _run(self, given: Batch, arguments: tuple[Any, ...], request: Request) -> Any:
         owner = self.stage if self.traits.function is None else self.traits.function
-        call = functools.partial(self.stage, dict(given), keys)
+        call = functools.partial(self.stage, dict(given), *arguments)
         return run_user_code(owner, self.code.thread_safe, request, call)
 
-    def _explain_failure(self, error: Exception, batch: Batch, keys: Any, request: Request) -> None:
+    def _explain_failure(
+        self, error: Exception, batch: Batch, arguments: tuple[Any, ...], request: Request
+    ) -> None:
         """On the whole batch, the stage can say which fields there are."""
-        self._run(self._ready({n: c for n, c in batch.items() if n != ORIGIN}), keys, request)
+        self._run(self._ready({n: c for n, c in batch.items() if n != ORIGIN}), arguments, request)
         raise PluginError(
             f"it declares that it reads only [{listing(self.traits.reads or ())}], but fails "
             f"without the other fields ({explain(error)}). Add what it needs to reads."
@@ -154,6 +175,11 @@ class StageAdapter:
         if self.traits.may_write(name) or name not in request.encoded:
             return False
         return isinstance(batch[name], list) and Encoded in map(type, batch[name])
+
+
+def _first_samples(batch: Batch) -> list[Sample]:
+    columns = {name: column for name, column in batch.items() if name != ORIGIN}
+    return list(itertools.islice(samples_of(columns), _INSPECTED_ROWS))
 
 
 def _copy_if_mutable(value: Any) -> Any:

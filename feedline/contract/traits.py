@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 from feedline.contract.argument_types import as_names
 from feedline.contract.hooks import HOOKS
-from feedline.core.batch import Batch, Indices, Keys
+from feedline.core.batch import Batch, Indices, Keys, Sample
 from feedline.core.errors import PluginError, unknown
 from feedline.storage.blocks import BlockStore
 
@@ -57,6 +57,12 @@ _flag = _of_type(bool, "True or False")
 _text = _of_type(str, "text")
 _function = _of_type(Callable, "a function")
 _mapping = _of_type(Mapping, "a dict")
+
+
+def _count(given: Any) -> int:
+    if type(given) is not int or given < 1:
+        raise TypeError("a whole number of at least 1")
+    return given
 
 
 def _is_true(given: Any) -> bool:
@@ -170,6 +176,13 @@ class StageTraits(_Traits):
     function: Callable[..., Any] | None = _trait(_function)
     #: Takes several steps' rows and the rows of one; gives what it writes in each step, or None.
     for_steps: Callable[[Batch, Keys, int], list[Batch] | None] | None = _trait(_function)
+    #: How many further samples each row gets, as a third argument, and how far away they lie.
+    partners: int = _trait(_count, 0)
+    partner_distance: int = _trait(_count, 32)
+    #: Is shown a few samples once, with the fields that it is not given, so that it may warn.
+    inspect: Callable[[list[Sample]], None] | None = _trait(_function)
+    #: Does its work on a batch of tensors, so that a loader may leave that until the transfer.
+    on_device: Callable[[Batch], Batch] | None = _trait(_function)
     #: What it offers to the ``fuse`` of a later stage.
     part: Any = _trait(_as_given)
     #: Takes the parts of the stages just before, and gives one pass for them and this, or None.

@@ -23,6 +23,7 @@ from feedline.pipelines.nodes.cache import cache
 from feedline.pipelines.nodes.fusion import plan_fusion
 from feedline.pipelines.nodes.lineage import Lineage
 from feedline.pipelines.nodes.meta import warn_of_renumbering, with_meta
+from feedline.pipelines.nodes.partnered import Partnered
 from feedline.pipelines.nodes.reading import NodeUpstream, read_at
 from feedline.pipelines.nodes.starting import from_name
 from feedline.pipelines.nodes.transform import Transform
@@ -240,6 +241,8 @@ class Pipeline(Sampling):
     def _with_stage(
         self, stage: StageAdapter, key: int, meta: dict[str, Any], lineage: Lineage
     ) -> Self:
+        if stage.traits.partners:
+            return type(self)(Partnered(self._node, stage, key, meta), lineage)
         fusion = plan_fusion(self._node, stage)
         return type(self)(Transform(self._node, stage, key, meta, fusion), lineage)
 

@@ -357,6 +357,11 @@ class Stream(Staging):
     def _with_stage(
         self, stage: StageAdapter, key: int, meta: dict[str, Any], lineage: Lineage
     ) -> Self:
+        if stage.traits.partners:
+            raise UsageError(
+                f"{stage.name} takes partners from other positions, which a stream does not have. "
+                "write() the stream to shards, and apply it to those."
+            )
         return self._then(Apply(stage, key), lineage, meta)
 
 

@@ -95,8 +95,11 @@ class _Trial:
     def _run(
         self, rows: Indices, stage: StageAdapter | None = None, shift: int = 0
     ) -> list[Sample]:
-        keys = row_keys(1, rows + shift)
-        return list(samples_of((stage or self._stage)(self._batch(rows), keys, len(rows))))
+        return list(samples_of(self._call(stage or self._stage, self._batch(rows), rows, shift)))
+
+    def _call(self, stage: StageAdapter, batch: Batch, rows: Indices, shift: int = 0) -> Batch:
+        partners = [self._batch((rows + 1 + n) % _ROWS) for n in range(stage.traits.partners)]
+        return stage(batch, row_keys(1, rows + shift), len(rows), partners=partners)
 
     def _one(self, row: Any, stage: StageAdapter | None = None) -> Sample:
         return self._run(np.array([row]), stage)[0]
@@ -124,7 +127,7 @@ class _Trial:
 
     def mutation(self) -> str | None:
         batch = self._batch(self._rows)
-        self._stage(batch, row_keys(1, self._rows), len(self._rows))
+        self._call(self._stage, batch, self._rows)
         before = list(samples_of(self._batch(self._rows)))
         return difference(before, list(samples_of(batch)), "in its input afterwards")
 

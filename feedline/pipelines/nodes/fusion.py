@@ -11,7 +11,7 @@ from feedline.pipelines.nodes.transform import Fusion, Transform
 def plan_fusion(parent: Node, stage: StageAdapter) -> Fusion | None:
     """The longest run of stages up to a new one that it can do in one pass."""
     run, longest, fuse = [stage], None, stage.traits.fuse
-    while fuse and isinstance(parent, Transform) and parent.stage.traits.part is not None:
+    while fuse and type(parent) is Transform and parent.stage.traits.part is not None:
         run.insert(0, parent.stage)
         one_pass = fuse([earlier.traits.part for earlier in run[:-1]])
         if one_pass is None:
@@ -43,6 +43,7 @@ def _traits_of(run: list[StageAdapter]) -> StageTraits:
         reads=_union([each.reads for each in traits]),
         takes_encoded=traits[0].takes_encoded,
         takes_ragged=traits[0].takes_ragged,
+        inspect=traits[0].inspect,
     )
 
 

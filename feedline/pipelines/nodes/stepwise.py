@@ -24,7 +24,7 @@ def read_steps(node: Node, positions: Indices, step_rows: int, request: Request)
     if len(spans) > 1 and code_of(node).row_wise:
         batch = node.read(positions, request)
         return [cut(batch, span) for span in spans]
-    if len(spans) > 1 and isinstance(node, Transform):
+    if len(spans) > 1 and type(node) is Transform:
         return _through_stage(node, positions, spans, request)
     if isinstance(node, Wrapper) and type(node).read is Wrapper.read:
         return read_steps(node.parent, node.locate(positions), step_rows, request)
