@@ -97,7 +97,10 @@ def test_bad_values_leave_no_map(patches, values, options, message, tmp_path):
 
 def test_what_would_misplace_or_miss_patches_is_said(patches, tmp_path):
     with pytest.warns(UserWarning, match="wrong places"):
-        stitched(patches.apply("flip"), tmp_path / "flipped.tif", marked)
+        stitched(patches.map(lambda sample, rng: sample), tmp_path / "mapped.tif", marked)
+    for moved in (patches.apply("flip"), patches.take(2).apply("flip").write(tmp_path / "set")):
+        with pytest.raises(fl.UsageError, match="no longer lie where"):
+            stitched(moved, tmp_path / "flipped.tif", marked)
     with (
         pytest.warns(UserWarning, match="Only 3 of 54"),
         fl.stitch(patches, tmp_path / "m.tif") as maps,

@@ -39,3 +39,11 @@ def store(out: Array, at: int, value: Any, highest: Any) -> None:
         out[u64(at)] = i32(min(max(value, f32(0)), highest) + f32(0.5))
     else:
         out[u64(at)] = value
+
+
+@helper
+def cubic(away: float, slope: float) -> float:
+    """Keys's weight for a pixel so far away. ``slope`` is that of the curve at 1."""
+    if away < 1:
+        return ((slope + 2) * away - (slope + 3)) * away * away + 1
+    return (((away - 5) * away + 8) * away - 4) * slope if away < 2 else 0.0

@@ -11,8 +11,8 @@ from feedline.contract.traits import FusedPass
 from feedline.core.batch import Array, Batch, Keys
 from feedline.core.errors import UsageError
 from feedline.plugins.stages.base import as_pixel, chances, nodata_of, on_arrays
-from feedline.plugins.stages.geometry.targets import SpatialStage
-from feedline.plugins.stages.geometry.windows import Resampler, Scaling, WindowPass
+from feedline.plugins.stages.geometry.targets import Scaling, SpatialStage, Step, by_kind
+from feedline.plugins.stages.geometry.windows import WindowPass
 
 
 class Crops(NamedTuple):
@@ -28,6 +28,13 @@ class Crops(NamedTuple):
         for place, column in enumerate((*columns, *(0, 0, 1, 1, 0)[len(columns) :])):
             maps[:, place] = column
         return cls(size, maps)
+
+    def as_step(self) -> Step:
+        top, left, row_step, column_step, swapped = self.maps.T
+        maps = np.zeros((len(top), 2, 3))
+        maps[:, 0, 0], maps[:, 0, 2] = column_step, (column_step < 0) - column_step * left
+        maps[:, 1, 1], maps[:, 1, 2] = row_step, (row_step < 0) - row_step * top
+        return np.where(swapped[:, None, None], maps[:, ::-1], maps), self.size
 
 
 class Padding(NamedTuple):
@@ -55,12 +62,18 @@ class CropStage(SpatialStage):
     def crops(self, keys: Keys, height: int, width: int) -> Crops:
         raise NotImplementedError
 
+    def steps(self, keys: Keys, height: int, width: int) -> list[Step]:
+        return [self.crops(keys, height, width).as_step()]
+
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
         return OnePass([self])(batch, [keys])
 
     @property
     def feedline_part(self) -> "CropStage":
         return self
+
+    def pass_with(self, later: Sequence["CropStage"], scaling: Scaling | None) -> FusedPass:
+        return OnePass([self, *later], scaling)
 
     def feedline_fuse(self, earlier: Sequence[Any]) -> FusedPass | None:
         return fused([*earlier, self])
@@ -69,14 +82,12 @@ class CropStage(SpatialStage):
 def fused(stages: Sequence[Any], scaling: Scaling | None = None) -> FusedPass | None:
     """One pass for these parts and a scaling, if they allow it."""
     first, *later = stages
-    if not isinstance(first, CropStage | Resampler):
+    if not isinstance(first, SpatialStage):
         return None
     # A later stage's padding would uncover what an earlier one has cut away.
     if not all(isinstance(s, CropStage) and not s.padding and s.moves_as(first) for s in later):
         return None
-    if isinstance(first, CropStage):
-        return OnePass(stages, scaling)
-    return None if any(each.may_turn for each in later) else WindowPass(stages, scaling)
+    return first.pass_with(later, scaling)
 
 
 class OnePass:
@@ -85,12 +96,12 @@ class OnePass:
         self._scaling = scaling
 
     def __call__(self, batch: Batch, keys: Sequence[Keys]) -> Batch:
-        stages = self._stages
+        stages, of_decoded = self._stages, by_kind(self._stages, self._of_decoded)
         if isinstance(batch.get(stages[0].field), np.ndarray):
-            return self._of_decoded(batch, keys)
+            return of_decoded(batch, keys)
         is_window = not any(each.padding or each.may_turn for each in stages)
-        of_pictures = WindowPass(stages, self._scaling).of_pictures if is_window else None
-        return stages[0].files.apply(batch, keys, of_pictures, self._of_decoded)
+        of_pictures = by_kind(stages, WindowPass(stages, self._scaling).of_pictures)
+        return stages[0].files.apply(batch, keys, of_pictures if is_window else None, of_decoded)
 
     def _of_decoded(self, batch: Batch, keys: Sequence[Keys]) -> Batch:
         def move(arrays: Batch, rows: slice) -> Batch:
@@ -109,9 +120,8 @@ class OnePass:
             kernels.compose(maps, later)
         padding, moved = first.padding or Padding(), {}
         for name, source in planes.items():
-            is_image = name == first.field
-            fill = padding.value_for(name, is_image, source.dtype)
-            scaling = self._scaling(arrays[name]) if is_image and self._scaling else None
+            fill = padding.value_for(name, name in first.images, source.dtype)
+            scaling = self._scaling(arrays[name]) if name == first.field and self._scaling else None
             out = kernels.move(source, maps, size, fill, padding.reflect, scaling)
             moved[name] = out.reshape(*arrays[name].shape[:-2], *size)
         return moved
@@ -161,9 +171,10 @@ class RandomCrop(CropStage):
         else:
             self.feedline_takes_encoded = (field,)
 
-    def prepare(self, upstream: Upstream) -> None:
+    def prepare(self, upstream: Upstream) -> dict[str, Any]:
         if self.padding:
             self.padding = self.padding._replace(nodata=nodata_of(upstream))
+        return super().prepare(upstream)
 
     def crops(self, keys: Keys, height: int, width: int) -> Crops:
         above, beside = self._margins
@@ -262,7 +273,18 @@ class Multiview(SpatialStage):
         self._mirrors = mirrors
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
-        return on_arrays(self._views, batch, self.moved_fields(batch))
+        def views(flat: Batch, keys: Sequence[Keys]) -> Batch:
+            return on_arrays(self._views, flat, self.moved_fields(flat))
+
+        return by_kind([self], views)(batch, [keys])
+
+    def prepare(self, upstream: Upstream) -> dict[str, Any]:
+        meta = super().prepare(upstream)
+        if self.declared.has_coordinates:
+            raise UsageError(
+                "it cannot give boxes or keypoints for each view. Declare them 'fixed'."
+            )
+        return meta
 
     def _views(self, arrays: Batch, rows: slice) -> Batch:
         height, width = self._size

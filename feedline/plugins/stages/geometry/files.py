@@ -74,7 +74,7 @@ class PictureFiles:
         elif isinstance(column, np.ndarray) or Encoded not in map(type, column):
             return on_decoded(batch, keys)
         values = list(column)
-        pictures = row_by_row(self._picture, values) if on_pictures else [None]
+        pictures = row_by_row(self.picture, values) if on_pictures else [None]
         if on_pictures is None or not any(pictures):
             return self._decoding({**batch, self._field: values}, keys, on_decoded)
         if all(pictures):
@@ -91,7 +91,7 @@ class PictureFiles:
         moved = (name for name in self._moved if name in batch)
         return batch | {n: interleave([opened[n], others[n]], groups, n) for n in moved}
 
-    def _picture(self, value: Any) -> Picture | None:
+    def picture(self, value: Any) -> Picture | None:
         if not isinstance(value, Encoded):
             return None
         if value.shape is not None and (value.dtype, len(value.shape)) != ("uint8", 3):

@@ -7,7 +7,7 @@ import numpy as np
 
 from feedline.core.batch import Array
 from feedline.kernels.jit import f32, helper, i32, i64, inlined, kernel, u64
-from feedline.kernels.pixels import transpose
+from feedline.kernels.pixels import cubic, transpose
 from feedline.kernels.vectors import WIDE_LANES, scaled_for, weigh_lanes
 
 # A plan has these for each sample and axis: its box in the input, the length that the box is
@@ -21,12 +21,15 @@ _TILE = 128
 
 
 @helper
-def _triangle_filter(plan: Array, reduction: int, outputs: int) -> tuple[Array, Array, Array]:
+def _filter(
+    plan: Array, reduction: int, is_cubic: bool, outputs: int
+) -> tuple[Array, Array, Array]:
     """For each output pixel: its first input pixel, their number, and their weights."""
     origin, shift = plan[START] // reduction, plan[START] % reduction / reduction
     length = math.ceil(shift + plan[LENGTH] / reduction)
     scale = plan[LENGTH] / reduction / plan[RESIZED]
-    reach = max(scale, 1.0)
+    spread = max(scale, 1.0)
+    reach = spread * (1 + is_cubic)
     firsts, counts = np.empty(outputs, np.int64), np.empty(outputs, np.int64)
     most = i64(2 * reach) + 2
     weights = np.empty(outputs * most, np.float32)
@@ -35,7 +38,8 @@ def _triangle_filter(plan: Array, reduction: int, outputs: int) -> tuple[Array, 
         first = max(i64(centre - reach + 0.5), 0)
         count, total = min(i64(centre + reach + 0.5), length) - first, 0.0
         for tap in range(count):
-            weights[at * most + tap] = max(1 - abs(first + tap + 0.5 - centre) / reach, 0.0)
+            away = abs(first + tap + 0.5 - centre) / spread
+            weights[at * most + tap] = cubic(away, -0.5) if is_cubic else max(1 - away, 0.0)
             total += weights[at * most + tap]
         for tap in range(count):
             weights[at * most + tap] /= total
@@ -69,11 +73,12 @@ def _weighted_sum(
 
 
 @kernel
-def bilinear(
+def resample(
     source: Array,
     layout: tuple[int, ...],
     plans: Array,
     reduction: int,
+    is_cubic: bool,
     highest: Any,
     factors: Array,
     offsets: Array,
@@ -91,8 +96,8 @@ def bilinear(
     columns = np.empty(stride * _BAND, np.float32)
     across, lines = np.empty(out_width * _BAND, np.float32), np.empty(out_width * _BAND, np.float32)
     for row in range(len(plans)):
-        first_ys, y_counts, y_weights = _triangle_filter(plans[row, 0], reduction, out_height)
-        first_xs, x_counts, x_weights = _triangle_filter(plans[row, 1], reduction, out_width)
+        first_ys, y_counts, y_weights = _filter(plans[row, 0], reduction, is_cubic, out_height)
+        first_xs, x_counts, x_weights = _filter(plans[row, 1], reduction, is_cubic, out_width)
         y_taps, x_taps = len(y_weights) // out_height, len(x_weights) // out_width
         left = min(first_xs[0], first_xs[-1])
         wide = (max(first_xs[0] + x_counts[0], first_xs[-1] + x_counts[-1]) - left) * channels

@@ -1,4 +1,6 @@
-"""Stages that resample: images with an antialiased bilinear filter, masks by nearest neighbour."""
+"""Stages that resample: images with an antialiased filter, masks by nearest neighbour."""
+
+from typing import Literal
 
 import numpy as np
 
@@ -9,13 +11,17 @@ from feedline.plugins.stages.base import (
 )
 from feedline.plugins.stages.geometry.windows import Resampler, WindowPass
 
+_Filter = Literal["bilinear", "bicubic"]
+
 
 class _Resampling(Resampler):
     feedline_shrinks = True
 
-    def __init__(self, field: str, masks: Fields | None, draft: bool) -> None:
+    def __init__(
+        self, field: str, masks: Fields | None, draft: bool, interpolation: _Filter
+    ) -> None:
         super().__init__(field, masks)
-        self.draft = draft
+        self.draft, self.is_cubic = draft, interpolation == "bicubic"
         self.feedline_takes_encoded = (field,)
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
@@ -29,7 +35,7 @@ class _Resampling(Resampler):
 class Resize(_Resampling):
     """To size=(height, width); one number sets the shorter side and keeps the proportions.
 
-    Images are resampled with an antialiased bilinear filter, and masks by nearest neighbour. Both
+    Images are resampled with an antialiased filter, and masks by nearest neighbour. Both
     keep their dtype.
 
     Args:
@@ -39,12 +45,18 @@ class Resize(_Resampling):
             map, where they exist. A ``label`` with a value for each pixel must be listed.
         draft: Whether a JPEG file may be decoded at a half, a quarter or an eighth of its size, as
             long as that stays above the result's. This is quicker, and changes pixels a little.
+        interpolation: The filter for images, ``"bilinear"`` or ``"bicubic"``.
     """
 
     def __init__(
-        self, size: Size, field: str = "image", masks: Fields | None = None, draft: bool = False
+        self,
+        size: Size,
+        field: str = "image",
+        masks: Fields | None = None,
+        draft: bool = False,
+        interpolation: _Filter = "bilinear",
     ) -> None:
-        super().__init__(field, masks, draft)
+        super().__init__(field, masks, draft, interpolation)
         self._size = size
 
     def boxes(self, keys: Keys, sizes: Array) -> tuple[Array, Array]:
@@ -58,7 +70,7 @@ class RandomResizedCrop(_Resampling):
     """A box of random area (scale) and proportions (ratio), resized to size.
 
     If none of ten drawn boxes fits, the largest centred box of an allowed ratio is used. Images are
-    resampled with an antialiased bilinear filter, and masks by nearest neighbour.
+    resampled with an antialiased filter, and masks by nearest neighbour.
 
     Args:
         size: The size of the result, as (height, width) or one number for a square.
@@ -69,6 +81,7 @@ class RandomResizedCrop(_Resampling):
             map, where they exist. A ``label`` with a value for each pixel must be listed.
         draft: Whether a JPEG file may be decoded at a half, a quarter or an eighth of its size, as
             long as that stays above the result's. This is quicker, and changes pixels a little.
+        interpolation: The filter for images, ``"bilinear"`` or ``"bicubic"``.
     """
 
     random = True
@@ -81,8 +94,9 @@ class RandomResizedCrop(_Resampling):
         field: str = "image",
         masks: Fields | None = None,
         draft: bool = False,
+        interpolation: _Filter = "bilinear",
     ) -> None:
-        super().__init__(field, masks, draft)
+        super().__init__(field, masks, draft, interpolation)
         self._size = as_pair(size)
         self._scale = as_range("scale", scale)
         self._ratio = as_range("ratio", ratio)

@@ -1,44 +1,101 @@
 """Which fields a geometric stage moves."""
 
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
 import numpy as np
 
 from feedline.contract.argument_types import Fields, as_names
+from feedline.contract.protocols import Upstream
 from feedline.contract.values import as_array
-from feedline.core.batch import Array, Batch, Column
-from feedline.core.errors import UsageError
-from feedline.plugins.stages.base import BuiltinStage, planes_of
-from feedline.plugins.stages.geometry.files import PictureFiles
+from feedline.core.batch import Array, Batch, Column, Keys, Sample, column_of, row_by_row
+from feedline.core.errors import UsageError, in_rows
+from feedline.core.kinds import shown
+from feedline.plugins.stages.base import BuiltinStage, one_row, planes_of
+from feedline.plugins.stages.geometry.declared import MAPS, SIZES, Declared
+from feedline.plugins.stages.geometry.files import Pass, Picture, PictureFiles
+from feedline.plugins.stages.geometry.undeclared import shape_of, warn_of_undeclared
+
+#: N×2×3 maps from input to output, as (x, y) from the top left pixel's outer corner, and the
+#: output's height and width.
+Step: TypeAlias = tuple[Array, tuple[int, int]]
+
+#: Gives the float32 factor and offset of each plane of some images.
+Scaling: TypeAlias = Callable[[Array], tuple[Array, Array]]
+
+USUAL_MASKS = ("mask", "coarse", "weight")
 
 
 class SpatialStage(BuiltinStage):
-    """Moves an image and its masks together."""
+    """Moves an image, and every other field by its kind."""
 
     feedline_keeps_meaning = True
 
     def __init__(self, field: str, masks: Fields | None) -> None:
         self.field = field
         self._masks_are_named = masks is not None
-        names = ("mask", "coarse", "weight") if masks is None else as_names(masks)
-        self.masks = tuple(name for name in names if name != field)
-        self.writes = (field, *self.masks)
-        self.files = PictureFiles(field, self.writes)
+        names = USUAL_MASKS if masks is None else as_names(masks)
+        self._given_masks = tuple(name for name in names if name != field)
+        self._declare(Declared())
+
+    def prepare(self, upstream: Upstream) -> dict[str, Any]:
+        self._declare(Declared.of(upstream.meta))
+        # A patch no longer lies where its row and column say, which stitch() has to know.
+        return {"patch": None} if {"tiles", "patch"} <= upstream.meta.keys() else {}
+
+    def _declare(self, declared: Declared) -> None:
+        named = (self.field, *self._given_masks) if self._masks_are_named else (self.field,)
+        for name in named:
+            if declared.kinds.get((name,), "image") not in ("image", "mask"):
+                raise UsageError(
+                    f"it is to move the pixels of {name!r}, which meta['kinds'] declares as "
+                    f"{declared.kinds[name,]}."
+                )
+        others = {path: kind for path, kind in declared.kinds.items() if path != (self.field,)}
+        self.declared = declared = Declared(others, declared.pairs)
+        self.masks = tuple(name for name in self._given_masks if (name,) not in others)
+        #: The fields that are resampled and padded as pictures, not as classes.
+        self.images = (self.field, *map(shown, declared.paths("image")))
+        roots = tuple(dict.fromkeys(path[0] for path in declared.moving))
+        self.writes = (self.field, *self.masks, *roots)
+        self.files = PictureFiles(self.field, self.writes)
         # Masks that are not named move if they are there. The label is only checked.
-        self.feedline_reads = self.writes if self._masks_are_named else (field, "label")
+        self.feedline_reads = (
+            self.writes if self._masks_are_named else (self.field, "label", *roots)
+        )
+
+    def steps(self, keys: Keys, height: int, width: int) -> list[Step]:
+        """What it does to images of this size. Most stages take one step."""
+        raise NotImplementedError
+
+    def pass_with(self, later: Sequence[Any], scaling: Scaling | None) -> Pass | None:
+        """One pass for this stage, some crops that do not pad, and a scaling, if it has one."""
+        return None
+
+    def feedline_inspect(self, samples: list[Sample]) -> None:
+        image = samples[0].get(self.field)
+        size = (shape_of(image) or shape_of(self.files.picture(image)))[-2:]
+        known = self.field, "label", *USUAL_MASKS, *self.masks
+        warn_of_undeclared(samples, size if len(size) == 2 else (), self.declared, known)
 
     def moves_as(self, other: "SpatialStage") -> bool:
-        return (self.writes, self._masks_are_named) == (other.writes, other._masks_are_named)
+        own, theirs = ((s.writes, s._masks_are_named, s.declared) for s in (self, other))
+        return own == theirs
 
     def moved_fields(self, batch: Batch) -> list[str]:
+        """Those that hold pixels."""
+        declared = [*self.images, *map(shown, self.declared.paths("mask"))]
         if self._masks_are_named:
-            return [self.field, *self.masks]
-        if _is_map_of(batch.get("label"), batch.get(self.field)) and self.field != "label":
+            return [*declared, *self.masks]
+        is_settled = self.field == "label" or ("label",) in self.declared.kinds
+        if not is_settled and _is_map_of(batch.get("label"), batch.get(self.field)):
             raise UsageError(
                 f"field 'label' has a value a pixel, and would not move with {self.field!r}. "
                 "List the fields to move, as in masks=['label']."
             )
         # A weight may be a map, as weight_map makes, or one number for the whole sample.
         present = (name for name in self.masks if name in batch)
-        return [self.field, *(n for n in present if n != "weight" or np.ndim(batch[n][0]) > 1)]
+        return [*declared, *(n for n in present if n != "weight" or np.ndim(batch[n][0]) > 1)]
 
     def planes(self, arrays: Batch) -> dict[str, Array]:
         images = planes_of(arrays[self.field], self.field)
@@ -49,13 +106,75 @@ class SpatialStage(BuiltinStage):
 
     def planes_beside(self, name: str, array: Array, size: tuple[int, ...]) -> Array:
         """Those of a field that moves with images of this size."""
-        planes = planes_of(array, name)
+        is_empty_stack = array.ndim == 4 and not array.shape[1]
+        planes = np.empty(array.shape, array.dtype) if is_empty_stack else planes_of(array, name)
         if planes.shape[2:] != size:
             raise UsageError(
                 f"field {name!r} is {planes.shape[2:]} and {self.field!r} is {size}, so they "
                 "cannot move together. Give them one size, or list the fields to move in masks=."
             )
         return planes
+
+
+def by_kind(stages: Sequence[SpatialStage], on_pixels: Pass, needs_maps: bool = False) -> Pass:
+    """A pass for all fields, from one for the pixels of these stages.
+
+    With ``needs_maps``, that is given the columns ``MAPS`` and ``SIZES``.
+    """
+    first, declared = stages[0], stages[0].declared
+    if not (declared.moving or needs_maps):
+        return on_pixels
+
+    def move(batch: Batch, keys: Sequence[Keys]) -> Batch:
+        sizes = _sizes(column_of(batch, first.field), first.field)
+        flat = declared.lifted(batch, sizes)
+        if needs_maps or declared.has_coordinates:
+            flat[MAPS], flat[SIZES] = _steps_by_row(stages, keys, sizes)
+        flat = on_pixels(flat, keys)
+        maps, sizes = flat.pop(MAPS, None), flat.pop(SIZES, None)
+        if declared.has_coordinates:
+            flat = declared.with_moved_coordinates(flat, maps, sizes)
+        return declared.put_back(flat)
+
+    return move
+
+
+def alike(sizes: Array) -> list[tuple[list[int], Any]]:
+    """Each distinct size, and the rows that have it."""
+    if (sizes == sizes[0]).all():
+        return [(sizes[0].tolist(), slice(None))]
+    return [
+        (size, np.flatnonzero((sizes == size).all(axis=1)))
+        for size in np.unique(sizes, axis=0).tolist()
+    ]
+
+
+def _sizes(images: Column, name: str) -> Array:
+    if isinstance(images, np.ndarray):
+        return np.tile(planes_of(images[:1], name).shape[2:], (len(images), 1))
+
+    def size(image: Any) -> tuple[int, ...]:
+        return (
+            image if isinstance(image, Picture) else planes_of(one_row(name, image), name)
+        ).shape[-2:]
+
+    return np.array(row_by_row(size, images))
+
+
+def _steps_by_row(
+    stages: Sequence[SpatialStage], keys: Sequence[Keys], sizes: Array
+) -> tuple[Array, Array]:
+    maps = results = np.empty(0)
+    for size, rows in alike(sizes):
+        steps: list[Step] = []
+        for stage, own_keys in zip(stages, keys, strict=False):
+            with in_rows(np.arange(len(sizes))[rows]):
+                steps += stage.steps(own_keys[rows], *(steps[-1][1] if steps else size))
+        if not len(maps):
+            maps = np.empty((len(sizes), len(steps), 2, 3))
+            results = np.empty((len(sizes), len(steps), 2), np.int64)
+        maps[rows], results[rows] = np.stack([m for m, _ in steps], 1), [s for _, s in steps]
+    return maps, results
 
 
 def _is_map_of(labels: Column | None, images: Column | None) -> bool:
