@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from feedline.pipelines.stitching.stitch import stitch
     from feedline.pipelines.stream import Stream, stream
     from feedline.plugins.sources.words.vocabulary import save_word_positions
+    from feedline.plugins.stages.geometry.warping import geometric
     from feedline.storage.blocks import BlockStore
     from feedline.storage.members import Members
 
@@ -49,6 +50,7 @@ __all__ = [
     "average_views",
     "concat",
     "features",
+    "geometric",
     "hookimpl",
     "join",
     "load",
@@ -79,6 +81,7 @@ _HOMES = {
     "contract.functions": ("per_sample",),
     "contract.registry": ("register", "unregister"),
     "plugins.sources.words.vocabulary": ("save_word_positions",),
+    "plugins.stages.geometry.warping": ("geometric",),
     "storage.blocks": ("BlockStore",),
     "storage.members": ("Members",),
     "core.compact": ("Ragged",),

@@ -1,0 +1,197 @@
+"""Stages that move pixels by any affine map."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from feedline.contract.argument_types import Fields
+from feedline.contract.protocols import Stage, Upstream
+from feedline.core import buffers
+from feedline.core.batch import Array, Batch, Indices, Keys
+from feedline.core.errors import PluginError, UsageError, unknown
+from feedline.plugins.stages.base import highest_value, nodata_of, on_arrays, pixel_planes
+from feedline.plugins.stages.geometry.crops import Crops, CropStage, Padding
+from feedline.plugins.stages.geometry.declared import MAPS, SIZES
+from feedline.plugins.stages.geometry.files import Pass
+from feedline.plugins.stages.geometry.targets import Scaling, SpatialStage, Step, by_kind
+from feedline.plugins.stages.geometry.windows import coefficients_of
+
+Interpolation: TypeAlias = Literal["nearest", "bilinear", "bicubic"]
+
+_TAPS = {"nearest": 1, "bilinear": 2, "bicubic": 4}
+
+
+class Warping(SpatialStage):
+    def __init__(
+        self,
+        interpolation: Interpolation,
+        fill: float,
+        mask_fill: float | None,
+        field: str,
+        masks: Fields | None,
+    ) -> None:
+        super().__init__(field, masks)
+        if interpolation not in _TAPS:
+            raise unknown("interpolation", interpolation, _TAPS)
+        self._taps, self._padding = _TAPS[interpolation], Padding(False, fill, mask_fill)
+
+    def prepare(self, upstream: Upstream) -> dict[str, Any]:
+        self._padding = self._padding._replace(nodata=nodata_of(upstream))
+        return super().prepare(upstream)
+
+    def warp(
+        self,
+        name: str,
+        planes: Array,
+        rows: Indices,
+        maps: Array,
+        crops: Array,
+        out: Array,
+        coefficients: tuple[Array, Array] | None = None,
+    ) -> None:
+        """Some rows of a field. With ``coefficients``, ``out`` is float32."""
+        from feedline.plugins.stages.geometry import crop_kernels, warp_kernels
+
+        is_image = name in self.images
+        fill, inverses = self._padding.value_for(name, is_image, planes.dtype), _inverted(maps)
+        if is_image and self._taps > 1:
+            scales = coefficients or coefficients_of(planes, planes.shape[1], None)
+            settings = self._taps, np.float32(fill[0]), highest_value(planes), *scales
+            warp_kernels.interpolate(
+                pixel_planes(planes, name), rows, inverses, crops, *settings, out
+            )
+            return
+        bits = np.dtype(f"u{planes.itemsize}")
+        moved = buffers.empty(out.shape, planes.dtype) if coefficients else out
+        warp_kernels.nearest(
+            planes.view(bits), rows, inverses, crops, fill.view(bits)[0], moved.view(bits)
+        )
+        if coefficients:
+            flat = moved.reshape(*out.shape[:2], -1)
+            out[:] = crop_kernels.scale(flat, *coefficients).reshape(out.shape)
+
+
+def _inverted(maps: Array) -> Array:
+    """Without LAPACK, whose last bits differ between machines."""
+    (a, b, c), (d, e, f) = maps.transpose(1, 2, 0)
+    rows = np.array([[e, -b, b * f - c * e], [-d, a, c * d - a * f]]) / (a * e - b * d)
+    return np.ascontiguousarray(rows.transpose(2, 0, 1))
+
+
+class Geometric(Warping):
+    """One step, which a function gives."""
+
+    def __init__(self, function: Callable[[Keys, int, int], Step], *settings: Any) -> None:
+        super().__init__(*settings)
+        self.feedline_function = function
+
+    def steps(self, keys: Keys, height: int, width: int) -> list[Step]:
+        found: Any = self.feedline_function(keys, height, width)
+        try:
+            maps, (new_height, new_width) = np.array(found[0], np.float64), found[1]
+            is_sound = maps.shape == (len(keys), 2, 3) and min(found[1]) >= 1
+            is_sound = is_sound and new_height % 1 == new_width % 1 == 0
+        except (TypeError, ValueError, IndexError):
+            is_sound = False
+        if not is_sound:
+            raise PluginError(
+                f"its function must return {len(keys)}×2×3 maps, one for each key, and the "
+                "result's (height, width) in whole pixels"
+            )
+        areas = maps[:, 0, 0] * maps[:, 1, 1] - maps[:, 0, 1] * maps[:, 1, 0]
+        if not (np.isfinite(maps).all() and areas.all()):
+            raise UsageError("one of its maps is not finite, or flattens the picture to a line")
+        return [(maps, (int(new_height), int(new_width)))]
+
+    def __call__(self, batch: Batch, keys: Keys) -> Batch:
+        return self.pass_with([], None)(batch, [keys])
+
+    @property
+    def feedline_part(self) -> "Geometric":
+        return self
+
+    def pass_with(self, later: Sequence[CropStage], scaling: Scaling | None) -> Pass:
+        return _WarpPass(self, later, scaling)
+
+
+class _WarpPass:
+    def __init__(
+        self, first: Geometric, later: Sequence[CropStage], scaling: Scaling | None
+    ) -> None:
+        self._first, self._later, self._scaling = first, later, scaling
+
+    def __call__(self, batch: Batch, keys: Sequence[Keys]) -> Batch:
+        return by_kind([self._first, *self._later], self._of_pixels, needs_maps=True)(batch, keys)
+
+    def _of_pixels(self, batch: Batch, keys: Sequence[Keys]) -> Batch:
+        from feedline.plugins.stages.geometry.crop_kernels import compose
+
+        def move(arrays: Batch, rows: slice) -> Batch:
+            first, maps, moved = self._first, batch[MAPS][rows, 0], {}
+            size, crops = Crops.of(tuple(batch[SIZES][rows][0, 0].tolist()), len(maps))
+            for stage, own_keys in zip(self._later, keys[1:], strict=False):
+                size, further = stage.crops(own_keys[rows], *size)
+                compose(crops, further)
+            for name, planes in first.planes(arrays).items():
+                scales = (
+                    self._scaling(arrays[name]) if self._scaling and name == first.field else None
+                )
+                out = buffers.empty(
+                    (*planes.shape[:2], *size), np.float32 if scales else planes.dtype
+                )
+                first.warp(name, planes, np.arange(len(maps)), maps, crops, out, scales)
+                moved[name] = out.reshape(*arrays[name].shape[:-2], *size)
+            return moved
+
+        return on_arrays(move, batch, self._first.moved_fields(batch))
+
+
+def geometric(
+    fn: Callable[[Keys, int, int], Step],
+    *,
+    interpolation: Interpolation = "bilinear",
+    fill: float = 0,
+    mask_fill: float | None = None,
+    field: str = "image",
+    masks: Fields | None = None,
+    random: bool = True,
+    thread_safe: bool = False,
+) -> Stage:
+    """Make a stage that moves the image, and every other field by its kind, from affine maps.
+
+    Return it from a stage's factory. The crops, flips and ``normalize`` that follow it run in the
+    same pass. Images are not antialiased, so use ``resize`` to shrink them much.
+
+    Args:
+        fn: ``fn(keys, height, width)``, which returns N×2×3 maps for the N keys, and the result's
+            (height, width). A map takes the input to the output, as (x, y) from the top left
+            pixel's outer corner. Each must follow from its own key alone.
+        interpolation: For images, ``"nearest"``, ``"bilinear"`` or ``"bicubic"``. Masks always go
+            by nearest neighbour.
+        fill: What images hold where the input does not reach.
+        mask_fill: The same for masks. By default an integer mask's value in ``meta["nodata"]``,
+            else 0.
+        field: The field that holds the image.
+        masks: The masks that move with it, as for ``flip``.
+        random: False if ``fn`` does not use the keys.
+        thread_safe: Whether ``fn`` may be called from several threads at once.
+
+    Returns:
+        A stage.
+
+    Raises:
+        UsageError: If ``fn`` cannot be called, or the interpolation is unknown.
+
+    Example:
+        >>> def upside_down(keys, height, width):
+        ...     return [[[1, 0, 0], [0, -1, height]]] * len(keys), (height, width)
+        >>> stage = fl.geometric(upside_down, random=False)
+        >>> stage({"image": np.uint8([[[1], [2]]])}, np.zeros(1, np.uint64))["image"].ravel()
+        array([2, 1], dtype=uint8)
+    """
+    if not callable(fn):
+        raise UsageError(f"geometric() takes fn(keys, height, width), not {fn!r}")
+    stage = Geometric(fn, interpolation, fill, mask_fill, field, masks)
+    stage.random, stage.thread_safe = random, thread_safe
+    return stage
