@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from feedline.contract.pictures import from_pil, is_pil
+from feedline.contract.stage_adapter import StageAdapter
 from feedline.contract.values import is_plain_array
 from feedline.core.batch import Array, Batch, promoted, stack
-from feedline.core.errors import UsageError
+from feedline.core.errors import SampleError, UsageError, explain
 from feedline.core.nested import leaf_types, map_leaves
 
 _TENSOR_TYPES = set("?bBhHiIlLqQefdFD")
@@ -33,6 +34,8 @@ class Handover:
             raise UsageError(f"device={device!r} cannot be used here: {error}") from None
         self._on_cuda = self._device is not None and self._device.type == "cuda"
         self._channels_last = channels_last
+        #: Those that are left for the device.
+        self.stages: list[StageAdapter] = []
 
     def ahead(self, columns: Batch, batch_size: int) -> list[Batch]:
         """The batches of tensors in the columns of one step or several."""
@@ -49,9 +52,18 @@ class Handover:
     def deliver(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         if self._on_cuda:
             return self._copied_one_ahead(batches)
-        if self._device is None or self._device.type == "cpu":
-            return batches
-        return (_each_tensor(batch, lambda tensor: tensor.to(self._device)) for batch in batches)
+        if self._device is not None and self._device.type != "cpu":
+            batches = (_each_tensor(batch, lambda t: t.to(self._device)) for batch in batches)
+        return map(self._finished, batches) if self.stages else batches
+
+    def _finished(self, batch: Batch) -> Batch:
+        for stage in self.stages:
+            assert stage.traits.on_device
+            try:
+                batch = batch | stage.traits.on_device(dict(batch))
+            except Exception as error:
+                raise SampleError(stage.name, explain(error), None) from error
+        return _each_tensor(batch, _channels_last) if self.stages and self._channels_last else batch
 
     def _lay_out(self, tensor: torch.Tensor) -> torch.Tensor:
         rearranged = self._channels_last and tensor.ndim == 4
@@ -73,6 +85,7 @@ class Handover:
                 batch = next(batches)
                 with torch.cuda.stream(side):
                     sent = _each_tensor(batch, lambda t: t.to(self._device, non_blocking=True))
+                    sent = self._finished(sent)
                 return sent, side.record_event()
             except Exception as error:  # Raised in its turn, after the batch before it.
                 return error
@@ -87,6 +100,11 @@ class Handover:
             yield batch
         if not isinstance(upcoming, StopIteration):
             raise upcoming
+
+
+def _channels_last(tensor: torch.Tensor) -> torch.Tensor:
+    is_plain = tensor.ndim == 4 and type(tensor) is torch.Tensor
+    return tensor.contiguous(memory_format=torch.channels_last) if is_plain else tensor
 
 
 def _split(column: Any, size: int, is_final: bool) -> list[Any]:

@@ -11,6 +11,7 @@ from feedline.core.batch import SKIPPED, Batch, Indices
 from feedline.core.checking import whole_number
 from feedline.core.errors import SampleError, UsageError, unknown
 from feedline.core.machine import default_threads
+from feedline.pipelines.loader.device_stages import split_pipeline
 from feedline.pipelines.loader.epochs import Cursor, EpochKeeper
 from feedline.pipelines.loader.mix_weights import weights_note
 from feedline.pipelines.loader.passes import Passes
@@ -102,7 +103,8 @@ class Loader(Passes):
         options = self._options
         self._node, self._size = node, node.size
         self._weights = weights_note(node)
-        reader = StepReader(node, options.on_error == "skip")
+        on_host, self._handover.stages = split_pipeline(node)
+        reader = StepReader(on_host, options.on_error == "skip")
         self._prefetcher = Prefetcher(
             reader, options.worker_count(node), options.processes, options.workers is None
         )

@@ -10,6 +10,7 @@ from feedline.core.checking import whole_number
 from feedline.core.digest import digest, literal
 from feedline.core.errors import CheckpointError, FeedlineError
 from feedline.core.parallel import in_order
+from feedline.pipelines.loader.device_stages import split_stream
 from feedline.pipelines.loader.epochs import Cursor, EpochKeeper
 from feedline.pipelines.loader.passes import Passes
 from feedline.pipelines.loader.ranks import Placement
@@ -58,10 +59,11 @@ class StreamLoader(Passes):
         steps: int,
         workers: int | None,
     ) -> None:
-        self._chain = self._own_chain = chain
+        self._own_chain = chain
         self._steps = whole_number("steps", steps)
         epochs = EpochKeeper(None, self._steps)
         super().__init__(lineage, batch_size, placement, device, channels_last, epochs, chain.notes)
+        self._chain, self._handover.stages = split_stream(chain)
         self._threads = min(1, thread_count(chain.code, workers))
         self._place = _Place(Bookmark(0))
         self._run: Run | None = None
@@ -138,7 +140,7 @@ class StreamLoader(Passes):
                 f"no other number. Write the stream to shards to resume on {world_size}."
             )
         self.close()
-        self._chain, self._lineage = chain, lineage
+        self._chain, self._lineage = split_stream(chain)[0], lineage
         own: Any = state.get("own") or (None,)
         self._place = _Place(Bookmark(*own[2:]), own[1]) if own[0] == rank else _Place(None)
         self._epochs.load(cursor)

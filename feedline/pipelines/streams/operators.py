@@ -54,20 +54,20 @@ def on_batch(stage: str, rows: list[Row], work: Callable[[Any, Indices], Any]) -
 
 class Apply(Operator):
     def __init__(self, stage: StageAdapter, key: int) -> None:
-        self._stage, self._key = stage, key
+        self.stage, self._key = stage, key
         self.code = stage.code
 
     def notes_after(self, notes: FieldNotes) -> FieldNotes:
-        return notes.after(self._stage.traits)
+        return notes.after(self.stage.traits)
 
     def _apply(self, batch: Batch, positions: Indices) -> Batch:
-        return self._stage(batch, row_keys(self._key, positions), len(positions))
+        return self.stage(batch, row_keys(self._key, positions), len(positions))
 
     def wrap(self, take: TakeRows) -> TakeRows:
         def applied(wanted: int) -> list[Row]:
             if not (rows := take(wanted)):
                 return []
-            batch = on_batch(self._stage.name, rows, self._apply)
+            batch = on_batch(self.stage.name, rows, self._apply)
             return [(row[0], sample) for row, sample in zip(rows, samples_of(batch), strict=True)]
 
         return applied

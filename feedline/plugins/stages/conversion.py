@@ -1,5 +1,6 @@
 """Stages that change how values are held."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,13 +12,35 @@ from feedline.core.batch import Array, Batch, Keys, column_of
 from feedline.core.errors import UsageError
 from feedline.plugins.codecs.images import to_pil
 from feedline.plugins.stages.base import BuiltinStage, on_arrays
+from feedline.plugins.stages.on_device import OnDevice, like, on_tensors, torch_dtype
+
+# Up to here float64 holds every whole number.
+_EXACT = 2**53 - 1
 
 
 class _EachField(BuiltinStage):
     feedline_keeps_meaning = True
 
-    def __init__(self, field: Fields) -> None:
+    def __init__(self, field: Fields, on_device: bool) -> None:
         self._fields = self.feedline_reads = self.writes = as_names(field)
+        self.feedline_on_device = self._on_device if on_device else None
+
+    def _convert_tensor(self, values: Any) -> tuple[Any, Any]:
+        """The result, and whether every value could be converted."""
+        raise NotImplementedError
+
+    def _on_device(self, batch: Batch) -> Batch:
+        def convert(name: str, values: Any) -> Any:
+            self._convert(like(values)[:0], name)
+            result, is_sound = self._convert_tensor(values)
+            if is_sound:
+                return result
+            # The host says what is wrong, or settles a value at the very limit.
+            return result.copy_(result.new_tensor(self._convert(values.cpu().numpy(), name)))
+
+        for name in self._fields:
+            batch = on_tensors(functools.partial(convert, name), batch, name)
+        return batch
 
     def _convert(self, values: Array, name: str) -> Array:
         raise NotImplementedError
@@ -40,12 +63,35 @@ class Cast(_EachField):
         dtype: A boolean, integer or float dtype of NumPy, such as ``"float32"``.
         field: The field to convert, or a list of them.
         scale: What values are multiplied by first, such as ``1 / 255``.
+        on_device: Whether a loader does this on its device, after the transfer. For that it must
+            come last, or only before other such stages.
     """
 
-    def __init__(self, dtype: Any, field: Fields = "image", scale: float = 1) -> None:
-        super().__init__(field)
+    def __init__(
+        self, dtype: Any, field: Fields = "image", scale: float = 1, on_device: OnDevice = False
+    ) -> None:
+        super().__init__(field, on_device)
         self._dtype, self._scale = as_dtype(dtype), scale
         self.feedline_keeps_meaning = scale == 1
+
+    def _convert_tensor(self, values: Any) -> tuple[Any, Any]:
+        dtype, given = self._dtype, like(values).dtype
+        if self._scale == 1 and np.can_cast(given, dtype):
+            return values.to(torch_dtype(dtype)), True
+        wide = values.float() if dtype == "f4" else values.double()
+        wide = wide if self._scale == 1 else wide * self._scale
+        if dtype.kind == "b" or not wide.numel():
+            return wide.to(torch_dtype(dtype)), True
+        if dtype.kind == "f":
+            result = wide.to(torch_dtype(dtype))
+            # Looking makes the host wait for the device, so only where there may be a fault.
+            fits = given.kind in "iu" and np.iinfo(given).max * abs(self._scale) < float(
+                np.finfo(dtype).max
+            )
+            return result, fits or not result.isinf().any()
+        wide, limits = wide.round(), np.iinfo(dtype)
+        low, high = max(limits.min, -_EXACT), min(limits.max, _EXACT)
+        return wide.to(torch_dtype(dtype)), ((wide >= low) & (wide <= high)).all()
 
     def _convert(self, values: Array, name: str) -> Array:
         dtype = self._dtype
@@ -79,6 +125,8 @@ class OneHot(_EachField):
         axis: Where the new axis goes in a sample. With 0, an H×W mask becomes classes×H×W.
         ignore: A value, or a list of them, that gives all zeros, such as a mask's no-data value.
         dtype: That of the result.
+        on_device: Whether a loader does this on its device, after the transfer. For that it must
+            come last, or only before other such stages.
     """
 
     def __init__(
@@ -88,12 +136,24 @@ class OneHot(_EachField):
         axis: int = -1,
         ignore: int | Sequence[int] = (),
         dtype: Any = "float32",
+        on_device: OnDevice = False,
     ) -> None:
-        super().__init__(field)
+        super().__init__(field, on_device)
         self._classes = classes
         self._axis = axis
         self._dtype = as_dtype(dtype)
         self._ignore = np.atleast_1d(ignore).astype(np.int64)
+
+    def _convert_tensor(self, values: Any) -> tuple[Any, Any]:
+        import torch
+
+        values, axis = values.long(), self._axis % values.ndim + 1
+        ignored = torch.isin(values, values.new_tensor(self._ignore))
+        classes = torch.arange(self._classes, device=values.device)
+        classes = classes.reshape(-1, *[1] * (values.ndim - axis))
+        hot = values.masked_fill(ignored, -1).unsqueeze(axis) == classes
+        is_sound = (ignored | ((values >= 0) & (values < self._classes))).all()
+        return hot.to(torch_dtype(self._dtype)), is_sound
 
     def _convert(self, values: Array, name: str) -> Array:
         if values.dtype.kind not in "biu":

@@ -14,6 +14,7 @@ from feedline.core.errors import RowError, UsageError
 from feedline.plugins.stages.base import BuiltinStage, on_arrays, refuse_channels_last
 from feedline.plugins.stages.geometry.crops import fused
 from feedline.plugins.stages.moments import Moments
+from feedline.plugins.stages.on_device import OnDevice, like, on_tensors
 
 Numbers = float | Sequence[float] | np.ndarray
 
@@ -38,6 +39,8 @@ class Normalize(BuiltinStage):
         field: The field to normalize. By default ``image``, or ``x`` if there is no ``image``.
         axis: The axis of a sample that holds its channels. By default the C of C×H×W, or the
             entries of a vector; H×W counts as one channel.
+        on_device: Whether a loader does this on its device, after the transfer. For that it must
+            come last, or only before other such stages.
     """
 
     def __init__(
@@ -49,6 +52,7 @@ class Normalize(BuiltinStage):
         max_samples: Side = 10_000,
         field: str | None = None,
         axis: int | None = None,
+        on_device: OnDevice = False,
     ) -> None:
         if (mean is None) != (std is None):
             raise UsageError("normalize takes both mean= and std=, or neither to compute them")
@@ -56,6 +60,8 @@ class Normalize(BuiltinStage):
         self._field, self._axis = field, axis
         self.feedline_reads = self.writes = (field,) if field else ("image", "x")
         self._by_layout: dict[Any, tuple[Array, Array]] = {}
+        self._on_devices: dict[Any, list[Any]] = {}
+        self.feedline_on_device = self._on_device if on_device else None
         self._statistics = None if mean is None else _checked(mean, std)
 
     def prepare(self, upstream: Upstream) -> dict[str, Any]:
@@ -79,6 +85,28 @@ class Normalize(BuiltinStage):
 
         return on_arrays(normalize, batch, [name])
 
+    def _on_device(self, batch: Batch) -> Batch:
+        def normalize(values: Any) -> Any:
+            import torch
+
+            row = like(values)
+            axis, count = self._channels(row)
+            if (layout := (values.device, row.dtype, row.ndim, count)) not in self._on_devices:
+                shape = [count if each == axis else 1 for each in range(row.ndim)]
+                arrays = (each.reshape(shape) for each in self._coefficients(row, count))
+                self._on_devices[layout] = [torch.from_numpy(a).to(values.device) for a in arrays]
+            factors, offsets = self._on_devices[layout]
+            return values.to(torch.float32, copy=True).mul_(factors).add_(offsets)
+
+        return on_tensors(normalize, batch, self._field_in(batch))
+
+    @property
+    def feedline_part(self) -> "Normalize":
+        return self
+
+    def as_pass(self, batch: Batch, keys: Sequence[Keys]) -> Batch:
+        return self(batch, keys[0])
+
     def feedline_fuse(self, earlier: Sequence[Any]) -> FusedPass | None:
         same_field = getattr(earlier[0], "field", None) == (self._field or "image")
         return fused(earlier, self._of_planes) if same_field and self._axis is None else None
@@ -96,7 +124,12 @@ class Normalize(BuiltinStage):
         return self._field or ("x" if "x" in batch and "image" not in batch else "image")
 
     def _by_channel(self, column: Array) -> Array:
-        """Outer×channels×inner. Channels are the C of C×H×W, or the entries of a vector."""
+        """Outer×channels×inner."""
+        axis, count = self._channels(column)
+        return column.reshape(math.prod(column.shape[: axis or 1]), count, -1)
+
+    def _channels(self, column: Array) -> tuple[int | None, int]:
+        """Their axis and number. They are the C of C×H×W, or the entries of a vector."""
         if column.dtype.kind not in "biuf":
             raise UsageError(f"normalize needs real numbers, not {column.dtype}")
         if not column.size and self._statistics is None:
@@ -109,11 +142,11 @@ class Normalize(BuiltinStage):
         dimensions = column.ndim - 1
         axis = {0: None, 1: 0, 2: None}.get(dimensions, -3) if self._axis is None else self._axis
         if axis is None:
-            return column.reshape(len(column), 1, -1)
+            return None, 1
         if not -dimensions <= axis < dimensions:
             raise UsageError(f"samples of shape {column.shape[1:]} have no axis {axis}")
         axis = axis % dimensions + 1
-        return column.reshape(math.prod(column.shape[:axis]), column.shape[axis], -1)
+        return axis, column.shape[axis]
 
     def _coefficients(self, column: Array, channels: int) -> tuple[Array, Array]:
         assert self._statistics is not None
@@ -139,7 +172,7 @@ class Normalize(BuiltinStage):
 
         def add(arrays: Batch, rows: slice) -> Batch:
             values = self._by_channel(*arrays.values())
-            missing = _missing(values, meta.get("image_nodata", ()) if "image" in arrays else ())
+            missing = _missing(values, meta if "image" in arrays else {})
             shape = values.shape if self._per_channel else (len(values), 1, -1)
             moments.add(values.reshape(shape), missing.reshape(shape))
             return {}
@@ -155,12 +188,17 @@ class Normalize(BuiltinStage):
         return mean * scale, np.where(std > 0, std * abs(scale), 1.0)
 
 
-def _missing(values: Array, nodata: Sequence[float]) -> Array:
-    """An unsigned type's no-data value is a real one too, as long as another band differs."""
-    missing = ~np.isfinite(values)
-    for each in nodata:
-        holds = values == (values.dtype.type(each) if values.dtype.kind == "f" else each)
-        missing |= holds.all(axis=1, keepdims=True) if values.dtype.kind == "u" else holds
+def _missing(values: Array, meta: Mapping[str, Any]) -> Array:
+    """An unsigned type's no-data value is a real one too, if another band of its file differs."""
+    missing, count = ~np.isfinite(values), values.shape[1]
+    files = meta.get("image_nodata_by_file")
+    if not files or max(band for file in files for band in file["bands"]) >= count:
+        files = [{"bands": slice(None), "values": [each]} for each in meta.get("image_nodata", ())]
+    for file in files:
+        nodata = np.array(file["values"], values.dtype if values.dtype.kind == "f" else None)
+        holds = values[:, file["bands"]] == nodata[:, None]
+        is_unsigned = values.dtype.kind == "u"
+        missing[:, file["bands"]] |= holds.all(axis=1, keepdims=True) if is_unsigned else holds
     return missing
 
 
