@@ -43,6 +43,7 @@ def test_built_in_stages(data):
         "deviations": data / "tables" / "nlcd_sigma.txt",
     }
     arguments = dict.fromkeys(sized, {"size": 20}) | {  # noqa: RUF024
+        "affine": {"degrees": 30},
         "cast": {"dtype": "float32"},
         "color_jitter": {"contrast": 0.5, "hue": 0.1},
         "gaussian_noise": {"std": 3},
@@ -52,8 +53,13 @@ def test_built_in_stages(data):
         "rename": {"label": "y"},
         "select": {"fields": "image"},
     }
-    assert len(names("stage")) == 20
-    for name in names("stage"):
+    assert len(names("stage")) == 24
+    check_stage(
+        "mixup",
+        {"image": np.arange(96.0, dtype="f4").reshape(24, 2, 2), "label": np.arange(24)},
+        classes=24,
+    )
+    for name in names("stage") - {"mixup"}:
         check_stage(name, **arguments.get(name, {}))
 
 

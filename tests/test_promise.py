@@ -27,6 +27,17 @@ def with_shares(pipeline, on=None):
     return fl.join([pipeline, fl.source("arrays", data=columns)], on=on)
 
 
+def mixed_up(pipeline):
+    def paint(sample):
+        return sample | {
+            "image": np.full((3, 4, 4), sample["id"], np.uint8),
+            "soft": sample["id"] % 3,
+        }
+
+    painted = pipeline.map(paint).apply("rand_augment").apply("affine", degrees=30)
+    return painted.apply("mixup", cutmix=1, classes=3, label="soft", distance=4)
+
+
 CHAINS = {
     "plain": lambda p: p,
     "shuffle": lambda p: p.shuffle(seed=3),
@@ -49,6 +60,8 @@ CHAINS = {
     "reorder": lambda p: p.reorder(lambda epoch, rng: rng.integers(len(p), size=len(p))),
     "repeat_each": lambda p: p.shuffle().take(30).repeat_each(3),
     "split by key": lambda p: p.split({"all": 1}, key="id")["all"].shuffle(),
+    "mixup": lambda p: mixed_up(p.shuffle()),
+    "mixup in order": lambda p: mixed_up(p),
     "join": lambda p: with_shares(p, on="id").shuffle(),
 }
 pipelines = st.builds(

@@ -16,8 +16,17 @@ from feedline.plugins.sources.shards import Shards
 from feedline.plugins.sources.svrt.source import Svrt
 from feedline.plugins.sources.table.source import Table
 from feedline.plugins.sources.words.source import WordPosition
-from feedline.plugins.stages import colour, conversion, fields, normalize, padding, super_resolution
-from feedline.plugins.stages.geometry import crops, resizing
+from feedline.plugins.stages import (
+    colour,
+    conversion,
+    fields,
+    mixup,
+    normalize,
+    padding,
+    policies,
+    super_resolution,
+)
+from feedline.plugins.stages.geometry import affine, crops, resizing
 
 
 @hookimpl
@@ -37,6 +46,7 @@ def feedline_sources() -> dict[str, Callable[..., Any]]:
 @hookimpl
 def feedline_stages() -> dict[str, Callable[..., Any]]:
     return {
+        "affine": affine.affine,
         "band_jitter": colour.BandJitter,
         "cast": conversion.Cast,
         "center_crop": crops.CenterCrop,
@@ -46,16 +56,19 @@ def feedline_stages() -> dict[str, Callable[..., Any]]:
         "flip": crops.Flip,
         "gaussian_noise": colour.GaussianNoise,
         "label_intervals": super_resolution.LabelIntervals,
+        "mixup": mixup.Mixup,
         "multiview": crops.Multiview,
         "normalize": normalize.Normalize,
         "one_hot": conversion.OneHot,
         "pad": padding.Pad,
+        "rand_augment": policies.RandAugment,
         "random_crop": crops.RandomCrop,
         "random_resized_crop": resizing.RandomResizedCrop,
         "rename": fields.Rename,
         "resize": resizing.Resize,
         "select": fields.Select,
         "to_pil": conversion.ToPil,
+        "trivial_augment": policies.TrivialAugment,
         "weight_map": super_resolution.WeightMap,
     }
 

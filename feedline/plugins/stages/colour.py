@@ -1,11 +1,15 @@
 """Stages that change the values of an image and leave its masks alone."""
 
-from typing import Annotated
+import functools
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from annotated_types import Ge, Le
 
 from feedline.contract.argument_types import Amount, Share, as_range
+from feedline.contract.traits import FusedPass
+from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Keys
 from feedline.core.errors import UsageError
 from feedline.plugins.stages.base import (
@@ -17,6 +21,7 @@ from feedline.plugins.stages.base import (
     pixel_planes,
     random_boxes,
 )
+from feedline.plugins.stages.normalize import Normalize
 
 
 class _ColourStage(BuiltinStage):
@@ -163,6 +168,7 @@ class Erase(_ColourStage):
         scale: The lowest and highest area of the box, as shares of the image's.
         ratio: The lowest and highest width of the box, divided by its height.
         value: What the box is filled with, in every band. The image's dtype must hold it.
+            ``"random"`` gives noise: standard normal in floats, and uniform in integers.
         field: The field that holds the image, as C×H×W or H×W of uint8, uint16 or float32.
     """
 
@@ -171,7 +177,7 @@ class Erase(_ColourStage):
         p: Share = 0.5,
         scale: tuple[float, float] = (0.02, 0.33),
         ratio: tuple[float, float] = (0.3, 3.3),
-        value: float = 0,
+        value: float | Literal["random"] = 0,
         field: str = "image",
     ) -> None:
         super().__init__(field)
@@ -180,12 +186,39 @@ class Erase(_ColourStage):
         self._ratio = as_range("ratio", ratio)
 
     def _change(self, images: Array, keys: Keys) -> Array:
-        planes = pixel_planes(images, self._field).copy()
-        value = as_pixel(self._value, planes.dtype, self._field)
+        planes = pixel_planes(images, self._field)
+        out = buffers.empty(planes.shape, planes.dtype)
+        out[:] = planes
+        return self._erased(out, keys)
+
+    def _erased(self, planes: Array, keys: Keys) -> Array:
+        """In place."""
+        from feedline.plugins.stages import colour_kernels as kernels
+
         height, width = planes.shape[2:]
         boxes, found = random_boxes(keys, height, width, self._scale, self._ratio)
         # A key's own bits are independent of the draws that it gives.
         chosen = np.flatnonzero(found & (keys * 2.0**-64 < self._p))
+        if isinstance(self._value, str):
+            kernels.fill_with_noise(planes, chosen, boxes, keys, highest_value(planes))
+            return planes
+        value = as_pixel(self._value, planes.dtype, self._field)
         for row, (top, left, high, wide) in zip(chosen, boxes[chosen].tolist(), strict=True):
             planes[row, :, top : top + high, left : left + wide] = value
         return planes
+
+    def feedline_fuse(self, earlier: Sequence[Any]) -> FusedPass | None:
+        """What ``normalize`` has just made need not be copied."""
+        *crops, last = earlier
+        if not (isinstance(last, Normalize) and last.writes[0] == self._field):
+            return None
+        before = last.feedline_fuse(crops) if crops else last.as_pass
+        return before and functools.partial(self._after, before)
+
+    def _after(self, before: FusedPass, batch: Batch, keys: Sequence[Keys]) -> Batch:
+        def erase(arrays: Batch, rows: slice) -> Batch:
+            images = arrays[self._field]
+            planes = self._erased(pixel_planes(images, self._field), keys[-1][rows])
+            return {self._field: planes.reshape(images.shape)}
+
+        return on_arrays(erase, before(batch, keys[:-1]), [self._field])

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from feedline.core.batch import Array, Keys
-from feedline.kernels.jit import f32, inlined, kernel
+from feedline.kernels.jit import f32, i64, inlined, kernel
 from feedline.kernels.pixels import store
-from feedline.kernels.random import fill_normal
+from feedline.kernels.random import below, draw, fill_normal, subkey
 
 _RED, _GREEN, _BLUE = f32(0.2989), f32(0.587), f32(0.114)
 _SUMMED_AT_ONCE = 16
@@ -110,3 +110,21 @@ def add_noise(values: Array, keys: Keys, std: Any, highest: Any, out: Array) -> 
         target = out[row]
         for at in range(len(noise)):
             store(target, at, f32(values[row, at]) + std * noise[at], highest)
+
+
+@kernel
+def fill_with_noise(planes: Array, rows: Array, boxes: Array, keys: Keys, highest: Any) -> None:
+    """A box of some rows of N×bands×H×W."""
+    for row in rows:
+        top, left, high, wide = boxes[row]
+        # The box came from the key's own draws.
+        key, noise = subkey(keys[row], 0), np.empty(planes.shape[1] * high * wide, np.float32)
+        if highest:
+            for at in range(len(noise)):
+                noise[at] = below(draw(key, at), i64(highest) + 1)
+        else:
+            fill_normal(key, noise)
+        for line in range(planes.shape[1] * high):
+            target, own = planes[row, line // high, top + line % high, left:], noise[line * wide :]
+            for at in range(wide):
+                target[at] = own[at]
