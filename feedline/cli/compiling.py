@@ -102,6 +102,9 @@ def _stages_on(dtype: str) -> Callable[[Path], None]:
             _run(each)
             _run(each.apply("normalize", mean=1, std=2))
         _run(table.apply("random_resized_crop", size=4))
+        _run(table.apply("affine", degrees=9))
+        _run(table.apply("affine", degrees=9).apply("normalize", mean=1, std=2))
+        _run(table.apply("erase", value="random").apply("mixup", classes=2))
         _run(table.apply("color_jitter", brightness=0.1))
         _run(table.apply("band_jitter"))
         _run(table.apply("gaussian_noise", std=1))
@@ -112,7 +115,7 @@ def _stages_on(dtype: str) -> Callable[[Path], None]:
 def _masks(folder: Path) -> None:
     for dtype in _MASK_DTYPES:
         table = _table(image=np.zeros((_ROWS, 8, 8), "uint8"), mask=np.zeros((_ROWS, 8, 8), dtype))
-        _run(table.apply("flip").apply("resize", size=4))
+        _run(table.apply("flip").apply("resize", size=4).apply("rand_augment"))
 
 
 def _drawings(folder: Path) -> None:

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw
 
+from feedline.cli.preview.marks import draw_marks
 from feedline.contract.pictures import from_pil, is_pil
 from feedline.core.batch import Array, Sample
 from feedline.core.errors import UsageError
+from feedline.core.kinds import declared_kinds
 from feedline.core.legends import Legend
 
 _MASKS = ("mask", "coarse", "seg")
@@ -48,6 +50,9 @@ def pictures_of(
         masks = [mask for s in samples if (mask := _class_map(s.get(name))) is not None]
         if name != field and len(masks) == len(samples) and all(pictures):
             legends[name] = _add_overlays(pictures, masks, Legend.of(meta, name))
+    for own, array, sample in zip(pictures, arrays, samples, strict=True):
+        if array is not None:
+            draw_marks(own[0], _bands(array, bands).shape[-1], sample, declared_kinds(meta))
     return pictures, legends
 
 
