@@ -1,5 +1,6 @@
 import re
 
+import numpy as np
 import rasterio
 import torch
 
@@ -90,3 +91,23 @@ def test_the_language_model_is_far_better_than_a_uniform_guess(data):
     printed = torchrun(2, EXAMPLES / "train_lightrnn.py", *texts, "--epochs=1").stdout
     ours, _, uniform = map(int, re.findall(r": (\d+)", printed))
     assert ours < uniform / 10
+
+
+def test_the_whole_recipe_survives_a_kill_and_another_number_of_ranks(data, tmp_path):
+    fl.source("image_folder", path=data / "imagefolder").write(shards := tmp_path / "shards")
+    script, options = EXAMPLES / "train_recipe.py", ["--steps=8", "--side=32"]
+    broken, unbroken = tmp_path / "broken.pt", tmp_path / "unbroken.pt"
+    torchrun(2, script, shards, unbroken, *options)
+    killer = ROOT / "tests" / "jobs" / "killed.py"
+    assert torchrun(2, killer, script, shards, broken, *options, check=False).returncode
+    assert torchrun(1, script, shards, broken, *options).stdout.count("Loss") == 5
+    ours, theirs = (torch.load(each)["network"] for each in (broken, unbroken))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-9)
+
+
+def test_a_detector_learns_from_coco_annotations(data, tmp_path):
+    annotations = data / "coco" / "boxes" / "combined_coco.json"
+    printed = python(EXAMPLES / "detect_coco.py", annotations, tmp_path, "--steps=8").stdout
+    boxes, losses = np.array(re.findall(r"(\d+) boxes, loss ([\d.]+)", printed), float).T
+    assert 0 < boxes.sum() < 8 * 12
+    assert losses[-3:].mean() < losses[0]
