@@ -15,6 +15,7 @@ SUITES = (
     "photos",
     "tables",
     "augmenting",
+    "recipe",
     "svrt",
     "landcover",
     "mosaic",
