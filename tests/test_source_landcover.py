@@ -1,3 +1,4 @@
+import contextlib
 import pickle
 import shutil
 
@@ -377,7 +378,9 @@ def test_normalize_and_min_valid_leave_no_data_out(dtype, nodata, is_declared, t
     pixels[:, :16], pixels[0, 20] = nodata, 0
     path = write(tmp_path / "a.tif", pixels, nodata=float(nodata) if is_declared else None)
     given = {"images": path, "patch": 16} | ({} if is_declared else {"image_nodata": float(nodata)})
-    assert len(landcover(images=path, patch=16, min_valid=0.5)) == (2 if is_declared else 4)
+    is_blind = not is_declared and dtype != "f4"
+    with pytest.warns(UserWarning, match="image_nodata=") if is_blind else contextlib.nullcontext():
+        assert len(landcover(images=path, patch=16, min_valid=0.5)) == (2 if is_declared else 4)
     assert len(landcover(**given, min_valid=0.5)) == 2
     found = landcover(**given).write(tmp_path / "set").apply("normalize").meta["normalize"]
     valid = pixels[:, 16:].reshape(2, -1).astype(float)

@@ -130,7 +130,7 @@ def _land_cover(folder: Path) -> None:
         place = {"crs": "EPSG:3857", "transform": rasterio.Affine(1, 0, 10, 0, -1, 10)}
         with rasterio.open(path, "w", "GTiff", 8, 8, 1, dtype=dtype, **place) as raster:
             raster.write(np.ones((1, 8, 8), dtype))
-        layers = {"images": path, "masks": path, "nodata": 0, "cache_dir": folder}
+        layers = {"images": path, "masks": path, "image_nodata": 0, "cache_dir": folder}
         _run(fl.source("landcover", patch=4, min_valid=0.5, **layers).balance("classes"))
 
 

@@ -9,7 +9,7 @@ from rasterio.windows import Window
 from feedline.core.batch import Array
 from feedline.core.errors import UsageError
 from feedline.plugins.sources.landcover import ground
-from feedline.plugins.sources.landcover.rasters import Raster, masked_out
+from feedline.plugins.sources.landcover.rasters import Raster
 
 # GDAL interpolates between exactly transformed points, to within this many label pixels.
 _WARP_TOLERANCE = 0.001
@@ -42,7 +42,7 @@ def read_labels(labels: Raster, image: Raster, window: Window) -> tuple[Array, A
     with labels.reading() as dataset:
         if labels.lies_on(image):
             codes = dataset.read(1, window=window)
-            return codes, _missing(labels, codes) | masked_out(dataset, window)
+            return codes, _missing(labels, codes) | labels.masked_out(dataset, window)
         (top, bottom), columns = window.toranges()
         step = warp_shape(image)[0]
         bands = [((row, min(row + step, bottom)), columns) for row in range(top, bottom, step)]

@@ -55,6 +55,7 @@ class Raster:
     transform: tuple[float, ...] | None
     #: Whether it is placed by control points or a sensor model, in place of a transform.
     has_control_points: bool
+    has_mask_band: bool
     scales: tuple[float, ...]
     offsets: tuple[float, ...]
     palette: dict[int, tuple[int, ...]]
@@ -70,6 +71,10 @@ class Raster:
             return self.shape == image.shape
         same_crs = not (self.crs and image.crs) or self.crs == image.crs
         return same_crs and (self.shape, self.transform) == (image.shape, image.transform)
+
+    def masked_out(self, dataset: Any, window: Window) -> Array | bool:
+        """Where a mask band says that there is no data. An alpha band is data."""
+        return self.has_mask_band and dataset.read_masks(1, window=window) == 0
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[Any]:
@@ -110,6 +115,7 @@ def inspect(path: Place, remote: RemoteFiles) -> Raster:
         # The last block is the first to be lost when a file is cut short.
         dataset.read(dataset.count, window=Window(dataset.width - 1, dataset.height - 1, 1, 1))
         transform = None if dataset.transform.is_identity else tuple(dataset.transform)[:6]
+        flags = dataset.mask_flag_enums[0]
         files = path, *_files_read_for(dataset, {path}, remote)
         began, stamps = time.time(), _stamps(files)
         next_check = began + _CHECKING_SHARE * (time.time() - began)
@@ -131,6 +137,7 @@ def inspect(path: Place, remote: RemoteFiles) -> Raster:
             crs=dataset.crs.to_wkt() if dataset.crs else None,
             transform=transform,
             has_control_points=transform is None and bool(dataset.gcps[0] or dataset.rpcs),
+            has_mask_band=MaskFlags.per_dataset in flags and MaskFlags.alpha not in flags,
             scales=dataset.scales,
             offsets=dataset.offsets,
             palette=_palette(dataset),
@@ -187,10 +194,3 @@ def _contents(files: Sequence[Place], stamps: Sequence[str]) -> tuple[str, str]:
         if not as_path(file).name.endswith(".aux.xml")
     ]
     return sampled_digest(files[0]), digest(*others) if others else ""
-
-
-def masked_out(dataset: Any, window: Window) -> Array | bool:
-    """Where a mask band says that there is no data. An alpha band is data."""
-    flags = dataset.mask_flag_enums[0]
-    has_mask_band = MaskFlags.per_dataset in flags and MaskFlags.alpha not in flags
-    return has_mask_band and dataset.read_masks(1, window=window) == 0

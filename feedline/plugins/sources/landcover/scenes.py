@@ -14,7 +14,7 @@ from feedline.core.digest import digest
 from feedline.core.errors import UsageError
 from feedline.core.locks import cached_property
 from feedline.plugins.sources.landcover import ground
-from feedline.plugins.sources.landcover.rasters import Raster, masked_out
+from feedline.plugins.sources.landcover.rasters import Raster
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,12 @@ class Scene:
         return own[0] if len(own) == 1 else digest(*own)
 
     @property
+    def may_lack_data(self) -> bool:
+        return any(
+            r.nodata is not None or r.has_mask_band or "float" in r.dtype for r in self.rasters
+        )
+
+    @property
     def unscaled(self) -> list[Raster]:
         """The files that declare no scale or offset."""
         return [r for r in self.rasters if {*r.scales} == {1} and {*r.offsets} == {0}]
@@ -88,7 +94,7 @@ class Scene:
     def valid(self, bands: Sequence[int], window: Window) -> Array:
         """One plane, true where every file has data."""
         planes = (
-            self._on_grid(raster, window, functools.partial(_valid, own, raster.nodata), False)
+            self._on_grid(raster, window, functools.partial(_valid, own, raster), False)
             for raster, own, _ in self._parts(bands)
         )
         return functools.reduce(np.logical_and, planes)
@@ -154,8 +160,8 @@ def _pixels(bands: list[int], dataset: Any, window: Window) -> Array:
     return dataset.read([band + 1 for band in bands], window=window)
 
 
-def _valid(bands: list[int], nodata: float | None, dataset: Any, window: Window) -> Array:
+def _valid(bands: list[int], raster: Raster, dataset: Any, window: Window) -> Array:
     """True unless all bands hold nodata, any is NaN, or a mask band says so."""
     pixels = _pixels(bands, dataset, window)
-    invalid = (pixels == nodata).all(axis=0) | (pixels != pixels).any(axis=0)
-    return ~(invalid | masked_out(dataset, window))[None]
+    invalid = (pixels == raster.nodata).all(axis=0) | (pixels != pixels).any(axis=0)
+    return ~(invalid | raster.masked_out(dataset, window))[None]

@@ -1,6 +1,7 @@
 """Land cover as a source."""
 
 import copy
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -148,6 +149,12 @@ class LandCover(BuiltinSource):
         inspector = Inspector(finder.files, grid.patch, image_nodata, scaled, attribute, layer)
         opener = TileOpener(cache, inspector, on_error == "skip")
         tiles = opener.open(files, bands, choices)
+        if min_valid and not any(tile.image.scene.may_lack_data for tile in tiles):
+            warnings.warn(
+                "min_valid keeps every patch, since the imagery declares no value for no data. "
+                "Give one with image_nodata=; nodata= is for the labels.",
+                stacklevel=4,
+            )
         if region := as_region(roi, finder):
             region.check([tile.grid for tile in tiles])
 
