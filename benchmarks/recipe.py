@@ -28,8 +28,8 @@ def run(settings: Settings) -> str:
         shards = source.write(folder / "set", len(files) // SHARDS, codecs={"image": "jpg"})
         plain = shards.shuffle().apply("random_resized_crop", size=SIDE).apply("flip")
         loaders: dict[str, Any] = {
-            "recipe": whole_recipe(shards).loader(BATCH_SIZE, steps=_STEPS),
-            "plain": plain.loader(BATCH_SIZE, steps=_STEPS),
+            "recipe": whole_recipe(shards).loader(BATCH_SIZE, steps=_STEPS, workers=2),
+            "plain": plain.loader(BATCH_SIZE, steps=_STEPS, workers=2),
             "torchvision": _torchvision(files),
         }
         runs = {name: functools.partial(consume, each) for name, each in loaders.items()}

@@ -312,8 +312,8 @@ def test_a_plugin_gets_kinds_and_fusion_from_its_maps(plugin):
 @pytest.mark.parametrize(
     ("result", "message"),
     [
-        ((np.eye(3)[None], (4, 4)), "1×2×3 maps"),
-        (np.eye(2, 3)[None], "1×2×3 maps"),
+        ((np.eye(3)[None], (4, 4)), "N×2×3 maps"),
+        (np.eye(2, 3)[None], "N×2×3 maps"),
         ((np.eye(2, 3)[None], (4.5, 4)), "whole pixels"),
         ((np.zeros((1, 2, 3)), (4, 4)), "flattens the picture"),
     ],
@@ -350,3 +350,50 @@ def test_torchvisions_boxes_must_be_declared_in_their_own_format():
     assert right.apply("flip", p=1)[0]["target"]["boxes"].tolist() == [[5, 2, 3, 4]]
     with pytest.raises(fl.SampleError, match="in the format XYWH"):
         wrong.apply("flip")[0]
+
+
+def one_object(**fields):
+    sample = {"image": np.zeros((3, 32, 32), "u1"), "boxes": np.float32([[2, 4, 10, 12]])}
+    return fl.source([sample | fields]).with_meta(kinds={"boxes": "boxes"})
+
+
+def test_what_would_leave_boxes_wrong_is_refused():
+    with pytest.raises(fl.SampleError, match="add it with apply"):
+        one_object().map_batch(zoom_out())[0]
+    with pytest.raises(fl.UsageError, match="reflecting would show objects again"):
+        one_object().apply("random_crop", size=32, padding=4, padding_mode="reflect")
+    with pytest.raises(fl.SampleError, match="ends before it begins.*'boxes_xywh'"):
+        one_object(boxes=[[20, 20, 5, 5]]).apply("flip")[0]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"boxes": [[0.1, 0.2, 0.5, 0.6]]}, "between 0 and 1"),
+        ({"objects": [{"bbox": [2, 4, 8, 8]}]}, "cannot move 'objects'"),
+        ({"segmentation": [[[1, 2, 3, 4, 5, 6], [1, 2, 3, 4, 5, 6, 7, 8]]]}, "draw polygons"),
+    ],
+)
+def test_annotations_in_other_forms_are_warned_of(fields, message):
+    with pytest.warns(UserWarning, match=message):
+        one_object(**fields).apply("flip")[0]
+
+
+def test_mirrored_keypoints_need_a_word_on_their_pairs():
+    source = one_object(joints=np.ones((2, 2))).with_meta(
+        kinds={"joints": "keypoints", "boxes": "boxes"}
+    )
+    with pytest.warns(UserWarning, match="keypoint_pairs"):
+        source.apply("flip", p=1)[0]
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        source.with_meta(keypoint_pairs=[]).apply("flip", p=1)[0]
+
+
+def test_a_stack_that_is_named_in_masks_goes_with_its_boxes():
+    cropped = one_object(m=np.ones((1, 32, 32), "u1")).apply("center_crop", size=4, masks="m")[0]
+    assert (cropped["boxes"].shape, cropped["m"].shape) == ((0, 4), (0, 4, 4))
+
+
+def test_a_sources_own_meta_of_these_names_is_left_alone():
+    source = fl.source([{"image": np.eye(2), "label": 0}]).with_meta(kinds=["cat"], legends="none")
+    assert_same(source.balance().apply("flip", p=1)[0]["image"], np.eye(2)[:, ::-1])

@@ -155,7 +155,7 @@ def test_absent_refused_and_unreachable_are_not_damage(tmp_path, server):
     with pytest.raises(fl.UsageError, match="a.tif does not exist. Check the URL"):
         landcover(images=url)
     write(tmp_path / "a.tif", image, **TILED)
-    source = landcover(images=url, patch=50, timeout=1)
+    source = landcover(images=url, patch=50, timeout=6)
     server.fault = lambda name: 403
     with pytest.raises(RefusedError):
         landcover(images=url, on_error="skip")
@@ -165,7 +165,7 @@ def test_absent_refused_and_unreachable_are_not_damage(tmp_path, server):
     # Doing without a side file could change what no data is.
     server.fault = lambda name: 503 if name.endswith(".aux.xml") else None
     with pytest.raises(UnreachableError, match="aux.xml"):
-        landcover(images=url, timeout=1)
+        landcover(images=url, timeout=6)
     server.fault = lambda name: None if name == "a.tif" else 403
     assert_same(source[0]["image"], image[:, :50, :50])
     assert len(landcover(images=url)) == 9

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
-from feedline.core.errors import UsageError, unknown
+from feedline.core.errors import unknown
 
 #: A field, and then the keys of the dicts inside it.
 Path: TypeAlias = tuple[str, ...]
@@ -14,8 +14,8 @@ KINDS = ("image", "mask", *BOXES, "keypoints", "per_box", "fixed")
 
 
 def declared_kinds(meta: Mapping[str, Any]) -> dict[Path, str]:
-    if not isinstance(given := meta.get("kinds", {}), Mapping):
-        raise UsageError(f"meta['kinds'] must be {{field: kind}}, not {given!r}.")
+    if not isinstance(given := meta.get("kinds"), Mapping):
+        return {}  # A source may mean something of its own by that name.
     kinds = dict(entries(given))
     for path, kind in kinds.items():
         if kind not in KINDS:

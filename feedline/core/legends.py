@@ -14,8 +14,10 @@ class Legend(NamedTuple):
     @classmethod
     def of(cls, meta: Mapping[str, Any], field: str) -> "Legend":
         """Of a field, or of a column with an entry for each of its values."""
-        for name, entry in meta.get("legends", {}).items():
-            if field == name or field in entry.get("columns", ()):
+        # A source may mean something of its own by that name.
+        legends = given if isinstance(given := meta.get("legends"), Mapping) else {}
+        for name, entry in legends.items():
+            if isinstance(entry, Mapping) and field in (name, *entry.get("columns", ())):
                 names, colours = (_by_number(entry.get(kind, {})) for kind in ("names", "colours"))
                 return cls(names, colours, entry.get("unlabelled"))
         return NO_LEGEND

@@ -130,7 +130,8 @@ class Mixup(BuiltinStage):
             raise UsageError("mixup needs classes=, since meta does not say how many there are.")
         elif (outside := (labels < 0) | (labels >= classes)).any():
             raise RowError(int(outside.argmax())) from UsageError(
-                f"a label of {labels[outside][0]} is outside 0 to {classes - 1}. Raise classes=."
+                f"a label of {labels[outside][0]} is outside 0 to {classes - 1}. Raise classes=, "
+                "or leave unlabelled samples out with where()."
             )
         else:
             rows = (labels[:, None] == np.arange(classes)).astype(np.float32)

@@ -1,5 +1,6 @@
 """Moving one sample's boxes and keypoints."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,6 +33,23 @@ def as_coordinates(value: Any, name: str, kind: str) -> Array:
     )
 
 
+def check_boxes(boxes: Array, name: str, is_xywh: bool) -> None:
+    """Moving would make boxes of another format look sound."""
+    sides = boxes[..., 2:4] - (0 if is_xywh else boxes[..., :2])
+    # Rows of -1 are padding.
+    if (reversed_ := (sides < 0).any(axis=-1) & (boxes[..., :4] >= 0).any(axis=-1)).any():
+        raise UsageError(
+            f"the box {boxes[reversed_][0, :4].tolist()} of field {name!r} ends before it begins. "
+            "'boxes' are x1, y1, x2, y2, and 'boxes_xywh' are x, y, width, height, as in COCO."
+        )
+    if boxes[..., :4].max(initial=0) <= 1 and ((sides > 0) & (sides < 1)).all(axis=-1).any():
+        warnings.warn(
+            f"The boxes of field {name!r} lie between 0 and 1, but geometric stages take pixels. "
+            "Multiply them by the picture's size with map().",
+            stacklevel=2,
+        )
+
+
 def move_boxes(boxes: Array, is_xywh: bool, by: Array, size: Sequence[int]) -> Array:
     """In place, to the upright hull of the moved corners, clipped. Gives which were emptied."""
     lows = boxes[..., :2].astype(np.float64)
@@ -45,7 +63,7 @@ def move_boxes(boxes: Array, is_xywh: bool, by: Array, size: Sequence[int]) -> A
     return (highs <= lows).any(axis=-1) & ~was_empty
 
 
-def move_keypoints(points: Array, by: Array, size: Sequence[int], pairs: Array) -> None:
+def move_keypoints(points: Array, by: Array, size: Sequence[int], pairs: Array | None) -> None:
     """In place. They count pixels, so (0, 0) is the middle of the first."""
     moved = ((points[..., None, :2].astype(np.float64) + 0.5) * by[:, :2]).sum(axis=-1) + by[:, 2]
     if points.shape[-1] == 3:
@@ -53,7 +71,15 @@ def move_keypoints(points: Array, by: Array, size: Sequence[int], pairs: Array) 
         points[..., 2] *= ((moved >= 0) & (moved <= size[::-1])).all(axis=-1)
         moved = np.where(is_placed, moved, points[..., :2] + 0.5)
     points[..., :2] = moved - 0.5
-    if len(pairs) and points.size and by[0, 0] * by[1, 1] < by[0, 1] * by[1, 0]:
+    if not (points.size and by[0, 0] * by[1, 1] < by[0, 1] * by[1, 0]):
+        return
+    if pairs is None and points.ndim > 1 and points.shape[-2] > 1:
+        warnings.warn(
+            "Keypoints are mirrored, and left and right ones not exchanged. List those, as in "
+            "with_meta(keypoint_pairs=[[1, 2], [3, 4]]), or give [] if there are none.",
+            stacklevel=2,
+        )
+    if pairs is not None and len(pairs):
         if points.ndim < 2 or pairs.max() >= points.shape[-2]:
             raise UsageError(
                 f"meta['keypoint_pairs'] names point {pairs.max()}, counted from 0, but the "

@@ -174,7 +174,13 @@ class RandomCrop(CropStage):
     def prepare(self, upstream: Upstream) -> dict[str, Any]:
         if self.padding:
             self.padding = self.padding._replace(nodata=nodata_of(upstream))
-        return super().prepare(upstream)
+        meta = super().prepare(upstream)
+        if self.padding and self.padding.reflect and self.declared.has_coordinates:
+            raise UsageError(
+                "reflecting would show objects again, without their boxes and keypoints. Use "
+                "padding_mode='constant'."
+            )
+        return meta
 
     def crops(self, keys: Keys, height: int, width: int) -> Crops:
         above, beside = self._margins

@@ -24,12 +24,15 @@ _FORMATS = {"XYXY": "boxes", "XYWH": "boxes_xywh"}
 @dataclass(frozen=True)
 class Declared:
     kinds: Mapping[Path, str] = field(default_factory=dict)
-    pairs: tuple[tuple[int, int], ...] = ()
+    #: None if meta does not say which keypoints a mirror exchanges.
+    pairs: tuple[tuple[int, int], ...] | None = None
 
     @classmethod
     def of(cls, meta: Mapping[str, Any]) -> "Declared":
-        pairs = coordinates.checked_pairs(meta.get("keypoint_pairs", []))
-        declared = cls(declared_kinds(meta), tuple(map(tuple, pairs.tolist())))
+        pairs = meta.get("keypoint_pairs")
+        if pairs is not None:
+            pairs = tuple(map(tuple, coordinates.checked_pairs(pairs).tolist()))
+        declared = cls(declared_kinds(meta), pairs)
         for path in declared.paths("per_box"):
             if declared.boxes_beside(path) is None:
                 raise UsageError(
@@ -91,12 +94,14 @@ class Declared:
 
     def _moved(self, values: dict[Path, Any], maps: Array, sizes: list[Any]) -> dict[Path, Any]:
         emptied: dict[Path | None, Any] = {}
-        pairs = np.array(self.pairs, np.int64)
+        pairs = None if self.pairs is None else np.array(self.pairs, np.int64)
         for path in self.paths(*BOXES, "keypoints"):
             if values[path] is None:
                 continue
             kind = self.kinds[path]
             own = values[path] = coordinates.as_coordinates(values[path], shown(path), kind)
+            if kind != "keypoints":
+                coordinates.check_boxes(own, shown(path), kind == "boxes_xywh")
             for by, size in zip(maps, sizes, strict=True):
                 if kind == "keypoints":
                     coordinates.move_keypoints(own, by, size, pairs)

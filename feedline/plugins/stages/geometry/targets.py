@@ -52,6 +52,8 @@ class SpatialStage(BuiltinStage):
                     f"{declared.kinds[name,]}."
                 )
         others = {path: kind for path, kind in declared.kinds.items() if path != (self.field,)}
+        if declared.boxes_beside((self.field,)):  # A stack that masks= names goes with its boxes.
+            others = {(name,): "mask" for name in named[1:]} | others
         self.declared = declared = Declared(others, declared.pairs)
         self.masks = tuple(name for name in self._given_masks if (name,) not in others)
         #: The fields that are resampled and padded as pictures, not as classes.

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,14 @@ def warn_of_undeclared(
         for path in rows[0]
         if not (shown(path) in known or any(path[: len(own)] == own for own in declared.kinds))
     ]
+    if stuck := [path for path in undeclared if any(_is_stuck(path, r.get(path)) for r in rows)]:
+        undeclared = [path for path in undeclared if path not in stuck]
+        warnings.warn(
+            f"Geometric stages change the image but cannot move {_names(stuck)}. With map(), "
+            "gather boxes and keypoints into arrays and draw polygons as masks, and declare those "
+            "in meta['kinds']. Or declare this as 'fixed'.",
+            stacklevel=2,
+        )
     for path in undeclared:
         if kind := _likely_kind(str(path[-1]), rows[0][path], size):
             found[path] = kind
@@ -40,7 +48,7 @@ def warn_of_undeclared(
             found[path] = "per_box"
     if found:
         warnings.warn(
-            f"Geometric stages change the image but not {', '.join(map(repr, map(shown, found)))}, "
+            f"Geometric stages change the image but not {_names(found)}, "
             "of undeclared kind. Before those stages, say what each is, or that it is 'fixed', as "
             f"in with_meta(kinds={as_nested({**declared.kinds, **found})}).",
             stacklevel=2,
@@ -52,6 +60,19 @@ def shape_of(value: Any) -> tuple[int, ...]:
     return (
         (value.height, value.width) if is_pil(value) else tuple(getattr(value, "shape", ()) or ())
     )
+
+
+def _names(paths: Collection[Path]) -> str:
+    return ", ".join(repr(shown(path)) for path in paths)
+
+
+def _is_stuck(path: Path, value: Any) -> bool:
+    """Polygons, or a list with a dict for each object."""
+    if not (isinstance(value, list | tuple) and value):
+        return False
+    if isinstance(value[0], Mapping):
+        return any(named.search(str(key)) for key in value[0] for named in _NAMES.values())
+    return bool(re.search("segmentation|polygon", str(path[-1]), re.IGNORECASE))
 
 
 def _likely_kind(name: str, value: Any, size: tuple[int, ...]) -> str | None:

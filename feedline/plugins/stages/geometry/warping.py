@@ -84,7 +84,11 @@ class Geometric(Warping):
 
     def __init__(self, function: Callable[[Keys, int, int], Step], *settings: Any) -> None:
         super().__init__(*settings)
-        self.feedline_function = function
+        self.feedline_function, self._is_prepared = function, False
+
+    def prepare(self, upstream: Upstream) -> dict[str, Any]:
+        self._is_prepared = True
+        return super().prepare(upstream)
 
     def steps(self, keys: Keys, height: int, width: int) -> list[Step]:
         found: Any = self.feedline_function(keys, height, width)
@@ -96,8 +100,8 @@ class Geometric(Warping):
             is_sound = False
         if not is_sound:
             raise PluginError(
-                f"its function must return {len(keys)}×2×3 maps, one for each key, and the "
-                "result's (height, width) in whole pixels"
+                "its function must return N×2×3 maps for N keys, and the result's (height, width) "
+                f"in whole pixels. For {len(keys)} it gave {' '.join(repr(found).split()):.200}"
             )
         areas = maps[:, 0, 0] * maps[:, 1, 1] - maps[:, 0, 1] * maps[:, 1, 0]
         if not (np.isfinite(maps).all() and areas.all()):
@@ -105,6 +109,11 @@ class Geometric(Warping):
         return [(maps, (int(new_height), int(new_width)))]
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
+        if not self._is_prepared:
+            raise UsageError(
+                "a stage from fl.geometric() has not seen meta['kinds'], and would leave boxes "
+                "behind. Return it from a registered factory, and add it with apply()."
+            )
         return self.pass_with([], None)(batch, [keys])
 
     @property
@@ -186,9 +195,8 @@ def geometric(
     Example:
         >>> def upside_down(keys, height, width):
         ...     return [[[1, 0, 0], [0, -1, height]]] * len(keys), (height, width)
-        >>> stage = fl.geometric(upside_down, random=False)
-        >>> stage({"image": np.uint8([[[1], [2]]])}, np.zeros(1, np.uint64))["image"].ravel()
-        array([2, 1], dtype=uint8)
+        >>> from feedline.testing import check_stage
+        >>> check_stage(lambda: fl.geometric(upside_down, random=False))
     """
     if not callable(fn):
         raise UsageError(f"geometric() takes fn(keys, height, width), not {fn!r}")
