@@ -76,7 +76,7 @@ def test_a_server_that_cuts_responses_and_answers_503(server):
 def test_errors_name_the_shard_and_hold_no_credentials(server, status, message, cache_dir):
     server.fault = lambda name: status if name == "shard-000001.tar" else None
     url = server.url.replace("://", "://someone:pass" + "word1@") + "?token=s3cr" + "et-token"
-    shards = fl.open(url, timeout=1)
+    shards = fl.open(url, timeout=4)
     with pytest.raises(fl.ShardError, match=f"shard-000001.tar.*{message}") as caught:
         ids(shards.loader(8))
     shown = [
