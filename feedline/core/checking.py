@@ -65,3 +65,12 @@ def byte_size(name: str, value: Any) -> int:
     if size <= 0:
         raise UsageError(f"{name} must be a number of bytes, or text like '2GB', not {value!r}")
     return size
+
+
+def fill_value(value: float, dtype: np.dtype[Any], name: str) -> Array:
+    """What to fill a field with, as an array of one."""
+    with np.errstate(invalid="ignore"):
+        fill = np.array([value]).astype(dtype)
+    if dtype.kind != "f" and fill[0] != value:
+        raise UsageError(f"field {name!r} is {dtype}, which cannot hold the fill {value:g}")
+    return fill

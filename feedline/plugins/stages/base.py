@@ -84,15 +84,6 @@ def pixel_planes(images: Array, name: str) -> Array:
     return planes_of(images, name)
 
 
-def as_pixel(value: float, dtype: np.dtype[Any], name: str) -> Array:
-    """A fill value as an array of one."""
-    with np.errstate(invalid="ignore"):
-        pixel = np.array([value]).astype(dtype)
-    if dtype.kind != "f" and pixel[0] != value:
-        raise UsageError(f"field {name!r} is {dtype}, which cannot hold the fill {value:g}")
-    return pixel
-
-
 def highest_value(images: Array) -> np.float32:
     """What integer pixels are rounded and clipped to; 0 for floats, which are left as they are."""
     return np.float32(np.iinfo(images.dtype).max if images.dtype.kind == "u" else 0)

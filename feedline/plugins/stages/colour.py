@@ -11,10 +11,10 @@ from feedline.contract.argument_types import Amount, Share, as_range
 from feedline.contract.traits import FusedPass
 from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Keys
+from feedline.core.checking import fill_value
 from feedline.core.errors import UsageError
 from feedline.plugins.stages.base import (
     BuiltinStage,
-    as_pixel,
     chances,
     highest_value,
     on_arrays,
@@ -202,7 +202,7 @@ class Erase(_ColourStage):
         if isinstance(self._value, str):
             kernels.fill_with_noise(planes, chosen, boxes, keys, highest_value(planes))
             return planes
-        value = as_pixel(self._value, planes.dtype, self._field)
+        value = fill_value(self._value, planes.dtype, self._field)
         for row, (top, left, high, wide) in zip(chosen, boxes[chosen].tolist(), strict=True):
             planes[row, :, top : top + high, left : left + wide] = value
         return planes

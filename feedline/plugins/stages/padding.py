@@ -2,21 +2,25 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from feedline.contract.argument_types import Fields, Side, as_names
+from feedline.contract.protocols import Upstream
 from feedline.contract.values import as_array
 from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Keys, column_of
+from feedline.core.checking import fill_value
 from feedline.core.compact import Ragged
 from feedline.core.errors import RowError, UsageError
-from feedline.plugins.stages.base import BuiltinStage, as_pixel
+from feedline.plugins.stages.base import BuiltinStage
+
+UNMASKED_LEFT = "padded_left_without_mask"
 
 
 class Pad(BuiltinStage):
-    """Pad the end of an axis to length, or to the batch's longest, and add <field>_length.
+    """Pad an axis to length, or to the batch's longest, and add <field>_length.
 
     ``<field>_length`` is each sample's length without its padding.
 
@@ -27,7 +31,11 @@ class Pad(BuiltinStage):
         value: What to pad with. The field's dtype must hold it.
         axis: The axis of a sample to pad, or a list of them, which gives a length for each. Samples
             must agree along all other axes.
-        truncate: Whether to cut a sample that is longer than ``length``. If not, it is an error.
+        truncate: Whether to cut the end off a sample that is longer than ``length``. If not, it is
+            an error.
+        side: Where the padding goes. Generating text from a batch needs ``"left"``.
+        attention_mask: Whether to add the int64 field ``attention_mask``, which is 1 on the first
+            field's own values and 0 on its padding. By default, only with ``side="left"``.
     """
 
     # Even with a fixed length, an empty row takes its dtype from the others.
@@ -40,13 +48,25 @@ class Pad(BuiltinStage):
         value: float = 0,
         axis: int | Sequence[int] = 0,
         truncate: bool = False,
+        side: Literal["right", "left"] = "right",
+        attention_mask: bool | None = None,
     ) -> None:
+        self._is_left = side == "left"
+        self._adds_mask = self._is_left if attention_mask is None else attention_mask
+        if self._adds_mask and not isinstance(axis, int):
+            raise UsageError("an attention mask needs one axis. Give attention_mask=False.")
         self._fields = as_names(field)
         self._length, self._value, self._axis, self._truncate = length, value, axis, truncate
         self.writes = (*self._fields, *(f"{name}_length" for name in self._fields))
+        if self._adds_mask:
+            self.writes = (*self.writes, "attention_mask")
         self.feedline_reads = self._fields
         self.feedline_takes_ragged = self._fields if axis in (0, -1) else ()
         self.feedline_follows_batch = length is None
+
+    def prepare(self, upstream: Upstream) -> dict[str, Any]:
+        """``causal_labels`` takes padding without a mask to be at the end."""
+        return {UNMASKED_LEFT: list(self._fields)} if self._is_left and not self._adds_mask else {}
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
         batch = dict(batch)
@@ -57,7 +77,7 @@ class Pad(BuiltinStage):
             else:
                 values = [np.asarray(as_array(value)) for value in column]
                 batch[name], batch[f"{name}_length"] = self._pad(values, name)
-        return batch
+        return self._with_mask(batch)
 
     def feedline_for_steps(self, batch: Batch, keys: Keys, step_rows: int) -> list[Batch] | None:
         steps: list[Batch] = [{} for _ in range(0, len(keys), step_rows)]
@@ -66,7 +86,15 @@ class Pad(BuiltinStage):
                 return None
             for step, fields in zip(steps, padded, strict=True):
                 step |= fields
-        return steps
+        return [*map(self._with_mask, steps)]
+
+    def _with_mask(self, batch: Batch) -> Batch:
+        if not self._adds_mask:
+            return batch
+        name = self._fields[0]
+        places = np.arange(batch[name].shape[1:][self._axis])
+        is_own = (places[::-1] if self._is_left else places) < batch[f"{name}_length"][:, None]
+        return batch | {"attention_mask": is_own.astype(np.int64)}
 
     def _pad_ends(self, rows: Any, name: str, step_rows: int) -> list[Batch] | None:
         """For each step. None but in the usual case, in which each row is one run of memory."""
@@ -87,8 +115,8 @@ class Pad(BuiltinStage):
         dtype, unit = rows.values.dtype, rows.values.itemsize
         rooms = np.repeat(longest * math.prod(inner), step_rows)[: len(rows)]
         out = buffers.empty((int(rooms.sum()),), dtype)
-        blank = np.full(rooms.max(), as_pixel(self._value, dtype, name)[0], dtype)
-        runs = rows.starts * unit, rows.sizes * unit, rooms * unit
+        blank = np.full(rooms.max(), fill_value(self._value, dtype, name)[0], dtype)
+        runs = rows.starts * unit, rows.sizes * unit, rooms * unit, self._is_left
         fill_rows(rows.values.view(np.uint8), *runs, blank.view(np.uint8), out.view(np.uint8))
 
         steps, at = [], 0
@@ -119,9 +147,10 @@ class Pad(BuiltinStage):
             )
         # An empty list has no dtype of its own.
         dtype = np.result_type(*{v.dtype for v in values if v.size} or {values[0].dtype})
-        out = np.full((len(values), *shape), as_pixel(self._value, dtype, name)[0], dtype)
+        out = np.full((len(values), *shape), fill_value(self._value, dtype, name)[0], dtype)
         kept = np.minimum(shapes, shape)
         for row, value in enumerate(values):
             part = tuple(map(slice, kept[row]))
-            out[row][part] = value[part]
+            place = tuple(map(slice, shape - kept[row], shape)) if self._is_left else part
+            out[row][place] = value[part]
         return out, kept[:, self._axis if isinstance(self._axis, int) else axes].copy()

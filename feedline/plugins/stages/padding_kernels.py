@@ -7,12 +7,19 @@ from feedline.kernels.jit import i64, kernel
 
 @kernel
 def fill_rows(
-    values: Array, starts: Array, sizes: Array, rooms: Array, blank: Array, out: Array
+    values: Array,
+    starts: Array,
+    sizes: Array,
+    rooms: Array,
+    is_left: bool,
+    blank: Array,
+    out: Array,
 ) -> None:
-    """Each room takes as much of its run of ``values`` as fits, then ``blank``. All in bytes."""
+    """Each room takes what fits of its run of ``values``, and ``blank`` beside it. All in bytes."""
     target = i64(out.ctypes.data)
     for row in range(len(starts)):
         kept = min(sizes[row], rooms[row])
-        copy_bytes(target, i64(values.ctypes.data) + starts[row], kept)
-        copy_bytes(target + kept, i64(blank.ctypes.data), rooms[row] - kept)
+        own_at, blank_at = (rooms[row] - kept, 0) if is_left else (0, kept)
+        copy_bytes(target + own_at, i64(values.ctypes.data) + starts[row], kept)
+        copy_bytes(target + blank_at, i64(blank.ctypes.data), rooms[row] - kept)
         target += rooms[row]

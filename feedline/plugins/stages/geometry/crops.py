@@ -9,8 +9,9 @@ from feedline.contract.argument_types import Count, Fields, Share, Size, as_pair
 from feedline.contract.protocols import Upstream
 from feedline.contract.traits import FusedPass
 from feedline.core.batch import Array, Batch, Keys
+from feedline.core.checking import fill_value
 from feedline.core.errors import UsageError
-from feedline.plugins.stages.base import as_pixel, chances, nodata_of, on_arrays
+from feedline.plugins.stages.base import chances, nodata_of, on_arrays
 from feedline.plugins.stages.geometry.targets import Scaling, SpatialStage, Step, by_kind
 from feedline.plugins.stages.geometry.windows import WindowPass
 
@@ -51,7 +52,7 @@ class Padding(NamedTuple):
             fill = self.nodata.get(name, 0)
             if dtype.kind not in "iu" or not np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max:
                 fill = 0
-        return as_pixel(fill, dtype, name)
+        return fill_value(fill, dtype, name)
 
 
 class CropStage(SpatialStage):
