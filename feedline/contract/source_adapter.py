@@ -50,6 +50,8 @@ class SourceAdapter:
         self.codecs = Codecs()
         #: Whole columns, once something has paid for them.
         self.columns: dict[str, Column] = {}
+        #: The lengths of a field's values likewise, or None if the source cannot give them.
+        self.lengths: dict[str, Indices | None] = {}
         self._parts = parts
         fields = parameters_of(source.read).get("fields") if "read" in self.methods else None
         self.takes_fields = fields is not None
@@ -114,6 +116,9 @@ class SourceAdapter:
         if column is None:
             return None
         return decoded(column if self.traits.returns_copies else own_column(column), self.codecs)
+
+    def field_lengths(self, name: str) -> Any:
+        return self._opened().feedline_lengths(name) if self.traits.lengths else None
 
     def origins(self, indices: Indices) -> Keys:
         """For a source that has the trait."""

@@ -126,6 +126,8 @@ class SourceTraits(_Traits):
     columns: Mapping[str, Derivation | None] | None = _trait(_derivations)
     #: Gives a number that is equal for samples made from one original.
     origins: Callable[[Indices], Keys] | None = _trait(_function)
+    #: Gives the length of a field's value in every sample without reading them, or None.
+    lengths: Callable[[str], Any] | None = _trait(_function)
     #: Whether each block is one original, so that ``split`` needs no table.
     blocks_are_originals: bool = _trait(_flag, False)
     store: BlockStore | None = _trait(_of_type(BlockStore, "an fl.BlockStore"))
@@ -133,6 +135,8 @@ class SourceTraits(_Traits):
     folders: Mapping[str, Any] | None = _trait(_folders)
     #: What to say when the source is too long for a table with an entry a sample.
     size_remedy: str | None = _trait(_text)
+    #: A warning for whoever splits it without a key.
+    split_caveat: str | None = _trait(_text)
     #: Follows its content like ``fingerprint``, but decides no order.
     evidence: str | None = _trait(_text)
     #: Settings to show beside the pipeline, which its identifying arguments leave out.

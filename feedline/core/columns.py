@@ -8,6 +8,7 @@ import numpy as np
 
 from feedline.core.batch import Array, Column, Indices, join
 from feedline.core.chunks import ChunkSizer
+from feedline.core.compact import Ragged
 from feedline.core.errors import UsageError
 from feedline.core.progress import progress
 
@@ -29,6 +30,21 @@ def scan(read: Callable[[Indices], tuple[Column, int]], name: str, positions: In
             advance(len(part))
             sizer.learn(len(part), nbytes)
     return join(parts, name)
+
+
+def lengths_of(column: Column | Ragged, name: str) -> Indices:
+    """The length of each row: of an array, along its first axis."""
+    if isinstance(column, Ragged):
+        return column.shapes[:, 0].copy()
+    if isinstance(column, np.ndarray) and column.ndim > 1:
+        return np.full(len(column), column.shape[1])
+    try:
+        return np.fromiter(map(len, column), np.int64, len(column))
+    except TypeError:
+        raise UsageError(
+            f"field {name!r} must hold a sequence in every sample, such as an array of tokens. "
+            "Name another field, or convert this one with map()."
+        ) from None
 
 
 def categories(column: Column, name: str) -> tuple[list[Any], Array]:

@@ -12,7 +12,7 @@ from feedline.pipelines.memory.columns import HeldColumn
 from feedline.pipelines.nodes.node import Node, every_position
 from feedline.pipelines.nodes.reading import read_at, read_in_chunks
 from feedline.pipelines.nodes.same_positions import SamePositions
-from feedline.pipelines.nodes.scanning import scanned
+from feedline.pipelines.nodes.scanning import scanned, scanned_lengths
 from feedline.pipelines.nodes.transform import Transform
 from feedline.pipelines.nodes.tree import code_of, origins, reordered_by, running
 
@@ -41,6 +41,9 @@ class Cache(SamePositions):
         if name not in self.columns or name in self.notes.derivations:
             return self.parent.column(name, positions)
         return scanned(self, name, every_position(self, positions))
+
+    def lengths(self, name: str, positions: Indices | None = None) -> Indices:
+        return scanned_lengths(self, name, every_position(self, positions))
 
     def varies(self, name: str | None) -> bool:
         return False

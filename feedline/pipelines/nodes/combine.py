@@ -61,6 +61,13 @@ class Routing(Node):
         columns = [route.parent.column(name, route.positions) for route in routes]
         return interleave(columns, [route.rows for route in routes], name)
 
+    def lengths(self, name: str, positions: Indices | None = None) -> Indices:
+        positions = every_position(self, positions)
+        lengths = np.empty(len(positions), np.int64)
+        for route in self.route(positions):
+            lengths[route.rows] = route.parent.lengths(name, route.positions)
+        return lengths
+
 
 @dataclass(frozen=True, eq=False)
 class Combination(Routing):

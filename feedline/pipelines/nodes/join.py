@@ -73,6 +73,9 @@ class Join(Node):
                 continue
         raise unknown("field", name, [each for fields in self.fields for each in fields])
 
+    def lengths(self, name: str, positions: Indices | None = None) -> Indices:
+        return self._holders(name)[0].lengths(name, positions)
+
     def varies(self, name: str | None) -> bool:
         return any(part.varies(name) for part in self._holders(name))
 

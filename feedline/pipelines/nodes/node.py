@@ -38,7 +38,7 @@ class NotFixedError(Exception):
 class Node(ABC):
     """A function from unbounded positions to samples.
 
-    A subclass must write the six abstract members, of which ``Wrapper`` has all for one parent.
+    A subclass must write the seven abstract members, of which ``Wrapper`` has all for one parent.
     Whatever follows from them is a function in ``tree.py``.
 
     A node is *fixed* if index i holds the same original in every epoch. Choosing samples by a
@@ -81,6 +81,10 @@ class Node(ABC):
     @abstractmethod
     def column(self, name: str, positions: Indices | None = None) -> Column:
         """One field, of all epoch 0 by default, as cheaply as possible. Not to be written to."""
+
+    @abstractmethod
+    def lengths(self, name: str, positions: Indices | None = None) -> Indices:
+        """The lengths of the values that ``column`` would give, as cheaply as possible."""
 
     @property
     def code(self) -> RunTraits:
@@ -165,6 +169,9 @@ class Wrapper(Node):
             # The source may refuse the column, and should do so before we fill the memory.
             self.parent.column(name, self.locate(np.arange(1)))
         return self.parent.column(name, self.locate(every_position(self, positions)))
+
+    def lengths(self, name: str, positions: Indices | None = None) -> Indices:
+        return self.parent.lengths(name, self.locate(every_position(self, positions)))
 
 
 def every_position(node: Node, positions: Indices | None = None) -> Indices:

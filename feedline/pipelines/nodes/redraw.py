@@ -20,7 +20,7 @@ from feedline.core.errors import SampleError, in_rows
 from feedline.core.locks import cached_property
 from feedline.kernels.random import row_keys
 from feedline.pipelines.nodes.node import Node, NotFixedError, Route, Wrapper, every_position
-from feedline.pipelines.nodes.scanning import scanned
+from feedline.pipelines.nodes.scanning import scanned, scanned_lengths
 from feedline.pipelines.nodes.source import SourceNode
 from feedline.pipelines.nodes.transform import Transform
 from feedline.pipelines.nodes.tree import name_sample, rekeyed
@@ -106,6 +106,9 @@ class Redraw(Wrapper):
 
     def column(self, name: str, positions: Indices | None = None) -> Column:
         return scanned(self, name, every_position(self, positions))
+
+    def lengths(self, name: str, positions: Indices | None = None) -> Indices:
+        return scanned_lengths(self, name, every_position(self, positions))
 
     def unshuffled(self) -> Node:
         raise NotFixedError("redraw()")

@@ -15,6 +15,9 @@ class SamePositions(Wrapper):
     def blocks(self) -> Indices:
         return self.parent.blocks
 
+    def lengths(self, name: str, positions: Indices | None = None) -> Indices:
+        return self.parent.lengths(name, positions)
+
     def fixed_index(self, positions: Indices) -> Indices:
         return self.parent.fixed_index(positions)
 

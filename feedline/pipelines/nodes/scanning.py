@@ -1,18 +1,23 @@
 """Getting one field of many samples by reading it."""
 
+import functools
+
 import numpy as np
 
 from feedline.contract.request import ALL_FIELDS, FieldSet, Request, Scan
+from feedline.contract.traits import Form
 from feedline.core.batch import Batch, Column, Indices, byte_count
-from feedline.core.columns import scan
+from feedline.core.columns import lengths_of, scan
 from feedline.core.errors import unknown
 from feedline.pipelines.nodes.node import Node
 
 
-def read_field(node: Node, name: str, positions: Indices) -> tuple[Batch, int]:
+def read_field(
+    node: Node, name: str, positions: Indices, form: Form | None = None
+) -> tuple[Batch, int]:
     """A batch with that field alone if there is one, and how many bytes were read for it."""
-    tally = Scan()
-    batch = node.read(positions, Request(FieldSet.of([name]), scan=tally))
+    tally, forms = Scan(), {name: form} if form else {}
+    batch = node.read(positions, Request(FieldSet.of([name]), scan=tally, forms=forms))
     return batch, byte_count(batch) + tally.dropped_bytes
 
 
@@ -22,10 +27,21 @@ def field_names(node: Node, position: int = 0) -> list[str]:
 
 
 def scanned(node: Node, name: str, positions: Indices) -> Column:
-    def read(rows: Indices) -> tuple[Column, int]:
-        batch, nbytes = read_field(node, name, rows)
-        if name not in batch:
-            raise unknown("field", name, field_names(node, int(rows[0])))
-        return batch[name], nbytes
+    return scan(functools.partial(_read_column, node, name), name, positions)
 
-    return scan(read, name, positions)
+
+def scanned_lengths(node: Node, name: str, positions: Indices) -> Indices:
+    def read(rows: Indices) -> tuple[Column, int]:
+        column, nbytes = _read_column(node, name, rows, Form.RAGGED)
+        return lengths_of(column, name), nbytes
+
+    return np.asarray(scan(read, name, positions))
+
+
+def _read_column(
+    node: Node, name: str, rows: Indices, form: Form | None = None
+) -> tuple[Column, int]:
+    batch, nbytes = read_field(node, name, rows, form)
+    if name not in batch:
+        raise unknown("field", name, field_names(node, int(rows[0])))
+    return batch[name], nbytes

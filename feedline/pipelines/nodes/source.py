@@ -22,7 +22,7 @@ from feedline.kernels.division import quotient
 from feedline.kernels.jit import brief_kernel
 from feedline.kernels.random import row_keys
 from feedline.pipelines.nodes.node import Node, Route, check_table_fits, every_position
-from feedline.pipelines.nodes.scanning import scanned
+from feedline.pipelines.nodes.scanning import scanned, scanned_lengths
 
 # Asking a source for a whole column is cheap up to about this length, however few rows we need.
 _CHEAP_COLUMN = 2**24
@@ -86,6 +86,31 @@ class SourceNode(Node):
         if column is None:
             return scanned(self, name, every_position(self, positions))
         return column if positions is None else take(column, positions % self.length)
+
+    def lengths(self, name: str, positions: Indices | None = None) -> Indices:
+        known = self.adapter.lengths
+        if name not in known:
+            known[name] = self._given_lengths(name)
+        wants_most = positions is None or 2 * len(positions) >= self.length
+        if (lengths := known[name]) is None and wants_most:
+            lengths = known[name] = scanned_lengths(self, name, every_position(self))
+        if lengths is None:
+            return scanned_lengths(self, name, every_position(self, positions))
+        return lengths if positions is None else lengths[positions % self.length]
+
+    def _given_lengths(self, name: str) -> Indices | None:
+        given = self._in_turn(functools.partial(self.adapter.field_lengths, name))
+        if given is None:
+            given = self._given_column(f"{name}_length")
+        if given is None:
+            return None
+        lengths = np.asarray(given)
+        if lengths.shape != (self.length,) or lengths.dtype.kind not in "iu" or lengths.min() < 0:
+            raise PluginError(
+                f"source {self.name!r} gives the lengths of {name!r}, as the column "
+                f"'{name}_length' or through feedline_lengths, but not as one count a sample"
+            )
+        return lengths.astype(np.int64, copy=False)
 
     def _given_column(self, name: str) -> Column | None:
         check_table_fits(self.length, self.adapter.traits.size_remedy)

@@ -48,11 +48,11 @@ class Runs(Wrapper):
     """A subset of long runs, with no entry for each sample."""
 
     firsts: Indices
-    lengths: Indices
+    sizes: Indices
 
     @cached_property
     def _starts(self) -> Indices:
-        return run_starts(self.lengths)
+        return run_starts(self.sizes)
 
     @property
     def size(self) -> int:
@@ -60,7 +60,7 @@ class Runs(Wrapper):
 
     @property
     def stamp(self) -> str:
-        return digest(self.firsts, self.lengths)
+        return digest(self.firsts, self.sizes)
 
     def locate(self, positions: Indices) -> Indices:
         epochs, indices = np.divmod(positions, self.size)
@@ -69,10 +69,10 @@ class Runs(Wrapper):
 
     @property
     def blocks(self) -> Indices:
-        return self.lengths
+        return self.sizes
 
     def group_runs(self) -> Indices:
-        return self.lengths
+        return self.sizes
 
 
 def restricted(node: Node, keep: Array) -> Node:

@@ -19,7 +19,7 @@ from feedline.kernels.random import row_keys
 from feedline.pipelines.nodes.derived import check_derived_column
 from feedline.pipelines.nodes.node import Node, every_position
 from feedline.pipelines.nodes.same_positions import SamePositions
-from feedline.pipelines.nodes.scanning import read_field, scanned
+from feedline.pipelines.nodes.scanning import read_field, scanned, scanned_lengths
 from feedline.pipelines.nodes.tree import code_of, name_sample
 
 _FIRST_SLICE = 16
@@ -143,6 +143,12 @@ class Transform(SamePositions):
             rows = every_position(self, positions)
             check_derived_column(name, derivation, self.stage, self.parent, self, rows)
         return column
+
+    def lengths(self, name: str, positions: Indices | None = None) -> Indices:
+        earlier, *merged = self.stage.traits.earlier_names(name)
+        if merged or self.stage.traits.may_write(name):
+            return scanned_lengths(self, name, every_position(self, positions))
+        return self.parent.lengths(earlier, positions)
 
     def _decides(self, name: str, positions: Indices | None) -> bool:
         """False for what is a field neither before nor after, but a source's extra column."""

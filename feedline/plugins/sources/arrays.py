@@ -10,6 +10,7 @@ from feedline.contract.encoded import Encoded
 from feedline.contract.protocols import Incidental
 from feedline.contract.values import own_column
 from feedline.core.batch import Batch, Column, Indices, promoted, take
+from feedline.core.columns import lengths_of
 from feedline.core.digest import digest, literal
 from feedline.core.errors import StoreError, UsageError, listing
 from feedline.plugins.sources.array_files import (
@@ -75,6 +76,12 @@ class Arrays(BuiltinSource):
         own = own_column(column) if is_copied else column
         self._check_files()
         return own
+
+    def feedline_lengths(self, name: str) -> Indices | None:
+        column = self._columns.get(name)
+        if column is None or any(isinstance(value, Encoded) for value in column[:1]):
+            return None
+        return lengths_of(column, name)
 
     def _check_files(self) -> None:
         for file in self._mapped:

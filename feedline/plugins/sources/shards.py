@@ -165,6 +165,13 @@ class Shards(BuiltinSource):
 
         return scan(read, name, np.arange(len(self)))
 
+    def feedline_lengths(self, name: str) -> Indices | None:
+        from feedline.shards.reading.lengths import stored_lengths
+
+        if name not in self.fields or not self._decoder.is_plain(self.index.schema[name]):
+            return None
+        return stored_lengths(self._reader.files, name)
+
     def unreadable_fields(self) -> dict[str, str]:
         """For each field whose codec is missing here, what to do about it."""
         reasons = {}

@@ -1,14 +1,18 @@
 """What a reader needs of a set, whoever wrote it and wherever it lies."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from feedline.core.batch import Array
 from feedline.core.errors import ShardError, StoreError
+from feedline.core.parallel import for_each
 from feedline.shards.format.index import Index
 from feedline.shards.format.sidecar import Sidecar
 from feedline.storage.disk_cache import DiskCache
 from feedline.storage.folder import Folder
+
+_REMOTE_THREADS = 8
 
 
 def overwritten(shown: str) -> StoreError:
@@ -61,6 +65,10 @@ class ShardFiles:
 
     def folders(self) -> list[Folder]:
         raise NotImplementedError
+
+    def for_each_shard(self, title: str, work: Callable[[int], Any]) -> list[Any]:
+        threads = _REMOTE_THREADS if self.is_remote else 1
+        return for_each(title, work, range(len(self.index.shards)), threads)
 
     @contextlib.contextmanager
     def reading(self, shown: str) -> Iterator[None]:

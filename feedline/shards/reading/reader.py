@@ -11,7 +11,6 @@ import numpy as np
 from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Column, Indices, join, stack
 from feedline.core.errors import RowError, ShardError, in_rows
-from feedline.core.parallel import for_each
 from feedline.core.runs import locate_in_runs
 from feedline.shards.format.schema import Field
 from feedline.shards.reading import gather
@@ -25,7 +24,6 @@ from feedline.shards.reading.mapped import (
 from feedline.storage import residency
 from feedline.storage.members import Members, members_at
 
-_REMOTE_THREADS = 8
 _ABSENT = -1
 _LEFT_TO_CODEC = gather.CHECK_ONLY, (0,), np.uint8
 # A probe of one shard takes under a hundredth of this.
@@ -166,9 +164,7 @@ class ShardReader:
                 column[self._starts[number] : self._starts[number + 1]] = part
             return part is not None
 
-        threads = _REMOTE_THREADS if self.files.is_remote else 1
-        numbers = range(len(self.files.index.shards))
-        filled = for_each(f"Reading the column {name!r}", fill, numbers, threads)
+        filled = self.files.for_each_shard(f"Reading the column {name!r}", fill)
         return column if all(filled) else None
 
     def is_resident(self, number: int) -> bool:
