@@ -1,7 +1,7 @@
 """Orders that need a table for each epoch."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
@@ -13,33 +13,45 @@ _KEPT_BYTES = 256 * 2**20
 _MOST_KEPT, _LEAST_KEPT = 1024, 2
 
 
-class EpochOrder(Protocol):
+class Plan(Protocol):
     @property
     def nbytes(self) -> int: ...
 
+
+class EpochOrder(Plan, Protocol):
     def __call__(self, indices: Indices, /) -> Indices: ...
 
 
+Kept = TypeVar("Kept", bound=Plan)
+
+
+class RecentPlans(Generic[Kept]):
+    """Makes each plan when it is first needed, and keeps the latest."""
+
+    def __init__(self) -> None:
+        self._plans: dict[int, Kept] = {}
+        self._lock = Lock()
+
+    def get(self, number: int, make: Callable[[int], Kept]) -> Kept:
+        with self._lock:
+            plan = self._plans.pop(number) if number in self._plans else make(number)
+            self._plans[number] = plan
+            while len(self._plans) > max(_LEAST_KEPT, min(_KEPT_BYTES // plan.nbytes, _MOST_KEPT)):
+                del self._plans[next(iter(self._plans))]
+            return plan
+
+
 class EpochOrders:
-    """Plans each epoch when it is first read, and keeps the latest plans."""
+    """Plans each epoch when it is first read."""
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._plans: dict[int, EpochOrder] = {}
-        self._lock = Lock()
+        self._plans: RecentPlans[EpochOrder] = RecentPlans()
 
     def locate(self, positions: Indices, plan: Callable[[int], EpochOrder]) -> Indices:
         epochs, indices = np.divmod(positions, self._size)
         out = np.empty_like(positions)
         for epoch in np.unique(epochs).tolist():
             rows = epochs == epoch
-            out[rows] = self._order(epoch, plan)(indices[rows])
+            out[rows] = self._plans.get(epoch, plan)(indices[rows])
         return out
-
-    def _order(self, epoch: int, plan: Callable[[int], EpochOrder]) -> EpochOrder:
-        with self._lock:
-            order = self._plans.pop(epoch) if epoch in self._plans else plan(epoch)
-            self._plans[epoch] = order
-            while len(self._plans) > max(_LEAST_KEPT, min(_KEPT_BYTES // order.nbytes, _MOST_KEPT)):
-                del self._plans[next(iter(self._plans))]
-            return order
