@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 KERNEL_TESTS := $(foreach name,batch_codecs cache checksum crops_of_files kinds \
-	landcover_chunks landcover_scenes mixing mixup policies orders ragged sample \
+	landcover_chunks landcover_scenes mixing mixup policies orders packing ragged sample \
 	shards_foreign source_gaussian source_landcover source_svrt source_word_position \
 	stages_geometry stages_values,tests/test_$(name).py)
 

@@ -29,7 +29,7 @@ from feedline.pipelines.nodes.starting import from_name
 from feedline.pipelines.nodes.transform import Transform
 from feedline.pipelines.nodes.tree import running, sources_among, true_names
 from feedline.pipelines.released import continues_as_twin, keeps_twin
-from feedline.pipelines.sampling import Sampling
+from feedline.pipelines.sequencing import Sequencing
 from feedline.pipelines.staging import EXAMPLES
 from feedline.pipelines.writing.claiming import destination
 from feedline.pipelines.writing.job import Division, write_pipeline
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 _ITERATED_AT_ONCE = 32
 
 
-class Pipeline(Sampling):
+class Pipeline(Sequencing):
     """An immutable sequence of samples, with new order and augmentation in each epoch.
 
     Make one with ``fl.source``, ``fl.open``, ``fl.load``, ``fl.mix`` or ``fl.concat``. A sample is

@@ -21,7 +21,9 @@ from feedline.storage.urls import is_remote
 
 _METHODS = (
     "balance",
+    "bucket",
     "cache",
+    "pack",
     "repeat",
     "repeat_each",
     "sample",
@@ -29,6 +31,7 @@ _METHODS = (
     "split",
     "subset",
     "take",
+    "tracks",
     "where",
     "with_meta",
 )
@@ -39,11 +42,11 @@ _DEEPEST = 16
 def load(path: str | os.PathLike[str], /, **overrides: Any) -> Any:
     """Build a pipeline from a recipe: a TOML file that names a source and a list of stages.
 
-    A stage is a registered one, or ``balance``, ``cache``, ``repeat``, ``repeat_each``,
-    ``sample``, ``shuffle``, ``split``, ``subset``, ``take``, ``where`` or ``with_meta``. ``split``
-    also takes ``part``, to pick one part, and ``where`` takes ``field`` with ``values``, ``min`` or
-    ``max``. The sources ``mix``, ``concat`` and ``join`` take ``parts``, a list of recipes, inline
-    or by file name. A recipe holds no code.
+    A stage is a registered one, or ``balance``, ``bucket``, ``cache``, ``pack``, ``repeat``,
+    ``repeat_each``, ``sample``, ``shuffle``, ``split``, ``subset``, ``take``, ``tracks``, ``where``
+    or ``with_meta``. ``split`` also takes ``part``, to pick one part, and ``where`` takes ``field``
+    with ``values``, ``min`` or ``max``. The sources ``mix``, ``concat`` and ``join`` take
+    ``parts``, a list of recipes, inline or by file name. A recipe holds no code.
 
     Args:
         path: The recipe file. Paths inside it are relative to its folder.

@@ -22,6 +22,7 @@ from feedline.pipelines.loader.step_reader import StepReader
 from feedline.pipelines.loader.steps import Steps
 from feedline.pipelines.nodes.lineage import Lineage
 from feedline.pipelines.nodes.node import Node
+from feedline.pipelines.nodes.step_shaped import warn_if_out_of_step
 from feedline.pipelines.nodes.tree import code_of
 from feedline.pipelines.threads import thread_count
 
@@ -259,6 +260,7 @@ class Loader(Passes):
     def _run_pass(self) -> Generator[Batch, None, None]:
         start = self._epochs.next_start
         steps = self._plan(start)
+        warn_if_out_of_step(self._node, steps.width, crosses_epochs=self._steps is not None)
         self._epochs.begin_pass(start if len(steps) else start._replace(position=steps.stop))
         most_skipped = self.skipped + self._options.max_errors
         with contextlib.closing(self._prefetcher.batches(steps, self._handover.ahead)) as batches:

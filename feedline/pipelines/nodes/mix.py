@@ -71,10 +71,15 @@ def arranged(
     return drawn, tuple(phases)
 
 
-def _common_lanes(parts: Sequence[Node], length: int) -> int:
-    """The fewest that the lanes of every part divide; 1 if an epoch is too short for them."""
+def lanes_of(parts: Sequence[Node]) -> int:
+    """The fewest that the lanes of every part divide."""
     windowed = (each for part in parts for each in running(part) if isinstance(each, Windowed))
-    lanes = math.lcm(*(each.lanes for each in windowed))
+    return math.lcm(*(each.lanes for each in windowed))
+
+
+def _common_lanes(parts: Sequence[Node], length: int) -> int:
+    """1 if an epoch is too short for them."""
+    lanes = lanes_of(parts)
     return lanes if lanes <= length and len(parts) > 1 else 1
 
 

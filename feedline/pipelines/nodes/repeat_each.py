@@ -8,6 +8,7 @@ import numpy as np
 from feedline.core.batch import Array, Indices
 from feedline.core.errors import UsageError
 from feedline.core.locks import cached_property
+from feedline.pipelines.nodes.bucket import Bucket
 from feedline.pipelines.nodes.combine import Routing
 from feedline.pipelines.nodes.node import Node, Wrapper
 from feedline.pipelines.nodes.redraw import Redraw
@@ -37,8 +38,8 @@ class RepeatEach(Routing, Wrapper):
 
     def part(self, number: int) -> Node:
         if number not in self._copies:
-            # Other draws before a redraw() would be judged otherwise, and give another sample.
-            judged = {each for node in _redraws(self.parent) for each in walk(node)}
+            # Other draws would be judged otherwise, and give another sample.
+            judged = {each for node in _judges(self.parent) for each in walk(node)}
             self._copies[number] = rekeyed(
                 self.parent,
                 f"repeat {number} of {self.size}",
@@ -74,14 +75,19 @@ class RepeatEach(Routing, Wrapper):
 
 
 def repeat_each(node: Node, times: int) -> RepeatEach:
-    if times > 1 and any(each.varies(None) for each in _redraws(node)):
+    if times > 1 and any(each.varies(None) for each in _judges(node)):
         warnings.warn(
-            "The repeats of repeat_each() share whatever was random before redraw(), since that "
-            "is what redraw() has judged. Put augmentation after redraw().",
+            "The repeats of repeat_each() share whatever was random before redraw() or bucket(), "
+            "since that is what it has judged. Put augmentation after redraw() or bucket().",
             stacklevel=4,
         )
     return RepeatEach(node, times)
 
 
-def _redraws(node: Node) -> list[Node]:
-    return [each for each in running(node) if isinstance(each, Redraw)]
+def _judges(node: Node) -> list[Node]:
+    """The nodes whose order follows what they find in the samples, as they read them."""
+    return [
+        each
+        for each in running(node)
+        if isinstance(each, Redraw) or (isinstance(each, Bucket) and each.sorts_by_random_values)
+    ]
