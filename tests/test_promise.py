@@ -20,6 +20,8 @@ from tests.support import (
     with_noise,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore:(bucket|tracks)")
+
 
 def with_shares(pipeline, on=None):
     ids = np.arange(len(pipeline))[::-1]
@@ -38,7 +40,20 @@ def mixed_up(pipeline):
     return painted.apply("mixup", cutmix=1, classes=3, label="soft", distance=4)
 
 
+def packed(pipeline, whole):
+    def spelled(sample):
+        return {name: np.full(sample["id"] % 7 + 1, sample[name]) for name in ("id", "noise")}
+
+    rows = pipeline.map(spelled).pack(["id", "noise"], 5, whole)
+    return rows.map(lambda row: {"id": row["id"].sum(), "noise": row["noise"][0]})
+
+
 CHAINS = {
+    "pack": lambda p: packed(p, True).shuffle(),
+    "pack and cut": lambda p: packed(p, False),
+    "bucket": lambda p: p.shuffle().bucket("id", 4, pool=3),
+    "bucket of draws": lambda p: p.balance().bucket("noise", 3, pool=2),
+    "tracks": lambda p: p.tracks(4),
     "plain": lambda p: p,
     "shuffle": lambda p: p.shuffle(seed=3),
     "windowed": lambda p: fl.concat([p, p]).shuffle(window=1, lanes=2),
