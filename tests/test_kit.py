@@ -53,13 +53,14 @@ def test_built_in_stages(data):
         "rename": {"label": "y"},
         "select": {"fields": "image"},
     }
-    assert len(names("stage")) == 24
+    assert len(names("stage")) == 25
     check_stage(
         "mixup",
         {"image": np.arange(96.0, dtype="f4").reshape(24, 2, 2), "label": np.arange(24)},
         classes=24,
     )
-    for name in names("stage") - {"mixup"}:
+    check_stage("causal_labels", {"input_ids": [np.arange(size + 1) for size in range(24)]})
+    for name in names("stage") - {"mixup", "causal_labels"}:
         check_stage(name, **arguments.get(name, {}))
 
 

@@ -17,6 +17,7 @@ from feedline.plugins.sources.svrt.source import Svrt
 from feedline.plugins.sources.table.source import Table
 from feedline.plugins.sources.words.source import WordPosition
 from feedline.plugins.stages import (
+    causal_labels,
     colour,
     conversion,
     fields,
@@ -49,6 +50,7 @@ def feedline_stages() -> dict[str, Callable[..., Any]]:
         "affine": affine.affine,
         "band_jitter": colour.BandJitter,
         "cast": conversion.Cast,
+        "causal_labels": causal_labels.CausalLabels,
         "center_crop": crops.CenterCrop,
         "color_jitter": colour.ColorJitter,
         "dihedral": crops.Dihedral,
