@@ -1,6 +1,8 @@
+import contextlib
 import gzip
 import itertools
 import pickle
+import warnings
 from collections import Counter
 
 import numpy as np
@@ -88,6 +90,7 @@ def test_one_hot_directly_and_after_shards(text, tmp_path):
     assert_same(whole(stored.apply("one_hot", field=fields, classes=stored.meta["side"])), expected)
 
 
+@pytest.mark.filterwarnings("ignore:100% of the text")
 def test_the_built_vocabulary_and_table(text):
     assert words(text, seq_len=2, vocab_size=4).meta["vocab"] == ["the", "mat", "café", "<unk>"]
     assert words(text, seq_len=2, vocab_size=2, eos="</s>").meta["vocab"] == ["</s>", "<unk>"]
@@ -182,3 +185,86 @@ def test_empty_and_cut_files(text, content, message, cache_dir):
     with pytest.raises(fl.UsageError, match=message):
         words(text)
     assert not list(cache_dir.rglob("*.part"))
+
+
+@settings(seeded, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.text("ab \n", max_size=900),
+    st.integers(4, 200),
+    st.integers(1, 9),
+    st.sampled_from([None, "</s>"]),
+    st.booleans(),
+)
+def test_a_padded_tail_gives_every_pair(
+    monkeypatch, tmp_path_factory, text, chunk_bytes, seq_len, eos, across_lines
+):
+    monkeypatch.setattr(text_files, "_CHUNK_BYTES", chunk_bytes)
+    (path := tmp_path_factory.mktemp("text") / "a.txt").write_text(text := f"{text} a b")
+    source = words(path, seq_len=seq_len, eos=eos, across_lines=across_lines, tail="pad")
+    lines = [f"{line} {eos or ''}" for line in text.split("\n") if line.split()]
+    lines = [" ".join(lines)] if across_lines else lines
+    expected = reference(lines, source.meta["vocab"], source.meta["table"], 1)
+    count, size = len(expected["word1"]), len(source) * seq_len
+    assert 0 <= size - count < seq_len
+    padded = {n: np.pad(c[:, 0], (0, size - count)) for n, c in expected.items()}
+    padded["mask"] = np.arange(size) < count
+    assert_same(whole(source), {n: column.reshape(-1, seq_len) for n, column in padded.items()})
+
+
+def test_every_token_of_wikitext_but_the_first_is_a_target(data):
+    path = data / "text" / "wikitext-2" / "valid.txt"
+    source = words(path, eos="</s>", vocab_size=20_000, across_lines=True, tail="pad")
+    lines = path.read_text().split("\n")
+    tokens = [word for line in lines if line.split() for word in (*line.split(), "</s>")]
+    batch = whole(source)
+    assert len(tokens) == 216_347
+    assert np.array(source.meta["vocab"])[batch["word2"][batch["mask"]]].tolist() == tokens[1:]
+
+
+@pytest.mark.parametrize(("across_lines", "key"), [(True, None), (False, "sequence")])
+def test_a_split_holds_under_a_new_table(text, across_lines, key):
+    first = words(text, seq_len=1, across_lines=across_lines)
+    moved = {"vocab": first.meta["vocab"], "table": np.array(first.meta["table"]).T}
+    second = words(text, seq_len=1, across_lines=across_lines, **moved)
+    with warnings.catch_warnings(action="error"):
+        ours, theirs = (each.split({"a": 0.5, "b": 0.5}, key=key)["a"] for each in (first, second))
+    assert_same(ours.column("sequence"), theirs.column("sequence"))
+    with pytest.raises(fl.CheckpointError):
+        second.loader(1).load_state_dict(first.loader(1).state_dict())
+
+
+def test_a_split_that_follows_the_table_warns(text):
+    meta = words(text, seq_len=1).meta
+    with pytest.warns(UserWarning, match="key='sequence'"):
+        words(text, seq_len=1, vocab=meta["vocab"], table=meta["table"]).split({"a": 0.5, "b": 0.5})
+
+
+def test_a_table_without_its_vocabulary(text, tmp_path):
+    source, table = words(text, seq_len=2, seed=4), tmp_path / "saved.location"
+    fl.save_word_positions(source, table=table)
+    with warnings.catch_warnings(action="error"):
+        assert words(text, seq_len=2, table=table).meta == source.meta
+    (other := tmp_path / "other.txt").write_text(TEXT.replace("cat", "zebra"))
+    with pytest.raises(fl.UsageError, match="saved with another vocabulary"):
+        words(other, seq_len=2, table=table)
+    np.savetxt(table, np.array(source.meta["table"]).T, "%d")
+    for unknown in (table, source.meta["table"]):
+        with pytest.warns(UserWarning, match="without vocab="):
+            words(other, seq_len=2, table=unknown)
+
+
+def test_text_that_is_mostly_unknown_warns(text):
+    with pytest.warns(UserWarning, match="93% of the text becomes <unk>, even the word 'the'"):
+        words(text, seq_len=2, vocab=["<unk>", "THE", "cat"])
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_progress_follows_the_whole_file(monkeypatch, tmp_path, pack):
+    numbers = np.random.default_rng(0).integers(10**5, size=300_000)
+    (path := tmp_path / "long.txt").write_bytes(pack(" ".join(map(str, numbers % 9000)).encode()))
+    steps = []
+    monkeypatch.setattr(text_files, "_CHUNK_BYTES", 2**16)
+    monkeypatch.setattr(corpus, "progress", lambda *_: contextlib.nullcontext(steps.append))
+    words(path)
+    assert sum(steps) == path.stat().st_size
+    assert max(steps) < sum(steps) / 3

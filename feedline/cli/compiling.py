@@ -82,6 +82,8 @@ def _codecs(folder: Path) -> None:
     table = _table(a=image, b=image, c=image, tokens=tokens, text=["text"] * _ROWS)
     shards = table.write(folder, codecs={"a": "png", "b": "jpg", "c": "npy.gz"})
     _run(shards.apply("pad", field="tokens"))
+    _run(shards.pack("tokens", 4))
+    _run(shards.pack("tokens", 4, whole=False))
     _run(table.cache())
 
 
@@ -138,6 +140,7 @@ def _words(folder: Path) -> None:
     # Enough for the table of words to grow.
     (path := folder / "words.txt").write_text(" ".join(map(str, range(100_000))))
     _run(fl.source("word_position", path=path, cache_dir=folder).take(1))
+    _run(fl.source("word_position", path=path, cache_dir=folder, across_lines=True).take(1))
 
 
 _JOBS = [

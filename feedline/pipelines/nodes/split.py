@@ -1,6 +1,7 @@
 """Disjoint parts that are the same in every epoch."""
 
 import math
+import warnings
 from collections.abc import Mapping
 
 import numpy as np
@@ -13,7 +14,7 @@ from feedline.core.errors import UsageError
 from feedline.core.runs import run_starts
 from feedline.pipelines.nodes.node import Node, every_position
 from feedline.pipelines.nodes.subset import Runs, Subset
-from feedline.pipelines.nodes.tree import origins, reordered_by
+from feedline.pipelines.nodes.tree import origins, reordered_by, sources_among, walk
 from feedline.pipelines.ordering.partition import partition
 
 _ONE_FIELD = " Put such values into one field first, with map() or fl.join()."
@@ -31,6 +32,9 @@ def split(
         field_name("group", group, _ONE_FIELD)
     if stratify is not None:
         field_name("stratify", stratify, _ONE_FIELD)
+    for source in sources_among(walk(node)):
+        if caveat := source.adapter.traits.split_caveat:
+            warnings.warn(caveat, stacklevel=4)
     runs = node.group_runs() if group is None and stratify is None else None
     groups = _groups(node, group) if runs is None else origins(node, run_starts(runs)[:-1])
     if len(names) > (group_count := len(np.unique(groups))):

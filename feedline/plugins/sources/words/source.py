@@ -1,8 +1,9 @@
 """Word positions as a source."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import numpy as np
 
@@ -22,14 +23,21 @@ if TYPE_CHECKING:
     from feedline.plugins.sources.words.corpus import Corpus
 
 _DEFAULT_VOCABULARY = 10_000
+_MOSTLY = 2 / 3
+_TABLE_MOVES_SPLIT = (
+    "Each table= of 'word_position' gives another split, so a later round would validate on text "
+    "that an earlier one trained on. In every round, give split() key='sequence', or give the "
+    "source across_lines=True."
+)
 
 
 class WordPosition(BuiltinSource):
     """LightRNN's row and column streams, from plain or gzipped text.
 
     The vocabulary is laid out in a square table, so that each word is a row and a column. Pairs of
-    adjacent words within a line are joined in file order and cut into sequences, and an incomplete
-    last sequence is dropped. Text is tokenised once, into the disk cache.
+    adjacent words are joined in file order and cut into sequences. With ``across_lines=True`` and
+    ``tail="pad"``, every token but the first is a target exactly once. Text is tokenised once, into
+    the disk cache.
 
     Each field is int64 of length ``seq_len``. ``input1`` and ``input2`` are the current word's row
     and column, ``label1`` is its column, and ``label2`` is the next word's row. ``word1`` and
@@ -43,7 +51,7 @@ class WordPosition(BuiltinSource):
         vocab: The words in the order of their ids, as a list or a file with one word a line. Other
             words become ``<unk>``, which it must then hold. By default it is built from the text.
         table: A square array of ids with -1 for empty cells, or a file of such rows. By default the
-            ids are shuffled into the smallest square that holds them.
+            ids are shuffled into the smallest square that holds them. Give its ``vocab`` too.
         vocab_size: Without ``vocab``, how many of the commonest words to keep; by default 10,000.
             ``<unk>`` and ``eos`` are always among them.
         seed: Seeds the default table.
@@ -53,7 +61,13 @@ class WordPosition(BuiltinSource):
             folder.
         cache_size: How much the disk cache keeps of these files, in bytes or as in ``"20GB"``. By
             default ``FEEDLINE_CACHE_SIZE``, else 50 GB.
+        across_lines: Whether the end of a line pairs with the start of the next, so that the text
+            is one stream. A split of it then holds under any ``vocab`` and ``table``.
+        tail: ``"drop"`` leaves out an incomplete last sequence. ``"pad"`` fills it with zeros, and
+            adds the boolean field ``mask``, which is false on those.
     """
+
+    feedline_columns: ClassVar = {"sequence": None}
 
     def __init__(
         self,
@@ -68,6 +82,8 @@ class WordPosition(BuiltinSource):
         encoding: Annotated[str | None, Incidental] = None,
         cache_dir: Annotated[Path | None, Incidental] = None,
         cache_size: Annotated[int | str | None, Incidental] = None,
+        across_lines: bool = False,
+        tail: Literal["drop", "pad"] = "drop",
     ) -> None:
         from feedline.plugins.sources.words.corpus import Corpus
 
@@ -79,11 +95,13 @@ class WordPosition(BuiltinSource):
         files = find_files(path, (".txt", ".txt.gz", ".tokens"))
         self._corpus = Corpus(files, encoding, DiskCache("text", cache_dir, cache_size))
         self._length, self._eos, self._one_hot = seq_len, eos, one_hot
+        self._across_lines, self._pads = across_lines, tail == "pad"
+        self._pairs = self._corpus.pair_count(bool(eos), across_lines)
         if not len(self):
+            within = "" if across_lines else " within its lines"
             raise UsageError(
-                f"{path} is too short for one sequence: it has "
-                f"{self._corpus.pair_count(bool(eos))} pairs of adjacent words within its lines, "
-                f"and seq_len is {seq_len}. Lower seq_len, or give more text."
+                f"{path} is too short for one sequence: it has {self._pairs} pairs of adjacent "
+                f"words{within}, and seq_len is {seq_len}. Lower seq_len, or give more text."
             )
         words = self._corpus.words()
         self._vocab = given or _built(self._corpus, words, vocab_size or _DEFAULT_VOCABULARY, eos)
@@ -93,13 +111,26 @@ class WordPosition(BuiltinSource):
             if table is None
             else vocabulary.given_table(table, size)
         )
+        if table is not None and vocab is None:
+            vocabulary.check_built_vocabulary(table, self._table, self._vocab)
         ids = _ids_of(words, self._vocab, eos)
+        _warn_if_mostly_unknown(words, self._corpus.counts, self._vocab)
         places = np.argsort(self._table, axis=None)[-size:][ids]
         self._cells = np.stack([ids, *np.divmod(places, len(self._table))], axis=1).astype(np.int32)
-        self.fingerprint = digest(self._corpus.content, "\n".join(self._vocab), self._table)
+        whole = digest(self._corpus.content, "\n".join(self._vocab), self._table)
+        if across_lines:
+            self.fingerprint, self.feedline_evidence = self._corpus.content, whole
+        else:  # Users' splits and orders follow from this, so the table has to stay in it.
+            self.fingerprint = whole
+            self.feedline_split_caveat = None if table is None else _TABLE_MOVES_SPLIT
 
     def __len__(self) -> int:
-        return self._corpus.pair_count(bool(self._eos)) // self._length
+        return -(-self._pairs // self._length) if self._pads else self._pairs // self._length
+
+    def column(self, name: str) -> Indices:
+        if name != "sequence":
+            raise KeyError(name)
+        return np.arange(len(self))
 
     def meta(self) -> dict[str, Any]:
         sizes = {"vocab_size": len(self._vocab), "side": len(self._table)}
@@ -108,12 +139,15 @@ class WordPosition(BuiltinSource):
     def read(self, indices: Indices) -> Batch:
         from feedline.plugins.sources.words.corpus import STREAMS
 
+        firsts = indices * self._length
         streams = self._corpus.streams(
-            indices * self._length, self._length, self._cells, bool(self._eos)
+            firsts, self._length, self._cells, bool(self._eos), self._across_lines
         )
         batch = dict(zip(STREAMS, streams, strict=True))
         for name in STREAMS[:4] if self._one_hot else ():
             batch[name] = one_hot(batch[name], len(self._table), 2, np.float32)
+        if self._pads:
+            batch["mask"] = firsts[:, None] + np.arange(self._length) < self._pairs
         return batch
 
 
@@ -139,3 +173,15 @@ def _ids_of(words: list[str], vocab: list[str], eos: str | None) -> Array:
             "stand for it. Add either."
         )
     return ids
+
+
+def _warn_if_mostly_unknown(words: list[str], counts: Array, vocab: list[str]) -> None:
+    known = set(vocab)
+    lost = np.where([word in known for word in words], 0, counts)
+    if (share := lost.sum() / counts.sum()) > _MOSTLY:
+        warnings.warn(
+            f"{share:.0%} of the text becomes {UNKNOWN}, even the word {words[lost.argmax()]!r}. "
+            "Check that the vocabulary is this text's, in the same letter case and encoding, or "
+            "raise vocab_size.",
+            stacklevel=2,
+        )

@@ -3,6 +3,7 @@
 import collections
 import math
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from feedline.core.batch import Array
-from feedline.core.digest import derive_key
+from feedline.core.digest import derive_key, digest
 from feedline.core.errors import UsageError
 from feedline.plugins.tables import read_table
 from feedline.storage.text_files import read_text
@@ -90,6 +91,30 @@ def given_table(given: Any, size: int) -> Array:
     return table.astype(np.int64)
 
 
+def check_built_vocabulary(given: Any, table: Array, vocab: list[str]) -> None:
+    """A table holds only ids, so it fits any vocabulary of its size, whatever the words are."""
+    remedy = "Give the vocab= that the table was made for."
+    note = _note_of(given) if isinstance(given, str | os.PathLike) else None
+    noted = read_text(note, "utf-8").split() if note and note.is_file() else []
+    ours = _digests(table, vocab)
+    if noted[:1] != ours[:1]:
+        warnings.warn(
+            f"table= is given without vocab=, so its ids stand for this text's own commonest "
+            f"words. That is right only for the text that it was made from. {remedy}",
+            stacklevel=2,
+        )
+    elif noted != ours:
+        raise UsageError(f"{given} was saved with another vocabulary than this text's. {remedy}")
+
+
+def _note_of(table_path: str | os.PathLike[str]) -> Path:
+    return Path(f"{os.fspath(table_path)}.digests").expanduser()
+
+
+def _digests(table: Any, vocab: list[str]) -> list[str]:
+    return [digest(np.asarray(table, np.int64)), digest(*vocab)]
+
+
 def save_word_positions(
     pipeline: Any,
     vocab: str | os.PathLike[str] | None = None,
@@ -103,7 +128,8 @@ def save_word_positions(
     Args:
         pipeline: A pipeline from that source, or the shards that were written from one.
         vocab: Where to save the words, one a line in the order of their ids, as UTF-8.
-        table: Where to save the table, one row of ids a line, with -1 for empty cells.
+        table: Where to save the table, one row of ids a line, with -1 for empty cells. A small
+            ``<table>.digests`` beside it lets a source refuse it with another vocabulary.
 
     Raises:
         UsageError: If the pipeline has no vocabulary, or neither path is given.
@@ -122,6 +148,7 @@ def save_word_positions(
     if vocab is None and table is None:
         raise UsageError("give a path as vocab=, as table=, or both")
     rows = ("".join(f"{cell} " for cell in row) for row in meta["table"])
-    for path, lines in ((vocab, meta["vocab"]), (table, rows)):
+    note = (None if table is None else _note_of(table)), _digests(meta["table"], meta["vocab"])
+    for path, lines in ((vocab, meta["vocab"]), (table, rows), note):
         if path is not None:
             Path(path).expanduser().write_bytes("".join(f"{line}\n" for line in lines).encode())
