@@ -86,11 +86,36 @@ def test_band_files_and_polygons_become_a_map_on_two_ranks(data, tmp_path):
     assert min(recalls) > 0.5
 
 
-def test_the_language_model_is_far_better_than_a_uniform_guess(data):
+def test_the_language_model_gains_from_a_new_table_and_scores_every_token(data):
     texts = [data / "text" / "wikitext-2" / name for name in ("test.txt", "valid.txt")]
     printed = torchrun(2, EXAMPLES / "train_lightrnn.py", *texts, "--epochs=1").stdout
-    ours, _, uniform = map(int, re.findall(r": (\d+)", printed))
-    assert ours < uniform / 10
+    first, second = map(int, re.findall(r"perplexity (\d+) on 216,346 held-out", printed))
+    assert second < first < int(re.search(r"Unigram: (\d+)", printed)[1])
+
+
+def test_reallocation_finds_a_planted_table_and_never_a_dearer_one(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    from word_table import cells_of, reallocated
+
+    torch.manual_seed(0)
+    old, planted = ((torch.randperm(49) - 4).clamp(min=-1).view(7, 7) for _ in range(2))
+    costs = torch.ones(45, 2, 7).scatter(2, cells_of(planted)[..., None], 0)
+    assert reallocated(old, costs).equal(planted)
+    costs = torch.rand(45, 2, 7)
+    new = reallocated(old, costs)
+    assert sorted(new[new >= 0].tolist()) == list(range(45))
+    before, after = (costs.gather(2, cells_of(each)[..., None]).sum() for each in (old, new))
+    assert after < before
+
+
+def test_questions_go_through_a_tokenizer_and_shards_to_packed_batches(data, tmp_path):
+    table = data / "tabular" / "gsm8k_test.jsonl"
+    printed = torchrun(2, EXAMPLES / "train_packed.py", table, tmp_path, "--epochs=1").stdout
+    documents = fl.open(tmp_path).column("input_ids")
+    assert len(documents) == 1319
+    assert f"{sum(map(len, documents)):,} tokens" in printed
+    assert float(re.search(r"([\d.]+)% full", printed)[1]) > 97
+    assert float(re.search(r"loss (\d+\.\d+)", printed)[1]) < np.log(2000) - 1
 
 
 def test_the_whole_recipe_survives_a_kill_and_another_number_of_ranks(data, tmp_path):
