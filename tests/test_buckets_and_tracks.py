@@ -42,8 +42,8 @@ def test_a_pool_is_sorted_and_cut_into_runs(count, size, pool, before, by):
             for each in (data, bucketed)
         )
         assert ours[full:] == given[full:]
-        for start in range(0, full, size * pool):
-            span = slice(start, min(start + size * pool, full))
+        starts = range(0, max(full - size * pool, 0) + 1, size * pool)
+        for span in map(slice, starts, [*starts[1:], full]):
             expected = np.reshape(sorted(given[span], key=lambda row: row[0]), (-1, size, 2))
             assert sorted(np.reshape(ours[span], (-1, size, 2)).tolist()) == sorted(
                 expected.tolist()

@@ -91,6 +91,7 @@ class Sequencing(Sampling):
             size: The batch size times the world size, or a multiple of that. All ranks then get
                 like lengths at each step.
             pool: How many runs are sorted together. More give less padding and a less random order.
+                An epoch's last pool also takes the runs that are left over.
             seed: Seeds the order of the runs. By default, the last seed given earlier in the chain,
                 else 0.
 

@@ -64,8 +64,14 @@ class Bucket(StepShaped):
     def _pools(self) -> RecentPlans[Indices]:
         return RecentPlans()
 
+    @property
+    def _last_start(self) -> int:
+        """The last pool takes what is left over, which alone would be too few to sort well."""
+        return max(self.size // self.pool_size - 1, 0) * self.pool_size
+
     def locate(self, positions: Indices) -> Indices:
-        starts = positions - positions % self.size % self.pool_size
+        within = positions % self.size
+        starts = positions - within + np.minimum(within - within % self.pool_size, self._last_start)
         out = np.empty_like(positions)
         for start in np.unique(starts).tolist():
             rows = starts == start
@@ -74,7 +80,8 @@ class Bucket(StepShaped):
 
     def _pool(self, start: int) -> Indices:
         """An epoch's short last run is not sorted, or tail="drop" would always drop the longest."""
-        pool = np.arange(start, start + min(self.pool_size, self.size - start % self.size))
+        is_last = start % self.size == self._last_start
+        pool = start + np.arange(self.size - self._last_start if is_last else self.pool_size)
         if not (count := len(pool) // self.width):
             return pool
         full = pool[: count * self.width]
@@ -92,7 +99,9 @@ class Bucket(StepShaped):
 
     def parent_stops(self, stop: int) -> list[int]:
         within = stop % self.size
-        return [stop - within + min(-(-within // self.pool_size) * self.pool_size, self.size)]
+        if within > self._last_start:
+            return [stop - within + self.size]
+        return [stop + -within % self.pool_size]
 
     def unshuffled(self) -> Node:
         raise NotFixedError("bucket()")
