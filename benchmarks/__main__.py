@@ -12,6 +12,7 @@ SUITES = (
     "reading",
     "writing",
     "encoded",
+    "packing",
     "photos",
     "tables",
     "augmenting",

@@ -94,9 +94,13 @@ def _drawings(size: int) -> fl.Pipeline:
     return fl.source("svrt", problem="all", size=size)
 
 
+def token_counts(rng: np.random.Generator, size: int) -> np.ndarray:
+    return rng.lognormal(5.5, 1, size).clip(8, 2048).astype(int)
+
+
 def _tokens(size: int) -> fl.Pipeline:
     rng = np.random.default_rng(0)
-    lengths = rng.lognormal(5.5, 1, size).clip(8, 2048).astype(int)
+    lengths = token_counts(rng, size)
     return _labelled(tokens=[rng.integers(0, 50_000, length, np.uint16) for length in lengths])
 
 

@@ -16,7 +16,7 @@ from feedline.core.runs import run_starts
 # Each group wastes half a row on average, and one with few documents has few ways to mix them.
 _LEAST_ROWS = 1024
 # Planning takes memory for one group at a time.
-_MOST_DOCUMENTS = 2**20
+_MOST_DOCUMENTS = 2**18
 
 
 class Pieces(NamedTuple):

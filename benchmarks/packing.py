@@ -1,0 +1,138 @@
+"""Packed rows beside Grain's, the padding that buckets leave, and plans of 10⁷ documents."""
+
+import functools
+import itertools
+import time
+import tracemalloc
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import grain
+import numpy as np
+
+import feedline as fl
+from benchmarks.encoded_workloads import WORKLOADS, token_counts
+from benchmarks.harness import Settings, figure, race, table, times
+from benchmarks.peers import write_records
+
+_ROW, _BATCH_SIZE = 2048, 8
+_PLANNED = 10**7
+_BINS = (16, 128)
+
+
+def run(settings: Settings) -> str:
+    work = WORKLOADS["tokens"]
+    with settings.scratch() as folder:
+        documents = work.stored(folder / "feedline")
+        arrays = documents.column("tokens")
+        write_records(folder / "grain", (each.tobytes() for each in arrays), len(arrays))
+        total = sum(map(len, arrays))
+        columns = {
+            f"`whole={whole}`": _speeds(documents, folder / "grain", total, whole, settings)
+            | _planning(whole, settings.rounds)
+            for whole in (True, False)
+        }
+        orders = {"`shuffle`": documents.shuffle()}
+        orders["`shuffle`, then `bucket`"] = documents.shuffle().bucket("tokens", work.batch_size)
+        windowed = documents.shuffle(window=1)
+        orders["`shuffle(window=1)`, then `bucket`"] = windowed.bucket("tokens", work.batch_size)
+        padding = {name: _padding(each, work.batch_size, total) for name, each in orders.items()}
+    buckets = table(f"In batches of {work.batch_size}", {"padding": padding})
+    return f"{table(f'Rows of {_ROW:,}', columns)}\n\n{buckets}"
+
+
+def _speeds(
+    documents: fl.Pipeline, records: Path, total: int, whole: bool, settings: Settings
+) -> dict[str, str]:
+    rows = documents.pack("tokens", _ROW, whole).shuffle()
+    epochs = {"feedline": rows.loader(_BATCH_SIZE)}
+    for bins, processes in itertools.product(_BINS if whole else [0], (0, 2)):
+        epochs[f"grain {bins} {processes}"] = _grain(records, bins, processes)
+    room: dict[str, int] = {}
+
+    def epoch(name: str) -> int:
+        room[name] = _ROW * sum(len(batch["tokens"]) for batch in epochs[name])
+        if not total <= room[name] < 1.2 * total:
+            raise RuntimeError(f"{name} gave rows for {room[name]:,} of {total:,} tokens")
+        return total
+
+    runs = {name: functools.partial(epoch, name) for name in epochs}
+    result = race(f"packing, whole={whole}", runs, settings.rounds, finalists=("grain",))
+    rival = result.best("grain")
+    if whole:
+        settings.gains["Packed tokens"] = result.ratio("feedline", rival)
+    return {
+        "**Feedline**, tokens a second": figure(result.rate("feedline")),
+        "Grain": figure(result.rate(rival)),
+        "**Over Grain**": times(result.ratio("feedline", rival)),
+        "How full Feedline's rows are": f"{total / room['feedline']:.2%}",
+        "How full Grain's are": f"{total / room[rival]:.2%}",
+    }
+
+
+def _grain(folder: Path, bins: int, processes: int) -> Iterable[dict[str, Any]]:
+    """First fit into that many open rows, or with none, joined and cut."""
+    source = grain.sources.ArrayRecordDataSource(sorted(map(str, folder.iterdir())))
+    documents = grain.MapDataset.source(source).shuffle(0).map(_document)
+    stream = documents.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
+    packing, sizes = grain.experimental, {"length_struct": {"tokens": _ROW}}
+    if bins:
+        rows = packing.FirstFitPackIterDataset(stream, num_packing_bins=bins, **sizes)
+    else:
+        rows = packing.ConcatThenSplitIterDataset(stream, **sizes)
+    return rows.batch(_BATCH_SIZE).mp_prefetch(grain.MultiprocessingOptions(processes))
+
+
+def _document(record: bytes) -> dict[str, Any]:
+    return {"tokens": np.frombuffer(record, np.uint16)}
+
+
+def _padding(documents: fl.Pipeline, batch_size: int, total: int) -> str:
+    batches = documents.apply("pad", field="tokens").loader(batch_size)
+    return f"{1 - total / sum(batch['tokens'].numel() for batch in batches):.1%}"
+
+
+class _Blank:
+    """Documents that take no storage."""
+
+    thread_safe = True
+
+    def __init__(self) -> None:
+        self._lengths = token_counts(np.random.default_rng(0), _PLANNED)
+
+    def __len__(self) -> int:
+        return _PLANNED
+
+    def feedline_lengths(self, field: str) -> np.ndarray:
+        return self._lengths.copy()  # So that they count as the plan's memory.
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return {"tokens": np.zeros(self._lengths[index], np.uint16)}
+
+
+def _planning(whole: bool, rounds: int) -> dict[str, str]:
+    blank = _Blank()
+
+    def first_batch(state: dict[str, Any] | None = None) -> int:
+        with fl.source(blank).pack("tokens", _ROW, whole).shuffle().loader(_BATCH_SIZE) as loader:
+            if state:
+                loader.load_state_dict(state)
+            next(iter(loader))
+        return 1
+
+    began = time.perf_counter()
+    rows = fl.source(blank).pack("tokens", _ROW, whole).shuffle()
+    seconds = time.perf_counter() - began
+    late = rows.loader(1).state_dict() | {"epoch": 5, "position": int(5.9 * len(rows)), "step": 1}
+    runs = {"start": first_batch, "resume": functools.partial(first_batch, late)}
+    result = race("planning", runs, rounds)
+    tracemalloc.start()
+    first_batch()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return {
+        "Planning 10⁷ documents": f"{seconds:.1f} s",
+        "Peak memory for each of them": f"{peak / _PLANNED:.0f} bytes",
+        "Time to the first batch, a resume over a start": times(result.ratio("start", "resume")),
+    }
