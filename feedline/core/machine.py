@@ -1,27 +1,32 @@
 """What this process may use of the machine."""
 
+import math
 import os
-from pathlib import Path
+
+from feedline.core.cgroups import cgroup_limits
+from feedline.core.launchers import neighbours, number_in
 
 _MOST_DEFAULT_THREADS = 8
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def default_threads() -> int:
-    """This rank's share of the cores it may run on."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, min((cores or 1) // local_ranks(), _MOST_DEFAULT_THREADS))
+    """This rank's share of the cores that its job has here."""
+    everything = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else everything
+    of_job = min(number_in("SLURM_CPUS_ON_NODE") or everything, cgroup_limits().cores)
+    tasks, ranks_in_task = neighbours()
+    # If the launcher has bound this task to some cores, those are its share already.
+    of_task = min(allowed, int(of_job) // tasks)
+    return max(1, min(of_task // ranks_in_task, _MOST_DEFAULT_THREADS))
+
+
+def job_memory() -> int:
+    """The bytes that all the ranks on this machine may use together."""
+    installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    by_core = (number_in("SLURM_MEM_PER_CPU") or 0) * (number_in("SLURM_CPUS_ON_NODE") or 0)
+    asked_of_slurm = (number_in("SLURM_MEM_PER_NODE") or by_core or math.inf) * 2**20
+    return int(min(installed, asked_of_slurm, cgroup_limits().memory))
 
 
 def memory_share() -> int:
-    """This rank's share of the machine's memory, or of its container's."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for path in map(Path, _CONTAINER_LIMITS):
-        if os.access(path, os.R_OK) and (text := path.read_text().strip()).isdecimal():
-            limits.append(int(text))
-    return min(limits) // local_ranks()
-
-
-def local_ranks() -> int:
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return max(1, int(ranks) if ranks.isdecimal() else 1)
+    return job_memory() // math.prod(neighbours())

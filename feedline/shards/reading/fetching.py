@@ -3,7 +3,7 @@
 import threading
 import time
 
-from feedline.core.machine import local_ranks, memory_share
+from feedline.core.machine import job_memory
 from feedline.shards.reading.reader import ShardReader
 from feedline.storage import residency
 from feedline.storage.blocks import BlockStore
@@ -16,7 +16,7 @@ class ShardStore(BlockStore):
     def __init__(self, reader: ShardReader) -> None:
         files = reader.files
         sizes = [entry.filesize for entry in files.index.shards]
-        capacity = files.cache.capacity if files.are_cached else memory_share() * local_ranks()
+        capacity = files.cache.capacity if files.are_cached else job_memory()
         super().__init__(sizes, capacity, files.are_cached, files.is_remote)
         self._reader = reader
         self._trusted_until = [0.0] * len(sizes)
