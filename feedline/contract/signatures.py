@@ -15,10 +15,21 @@ PATH_NAME = re.compile(r"(.+_)?(path|dir|directory|folder|file|filename|root|url
 PATH_TYPE = re.compile(r"\b(Pure)?(Posix)?Path(Like)?\b")
 
 
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        # Annotations are evaluated on this look, and may name what only type checkers import.
+        with contextlib.suppress(NameError, AttributeError):
+            return inspect.signature(function)
+        return inspect.signature(function, annotation_format=annotationlib.Format.STRING)
+    return inspect.signature(function)
+
+
 def parameters_of(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     """The parameters, with annotations evaluated as far as they can be."""
     try:
-        parameters = dict(inspect.signature(factory).parameters)
+        parameters = dict(_signature(factory).parameters)
     except ValueError:
         return {"arguments": inspect.Parameter("arguments", inspect.Parameter.VAR_KEYWORD)}
     function = factory.__init__ if isinstance(factory, type) else inspect.unwrap(factory)  # type: ignore[misc]
@@ -79,14 +90,14 @@ def takes(function: Callable[..., Any], parameter: str) -> bool:
     if not callable(function):
         raise UsageError(f"expected a function, not {function!r}. For a stage's name, use apply().")
     try:
-        return parameter in inspect.signature(function).parameters
+        return parameter in _signature(function).parameters
     except ValueError:
         return False
 
 
 def needs_arguments(function: Callable[..., Any]) -> bool:
     try:
-        inspect.signature(function).bind()
+        _signature(function).bind()
     except TypeError:
         return True
     except ValueError:  # Some built-in functions have no signature.
