@@ -3,6 +3,8 @@
 import copy
 import inspect
 import sys
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +49,14 @@ class StreamSource:
             raise UsageError(
                 f"{self.name} seems to divide its samples between ranks by itself, and they must "
                 "not be divided twice. Tell fl.stream(): partitioned=True if it does, else False."
+            )
+        if in_doubt and not isinstance(made, Sequence):
+            warnings.warn(
+                f"Nothing says how {self.name} is divided, so Feedline assumes that it yields the "
+                f"same samples on all {world_size} ranks, and keeps one in {world_size} on each. "
+                "If it finds its own rank's part, the others are lost. Tell fl.stream(): "
+                "partitioned=True if it does, else False.",
+                stacklevel=2,
             )
         return made, False
 
