@@ -143,6 +143,8 @@ class SourceTraits(_Traits):
     details: str | None = _trait(_text)
     #: Whether some of its data may change and leave both of those as they are.
     changes_unseen: bool = _trait(_flag, False)
+    #: Takes a tensor of indices, and gives those samples as a batch of tensors on its device.
+    on_device: Callable[[Any], Batch] | None = _trait(_function)
     #: Gives the source as an earlier version made it, for the states and sets of that one.
     as_released: Callable[[], Any] | None = _trait(_function)
     #: Of a factory: takes an object that is given to ``fl.source``, and may give a factory for it.

@@ -105,7 +105,7 @@ class _Features:
         others = {name: values for name, values in batch.items() if name != self._field}
         if taken := others.keys() & self._layers.keys():
             raise UsageError(f"the field {taken.pop()!r} exists. Give layers={{name: layer}}.")
-        parameter = next(self._model.parameters(), torch.empty(0))
+        parameter = next(self._model.parameters(), torch.empty(0, device="cpu"))
         outputs: dict[str, list[torch.Tensor]] = {name: [] for name in self._layers}
         with self._recording(outputs), torch.no_grad():
             for runs, inputs in enumerate(torch.from_numpy(column).split(self._rows), 1):

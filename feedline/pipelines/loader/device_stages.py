@@ -1,28 +1,60 @@
 """Taking the stages that a loader runs on its device off the end of a pipeline or stream."""
 
 import dataclasses
+import functools
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
+from feedline.contract.request import PLAIN, Request
 from feedline.contract.stage_adapter import StageAdapter
+from feedline.core.batch import Batch, Indices
 from feedline.pipelines.nodes.node import Node, Wrapper
+from feedline.pipelines.nodes.source import SourceNode
 from feedline.pipelines.nodes.transform import Transform
-from feedline.pipelines.nodes.tree import running
+from feedline.pipelines.nodes.tree import running, sources_among
 from feedline.pipelines.streams.operators import Apply
 from feedline.pipelines.streams.run import StreamChain
 
+_INDICES = "__indices__"
 
-def split_pipeline(node: Node) -> tuple[Node, list[StageAdapter]]:
+
+class DeviceStage(NamedTuple):
+    name: str
+    #: Takes a batch of tensors on the device, and gives the whole batch that follows from it.
+    run: Callable[[Batch], Batch]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _IndicesOnly(Wrapper):
+    """Stands for a source that makes its samples on the device."""
+
+    reads_parents = False
+
+    def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
+        return {_INDICES: positions % self.size}
+
+
+def split_pipeline(node: Node) -> tuple[Node, list[DeviceStage]]:
     """What is left for the host, and the stages for the device in their order."""
     left, stages = _peeled(node)
     _warn_of_those_left(each.stage for each in running(left) if isinstance(each, Transform))
+    for source in sources_among(running(left)):
+        if source.adapter.traits.on_device:
+            warnings.warn(
+                f"{source.name} has on_device=True, but is read on the host, since a later step "
+                "needs its samples there. Follow it only with orders and on_device stages.",
+                stacklevel=2,
+            )
     return left, stages
 
 
-def _peeled(node: Node) -> tuple[Node, list[StageAdapter]]:
+def _peeled(node: Node) -> tuple[Node, list[DeviceStage]]:
+    if isinstance(node, SourceNode) and (read := node.adapter.traits.on_device):
+        return _IndicesOnly(node), [DeviceStage(node.name, functools.partial(_looked_up, read))]
     if isinstance(node, Transform) and node.stage.traits.on_device:
         left, stages = _peeled(node.parent)
-        return left, [*stages, node.stage]
+        return left, [*stages, _for_device(node.stage)]
     # Such a stage uses no keys, so it may as well come after a step that only reorders.
     if isinstance(node, Wrapper) and type(node).read is Wrapper.read:
         left, stages = _peeled(node.parent)
@@ -30,14 +62,27 @@ def _peeled(node: Node) -> tuple[Node, list[StageAdapter]]:
     return node, []
 
 
-def split_stream(chain: StreamChain) -> tuple[StreamChain, list[StageAdapter]]:
+def split_stream(chain: StreamChain) -> tuple[StreamChain, list[DeviceStage]]:
     operators = list(chain.operators)
-    stages: list[StageAdapter] = []
+    stages: list[DeviceStage] = []
     while operators and isinstance(last := operators[-1], Apply) and last.stage.traits.on_device:
-        stages.insert(0, last.stage)
+        stages.insert(0, _for_device(last.stage))
         operators.pop()
     _warn_of_those_left(each.stage for each in operators if isinstance(each, Apply))
     return dataclasses.replace(chain, operators=tuple(operators)) if stages else chain, stages
+
+
+def _for_device(stage: StageAdapter) -> DeviceStage:
+    assert stage.traits.on_device
+    return DeviceStage(stage.name, functools.partial(_updated, stage.traits.on_device))
+
+
+def _updated(work: Callable[[Batch], Batch], batch: Batch) -> Batch:
+    return batch | work(dict(batch))
+
+
+def _looked_up(read: Callable[[Any], Batch], batch: Batch) -> Batch:
+    return read(batch[_INDICES]) | {name: batch[name] for name in batch if name != _INDICES}
 
 
 def _warn_of_those_left(stages: Iterable[StageAdapter]) -> None:

@@ -1,25 +1,23 @@
-"""Columns as tensors, on the device that they are wanted on."""
+"""Handing batches to the training loop: on its device, and in its memory format."""
 
-import contextlib
-from collections.abc import Callable, Container, Generator, Iterator
+import threading
+import warnings
+from collections.abc import Container, Generator, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from feedline.contract.pictures import from_pil, is_pil
-from feedline.contract.stage_adapter import StageAdapter
-from feedline.contract.values import is_plain_array
-from feedline.core.batch import Array, Batch, promoted, stack
+from feedline.core.batch import Batch
 from feedline.core.errors import SampleError, UsageError, explain
-from feedline.core.nested import leaf_types, map_leaves
+from feedline.pipelines.loader.device_stages import DeviceStage
+from feedline.pipelines.loader.tensors import each_tensor, tensor_batches
 
-_TENSOR_TYPES = set("?bBhHiIlLqQefdFD")
-_READY_TYPES = _TENSOR_TYPES - set("qQ")
-# Columns that hold nothing else are spared a visit to each value.
-_NUMBERS = {bool, int, float}
-_PLAIN_TYPES = {*_NUMBERS, str, bytes, type(None)}
-_NO_PICTURES = {*_PLAIN_TYPES, np.ndarray, torch.Tensor}
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_INTEGERS_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_NARROWER_FOR_MPS = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+# NumPy's inner loop follows the output, where it would run over only this many values.
+_FEW_CHANNELS = 8
 
 
 class Handover:
@@ -27,137 +25,144 @@ class Handover:
 
     def __init__(self, device: Any, channels_last: bool, final: Container[str] = ()) -> None:
         """The Pillow images of the ``final`` fields stay as they are."""
-        self._final = final
-        try:
-            self._device = None if device is None else torch.empty(0, device=device).device
-        except (RuntimeError, TypeError, AssertionError) as error:
-            raise UsageError(f"device={device!r} cannot be used here: {error}") from None
-        self._on_cuda = self._device is not None and self._device.type == "cuda"
-        self._channels_last = channels_last
+        self._asked = None if device is None else _checked(device)
+        self._device = self._asked or torch.device("cpu")
+        self._channels_last, self._final = channels_last, final
+        self._side: Any = None
+        self._maker = threading.get_ident()
+        if self._on_cuda and self._device.index is None and torch.cuda.is_initialized():
+            self._device = torch.device("cuda", torch.cuda.current_device())
         #: Those that are left for the device.
-        self.stages: list[StageAdapter] = []
+        self.stages: list[DeviceStage] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_side": None, "_device": self._asked or self._device}
+
+    @property
+    def _on_cuda(self) -> bool:
+        return self._device.type == "cuda"
+
+    def begin_pass(self) -> None:
+        """Find out which GPU ``"cuda"`` means, since a rank may choose it after making a loader."""
+        if self._asked is None or not self._on_cuda:
+            return
+        # Each thread has a current device of its own, and a helper thread's is always the first.
+        is_helper = threading.get_ident() not in (self._maker, threading.main_thread().ident)
+        if self._asked.index is None and not (is_helper and self._device.index is not None):
+            self._device = torch.device("cuda", torch.cuda.current_device())
+        # One for good: the allocator keeps a stream's memory for that stream alone.
+        if self._side is None or self._side.device != self._device:
+            with torch.cuda.device(self._device):
+                self._side = torch.cuda.Stream(self._device)
 
     def ahead(self, columns: Batch, batch_size: int) -> list[Batch]:
         """The batches of tensors in the columns of one step or several."""
-        parts = [
-            _split(column, batch_size, name in self._final) for name, column in columns.items()
-        ]
-        batches = [dict(zip(columns, each, strict=True)) for each in zip(*parts, strict=True)]
-        if not (self._on_cuda or self._channels_last):
-            return batches
-        # Pinning on a fresh thread would otherwise open a context on device 0.
-        with torch.cuda.device(self._device) if self._on_cuda else contextlib.nullcontext():
-            return [_each_tensor(batch, self._lay_out) for batch in batches]
+        batches = tensor_batches(columns, batch_size, self._final)
+        if self._on_cuda:
+            # Pinning on a fresh thread would otherwise open a context on device 0.
+            with torch.cuda.device(self._device):
+                return [each_tensor(batch, _pinned) for batch in batches]
+        if self._channels_last:
+            return [each_tensor(batch, _channels_last_on_host) for batch in batches]
+        return batches
 
     def deliver(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         if self._on_cuda:
             return self._copied_one_ahead(batches)
-        if self._device is not None and self._device.type != "cpu":
-            batches = (_each_tensor(batch, lambda t: t.to(self._device)) for batch in batches)
+        if self._device.type != "cpu":
+            batches = (each_tensor(batch, self._moved) for batch in batches)
         return map(self._finished, batches) if self.stages else batches
+
+    def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self._device.type == "mps" and (narrower := _NARROWER_FOR_MPS.get(tensor.dtype)):
+            warnings.warn(
+                f"MPS has no {tensor.dtype}, so such fields arrive as {narrower}. Cast them in the "
+                "pipeline to choose for yourself.",
+                stacklevel=1,
+            )
+            tensor = tensor.to(narrower)
+        return tensor.to(self._device, non_blocking=self._on_cuda)
 
     def _finished(self, batch: Batch) -> Batch:
         for stage in self.stages:
-            assert stage.traits.on_device
             try:
-                batch = batch | stage.traits.on_device(dict(batch))
+                batch = stage.run(batch)
             except Exception as error:
                 raise SampleError(stage.name, explain(error), None) from error
-        return _each_tensor(batch, _channels_last) if self.stages and self._channels_last else batch
-
-    def _lay_out(self, tensor: torch.Tensor) -> torch.Tensor:
-        rearranged = self._channels_last and tensor.ndim == 4
-        # A copy of torchvision's boxes would lose their format.
-        if not (rearranged or self._on_cuda) or type(tensor) is not torch.Tensor:
-            return tensor
-        layout = torch.channels_last if rearranged else torch.contiguous_format
-        out = torch.empty(
-            tensor.shape, dtype=tensor.dtype, memory_format=layout, pin_memory=self._on_cuda
-        )
-        return out.copy_(tensor)
+        return each_tensor(batch, _channels_last) if self._channels_last else batch
 
     def _copied_one_ahead(self, batches: Iterator[Batch]) -> Generator[Batch, None, None]:
         """The next batch crosses the bus on a side stream while this one trains."""
-        side = torch.cuda.Stream(self._device)
+        device, side = self._device, self._side
 
         def send() -> tuple[Batch, Any] | Exception:
             try:
                 batch = next(batches)
-                with torch.cuda.stream(side):
-                    sent = _each_tensor(batch, lambda t: t.to(self._device, non_blocking=True))
-                    sent = self._finished(sent)
-                return sent, side.record_event()
+                # Leaving a stream returns to the current device's, which opens a context there.
+                with torch.cuda.device(device), torch.cuda.stream(side):
+                    return self._finished(each_tensor(batch, self._moved)), side.record_event()
             except Exception as error:  # Raised in its turn, after the batch before it.
                 return error
 
         upcoming = send()
         while not isinstance(upcoming, Exception):
             (batch, arrived), upcoming = upcoming, send()
-            training = torch.cuda.current_stream(self._device)
-            training.wait_event(arrived)
+            with torch.cuda.device(device):
+                training = torch.cuda.current_stream(device)
+                training.wait_event(arrived)
             # Or the side stream could reuse this memory while training still reads it.
-            _each_tensor(batch, lambda tensor, stream=training: tensor.record_stream(stream))
+            each_tensor(batch, lambda tensor, stream=training: tensor.record_stream(stream))
             yield batch
         if not isinstance(upcoming, StopIteration):
             raise upcoming
 
 
+def _checked(given: Any) -> torch.device:
+    """A GPU is counted and not tried, since that would open a context on it."""
+    try:
+        device = torch.device(given)
+        if device.type != "cuda":
+            torch.empty(0, device=device)
+        elif (device.index or 0) >= (count := torch.cuda.device_count()):
+            raise RuntimeError(f"torch finds {count} CUDA devices")
+    except (RuntimeError, TypeError, AssertionError, ImportError) as error:
+        raise UsageError(f"device={given!r} cannot be used here: {error}") from None
+    return device
+
+
+def _is_plain_on_host(tensor: torch.Tensor) -> bool:
+    """A copy of torchvision's boxes, for one, would lose their format."""
+    is_dense = tensor.layout == torch.strided and not tensor.is_quantized
+    return type(tensor) is torch.Tensor and tensor.is_cpu and is_dense
+
+
+def _pinned(tensor: torch.Tensor) -> torch.Tensor:
+    if not _is_plain_on_host(tensor):
+        return tensor
+    out = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+    np.copyto(_as_array(out), _as_array(tensor))
+    return out
+
+
 def _channels_last(tensor: torch.Tensor) -> torch.Tensor:
-    is_plain = tensor.ndim == 4 and type(tensor) is torch.Tensor
-    return tensor.contiguous(memory_format=torch.channels_last) if is_plain else tensor
+    layout = _CHANNELS_LAST.get(tensor.ndim) if type(tensor) is torch.Tensor else None
+    return tensor if layout is None else tensor.contiguous(memory_format=layout)
 
 
-def _split(column: Any, size: int, is_final: bool) -> list[Any]:
-    """Arrays, nested ones too, become tensors without a copy. All else stays in lists."""
-    full, parts = len(column) // size, []
-    if isinstance(column, np.ndarray) and _is_ready(column):
-        if len(column) == size:
-            return [torch.from_numpy(column)]
-        # Not Tensor.split: each batch has a storage of its own, so saving one saves no others.
-        steps = column[: full * size].reshape(full, size, *column.shape[1:])
-        parts = list(map(torch.from_numpy, steps))
-    elif isinstance(column, list):
-        kinds = leaf_types(column)
-        if kinds <= _PLAIN_TYPES and _NUMBERS.isdisjoint(map(type, column)):
-            return [column[start : start + size] for start in range(0, len(column), size)]
-        if not (is_final or kinds <= _NO_PICTURES):
-            column = map_leaves(_pixels, column)
-    starts = range(len(parts) * size, len(column), size)
-    return parts + [_column(column[start : start + size]) for start in starts]
+def _channels_last_on_host(tensor: torch.Tensor) -> torch.Tensor:
+    layout = _CHANNELS_LAST.get(tensor.ndim)
+    if layout is None or not _is_plain_on_host(tensor):
+        return tensor
+    out = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", memory_format=layout)
+    source, target = _as_array(tensor), _as_array(out)
+    channels = tensor.shape[1]
+    for part in range(channels) if channels <= _FEW_CHANNELS else [slice(None)]:
+        target[:, part] = source[:, part]
+    return out
 
 
-def _is_ready(array: Array) -> bool:
-    dtype = array.dtype
-    return dtype.char in _READY_TYPES and dtype.isnative and array.flags.carray
-
-
-def _pixels(value: Any) -> Any:
-    return from_pil(value) if is_pil(value) else value
-
-
-def _column(column: Any) -> Any:
-    if isinstance(column, list):
-        # Part of an uneven read may be even, and must come out as if it had been read alone.
-        column = promoted(stack(column))
-    if not isinstance(column, list):
-        return _tensor(column)
-    if set(map(type, column)) == {np.ndarray}:
-        return list(map(_tensor, column))
-    return column if leaf_types(column) <= _PLAIN_TYPES else map_leaves(_tensor, column)
-
-
-def _tensor(value: Any) -> Any:
-    if type(value) is np.ndarray and _is_ready(value):
-        return torch.from_numpy(value)
-    if not is_plain_array(value) or value.dtype.char not in _TENSOR_TYPES:
-        return value
-    # By its spelling: NumPy has two types for uint64, and torch takes only one of them.
-    native = np.dtype(f"{value.dtype.kind}{value.itemsize}")
-    return torch.from_numpy(np.require(value, native, ["C", "A", "W"]).view(native))
-
-
-def _each_tensor(batch: Batch, change: Callable[..., Any]) -> Batch:
-    def visit(value: Any) -> Any:
-        return change(value) if isinstance(value, torch.Tensor) else value
-
-    return map_leaves(visit, batch)
+def _as_array(tensor: torch.Tensor) -> Any:
+    """For NumPy to copy, since torch would start an OpenMP team in every worker thread."""
+    plain = tensor.detach().resolve_conj().resolve_neg()
+    # As integers, because NumPy lacks some of torch's types, such as bfloat16.
+    return plain.view(_INTEGERS_OF_SIZE.get(plain.itemsize, plain.dtype)).numpy()

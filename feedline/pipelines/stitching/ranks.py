@@ -40,6 +40,6 @@ class Company:
             return
         for rank, own in enumerate(cells[1:], 1):
             for cell in own:
-                received = torch.empty(canvas.cell(cell).shape, dtype=torch.float64)
+                received = torch.empty(canvas.cell(cell).shape, dtype=torch.float64, device="cpu")
                 self._torch.recv(received, rank, self._group)
                 canvas.merge(canvas.cell(cell), received.numpy())

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
 from feedline.contract.argument_types import Count, Side
+from feedline.contract.protocols import Incidental
 from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Indices
 from feedline.core.checking import checked_weights
@@ -17,6 +18,7 @@ from feedline.plugins.sources.base import BuiltinSource
 
 _CLASS_SPACING = 6.0
 _IMAGE_MARGIN = 3.0
+_REBUILT = ("_pool", "_device_pools")
 
 
 class Gaussian(BuiltinSource):
@@ -41,6 +43,8 @@ class Gaussian(BuiltinSource):
         label_shape: Gives each sample an array of labels, such as one for each pixel. With
             ``"separable"``, ``shape`` must end in it.
         as_image: Whether samples have a uint8 ``image`` that spans 0 to 255, in place of ``x``.
+        on_device: With ``unique``: whether a loader keeps those samples on its device, so that only
+            indices are sent there. This shows how fast a model trains when data costs nothing.
     """
 
     def __init__(
@@ -56,6 +60,7 @@ class Gaussian(BuiltinSource):
         one_hot: bool = False,
         label_shape: Side | tuple[Side, ...] = (),
         as_image: bool = False,
+        on_device: Annotated[bool, Incidental] = False,
     ) -> None:
         self._size = size
         self._shape = _as_shape(((3, 32, 32) if as_image else 64) if shape is None else shape)
@@ -74,12 +79,15 @@ class Gaussian(BuiltinSource):
         self._thresholds = totals[:-1] / totals[-1]
         self._means = self._class_means() if kind == "separable" else np.zeros((0, 1), np.float32)
         self.meta = {"classes": self._classes}
+        if on_device and unique is None:
+            raise UsageError("on_device=True needs unique=, the number of samples to keep there")
+        self.feedline_on_device = self._read_on_device if on_device else None
 
     def __len__(self) -> int:
         return self._size
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_pool"}
+        return {name: value for name, value in vars(self).items() if name not in _REBUILT}
 
     def read(self, indices: Indices) -> Batch:
         if self._unique is None:
@@ -95,7 +103,20 @@ class Gaussian(BuiltinSource):
 
     @cached_property
     def _pool(self) -> Batch:
-        return self._generate(np.arange(self._unique or 0))
+        return self._generate(np.arange(self._unique or self._size))
+
+    @cached_property
+    def _device_pools(self) -> dict[Any, Batch]:
+        return {}
+
+    def _read_on_device(self, indices: Any) -> Batch:
+        import torch
+
+        if (device := indices.device) not in self._device_pools:
+            columns = self._pool.items()
+            self._device_pools[device] = {n: torch.from_numpy(c).to(device) for n, c in columns}
+        rows = indices % (self._unique or self._size)
+        return {name: column[rows] for name, column in self._device_pools[device].items()}
 
     def _generate(self, indices: Indices) -> Batch:
         from feedline.plugins.sources import gaussian_kernels as kernels
