@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ from typing import Any
 from feedline.contract.request import FOR_STORAGE, Request
 from feedline.core.checking import whole_number
 from feedline.core.errors import ShardError, UsageError, unknown
+from feedline.core.launchers import array_launch, number_in, task_launch, training_launch
 from feedline.pipelines.nodes.derived import warn_of_stale_fields
 from feedline.pipelines.nodes.lineage import Lineage
 from feedline.pipelines.nodes.node import Node
@@ -34,12 +34,6 @@ from feedline.shards.writing.destination import Destination
 from feedline.shards.writing.planning import Samples
 from feedline.shards.writing.set_writer import SetWriter, explaining_failures
 from feedline.storage.folder import Folder
-
-# For part="auto": the variables that hold a part's number, the lowest number, and their count.
-_LAUNCHERS = (
-    ("SLURM_ARRAY_TASK_ID", "SLURM_ARRAY_TASK_MIN", "SLURM_ARRAY_TASK_COUNT"),
-    ("RANK", "", "WORLD_SIZE"),
-)
 
 
 @dataclass(frozen=True)
@@ -67,6 +61,7 @@ class Division:
     part: Any
     executor: str | None
     workers: int | None
+    ray_options: Mapping[str, Any] | None
 
 
 def write_pipeline(
@@ -85,6 +80,8 @@ def write_pipeline(
     part, executor, workers = division.part, division.executor, division.workers
     if executor not in (None, "ray"):
         raise unknown("executor", executor, ["ray"], "write()")
+    if division.ray_options is not None and not executor:
+        raise UsageError("ray_options= is used only with executor='ray'. Give both or neither.")
     number, parts = _checked_part(part)
     if part is not None and (overwrite or executor):
         raise UsageError(
@@ -104,7 +101,7 @@ def write_pipeline(
             (job := Job(node, lineage, claim)).writer(threads) as writer,
         ):
             if executor:
-                write_on_ray(job, node, writer.shard_count, workers)
+                write_on_ray(job, node, writer.shard_count, workers, division.ray_options or {})
             else:
                 most = claim.plan.most_threads if workers is None else threads
                 writer.write_part(number, parts, min(threads, most))
@@ -162,11 +159,7 @@ def _checked_part(part: Any) -> tuple[int, int]:
     if part is None:
         return 0, 1
     if part == "auto":
-        names = next((each for each in _LAUNCHERS if each[0] in os.environ), None)
-        if names is None:
-            raise UsageError("part='auto' needs torchrun or a Slurm array. Give part=(i, n).")
-        number, lowest, parts = (int(os.environ.get(name, 0)) for name in names)
-        part = number - lowest, parts
+        part = _launched_part()
     if isinstance(part, str) or not hasattr(part, "__len__") or len(part) != 2:
         raise UsageError(f"part must be (i, n) or 'auto', not {part!r}")
     number = whole_number("the i of part", part[0], None)
@@ -174,6 +167,27 @@ def _checked_part(part: Any) -> tuple[int, int]:
     if not 0 <= number < parts:
         raise UsageError(f"there is no part {number} of {parts}: they count from 0 to {parts - 1}")
     return number, parts
+
+
+def _launched_part() -> tuple[int | None, int]:
+    """The innermost launcher that has started several processes divides the work."""
+    inner = [each for each in (training_launch(), task_launch()) if each]
+    if several := [each for each in inner if each.world_size > 1]:
+        if (number_in("SLURM_ARRAY_TASK_COUNT") or 0) > 1:
+            warnings.warn(
+                f"part='auto' divides this set between the {several[0].world_size} processes of "
+                f"{several[0].launcher}, so each job of the Slurm array writes a whole set. If the "
+                "jobs are to share one, give part=(job * ranks + rank, jobs * ranks).",
+                stacklevel=2,
+            )
+        return several[0].rank, several[0].world_size
+    if array := array_launch():
+        return array.rank, array.world_size
+    if not inner:
+        raise UsageError(
+            "part='auto' needs torchrun, srun, mpirun or a Slurm array. Give part=(i, n)."
+        )
+    return 0, 1
 
 
 def folders_read_by(node: Node) -> Inputs:

@@ -1,12 +1,17 @@
 """The parts of a write as Ray tasks."""
 
 import contextlib
+import importlib.machinery
+import os
 import pickle
+import re
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Mapping
+from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import cloudpickle
 
@@ -18,9 +23,16 @@ from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.nodes.tree import walk
 
 _MOST_TASKS = 1024
+# What says how to reach the data. Those that describe one machine, such as its cache, stay behind.
+_CARRIED_VARIABLES = re.compile(
+    r"FEEDLINE_TIMEOUT|AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|SESSION_TOKEN|(DEFAULT_)?REGION"
+    r"|ENDPOINT_URL(_S3)?|NO_SIGN_REQUEST|EC2_METADATA_DISABLED)"
+)
 
 
-def write_on_ray(job: Any, node: Node, shard_count: int, workers: int | None) -> None:
+def write_on_ray(
+    job: Any, node: Node, shard_count: int, workers: int | None, options: Mapping[str, Any]
+) -> None:
     """A task that Ray runs again, after its worker has died, continues from its finished shards.
 
     ``job.writer()`` gives each task its writer, and ``node`` is the pipeline that it writes.
@@ -29,10 +41,13 @@ def write_on_ray(job: Any, node: Node, shard_count: int, workers: int | None) ->
         import ray
     except ImportError:
         raise UsageError("executor='ray' needs Ray. Install the ray extra of Feedline.") from None
-    with _user_code_by_value(node):
-        payload = ray.put(cloudpickle.dumps(job))
+    try:
+        task: Any = ray.remote(_write_part).options(**options)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"Ray does not take these ray_options: {error}") from None
+    # Not as a runtime_env, which Ray shows on its dashboard and in its logs.
+    payload = ray.put((_variables_beside(options), _with_user_code(job, node)))
     parts = min(workers or _MOST_TASKS, shard_count)
-    task: Any = ray.remote(_write_part)
     pending = [task.remote(payload, part, parts) for part in range(parts)]
     try:
         with progress("Writing parts on Ray", parts) as advance:
@@ -43,29 +58,66 @@ def write_on_ray(job: Any, node: Node, shard_count: int, workers: int | None) ->
     except ray.exceptions.RayError as error:
         if isinstance(cause := getattr(error, "cause", None), FeedlineError):
             raise cause from error
+        if isinstance(cause, ModuleNotFoundError):
+            raise ShardError(
+                f"Ray's workers cannot import {cause.name}. Install it there, or send it with "
+                "ray.init(runtime_env={'py_modules': [...]}). The same write then continues."
+            ) from error
         raise ShardError(f"writing on Ray failed; the same write continues it. {error}") from error
     finally:
         for each in pending:
             ray.cancel(each, force=True)
 
 
-def _write_part(payload: bytes, part: int, parts: int) -> None:
-    with pickle.loads(payload).writer() as writer:
+def _write_part(payload: tuple[dict[str, str], bytes], part: int, parts: int) -> None:
+    variables, job = payload
+    # Ray gives this process other tasks afterwards.
+    with mock.patch.dict(os.environ, variables), pickle.loads(job).writer() as writer:
         writer.write_part(part, parts, workers=0)
 
 
-@contextlib.contextmanager
-def _user_code_by_value(root: Node) -> Iterator[None]:
+def _variables_beside(options: Mapping[str, Any]) -> dict[str, str]:
+    given = (options.get("runtime_env") or {}).get("env_vars") or {}
+    carried = filter(_CARRIED_VARIABLES.fullmatch, os.environ)
+    return {name: os.environ[name] for name in carried if name not in given}
+
+
+def _with_user_code(job: Any, root: Node) -> bytes:
     """Workers have the installed packages, but not the modules that lie beside a user's script."""
-    things: list[Any] = [entry.factory for kind in KINDS for entry in registry().entries(kind)]
-    things += [each for node in walk(root) for each in node.code.objects]
+    modules = _uninstalled_modules()
+    try:
+        return _pickled(job, modules.values())
+    except (TypeError, pickle.PicklingError):
+        # A helper holds something like a lock, so the workers must import the helpers themselves.
+        things: list[Any] = [each.factory for kind in KINDS for each in registry().entries(kind)]
+        things += [each for node in walk(root) for each in node.code.objects]
+        homes = {getattr(each, "__module__", None) for each in things}
+        return _pickled(job, [module for name, module in modules.items() if name in homes])
+
+
+def _uninstalled_modules() -> dict[str, ModuleType]:
     installed = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-    names = {getattr(each, "__module__", None) or "" for each in things}
-    names -= {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+    files = {
+        name: vars(module).get("__file__") or ""
+        for name, module in list(sys.modules.items())
+        if isinstance(module, ModuleType) and vars(module).get("__name__") == name
+    }
+    compiled = tuple(importlib.machinery.EXTENSION_SUFFIXES)
+    imported_there = {name.partition(".")[0] for name in files if files[name].endswith(compiled)}
+    imported_there |= {"feedline", "__main__"}
+    return {
+        name: sys.modules[name]
+        for name, file in files.items()
+        if os.path.isabs(file)
+        and not file.startswith(installed)
+        and name.partition(".")[0] not in imported_there
+    }
+
+
+def _pickled(job: Any, by_value: Iterable[ModuleType]) -> bytes:
     with contextlib.ExitStack() as undo:
-        for name in sorted(name for name in names if name.partition(".")[0] != "feedline"):
-            file = getattr(sys.modules.get(name), "__file__", None)
-            if file and not file.startswith(installed):
-                cloudpickle.register_pickle_by_value(sys.modules[name])
-                undo.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
-        yield
+        for module in by_value:
+            if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.register_pickle_by_value(module)
+                undo.callback(cloudpickle.unregister_pickle_by_value, module)
+        return bytes(cloudpickle.dumps(job))
