@@ -13,6 +13,8 @@ import feedline as fl
 
 ROOT = Path(__file__).resolve().parents[1]
 
+ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1], "OMP_NUM_THREADS": "1"}
+
 seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None)
 
 
@@ -103,6 +105,5 @@ def free_port():
 
 def torchrun(world_size, *arguments, port=None, **options):
     launcher = [f"--nproc-per-node={world_size}", "--master-addr=127.0.0.1"]
-    env = {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1], "OMP_NUM_THREADS": "1"}
     command = ["-m", "torch.distributed.run", *launcher, f"--master-port={port or free_port()}"]
-    return python(*command, *arguments, env=env, **options)
+    return python(*command, *arguments, env=ON_LOOPBACK, **options)

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import operator
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import cloudpickle
@@ -18,6 +18,7 @@ from feedline.core.errors import UsageError
 from feedline.core.jsonable import as_plain_json
 from feedline.core.machine import memory_share
 from feedline.pipelines.loader.loader import Loader, Options
+from feedline.pipelines.loader.passes import Delivery
 from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.nodes.cache import cache
 from feedline.pipelines.nodes.fusion import plan_fusion
@@ -99,6 +100,13 @@ class Pipeline(Sequencing):
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"index {index} is outside a pipeline of {len(self):,} samples")
         return next(samples_of(self.read([operator.index(index) % len(self)])))
+
+    def __getitems__(self, indices: list[int]) -> list[Sample]:
+        """What a ``DataLoader`` calls, if it is given the pipeline and not its ``dataset()``."""
+        from feedline.pipelines.frameworks.dataset_epochs import epoch_of_bare
+
+        start = epoch_of_bare(self, self._node) * len(self)
+        return [next(samples_of(self.read([start + range(len(self))[at]]))) for at in indices]
 
     def __iter__(self) -> Iterator[Sample]:
         """Yield the samples of epoch 0, every time. To go through the epochs, use ``loader``."""
@@ -258,6 +266,7 @@ class Pipeline(Sequencing):
         append: bool = False,
         part: tuple[int, int] | Literal["auto"] | None = None,
         executor: Literal["ray"] | None = None,
+        ray_options: Mapping[str, Any] | None = None,
         storage_options: Mapping[str, Any] | None = None,
         timeout: float | None = None,
     ) -> Any:
@@ -287,9 +296,12 @@ class Pipeline(Sequencing):
                 one. Their fields, dtypes, fixed shapes and class names must agree with it. The set
                 opens as it was until the append is finished, and the same call again adds nothing.
             part: ``(i, n)`` writes only part i of n, counted from 0, so that n processes that see
-                the same ``dest`` share the work. ``"auto"`` takes both numbers from a Slurm array
-                or torchrun. It goes with neither ``overwrite`` nor ``executor``.
+                the same ``dest`` share the work. ``"auto"`` takes both numbers from torchrun, srun
+                or mpirun, else from a Slurm array. It goes with neither ``overwrite`` nor
+                ``executor``.
             executor: ``"ray"`` writes on a Ray cluster, and needs the ``ray`` extra.
+            ray_options: What each Ray task asks for, as in ``ray.remote``: ``{"num_gpus": 1}``,
+                ``{"memory": 2**33}`` or ``{"runtime_env": {"env_vars": {"NAME": "value"}}}``.
             storage_options: Passed to fsspec for a remote store, such as credentials or an
                 endpoint.
             timeout: How many seconds a remote store may fail or stay silent, retries included. By
@@ -313,7 +325,7 @@ class Pipeline(Sequencing):
         """
         folder, division = (
             destination(dest, storage_options, timeout),
-            Division(part, executor, workers),
+            Division(part, executor, workers, ray_options),
         )
         settings = samples_per_shard, codecs or {}, overwrite, append, division
         if (version := write_pipeline(self._node, self._lineage, folder, *settings)) is None:
@@ -335,6 +347,7 @@ class Pipeline(Sequencing):
         group: Any = None,
         device: Any = None,
         channels_last: bool = False,
+        as_tuple: str | Sequence[str] | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         max_errors: int = 100,
     ) -> Loader:
@@ -365,14 +378,19 @@ class Pipeline(Sequencing):
             steps: Makes each pass this many full batches in place of one epoch. Passes then run on
                 across epochs and drop nothing, and ``tail`` has no effect.
             rank: This process's number. By default it comes from ``group``, else the default
-                process group, else the variable ``RANK``, else it is 0. It is looked up when it is
-                first needed, so the process group may be initialised after this call.
+                process group, else the launcher's variables, else it is 0. It is looked up when
+                it is first needed, so the process group may be initialised after this call.
             world_size: The number of ranks. By default it is found as ``rank`` is, else it is 1.
+                Under srun or mpirun with no process group, giving it makes the task's number the
+                rank.
             group: The process group, or ``DeviceMesh`` dimension such as ``mesh["data"]``, whose
                 ranks divide the data.
-            device: Where the tensors are delivered. By default, the CPU.
-            channels_last: Whether tensors with four axes get torch's channels-last memory format.
-                Their shape stays N×C×H×W.
+            device: Where the tensors are delivered. By default, the CPU. ``"cuda"`` is the GPU
+                that is current when a pass begins.
+            channels_last: Whether tensors with four or five axes get torch's channels-last memory
+                format. Their shape stays N×C×H×W, or N×C×D×H×W.
+            as_tuple: Makes each batch a tuple of these fields, as in ``("image", "label")``. If a
+                pass has filler and ``"__valid__"`` is not among them, there is a warning.
             on_error: ``"raise"`` lets a failing sample raise ``SampleError`` in the loop.
                 ``"skip"`` substitutes another sample, warns, and counts it in ``loader.skipped``.
             max_errors: How many samples this rank may skip in one pass. One more raises.
@@ -391,17 +409,17 @@ class Pipeline(Sequencing):
             tensor([5, 3]) tensor([ True, False])
         """
         placement = Placement(rank, world_size, group)
+        delivery = Delivery(device, channels_last, as_tuple)
         options = Options(workers, processes, tail, steps, on_error, max_errors)
-        return Loader(
-            self._node, self._lineage, batch_size, placement, device, channels_last, options
-        )
+        return Loader(self._node, self._lineage, batch_size, placement, delivery, options)
 
     def dataset(self) -> "PipelineDataset":
         """Wrap this pipeline as a map-style torch dataset, for use with a ``DataLoader``.
 
         Feedline does not divide it between ranks: a ``DistributedSampler`` or a framework does
         that, as for any dataset. Call its ``set_epoch`` before each epoch, or the order and
-        augmentation stay those of epoch 0.
+        augmentation stay those of epoch 0, with a warning. Under Accelerate the epoch follows the
+        prepared loader's.
 
         Returns:
             A ``torch.utils.data.Dataset`` whose items are single samples.

@@ -16,6 +16,7 @@ from feedline.core.checking import checked_weights, whole_number
 from feedline.core.digest import call_text
 from feedline.core.errors import UsageError
 from feedline.pipelines.entry import open as open_shards
+from feedline.pipelines.loader.passes import Delivery
 from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.loader.stream_loader import StreamLoader
 from feedline.pipelines.nodes.lineage import Lineage
@@ -62,8 +63,8 @@ def stream(
             to a ``set_epoch`` method, if there is one.
         fields: Names for the parts of samples that are tuples.
         partitioned: True if the source finds its own rank's samples by itself, and False if it does
-            not. Without it, a source whose code seems to look up its rank is refused when there are
-            several ranks.
+            not. Without it, on several ranks, a source whose code seems to look up its rank is
+            refused, and for any other there is a warning that it is taken not to.
         seed_globals: Whether to seed the global random generators for each sample, and then restore
             them. By default this is done if every rank reads the whole source. It costs time, and
             keeps a loader from reading ahead.
@@ -291,6 +292,7 @@ class Stream(Staging):
         group: Any = None,
         device: Any = None,
         channels_last: bool = False,
+        as_tuple: str | Sequence[str] | None = None,
     ) -> StreamLoader:
         """Make a loader of this rank's batches, as dicts of tensors.
 
@@ -306,14 +308,18 @@ class Stream(Staging):
             workers: With 1 or more, one thread reads ahead, unless the global generators are being
                 seeded. By default, or with 0, samples are read in the loop itself.
             rank: This process's number. By default it comes from ``group``, else the default
-                process group, else the variable ``RANK``, else it is 0. It is looked up when it is
-                first needed, so the process group may be initialised after this call.
+                process group, else the launcher's variables, else it is 0. It is looked up when
+                it is first needed, so the process group may be initialised after this call.
             world_size: The number of ranks. By default it is found as ``rank`` is, else it is 1.
+                Under srun or mpirun with no process group, giving it makes the task's number the
+                rank.
             group: The process group, or ``DeviceMesh`` dimension such as ``mesh["data"]``, whose
                 ranks divide the data.
-            device: Where the tensors are delivered. By default, the CPU.
-            channels_last: Whether tensors with four axes get torch's channels-last memory format.
-                Their shape stays N×C×H×W.
+            device: Where the tensors are delivered. By default, the CPU. ``"cuda"`` is the GPU
+                that is current when a pass begins.
+            channels_last: Whether tensors with four or five axes get torch's channels-last memory
+                format. Their shape stays N×C×H×W, or N×C×D×H×W.
+            as_tuple: Makes each batch a tuple of these fields, as in ``("image", "label")``.
 
         Returns:
             A loader with the same methods as a pipeline's ``Loader``.
@@ -334,8 +340,9 @@ class Stream(Staging):
                 "a stream has no length, so its loader needs steps= for ranks to agree on"
             )
         placement = Placement(rank, world_size, group)
+        delivery = Delivery(device, channels_last, as_tuple)
         return StreamLoader(
-            self._chain, self._lineage, batch_size, placement, device, channels_last, steps, workers
+            self._chain, self._lineage, batch_size, placement, delivery, steps, workers
         )
 
     def _then(

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline.core import limits
-from feedline.core.batch import SKIPPED, Batch, Indices
+from feedline.core.batch import SKIPPED, VALID, Batch, Indices
 from feedline.core.checking import whole_number
 from feedline.core.errors import SampleError, UsageError, unknown
 from feedline.core.machine import default_threads
+from feedline.pipelines.frameworks.lightning_resumes import warn_if_epoch_is_cut
 from feedline.pipelines.loader.device_stages import split_pipeline
 from feedline.pipelines.loader.epochs import Cursor, EpochKeeper
 from feedline.pipelines.loader.mix_weights import weights_note
-from feedline.pipelines.loader.passes import Passes
+from feedline.pipelines.loader.passes import Delivery, Passes
 from feedline.pipelines.loader.prefetch import Prefetcher
 from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.loader.state import from_state, to_state
@@ -85,19 +86,20 @@ class Loader(Passes):
         lineage: Lineage,
         batch_size: int,
         placement: Placement,
-        device: Any,
-        channels_last: bool,
+        delivery: Delivery,
         options: Options,
     ) -> None:
         whole_number("batch_size", batch_size, most=limits.COUNT)
         steps = options.steps
         self._steps = None if steps is None else whole_number("steps", steps, most=limits.POSITION)
         epochs = EpochKeeper(node.size, self._steps)
-        super().__init__(lineage, batch_size, placement, device, channels_last, epochs, node.notes)
+        super().__init__(lineage, batch_size, placement, delivery, epochs, node.notes)
         #: How many samples ``on_error="skip"`` has replaced on this rank, over all passes.
         self.skipped = 0
         self._options, self._own_node = options, node
         self._resumed_at = Cursor(0, 0, 0)
+        #: The world size and the answer when ``len`` was first asked, until a pass checks them.
+        self._first_length: tuple[int, int] | None = None
         self._read_from(node)
 
     def _read_from(self, node: Node) -> None:
@@ -112,7 +114,10 @@ class Loader(Passes):
 
     def __len__(self) -> int:
         """The batches in a whole pass. A pass that resumes a state yields only the rest."""
-        return len(self._plan(Cursor(0, 0, 0)))
+        world_size = self._placement.count()
+        length = len(self._plan(Cursor(0, 0, 0), (0, world_size)))
+        self._first_length = self._first_length or (world_size, length)
+        return length
 
     def close(self) -> None:
         """End any unfinished pass, and all worker threads and processes.
@@ -185,6 +190,8 @@ class Loader(Passes):
             self._lineage, self._epochs = lineage, EpochKeeper(node.size, self._steps)
         self._epochs.load(cursor)
         self._resumed_at = cursor
+        if self._steps is None:
+            warn_if_epoch_is_cut(cursor.step, lambda: (len(self._plan(cursor)), len(self)))
 
     def positions_at(self, step: int, epoch: int = 0) -> Indices:
         """Get the positions of this rank's batch at some step, for ``Pipeline.names`` or ``read``.
@@ -241,8 +248,8 @@ class Loader(Passes):
             )
         return start
 
-    def _plan(self, cursor: Cursor) -> Steps:
-        rank, world_size = self._placement.resolve()
+    def _plan(self, cursor: Cursor, place: tuple[int, int] | None = None) -> Steps:
+        rank, world_size = place or self._placement.resolve()
         width = world_size * self.batch_size
         if self._steps is not None:
             first, stop = cursor.position, cursor.position + (self._steps - cursor.step) * width
@@ -261,6 +268,10 @@ class Loader(Passes):
         start = self._epochs.next_start
         steps = self._plan(start)
         warn_if_out_of_step(self._node, steps.width, crosses_epochs=self._steps is not None)
+        self._warn_if_length_has_changed()
+        self._warn_of_hidden_filler(steps)
+        if self._options.workers is None:  # The launcher may have spoken since this was made.
+            self._prefetcher = self._prefetcher.with_workers(self._options.worker_count(self._node))
         self._epochs.begin_pass(start if len(steps) else start._replace(position=steps.stop))
         most_skipped = self.skipped + self._options.max_errors
         with contextlib.closing(self._prefetcher.batches(steps, self._handover.ahead)) as batches:
@@ -270,6 +281,28 @@ class Loader(Passes):
                 done = start.step + step + 1
                 self._epochs.delivered(Cursor(start.epoch, steps.position_after(step), done))
                 yield batch
+
+    def _warn_if_length_has_changed(self) -> None:
+        first, length = self._first_length, len(self)
+        self._first_length = None
+        if first and first[1] != length:
+            warnings.warn(
+                f"len(loader) was {first[1]:,} when the world size still seemed to be {first[0]}, "
+                f"and is {length:,} now. A schedule that was made from it is wrong, and may differ "
+                "between ranks. Ask for it once the ranks have started (in Lightning, in "
+                f"configure_optimizers), or give the loader world_size={self._placement.count()}.",
+                stacklevel=4,
+            )
+
+    def _warn_of_hidden_filler(self, steps: Steps) -> None:
+        if self._tuple_fields and VALID not in self._tuple_fields and steps.filler:
+            warnings.warn(
+                f"The last step of this pass repeats {steps.filler:,} samples as filler, and "
+                f"as_tuple hides which, so a metric would count them twice. Add {VALID!r} to "
+                "as_tuple and leave out the rows where it is false. For training, tail='drop' will "
+                "do too.",
+                stacklevel=4,
+            )
 
     def _count_skipped(self, failure: str, most: int) -> None:
         if self.skipped == most:

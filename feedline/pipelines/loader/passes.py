@@ -3,17 +3,28 @@
 import inspect
 import time
 import weakref
-from collections.abc import Generator, Iterator
-from typing import Any, Self
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any, NamedTuple, Self
+
+import cloudpickle
 
 from feedline.contract.notes import FieldNotes
 from feedline.core.batch import Batch
 from feedline.core.checking import whole_number
+from feedline.core.errors import UsageError, unknown
 from feedline.pipelines.loader.epochs import EpochKeeper
 from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.loader.state import belongs_to
 from feedline.pipelines.nodes.lineage import Lineage
 from feedline.pipelines.released import warn_of_twin
+
+
+class Delivery(NamedTuple):
+    """The arguments of a loader that say in what form its batches arrive."""
+
+    device: Any
+    channels_last: bool
+    as_tuple: str | Sequence[str] | None
 
 
 class Passes:
@@ -25,8 +36,7 @@ class Passes:
         lineage: Lineage,
         batch_size: int,
         placement: Placement,
-        device: Any,
-        channels_last: bool,
+        delivery: Delivery,
         epochs: EpochKeeper,
         notes: FieldNotes,
     ) -> None:
@@ -38,13 +48,25 @@ class Passes:
         self._lineage = self._own_lineage = lineage
         self._placement = placement
         self._epochs = epochs
-        self._handover = Handover(device, channels_last, notes.final)
-        self._passes: weakref.WeakSet[Generator[Batch, None, None]] = weakref.WeakSet()
+        self._handover = Handover(delivery.device, delivery.channels_last, notes.final)
+        self._tuple_fields = _checked_fields(delivery.as_tuple)
+        self._passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
     def __repr__(self) -> str:
         return f"<Loader of {self.batch_size} samples a batch: {self._lineage.shown_text}>"
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
+    def __getstate__(self) -> bytes:
+        """A copy has this loader's place, and none of its passes, threads or processes."""
+        # Unlike pickle, cloudpickle carries lambdas and a script's own classes.
+        return bytes(cloudpickle.dumps(vars(self) | self._at_rest()))
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(cloudpickle.loads(state), _passes=weakref.WeakSet())
+
+    def _at_rest(self) -> dict[str, Any]:
+        return {"_passes": None}
+
+    def __iter__(self) -> Iterator[Any]:
         """Yield the batches of the next pass, which begins at the first ``next()``."""
         batches = self._timed_pass()
         self._passes.add(batches)
@@ -105,7 +127,11 @@ class Passes:
             >>> loader.epoch, next(iter(loader))["x"]
             (0, tensor([0, 1]))
         """
-        self._epochs.set_epoch(whole_number("epoch", epoch, least=0), self._step_width)
+        self._catch_up(whole_number("epoch", epoch, least=0))
+        self._epochs.set_epoch(int(epoch), self._step_width)
+
+    def _catch_up(self, epoch: int) -> None:
+        """For a loader that cannot tell its place from the epoch alone."""
 
     def _twin_for(self, state: Any) -> Any:
         """The pipeline or stream as an earlier release built it, if the state belongs to that."""
@@ -118,21 +144,41 @@ class Passes:
         return twin
 
     def _step_width(self) -> int:
-        return self._placement.resolve()[1] * self.batch_size
+        return self._placement.count() * self.batch_size
 
     def _run_pass(self) -> Generator[Batch, None, None]:
         raise NotImplementedError
 
-    def _timed_pass(self) -> Generator[Batch, None, None]:
+    def _timed_pass(self) -> Generator[Any, None, None]:
         """A generator, so that nothing happens before the first ``next()``."""
+        self._placement.warn_if_tasks_are_alike()
+        self._handover.begin_pass()
         began, batches = time.perf_counter(), self._run_pass()
         try:
             for batch in batches:
                 self.waited_seconds += time.perf_counter() - began
-                yield batch
+                yield batch if self._tuple_fields is None else _as_tuple(batch, self._tuple_fields)
                 began = time.perf_counter()
         finally:
             batches.close()
+
+
+def _checked_fields(given: Any) -> tuple[str, ...] | None:
+    if given is None:
+        return None
+    names = (given,) if isinstance(given, str) else given
+    if not (isinstance(names, Sequence) and names and all(isinstance(n, str) for n in names)):
+        raise UsageError(
+            f"as_tuple must name the fields in order, as in ('image', 'label'), not be {given!r}"
+        )
+    return tuple(names)
+
+
+def _as_tuple(batch: Batch, fields: tuple[str, ...]) -> tuple[Any, ...]:
+    try:
+        return tuple(batch[name] for name in fields)
+    except KeyError as error:
+        raise unknown("field", error.args[0], batch, "as_tuple") from None
 
 
 class _Sampler:

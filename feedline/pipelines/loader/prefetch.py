@@ -4,6 +4,7 @@ import collections
 import contextlib
 import time
 from collections.abc import Callable, Generator, Iterator
+from typing import Any
 
 from feedline.core.batch import Batch
 from feedline.core.chunks import ChunkSizer
@@ -36,6 +37,7 @@ class Prefetcher:
     ) -> None:
         self._reader = reader
         self._workers = workers
+        self._choices = processes, adapts
         self._processes = (
             WorkerProcesses(reader, workers, processes) if processes and workers else None
         )
@@ -47,6 +49,15 @@ class Prefetcher:
         self._sizer = ChunkSizer(1, _MOST_STEPS, _READ_BYTES, seconds)
         self._is_light = False
         self._pacer = Pacer()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Prefetcher, (self._reader, self._workers, *self._choices)
+
+    def with_workers(self, workers: int) -> "Prefetcher":
+        if workers == self._workers:
+            return self
+        self.close()
+        return Prefetcher(self._reader, workers, *self._choices)
 
     @property
     def _is_inline(self) -> bool:

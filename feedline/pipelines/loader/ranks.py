@@ -1,7 +1,7 @@
 """Finding out which rank this is, without any communication."""
 
-import os
 import sys
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from feedline.core import limits
 from feedline.core.checking import whole_number
 from feedline.core.errors import UsageError
+from feedline.core.launchers import task_launch, training_launch
 
 
 @dataclass(frozen=True)
@@ -27,23 +28,56 @@ class Placement:
             self.resolve()
 
     def resolve(self) -> tuple[int, int]:
-        """Rank and world size: the arguments, else the group, the default group, or torchrun."""
-        rank, world_size = self.rank, self.world_size
-        if rank is None and world_size == 1:
-            rank = 0
-        if rank is None or world_size is None:
-            found = self._from_torch() or _from_environment()
-            if found is None and rank is None and world_size is not None:
-                raise UsageError(f"world_size={world_size} needs rank= too: none could be found")
-            found = found or (0, 1)
-            rank = found[0] if rank is None else rank
-            world_size = found[1] if world_size is None else world_size
+        """Rank and world size: the arguments, else the group, the default group or a launcher."""
+        rank, world_size = self._find()
+        if rank is None:
+            raise UsageError(
+                f"world_size={world_size} needs rank= too: none could be found. Give it, or "
+                "initialise the process group first."
+            )
         if not 0 <= rank < world_size:
             raise UsageError(
                 f"rank {rank} is outside a world of size {world_size}: it must be from 0 to "
                 f"{world_size - 1}. Check rank= and world_size=, or RANK and WORLD_SIZE."
             )
         return int(rank), int(world_size)
+
+    def count(self) -> int:
+        """The world size alone, which may be known before the rank is."""
+        rank, world_size = self._find()
+        return int(world_size) if rank is None else self.resolve()[1]
+
+    def warn_if_tasks_are_alike(self) -> None:
+        """They are not divided unasked, since each may be an experiment that needs all the data."""
+        tasks = task_launch()
+        if not tasks or tasks.world_size == 1 or self.world_size is not None or self._launched():
+            return
+        warnings.warn(
+            f"{tasks.launcher} has started {tasks.world_size} tasks with no process group, so each "
+            "of them gets the same samples. To divide the data, initialise the group first or give "
+            f"the loader world_size={tasks.world_size}. If each task needs all the data, give "
+            "world_size=1.",
+            stacklevel=4,
+        )
+
+    def _find(self) -> tuple[int | None, int]:
+        rank, world_size = self.rank, self.world_size
+        if rank is None and world_size == 1:
+            rank = 0
+        if rank is not None and world_size is not None:
+            return rank, world_size
+        if found := self._launched():
+            return found[0] if rank is None else rank, world_size or found[1]
+        if world_size is None:
+            return rank or 0, 1
+        tasks = task_launch()
+        return tasks.rank if tasks and tasks.world_size == world_size else None, world_size
+
+    def _launched(self) -> tuple[int | None, int] | None:
+        if found := self._from_torch():
+            return found
+        launch = training_launch()
+        return launch and (launch.rank, launch.world_size)
 
     def _from_torch(self) -> tuple[int, int] | None:
         distributed = sys.modules.get("torch.distributed")
@@ -65,17 +99,3 @@ def _place_in_mesh(mesh: Any) -> tuple[int, int]:
     if coordinate is None:
         raise UsageError("this process is not a member of the given group=")
     return int(np.ravel_multi_index(coordinate, mesh.shape)), mesh.size()
-
-
-def _from_environment() -> tuple[int, int] | None:
-    rank = os.environ.get("RANK")
-    world_size = os.environ.get("WORLD_SIZE")
-    if world_size in (None, "") or (rank is None and world_size == "1"):
-        return None
-    try:
-        return int(rank or ""), int(world_size or "")
-    except ValueError:
-        raise UsageError(
-            f"the variables RANK={rank!r} and WORLD_SIZE={world_size!r} must both be numbers. "
-            "Mend them, initialise the process group first, or pass rank= and world_size=."
-        ) from None

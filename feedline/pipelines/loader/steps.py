@@ -46,6 +46,14 @@ class Steps:
     def __len__(self) -> int:
         return self.full + (self.tail != "drop" and (self.stop - self.start) % self.width > 0)
 
+    @property
+    def filler(self) -> int:
+        """The number of filler rows in the last step, over all ranks."""
+        left = (self.stop - self.start) % self.width
+        if not left or self.tail == "drop":
+            return 0
+        return max((self.width if self.tail == "pad" else self.world_size) - left, 0)
+
     def position_after(self, step: int) -> int:
         return self.stop if step == self._last else self.start + (step + 1) * self.width
 

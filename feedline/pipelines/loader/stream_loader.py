@@ -10,9 +10,10 @@ from feedline.core.checking import whole_number
 from feedline.core.digest import digest, literal
 from feedline.core.errors import CheckpointError, FeedlineError
 from feedline.core.parallel import in_order
+from feedline.pipelines.frameworks.lightning_resumes import steps_withheld
 from feedline.pipelines.loader.device_stages import split_stream
 from feedline.pipelines.loader.epochs import Cursor, EpochKeeper
-from feedline.pipelines.loader.passes import Passes
+from feedline.pipelines.loader.passes import Delivery, Passes
 from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.loader.state import checked_cursor, to_state
 from feedline.pipelines.nodes.lineage import Lineage
@@ -54,19 +55,21 @@ class StreamLoader(Passes):
         lineage: Lineage,
         batch_size: int,
         placement: Placement,
-        device: Any,
-        channels_last: bool,
+        delivery: Delivery,
         steps: int,
         workers: int | None,
     ) -> None:
         self._own_chain = chain
         self._steps = whole_number("steps", steps)
         epochs = EpochKeeper(None, self._steps)
-        super().__init__(lineage, batch_size, placement, device, channels_last, epochs, chain.notes)
+        super().__init__(lineage, batch_size, placement, delivery, epochs, chain.notes)
         self._chain, self._handover.stages = split_stream(chain)
         self._threads = min(1, thread_count(chain.code, workers))
         self._place = _Place(Bookmark(0))
         self._run: Run | None = None
+
+    def _at_rest(self) -> dict[str, Any]:
+        return super()._at_rest() | {"_run": None}
 
     def __len__(self) -> int:
         """The batches in a whole pass. A pass that resumes a state yields only the rest."""
@@ -144,6 +147,12 @@ class StreamLoader(Passes):
         own: Any = state.get("own") or (None,)
         self._place = _Place(Bookmark(*own[2:]), own[1]) if own[0] == rank else _Place(None)
         self._epochs.load(cursor)
+
+    def _catch_up(self, epoch: int) -> None:
+        if not self._epochs.cursor.position and (steps := steps_withheld(epoch, self._steps)):
+            self.close()
+            self._place = _Place(None)
+            self._epochs.load(Cursor(epoch, steps * self.batch_size, 0))
 
     def _run_pass(self) -> Generator[Batch, None, None]:
         self._end_passes()  # One that is still held may have read ahead.

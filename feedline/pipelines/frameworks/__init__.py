@@ -1,0 +1,1 @@
+"""What particular training frameworks need, or do behind their users' backs."""
