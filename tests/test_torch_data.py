@@ -1,9 +1,9 @@
 import pytest
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 from torchdata import nodes
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from tests.support import epoch, numbered, with_noise
+from tests.support import epoch, numbered, python, with_noise
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'set_vital'")
 
@@ -47,3 +47,74 @@ def test_a_node_in_a_graph_resumes_from_every_step():
         resumed, position = graph(), sum(len(batch) for batch, _ in run[:done])
         resumed.load_state_dict(state)
         assert noise(resumed) + noise(resumed) == values[position : position // 10 * 10 + 20]
+
+
+def prepared(dataset, processes=1, **options):
+    """As the Trainer of transformers does it, on the first of some processes."""
+    from accelerate import PartialState
+    from accelerate.data_loader import prepare_data_loader
+
+    PartialState(cpu=True)
+    plain = DataLoader(dataset, 1, shuffle=True, **options)
+    return prepare_data_loader(
+        plain, num_processes=processes, process_index=0, use_seedable_sampler=True
+    )
+
+
+def epochs_served(batches):
+    epochs = {value: at // 10 for at, value in enumerate(pipeline().read(range(100))["noise"])}
+    return {epochs[value] for value in noise(batches)}
+
+
+@pytest.mark.filterwarnings("error:Epoch . of this pipeline")
+@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 1}, {"num_workers": 2, "persistent_workers": True}]
+)
+def test_a_dataset_follows_accelerate_and_the_user_has_the_last_word(processes, options):
+    from accelerate import skip_first_batches
+
+    loader = prepared(dataset := pipeline().dataset(), processes, **options)
+    assert [epochs_served(loader) for _ in range(2)] == [{0}, {1}]
+    loader.set_epoch(3)
+    assert epochs_served(loader) == {3}
+    rest = skip_first_batches(loader, 2)
+    rest.set_epoch(5)
+    assert epochs_served(rest) == {5}
+    dataset.set_epoch(8)
+    assert [epochs_served(loader) for _ in range(2)] == [{8}, {9}]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_an_epoch_that_is_served_again_is_warned_of_once(ranks, monkeypatch, recwarn):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", str(ranks))
+    dataset = pipeline().dataset()
+    loader = DataLoader(dataset, 1, sampler=DistributedSampler(dataset, ranks, 0))
+    for _ in range(3):
+        dataset.set_epoch(4)
+        next(iter(loader)), list(loader)
+    fixed = DataLoader(numbered(10).map(dict).dataset())
+    list(fixed), list(fixed), list(DataLoader(pipeline().dataset()))
+    assert not recwarn.list
+    list(loader), list(loader), list(loader)
+    assert [str(each.message)[:40] for each in recwarn] == [
+        "Epoch 4 of this pipeline is being served"
+    ]
+
+
+def test_workers_that_live_for_one_pass_notice_it_too():
+    script = """if True:
+        import torch, feedline as fl
+        data = fl.source("gaussian", size=8).shuffle().dataset()
+        for number in range(3):
+            list(torch.utils.data.DataLoader(data, num_workers=1, multiprocessing_context="fork"))
+    """
+    assert python("-c", script).stderr.count("is being served again") == 1
+
+
+def test_a_bare_pipeline_follows_accelerate_or_says_that_it_is_stuck():
+    loader = prepared(pipeline())
+    assert [epochs_served(loader) for _ in range(2)] == [{0}, {1}]
+    with pytest.warns(UserWarning, match="reads epoch 0 of a pipeline in every pass"):
+        assert noise(DataLoader(pipeline(), 3)) == epoch(pipeline(), 0, "noise")

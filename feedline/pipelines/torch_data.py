@@ -11,6 +11,8 @@ from torchdata.nodes import BaseNode
 from feedline.core import limits
 from feedline.core.batch import Sample, samples_of
 from feedline.core.checking import whole_number
+from feedline.pipelines.frameworks.callers import caller_in
+from feedline.pipelines.frameworks.dataset_epochs import RepeatWatch, accelerate_pass, is_random
 from feedline.pipelines.loader.loader import Loader
 from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.nodes.reading import read_at
@@ -20,7 +22,8 @@ class PipelineDataset(torch.utils.data.Dataset[Sample]):
     """A pipeline as a map-style torch dataset. Make one with ``Pipeline.dataset``.
 
     It holds the whole epoch on every rank, so samplers and frameworks divide it as they do any
-    other dataset. Call ``set_epoch`` before each epoch.
+    other dataset. Call ``set_epoch`` before each epoch; there is a warning if an epoch of a random
+    pipeline is served again without that. Under Accelerate each pass is the next epoch by itself.
 
     Example:
         >>> dataset = fl.source("arrays", data={"word": ["a", "b"]}).dataset()
@@ -31,7 +34,11 @@ class PipelineDataset(torch.utils.data.Dataset[Sample]):
     def __init__(self, node: Node) -> None:
         self._node = node
         # Shared, so that workers that persist between epochs see it change.
-        self._epoch = torch.zeros(1, dtype=torch.int64).share_memory_()
+        self._epoch = torch.zeros(1, dtype=torch.int64, device="cpu").share_memory_()
+        self._watch = RepeatWatch(node.size) if is_random(node) else None
+        #: The epoch that the user has set, until one of Accelerate's passes has begun with it.
+        self._chosen: int | None = None
+        self._ahead_of_accelerate = 0
 
     def __getstate__(self) -> dict[str, Any]:
         # Unlike pickle, cloudpickle carries lambdas and a script's own classes.
@@ -44,7 +51,7 @@ class PipelineDataset(torch.utils.data.Dataset[Sample]):
         """Choose the epoch whose order and augmentation the items have. At first it is 0.
 
         This also reaches a ``DataLoader``'s persistent workers. Call it between passes, since it
-        takes effect at once.
+        takes effect at once. Under Accelerate it chooses the next pass, and later ones count on.
 
         Args:
             epoch: The epoch, counted from 0.
@@ -59,12 +66,36 @@ class PipelineDataset(torch.utils.data.Dataset[Sample]):
             >>> print(dataset[0]["x"] == data.read([100])["x"][0])
             True
         """
-        self._epoch[0] = whole_number(
-            "epoch", epoch, least=0, most=limits.POSITION // len(self) - 1
-        )
+        epoch = whole_number("epoch", epoch, least=0, most=limits.POSITION // self._node.size - 1)
+        if caller_in("accelerate.data_loader"):
+            self._follow(epoch)
+        else:
+            self._chosen = epoch
+            self._begin(epoch)
+
+    def _begin(self, epoch: int) -> None:
+        self._epoch[0] = epoch
+        if self._watch:
+            self._watch.begin_epoch()
+
+    def _follow(self, passes: int) -> None:
+        """Accelerate counts its passes from 0, even after a resume."""
+        if self._chosen is not None:
+            self._ahead_of_accelerate, self._chosen = self._chosen - passes, None
+        if (epoch := max(passes + self._ahead_of_accelerate, 0)) != int(self._epoch):
+            self._begin(epoch)
+
+    def _look_for_accelerate(self) -> None:
+        if (
+            torch.utils.data.get_worker_info() is None
+            and (passes := accelerate_pass(self)) is not None
+        ):
+            self._follow(passes)
 
     def __len__(self) -> int:
         """The number of samples in an epoch, over all ranks."""
+        # Samplers ask this as a pass begins, and in the main process even if there are workers.
+        self._look_for_accelerate()
         return self._node.size
 
     def __getitem__(self, index: int) -> Sample:
@@ -83,9 +114,12 @@ class PipelineDataset(torch.utils.data.Dataset[Sample]):
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: list[int]) -> list[Sample]:
-        node = self._node
+        self._look_for_accelerate()
+        node, epoch = self._node, int(self._epoch)
         within = np.array([range(node.size)[index] for index in indices], np.int64)
-        return list(samples_of(read_at(node, within + int(self._epoch) * node.size)))
+        if self._watch:
+            self._watch.note(within, epoch)
+        return list(samples_of(read_at(node, within + epoch * node.size)))
 
 
 class LoaderNode(BaseNode):  # type: ignore[misc]
