@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from feedline.contract.registry import register, unregister
     from feedline.core.compact import Ragged
     from feedline.pipelines.entry import concat, join, mix, open, source, verify
+    from feedline.pipelines.frameworks.make_trainer import make_trainer
     from feedline.pipelines.loader.loader import Loader
     from feedline.pipelines.models import average_views, features
     from feedline.pipelines.pipeline import Pipeline
@@ -54,6 +55,7 @@ __all__ = [
     "hookimpl",
     "join",
     "load",
+    "make_trainer",
     "mix",
     "open",
     "per_sample",
@@ -73,6 +75,7 @@ _HOMES = {
     "contract.encoded": ("Encoded",),
     "pipelines.recipes": ("load",),
     "pipelines.entry": ("concat", "join", "mix", "open", "source", "verify"),
+    "pipelines.frameworks.make_trainer": ("make_trainer",),
     "pipelines.loader.loader": ("Loader",),
     "pipelines.models": ("average_views", "features"),
     "pipelines.pipeline": ("Pipeline",),

@@ -40,8 +40,9 @@ def cache_dir(tmp_path_factory, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _no_ranks_from_outside(monkeypatch):
-    for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
-        monkeypatch.delenv(name, raising=False)
+    launchers = ("RANK", "WORLD_SIZE", "LOCAL_", "NODE_RANK", "SLURM_", "OMPI_", "PMI_", "MPI_")
+    for name in [name for name in os.environ if name.startswith(launchers)]:
+        monkeypatch.delenv(name)
 
 
 @pytest.fixture
