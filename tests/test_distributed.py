@@ -7,7 +7,7 @@ import numpy as np
 
 from tests.support import ROOT, free_port, numbered, torchrun
 
-GLOO, FRAMEWORKS = ROOT / "tests" / "jobs" / "gloo.py", ROOT / "tests" / "jobs" / "frameworks.py"
+GLOO = ROOT / "tests" / "jobs" / "gloo.py"
 
 
 def report(done):
@@ -35,27 +35,3 @@ def test_a_job_killed_on_four_ranks_resumes_on_two_even_across_nodes(tmp_path):
     for resumed in (report(torchrun(2, *job)), report(nodes[0])):
         assert resumed["seen"] == unbroken["seen"][13:]
         np.testing.assert_allclose(resumed["weights"], unbroken["weights"], rtol=1e-5)
-
-
-def test_lightning_and_accelerate(tmp_path):
-    torchrun(2, FRAMEWORKS, tmp_path)
-    reports = [json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in range(2)]
-    for name, (steps, checkpoints) in {
-        "lightning": (3, 12),
-        "limited": (2, 9),
-        "accelerate": (3, 9),
-    }.items():
-        ranks = [each[name] for each in reports]
-        epochs = [
-            [i for r in ranks for e, ids in r["unbroken"] if e == n for i in ids] for n in range(3)
-        ]
-        assert all(len(set(each)) == len(each) == min(11, 4 * steps) for each in epochs), name
-        assert len(set(map(tuple, epochs))) == 3
-        assert sorted(ranks[0]["validated"] + ranks[1]["validated"]) == list(range(11)), name
-        for rank in ranks:
-            assert len(rank["resumes"]) == checkpoints
-            for checkpoint, trained in rank["resumes"].items():
-                assert trained == rank["unbroken"][int(checkpoint.rpartition("=")[2]) :], (
-                    name,
-                    checkpoint,
-                )

@@ -1,107 +1,168 @@
-"""Run under torchrun by test_distributed. Each rank writes what it saw as JSON."""
+"""Run by test_frameworks as ``frameworks.py NAME FOLDER``, to train on two processes.
+
+Each rank writes what it saw in each run to ``FOLDER/RUN.RANK.json``. The runs are ``unbroken``,
+``validated``, and one for each checkpoint, whose name ends in the number of steps before it.
+"""
 
 import json
 import os
 import sys
 from pathlib import Path
 
-import lightning
 import numpy as np
 import torch
-from accelerate import Accelerator
-from lightning.pytorch.callbacks import ModelCheckpoint
 
 import feedline as fl
 
-FOLDER = Path(sys.argv[1])
-DATA = fl.source("arrays", data={"id": np.arange(11)}).shuffle()
+EPOCHS, BATCH_SIZE = 3, 2
 
 
-def ids(batch):
-    return batch["id"][batch["__valid__"]].tolist()
+def data():
+    """The last step of an epoch has one sample, so rank 1 gets filler."""
+    ids = fl.source("arrays", data={"id": np.arange(9)})
+    return ids.shuffle().map(lambda sample, rng: sample | {"noise": rng.integers(10**9)})
 
 
-class Recorder(lightning.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.layer, self.trained, self.validated = torch.nn.Linear(1, 1), [], []
-
-    def training_step(self, batch):
-        self.trained.append([self.current_epoch, ids(batch)])
-        return self.layer(batch["id"].float()[:, None]).sum()
-
-    def validation_step(self, batch):
-        self.validated += [] if self.trainer.sanity_checking else ids(batch)
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.1)
+def rows(batch):
+    return torch.stack([batch["id"], batch["noise"]], 1)[batch["__valid__"]].tolist()
 
 
-def fit(checkpoint=None, callbacks=(), **options):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = lightning.Trainer(
-        accelerator="cpu", devices=2, strategy="ddp", max_epochs=3, callbacks=list(callbacks),
-        enable_checkpointing=bool(callbacks), **quiet, **options,
-    )  # fmt: skip
-    model = Recorder()
-    trainer.fit(model, DATA.loader(2), DATA.loader(4), ckpt_path=checkpoint)
-    return trainer, model
+def loss(layer, batch):
+    return layer(batch["id"].float()[:, None]).sum()
 
 
-def with_lightning(name, **options):
-    saving = {"dirpath": FOLDER / name, "save_top_k": -1}
-    callbacks = [
-        ModelCheckpoint(**saving, filename="step-{step}", every_n_train_steps=1),
-        ModelCheckpoint(**saving, filename="end-{step}"),
-    ]
-    trainer, model = fit(None, callbacks, **options)
-    model.validated = []
-    trainer.validate(model, DATA.loader(4), verbose=False)
-    resumes = {
-        path.stem: fit(path, **options)[1].trained for path in sorted((FOLDER / name).iterdir())
-    }
-    return {"unbroken": model.trained, "validated": model.validated, "resumes": resumes}
+def report(folder, run, steps):
+    (folder / f"{run}.{torch.distributed.get_rank()}.json").write_text(json.dumps(steps))
 
 
-def with_accelerate():
+def by_hand(folder, make_loader, save, load):
     def run(checkpoint=None):
-        accelerator = Accelerator(cpu=True)
-        model, loader = accelerator.prepare(
-            torch.nn.Linear(1, 1), DATA.loader(2, device=accelerator.device)
-        )
-        accelerator.register_for_checkpointing(loader)
+        loader, trained = make_loader(), []
         if checkpoint:
-            accelerator.load_state(checkpoint)
-        trained = []
-        for epoch in range(loader.epoch, 3):
+            load(checkpoint, loader)
+        for _ in range(loader.epoch, EPOCHS):
             for batch in loader:
-                accelerator.backward(model(batch["id"].float()[:, None]).sum())
-                trained.append([epoch, ids(batch)])
+                trained.append(rows(batch))
                 if not checkpoint:
-                    accelerator.save_state(FOLDER / "accelerate" / f"step={len(trained)}")
-        accelerator.wait_for_everyone()
-        return trained
+                    save(folder / "saved" / f"step={len(trained)}", loader)
+        torch.distributed.barrier()
+        report(folder, checkpoint.name if checkpoint else "unbroken", trained)
 
-    unbroken = run()
-    resumes = {path.name: run(path) for path in sorted((FOLDER / "accelerate").iterdir())}
-    accelerator = Accelerator(cpu=True)
-    prepared = accelerator.prepare(torch.utils.data.DataLoader(DATA.dataset(), 2))
-    validated = [
-        each for batch in prepared for each in accelerator.gather_for_metrics(batch["id"]).tolist()
-    ]
-    return {
-        "unbroken": unbroken,
-        "resumes": resumes,
-        "validated": validated * accelerator.is_main_process,
-    }
+    run()
+    for checkpoint in sorted((folder / "saved").iterdir()):
+        run(checkpoint)
+    report(folder, "validated", [rows(batch) for batch in make_loader()])
 
+
+def with_torch(folder):
+    from torch.distributed import checkpoint
+
+    torch.distributed.init_process_group("gloo")
+    by_hand(
+        folder,
+        lambda: data().loader(BATCH_SIZE),
+        lambda path, loader: checkpoint.save({"loader": loader}, checkpoint_id=path),
+        lambda path, loader: checkpoint.load({"loader": loader}, checkpoint_id=path),
+    )
+
+
+def with_fabric(folder):
+    import lightning
+
+    fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp")
+    fabric.launch()
+    by_hand(
+        folder,
+        lambda: data().loader(BATCH_SIZE, device=fabric.device),
+        lambda path, loader: fabric.save(path, {"loader": loader}),
+        lambda path, loader: fabric.load(path, {"loader": loader}),
+    )
+
+
+def with_accelerate(folder):
+    from accelerate import Accelerator
+
+    accelerators = {}
+
+    def make_loader():
+        accelerator = Accelerator(cpu=True)
+        loader = accelerator.prepare(data().loader(BATCH_SIZE, device=accelerator.device))
+        accelerator.register_for_checkpointing(loader)
+        accelerators[loader] = accelerator
+        return loader
+
+    by_hand(
+        folder,
+        make_loader,
+        lambda path, loader: accelerators[loader].save_state(path),
+        lambda path, loader: accelerators[loader].load_state(path),
+    )
+
+
+def with_lightning(folder, strategy="ddp", only=None, **options):
+    from lightning import Trainer
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    from tests.jobs.lightning_recorder import Recorder
+
+    def fit(checkpoint=None, callbacks=()):
+        train, valid = data().loader(BATCH_SIZE), data().loader(BATCH_SIZE)
+        len(train)  # As for a schedule. The ranks may not have started yet.
+        trainer = Trainer(
+            accelerator="cpu", devices=2, strategy=strategy, max_epochs=EPOCHS, logger=False,
+            callbacks=list(callbacks), enable_checkpointing=bool(callbacks),
+            enable_progress_bar=False, enable_model_summary=False, **options,
+        )  # fmt: skip
+        model = Recorder(folder, checkpoint.stem if checkpoint else "unbroken")
+        trainer.fit(model, train, valid, ckpt_path=checkpoint)
+
+    saving = {"dirpath": folder / "saved", "save_top_k": -1}
+    each_step = ModelCheckpoint(**saving, filename="{step}", every_n_train_steps=1)
+    fit(None, [each_step, ModelCheckpoint(**saving, filename="end-{step}")])
+    for checkpoint in sorted((folder / "saved").iterdir()):
+        if only is None or checkpoint.stem in only:
+            fit(checkpoint)
+
+
+def with_trainer(folder):
+    from transformers import TrainingArguments
+
+    class Model(torch.nn.Linear):
+        def forward(self, id, noise, labels):
+            value = super().forward(id.float()[:, None]).sum()
+            seen = torch.stack([id, noise], 1)
+            if self.training:  # A row has counted if its loss has a gradient.
+                value.register_hook(lambda weight: trained.append(seen.tolist() if weight else []))
+            return {"loss": value, "logits": seen}
+
+    labelled = data().map(lambda sample: sample | {"label": 0})
+    args = TrainingArguments(
+        folder / "saved", per_device_train_batch_size=BATCH_SIZE, num_train_epochs=EPOCHS,
+        per_device_eval_batch_size=BATCH_SIZE, save_steps=1, use_cpu=True, disable_tqdm=True,
+    )  # fmt: skip
+    for step in range(3 * EPOCHS):
+        trained, trainer = [], fl.make_trainer(Model(1, 1), args, train_dataset=labelled)
+        trainer.train(str(folder / "saved" / f"checkpoint-{step}") if step else None)
+        report(folder, f"step={step}" if step else "unbroken", trained)
+        torch.distributed.barrier()
+        args.save_strategy = "no"
+    predicted, rank = trainer.predict(labelled).predictions.tolist(), args.process_index
+    report(folder, "validated", [predicted[n + rank : n + 4 : 2] for n in range(0, 12, 4)])
+
+
+JOBS = {
+    "torch": with_torch,
+    "fabric": with_fabric,
+    "accelerate": with_accelerate,
+    "trainer": with_trainer,
+    "lightning": with_lightning,
+    "limited": lambda folder: with_lightning(folder, limit_train_batches=2),
+    # Each fit starts two interpreters.
+    "spawn": lambda folder: with_lightning(folder, "ddp_spawn", only=["step=4", "end-step=3"]),
+}
 
 if __name__ == "__main__":
-    report = {
-        "lightning": with_lightning("whole"),
-        "limited": with_lightning("limited", limit_train_batches=2),
-    }
-    report["accelerate"] = with_accelerate()
-    (FOLDER / f"rank-{os.environ['RANK']}.json").write_text(json.dumps(report))
-    torch.distributed.barrier()
-    os._exit(0)
+    JOBS[sys.argv[1]](Path(sys.argv[2]))
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
+        os._exit(0)

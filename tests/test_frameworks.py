@@ -1,0 +1,57 @@
+"""Every trainer and launcher, each real and on two processes over gloo on loopback."""
+
+import itertools
+import json
+
+import pytest
+
+from tests.jobs.frameworks import EPOCHS, data
+from tests.support import ON_LOOPBACK, ROOT, free_port, python, torchrun
+
+JOB = ROOT / "tests" / "jobs" / "frameworks.py"
+
+
+def under_torchrun(*arguments):
+    torchrun(2, "--module", "tests.jobs.frameworks", *arguments, cwd=ROOT)
+
+
+def launching_itself(*arguments):
+    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    python(JOB, *arguments, env=ON_LOOPBACK | address | {"PYTHONPATH": str(ROOT)})
+
+
+def steps_of(folder, run):
+    """Each step's rows over both ranks, in the order of their positions."""
+    ranks = [json.loads((folder / f"{run}.{rank}.json").read_text()) for rank in range(2)]
+    interleaved = (itertools.zip_longest(*step) for step in zip(*ranks, strict=True))
+    return [[row for pair in step for row in pair if row] for step in interleaved]
+
+
+@pytest.mark.parametrize(
+    ("job", "launch", "steps", "resumes"),
+    [
+        ("torch", under_torchrun, 3, 9),
+        ("lightning", under_torchrun, 3, 12),
+        ("limited", under_torchrun, 2, 9),
+        ("lightning", launching_itself, 3, 12),
+        ("spawn", launching_itself, 3, 2),
+        ("fabric", launching_itself, 3, 9),
+        ("accelerate", under_torchrun, 3, 9),
+        ("trainer", under_torchrun, 3, 8),
+    ],
+)
+def test_training_evaluation_and_resumes_are_exact(job, launch, steps, resumes, tmp_path):
+    launch(job, tmp_path)
+    read = data().read(range(9 * EPOCHS))
+    rows = [list(row) for row in zip(read["id"].tolist(), read["noise"].tolist(), strict=True)]
+    epochs = [rows[start : start + 9] for start in range(0, len(rows), 9)]
+    assert all(sorted(row[0] for row in epoch) == list(range(9)) for epoch in epochs)
+    assert len({row[1] for row in rows}) == len(rows)
+    expected = [epoch[4 * step : 4 * step + 4] for epoch in epochs for step in range(steps)]
+
+    assert steps_of(tmp_path, "unbroken") == expected
+    assert [row for step in steps_of(tmp_path, "validated") for row in step] == epochs[0]
+    runs = [path.name.removesuffix(".0.json") for path in tmp_path.glob("*step=*.0.json")]
+    assert len(runs) == resumes
+    for run in runs:
+        assert steps_of(tmp_path, run) == expected[int(run.rpartition("=")[2]) :], run
