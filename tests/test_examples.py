@@ -136,3 +136,8 @@ def test_a_detector_learns_from_coco_annotations(data, tmp_path):
     boxes, losses = np.array(re.findall(r"(\d+) boxes, loss ([\d.]+)", printed), float).T
     assert 0 < boxes.sum() < 8 * 12
     assert losses[-3:].mean() < losses[0]
+
+
+def test_the_gpu_benchmark_runs_anywhere(tmp_path):
+    printed = python("-m", "benchmarks", "gpu", "--rounds=1", "--disk", tmp_path, cwd=ROOT).stdout
+    assert len(re.findall(r"× \| \d+\.\d% \|", printed)) == 4

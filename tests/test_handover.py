@@ -1,12 +1,9 @@
-import contextlib
-
 import numpy as np
 import pytest
 import torch
 
 import feedline as fl
-from feedline.pipelines.loader.handover import Handover
-from tests.support import assert_same, numbered, ranks
+from tests.support import assert_same, numbered, python, ranks
 from tests.test_stages_geometry import pictures
 
 
@@ -27,90 +24,74 @@ def test_every_tensor_goes_to_the_device():
     assert batch["text"] == ["a", "b"]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_batches_are_whole_while_the_gpu_is_busy():
-    source = fl.source("gaussian", size=4000, shape=(3, 64, 64))
-    busy, sums = torch.ones(4096, 4096, device="cuda"), []
-    for batch in source.loader(50, device="cuda", channels_last=True):
-        busy @ busy
-        sums.append(batch["x"].double().sum())
-    expected = [batch["x"].double().sum() for batch in source.loader(50)]
-    torch.testing.assert_close(torch.stack(sums).cpu(), torch.stack(expected))
+@pytest.mark.parametrize("channels", [3, 20])
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "bool", "complex128"])
+def test_channels_last_of_volumes(channels, dtype):
+    volumes = np.random.default_rng(0).integers(0, 3, (4, channels, 2, 5, 6)).astype(dtype)
+    (batch,) = numbered(4, x=volumes).loader(4, channels_last=True)
+    assert batch["x"].is_contiguous(memory_format=torch.channels_last_3d)
+    assert_same(batch["x"], volumes)
 
 
-def test_the_next_copy_starts_before_a_batch_is_delivered_and_errors_keep_their_turn(monkeypatch):
-    log = []
-
-    class Stream:
-        def record_event(self):
-            log.append(f"sent {sum(line.startswith('sent') for line in log)}")
-            return log[-1]
-
-        def wait_event(self, event):
-            log.append(f"waited for {event}")
-
-    monkeypatch.setattr(torch.cuda, "Stream", lambda device: Stream())
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: Stream())
-    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
-    monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: log.append("kept"))
-
-    def failing_third():
-        yield from [{"x": torch.zeros(1)}] * 2
-        raise KeyError
-
-    with pytest.raises(KeyError):
-        log.extend("trained" for _ in Handover("cpu", False)._copied_one_ahead(failing_third()))
-    assert log == [
-        "sent 0", "sent 1", "waited for sent 0", "kept", "trained",
-        "waited for sent 1", "kept", "trained",
-    ]  # fmt: skip
+def test_a_type_that_numpy_lacks_is_laid_out_too():
+    clip = torch.randn(2, 3, 4, 5).bfloat16()
+    (batch,) = fl.source([{"target": {"clip": clip}}]).loader(1, channels_last=True)
+    expected = clip.contiguous(memory_format=torch.channels_last)
+    torch.testing.assert_close(batch["target"][0]["clip"], expected, check_stride=True)
 
 
-def fragile(size, bad):
-    def check(sample):
-        if sample["id"] in bad:
-            raise ValueError("unreadable")
-        return sample
-
-    return numbered(size).map(check, thread_safe=True).shuffle()
-
-
-@pytest.mark.filterwarnings("ignore:Skipped a sample")
-def test_skipping_keeps_steps_equal_and_substitutes_are_keyed():
-    bad, results = set(range(0, 120, 3)), []
-    for world_size, workers in [(1, 0), (2, 2), (3, 1)]:
-        loaders = ranks(
-            fragile(120, bad), world_size, 12 // world_size, workers=workers, on_error="skip"
-        )
-        steps = list(zip(*loaders, strict=True))
-        ids, valid = (
-            torch.cat([torch.stack([b[name] for b in step], 1).flatten() for step in steps])
-            for name in ("id", "__valid__")
-        )
-        assert sorted(ids[valid].tolist()) == sorted(set(range(120)) - bad)
-        assert not bad & set(ids.tolist())
-        assert sum(loader.skipped for loader in loaders) == 40
-        results.append(ids.tolist())
-    assert results[0] == results[1] == results[2]
+def test_torchs_default_device_is_ignored():
+    source, images = pictures()
+    with torch.device("meta"):
+        (batch,) = source.loader(6, workers=0, channels_last=True)
+        source.shuffle().dataset().set_epoch(1)
+    assert_same(batch["image"], images)
 
 
-def test_skipping_is_reported_and_has_a_budget_for_each_pass():
-    loader = fragile(30, {4, 5}).loader(4, on_error="skip", max_errors=2)
-    with pytest.warns(UserWarning, match="sample [45] of arrays.*unreadable"):
-        list(loader), list(loader)
-    assert loader.skipped == 4
-    with (
-        pytest.warns(UserWarning, match="Skipped"),
-        pytest.raises(fl.SampleError, match="max_errors=2"),
-    ):
-        list(fragile(30, {4, 5, 6}).loader(4, on_error="skip", max_errors=2))
-    with pytest.raises(fl.SampleError, match="unreadable"):
-        list(fragile(3, {0, 1, 2}).loader(4, on_error="skip"))
+def test_workers_start_no_threads_of_torchs():
+    code = """
+import os, torch, feedline as fl
+torch.set_num_threads(8)
+data = fl.source("gaussian", size=512, shape=(3, 64, 64), unique=4)
+loader = data.loader(16, workers=4, channels_last=True)
+before = len(os.listdir("/proc/self/task"))
+print(max(len(os.listdir("/proc/self/task")) for _ in loader) - before)
+"""
+    assert int(python("-c", code).stdout) < 7
 
 
-def test_an_undecodable_member_names_its_key_and_file(tmp_path):
-    shards = numbered(1, image=[b"\xff\xd8\xff no picture"]).write(
-        tmp_path, codecs={"image": "jpg"}
+def test_mps_is_given_no_float64(monkeypatch):
+    loader = numbered(2, x=np.float64([0.5, 2])).loader(2)
+    loader._handover._device, to = torch.device("mps"), torch.Tensor.to
+    monkeypatch.setattr(
+        torch.Tensor, "to", lambda t, what, **_: to(t, what) if type(what) is torch.dtype else t
     )
-    with pytest.raises(fl.SampleError, match=r"000000000 in .*shard-000000\.tar"):
-        list(shards.loader(1))
+    with pytest.warns(UserWarning, match="MPS has no torch.float64"):
+        (batch,) = loader
+    assert_same([batch["x"], batch["id"]], [np.float32([0.5, 2]), np.arange(2)])
+
+
+def test_batches_as_tuples():
+    data = numbered(6).shuffle()
+    for (labels, ids), batch in zip(
+        data.loader(4, as_tuple=("label", "id")), data.loader(4), strict=True
+    ):
+        assert_same([labels, ids], [batch["label"], batch["id"]])
+    ((ids,),) = fl.stream(list(numbered(6))).loader(2, steps=1, as_tuple="id")
+    assert ids.tolist() == [0, 1]
+    with pytest.raises(fl.UsageError, match="unknown field 'labels'.*'label'"):
+        list(data.loader(4, as_tuple=("id", "labels")))
+    with pytest.raises(fl.UsageError, match="must name the fields"):
+        data.loader(4, as_tuple=True)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("tail", "filler"), [("keep", 1), ("pad", 3)])
+def test_tuples_do_not_hide_filler(tail, filler):
+    for loader in ranks(numbered(5), 2, 2, tail=tail, as_tuple="id"):
+        with pytest.warns(UserWarning, match=f"repeats {filler} samples.*'__valid__'"):
+            list(loader)
+    loaders = ranks(numbered(5), 2, 2, tail=tail, as_tuple=("id", "__valid__"))
+    counted = [ids[valid] for loader in loaders for ids, valid in loader]
+    assert sorted(torch.cat(counted).tolist()) == [0, 1, 2, 3, 4]
+    assert len(list(ranks(numbered(5), 2, 2, tail="drop", as_tuple="id")[1])) == 1

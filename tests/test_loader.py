@@ -1,3 +1,4 @@
+import pickle
 import threading
 import time
 
@@ -242,3 +243,13 @@ def test_an_iterator_that_has_not_begun_follows_a_loaded_state():
 
 def test_an_endless_pass():
     assert next(iter(numbered(5).loader(64, steps=2**63 - 1)))["__valid__"].all()
+
+
+def test_a_pickled_loader_goes_on_from_the_same_place():
+    loader = numbered(12).map(lambda sample: sample).shuffle().loader(2, workers=2)
+    batches = iter(loader)
+    next(batches)
+    copy = pickle.loads(pickle.dumps(loader))
+    assert copy.state_dict() == loader.state_dict()
+    batches.close()
+    assert ids(copy) == ids(loader)

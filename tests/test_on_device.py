@@ -9,7 +9,7 @@ from feedline.pipelines.loader.handover import Handover
 from tests.support import assert_same
 
 RNG = np.random.default_rng(0)
-NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DEVICES = [None, "cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 DATA = {
     "image": RNG.integers(0, 256, (12, 3, 6, 5), np.uint8),
     "deep": RNG.integers(0, 2**16, (12, 4, 5), np.uint16),
@@ -39,7 +39,7 @@ def built(chain, data, on_device):
 
 
 @pytest.mark.parametrize("chain", CHAINS)
-@pytest.mark.parametrize("device", [None, "cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+@pytest.mark.parametrize("device", DEVICES)
 def test_the_small_values_cross_and_the_result_is_the_hosts(chain, device, monkeypatch):
     crossing, ahead = [], Handover.ahead
     monkeypatch.setattr(Handover, "ahead", lambda *a: crossing.append(a[1]) or ahead(*a))
@@ -85,3 +85,23 @@ def test_a_stage_that_is_not_last_says_that_it_runs_on_the_host():
     with pytest.warns(UserWarning, match="'normalize' has on_device=True, but runs on the host"):
         ours = list(source.apply("normalize", on_device=True).apply("erase").loader(4))
     assert_same(ours, list(source.apply("normalize").apply("erase").loader(4)))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_pool_on_the_device_gives_the_same_batches_from_indices_alone(device, monkeypatch):
+    def loader(on_device):
+        pool = fl.source("gaussian", size=23, unique=5, as_image=True, on_device=on_device)
+        late = pool.shuffle().apply("normalize", mean=9, std=2, on_device=on_device)
+        return late.loader(4, device=device, channels_last=True)
+
+    theirs, crossing, ahead = list(loader(False)), [], Handover.ahead
+    monkeypatch.setattr(Handover, "ahead", lambda *a: crossing.extend(a[1].values()) or ahead(*a))
+    torch.testing.assert_close(list(loader(True)), theirs, check_stride=True)
+    assert {column.ndim for column in crossing} == {1}
+
+
+def test_a_pool_that_cannot_stay_on_the_device_says_so():
+    with pytest.warns(UserWarning, match="read on the host"):
+        fl.source("gaussian", unique=5, as_image=True, on_device=True).apply("flip").loader(2)
+    with pytest.raises(fl.UsageError, match="needs unique="):
+        fl.source("gaussian", on_device=True)

@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 from typing import Literal
 
@@ -150,3 +151,11 @@ def test_installed_plugins(tmp_path):
     listed = feedline("plugins", env=env)
     assert ["source", "apple", "apples"] in [line.split() for line in listed.stdout.splitlines()]
     assert "rotten" in listed.stderr
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are deferred from 3.14 on")
+def test_an_annotation_may_name_what_only_type_checkers_import():
+    def doubled(sample: Unknown, rng: Unknown) -> Unknown:  # noqa: F821
+        return {"x": sample["x"] * 2}
+
+    assert fl.source([{"x": 2}]).map(doubled)[0] == {"x": 4}

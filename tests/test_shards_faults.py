@@ -1,11 +1,9 @@
 """Damage, kills and full disks never give a wrong, lost or repeated sample."""
 
 import errno
-import importlib
 import multiprocessing
 import os
 import signal
-import time
 
 import numpy as np
 import pytest
@@ -136,47 +134,3 @@ def test_parts_at_the_same_time(expected, tmp_path):
 def test_bad_divisions(options, message, tmp_path):
     with pytest.raises(fl.UsageError, match=message):
         data().write(tmp_path, **options)
-
-
-DYING_PLUGIN = """
-import os, pathlib, feedline as fl
-
-class Dying:
-    def __init__(self, path: pathlib.Path): self.marker = path
-    def __len__(self): return 200
-    def __getitem__(self, index):
-        if index == 170 and not self.marker.exists():
-            self.marker.touch()
-            os.kill(os.getpid(), 9)
-        return {"word": f"number {index}"}
-
-class Shouting:
-    def encode(self, value): return value.upper().encode()
-    def decode(self, data): return data.decode().lower()
-
-@fl.hookimpl
-def feedline_sources(): return {"dying": Dying}
-@fl.hookimpl
-def feedline_codecs(): return {"loud": Shouting}
-"""
-
-
-def test_ray_with_a_users_plugin_and_a_killed_worker(tmp_path, monkeypatch, request):
-    import ray
-
-    ray.init(
-        num_cpus=2, include_dashboard=False, object_store_memory=10**8, _node_ip_address="127.0.0.1"
-    )
-    request.addfinalizer(ray.shutdown)
-    (tmp_path / "dying_plugin.py").write_text(DYING_PLUGIN)
-    monkeypatch.syspath_prepend(tmp_path)  # After Ray has started, so its workers cannot import it.
-    fl.register(plugin := importlib.import_module("dying_plugin"))
-    request.addfinalizer(lambda: fl.unregister(plugin))
-    pipeline, began = fl.source("dying", path=tmp_path / "died").map(with_noise), time.time()
-    pipeline.write(tmp_path / "ray", 20, codecs={"word": "loud"}, executor="ray", workers=2)
-    assert (tmp_path / "died").stat().st_mtime >= began
-    pipeline.write(tmp_path / "here", 20, codecs={"word": "loud"})
-    assert contents(tmp_path / "ray") == contents(tmp_path / "here")
-    pipeline.take(30).write(tmp_path / "ray", 20, append=True, executor="ray", workers=2)
-    assert len(pipeline.take(30).write(tmp_path / "here", 20, append=True)) == len(pipeline) + 30
-    assert contents(tmp_path / "ray") == contents(tmp_path / "here")

@@ -249,3 +249,8 @@ def fuzz(rounds, seed=0):
 @pytest.mark.filterwarnings("ignore")
 def test_fuzzed_tars_and_sidecars_are_refused_or_stay_in_bounds():
     assert 500 < fuzz(2000) < 3500
+
+
+def test_cbor_members(tmp_path):
+    make(tmp_path / "a.tar", {"a.cbor": b"\xa1\x61n\x82\x01\x02"})
+    assert fl.open(tmp_path)[0]["cbor"] == {"n": [1, 2]}

@@ -253,3 +253,15 @@ def test_secrets_are_no_part_of_what_is_stored(tmp_path):
 
     fl.stream(records, dsn="postgresql://me:hunter22@db/x", token="hunter22").write(tmp_path)
     assert b"hunter22" not in contents(tmp_path)["index.json"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_what_is_assumed_of_a_source_on_several_ranks_is_said():
+    def second_rank(what, **options):
+        return rows(fl.stream(what, **options).loader(2, steps=1, rank=1, world_size=2))
+
+    with pytest.warns(UserWarning, match="assumes that it yields the same samples on all 2"):
+        assumed = second_rank(counting)
+    assert assumed == second_rank(counting, partitioned=False) == second_rank(own_part)
+    assert second_rank(list(counting())) == assumed == [(1,), (3,)]
+    assert second_rank(counting, partitioned=True) == rows(fl.stream(counting).loader(2, steps=1))
