@@ -5,7 +5,7 @@ KERNEL_TESTS := $(foreach name,batch_codecs cache checksum crops_of_files kinds 
 	shards_foreign source_gaussian source_landcover source_svrt source_word_position \
 	stages_geometry stages_values,tests/test_$(name).py)
 
-.PHONY: demo test test-bounds lint bench clean
+.PHONY: demo test test-bounds lint bench gpu clean
 
 demo: .venv/.has-base
 	$(BIN)/python examples/demo.py
@@ -25,6 +25,10 @@ lint: .venv/.has-dev
 
 bench: .venv/.has-bench
 	$(BIN)/python -m benchmarks --publish
+
+gpu: .venv/.has-dev
+	$(BIN)/python -m pytest -m gpu
+	$(BIN)/python -m benchmarks gpu
 
 clean:
 	rm -rf .venv out

@@ -115,7 +115,8 @@ def machine() -> str:
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
     packages = ("numpy", "numba", "torch", "webdataset", "litdata", "grain", "torchgeo")
-    versions = ", ".join(f"{name} {metadata.version(name)}" for name in packages)
+    installed = {each.name.lower(): each.version for each in metadata.distributions()}
+    versions = ", ".join(f"{name} {installed[name]}" for name in packages if name in installed)
     processor = model[1] if model else platform.machine()
     return f"{os.cpu_count()} cores of {processor}; Python {platform.python_version()}, {versions}."
 
