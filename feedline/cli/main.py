@@ -15,7 +15,7 @@ from feedline.cli.info import info
 from feedline.cli.new_plugin import new_plugin
 from feedline.cli.output import complain
 from feedline.cli.plugins import plugins
-from feedline.cli.preview.command import preview
+from feedline.cli.preview import preview
 from feedline.cli.write import write
 from feedline.contract.registry import register
 from feedline.core.errors import FeedlineError, UsageError, explain

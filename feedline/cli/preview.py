@@ -26,7 +26,7 @@ def preview(
     ] = None,
 ) -> None:
     """Draw some samples, after augmentation, on one sheet."""
-    from feedline.cli.preview.sheet import draw_sheet
+    from feedline.sheets.sheet import draw_sheet
 
     if output.suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise UsageError(f"{output} must end in .png or .jpg")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw
 
-from feedline.cli.preview.marks import draw_marks
+from feedline.sheets.marks import draw_marks
 from feedline.contract.pictures import from_pil, is_pil
 from feedline.core.batch import Array, Sample
 from feedline.core.errors import UsageError

@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from feedline.cli.data import class_names
 from feedline.cli.output import printable
-from feedline.cli.preview import panels
+from feedline.sheets import panels
 from feedline.core.batch import Sample
 
 _SIDE, _GAP, _LINE, _WIDTH = 128, 12, 15, 1212
