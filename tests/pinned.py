@@ -273,11 +273,16 @@ def second_rank(data, **options):
 LATER_META = ("lookups", "legends", "patch")
 
 
+def steps_shown(pipeline):
+    """The repr, without the fields before its steps or land cover's remaps after them."""
+    text = re.sub(r"samples \(.*?\):", "samples:", repr(pipeline), count=1)
+    return re.sub(r" \[(coarse_)?remap=.*\]>$", ">", text)
+
+
 def record_pipeline(pipeline):
     batch = pipeline.read(positions_of(pipeline))
     return {
-        # Land cover shows its remaps after the text, and has further entries in its meta.
-        "repr": re.sub(r" \[(coarse_)?remap=.*\]>$", ">", repr(pipeline)),
+        "repr": steps_shown(pipeline),
         "blocks": sha(pipeline.blocks),
         "meta": sha({n: each for n, each in pipeline.meta.items() if n not in LATER_META}),
         "fields": {name: sha(spelled(column)) for name, column in batch.items()},

@@ -8,6 +8,7 @@ from PIL import Image
 
 import feedline as fl
 from feedline.cli.main import main
+from feedline.pipelines import recipes
 from tests.support import assert_same, feedline, numbered, python, whole
 from tests.test_codecs import Bytes
 from tests.test_plugins import Squares
@@ -86,13 +87,27 @@ def test_info_counts_classes_and_prints_data_as_text(run):
 
 def test_plugins_shows_arguments(run):
     (report,) = json.loads(run("plugins", "flip", "--json")[1])
-    assert report["arguments"][0] == {
-        "name": "p",
-        "type": "float",
-        "required": False,
-        "default": "0.5",
-    }
+    first = report["arguments"][0]
+    assert "chance" in first.pop("meaning")
+    assert first == {"name": "p", "type": "float", "required": False, "default": "0.5"}
     assert "Did you mean 'flip'" in run("plugins", "flop")[2]
+
+
+def test_plugins_explains_every_argument_that_a_recipe_can_give(run):
+    reports = json.loads(run("plugins", "--json")[1])
+    for name in recipes.methods() | recipes.combinations():
+        reports += json.loads(run("plugins", name, "--json")[1])
+    ours = [each for each in reports if each["package"] == "feedline"]
+    assert {"balance", "mix", "table", "jpg"} <= {each["name"] for each in ours}
+    assert [(e["name"], a["name"]) for e in ours for a in e["arguments"] if not a["meaning"]] == []
+    assert "min: float = None\n    The lowest value to keep." in run("plugins", "where")[1]
+    assert "parts: list, required" in run("plugins", "concat")[1]
+    assert "Use 'table'" in run("plugins", "csv")[2]
+
+
+def test_help_shows_flags_without_a_value(run):
+    lines = run("write", "--help")[1].splitlines()
+    assert ["--overwrite", "Replace"] in [line.split()[:2] for line in lines]
 
 
 def test_preview_shows_augmented_samples(run, tmp_path):

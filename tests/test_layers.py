@@ -14,6 +14,7 @@ LAYERS = [
     ["cli"],
     ["testing"],
     [""],
+    ["sheets"],
     ["pipelines", "plugins"],
     ["contract"],
     ["shards"],

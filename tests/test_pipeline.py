@@ -15,7 +15,8 @@ from tests.support import assert_same, epoch, numbered, seeded, with_noise
 def test_a_pipeline_is_a_printable_sequence():
     base = numbered(5)
     shuffled = base.shuffle(seed=2).take(3)
-    assert repr(shuffled) == "<Pipeline of 3 samples: source('arrays').shuffle(seed=2).take(3)>"
+    steps = "source('arrays').shuffle(seed=2).take(3)"
+    assert repr(shuffled) == f"<Pipeline of 3 samples ({', '.join(shuffled[0])}): {steps}>"
     assert [sample["id"] for sample in base] == [0, 1, 2, 3, 4]
     assert base[-1]["id"] == 4
     assert base.read([7, 0])["id"].tolist() == [2, 0]

@@ -1,6 +1,5 @@
 """From the words of a command line to a pipeline."""
 
-import itertools
 import os
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,7 +18,7 @@ from feedline.storage.file_kinds import ARROW, DELIMITED, PARQUET, kind_of
 Source = Annotated[str, typer.Argument(help="A source's name, a recipe file, or shards.")]
 Arguments = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[NAME=VALUE]...", help="The source's arguments, or STAGE.NAME=VALUE."),
+    typer.Argument(metavar="NAME=VALUE", help="The source's arguments, or STAGE.NAME=VALUE."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
 
@@ -68,18 +67,6 @@ def build(source: str, words: list[str] | None) -> Any:
         raise fl.ShardError(f"{error} {hint}") from None
 
 
-def first_samples(data: Any, count: int) -> list[dict[str, Any]]:
-    is_pipeline = isinstance(data, fl.Pipeline)
-    return list(spread_over(data, count) if is_pipeline else itertools.islice(data, count))
-
-
-def spread_over(data: "fl.Pipeline", count: int) -> "fl.Pipeline":
-    """Samples from all over a pipeline, or its first if its own order is random already."""
-    from feedline.pipelines.nodes.tree import reordered_by
-
-    return (data if reordered_by(data._node) else data.shuffle()).take(count)
-
-
 def opened_shards(data: Any) -> Shards | None:
     """The source of a shard set that has been opened, with no stage after it."""
     from feedline.pipelines.nodes.source import SourceNode
@@ -93,7 +80,3 @@ def opened_shards(data: Any) -> Shards | None:
 def shard_index(data: Any) -> Index | None:
     source = opened_shards(data)
     return source.index if source else None
-
-
-def class_names(meta: dict[str, Any]) -> dict[Any, str]:
-    return {number: name for name, number in meta.get("class_to_idx", {}).items()}

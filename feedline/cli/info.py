@@ -12,10 +12,8 @@ from feedline.cli.data import (
     AsJson,
     Source,
     build,
-    class_names,
     opened_shards,
     shard_index,
-    spread_over,
 )
 from feedline.cli.output import bar, complain, console, print_json, print_table
 from feedline.contract.secrets import masked
@@ -23,7 +21,7 @@ from feedline.core.digest import dtype_text
 from feedline.core.errors import size_text
 from feedline.core.jsonable import to_json
 from feedline.core.layouts import Layout
-from feedline.core.legends import Legend
+from feedline.core.legends import Legend, class_names
 
 _LONGEST_META = 70
 _LARGEST_CHEAP_COLUMN, _LARGEST_SCAN = 2**24, 1000
@@ -101,7 +99,7 @@ def _pixel_shares(data: "fl.Pipeline", layouts: dict[str, Layout]) -> dict[str, 
     pixels = math.prod(side or _USUAL_SIDE for side in shape or ())
     count = min(len(data), _MOST_MASKS, max(_MOST_PIXELS // pixels, 1))
     counts: collections.Counter[int] = collections.Counter()
-    for mask in spread_over(data, count).column("mask"):
+    for mask in data._spread_over(count).column("mask"):
         values, totals = np.unique(mask, return_counts=True)
         counts.update(dict(zip(values.tolist(), totals.tolist(), strict=True)))
     legend = Legend.of(data.meta, "mask")
@@ -119,14 +117,15 @@ def _show(report: dict[str, Any], meta: dict[str, Any]) -> None:
         facts.append(["Version", str(report["version"])])
     facts.append(["Pipeline", report["pipeline"]])
     for name, text in ((name, to_json(value)) for name, value in meta.items()):
-        facts.append([f"meta.{name}", text[:_LONGEST_META] + "..." * (len(text) > _LONGEST_META)])
+        shown = text if len(text) <= _LONGEST_META else f"{text[:_LONGEST_META]}..."
+        facts.append([f"meta.{name}", shown])
     print_table(facts)
     console.print()
     rows = [
         [name, each["dtype"], _shape_text(each["shape"]), each.get("codec", "")]
         for name, each in report["fields"].items()
     ]
-    print_table(rows, "Field", "Dtype", "Shape", "Codec" * ("shards" in report))
+    print_table(rows, "Field", "Dtype", "Shape", "Codec" if "shards" in report else "")
     if classes := report.get("classes"):
         total = report["classes_counted_over"]
         _show_counts(classes, "Samples" if total == report["samples"] else f"Of {total:,} drawn")

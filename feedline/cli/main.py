@@ -4,6 +4,7 @@ import importlib.util
 import sys
 import traceback
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -36,12 +37,29 @@ _CALLERS = (
     "streams/source.py",
 )
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (info, preview, write, diagnosis.profile, diagnosis.check, plugins, new_plugin):
-    app.command()(command)
-for upkeep in (storage.verify, storage.index, storage.cache):
-    app.command()(upkeep)
-app.command("compile")(compile_kernels)
+# Help is plain, since the rich form shows flags as if they took a value.
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "info": info,
+    "preview": preview,
+    "write": write,
+    "profile": diagnosis.profile,
+    "check": diagnosis.check,
+    "plugins": plugins,
+    "new-plugin": new_plugin,
+    "verify": storage.verify,
+    "index": storage.index,
+    "cache": storage.cache,
+    "compile": compile_kernels,
+}
+for _name, _command in _COMMANDS.items():
+    # Left to itself, the list of commands cuts each summary short.
+    app.command(_name, short_help=_command.__doc__)(_command)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,27 +1,28 @@
 """Printing. Text from data and plugins is never read as markup or as terminal codes."""
 
 import json
-import re
+import textwrap
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 
 from feedline.core.jsonable import as_plain_json
+from feedline.core.printing import printable
 
 console = Console(markup=False, highlight=False, emoji=False)
 errors = Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True)
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _BAR_WIDTH = 24
-
-
-def printable(value: object) -> str:
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), str(value))
 
 
 def say(line: str) -> None:
     console.print(printable(line), soft_wrap=True)
+
+
+def say_indented(paragraph: str) -> None:
+    for line in textwrap.wrap(printable(paragraph), max(console.width - 4, 20)):
+        say(f"    {line}")
 
 
 def complain(text: str) -> None:

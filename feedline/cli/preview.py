@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from feedline.cli.data import Arguments, Source, build, first_samples
+import feedline as fl
+from feedline.cli.data import Arguments, Source, build
 from feedline.cli.output import counted, say
 from feedline.core.errors import UsageError
 
@@ -26,16 +27,12 @@ def preview(
     ] = None,
 ) -> None:
     """Draw some samples, after augmentation, on one sheet."""
-    from feedline.sheets.sheet import draw_sheet
-
     if output.suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise UsageError(f"{output} must end in .png or .jpg")
     if bands is not None and not re.fullmatch(r"\d+(,\d+,\d+)?", bands := bands.replace(" ", "")):
         raise UsageError(f"--bands takes one number or three, as in 3,2,1, not {bands!r}.")
     chosen = [*map(int, bands.split(","))] if bands else None
-    data = build(source, arguments)
-    samples = first_samples(data, count)
-    sheet = draw_sheet(samples, data.meta, data._lineage.shown_text, chosen)
+    sheet = fl.preview(build(source, arguments), count, bands=chosen)
     output.expanduser().parent.mkdir(parents=True, exist_ok=True)
     sheet.save(output.expanduser())
-    say(f"Drew {counted(len(samples), 'sample')} to {output}.")
+    say(f"Drew {counted(sheet.info['samples'], 'sample')} to {output}.")

@@ -52,8 +52,8 @@ def cache(
     as_json: AsJson = False,
 ) -> None:
     """Show or clear what Feedline keeps on disk."""
-    for kind in set(kinds or ()) - set(KINDS):
-        raise unknown("kind", kind, KINDS)
+    if others := set(kinds or ()) - set(KINDS):
+        raise unknown("kind", min(others), KINDS)
     report = {}
     for kind in kinds or KINDS:
         each = DiskCache(kind)

@@ -17,6 +17,7 @@ from feedline.contract.signatures import (
     PATH_TYPE,
     parameters_of,
 )
+from feedline.contract.usual_names import advice_on_argument
 from feedline.core.digest import literal
 from feedline.core.errors import UsageError, listing, unknown
 from feedline.storage.urls import redacted
@@ -57,7 +58,7 @@ def bind(
     takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
     for name in given:
         if name not in named and not takes_any:
-            raise unknown("argument", name, named, owner)
+            raise unknown("argument", name, named, owner, advice_on_argument(name, named))
     if missing := [name for name, p in named.items() if p.default is _EMPTY and name not in given]:
         raise UsageError(f"{owner} needs the argument {listing(f'{name}=' for name in missing)}")
 

@@ -12,6 +12,7 @@ from typing import Any
 import pluggy
 
 from feedline.contract import hooks
+from feedline.contract.usual_names import advice_on_name
 from feedline.core.errors import PluginError, UsageError, explain, unknown
 from feedline.core.locks import Lock
 
@@ -75,7 +76,8 @@ class Registry:
 
     def lacks(self, kind: str, name: str, valid: list[str]) -> UsageError:
         """The error for an unknown name, which may be that of a plugin that failed to load."""
-        return UsageError(" ".join([str(unknown(kind, name, valid)), *self.failure_reports()]))
+        error = unknown(kind, name, valid, advice=advice_on_name(kind, str(name)))
+        return UsageError(" ".join([str(error), *self.failure_reports()]))
 
     def failure_reports(self) -> list[str]:
         return [f"Plugin {name} failed to load: {why}" for name, why in self.failures.items()]

@@ -1,9 +1,10 @@
 """The errors Feedline raises, and the wording they share."""
 
 import contextlib
-import difflib
 from collections.abc import Iterable, Iterator
 from typing import Any
+
+from feedline.core.near_misses import near_miss
 
 _MOST_LISTED = 40
 
@@ -171,14 +172,17 @@ def explain(error: BaseException) -> str:
     return str(error) if isinstance(error, FeedlineError) else f"{type(error).__name__}: {error}"
 
 
-def unknown(kind: str, name: object, valid: Iterable[object], owner: str = "") -> UsageError:
-    """An error that lists the valid names and suggests the nearest."""
+def unknown(
+    kind: str, name: object, valid: Iterable[object], owner: str = "", advice: str = ""
+) -> UsageError:
+    """An error that lists the valid names. Without ``advice``, it suggests a near miss."""
     names = [str(each) for each in valid]
-    message = f"unknown {kind} {name!r}{f' for {owner}' if owner else ''}."
-    by_lowercase = {each.lower(): each for each in names}
-    if nearest := difflib.get_close_matches(str(name).lower(), by_lowercase, n=1, cutoff=0.5):
-        message += f" Did you mean {by_lowercase[nearest[0]]!r}?"
-    return UnknownNameError(f"{message} Valid: {listing(names) or 'none'}.")
+    sentences = [f"unknown {kind} {name!r}{f' for {owner}' if owner else ''}."]
+    if advice:
+        sentences.append(advice)
+    elif meant := near_miss(str(name), names):
+        sentences.append(f"Did you mean {meant!r}?")
+    return UnknownNameError(" ".join([*sentences, f"Valid: {listing(names) or 'none'}."]))
 
 
 def listing(names: Iterable[object]) -> str:

@@ -26,5 +26,10 @@ class Legend(NamedTuple):
 NO_LEGEND = Legend({}, {}, None)
 
 
+def class_names(meta: Mapping[str, Any]) -> dict[Any, str]:
+    """The name of each value of ``label``."""
+    return {number: name for name, number in meta.get("class_to_idx", {}).items()}
+
+
 def _by_number(entries: Mapping[str, str]) -> dict[int, str]:
     return {int(value): entry for value, entry in entries.items()}

@@ -1,11 +1,12 @@
 """The value that users hold. Its methods check arguments and wrap a node in another."""
 
+import contextlib
 import copy
 import dataclasses
 import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack, overload
 
 import cloudpickle
 import numpy as np
@@ -14,7 +15,7 @@ from numpy.typing import ArrayLike
 from feedline.contract.stage_adapter import StageAdapter
 from feedline.core.batch import Batch, Column, Indices, Sample, promoted, promoted_batch, samples_of
 from feedline.core.checking import byte_size, field_name
-from feedline.core.errors import UsageError
+from feedline.core.errors import UsageError, listing
 from feedline.core.jsonable import as_plain_json
 from feedline.core.machine import memory_share
 from feedline.pipelines.loader.loader import Loader, Options
@@ -26,19 +27,34 @@ from feedline.pipelines.nodes.lineage import Lineage
 from feedline.pipelines.nodes.meta import warn_of_renumbering, with_meta
 from feedline.pipelines.nodes.partnered import Partnered
 from feedline.pipelines.nodes.reading import NodeUpstream, read_at
+from feedline.pipelines.nodes.scanning import field_names
 from feedline.pipelines.nodes.starting import from_name
 from feedline.pipelines.nodes.transform import Transform
-from feedline.pipelines.nodes.tree import running, sources_among, true_names
+from feedline.pipelines.nodes.tree import reordered_by, running, sources_among, true_names
 from feedline.pipelines.released import continues_as_twin, keeps_twin
 from feedline.pipelines.sequencing import Sequencing
 from feedline.pipelines.staging import EXAMPLES
 from feedline.pipelines.writing.claiming import destination
 from feedline.pipelines.writing.job import Division, write_pipeline
+from feedline.storage.blocks import BlockStore
 
 if TYPE_CHECKING:
     from feedline.pipelines.torch_data import LoaderNode, PipelineDataset
 
 _ITERATED_AT_ONCE = 32
+
+
+class WriteOptions(TypedDict, total=False):
+    """The arguments of ``write`` that have no bearing on the type of its result."""
+
+    codecs: Mapping[str, str] | None
+    workers: int | None
+    overwrite: bool
+    append: bool
+    executor: Literal["ray"] | None
+    ray_options: Mapping[str, Any] | None
+    storage_options: Mapping[str, Any] | None
+    timeout: float | None
 
 
 class Pipeline(Sequencing):
@@ -67,7 +83,12 @@ class Pipeline(Sequencing):
     __slots__ = ()
 
     def __repr__(self) -> str:
-        return f"<Pipeline of {len(self):,} samples: {self._lineage.shown_text}>"
+        fields = ""
+        if not any(store.is_remote for store in self._stores()):  # Printing downloads nothing.
+            # A pipeline whose first sample fails must still print.
+            with contextlib.suppress(Exception):
+                fields = f" ({listing(field_names(self._node))})"
+        return f"<Pipeline of {len(self):,} samples{fields}: {self._lineage.shown_text}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Unlike pickle, cloudpickle carries lambdas and a script's own classes.
@@ -238,10 +259,17 @@ class Pipeline(Sequencing):
         return type(self)(self._node, dataclasses.replace(self._lineage, is_twin=True))
 
     def _examples(self) -> list[Sample]:
-        stores = (source.adapter.traits.store for source in sources_among(running(self._node)))
         count = min(len(self), EXAMPLES)
-        last = count - 1 if any(each and each.is_disk_cache for each in stores) else len(self) - 1
+        last = count - 1 if any(store.is_disk_cache for store in self._stores()) else len(self) - 1
         return [self[step * last // max(1, count - 1)] for step in range(count)]
+
+    def _spread_over(self, count: int) -> "Pipeline":
+        """Samples from all over an epoch, or its first if the order is random already."""
+        return (self if reordered_by(self._node) else self.shuffle()).take(count)
+
+    def _stores(self) -> list[BlockStore]:
+        stores = (source.adapter.traits.store for source in sources_among(running(self._node)))
+        return [store for store in stores if store is not None]
 
     def _upstream(self) -> NodeUpstream:
         return NodeUpstream(self._node)
@@ -253,6 +281,26 @@ class Pipeline(Sequencing):
             return type(self)(Partnered(self._node, stage, key, meta), lineage)
         fusion = plan_fusion(self._node, stage)
         return type(self)(Transform(self._node, stage, key, meta, fusion), lineage)
+
+    @overload
+    def write(
+        self,
+        dest: str | os.PathLike[str],
+        samples_per_shard: int | None = ...,
+        *,
+        part: None = ...,
+        **options: Unpack[WriteOptions],
+    ) -> "Pipeline": ...
+
+    @overload
+    def write(
+        self,
+        dest: str | os.PathLike[str],
+        samples_per_shard: int | None = ...,
+        *,
+        part: tuple[int, int] | Literal["auto"] | None,
+        **options: Unpack[WriteOptions],
+    ) -> "Pipeline | None": ...
 
     @continues_as_twin
     def write(
@@ -269,7 +317,7 @@ class Pipeline(Sequencing):
         ray_options: Mapping[str, Any] | None = None,
         storage_options: Mapping[str, Any] | None = None,
         timeout: float | None = None,
-    ) -> Any:
+    ) -> "Pipeline | None":
         """Write epoch 0, in order, as WebDataset shards.
 
         The bytes are the same however the work is divided. After a kill or damage, the same call

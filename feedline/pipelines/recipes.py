@@ -5,7 +5,7 @@ import os
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from feedline.contract.signatures import is_iterated_only, parameters_of, path_k
 from feedline.core.errors import UsageError, unknown
 from feedline.pipelines import entry
 from feedline.pipelines.pipeline import Pipeline
-from feedline.pipelines.stream import stream
+from feedline.pipelines.stream import Stream, stream
 from feedline.storage.text_files import read_text
 from feedline.storage.urls import is_remote
 
@@ -39,7 +39,19 @@ _COMBINATIONS = ("concat", "join", "mix")
 _DEEPEST = 16
 
 
-def load(path: str | os.PathLike[str], /, **overrides: Any) -> Any:
+@overload
+def load(path: str | os.PathLike[str], /, *, part: str, **overrides: Any) -> Pipeline: ...
+
+
+@overload
+def load(
+    path: str | os.PathLike[str], /, **overrides: Any
+) -> Pipeline | Stream | dict[str, Pipeline]: ...
+
+
+def load(
+    path: str | os.PathLike[str], /, **overrides: Any
+) -> Pipeline | Stream | dict[str, Pipeline]:
     """Build a pipeline from a recipe: a TOML file that names a source and a list of stages.
 
     A stage is a registered one, or ``balance``, ``bucket``, ``cache``, ``pack``, ``repeat``,
@@ -73,7 +85,17 @@ def load(path: str | os.PathLike[str], /, **overrides: Any) -> Any:
     return _load(Path(path).expanduser(), overrides, 0)
 
 
-def registered_source(name: str, arguments: Mapping[str, Any]) -> Any:
+def methods() -> dict[str, Callable[..., Any]]:
+    """What recipes name as stages beside the registered ones. Each takes the pipeline first."""
+    return {name: _ADAPTED.get(name) or getattr(Pipeline, name) for name in _METHODS}
+
+
+def combinations() -> dict[str, Callable[..., Any]]:
+    """What recipes name as sources beside the registered ones. Each takes the parts first."""
+    return {name: getattr(entry, name) for name in _COMBINATIONS}
+
+
+def registered_source(name: str, arguments: Mapping[str, Any]) -> Pipeline | Stream:
     """A pipeline, or a stream if the source can only be iterated."""
     start = stream if is_iterated_only(registry().find("source", name).factory) else entry.source
     return start(name, **arguments)
@@ -84,7 +106,7 @@ def _load(path: Path, overrides: dict[str, Any], depth: int) -> Any:
     try:
         return _build(tomllib.loads(text), path.absolute().parent, overrides, depth)
     except tomllib.TOMLDecodeError as error:
-        hint = " Put a path with backslashes in single quotes." * ("\\" in text)
+        hint = " Put a path with backslashes in single quotes." if "\\" in text else ""
         raise UsageError(f"{path} is not valid TOML: {error}.{hint}") from None
     except UsageError as error:
         raise UsageError(str(error) if str(path) in str(error) else f"{path}: {error}") from error
@@ -102,8 +124,8 @@ def _build(recipe: Any, folder: Path, overrides: dict[str, Any], depth: int) -> 
         return _load(folder / Path(recipe).expanduser(), overrides, depth + 1)
     if not isinstance(recipe, dict):
         raise UsageError(f"a part is a recipe's file name or a table with a source, not {recipe!r}")
-    for key in recipe.keys() - {"source", "stages"}:
-        raise unknown("key", key, ("source", "stages"))
+    if others := recipe.keys() - {"source", "stages"}:
+        raise unknown("key", min(others), ("source", "stages"))
     if "source" not in recipe or not isinstance(recipe.get("stages", []), list):
         raise UsageError(
             'it needs source = { name = "..." }, and may have stages = [{ name = "..." }]'
@@ -164,7 +186,7 @@ def _add_stage(
         return data.apply(name, **seed, **arguments)
     if not hasattr(data, name):
         raise UsageError(f"a stream has no {name}. Write it to shards first.")
-    method: Any = {"split": _split, "where": _where}.get(name) or getattr(type(data), name)
+    method: Any = _ADAPTED.get(name) or getattr(type(data), name)
     first = next(iter(parameters_of(method)))
     return method(data, **bind(name, method, given | overrides, [first]).values)
 
@@ -181,7 +203,17 @@ def _split(
     stratify: str | None = None,
     group: Any = None,
     key: str | None = None,
-) -> Any:
+) -> Pipeline | dict[str, Pipeline]:
+    """Divide the samples into parts that are the same in every epoch.
+
+    Args:
+        fractions: Each part's name and its share or count, as in ``{ train = 0.8, valid = 0.2 }``.
+        part: The part to go on with. Without it, later stages apply to each part.
+        seed: Seeds the division.
+        stratify: A field whose classes get the same shares in every part.
+        group: A field whose equal values stay together, or false to keep nothing together.
+        key: A field of lasting ids. A sample's part then stays the same when the data changes.
+    """
     parts = data.split(fractions, seed=seed, stratify=stratify, group=group, key=key)
     if part is not None and part not in parts:
         raise unknown("part", part, parts)
@@ -195,6 +227,14 @@ def _where(
     min: float | None = None,
     max: float | None = None,
 ) -> Pipeline:
+    """Keep the samples whose value in a field meets all the conditions that are given.
+
+    Args:
+        field: The field, or a further column of the source.
+        values: The values to keep.
+        min: The lowest value to keep.
+        max: The highest value to keep.
+    """
     if values is None and min is None and max is None:
         raise UsageError("where needs values = [...], min or max")
 
@@ -203,6 +243,10 @@ def _where(
         return keep & (min is None or column >= min) & (max is None or column <= max)
 
     return data.where(field, predicate)
+
+
+#: Methods whose arguments or results TOML cannot express as they are.
+_ADAPTED: dict[str, Callable[..., Any]] = {"split": _split, "where": _where}
 
 
 def _anchored(

@@ -1,7 +1,7 @@
 """The methods that add a stage, which pipelines and streams share."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from feedline.contract.arguments import bind
 from feedline.contract.functions import PerBatch, per_sample
@@ -10,6 +10,7 @@ from feedline.contract.registry import registry
 from feedline.contract.secrets import masked
 from feedline.contract.signatures import parameters_of
 from feedline.contract.stage_adapter import StageAdapter
+from feedline.contract.usual_names import advice_on_method
 from feedline.core.batch import Batch, Sample
 from feedline.core.digest import call_text
 from feedline.core.errors import PluginError, UsageError
@@ -27,6 +28,17 @@ class Staging:
     __slots__ = ()
 
     _lineage: Lineage
+
+    if not TYPE_CHECKING:  # A type checker would let every misspelled method through.
+
+        def __getattr__(self, name: str) -> Any:
+            if hasattr(type(self), name):  # A property has raised this error: let it show.
+                return object.__getattribute__(self, name)
+            message = f"{type(self).__name__!r} object has no attribute {name!r}"
+            advice = advice_on_method(name)
+            if not (advice or name.startswith("_")) and name in registry().names("stage"):
+                advice = f"Use apply({name!r})."
+            raise AttributeError(f"{message}. {advice}" if advice else message, name=name, obj=self)
 
     def _upstream(self) -> Upstream:
         raise NotImplementedError
@@ -113,6 +125,8 @@ class Staging:
         """
         if not isinstance(name, str):
             raise UsageError("apply() takes the name of a stage. For a function, use map().")
+        if name not in registry().names("stage") and callable(getattr(type(self), name, None)):
+            raise UsageError(f"{name} is a method, not a registered stage. Call .{name}(...).")
         factory = registry().find("stage", name).factory
         own_seed = {"seed": seed} if seed is not None and "seed" in parameters_of(factory) else {}
         bound = bind(f"stage {name!r}", factory, arguments | own_seed)

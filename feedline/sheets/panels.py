@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw
 
-from feedline.sheets.marks import draw_marks
 from feedline.contract.pictures import from_pil, is_pil
 from feedline.core.batch import Array, Sample
 from feedline.core.errors import UsageError
 from feedline.core.kinds import declared_kinds
 from feedline.core.legends import Legend
+from feedline.sheets.marks import draw_marks
 
 _MASKS = ("mask", "coarse", "seg")
 _IMAGES = ("image", "jpg", "jpeg", "png", "webp", "x", "npy")
@@ -35,9 +35,7 @@ def pictures_of(
     arrays = [_array(sample.get(field or "")) for sample in samples]
     present = [array for array in arrays if array is not None]
     if bands and (not present or present[0].ndim == 1):
-        raise UsageError(
-            "--bands chooses among the bands of an image, and these samples have none."
-        )
+        raise UsageError("bands chooses among the bands of an image, and these samples have none.")
     if not present:
         return [[] for _ in samples], {}
     if present[0].ndim == 1:
@@ -96,7 +94,7 @@ def _bands(image: Array, chosen: list[int] | None) -> Array:
     if len(image) > 16 and image.shape[-1] <= 4:
         image = image.transpose(2, 0, 1)
     if chosen and max(chosen) >= len(image):
-        raise UsageError(f"--bands counts from 0, and these images have {len(image)} bands.")
+        raise UsageError(f"bands counts from 0, and these images have {len(image)} bands.")
     if chosen:
         return image[chosen]
     return image[:3] if len(image) >= 3 else image[:1]
@@ -107,7 +105,9 @@ def _range(
 ) -> tuple[float, float]:
     values = np.concatenate([a.reshape(-1)[:: 1 + a.size // 20_001] for a in arrays]).astype(float)
     values = values[np.isfinite(values) & ~np.isin(values, nodata)]
-    for bounds in (percentiles, (0, 100)) if len(values) else ():
+    if not len(values):
+        return 0, 1
+    for bounds in (percentiles, (0, 100)):
         low, high = np.percentile(values, bounds)
         if low < high:
             return low, high

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from feedline.cli.data import class_names
-from feedline.cli.output import printable
-from feedline.sheets import panels
 from feedline.core.batch import Sample
+from feedline.core.legends import class_names
+from feedline.core.printing import printable
+from feedline.sheets import panels
 
 _SIDE, _GAP, _LINE, _WIDTH = 128, 12, 15, 1212
 _PAPER, _INK = (244, 244, 241), (40, 40, 40)
@@ -53,6 +53,7 @@ def draw_sheet(
         if colour:
             draw.rectangle((x - 18, y + 1, x - 6, y + 13), colour)
         write(x, y, [text])
+    sheet.info["samples"] = len(samples)
     return sheet
 
 

@@ -84,7 +84,7 @@ class Passes:
 
     def _end_passes(self) -> None:
         """An iterator that has not begun is no pass yet, and stays usable."""
-        for batches in list(self._passes) if self._passes else ():
+        for batches in list(self._passes or ()):
             if inspect.getgeneratorstate(batches) == inspect.GEN_SUSPENDED:
                 batches.close()
 

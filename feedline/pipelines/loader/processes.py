@@ -61,8 +61,10 @@ class ProcessPool:
                 process.start()
             self._workers.append((process, ours))
             self._free.put((process, ours))
+        if not isinstance(work, bytes):
+            return
         # Not as an argument: starting would block on it, for good if the child died meanwhile.
-        for process, ours in self._workers if isinstance(work, bytes) else ():
+        for process, ours in self._workers:
             with _watching(process):
                 ours.sendall(pickle.dumps(work))
                 ours.recv(1)
@@ -103,7 +105,9 @@ def _watching(process: Any) -> Iterator[None]:
 
 
 def _stop(workers: list[tuple[Any, socket.socket]], owner: int) -> None:
-    for process, connection in workers if os.getpid() == owner else ():
+    if os.getpid() != owner:
+        return
+    for process, connection in workers:
         process.kill()
         process.join()
         connection.close()

@@ -19,7 +19,9 @@ _MOST_FETCHES = 3
 
 def check_refetching(node: Node, steps: Steps) -> None:
     """Warn if ranks would share downloads, and refuse a pass that would thrash a cache."""
-    for source in sources_among(running(node)) if len(steps) else ():
+    if not len(steps):
+        return
+    for source in sources_among(running(node)):
         store = source.adapter.traits.store
         if store is None or not store.is_disk_cache:
             continue

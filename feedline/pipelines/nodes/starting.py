@@ -57,7 +57,8 @@ def from_given(given: Any, arguments: dict[str, Any]) -> Start:
     """An object is its own source, unless a registered source adopts it."""
     name, known = type(given).__name__, registry()
     # With fields=, its items are the parts of samples.
-    for source in [] if "fields" in arguments else known.names("source"):
+    adopters = [] if "fields" in arguments else known.names("source")
+    for source in adopters:
         adopts = getattr(known.find("source", source).factory, "feedline_adopts", None)
         if factory := adopts and adopts(given):
             return from_factory(name, factory, arguments, given)
@@ -79,9 +80,8 @@ def from_object(
     adapter = SourceAdapter(made, name, as_optional_names(fields))
     has_samples = "__getitem__" in adapter.methods or "read" in adapter.methods
     if not (has_samples and "__len__" in adapter.methods):
-        remedy = " For what can only be iterated, use fl.stream()." * (
-            "__iter__" in adapter.methods
-        )
+        is_iterable = "__iter__" in adapter.methods
+        remedy = " For what can only be iterated, use fl.stream()." if is_iterable else ""
         raise UsageError(f"a source needs __len__ and __getitem__, and {name!r} lacks one.{remedy}")
     if fields is not None and "read" in adapter.methods:
         raise UsageError(f"source {name!r} names its fields itself. {FIELDS_REMEDY}")

@@ -144,8 +144,9 @@ class WordPosition(BuiltinSource):
             firsts, self._length, self._cells, bool(self._eos), self._across_lines
         )
         batch = dict(zip(STREAMS, streams, strict=True))
-        for name in STREAMS[:4] if self._one_hot else ():
-            batch[name] = one_hot(batch[name], len(self._table), 2, np.float32)
+        if self._one_hot:
+            for name in STREAMS[:4]:
+                batch[name] = one_hot(batch[name], len(self._table), 2, np.float32)
         if self._pads:
             batch["mask"] = firsts[:, None] + np.arange(self._length) < self._pairs
         return batch

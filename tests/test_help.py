@@ -1,0 +1,138 @@
+"""Help where people look: suggestions, reprs, previews and types."""
+
+import warnings
+
+import numpy as np
+import pytest
+from mypy import api as mypy
+from PIL import Image
+
+import feedline as fl
+from feedline.core.near_misses import near_miss
+from tests.support import ROOT, feedline, numbered
+
+NAMES = ["svrt", "table", "label", "random_crop", "random_resized_crop", "flip", "x", "p"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("RandomResizedCrop", "random_resized_crop"),
+        ("random-crop", "random_crop"),
+        ("randon_corp", "random_crop"),
+        ("labels", "label"),
+        ("flop", "flip"),
+        ("X", "x"),
+        ("csv", None),
+        ("random_erasing", None),
+        ("random_zoom_out", None),
+        ("y", None),
+        ("fill", None),
+    ],
+)
+def test_only_near_misses_are_suggested(typed, meant):
+    assert near_miss(typed, NAMES) == meant
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [
+        (lambda _: fl.source("csv"), "Use 'table'"),
+        (lambda _: fl.source("WebDataset"), "Use 'shards'"),
+        (lambda _: fl.source("image_folder", root="photos"), "Use path="),
+        (lambda _: fl.source("gaussian", num_classes=3), "Use classes="),
+        (lambda data: data.apply("random_erasing"), "Use 'erase'"),
+        (lambda data: data.apply("RandomHorizontalFlip"), "Use 'flip'"),
+        (lambda data: data.apply("ToTensor"), "'cast' with scale"),
+        (lambda data: data.apply("shuffle"), r"Call \.shuffle\("),
+    ],
+)
+def test_other_libraries_names_lead_to_ours(mistake, advice):
+    with pytest.raises(fl.UsageError, match=advice) as raised:
+        mistake(numbered(4))
+    assert "Did you mean" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [("batched", "Use loader"), ("flip", r"Use apply\('flip'\)"), ("zzz", "attribute 'zzz'$")],
+)
+def test_a_missing_method_says_what_to_use(name, advice):
+    with pytest.raises(AttributeError, match=advice):
+        getattr(numbered(4), name)
+
+
+def test_renumbering_as_concat_advises_ends_its_warning():
+    first, second = (
+        fl.source("arrays", data={"label": [0, 1]}).with_meta(class_to_idx=numbers)
+        for numbers in ({"cat": 0, "dog": 1}, {"dog": 0, "cat": 1})
+    )
+    with pytest.warns(UserWarning, match=r"renumber with map\(\) and say so with with_meta"):
+        fl.concat([first, second])
+    with warnings.catch_warnings(action="error"):
+        mended = second.map(lambda sample: {"label": 1 - sample["label"]})
+        both = fl.concat([first, mended.with_meta(class_to_idx=first.meta["class_to_idx"])])
+    assert both.column("label").tolist() == [0, 1, 1, 0]
+    assert both.meta["class_to_idx"] == {"cat": 0, "dog": 1}
+
+
+def test_a_repr_names_the_fields_that_are_delivered():
+    data = fl.source("gaussian", size=5).apply("rename", x="features")
+    assert repr(data).startswith("<Pipeline of 5 samples (features, label): source(")
+
+
+def test_a_pipeline_that_fails_still_prints():
+    assert repr(numbered(5).map(lambda sample: 1 / 0)).startswith("<Pipeline of 5 samples: source(")
+
+
+def test_printing_a_remote_source_reads_nothing():
+    class Remote:
+        feedline_store = fl.BlockStore([10], capacity=100, is_remote=True)
+        reads = []
+
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, index):
+            self.reads.append(index)
+            return {"x": index}
+
+    data = fl.source(Remote())
+    Remote.reads.clear()
+    assert (repr(data), Remote.reads) == ("<Pipeline of 3 samples: source('Remote')>", [])
+
+
+def test_preview_gives_the_sheet_of_the_command(tmp_path):
+    feedline("preview", "gaussian", "as_image=true", "-n6", "--bands=2", "-o", tmp_path / "a.png")
+    sheet = fl.preview(fl.source("gaussian", as_image=True), 6, bands=[2])
+    assert np.array_equal(sheet, Image.open(tmp_path / "a.png"))
+    assert sheet._repr_png_().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"data": {"a": 1}}, "pipeline or a stream, not a dict"),
+        ({"count": 0}, "count of preview"),
+        ({"bands": [0, 1]}, "one number or three"),
+        ({"bands": [7]}, "have 3 bands"),
+    ],
+)
+def test_preview_refuses(arguments, message):
+    with pytest.raises(fl.UsageError, match=message):
+        fl.preview(**{"data": fl.source("gaussian", as_image=True)} | arguments)
+
+
+def test_write_and_load_have_real_types(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    program = """
+from typing import assert_type
+import feedline as fl
+data = fl.source("gaussian")
+assert_type(data.write("set", 10, overwrite=True), fl.Pipeline)
+assert_type(data.write("set", part=(0, 2)), fl.Pipeline | None)
+assert_type(fl.load("a.toml", part="train"), fl.Pipeline)
+assert_type(fl.load("a.toml", size=3), fl.Pipeline | fl.Stream | dict[str, fl.Pipeline])
+"""
+    report, errors, status = mypy.run(["-c", program])
+    assert status == 0, report + errors
