@@ -14,7 +14,7 @@ from feedline.contract.registry import registry
 from tests.geodata import zion_as_delivered
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"```(python|toml|sh)\n(.*?)```", re.DOTALL)
 
 
@@ -60,7 +60,7 @@ def test_every_registered_and_public_name_is_documented():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
     text = page.read_text()
-    assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text()
+    assert page.name == "README.md" or str(page.relative_to(ROOT)) in PAGES[0].read_text()
     for path, _, anchor in (link.partition("#") for link in re.findall(r"\]\((\S+?)\)", text)):
         target = page.parent / path
         assert target.exists()
