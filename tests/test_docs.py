@@ -1,7 +1,6 @@
 """The manual's examples run, its links lead somewhere, and it names all that users can name."""
 
 import re
-import shlex
 from pathlib import Path
 
 import pytest
@@ -12,15 +11,17 @@ from feedline.contract import hooks
 from feedline.contract.hooks import KINDS
 from feedline.contract.registry import registry
 from tests.geodata import zion_as_delivered
+from tests.pages import BLOCK, run_page
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-BLOCK = re.compile(r"```(python|toml|sh)\n(.*?)```", re.DOTALL)
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.stem
-)
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=name_of)
 def test_examples_run(page, data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     texts = data / "text" / "wikitext-2"
@@ -28,6 +29,7 @@ def test_examples_run(page, data, tmp_path, monkeypatch):
         "photos": data / "imagefolder",
         "tiles": data / "landcover" / "naip_1m",
         "mnist": data / "webdataset",
+        "questions.jsonl": data / "tabular" / "gsm8k_test.jsonl",
     }
     for name, target in (
         files | {"train.txt": texts / "test.txt", "valid.txt": texts / "valid.txt"}
@@ -35,16 +37,14 @@ def test_examples_run(page, data, tmp_path, monkeypatch):
         Path(name).symlink_to(target)
     if page.stem == "landcover":
         zion_as_delivered(data, tmp_path)
-    names, ran = {"__name__": "page"}, 0
-    for language, code in BLOCK.findall(page.read_text()):
-        if language == "python":
-            exec(compile(code, page, "exec"), names)
-            ran += 1
-        elif language == "toml":
-            Path(code.split()[1]).write_text(code)
-        for command in re.findall(r"^feedline (.*)", code, re.MULTILINE):
-            assert not app(shlex.split(command), standalone_mode=False)
-    assert ran
+    if page.stem == "detection":
+        Path("coco").mkdir()
+        for file in (data / "coco" / "boxes").iterdir():
+            Path("coco", "annotations.json" if file.suffix == ".json" else file.name).symlink_to(
+                file
+            )
+    monkeypatch.syspath_prepend(tmp_path)
+    run_page(page)
 
 
 def test_every_registered_and_public_name_is_documented():
@@ -57,7 +57,7 @@ def test_every_registered_and_public_name_is_documented():
     assert [name for name in names if not re.search(rf"[`.]{name}[`( \n]", text)] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     text = page.read_text()
     assert page.name == "README.md" or str(page.relative_to(ROOT)) in PAGES[0].read_text()

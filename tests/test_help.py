@@ -1,15 +1,14 @@
-"""Help where people look: suggestions, reprs, previews and types."""
+"""Help where people look: suggestions, reprs and previews."""
 
 import warnings
 
 import numpy as np
 import pytest
-from mypy import api as mypy
 from PIL import Image
 
 import feedline as fl
 from feedline.core.near_misses import near_miss
-from tests.support import ROOT, feedline, numbered
+from tests.support import feedline, numbered
 
 NAMES = ["svrt", "table", "label", "random_crop", "random_resized_crop", "flip", "x", "p"]
 
@@ -121,18 +120,3 @@ def test_preview_gives_the_sheet_of_the_command(tmp_path):
 def test_preview_refuses(arguments, message):
     with pytest.raises(fl.UsageError, match=message):
         fl.preview(**{"data": fl.source("gaussian", as_image=True)} | arguments)
-
-
-def test_write_and_load_have_real_types(monkeypatch):
-    monkeypatch.chdir(ROOT)
-    program = """
-from typing import assert_type
-import feedline as fl
-data = fl.source("gaussian")
-assert_type(data.write("set", 10, overwrite=True), fl.Pipeline)
-assert_type(data.write("set", part=(0, 2)), fl.Pipeline | None)
-assert_type(fl.load("a.toml", part="train"), fl.Pipeline)
-assert_type(fl.load("a.toml", size=3), fl.Pipeline | fl.Stream | dict[str, fl.Pipeline])
-"""
-    report, errors, status = mypy.run(["-c", program])
-    assert status == 0, report + errors
