@@ -13,7 +13,7 @@ from torchvision import transforms
 from torchvision.transforms import v2
 
 import feedline as fl
-from benchmarks.harness import Settings, figure, race, table, times
+from benchmarks.harness import RAW_ARRAYS, Settings, figure, race, table, times
 from benchmarks.peers import RamLimit
 from benchmarks.workloads import Workload, workload
 
@@ -72,7 +72,9 @@ def run(settings: Settings) -> str:
         peers = ("torchvision", "kornia")
         result = race("augment", runs, settings.rounds, finalists=peers)
         waiting = statistics.median(_share_waited(ours) for _ in range(settings.rounds))
-    settings.gains["Crop, flip, normalise"] = result.ratio("feedline", result.best(*peers))
+    rival = result.best(*peers)
+    gain = result.ratio("feedline", rival)
+    settings.chart(RAW_ARRAYS, "Crop, flip and normalise “image”", library(rival), gain)
     column = {
         "**Feedline**, from shards": figure(result.rate("feedline")),
         "torchvision, per sample, 2 workers": figure(result.rate(result.best("torchvision"))),

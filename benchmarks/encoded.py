@@ -11,11 +11,20 @@ import numpy as np
 import feedline as fl
 from benchmarks import encoded_peers
 from benchmarks.encoded_workloads import WORKLOADS, Encoded, writing_drawings
-from benchmarks.harness import Race, Run, Settings, figure, race, table, times
+from benchmarks.harness import REAL_DATA, Race, Run, Settings, figure, library, race, table, times
 from benchmarks.revision import runs_at
 
 _RELEASE = "ae291b4"
 _PEERS = ("webdataset", "litdata", "grain")
+_JOBS = {
+    "photos": "JPEG photos, cropped and flipped",
+    "dense": "Dense JPEG photos, likewise",
+    "large": "Large JPEG photos, likewise",
+    "icons": "Small PNG pictures",
+    "tokens": "Ragged tokens, padded",
+    "captions": "Text and JSON",
+    "drawings": "Gzipped arrays",
+}
 
 
 class _Tokens:
@@ -66,7 +75,7 @@ def run(settings: Settings) -> str:
         writing = _writing(settings, release)
     fields = {name: column for name, column in columns.items() if not WORKLOADS[name].is_jpeg}
     jpeg = {name: column for name, column in columns.items() if name not in fields}
-    parts = fields | {"writing drawings": writing}, jpeg
+    parts = jpeg, fields | {"writing drawings": writing}
     return "\n\n".join(table("Samples a second", each) for each in parts)
 
 
@@ -94,10 +103,10 @@ def _reading(work: Encoded, settings: Settings, release: Any) -> dict[str, str]:
             runs |= {name: functools.partial(work.consume, each) for name, each in peers.items()}
             close = () if work.is_jpeg else ("feedline", "release")
             result = race(work.name, runs, settings.rounds, None, _PEERS, folder, close)
-    settings.gains[f"Read {work.name}"] = result.ratio("feedline", result.best(*_PEERS, "dali"))
-    return _column(result) | {
-        "**Over the fastest peer**": times(settings.gains[f"Read {work.name}"])
-    }
+    rival = result.best(*_PEERS, "dali")
+    gain = result.ratio("feedline", rival)
+    settings.chart(REAL_DATA, _JOBS[work.name], library(rival), gain)
+    return _column(result) | {"**Over the fastest peer**": times(gain)}
 
 
 def _writing(settings: Settings, release: Any) -> dict[str, str]:

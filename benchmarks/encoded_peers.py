@@ -70,6 +70,7 @@ def contenders(work: Encoded, ours: Path, folder: Path) -> dict[str, Epochs]:
         for workers in (2,) if work.is_jpeg else (0, 2):
             for peer, read in _READERS.items():
                 found[f"{peer} {workers} {number}"] = read(work, folder / peer, collate, workers)
+        found[f"grain processes {number}"] = _read_grain(work, folder / "grain", collate, 2, True)
     return found | {"dali": _Dali(work, folder / "dali")} if work.is_jpeg else found
 
 
@@ -118,11 +119,13 @@ def _read_litdata(work: Encoded, folder: Path, collate: Any, workers: int) -> Ep
     return litdata.StreamingDataLoader(dataset, batch_size=work.batch_size, **options)
 
 
-def _read_grain(work: Encoded, folder: Path, collate: Any, threads: int) -> Epochs:
+def _read_grain(
+    work: Encoded, folder: Path, collate: Any, workers: int, processes: bool = False
+) -> Epochs:
     def unpack(records: list[bytes]) -> dict[str, Any]:
         return collate(list(map(msgpack.unpackb, records)))
 
-    return GrainEpochs(folder, work.batch_size, unpack, threads)
+    return GrainEpochs(folder, work.batch_size, unpack, workers, processes)
 
 
 _READERS = {"webdataset": _read_webdataset, "litdata": _read_litdata, "grain": _read_grain}

@@ -13,6 +13,7 @@ from PIL import Image
 
 import feedline as fl
 from benchmarks.harness import Run
+from benchmarks.sizes import sized
 
 SIDE = 224
 _DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
@@ -134,7 +135,7 @@ def _pictures(files: Callable[[], list[bytes]]) -> Callable[[int], fl.Pipeline]:
     return make
 
 
-_JPEG = {"image": "jpg"}
+_JPEG, _TEXTS = {"image": "jpg"}, {"caption": "txt", "note": "json"}
 _icons = _pictures(lambda: _resaved((32, 32), "PNG"))
 _photos = _pictures(lambda: _real_files("imagefolder/*/*.jpg"))
 _dense = _pictures(lambda: _resaved((500, 375), "JPEG", quality=96, subsampling=0))
@@ -142,13 +143,13 @@ _large = _pictures(lambda: _real_files("coco/boxes/terrain1.jpg"))
 WORKLOADS = {
     each.name: each
     for each in (
-        Encoded("drawings", 20_000, 256, _drawings, {"image": "npy.gz"}),
-        Encoded("tokens", 50_000, 64, _tokens, {"tokens": "npy"}),
-        Encoded("captions", 50_000, 256, _captions, {"caption": "txt", "note": "json"}),
-        Encoded("icons", 20_000, 256, _icons, {"image": "png"}),
-        Encoded("photos", 2048, 64, _photos, _JPEG),
-        Encoded("dense", 2048, 64, _dense, _JPEG),
-        Encoded("large", 512, 64, _large, _JPEG),
+        Encoded("photos", sized(2048, 256), 64, _photos, _JPEG),
+        Encoded("dense", sized(2048, 256), 64, _dense, _JPEG),
+        Encoded("large", sized(512, 64), sized(64, 8), _large, _JPEG),
+        Encoded("icons", sized(20_000, 2_000), 256, _icons, {"image": "png"}),
+        Encoded("tokens", sized(50_000, 5_000), 64, _tokens, {"tokens": "npy"}),
+        Encoded("captions", sized(50_000, 5_000), 256, _captions, _TEXTS),
+        Encoded("drawings", sized(20_000, 2_000), 256, _drawings, {"image": "npy.gz"}),
     )
 }
 

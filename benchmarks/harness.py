@@ -16,14 +16,28 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.sizes import sized
 
 #: Does one whole run, checks it, and returns the number of samples.
 Run = Callable[[], int]
 
-_SHORTEST_TIMING = 0.5
+#: The chart's headings.
+REAL_DATA, RAW_ARRAYS, GENERATED = "Files and ragged data", "Raw arrays", "Built-in sources"
+
 # A run of this many seconds is not repeated: warming up would be lost in its noise.
 _NEEDS_NO_WARM_UP = 2
+_SHORTEST_TIMING = 0.5
 _CLOSE_FACTOR = 5
+
+
+class Bar(NamedTuple):
+    """One line of the chart: Feedline's speed over a rival's, on the same job and cores."""
+
+    job: str
+    rival: str
+    ratio: float
 
 
 @dataclass(frozen=True)
@@ -31,8 +45,11 @@ class Settings:
     rounds: int
     disk: Path
     ram: Path
-    #: Filled by the suites, for the chart: Feedline over the fastest peer.
-    gains: dict[str, float] = field(default_factory=dict)
+    #: Filled by the suites, under the chart's headings.
+    bars: dict[str, list[Bar]] = field(default_factory=dict)
+
+    def chart(self, heading: str, job: str, rival: str, ratio: float) -> None:
+        self.bars.setdefault(heading, []).append(Bar(job, rival, ratio))
 
     @contextmanager
     def scratch(self, in_ram: bool = False) -> Iterator[Path]:
@@ -79,16 +96,18 @@ def race(
     They go on alone for more rounds.
     """
     rates: dict[str, list[float]] = {name: [] for name in runs}
-    for round_number in range(_CLOSE_FACTOR * rounds):
+    for round_number in range(sized(_CLOSE_FACTOR, 1) * rounds):
         for name in [name for name in rates if round_number < rounds or name.startswith(close)]:
-            for path in (files / name.split()[0]).glob("*") if files else ():
-                with path.open("rb") as file:
-                    while file.read(2**20):
-                        pass
+            if files:
+                _read_through(files / name.split()[0])
             gc.collect()
             rate, seconds = timed(runs[name], reset, 0)
-            rates[name].append(rate if seconds > _NEEDS_NO_WARM_UP else timed(runs[name], reset)[0])
-        for prefix in finalists if round_number == 0 else ():
+            if seconds <= _NEEDS_NO_WARM_UP:
+                rate, _ = timed(runs[name], reset, sized(_SHORTEST_TIMING, 0.1))
+            rates[name].append(rate)
+        if round_number > 0:
+            continue
+        for prefix in finalists:
             firsts = {name: each[0] for name, each in rates.items() if name.startswith(prefix)}
             for name in [name for name in firsts if firsts[name] < 0.75 * max(firsts.values())]:
                 del rates[name]
@@ -98,9 +117,20 @@ def race(
     return result
 
 
-def timed(
-    run: Run, reset: Callable[[], None] | None, at_least: float = _SHORTEST_TIMING
-) -> tuple[float, float]:
+def _read_through(folder: Path) -> None:
+    for path in folder.glob("*"):
+        with path.open("rb") as file:
+            while file.read(2**20):
+                pass
+
+
+def library(contender: str) -> str:
+    """How the chart spells the first word of a contender's name."""
+    word = contender.split()[0]
+    return {"dali": "DALI", "grain": "Grain"}.get(word, word)
+
+
+def timed(run: Run, reset: Callable[[], None] | None, at_least: float) -> tuple[float, float]:
     samples, seconds = 0, 0.0
     while not samples or seconds < at_least:
         if reset:

@@ -13,10 +13,11 @@ import rasterio
 from rasterio.transform import from_origin
 
 import feedline as fl
-from benchmarks.harness import Settings, figure, race, table, times
+from benchmarks.harness import REAL_DATA, Settings, figure, race, table, times
 from benchmarks.memory import isolated, megabytes
+from benchmarks.sizes import sized
 
-_SIDE, _PATCH, _BATCH_SIZE, _TILES = 4_000, 256, 32, 4
+_SIDE, _PATCH, _BATCH_SIZE, _TILES = sized(4_000, 1_280), 256, 32, 4
 
 
 def run(settings: Settings) -> str:
@@ -33,23 +34,27 @@ def run(settings: Settings) -> str:
             shutil.rmtree(folder / "cold", ignore_errors=True)
             return consume(crops(tiles, folder / "cold", _PATCH).loader(_BATCH_SIZE))
 
-        result = race(
-            "landcover", runs | {"first": first_pass}, settings.rounds, finalists=("torchgeo",)
-        )
+        runs["first"] = first_pass
+        for workers in (0, 2):
+            runs[f"grid {workers}"] = functools.partial(_torchgeo_first_pass, tiles, workers)
+        result = race("landcover", runs, settings.rounds, finalists=("torchgeo", "grid"))
         for copy in range(10):
             shutil.copytree(tiles, folder / "many" / str(copy), copy_function=os.link)
         few, many = (
             isolated(read_all, folder / name, folder / f"{name}-cache")[1]
             for name in ("tiles", "many")
         )
-    theirs = result.best("torchgeo")
-    settings.gains["Land-cover patches"] = result.ratio("feedline", theirs)
+    warm, cold = result.best("torchgeo"), result.best("grid")
+    first_gain, later_gain = result.ratio("first", cold), result.ratio("feedline", warm)
+    settings.chart(REAL_DATA, "GeoTIFF patches, first pass", "torchgeo", first_gain)
+    settings.chart(REAL_DATA, "GeoTIFF patches, from our disk cache", "torchgeo", later_gain)
     column = {
-        "**Feedline**, cached": figure(result.rate("feedline")),
-        "Feedline, first pass over the grid": figure(result.rate("first")),
-        "torchgeo": figure(result.rate(theirs)),
-        "**Over torchgeo**, cached": times(result.ratio("feedline", theirs)),
-        "Over torchgeo, first pass": times(result.ratio("first", theirs)),
+        "**Feedline**, first pass": figure(result.rate("first")),
+        "torchgeo, first pass": figure(result.rate(cold)),
+        "**Over torchgeo**, first pass": times(first_gain),
+        "**Feedline**, random patches from its disk cache": figure(result.rate("feedline")),
+        "torchgeo, random patches": figure(result.rate(warm)),
+        "**Over torchgeo**, random patches": times(later_gain),
         f"Own memory, {_TILES} tiles and {10 * _TILES}": f"{megabytes(few)} and {megabytes(many)}",
     }
     return table("Patches a second", {"land cover": column})
@@ -85,10 +90,8 @@ def make_tiles(folder: Path) -> Path:
     return folder
 
 
-def _torchgeo(tiles: Path, workers: int) -> Iterable[dict[str, Any]]:
-    from torch.utils.data import DataLoader
-    from torchgeo.datasets import RasterDataset, stack_samples
-    from torchgeo.samplers import RandomBatchGeoSampler
+def _torchgeo_dataset(tiles: Path) -> Any:
+    from torchgeo.datasets import RasterDataset
 
     class Images(RasterDataset):
         filename_glob = "*_NAIP.tif"
@@ -96,10 +99,29 @@ def _torchgeo(tiles: Path, workers: int) -> Iterable[dict[str, Any]]:
     class Masks(RasterDataset):
         filename_glob, is_image = "*_LandCover.tif", False
 
-    both = Images(tiles) & Masks(tiles)
+    return Images(tiles) & Masks(tiles)
+
+
+def _torchgeo_first_pass(tiles: Path, workers: int) -> int:
+    """In the grid's own order, which spares it the decoding that a shuffle would repeat."""
+    from torch.utils.data import DataLoader
+    from torchgeo.datasets import stack_samples
+    from torchgeo.samplers import GridGeoSampler
+
+    both = _torchgeo_dataset(tiles)
+    options = {"sampler": GridGeoSampler(both, _PATCH, _PATCH), "collate_fn": stack_samples}
+    return consume(DataLoader(both, _BATCH_SIZE, num_workers=workers, **options))
+
+
+def _torchgeo(tiles: Path, workers: int) -> Iterable[dict[str, Any]]:
+    from torch.utils.data import DataLoader
+    from torchgeo.datasets import stack_samples
+    from torchgeo.samplers import RandomBatchGeoSampler
+
+    both, length = _torchgeo_dataset(tiles), sized(20, 4) * _BATCH_SIZE
     return DataLoader(
         both,
-        batch_sampler=RandomBatchGeoSampler(both, _PATCH, _BATCH_SIZE, length=20 * _BATCH_SIZE),
+        batch_sampler=RandomBatchGeoSampler(both, _PATCH, _BATCH_SIZE, length=length),
         collate_fn=stack_samples,
         num_workers=workers,
         persistent_workers=workers > 0,

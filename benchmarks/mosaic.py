@@ -10,24 +10,28 @@ from rasterio.windows import Window
 import feedline as fl
 from benchmarks.harness import Settings, table
 from benchmarks.memory import isolated, megabytes
+from benchmarks.sizes import sized
 from tests.geodata import write_mosaic
 from tests.servers import web_server
 
-_PATCHES, _PATCH, _CACHE_SIZE = 100, 256, "1GB"
+_PATCHES, _PATCH, _CACHE_SIZE = sized(100, 20), 256, "1GB"
+_COUNTED_SIDE = sized(40_000, 8_000)
 
 
 def run(settings: Settings) -> str:
     columns = {}
     with settings.scratch() as folder, web_server(folder) as server:
-        mosaic, size = write_mosaic(folder)
+        mosaic, size = write_mosaic(folder, sized(100_000, 20_000))
         for name, images in {"local": mosaic, "HTTP": f"{server.url}/mosaic.vrt"}.items():
             (opening, reading), memory = isolated(random_patches, images, mosaic, folder / name)
             columns[name] = _costs(opening, reading, memory, folder / name)
         columns["HTTP"]["Share of the bytes fetched"] = f"{sum(server.sent.values()) / size:.2%}"
         (labels := folder / "labels").mkdir()
-        mosaic, _ = write_mosaic(labels, 40_000)
+        mosaic, _ = write_mosaic(labels, _COUNTED_SIDE)
         (opening, reading), memory = isolated(class_shares, mosaic, labels / "cache")
-        columns["shares of 40,000²"] = _costs(opening, reading, memory, labels / "cache")
+        columns[f"shares of {_COUNTED_SIDE:,}²"] = _costs(
+            opening, reading, memory, labels / "cache"
+        )
     rows = dict.fromkeys(columns["HTTP"], "")
     return table("", {name: rows | column for name, column in columns.items()})
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 import time
 import tracemalloc
-from collections.abc import Iterable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,12 @@ import numpy as np
 
 import feedline as fl
 from benchmarks.encoded_workloads import WORKLOADS, token_counts
-from benchmarks.harness import Settings, figure, race, table, times
-from benchmarks.peers import write_records
+from benchmarks.harness import REAL_DATA, Run, Settings, figure, race, table, times
+from benchmarks.peers import endless, write_records
+from benchmarks.sizes import sized
 
 _ROW, _BATCH_SIZE = 2048, 8
-_PLANNED = 10**7
+_PLANNED = sized(10**7, 10**6)
 _BINS = (16, 128)
 
 
@@ -45,43 +46,55 @@ def run(settings: Settings) -> str:
 def _speeds(
     documents: fl.Pipeline, records: Path, total: int, whole: bool, settings: Settings
 ) -> dict[str, str]:
-    rows = documents.pack("tokens", _ROW, whole).shuffle()
-    epochs = {"feedline": rows.loader(_BATCH_SIZE)}
+    loader = documents.pack("tokens", _ROW, whole).shuffle().loader(_BATCH_SIZE)
+    fullness: dict[str, float] = {}
+
+    def our_epoch() -> int:
+        tokens = room = 0
+        for batch in loader:
+            tokens += np.count_nonzero(batch["document_ids"].numpy() >= 0)
+            room += batch["tokens"].numel()
+        if tokens != total:
+            raise RuntimeError(f"an epoch has {tokens:,} of {total:,} tokens")
+        fullness["feedline"] = tokens / room
+        return tokens
+
+    def as_many_tokens(name: str, batches: Iterator[dict[str, Any]]) -> int:
+        tokens = room = 0
+        while tokens < total:
+            segments = next(batches)["tokens_segment_ids"]
+            tokens, room = tokens + np.count_nonzero(segments), room + segments.size
+        fullness[name] = tokens / room
+        return tokens
+
+    runs: dict[str, Run] = {"feedline": our_epoch}
     for bins, processes in itertools.product(_BINS if whole else [0], (0, 2)):
-        epochs[f"grain {bins} {processes}"] = _grain(records, bins, processes)
-    room: dict[str, int] = {}
-
-    def epoch(name: str) -> int:
-        room[name] = _ROW * sum(len(batch["tokens"]) for batch in epochs[name])
-        if not total <= room[name] < 1.2 * total:
-            raise RuntimeError(f"{name} gave rows for {room[name]:,} of {total:,} tokens")
-        return total
-
-    runs = {name: functools.partial(epoch, name) for name in epochs}
+        name = f"grain {bins} {processes}"
+        runs[name] = functools.partial(as_many_tokens, name, _grain(records, bins, processes))
     result = race(f"packing, whole={whole}", runs, settings.rounds, finalists=("grain",))
     rival = result.best("grain")
     if whole:
-        settings.gains["Packed tokens"] = result.ratio("feedline", rival)
+        settings.chart(REAL_DATA, "Packed tokens", "Grain", result.ratio("feedline", rival))
     return {
         "**Feedline**, tokens a second": figure(result.rate("feedline")),
         "Grain": figure(result.rate(rival)),
         "**Over Grain**": times(result.ratio("feedline", rival)),
-        "How full Feedline's rows are": f"{total / room['feedline']:.2%}",
-        "How full Grain's are": f"{total / room[rival]:.2%}",
+        "How full Feedline's rows are": f"{fullness['feedline']:.2%}",
+        "How full Grain's are": f"{fullness[rival]:.2%}",
     }
 
 
-def _grain(folder: Path, bins: int, processes: int) -> Iterable[dict[str, Any]]:
+def _grain(folder: Path, bins: int, processes: int) -> Iterator[dict[str, Any]]:
     """First fit into that many open rows, or with none, joined and cut."""
     source = grain.sources.ArrayRecordDataSource(sorted(map(str, folder.iterdir())))
-    documents = grain.MapDataset.source(source).shuffle(0).map(_document)
+    documents = grain.MapDataset.source(source).shuffle(0).repeat().map(_document)
     stream = documents.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
     packing, sizes = grain.experimental, {"length_struct": {"tokens": _ROW}}
     if bins:
         rows = packing.FirstFitPackIterDataset(stream, num_packing_bins=bins, **sizes)
     else:
         rows = packing.ConcatThenSplitIterDataset(stream, **sizes)
-    return rows.batch(_BATCH_SIZE).mp_prefetch(grain.MultiprocessingOptions(processes))
+    return endless(rows.batch(_BATCH_SIZE), processes)
 
 
 def _document(record: bytes) -> dict[str, Any]:
@@ -132,7 +145,7 @@ def _planning(whole: bool, rounds: int) -> dict[str, str]:
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     return {
-        "Planning 10⁷ documents": f"{seconds:.1f} s",
+        f"Planning {_PLANNED:,} documents": f"{seconds:.1f} s",
         "Peak memory for each of them": f"{peak / _PLANNED:.0f} bytes",
         "Time to the first batch, a resume over a start": times(result.ratio("start", "resume")),
     }

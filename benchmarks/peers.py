@@ -108,26 +108,49 @@ def write_grain(work: Workload, folder: Path) -> int:
     )
 
 
-def read_grain(work: Workload, folder: Path, threads: int) -> Epochs:
+def read_grain(work: Workload, folder: Path, workers: int, processes: bool = False) -> Epochs:
     record = np.dtype([(name, array.dtype, array.shape[1:]) for name, array in work.data.items()])
 
     def collate(records: list[bytes]) -> dict[str, Any]:
         rows = np.frombuffer(b"".join(records), record)
-        return {name: torch.from_numpy(rows[name].copy()) for name in work.data}
+        return {name: rows[name].copy() for name in record.names}
 
-    return GrainEpochs(folder, work.batch_size, collate, threads)
+    return GrainEpochs(folder, work.batch_size, collate, workers, processes)
 
 
 class GrainEpochs:
-    def __init__(self, folder: Path, batch_size: int, collate: Any, threads: int) -> None:
+    """Cut from one endless run, so that Grain's worker processes start only once."""
+
+    def __init__(
+        self, folder: Path, batch_size: int, collate: Any, workers: int, processes: bool
+    ) -> None:
         source = grain.sources.ArrayRecordDataSource(sorted(map(str, folder.iterdir())))
-        self._records, self._seeds = grain.MapDataset.source(source), itertools.count()
-        self._batching = {"batch_size": batch_size, "batch_fn": collate}
-        self._options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
+        epoch = grain.MapDataset.source(source).shuffle(0).batch(batch_size, batch_fn=collate)
+        threads = 0 if processes else workers
+        options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
+        # Grain sends arrays between processes through shared memory, and would pickle tensors.
+        batches = epoch.map(_as_arrays).repeat().to_iter_dataset(options)
+        self._batches = endless(batches, workers if processes else 0)
+        self._steps = len(epoch)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        batches = self._records.shuffle(next(self._seeds)).batch(**self._batching)
-        return iter(batches.to_iter_dataset(self._options))
+        return map(_as_tensors, itertools.islice(self._batches, self._steps))
+
+
+def endless(batches: Any, processes: int) -> Iterator[dict[str, Any]]:
+    """Grain's iterator, already started, so that no timing waits for its processes."""
+    options = grain.MultiprocessingOptions(processes, per_worker_buffer_size=2)
+    running = iter(batches.mp_prefetch(options, worker_init_fn=_use_one_thread))
+    return itertools.chain([next(running)], running)
+
+
+def _use_one_thread(worker: int, workers: int) -> None:
+    """As the workers of a ``DataLoader`` do."""
+    torch.set_num_threads(1)
+
+
+def _as_arrays(batch: dict[str, Any]) -> dict[str, Any]:
+    return {n: each.numpy() if torch.is_tensor(each) else each for n, each in batch.items()}
 
 
 def write_arrays(work: Workload, folder: Path) -> None:
@@ -157,7 +180,7 @@ class _Mapped(torch.utils.data.Dataset):
 
 
 def _as_tensors(batch: dict[str, Any]) -> dict[str, Any]:
-    return {name: torch.from_numpy(array) for name, array in batch.items()}
+    return {n: torch.from_numpy(v) if isinstance(v, np.ndarray) else v for n, v in batch.items()}
 
 
 class RamLimit:

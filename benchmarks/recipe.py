@@ -11,12 +11,13 @@ from torchvision.io import decode_jpeg
 from torchvision.transforms import v2
 
 import feedline as fl
-from benchmarks.harness import Settings, figure, race, table, times
+from benchmarks.harness import REAL_DATA, Settings, figure, race, table, times
 from benchmarks.photos import BATCH_SIZE, SIDE, make_photos
+from benchmarks.sizes import sized
 from benchmarks.workloads import SHARDS
 
 _MEAN, _STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-_CLASSES, _REPEATS, _STEPS = 1000, 3, 20
+_CLASSES, _REPEATS, _STEPS = 1000, 3, sized(20, 4)
 
 
 def run(settings: Settings) -> str:
@@ -34,11 +35,13 @@ def run(settings: Settings) -> str:
         }
         runs = {name: functools.partial(consume, each) for name, each in loaders.items()}
         result = race("recipe", runs, settings.rounds)
+    gain = result.ratio("recipe", "torchvision")
+    settings.chart(REAL_DATA, "A whole ImageNet recipe", "torchvision", gain)
     column = {
         "**Feedline**": figure(result.rate("recipe")),
         "Feedline, crop and flip alone": figure(result.rate("plain")),
         "torchvision": figure(result.rate("torchvision")),
-        "**Over torchvision**": times(result.ratio("recipe", "torchvision")),
+        "**Over torchvision**": times(gain),
         "Over crop and flip alone": times(result.ratio("recipe", "plain")),
     }
     return table("Samples a second", {"recipe": column})

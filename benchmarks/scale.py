@@ -15,14 +15,18 @@ import numpy as np
 import feedline as fl
 from benchmarks.harness import Run, Settings, figure, race, table, times
 from benchmarks.memory import isolated, megabytes, own_bytes
+from benchmarks.sizes import sized
 from feedline.pipelines.loader.steps import Steps
 
-_RANKS, _SAMPLES, _SHARDS, _BATCH_SIZE = 1024, 10**9, 100_000, 256
+_RANKS, _SAMPLES, _SHARDS, _BATCH_SIZE = 1024, sized(10**9, 10**8), sized(100_000, 10_000), 256
+#: Samples and shards.
+_SETS = sized([(10**6, 100), (10**6, 10_000), (10**7, 100)], [(10**5, 10), (10**5, 1_000)])
+_FEW_TARS = sized(500, 50)
 
 
 def run(settings: Settings) -> str:
     columns = {}
-    for samples, shards in ((10**6, 100), (10**6, 10_000), (10**7, 100)):
+    for samples, shards in _SETS:
         with settings.scratch(in_ram=True) as folder:
             source = fl.source("gaussian", size=samples, shape=1, classes=10)
             source.apply("select", fields="label").write(folder, samples // shards)
@@ -33,7 +37,7 @@ def run(settings: Settings) -> str:
 
 def many_foreign_tars(settings: Settings) -> str:
     with settings.scratch() as folder:
-        for number in range(5000):
+        for number in range(10 * _FEW_TARS):
             with tarfile.open(folder / f"{number}.tar", "w") as tar:
                 member = tarfile.TarInfo(f"{number}.cls")
                 member.size = 1
@@ -46,11 +50,11 @@ def many_foreign_tars(settings: Settings) -> str:
         def forget() -> None:
             shutil.rmtree(folder / "cache", ignore_errors=True)
 
-        runs = {"few": opening(500), "many": opening(5000)}
+        runs = {"few": opening(_FEW_TARS), "many": opening(10 * _FEW_TARS)}
         result = race("foreign tars", runs, 2 * settings.rounds, forget)
     column = {
-        "500 tars": f"{500 / result.rate('few'):.2f} s",
-        "5,000 tars": f"{5000 / result.rate('many'):.2f} s",
+        f"{_FEW_TARS:,} tars": f"{_FEW_TARS / result.rate('few'):.2f} s",
+        f"{10 * _FEW_TARS:,} tars": f"{10 * _FEW_TARS / result.rate('many'):.2f} s",
         "Ratio": times(10 * result.ratio("few", "many")),
     }
     return table("Small foreign tars, empty cache", {"Opening": column})
@@ -135,4 +139,5 @@ def _many_ranks() -> str:
         "Most shards that a rank touches, global shuffle": touched(source.shuffle()),
         "The same with `window=4, lanes=1024`": touched(source.shuffle(window=4, lanes=_RANKS)),
     }
-    return table("From positions alone", {"1,024 ranks, 10⁹ samples, 100,000 shards": column})
+    title = f"{_RANKS:,} ranks, {_SAMPLES:,} samples, {_SHARDS:,} shards"
+    return table("From positions alone", {title: column})

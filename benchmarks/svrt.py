@@ -13,7 +13,7 @@ import time
 import numpy as np
 
 import feedline as fl
-from benchmarks.harness import Settings, figure, race, table, times
+from benchmarks.harness import GENERATED, Settings, figure, race, table, times
 
 #: Pictures a yardstick from the original C++ generator on one core, for problems 1 to 23.
 _ORIGINAL = [
@@ -38,12 +38,13 @@ def run(settings: Settings) -> str:
     result = race("svrt", runs, settings.rounds)
     ratios = {n: _per_yardstick(n, settings) / rate for n, rate in enumerate(_ORIGINAL, 1)}
     lowest = min(ratios, key=ratios.__getitem__)
-    gain = settings.gains["SVRT"] = _per_yardstick("all", settings) / _ORIGINAL_MIX
+    gain = _per_yardstick("all", settings) / _ORIGINAL_MIX
+    settings.chart(GENERATED, "SVRT, one core", "the original's recorded rate", gain)
     column = {
         "Even mix, one thread": figure(result.rate("one")),
         "Even mix, two threads": figure(result.rate("two")),
-        "**Even mix over the original, one core**": times(gain),
-        "Least gain over the original": f"{times(ratios[lowest])} (problem {lowest})",
+        "**Even mix over the original's recorded rate, one core**": times(gain),
+        "Least gain over its recorded rates": f"{times(ratios[lowest])} (problem {lowest})",
         "Shuffled from `cache()`": figure(result.rate("cached")),
         "Bytes a vignette in `cache()`": f"{cached._node.nbytes / len(cached):.0f}",
         "First use, compiling": f"{_first_use(settings):.1f} s",

@@ -16,10 +16,11 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 import feedline as fl
-from benchmarks.harness import Settings, figure, race, table, times
+from benchmarks.harness import REAL_DATA, Settings, figure, race, table, times
 from benchmarks.memory import isolated, megabytes
+from benchmarks.sizes import sized
 
-_ROWS, _BATCH_SIZE, _GROUP_ROWS = 50_000, 64, 10_000
+_ROWS, _BATCH_SIZE, _GROUP_ROWS = sized(50_000, 5_000), 64, sized(10_000, 1_000)
 
 
 def run(settings: Settings) -> str:
@@ -89,13 +90,14 @@ def _tokens(settings: Settings) -> str:
         runs = {name: functools.partial(_consume, each) for name, each in loaders.items()}
         result = race("tokens", runs, settings.rounds, finalists=("datasets", "arrow"))
     best, tuned = result.best("datasets"), result.best("arrow")
-    settings.gains["Token lists from Parquet"] = result.ratio("feedline", result.best(best, tuned))
+    gain = result.ratio("feedline", tuned)
+    settings.chart(REAL_DATA, "Token lists from Parquet", "datasets, tuned", gain)
     column = {
         "**Feedline**": figure(result.rate("feedline")),
         "`datasets`": figure(result.rate(best)),
         "`datasets`, with our own Arrow batching": figure(result.rate(tuned)),
         "**Over `datasets`**": times(result.ratio("feedline", best)),
-        "Over it with Arrow batching": times(result.ratio("feedline", tuned)),
+        "Over it with Arrow batching": times(gain),
     }
     return table("Samples a second", {"token lists": column})
 

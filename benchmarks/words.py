@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 
 import feedline as fl
-from benchmarks.harness import Settings, figure, race, table, times
+from benchmarks.harness import GENERATED, Settings, figure, race, table, times
 from benchmarks.memory import isolated, megabytes
+from benchmarks.sizes import sized
 
 _LENGTH, _BATCH_SIZE, _LINE = 32, 20, 25
-_DISTINCT = 800_000
+_DISTINCT, _LARGE_BYTES = sized(800_000, 80_000), sized(10**9, 5 * 10**7)
 
 
 def run(settings: Settings) -> str:
     with settings.scratch() as folder:
-        small = make_corpus(folder / "small.txt", 10**7, 30_000)
+        small = make_corpus(folder / "small.txt", sized(10**7, 10**6), 30_000)
         source = fl.source("word_position", path=small, cache_dir=folder)
         loader, meta = source.loader(_BATCH_SIZE, tail="drop"), source.meta
         if _checksum(loader) != _checksum(_python_loop(small, meta)):
@@ -28,14 +29,15 @@ def run(settings: Settings) -> str:
             "loop": lambda: _count(_python_loop(small, meta)),
         }
         result = race("words", runs, settings.rounds)
-        large = make_corpus(folder / "large.txt", 10**9, _DISTINCT)
+        large = make_corpus(folder / "large.txt", _LARGE_BYTES, _DISTINCT)
         (seconds, distinct), peak = isolated(prepare, large, folder)
-    settings.gains["Word positions"] = result.ratio("feedline", "loop")
+    gain = result.ratio("feedline", "loop")
+    settings.chart(GENERATED, "Word positions, once tokenised", "a Python loop over the text", gain)
     column = {
         "**Feedline**": figure(result.rate("feedline")),
         "Per-token Python loop": figure(result.rate("loop")),
-        "**Over the loop**": times(result.ratio("feedline", "loop")),
-        f"Preparing 1 GB with {distinct:,} words": f"{seconds:.0f} s",
+        "**Over the loop**": times(gain),
+        f"Preparing {megabytes(_LARGE_BYTES)} with {distinct:,} words": f"{seconds:.0f} s",
         "Own memory for that": megabytes(peak),
     }
     return table(f"Sequences a second, in batches of {_BATCH_SIZE}", {"word positions": column})

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.sizes import sized
+
 SHARDS = 8
 _PAGE = 4096
 
@@ -56,11 +58,11 @@ def _check_value(arrays: Mapping[str, np.ndarray]) -> int:
 
 
 def workloads() -> Iterator[Workload]:
-    yield Workload("small", 200_000, {"x": ("float32", (64,))}, 256)
-    yield Workload("image", 50_000, {"image": ("uint8", (3, 32, 32))}, 256)
-    yield Workload("vignette", 30_000, {"image": ("uint8", (1, 128, 128))}, 256)
+    yield Workload("small", sized(200_000, 10_000), {"x": ("float32", (64,))}, 256)
+    yield Workload("image", sized(50_000, 4_000), {"image": ("uint8", (3, 32, 32))}, 256)
+    yield Workload("vignette", sized(30_000, 2_000), {"image": ("uint8", (1, 128, 128))}, 256)
     patch = {"image": ("uint8", (4, 256, 256)), "mask": ("uint8", (256, 256))}
-    yield Workload("patch", 2_000, patch, 32, labelled=False)
+    yield Workload("patch", sized(2_000, 256), patch, 32, labelled=False)
 
 
 def workload(name: str) -> Workload:

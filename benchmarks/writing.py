@@ -6,7 +6,7 @@ from pathlib import Path
 
 import feedline as fl
 from benchmarks import peers
-from benchmarks.harness import Settings, figure, race, table, times
+from benchmarks.harness import RAW_ARRAYS, Settings, figure, library, race, table, times
 from benchmarks.workloads import Workload, workloads
 
 
@@ -35,16 +35,16 @@ def _column(work: Workload, settings: Settings) -> dict[str, str]:
                 shutil.rmtree(folder / "out", ignore_errors=True)
 
         result = race(f"write {work.name}", runs, settings.rounds, reset)
-    gain = result.ratio("feedline", result.best("webdataset", "litdata", "grain"))
-    settings.gains[f"Write {work.name}"] = gain
+    rival = result.best("webdataset", "litdata", "grain")
+    gain = result.ratio("feedline inline", rival)
+    settings.chart(RAW_ARRAYS, f"Write “{work.name}”, one thread each", library(rival), gain)
     return {
-        "**Feedline**": figure(result.rate("feedline")),
-        "Feedline, `workers=0`": figure(result.rate("feedline inline")),
+        "**Feedline**, one thread": figure(result.rate("feedline inline")),
         "webdataset": figure(result.rate("webdataset")),
         "litdata": figure(result.rate("litdata")),
         "grain's ArrayRecord": figure(result.rate("grain")),
-        "**Over webdataset**": times(result.ratio("feedline", "webdataset")),
-        "Over webdataset, `workers=0`": times(result.ratio("feedline inline", "webdataset")),
-        "Over the fastest peer": times(gain),
-        "Feedline to disk, with fsync": figure(result.rate("disk")),
+        "**Over the fastest peer**": times(gain),
+        "Over webdataset": times(result.ratio("feedline inline", "webdataset")),
+        "Feedline, two threads": figure(result.rate("feedline")),
+        "Feedline, two threads, to disk with fsync": figure(result.rate("disk")),
     }
