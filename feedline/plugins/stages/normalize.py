@@ -12,7 +12,7 @@ from feedline.contract.traits import FusedPass
 from feedline.core.batch import Array, Batch, Keys
 from feedline.core.errors import RowError, UsageError
 from feedline.plugins.stages.base import BuiltinStage, on_arrays, refuse_channels_last
-from feedline.plugins.stages.geometry.crops import fused
+from feedline.plugins.stages.geometry.crop_pass import fused
 from feedline.plugins.stages.moments import Moments
 from feedline.plugins.stages.on_device import OnDevice, like, on_tensors
 

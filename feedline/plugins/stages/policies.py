@@ -11,7 +11,7 @@ from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Indices, Keys
 from feedline.core.errors import UsageError
 from feedline.plugins.stages.base import chances, on_arrays
-from feedline.plugins.stages.geometry.crops import Crops
+from feedline.plugins.stages.geometry.crop_pass import Crops
 from feedline.plugins.stages.geometry.declared import MAPS
 from feedline.plugins.stages.geometry.targets import Step, by_kind
 from feedline.plugins.stages.geometry.warping import Interpolation, Warping

@@ -11,7 +11,7 @@ from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Indices, Keys
 from feedline.core.errors import PluginError, UsageError, unknown
 from feedline.plugins.stages.base import highest_value, nodata_of, on_arrays, pixel_planes
-from feedline.plugins.stages.geometry.crops import Crops, CropStage, Padding
+from feedline.plugins.stages.geometry.crop_pass import Crops, CropStage, Padding
 from feedline.plugins.stages.geometry.declared import MAPS, SIZES
 from feedline.plugins.stages.geometry.files import Pass
 from feedline.plugins.stages.geometry.targets import Scaling, SpatialStage, Step, by_kind
