@@ -10,7 +10,8 @@ from pathlib import Path
 
 from feedline.core.errors import UsageError
 from feedline.plugins.sources.landcover.arguments import Given, Images, LabelFiles
-from feedline.plugins.sources.landcover.places import Finder, Place, as_path
+from feedline.plugins.sources.landcover.finding import Finder
+from feedline.plugins.sources.landcover.places import Place, as_path
 from feedline.plugins.sources.landcover.polygon_files import (
     SHAPEFILE_PARTS,
     VECTOR_SUFFIXES,
