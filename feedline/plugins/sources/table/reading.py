@@ -16,7 +16,7 @@ from feedline.core.errors import FeedlineError, UsageError, listing, unknown
 from feedline.core.locks import Lock
 from feedline.plugins.codecs.orientation import AS_STORED
 from feedline.plugins.sources.picture_fields import picture_fields, turn_of, warn_if_parted
-from feedline.plugins.sources.table import file_fields
+from feedline.plugins.sources.table import file_fields, image_features
 from feedline.plugins.sources.table.columnar import class_names
 from feedline.plugins.sources.table.columns import ArrowColumn, ObjectColumn, TableColumn
 from feedline.plugins.sources.table.file_fields import Template
@@ -53,7 +53,7 @@ class TableReader:
         held = [
             n
             for n, each in self._plain.items()
-            if file_fields.holds_images(rows.features.get(each))
+            if image_features.holds_images(rows.features.get(each))
         ]
         self.pictures = picture_fields([*self._templates, *held], choices.masks, choices.exif)
         for each in self.pictures.values():
@@ -152,7 +152,7 @@ class TableReader:
     def _file(self, name: str, index: int, cells: Any) -> tuple[str, bytes]:
         if name not in self._templates:
             folder = functools.partial(self.rows.folder_of, index)
-            return "", file_fields.held_file(cells, folder, name)
+            return "", image_features.held_file(cells, folder, name)
         template = self._templates[name]
         path = template.filled(cells)
         return path, file_fields.read_named(self.rows.folder_of(index), path, template.columns)
@@ -168,18 +168,18 @@ class TableReader:
             data = self._file(name, index, cell)[1]
             self._check_masks(name, index, data)
             mode = None if pictures.as_rgb else feature.get("mode")
-            value = file_fields.in_mode(data, mode, pictures) if mode else pictures.value(data)
+            value = image_features.in_mode(data, mode, pictures) if mode else pictures.value(data)
             # Only a field's own value may stay a file.
             return value.decode() if isinstance(value, Encoded) and cell is not cells else value
 
-        return file_fields.with_pictures(cells, self.rows.features[self._plain[name]], decode)
+        return image_features.with_pictures(cells, self.rows.features[self._plain[name]], decode)
 
     def _check_masks(self, name: str, index: int, data: bytes) -> None:
         if not self._masks or turn_of(data) == AS_STORED:
             return
         for mask in self._masks:
             (cells,) = self._cells(mask, np.array([index]))
-            is_one_file = mask in self._templates or file_fields.is_image(
+            is_one_file = mask in self._templates or image_features.is_image(
                 self.rows.features[self._plain[mask]]
             )
             with contextlib.suppress(UsageError):  # The mask's own read says what is wrong.
