@@ -22,11 +22,11 @@ from feedline.pipelines.nodes.classes import (
     target_shares,
 )
 from feedline.pipelines.nodes.drawing import beneath_shuffles
+from feedline.pipelines.nodes.guard import guarded
 from feedline.pipelines.nodes.memberships import Memberships, memberships
 from feedline.pipelines.nodes.node import Node, NotFixedError, Wrapper, check_table_fits
 from feedline.pipelines.nodes.shuffle import Windowed
 from feedline.pipelines.nodes.weighted import Weighted, weighted
-from feedline.pipelines.nodes.where import guarded
 from feedline.pipelines.ordering.fitting import fitted_weights
 from feedline.pipelines.ordering.members import class_members, members_in_tiers
 from feedline.pipelines.ordering.schedule import Schedule, ShortRuns, has_rare_part

@@ -9,8 +9,7 @@ from feedline.core.errors import UsageError
 from feedline.core.locks import cached_property
 from feedline.pipelines.nodes.node import Node, Wrapper
 from feedline.pipelines.nodes.shuffle import Shuffle, Windowed
-from feedline.pipelines.nodes.tree import running, sources_among, walk
-from feedline.pipelines.nodes.where import fixed_order
+from feedline.pipelines.nodes.tree import fixed_order, running, sources_among, walk
 from feedline.pipelines.ordering.repeats import afresh
 
 

@@ -15,7 +15,7 @@ from feedline.core.locks import cached_property
 from feedline.core.runs import locate_in_runs, run_starts
 from feedline.pipelines.nodes.drawing import Drawing, refuse_shuffled
 from feedline.pipelines.nodes.node import Node, NotFixedError, check_table_fits
-from feedline.pipelines.nodes.where import fixed_order
+from feedline.pipelines.nodes.tree import fixed_order
 from feedline.pipelines.ordering.epochs import EpochOrders
 from feedline.pipelines.ordering.repeats import earlier_repeats
 

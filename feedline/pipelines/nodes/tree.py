@@ -8,7 +8,7 @@ import numpy as np
 from feedline.contract.traits import RunTraits
 from feedline.core.batch import Indices, Keys
 from feedline.core.digest import derive_key
-from feedline.core.errors import listing
+from feedline.core.errors import UsageError, listing
 from feedline.core.runs import locate_in_runs, run_starts
 from feedline.pipelines.nodes.node import Node, NotFixedError
 from feedline.pipelines.nodes.source import SourceNode
@@ -43,6 +43,19 @@ def reordered_by(node: Node) -> str | None:
         return None if node.unshuffled() is node else "shuffle()"
     except NotFixedError as error:
         return str(error)
+
+
+def fixed_order(node: Node, chooser: str) -> Node:
+    try:
+        return node.unshuffled()
+    except NotFixedError as error:
+        remedy = {
+            "take() after shuffle()": "For a fixed subset, use split() in place of take().",
+            "mix()": f"Put {chooser} on each part before mix(), or join the parts with concat().",
+        }.get(str(error), f"Put {chooser} first.")
+        raise UsageError(
+            f"{chooser} follows {error}, which gives other samples in each epoch. {remedy}"
+        ) from None
 
 
 def key_of(node: Node) -> int | None:

@@ -11,9 +11,9 @@ from feedline.core.digest import derive_key, digest
 from feedline.core.errors import UsageError
 from feedline.core.locks import cached_property
 from feedline.pipelines.nodes.drawing import Drawing, beneath_shuffles, refuse_shuffled
+from feedline.pipelines.nodes.guard import guarded
 from feedline.pipelines.nodes.node import Node, NotFixedError, check_table_fits
 from feedline.pipelines.nodes.shuffle import Windowed
-from feedline.pipelines.nodes.where import guarded
 from feedline.pipelines.ordering.permutation import shuffled
 from feedline.pipelines.ordering.weighted import Line, fraction_bits, widths_of
 from feedline.pipelines.ordering.windowed import WindowedOrder
