@@ -12,8 +12,8 @@ from feedline.core.batch import Array, Batch, Indices, Keys
 from feedline.core.errors import UsageError
 from feedline.plugins.stages.base import chances, on_arrays
 from feedline.plugins.stages.geometry.crop_pass import Crops
-from feedline.plugins.stages.geometry.declared import MAPS
-from feedline.plugins.stages.geometry.targets import Step, by_kind
+from feedline.plugins.stages.geometry.declared import MAPS, SIZES
+from feedline.plugins.stages.geometry.targets import alike, by_kind
 from feedline.plugins.stages.geometry.warping import Interpolation, Warping
 from feedline.plugins.stages.policy_operations import (
     HIGHEST_LEVEL,
@@ -22,6 +22,9 @@ from feedline.plugins.stages.policy_operations import (
     maps_of,
     moves_pixels,
 )
+
+#: Columns of N×picks, which carry the draws from the plan to the pixels.
+_OPERATIONS, _STRENGTHS = "__operations__", "__strengths__"
 
 
 class _Policy(Warping):
@@ -44,12 +47,21 @@ class _Policy(Warping):
         strengths = self._limits(height, width).strengths(operations, np.asarray(levels), signs)
         return np.ascontiguousarray(operations), np.ascontiguousarray(strengths)
 
-    def steps(self, keys: Keys, height: int, width: int) -> list[Step]:
-        picks = zip(*self.draws(keys, height, width), strict=True)
-        return [(maps_of(*pick, height, width), (height, width)) for pick in picks]
-
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
-        return by_kind([self], self._of_pixels, needs_maps=True)(batch, [keys])
+        return by_kind([self], self._of_pixels, self._plan)(batch, [keys])
+
+    def _plan(self, keys: Sequence[Keys], sizes: Array) -> Batch:
+        """Each pick is one step, which keeps the image's size."""
+        shape = len(sizes), self._picks
+        operations, strengths = np.empty(shape, np.int64), np.empty(shape)
+        maps = np.empty((*shape, 2, 3))
+        for (height, width), rows in alike(sizes):
+            picks = zip(*self.draws(keys[0][rows], height, width), strict=True)
+            for number, pick in enumerate(picks):
+                operations[rows, number], strengths[rows, number] = pick
+                maps[rows, number] = maps_of(*pick, height, width)
+        kept_sizes = np.repeat(sizes[:, None], self._picks, axis=1)
+        return {MAPS: maps, SIZES: kept_sizes, _OPERATIONS: operations, _STRENGTHS: strengths}
 
     def _of_pixels(self, batch: Batch, keys: Sequence[Keys]) -> Batch:
         def change(arrays: Batch, rows: slice) -> Batch:
@@ -59,9 +71,10 @@ class _Policy(Warping):
                     f"field {self.field!r} is {images.dtype} of {images.shape[1:]}, and a policy "
                     "takes one uint8 picture. Put it before normalize, cast and multiview."
                 )
-            picks = zip(*self.draws(keys[0][rows], *images.shape[-2:]), strict=True)
-            for number, pick in enumerate(picks):
+            for number in range(self._picks):
                 maps = batch[MAPS][rows, number]
+                # Contiguous, or the kernel would be compiled again for strided arrays.
+                pick = [batch[name][rows, number].copy() for name in (_OPERATIONS, _STRENGTHS)]
                 planes = {
                     name: self._picked(name, each, maps, *pick) for name, each in planes.items()
                 }

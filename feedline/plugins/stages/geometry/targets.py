@@ -1,5 +1,6 @@
 """Which fields a geometric stage moves."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -22,6 +23,10 @@ Step: TypeAlias = tuple[Array, tuple[int, int]]
 
 #: Gives the float32 factor and offset of each plane of some images.
 Scaling: TypeAlias = Callable[[Array], tuple[Array, Array]]
+
+#: From each stage's keys and the N×2 sizes of the images, the columns ``MAPS`` and ``SIZES``, and
+#: any others that a pass needs.
+Planner: TypeAlias = Callable[[Sequence[Keys], Array], Batch]
 
 USUAL_MASKS = ("mask", "coarse", "weight")
 
@@ -118,24 +123,26 @@ class SpatialStage(BuiltinStage):
         return planes
 
 
-def by_kind(stages: Sequence[SpatialStage], on_pixels: Pass, needs_maps: bool = False) -> Pass:
-    """A pass for all fields, from one for the pixels of these stages.
+def by_kind(stages: Sequence[SpatialStage], on_pixels: Pass, plan: Planner | None = None) -> Pass:
+    """Extend ``on_pixels``, which moves only images and masks, to nested fields and coordinates.
 
-    With ``needs_maps``, that is given the columns ``MAPS`` and ``SIZES``.
+    The columns from ``plan`` are in the batch while ``on_pixels`` runs. Without a ``plan``, the
+    stages' steps are worked out only if there are boxes or keypoints to move.
     """
     first, declared = stages[0], stages[0].declared
-    if not (declared.moving or needs_maps):
+    if not (declared.moving or plan):
         return on_pixels
+    if plan is None and declared.has_coordinates:
+        plan = functools.partial(plan_steps, stages)
 
     def move(batch: Batch, keys: Sequence[Keys]) -> Batch:
         sizes = _sizes(column_of(batch, first.field), first.field)
         flat = declared.lifted(batch, sizes)
-        if needs_maps or declared.has_coordinates:
-            flat[MAPS], flat[SIZES] = _steps_by_row(stages, keys, sizes)
-        flat = on_pixels(flat, keys)
-        maps, sizes = flat.pop(MAPS, None), flat.pop(SIZES, None)
+        planned = plan(keys, sizes) if plan else {}
+        flat = on_pixels(flat | planned, keys)
+        columns: dict[str, Any] = {name: flat.pop(name) for name in planned}
         if declared.has_coordinates:
-            flat = declared.with_moved_coordinates(flat, maps, sizes)
+            flat = declared.with_moved_coordinates(flat, columns[MAPS], columns[SIZES])
         return declared.put_back(flat)
 
     return move
@@ -163,9 +170,8 @@ def _sizes(images: Column, name: str) -> Array:
     return np.array(row_by_row(size, images))
 
 
-def _steps_by_row(
-    stages: Sequence[SpatialStage], keys: Sequence[Keys], sizes: Array
-) -> tuple[Array, Array]:
+def plan_steps(stages: Sequence[SpatialStage], keys: Sequence[Keys], sizes: Array) -> Batch:
+    """The usual ``Planner``: the ``steps`` of these stages, one after the other."""
     maps = results = np.empty(0)
     for size, rows in alike(sizes):
         steps: list[Step] = []
@@ -176,7 +182,7 @@ def _steps_by_row(
             maps = np.empty((len(sizes), len(steps), 2, 3))
             results = np.empty((len(sizes), len(steps), 2), np.int64)
         maps[rows], results[rows] = np.stack([m for m, _ in steps], 1), [s for _, s in steps]
-    return maps, results
+    return {MAPS: maps, SIZES: results}
 
 
 def _is_map_of(labels: Column | None, images: Column | None) -> bool:

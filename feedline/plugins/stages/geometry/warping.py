@@ -1,5 +1,6 @@
 """Stages that move pixels by any affine map."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -14,7 +15,13 @@ from feedline.plugins.stages.base import highest_value, nodata_of, on_arrays, pi
 from feedline.plugins.stages.geometry.crop_pass import Crops, CropStage, Padding
 from feedline.plugins.stages.geometry.declared import MAPS, SIZES
 from feedline.plugins.stages.geometry.files import Pass
-from feedline.plugins.stages.geometry.targets import Scaling, SpatialStage, Step, by_kind
+from feedline.plugins.stages.geometry.targets import (
+    Scaling,
+    SpatialStage,
+    Step,
+    by_kind,
+    plan_steps,
+)
 from feedline.plugins.stages.geometry.windows import coefficients_of
 
 Interpolation: TypeAlias = Literal["nearest", "bilinear", "bicubic"]
@@ -131,7 +138,8 @@ class _WarpPass:
         self._first, self._later, self._scaling = first, later, scaling
 
     def __call__(self, batch: Batch, keys: Sequence[Keys]) -> Batch:
-        return by_kind([self._first, *self._later], self._of_pixels, needs_maps=True)(batch, keys)
+        stages = [self._first, *self._later]
+        return by_kind(stages, self._of_pixels, functools.partial(plan_steps, stages))(batch, keys)
 
     def _of_pixels(self, batch: Batch, keys: Sequence[Keys]) -> Batch:
         from feedline.plugins.stages.geometry.crop_kernels import compose
