@@ -64,14 +64,16 @@ def affine(
         centre = width / 2, height / 2
         return affine_maps(turn, slope_x, slope_y, factor, centre, shift), (height, width)
 
-    settings: dict[str, Any] = {
-        "fill": fill,
-        "mask_fill": mask_fill,
-        "field": field,
-        "masks": masks,
-    }
-    random = bool((ranges[:, 0] != ranges[:, 1]).any())
-    return geometric(maps, interpolation=interpolation, random=random, thread_safe=True, **settings)
+    return geometric(
+        maps,
+        interpolation=interpolation,
+        fill=fill,
+        mask_fill=mask_fill,
+        field=field,
+        masks=masks,
+        random=bool((ranges[:, 0] != ranges[:, 1]).any()),
+        thread_safe=True,
+    )
 
 
 def _either_way(name: str, given: float | tuple[float, float]) -> tuple[float, float]:

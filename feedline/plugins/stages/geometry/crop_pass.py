@@ -22,12 +22,14 @@ class Crops(NamedTuple):
 
     @classmethod
     def of(cls, size: tuple[int, int], rows: int, *columns: Any) -> "Crops":
+        """``columns`` are the first columns of ``maps``. The rest are set to move nothing."""
         maps = np.empty((rows, 5), np.int64)
         for place, column in enumerate((*columns, *(0, 0, 1, 1, 0)[len(columns) :])):
             maps[:, place] = column
         return cls(size, maps)
 
     def as_step(self) -> Step:
+        """The same crops as affine maps from input to output, for boxes and keypoints."""
         top, left, row_step, column_step, swapped = self.maps.T
         maps = np.zeros((len(top), 2, 3))
         maps[:, 0, 0], maps[:, 0, 2] = column_step, (column_step < 0) - column_step * left
@@ -53,8 +55,11 @@ class Padding(NamedTuple):
 
 
 class CropStage(SpatialStage):
+    """A stage that copies pixels without resampling. A subclass writes only ``crops``."""
+
     #: What lies beyond the edges, for a stage whose crops may reach there.
     padding: Padding | None = None
+    #: Whether its crops may swap the axes, as a quarter turn does.
     may_turn = False
 
     def crops(self, keys: Keys, height: int, width: int) -> Crops:
@@ -64,21 +69,21 @@ class CropStage(SpatialStage):
         return [self.crops(keys, height, width).as_step()]
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
-        return OnePass([self])(batch, [keys])
+        return CropPass([self])(batch, [keys])
 
     @property
     def feedline_part(self) -> "CropStage":
         return self
 
     def pass_with(self, later: Sequence["CropStage"], scaling: Scaling | None) -> FusedPass:
-        return OnePass([self, *later], scaling)
+        return CropPass([self, *later], scaling)
 
     def feedline_fuse(self, earlier: Sequence[Any]) -> FusedPass | None:
         return fused([*earlier, self])
 
 
 def fused(stages: Sequence[Any], scaling: Scaling | None = None) -> FusedPass | None:
-    """One pass for these parts and a scaling, if they allow it."""
+    """One pass for a geometric stage, the crops after it and a scaling; None if there is none."""
     first, *later = stages
     if not isinstance(first, SpatialStage):
         return None
@@ -88,7 +93,9 @@ def fused(stages: Sequence[Any], scaling: Scaling | None = None) -> FusedPass | 
     return first.pass_with(later, scaling)
 
 
-class OnePass:
+class CropPass:
+    """Composes the crops of several stages, so that each pixel is copied only once."""
+
     def __init__(self, stages: Sequence[CropStage], scaling: Scaling | None = None) -> None:
         self._stages = stages
         self._scaling = scaling

@@ -6,7 +6,7 @@ put back, and coordinates follow the affine map that each stage gives for each r
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from feedline.plugins.stages.geometry import coordinates
 
 #: Columns of N×steps×2×3 and N×steps×2: the map of each step, and the size that it gives.
 MAPS, SIZES = "__maps__", "__sizes__"
+#: For one sample: the 2×3 map of each step, and the height and width that it gives.
+_Steps: TypeAlias = list[tuple[Array, list[int]]]
+
 _FORMATS = {"XYXY": "boxes", "XYWH": "boxes_xywh"}
 
 
@@ -53,12 +56,12 @@ class Declared:
         return bool(self.paths(*BOXES, "keypoints"))
 
     def boxes_beside(self, path: Path) -> Path | None:
-        """Those that decide which objects of its dict stay."""
+        """The field of boxes in the same dict, which decides which objects stay."""
         beside = (each for each in self.paths(*BOXES) if each[:-1] == path[:-1])
         return min(beside, key=lambda each: (each[-1] != "boxes", each), default=None)
 
     def lifted(self, batch: Batch, sizes: Array) -> Batch:
-        """With a column for each nested field. ``sizes`` are those of the images."""
+        """The batch with a top-level column for each nested field. ``sizes`` are the images'."""
         flat = dict(batch)
         for path in self.moving:
             if path[0] not in batch:
@@ -93,30 +96,49 @@ class Declared:
         return flat | {shown(path): stack([row[path] for row in rows]) for path in paths}
 
     def _moved(self, values: dict[Path, Any], maps: Array, sizes: list[Any]) -> dict[Path, Any]:
-        emptied: dict[Path | None, Any] = {}
-        pairs = None if self.pairs is None else np.array(self.pairs, np.int64)
+        """One sample's values after all steps, without the objects that have left the picture."""
+        steps = list(zip(maps, sizes, strict=True))
+        emptied: dict[Path, Array] = {}
         for path in self.paths(*BOXES, "keypoints"):
             if values[path] is None:
                 continue
-            kind = self.kinds[path]
-            own = values[path] = coordinates.as_coordinates(values[path], shown(path), kind)
-            if kind != "keypoints":
-                coordinates.check_boxes(own, shown(path), kind == "boxes_xywh")
-            for by, size in zip(maps, sizes, strict=True):
-                if kind == "keypoints":
-                    coordinates.move_keypoints(own, by, size, pairs)
-                else:
-                    gone = coordinates.move_boxes(own, kind == "boxes_xywh", by, size)
-                    emptied[path] = gone | emptied.get(path, False)
+            kind, name = self.kinds[path], shown(path)
+            values[path] = coordinates.as_coordinates(values[path], name, kind)
+            if kind == "keypoints":
+                self._move_keypoints(values[path], steps)
+            else:
+                emptied[path] = _move_boxes(values[path], name, kind == "boxes_xywh", steps)
+        return self._without_emptied(values, emptied)
+
+    def _move_keypoints(self, points: Array, steps: _Steps) -> None:
+        pairs = None if self.pairs is None else np.array(self.pairs, np.int64)
+        for by, size in steps:
+            coordinates.move_keypoints(points, by, size, pairs)
+
+    def _without_emptied(
+        self, values: dict[Path, Any], emptied: dict[Path, Array]
+    ) -> dict[Path, Any]:
+        """``emptied`` says, for each field of boxes, which of them no longer have an area."""
         for path, value in values.items():
             boxes = self.boxes_beside(path)
-            if boxes and np.ndim(emptied.get(boxes, 0)) and self._has_one_a_box(path, value):
+            # A lone box of 4 numbers is no list of objects, so it stays.
+            if boxes in emptied and np.ndim(emptied[boxes]) and self._is_per_object(path, value):
                 values[path] = _kept(value, ~emptied[boxes], path, boxes)
         return values
 
-    def _has_one_a_box(self, path: Path, value: Any) -> bool:
+    def _is_per_object(self, path: Path, value: Any) -> bool:
+        """Masks and keypoints have an entry for each object only if they have three axes."""
         is_stack = self.kinds[path] not in ("mask", "keypoints") or np.ndim(value) == 3
         return value is not None and is_stack
+
+
+def _move_boxes(boxes: Array, name: str, is_xywh: bool, steps: _Steps) -> Array:
+    """In place. Returns which boxes lost their area at some step."""
+    coordinates.check_boxes(boxes, name, is_xywh)
+    emptied: Any = False
+    for by, size in steps:
+        emptied = coordinates.move_boxes(boxes, is_xywh, by, size) | emptied
+    return emptied
 
 
 def _getter(path: Path, kind: str) -> Callable[[Any], Any]:

@@ -76,7 +76,7 @@ class SpatialStage(BuiltinStage):
         raise NotImplementedError
 
     def pass_with(self, later: Sequence[Any], scaling: Scaling | None) -> Pass | None:
-        """One pass for this stage, some crops that do not pad, and a scaling, if it has one."""
+        """This stage, the unpadded crops in ``later`` and a scaling as one pass, if it can."""
         return None
 
     def feedline_inspect(self, samples: list[Sample]) -> None:
@@ -86,11 +86,12 @@ class SpatialStage(BuiltinStage):
         warn_of_undeclared(samples, size if len(size) == 2 else (), self.declared, known)
 
     def moves_as(self, other: "SpatialStage") -> bool:
+        """Whether both move the same fields, and so can share a pass."""
         own, theirs = ((s.writes, s._masks_are_named, s.declared) for s in (self, other))
         return own == theirs
 
     def moved_fields(self, batch: Batch) -> list[str]:
-        """Those that hold pixels."""
+        """The names of the images and masks that move in this batch, the main image first."""
         declared = [*self.images, *map(shown, self.declared.paths("mask"))]
         if self._masks_are_named:
             return [*declared, *self.masks]
@@ -112,7 +113,7 @@ class SpatialStage(BuiltinStage):
         }
 
     def planes_beside(self, name: str, array: Array, size: tuple[int, ...]) -> Array:
-        """Those of a field that moves with images of this size."""
+        """A mask or second image as N×planes×H×W. It must have the main image's ``size``."""
         is_empty_stack = array.ndim == 4 and not array.shape[1]
         planes = np.empty(array.shape, array.dtype) if is_empty_stack else planes_of(array, name)
         if planes.shape[2:] != size:

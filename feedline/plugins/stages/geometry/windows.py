@@ -50,7 +50,7 @@ class WindowPass:
         return self._first.files.apply(batch, keys, *passes)
 
     def _plans(self, keys: Sequence[Keys], sizes: Array) -> tuple[Array, Array]:
-        """As the kernels take them, and the size of each result."""
+        """N×2×5 plans, laid out as ``resize_kernels`` says, and the size of each result."""
         from feedline.plugins.stages.geometry import resize_kernels as kernels
 
         plans = np.zeros((len(sizes), 2, 5), np.int64)
@@ -132,11 +132,11 @@ class WindowPass:
         return {**batch, field: stack(images) if isinstance(images, list) else images, **moved}
 
     def _needed(self, plans: Array, sizes: Array) -> tuple[list[list[int]], list[int]]:
-        """The box of each picture that its result is made from, and how coarse it may be."""
+        """The box to decode of each picture, and the most that decoding may shrink it."""
         from feedline.plugins.stages.geometry import resize_kernels as kernels
 
         if self._resampler is None:
-            # So that a crop at full scale is all that is asked for.
+            # Without resizing, the box shrinks to the crop itself, so that less is decoded.
             back = (sizes - 1) * (plans[..., kernels.STEP] < 0)
             plans[..., kernels.START] = plans[..., kernels.FIRST] - back
             plans[..., kernels.LENGTH] = plans[..., kernels.RESIZED] = sizes
