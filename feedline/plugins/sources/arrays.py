@@ -13,9 +13,7 @@ from feedline.core.batch import Batch, Column, Indices, promoted, take
 from feedline.core.columns import lengths_of
 from feedline.core.digest import digest, literal
 from feedline.core.errors import StoreError, UsageError, listing
-from feedline.plugins.sources.array_files import (
-    load_arrays,
-)
+from feedline.plugins.sources.array_files import load_arrays
 from feedline.plugins.sources.base import BuiltinSource, Wanted, those_wanted
 
 _HASHED_BYTES = 256 * 2**20

@@ -1,7 +1,17 @@
 """What the built-in sources share."""
 
-from collections.abc import Collection, Iterable
-from typing import TypeAlias
+from collections.abc import Callable, Collection, Iterable
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+
+from feedline.contract.encoded import expanded
+from feedline.core.batch import Array, Batch, Column, Indices, byte_count
+from feedline.core.columns import scan
+from feedline.storage.paths import matched_litter
+
+if TYPE_CHECKING:
+    from feedline.storage.stores import Stores
 
 #: The fields that a read wants, some of which the source may lack; None for all.
 Wanted: TypeAlias = Collection[str] | None
@@ -20,3 +30,25 @@ def is_wanted(name: str, fields: Wanted) -> bool:
 
 def those_wanted(names: Iterable[str], fields: Wanted) -> list[str]:
     return [name for name in names if is_wanted(name, fields)]
+
+
+def scanned_column(read: Callable[[Indices, list[str]], Batch], name: str, size: int) -> Column:
+    """One field of all ``size`` samples, from ``read(indices, [name])`` a chunk at a time."""
+
+    def read_chunk(indices: Indices) -> tuple[Column, int]:
+        batch = read(indices, [name])
+        return expanded(batch[name]), byte_count(batch)
+
+    return scan(read_chunk, name, np.arange(size))
+
+
+def value_shares(labels: Array) -> tuple[Array, Array]:
+    """The distinct values of an array, and the share of its entries that holds each."""
+    values, counts = np.unique(labels, return_counts=True)
+    return values, counts / labels.size
+
+
+def remote_matches(pattern: str, stores: "Stores") -> list[str]:
+    """The URLs that match a glob in a remote store, without hidden files and other litter."""
+    found = stores.remote_folder(pattern).matches()
+    return [url for url in found if not matched_litter(pattern, url)]

@@ -12,11 +12,17 @@ import numpy as np
 from feedline.contract.argument_types import as_names, as_optional_names
 from feedline.contract.encoded import expanded
 from feedline.contract.protocols import Incidental
-from feedline.core.batch import KEY, ORIGIN, Batch, Column, Indices, Keys, byte_count
-from feedline.core.columns import scan
+from feedline.core.batch import KEY, ORIGIN, Batch, Column, Indices, Keys
 from feedline.core.errors import RowError, ShardError, UsageError, unknown
 from feedline.plugins.codecs.orientation import AS_STORED
-from feedline.plugins.sources.base import BuiltinSource, Wanted, is_wanted, those_wanted
+from feedline.plugins.sources.base import (
+    BuiltinSource,
+    Wanted,
+    is_wanted,
+    scanned_column,
+    those_wanted,
+    value_shares,
+)
 from feedline.plugins.sources.picture_fields import turn_of, warn_if_parted
 from feedline.plugins.sources.shard_members import MemberDecoder
 from feedline.shards.foreign.suffixes import JPEG_SUFFIXES
@@ -158,12 +164,7 @@ class Shards(BuiltinSource):
         is_plain = self._decoder.is_plain(self.index.schema[name])
         if is_plain and (stored := self._reader.stored_column(name)) is not None:
             return stored
-
-        def read(indices: Indices) -> tuple[Column, int]:
-            batch = self._reader.read(indices, [name])
-            return expanded(batch[name]), byte_count(batch)
-
-        return scan(read, name, np.arange(len(self)))
+        return scanned_column(self._reader.read, name, len(self))
 
     def feedline_lengths(self, name: str) -> Indices | None:
         from feedline.shards.reading.lengths import stored_lengths
@@ -207,8 +208,8 @@ def _reopened(opening: Callable[[], "ShardFiles"], *reading: Any) -> Shards:
 
 
 def _shares(value: Any) -> Any:
-    """A set cannot hold its source's function, so a column lasts while its field only moves."""
-    if not isinstance(value, np.ndarray):
-        return value
-    values, counts = np.unique(value, return_counts=True)
-    return values, counts / value.size
+    """What a derived column is taken to depend on, since a set cannot store the real function.
+
+    Moving a field's pixels keeps their shares, and so keeps the column valid.
+    """
+    return value_shares(value) if isinstance(value, np.ndarray) else value

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from feedline.core.errors import UsageError
+from feedline.plugins.sources.base import remote_matches
 from feedline.plugins.sources.landcover.arguments import Given
 from feedline.plugins.sources.landcover.places import Place, Remote
 from feedline.plugins.sources.landcover.remote_files import RemoteFiles, gdal_prefix
 from feedline.storage import urls
-from feedline.storage.paths import find_files, matched_litter, warn_of_left_out
+from feedline.storage.paths import find_files, warn_of_left_out
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,7 @@ class Finder:
         if self.is_one_file(url):
             return [Remote(url, self.files)]
         pattern = url if glob.has_magic(url) else f"{url.rstrip('/')}/**"
-        found = self.files.stores.remote_folder(pattern).matches()
-        found = [each for each in found if not matched_litter(pattern, each)]
+        found = remote_matches(pattern, self.files.stores)
         kept = [each for each in found if pattern == url or each.lower().endswith(suffixes)]
         shown, kinds = urls.shown(url), " or ".join(suffixes)
         if not kept:

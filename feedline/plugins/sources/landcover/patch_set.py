@@ -14,7 +14,7 @@ from feedline.core.errors import UsageError
 from feedline.core.locks import cached_property
 from feedline.core.runs import run_starts
 from feedline.kernels.random import row_keys
-from feedline.plugins.sources.base import Wanted, those_wanted
+from feedline.plugins.sources.base import Wanted, those_wanted, value_shares
 from feedline.plugins.sources.landcover.chunks import Chunks
 from feedline.plugins.sources.landcover.counting import Survey
 from feedline.plugins.sources.landcover.grid import Grid, Kept, Squares
@@ -101,10 +101,10 @@ class PatchSet:
         """For each extra column, its label field, and what of a patch's labels it follows from."""
         found: dict[str, tuple[str, Callable[[Array], Any]] | None] = {}
         for name in self.extra_columns:
-            field = "coarse" if name.startswith("coarse_") else "mask"
+            field = _label_field_of(name)
             labelling = self._labellings[field]
             if name != "labelled":
-                found[name] = field, _shares if name.endswith("shares") else np.unique
+                found[name] = field, value_shares if name.endswith("shares") else np.unique
             elif labelling.nodata_is_declared:
                 found[name] = field, functools.partial(_has_labels, labelling.nodata)
             else:
@@ -136,7 +136,7 @@ class PatchSet:
     def _compute(self, name: str) -> Array:
         if name in _PLACES:
             return self.places(np.arange(self.size))[name]
-        field = "coarse" if name.startswith("coarse_") else "mask"
+        field = _label_field_of(name)
         if name != "labelled":
             return self._by_class(name, field)
         labelling = self._labellings[field]
@@ -180,9 +180,8 @@ class PatchSet:
             )
 
 
-def _shares(labels: Array) -> tuple[Array, Array]:
-    values, counts = np.unique(labels, return_counts=True)
-    return values, counts / labels.size
+def _label_field_of(column: str) -> str:
+    return "coarse" if column in CLASS_COLUMNS["coarse"] else "mask"
 
 
 def _has_labels(nodata: int, labels: Array) -> bool:

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from feedline.core.errors import UsageError, listing
+from feedline.plugins.sources.base import remote_matches
 from feedline.storage import urls
 from feedline.storage.file_kinds import ARROW, DELIMITED, JSON, PARQUET, advice_for, kind_of
-from feedline.storage.paths import files_below, files_matching, matched_litter, warn_of_left_out
+from feedline.storage.paths import files_below, files_matching, warn_of_left_out
 from feedline.storage.stores import Stores
 
 TABLE_KINDS = (PARQUET, ARROW, DELIMITED, JSON)
@@ -58,18 +59,15 @@ def _find_one(url: str, split: str | None, stores: Stores) -> Found:
 
 
 def _matching(pattern: str, stores: Stores) -> list[str]:
-    if not urls.is_remote(pattern):
-        return list(map(str, files_matching(pattern)))
-    found = stores.remote_folder(pattern).matches()
-    return [url for url in found if not matched_litter(pattern, url)]
+    if urls.is_remote(pattern):
+        return remote_matches(pattern, stores)
+    return list(map(str, files_matching(pattern)))
 
 
 def _below(root: str, stores: Stores) -> list[str]:
-    return (
-        _matching(f"{root}**", stores)
-        if urls.is_remote(root)
-        else [*map(str, files_below(Path(root)))]
-    )
+    if urls.is_remote(root):
+        return remote_matches(f"{root}**", stores)
+    return list(map(str, files_below(Path(root))))
 
 
 def _tables_among(names: list[str], root: str, shown: str, stores: Stores) -> list[str]:

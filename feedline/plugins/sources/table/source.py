@@ -12,14 +12,12 @@ import numpy as np
 from annotated_types import Ge, Len
 
 from feedline.contract.argument_types import Fields, as_dtype, as_optional_names
-from feedline.contract.encoded import expanded
 from feedline.contract.protocols import Incidental
-from feedline.core.batch import Batch, Column, Indices, Sample, byte_count
-from feedline.core.columns import scan
+from feedline.core.batch import Batch, Column, Indices, Sample
 from feedline.core.digest import digest, literal
 from feedline.core.errors import StoreError, UsageError
 from feedline.core.locks import cached_property
-from feedline.plugins.sources.base import BuiltinSource, Wanted, those_wanted
+from feedline.plugins.sources.base import BuiltinSource, Wanted, scanned_column, those_wanted
 from feedline.plugins.sources.table.options import Choices, TextOptions, is_of, is_table
 from feedline.storage.disk_cache import DiskCache
 
@@ -166,12 +164,7 @@ class Table(BuiltinSource):
     def column(self, name: str) -> Column:
         if name not in self._reader.fields or name in self._reader.pictures:
             raise KeyError(name)
-
-        def read(indices: Indices) -> tuple[Column, int]:
-            batch = self.read(indices, [name])
-            return expanded(batch[name]), byte_count(batch)
-
-        return scan(read, name, np.arange(len(self)))
+        return scanned_column(self.read, name, len(self))
 
     def name_sample(self, index: int) -> str:
         return self._reader.name_sample(index)

@@ -6,9 +6,7 @@ import numpy as np
 
 from feedline.contract.argument_types import Fields, Size, as_pair, as_range
 from feedline.core.batch import Array, Batch, Keys
-from feedline.plugins.stages.base import (
-    random_boxes,
-)
+from feedline.plugins.stages.base import random_boxes
 from feedline.plugins.stages.geometry.windows import Resampler, WindowPass
 
 _Filter = Literal["bilinear", "bicubic"]
