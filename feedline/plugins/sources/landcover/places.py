@@ -46,11 +46,13 @@ def stamp_of(place: Place) -> str:
 
 
 def sampled_digest(place: Place) -> str:
-    """Hashing all of every tile would read the whole data set, on every rank."""
+    """Of its size and eight pieces. Hashing whole tiles would read all data, on every rank."""
     if isinstance(place, Path):
         size, read = place.stat().st_size, partial(LocalFolder(str(place.parent)).read, place.name)
     else:
-        size, read = place.files.stat(place.url)[0], partial(place.files.read, place.url)
+        # Taking the file's stamp has just told its size, which saves a request here.
+        size, _ = place.files.known(place.url) or place.files.stat(place.url)
+        read = partial(place.files.read, place.url)
     starts = np.linspace(0, max(size - _SAMPLED_BYTES, 0), 8).astype(int).tolist()
     parts = {start: read(start, min(start + _SAMPLED_BYTES, size)) for start in {*starts}}
     return digest(str(size), *(parts[start] for start in starts))

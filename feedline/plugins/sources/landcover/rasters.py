@@ -29,7 +29,7 @@ from feedline.storage.paths import is_litter
 #: Requests wait for the network and not for a core.
 REMOTE_THREADS = 16
 _FEW_FILES = 8
-# A mosaic of many files is looked over for changes during at most one part in this of the time.
+# Checking a mosaic of many files for changes may take at most 1/20 of the time.
 _CHECKING_SHARE = 20
 _MOST_COLOURS = 1024
 
@@ -41,7 +41,7 @@ class Raster:
     files: tuple[Place, ...]
     #: Changes whenever one of those does.
     stamp: str
-    #: Follows the content of its own file, and of the others.
+    #: Digests of the content of its own file, and of the other files.
     content: str
     others_content: str
     shape: tuple[int, int]
@@ -104,6 +104,7 @@ class Raster:
 
 
 def inspect(path: Place, remote: RemoteFiles) -> Raster:
+    """Read a file's header, and stamp every file that GDAL will read for it."""
     if isinstance(path, Remote):
         if stamp_of(path) == "gone":
             advice = " A web server lists no files, so name each." if "*" in str(path) else ""
