@@ -12,7 +12,12 @@ import xxhash
 
 from feedline.core.errors import UsageError, explain
 from feedline.plugins.sources.table.files import TableFile
-from feedline.plugins.sources.table.stored import StoredRows
+from feedline.plugins.sources.table.stored import (
+    StoredRows,
+    schema_from_text,
+    schema_to_text,
+    unified_type,
+)
 from feedline.storage.compressed import decompressed
 
 _BATCH_BYTES, _MOST_ROWS = 4 * 2**20, 2**16
@@ -21,10 +26,7 @@ _BATCH_BYTES, _MOST_ROWS = 4 * 2**20, 2**16
 class ColumnarRows(StoredRows):
     def __init__(self, files: Sequence[TableFile]) -> None:
         super().__init__(files)
-        self._schemas = [
-            pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(each["schema"])))
-            for each in self._surveys
-        ]
+        self._schemas = [schema_from_text(each["schema"]) for each in self._surveys]
         self.features = features_of(self._schemas[0])
         self.names = [name for name in self.names if not name.startswith("__index_level_")]
 
@@ -39,7 +41,7 @@ class ColumnarRows(StoredRows):
                 content = hashlib.file_digest(raw, xxhash.xxh3_64).hexdigest()  # type: ignore[call-overload]
             if twice := [name for name in schema.names if schema.names.count(name) > 1]:
                 raise UsageError(f"{file} has two columns named {twice[0]!r}. Rename one.")
-            text = schema.serialize().to_pybytes().hex()
+            text = schema_to_text(schema)
             return {"rows": rows, "content": content, "names": schema.names, "schema": text}
 
         return file.facts("columnar survey", survey)
@@ -63,8 +65,7 @@ class ColumnarRows(StoredRows):
             if count
         }
         try:
-            schemas = [pa.schema([(name, kind)]) for kind in fields]
-            return pa.unify_schemas(schemas, promote_options="permissive").types[0]
+            return unified_type(fields)
         except pa.ArrowException:
             found = " but ".join(f"{kind} in {file}" for kind, file in fields.items())
             raise UsageError(

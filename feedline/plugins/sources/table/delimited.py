@@ -59,7 +59,7 @@ class DelimitedRows(StoredRows):
 
     @contextlib.contextmanager
     def _sheet(self, file: TableFile, quoted: bool) -> Iterator[Sheet]:
-        encodings = [self._options.encoding] if self._options.encoding else []
+        encodings = self._options.encodings
         with file.opened() as raw, open_text(raw, str(file), encodings, newline="") as text:
             yield read_sheet(text, str(file), self._options, quoted)
 

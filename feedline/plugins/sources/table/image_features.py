@@ -22,14 +22,10 @@ def is_image(feature: Any) -> bool:
 
 
 def holds_images(feature: Any) -> bool:
-    inner = (
-        feature.values()
-        if isinstance(feature, dict)
-        else feature
-        if isinstance(feature, list)
-        else ()
-    )
-    return is_image(feature) or any(map(holds_images, inner))
+    """Whether it is an image, or has one at any depth."""
+    if isinstance(feature, dict):
+        return is_image(feature) or any(map(holds_images, feature.values()))
+    return isinstance(feature, list) and any(map(holds_images, feature))
 
 
 def with_pictures(cell: Any, feature: Any, decode: Callable[[Any, Any], Any]) -> Any:

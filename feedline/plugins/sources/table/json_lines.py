@@ -16,7 +16,12 @@ from feedline.core.nested import leaf_types
 from feedline.plugins.sources.table.columns import ArrowColumn, JsonColumn, TableColumn
 from feedline.plugins.sources.table.files import TableFile
 from feedline.plugins.sources.table.options import TextOptions
-from feedline.plugins.sources.table.stored import StoredRows
+from feedline.plugins.sources.table.stored import (
+    StoredRows,
+    schema_from_text,
+    schema_to_text,
+    unified_type,
+)
 from feedline.storage.text_files import open_text
 
 _CHUNK_CHARACTERS = 2**20
@@ -29,11 +34,11 @@ _MOST_TYPE_CHARACTERS = 2**14
 
 class JsonRows(StoredRows):
     def __init__(self, files: Sequence[TableFile], options: TextOptions) -> None:
-        self._encodings = [options.encoding] if options.encoding else []
+        self._encodings = options.encodings
         super().__init__(files)
         self._types: dict[str, pa.DataType] = {}
         for survey in self._surveys:
-            for each in pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(survey["schema"]))):
+            for each in schema_from_text(survey["schema"]):
                 self._types[each.name] = _common(self._types.get(each.name), each.type)
 
     def check_use(self, names: Sequence[str]) -> None:
@@ -48,7 +53,7 @@ class JsonRows(StoredRows):
                 for name in dict.fromkeys(name for record in records for name in record):
                     kind = _type_of([record.get(name) for record in records])
                     types[name] = _common(types.get(name), kind)
-            schema = pa.schema(types).serialize().to_pybytes().hex()
+            schema = schema_to_text(pa.schema(types))
             return {
                 "rows": count,
                 "content": content.hexdigest(),
@@ -135,8 +140,7 @@ def _common(earlier: pa.DataType | None, kind: pa.DataType) -> pa.DataType:
     if kind == _MIXED or (earlier is not None and earlier == _MIXED):
         return _MIXED
     try:
-        schemas = [pa.schema([("", each)]) for each in (kind if earlier is None else earlier, kind)]
-        common = pa.unify_schemas(schemas, promote_options="permissive").types[0]
+        common = unified_type([kind if earlier is None else earlier, kind])
     except pa.ArrowException:
         return _MIXED
     return common if len(str(common)) <= _MOST_TYPE_CHARACTERS else _MIXED

@@ -23,6 +23,11 @@ class TextOptions:
     decimal: str | None = None
     dtypes: Mapping[str, str] = field(default_factory=dict)
 
+    @property
+    def encodings(self) -> list[str]:
+        """The encoding as ``open_text`` takes it."""
+        return [self.encoding] if self.encoding else []
+
 
 @dataclass(frozen=True)
 class Choices:
@@ -38,7 +43,7 @@ class Choices:
 
 
 def is_of(value: Any, module: str, *names: str) -> bool:
-    """Without importing the module, which whoever has such a value has done."""
+    """``isinstance`` by name. A module that is not yet imported can have no instances."""
     return any(isinstance(value, getattr(sys.modules.get(module), name, ())) for name in names)
 
 

@@ -59,7 +59,7 @@ class TableReader:
         for each in self.pictures.values():
             each.as_rgb = choices.as_rgb and not each.is_mask
         maybe_masks = [n for n, each in self.pictures.items() if each.is_mask or each.is_in_doubt]
-        #: Until there has been a warning that EXIF parts a picture from its mask.
+        #: The masks to compare with pictures that EXIF turns. Emptied after the first warning.
         self._masks = maybe_masks if choices.exif and len(self.pictures) > 1 else []
 
     def _column_for(self, name: str, argument: str) -> str:
@@ -98,7 +98,7 @@ class TableReader:
         return meta
 
     def files_content(self) -> list[str]:
-        """Of some of the files that the rows name. If none is there, the template is at fault."""
+        """Digests of up to 16 files for each template. It is an error if none of them exists."""
         found = []
         spread = np.arange(0, self.size, -(-self.size // _HASHED_FILES))
         for name in self._templates:
@@ -115,16 +115,12 @@ class TableReader:
     def read(self, name: str, indices: Indices) -> Any:
         if name == LABEL and self._labels:
             return self._labels.read(indices)
-        if name not in self.pictures:
+        if name not in self._templates:
             column = self._column(self._plain[name])
-            values = column.read(indices)
-            if isinstance(column, ObjectColumn) and any(map(is_pil, values)):
-                return stack([as_sample({name: value}, None)[name] for value in values])
-            return values
-        if name not in self._templates and not isinstance(
-            self._column(self._plain[name]), ArrowColumn
-        ):
-            return self._column(self._plain[name]).read(indices)  # Its owner has decoded them.
+            if name not in self.pictures:
+                return _plain_values(name, column, indices)
+            if not isinstance(column, ArrowColumn):
+                return column.read(indices)  # The Dataset has decoded the pictures itself.
         rows = zip(indices.tolist(), self._cells(name, indices), strict=True)
         return stack(row_by_row(lambda row: self._value(name, *row), rows))
 
@@ -189,3 +185,11 @@ class TableReader:
                     and warn_if_parted(name, mask, data, self._file(mask, index, cells)[1])
                 ):
                     self._masks = []
+
+
+def _plain_values(name: str, column: TableColumn, indices: Indices) -> Any:
+    """A column's own values, except that Pillow images become arrays."""
+    values = column.read(indices)
+    if isinstance(column, ObjectColumn) and any(map(is_pil, values)):
+        return stack([as_sample({name: value}, None)[name] for value in values])
+    return values

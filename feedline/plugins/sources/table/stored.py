@@ -1,7 +1,7 @@
 """A table in files of one format, whose columns are converted when they are first needed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ class Rows(ABC):
 
     @abstractmethod
     def content(self) -> str:
-        """Follows the values."""
+        """A digest that changes when the values do."""
 
     @abstractmethod
     def column(self, name: str) -> TableColumn: ...
@@ -93,3 +93,18 @@ class StoredRows(Rows):
     def _locate(self, index: int) -> tuple[int, int]:
         numbers, rows = locate_in_runs(self._starts, np.array([index]))
         return int(numbers[0]), int(rows[0])
+
+
+def schema_to_text(schema: pa.Schema) -> str:
+    """For a file's survey, which is cached as JSON."""
+    return schema.serialize().to_pybytes().hex()
+
+
+def schema_from_text(text: str) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(text)))
+
+
+def unified_type(kinds: Iterable[pa.DataType]) -> pa.DataType:
+    """The type that holds the values of all these. Raises an ArrowException if there is none."""
+    schemas = [pa.schema([("", kind)]) for kind in kinds]
+    return pa.unify_schemas(schemas, promote_options="permissive").types[0]
