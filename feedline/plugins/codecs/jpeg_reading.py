@@ -85,7 +85,8 @@ class JpegFile:
 
         size = -(-height // reduction), -(-self.width // reduction)
         pixels = buffers.empty((*size, self.channels), np.uint8)
-        # The unread rest draws a warning, which may hide an error. So the last bytes are watched.
+        # Stopping early needs strict=False, which also hides errors. So the buffer's end is
+        # marked, and decoding has failed if the mark is still there afterwards.
         last = pixels.reshape(-1)[-len(_UNWRITTEN) :]
         if not is_whole:
             last[:] = _UNWRITTEN

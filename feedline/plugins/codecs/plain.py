@@ -122,7 +122,7 @@ class Json:
         texts = _as_bytes(members)
         try:
             return list(map(from_json, texts))
-        except ValueError:  # It is the stricter, as about nesting and byte order marks.
+        except ValueError:  # Unlike json, it refuses deep nesting and byte order marks.
             return list(map(self.decode, texts))
 
 
@@ -153,7 +153,7 @@ def _as_bytes(members: Members) -> list[bytes]:
 
 
 def with_the_rest(values: Iterable[Any], done: Array, members: Members, codec: Any) -> list[Any]:
-    """Where ``done`` is false, the value is decoded alone. So none follows from its neighbours."""
+    """Complete a batch decode: where ``done`` is false, ``codec.decode`` gives the value."""
     rows = zip(values, done.tolist(), members, strict=True)
     return [value if is_done else codec.decode(bytes(member)) for value, is_done, member in rows]
 

@@ -35,7 +35,7 @@ class PictureField:
     as_rgb: bool = False
     exif: bool = True
     is_mask: bool = False
-    #: Whether it might be a mask, for all that its name says.
+    #: Whether neither its name nor ``masks=`` says if it is a mask.
     is_in_doubt: bool = False
     _warned: set[str] = field(default_factory=set)
 
@@ -45,11 +45,11 @@ class PictureField:
         return self.exif and not (self.is_mask or self.is_in_doubt)
 
     def value(self, data: bytes) -> Encoded | Array:
-        """The file itself if any reader of it gets the right pixels, and otherwise those."""
+        """The file, still encoded, if plain decoding gives the right pixels; else those pixels."""
         extension, mode = picture_extension(data), "RGB" if self.as_rgb else None
         if extension == "jpg" and not self.exif:
             data = without_orientation(data)
-        if extension and not self._needs_a_look(data, extension):
+        if extension and not self._must_decode(data, extension):
             return Encoded(extension, data, mode)  # type: ignore[arg-type]
         pixels = decode_image(data, self.exif, self.is_mask)
         if self.is_in_doubt and has_palette(opened(data)) and self._is_first("palette"):
@@ -64,7 +64,7 @@ class PictureField:
             np.rint(np.nan_to_num(pixels).clip(0, 1) * 255).astype(np.uint8) if is_float else pixels
         )
 
-    def _needs_a_look(self, data: bytes, extension: str) -> bool:
+    def _must_decode(self, data: bytes, extension: str) -> bool:
         if not self.exif and turn_of(data) != AS_STORED:
             return True
         if extension == "jpg":
@@ -95,8 +95,8 @@ def picture_fields(
     names: Collection[str], masks: Collection[str] | None, exif: bool
 ) -> dict[str, PictureField]:
     """``masks`` lists the masks among ``names``; without it they are known by their names."""
-    for name in set(masks or ()) - set(names):
-        raise unknown("picture field", name, names, "masks=")
+    if strangers := set(masks or ()) - set(names):
+        raise unknown("picture field", next(iter(strangers)), names, "masks=")
 
     def described(name: str) -> PictureField:
         is_mask = is_named_as_mask(name) if masks is None else name in masks
@@ -117,7 +117,7 @@ def turn_of(data: bytes) -> Turn:
 
 
 def warn_if_parted(picture: str, mask: str, picture_file: bytes, mask_file: bytes) -> bool:
-    """Whether there was cause to."""
+    """Warn, and return True, if EXIF turns a picture and does not turn its mask alike."""
     turn = turn_of(picture_file)
     if turn == AS_STORED or turn == turn_of(mask_file):
         return False

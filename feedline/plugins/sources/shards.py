@@ -115,7 +115,7 @@ class Shards(BuiltinSource):
         self._with_keys = KEY in wanted
         self._origins: Keys | None = None
         pictures = {n: each for n, each in self._decoder.pictures.items() if n in self.fields}
-        #: Each field of JPEG files with a mask beside it, until there has been a warning.
+        #: The (JPEG field, mask) pairs that EXIF might turn apart. Emptied after the first warning.
         self._may_be_parted = [
             (photo, mask)
             for photo, mask in itertools.permutations(pictures, 2)

@@ -80,7 +80,7 @@ def _kinds_after(upstream: Upstream, new_name: Callable[[str], str | None]) -> d
 
 
 def _without_modes(column: Any) -> Column:
-    """A field's files are all read as RGB or none is, so a JPEG must come without that wish."""
+    """Clear each file's ``mode``, decoding it if need be: a merged field can have only one."""
 
     def plain(value: Any) -> Any:
         if not (isinstance(value, Encoded) and value.mode):

@@ -73,7 +73,7 @@ def pixels_under(raster: Raster, grid: Raster, rows: Array, columns: Array) -> t
 
 
 def check_overlap(raster: Raster, image: Raster) -> None:
-    """That the raster's pixels can be put onto those of the image."""
+    """Raise unless the raster can be resampled onto the pixels of the image."""
     for placed, other in ((image, raster), (raster, image)):
         if placed.has_control_points and other.transform is not None:
             raise UsageError(
@@ -101,7 +101,7 @@ def missed(path: object, image: Raster) -> UsageError:
 
 
 def warn_of_same_ground(images: Sequence[Raster], bands: int) -> None:
-    """Of images that look like the band files of one scene."""
+    """Warn if two tiles cover the same ground, as the band files of one scene do."""
     by_crs = collections.defaultdict(list)
     for image in images:
         if image.transform:

@@ -79,7 +79,7 @@ def tiles_as_given(
 
 
 def check_needed(files: list[TileFiles], attribute: object, layer: object, names: object) -> None:
-    """Of arguments that only some labels can use."""
+    """Refuse arguments for a kind of label file that no tile has."""
     labels = [place for tile in files for place in (tile.mask, tile.coarse) if place]
     if (attribute, layer) != (None, None) and not any(map(holds_polygons, labels)):
         raise UsageError("attribute= and layer= are for polygons, and no label file holds any.")
@@ -88,7 +88,7 @@ def check_needed(files: list[TileFiles], attribute: object, layer: object, names
 
 
 def _path_of(scene: tuple[Place, ...]) -> Path:
-    """What stands for it in names: the whole words with which the paths of its files all begin."""
+    """A path to name and pair a scene by: the whole words that begin all its files' paths."""
     first = as_path(scene[0])
     words = zip(*(re.findall(r"[\W_]*[^\W_]+", str(as_path(f))) for f in scene), strict=False)
     shared = "".join(each[0] for each in itertools.takewhile(lambda w: len({*w}) == 1, words))

@@ -80,21 +80,23 @@ def text_classes(
             f"remap= takes numbers, but the classes are text, such as {texts[0]!r}. Number them "
             "with class_names= alone, which also merges them: {1: ['forest', 'shrub']}."
         )
+    if names:
+        return names
     spellings: dict[str, str] = {}
-    for text in () if names else texts:
+    for text in texts:
         if (other := spellings.setdefault(text.casefold(), text)) != text:
             raise UsageError(
                 f"the polygons have both {other!r} and {text!r}. Spell them alike, or list both in "
                 "class_names= if they are two classes."
             )
     numbers = (number for number in range(1, len(texts) + 2) if number != nodata)
-    return names or dict(zip(texts, numbers, strict=False))
+    return dict(zip(texts, numbers, strict=False))
 
 
 def legend(
     files: Sequence[Labels], labelling: Labelling, names: dict[str, int] | None, scheme: str | None
 ) -> dict[str, Any]:
-    """By the values that samples hold. The file's own palette comes before a known one."""
+    """Names and colours by value, after remap. A file's own palette overrides a known one."""
     remap = labelling.remap
     known = _KNOWN.get(scheme or remap_name(remap) or "", {})
     palette = next((f.palette for f in files if isinstance(f, Raster) and f.palette), {})

@@ -84,7 +84,7 @@ class PatchSet:
 
     @cached_property
     def _square_keys(self) -> Keys:
-        """So that grids of one tile stay together when they are mixed, as do dates of a square."""
+        """A split key for each square. It ignores patch and stride, and with ``block`` the date."""
         squares = self._squares
         keys = [int(tile.image.scene.content, 16) for tile in self.tiles]
         if self._grid.block is None:

@@ -207,7 +207,7 @@ _opener_state: dict[contextvars.ContextVar[Any], Any] = {}
 
 
 def gdal_prefix() -> str:
-    """That of one dataset which stays open, and keeps the container known to GDAL.
+    """What GDAL's names for our files begin with. A dummy dataset stays open to keep it valid.
 
     Opening each raster with an opener of its own would change GDAL's table of file systems while
     other threads look things up in it.

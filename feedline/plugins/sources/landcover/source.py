@@ -16,6 +16,7 @@ from feedline.core.errors import UsageError, unknown
 from feedline.plugins.sources.base import BuiltinSource, Wanted, those_wanted
 from feedline.plugins.sources.landcover.arguments import Given, Images, LabelFiles, Names, Roi
 from feedline.plugins.sources.landcover.codes import (
+    Remap,
     RemapArgument,
     as_remap,
     remap_text,
@@ -176,14 +177,7 @@ class LandCover(BuiltinSource):
         if any(others):
             self.feedline_evidence: str | None = digest(*others)
             self.feedline_as_released = self._without_evidence
-        self.feedline_details = (
-            ", ".join(
-                f"{name}={remap_text(each)}"
-                for name, each in (("remap", remaps["mask"]), ("coarse_remap", remaps["coarse"]))
-                if each
-            )
-            or None
-        )
+        self.feedline_details = _remap_details(remaps)
         schemes = {
             "mask": class_names if isinstance(class_names, str) else None,
             "coarse": None if path is None else "nlcd",
@@ -215,6 +209,13 @@ class LandCover(BuiltinSource):
         places = self._patches.places(np.array([index]))
         tile, row, column = (int(each[0]) for each in places.values())
         return f"row {row}, column {column} of {self._patches.tiles[tile].grid.path}"
+
+
+def _remap_details(remaps: dict[str, Remap | None]) -> str | None:
+    """The remaps in force, written as the arguments that would give them."""
+    arguments = {"remap": remaps["mask"], "coarse_remap": remaps["coarse"]}
+    given = [f"{name}={remap_text(each)}" for name, each in arguments.items() if each]
+    return ", ".join(given) or None
 
 
 def _no_patches(has_region: bool, min_valid: float) -> UsageError:

@@ -36,6 +36,9 @@ def cut_into_pieces(
 
     A row of ``layers`` has the number of its first chunk, its height and width, and those of its
     chunks. A layer whose chunks have no height is passed over.
+
+    A row of the result has: the chunk; the patch; the chunk's number of strips and its height; the
+    piece's top and left in the chunk; its top and left in the patch; and its height and width.
     """
     most = 0
     for layer in which:
@@ -66,7 +69,7 @@ def cut_into_pieces(
 def copy_pieces(
     pieces: Array, chunks: Indices, addresses: Indices, out: Array, itemsize: int
 ) -> None:
-    """Those that lie in ``chunks``, which ascend, into the bytes of the patches."""
+    """Copy the pieces that lie in the sorted ``chunks`` into ``out``, the patches as bytes."""
     _, planes, out_rows, row_bytes = out.shape
     strip_bytes = STRIP * itemsize
     for number in range(len(pieces)):

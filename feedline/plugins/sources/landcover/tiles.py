@@ -52,7 +52,7 @@ class Tile:
 
     @property
     def others_content(self) -> str:
-        """Of what is read beside the named files, which decides no order."""
+        """Digests of side files, such as a VRT's sources. They are not in the fingerprint."""
         scene = self.image.scene
         files = *scene.rasters, *(layer.labels for layer in self.labels.values())
         return "".join(f.others_content for f in files if isinstance(f, Raster)) + scene.scaling
@@ -123,7 +123,8 @@ class TileOpener:
         return tiles
 
     @contextlib.contextmanager
-    def _judging(self, name: str) -> Iterator[None]:
+    def _skipping_if_bad(self, name: str) -> Iterator[None]:
+        """With on_error="skip", a UsageError ends the block and records the tile as skipped."""
         try:
             yield
         except UsageError as error:
@@ -147,7 +148,7 @@ class TileOpener:
 
         def headers_of(tile: TileFiles) -> Headers | None:
             places = {field: place for field in LABEL_FIELDS if (place := getattr(tile, field))}
-            with self._judging(tile.name):
+            with self._skipping_if_bad(tile.name):
                 if not tile.images:
                     raise UsageError(f"{tile.mask or tile.coarse} has no image beside it.")
                 if uses and not places:
@@ -165,7 +166,7 @@ class TileOpener:
         kinds = [f"{each.scene.bands} bands of {each.scene.dtype}" for each in headers]
         usual = collections.Counter(kinds).most_common(1)[0][0]
         for each, kind in zip(headers, kinds, strict=True):
-            with self._judging(each.name):
+            with self._skipping_if_bad(each.name):
                 if kind != usual:
                     other = headers[kinds.index(usual)].scene.grid.path
                     raise UsageError(f"{each.scene.grid.path} has {kind}, but {other} has {usual}.")
@@ -198,11 +199,11 @@ class TileOpener:
         return Tile(headers.name, ImageLayer(scene, len(bands), scene.dtype, bands), labels)
 
     def _those_that_decode(self, tiles: list[Tile]) -> list[Tile]:
-        """Only decoding shows some faults. That it went well is remembered past an eviction."""
+        """Some faults show only on decoding. An empty cache entry records each sound layer."""
         cache, fit = self._cache, all_fit(tiles, self._cache)
 
         def decoded(tile: Tile) -> Tile | None:
-            with self._judging(tile.name):
+            with self._skipping_if_bad(tile.name):
                 for layer in tile.layers:
                     chunks = Chunks(cache, [layer], fit)
                     cache.get(f"sound {layer.key}", lambda _, own=chunks: own.decode_whole(0))  # type: ignore[misc]
