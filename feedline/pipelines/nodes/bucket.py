@@ -11,12 +11,10 @@ from feedline.core.errors import UsageError
 from feedline.core.locks import cached_property
 from feedline.pipelines.nodes.mix import lanes_of
 from feedline.pipelines.nodes.node import Node, NotFixedError
-from feedline.pipelines.nodes.scanning import read_field
+from feedline.pipelines.nodes.scanning import probed_positions, read_field
 from feedline.pipelines.nodes.step_shaped import StepShaped
 from feedline.pipelines.ordering.epochs import RecentPlans
 from feedline.pipelines.ordering.permutation import shuffled
-
-_PROBED_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -129,7 +127,7 @@ def _table(node: Node, by: SortKey) -> Array | None:
     except NotFixedError:
         return None
     if fixed.varies(by.field):
-        probed = np.arange(min(fixed.size, _PROBED_ROWS))
+        probed = probed_positions(fixed)
         if not np.array_equal(by.of(fixed, probed), by.of(fixed, fixed.size + probed)):
             return None
     return by.of(fixed)

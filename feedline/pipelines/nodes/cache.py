@@ -9,7 +9,7 @@ from feedline.core.batch import ORIGIN, Batch, Column, Indices, row_count, same_
 from feedline.core.errors import UsageError, listing, size_text
 from feedline.core.progress import progress
 from feedline.pipelines.memory.columns import HeldColumn
-from feedline.pipelines.nodes.node import Node, every_position
+from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.nodes.reading import read_at, read_in_chunks
 from feedline.pipelines.nodes.same_positions import SamePositions
 from feedline.pipelines.nodes.scanning import scanned, scanned_lengths
@@ -40,10 +40,10 @@ class Cache(SamePositions):
     def column(self, name: str, positions: Indices | None = None) -> Column:
         if name not in self.columns or name in self.notes.derivations:
             return self.parent.column(name, positions)
-        return scanned(self, name, every_position(self, positions))
+        return scanned(self, name, positions)
 
     def lengths(self, name: str, positions: Indices | None = None) -> Indices:
-        return scanned_lengths(self, name, every_position(self, positions))
+        return scanned_lengths(self, name, positions)
 
     def varies(self, name: str | None) -> bool:
         return False

@@ -12,9 +12,7 @@ from feedline.core.batch import Column, Indices, same_values
 from feedline.core.columns import scan
 from feedline.core.errors import FeedlineError, UsageError
 from feedline.pipelines.nodes.node import Node
-from feedline.pipelines.nodes.scanning import field_names, read_field
-
-_PROBED_ROWS = 64
+from feedline.pipelines.nodes.scanning import PROBED_ROWS, field_names, read_field
 
 
 class _StaleColumnError(UsageError):
@@ -25,7 +23,7 @@ def warn_of_stale_fields(node: Node) -> None:
     """Before they are stored, after which nothing could tell that they are stale."""
     if not (derivations := node.notes.derivations):
         return
-    rows = np.unique(np.linspace(0, node.size - 1, _PROBED_ROWS).astype(np.int64))
+    rows = np.unique(np.linspace(0, node.size - 1, PROBED_ROWS).astype(np.int64))
     # Any other fault is for the write itself to report.
     with contextlib.suppress(FeedlineError):
         fields = field_names(node)
@@ -66,7 +64,7 @@ def check_derived_column(
         return ~np.array(same), old_bytes + new_bytes
 
     if stage.traits.keeps_meaning:
-        positions = positions[:: -(-len(positions) // _PROBED_ROWS)]
+        positions = positions[:: -(-len(positions) // PROBED_ROWS)]
     if np.any(scan(differs, field, positions)):
         warnings.warn(
             f"The column {name!r} describes {field!r} as it was before {stage.name}, and fits the "

@@ -10,11 +10,9 @@ from feedline.core.batch import Array, Batch, Column, Indices, same_values, take
 from feedline.core.errors import SampleError, UsageError
 from feedline.pipelines.nodes.node import Node, every_position
 from feedline.pipelines.nodes.same_positions import SamePositions
-from feedline.pipelines.nodes.scanning import read_field
+from feedline.pipelines.nodes.scanning import probed_positions, read_field
 from feedline.pipelines.nodes.subset import restricted
 from feedline.pipelines.nodes.tree import name_sample
-
-_PROBED_ROWS = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +63,7 @@ def guarded(node: Node, field: str, expected: Column, chooser: str) -> Node:
         return node
     guard = Guard(node, field, expected, chooser)
     try:
-        read_field(guard, field, node.size + np.arange(min(node.size, _PROBED_ROWS)))
+        read_field(guard, field, node.size + probed_positions(node))
     except SampleError as error:
         if error.stage == chooser:
             raise UsageError(error.reason) from None

@@ -23,7 +23,12 @@ from feedline.pipelines.nodes.node import (
     every_position,
 )
 from feedline.pipelines.nodes.packed_rows import filled, numbered
-from feedline.pipelines.nodes.scanning import field_names, scanned, scanned_lengths
+from feedline.pipelines.nodes.scanning import (
+    field_names,
+    probed_positions,
+    scanned,
+    scanned_lengths,
+)
 from feedline.pipelines.nodes.shuffle import Shuffle
 from feedline.pipelines.nodes.tree import code_of, name_sample, origins, walk
 from feedline.pipelines.ordering.best_fit import BestFit, piece_counts
@@ -32,7 +37,6 @@ from feedline.pipelines.ordering.packs import Documents, Packs, Pieces
 
 NUMBERING = ("position_ids", "document_ids")
 _STAGE = "pack()"
-_PROBED_ROWS = 64
 _LONGEST_DOCUMENT = 2**31 - 1
 _WASTEFUL_READS = 100
 
@@ -125,7 +129,7 @@ class Pack(Node):
         return rows
 
     def column(self, name: str, positions: Indices | None = None) -> Column:
-        return scanned(self, name, every_position(self, positions))
+        return scanned(self, name, positions)
 
     def lengths(self, name: str, positions: Indices | None = None) -> Indices:
         if name not in (known := (*self.fills, *NUMBERING)):
@@ -186,7 +190,7 @@ def _lengths(node: Node, field: str, by: str | None) -> Indices:
             f"from 1 to {_LONGEST_DOCUMENT:,}."
         )
     if by is None and node.varies(field):
-        probed = np.arange(min(node.size, _PROBED_ROWS))
+        probed = probed_positions(node)
         if (scanned_lengths(node, field, node.size + probed) != lengths[probed]).any():
             raise UsageError(
                 f"a random stage changes the length of field {field!r} from epoch to epoch, so the "

@@ -19,7 +19,7 @@ from feedline.core.digest import derive_key
 from feedline.core.errors import SampleError, in_rows
 from feedline.core.locks import cached_property
 from feedline.kernels.random import row_keys
-from feedline.pipelines.nodes.node import Node, NotFixedError, Route, Wrapper, every_position
+from feedline.pipelines.nodes.node import Node, NotFixedError, Route, Wrapper
 from feedline.pipelines.nodes.scanning import scanned, scanned_lengths
 from feedline.pipelines.nodes.source import SourceNode
 from feedline.pipelines.nodes.transform import Transform
@@ -105,10 +105,10 @@ class Redraw(Wrapper):
             raise failure from failure.__cause__
 
     def column(self, name: str, positions: Indices | None = None) -> Column:
-        return scanned(self, name, every_position(self, positions))
+        return scanned(self, name, positions)
 
     def lengths(self, name: str, positions: Indices | None = None) -> Indices:
-        return scanned_lengths(self, name, every_position(self, positions))
+        return scanned_lengths(self, name, positions)
 
     def unshuffled(self) -> Node:
         raise NotFixedError("redraw()")

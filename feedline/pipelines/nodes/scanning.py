@@ -9,7 +9,10 @@ from feedline.contract.traits import Form
 from feedline.core.batch import Batch, Column, Indices, byte_count
 from feedline.core.columns import lengths_of, scan
 from feedline.core.errors import unknown
-from feedline.pipelines.nodes.node import Node
+from feedline.pipelines.nodes.node import Node, every_position
+
+#: How many samples stand for all, where a check would otherwise have to read a whole epoch.
+PROBED_ROWS = 64
 
 
 def read_field(
@@ -26,16 +29,24 @@ def field_names(node: Node, position: int = 0) -> list[str]:
     return list(node.read(np.array([position]), Request(encoded=ALL_FIELDS)))
 
 
-def scanned(node: Node, name: str, positions: Indices) -> Column:
-    return scan(functools.partial(_read_column, node, name), name, positions)
+def probed_positions(node: Node) -> Indices:
+    """The first few of epoch 0. Add ``node.size`` to see the same samples in epoch 1."""
+    return np.arange(min(node.size, PROBED_ROWS))
 
 
-def scanned_lengths(node: Node, name: str, positions: Indices) -> Indices:
+def scanned(node: Node, name: str, positions: Indices | None = None) -> Column:
+    """``Node.column`` for a node that has no cheaper way than to read the field."""
+    return scan(functools.partial(_read_column, node, name), name, every_position(node, positions))
+
+
+def scanned_lengths(node: Node, name: str, positions: Indices | None = None) -> Indices:
+    """``Node.lengths`` for a node that has no cheaper way than to read the field."""
+
     def read(rows: Indices) -> tuple[Column, int]:
         column, nbytes = _read_column(node, name, rows, Form.RAGGED)
         return lengths_of(column, name), nbytes
 
-    return np.asarray(scan(read, name, positions))
+    return np.asarray(scan(read, name, every_position(node, positions)))
 
 
 def _read_column(

@@ -21,7 +21,7 @@ from feedline.core.locks import cached_property
 from feedline.kernels.division import quotient
 from feedline.kernels.jit import brief_kernel
 from feedline.kernels.random import row_keys
-from feedline.pipelines.nodes.node import Node, Route, check_table_fits, every_position
+from feedline.pipelines.nodes.node import Node, Route, check_table_fits
 from feedline.pipelines.nodes.scanning import scanned, scanned_lengths
 
 # Asking a source for a whole column is cheap up to about this length, however few rows we need.
@@ -82,9 +82,9 @@ class SourceNode(Node):
         if column is None and (wants_most or is_extra or self.length <= _CHEAP_COLUMN):
             column = self._given_column(name)
         if column is None and wants_most:
-            column = self.adapter.columns[name] = scanned(self, name, every_position(self))
+            column = self.adapter.columns[name] = scanned(self, name)
         if column is None:
-            return scanned(self, name, every_position(self, positions))
+            return scanned(self, name, positions)
         return column if positions is None else take(column, positions % self.length)
 
     def lengths(self, name: str, positions: Indices | None = None) -> Indices:
@@ -93,9 +93,9 @@ class SourceNode(Node):
             known[name] = self._given_lengths(name)
         wants_most = positions is None or 2 * len(positions) >= self.length
         if (lengths := known[name]) is None and wants_most:
-            lengths = known[name] = scanned_lengths(self, name, every_position(self))
+            lengths = known[name] = scanned_lengths(self, name)
         if lengths is None:
-            return scanned_lengths(self, name, every_position(self, positions))
+            return scanned_lengths(self, name, positions)
         return lengths if positions is None else lengths[positions % self.length]
 
     def _given_lengths(self, name: str) -> Indices | None:

@@ -131,10 +131,10 @@ class Transform(SamePositions):
         traits = self.stage.traits
         earlier, *merged = traits.earlier_names(name)
         if merged:
-            return scanned(self, name, every_position(self, positions))
+            return scanned(self, name, positions)
         derivation = self.parent.notes.derivations.get(earlier)
         if traits.may_write(name) and self._decides(name, positions):
-            column = scanned(self, name, every_position(self, positions))
+            column = scanned(self, name, positions)
             if not (derivation and same_values(column, self.parent.column(name, positions))):
                 return column
         else:
@@ -147,7 +147,7 @@ class Transform(SamePositions):
     def lengths(self, name: str, positions: Indices | None = None) -> Indices:
         earlier, *merged = self.stage.traits.earlier_names(name)
         if merged or self.stage.traits.may_write(name):
-            return scanned_lengths(self, name, every_position(self, positions))
+            return scanned_lengths(self, name, positions)
         return self.parent.lengths(earlier, positions)
 
     def _decides(self, name: str, positions: Indices | None) -> bool:
