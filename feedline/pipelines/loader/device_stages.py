@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from feedline.contract.request import PLAIN, Request
 from feedline.contract.stage_adapter import StageAdapter
 from feedline.core.batch import Batch, Indices
-from feedline.pipelines.nodes.node import Node, Wrapper
+from feedline.pipelines.nodes.node import Node, Wrapper, only_reorders
 from feedline.pipelines.nodes.source import SourceNode
-from feedline.pipelines.nodes.transform import Transform
+from feedline.pipelines.nodes.transform import Transform, stages_among
 from feedline.pipelines.nodes.tree import running, sources_among
 from feedline.pipelines.streams.operators import Apply
 from feedline.pipelines.streams.run import StreamChain
@@ -38,7 +38,7 @@ class _IndicesOnly(Wrapper):
 def split_pipeline(node: Node) -> tuple[Node, list[DeviceStage]]:
     """What is left for the host, and the stages for the device in their order."""
     left, stages = _peeled(node)
-    _warn_of_those_left(each.stage for each in running(left) if isinstance(each, Transform))
+    _warn_of_those_left(stages_among(running(left)))
     for source in sources_among(running(left)):
         if source.adapter.traits.on_device:
             warnings.warn(
@@ -56,7 +56,7 @@ def _peeled(node: Node) -> tuple[Node, list[DeviceStage]]:
         left, stages = _peeled(node.parent)
         return left, [*stages, _for_device(node.stage)]
     # Such a stage uses no keys, so it may as well come after a step that only reorders.
-    if isinstance(node, Wrapper) and type(node).read is Wrapper.read:
+    if only_reorders(node):
         left, stages = _peeled(node.parent)
         return node.with_parents((left,)) if stages else node, stages
     return node, []

@@ -8,7 +8,7 @@ from feedline.core.errors import UsageError, size_text
 from feedline.pipelines.loader.steps import Steps
 from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.nodes.redraw import Redraw
-from feedline.pipelines.nodes.shuffle import Windowed
+from feedline.pipelines.nodes.shuffle import Windowed, windowed_orders
 from feedline.pipelines.nodes.source import SourceNode
 from feedline.pipelines.nodes.tree import blocks_read, running, sources_among
 from feedline.storage.blocks import BlockStore
@@ -47,8 +47,9 @@ def check_refetching(node: Node, steps: Steps) -> None:
 
 
 def _warn_of_shared_lanes(node: Node, world_size: int) -> bool:
-    windowed = (n for n in running(node) if isinstance(n, Windowed))
-    for lanes in (unfit := {each.lanes for each in windowed if each.lanes % world_size}):
+    """Returns whether it has warned."""
+    unfit = {each.lanes for each in windowed_orders(node) if each.lanes % world_size}
+    for lanes in unfit:
         warnings.warn(
             f"{world_size} ranks do not divide lanes={lanes}, so each shard is downloaded "
             f"by {world_size // math.gcd(lanes, world_size)} ranks. "
@@ -83,7 +84,7 @@ def _warn_of_shared_blocks(node: Node, steps: Steps, source: SourceNode, store: 
         for rank in (0, 1)
     )
     # Even in a sound order a lane shares the block at each of its ends.
-    lanes = sum(each.lanes for each in running(node) if isinstance(each, Windowed))
+    lanes = sum(each.lanes for each in windowed_orders(node))
     shared = len(first & second)
     if shared > 2 * lanes / steps.world_size + 2 and 2 * shared > len(first):
         size = size_text(sum(store.block_bytes[block] for block in first))

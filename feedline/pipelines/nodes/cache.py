@@ -13,7 +13,7 @@ from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.nodes.reading import read_at, read_in_chunks
 from feedline.pipelines.nodes.same_positions import SamePositions
 from feedline.pipelines.nodes.scanning import scanned, scanned_lengths
-from feedline.pipelines.nodes.transform import Transform
+from feedline.pipelines.nodes.transform import stages_among
 from feedline.pipelines.nodes.tree import code_of, origins, reordered_by, running
 
 # The first samples may be unlike the rest, so they must promise far too much to be refused.
@@ -75,15 +75,11 @@ def cache(node: Node, budget: int) -> Cache:
 
 def _refuse_randomness(node: Node) -> None:
     cause = reordered_by(node)
-    drawing = [
-        each.stage.name
-        for each in running(node)
-        if isinstance(each, Transform) and each.stage.traits.random
-    ]
+    random = [stage.name for stage in stages_among(running(node)) if stage.traits.random]
     if code_of(node).follows_batch:
         raise UsageError("cache() follows a pad whose length follows the batch. Put cache() first.")
-    if cause or drawing:
-        raise _frozen(cause or f"the random {drawing[0]}")
+    if cause or random:
+        raise _frozen(cause or f"the random {random[0]}")
 
 
 def _frozen(cause: str) -> UsageError:

@@ -8,7 +8,7 @@ from feedline.core.digest import derive_key
 from feedline.core.errors import UsageError
 from feedline.core.locks import cached_property
 from feedline.pipelines.nodes.node import Node, Wrapper
-from feedline.pipelines.nodes.shuffle import Shuffle, Windowed
+from feedline.pipelines.nodes.shuffle import Shuffle, windowed_orders
 from feedline.pipelines.nodes.tree import fixed_order, running, sources_among, walk
 from feedline.pipelines.ordering.repeats import afresh
 
@@ -37,7 +37,7 @@ def beneath_shuffles(node: Node, chooser: str, key: int, is_windowed: bool) -> t
 
 
 def _loses_a_window(node: Node) -> bool:
-    windowed = (each for each in running(node) if isinstance(each, Windowed))
+    windowed = windowed_orders(node)
     stores = (s.adapter.traits.store for each in windowed for s in sources_among(running(each)))
     return any(store and store.is_disk_cache for store in stores)
 

@@ -5,13 +5,13 @@ import dataclasses
 from feedline.contract.stage_adapter import StageAdapter
 from feedline.contract.traits import StageTraits
 from feedline.pipelines.nodes.node import Node
-from feedline.pipelines.nodes.transform import Fusion, Transform
+from feedline.pipelines.nodes.transform import Fusion, Transform, is_stage_without_partners
 
 
 def plan_fusion(parent: Node, stage: StageAdapter) -> Fusion | None:
     """The longest run of stages up to a new one that it can do in one pass."""
     run, longest, fuse = [stage], None, stage.traits.fuse
-    while fuse and type(parent) is Transform and parent.stage.traits.part is not None:
+    while fuse and is_stage_without_partners(parent) and parent.stage.traits.part is not None:
         run.insert(0, parent.stage)
         one_pass = fuse([earlier.traits.part for earlier in run[:-1]])
         if one_pass is None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.nodes.same_positions import SamePositions
-from feedline.pipelines.nodes.transform import Transform
+from feedline.pipelines.nodes.transform import Transform, stages_among
 from feedline.pipelines.nodes.tree import walk
 
 
@@ -29,8 +29,7 @@ def warn_of_renumbering(node: Node, entries: dict[str, Any]) -> None:
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return
     moved = renumbered_classes(old, new)
-    stages = (each.stage.traits for each in walk(node) if isinstance(each, Transform))
-    if moved and not any(each.may_write("label") for each in stages):
+    if moved and not any(stage.traits.may_write("label") for stage in stages_among(walk(node))):
         warnings.warn(
             f"with_meta() says that {moved[0]!r} is {new[moved[0]]}, but it changes no sample, and "
             f"those still have {old[moved[0]]}. Give the source classes=, or renumber with map().",

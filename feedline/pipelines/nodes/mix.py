@@ -15,8 +15,7 @@ from feedline.core.errors import UsageError
 from feedline.core.locks import cached_property
 from feedline.pipelines.nodes.combine import Combination, independent
 from feedline.pipelines.nodes.node import Node, NotFixedError
-from feedline.pipelines.nodes.shuffle import Windowed
-from feedline.pipelines.nodes.tree import running
+from feedline.pipelines.nodes.shuffle import windowed_orders
 from feedline.pipelines.ordering.phases import Phase, Phases
 from feedline.pipelines.ordering.schedule import Schedule, forks
 
@@ -72,9 +71,8 @@ def arranged(
 
 
 def lanes_of(parts: Sequence[Node]) -> int:
-    """The fewest that the lanes of every part divide."""
-    windowed = (each for part in parts for each in running(part) if isinstance(each, Windowed))
-    return math.lcm(*(each.lanes for each in windowed))
+    """The least common multiple of the parts' ``lanes=``; 1 if none is windowed."""
+    return math.lcm(*(each.lanes for part in parts for each in windowed_orders(part)))
 
 
 def _common_lanes(parts: Sequence[Node], length: int) -> int:

@@ -4,7 +4,7 @@ import dataclasses
 import sys
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeGuard
 
 import numpy as np
 
@@ -172,6 +172,11 @@ class Wrapper(Node):
 
     def lengths(self, name: str, positions: Indices | None = None) -> Indices:
         return self.parent.lengths(name, self.locate(every_position(self, positions)))
+
+
+def only_reorders(node: Node) -> TypeGuard[Wrapper]:
+    """Whether a read of it is just a read of its parent, at the positions that it locates."""
+    return isinstance(node, Wrapper) and type(node).read is Wrapper.read
 
 
 def every_position(node: Node, positions: Indices | None = None) -> Indices:

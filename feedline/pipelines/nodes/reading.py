@@ -13,7 +13,7 @@ from feedline.core.chunks import ChunkSizer
 from feedline.core.errors import SampleError, size_text
 from feedline.core.parallel import in_order
 from feedline.pipelines.nodes.node import Node
-from feedline.pipelines.nodes.shuffle import Windowed
+from feedline.pipelines.nodes.shuffle import windowed_orders
 from feedline.pipelines.nodes.tree import blocks_read, code_of, reordered_by, running, sources_among
 from feedline.pipelines.ordering.permutation import shuffled
 from feedline.pipelines.threads import thread_count
@@ -81,7 +81,7 @@ def _warn_if_scattered(node: Node, positions: Indices) -> None:
     sources = sources_among(running(node))
     stores = [(source, source.adapter.traits.store) for source in sources]
     remote = [(source, store) for source, store in stores if store and store.is_remote]
-    if not remote or any(isinstance(each, Windowed) for each in running(node)):
+    if not remote or windowed_orders(node):
         return
     read = blocks_read(node, positions)
     for source, store in remote:

@@ -10,6 +10,7 @@ from feedline.core.digest import derive_key
 from feedline.core.locks import cached_property
 from feedline.pipelines.nodes.node import Node, Wrapper
 from feedline.pipelines.nodes.subset import restricted
+from feedline.pipelines.nodes.tree import running
 from feedline.pipelines.ordering.epochs import EpochOrders
 from feedline.pipelines.ordering.permutation import shuffled
 from feedline.pipelines.ordering.windowed import WindowedOrder
@@ -59,3 +60,8 @@ class WindowedShuffle(Windowed, Shuffle):
     def _plan(self, epoch: int) -> WindowedOrder:
         key = derive_key(self.key, epoch)
         return WindowedOrder.plan(self.parent.blocks, self.window, self.lanes, key)
+
+
+def windowed_orders(node: Node) -> list[Windowed]:
+    """The steps with ``window=`` that a read of this node goes through."""
+    return [each for each in running(node) if isinstance(each, Windowed)]

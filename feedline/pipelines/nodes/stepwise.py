@@ -4,8 +4,8 @@ from feedline.contract.codec_adapter import Codecs
 from feedline.contract.request import ALL_FIELDS, Request
 from feedline.core.batch import Batch, Indices, cut
 from feedline.kernels.random import row_keys
-from feedline.pipelines.nodes.node import Node, Wrapper
-from feedline.pipelines.nodes.transform import Transform
+from feedline.pipelines.nodes.node import Node, only_reorders
+from feedline.pipelines.nodes.transform import Transform, is_stage_without_partners
 from feedline.pipelines.nodes.tree import code_of, running
 
 
@@ -24,9 +24,9 @@ def read_steps(node: Node, positions: Indices, step_rows: int, request: Request)
     if len(spans) > 1 and code_of(node).row_wise:
         batch = node.read(positions, request)
         return [cut(batch, span) for span in spans]
-    if len(spans) > 1 and type(node) is Transform:
+    if len(spans) > 1 and is_stage_without_partners(node):
         return _through_stage(node, positions, spans, request)
-    if isinstance(node, Wrapper) and type(node).read is Wrapper.read:
+    if only_reorders(node):
         return read_steps(node.parent, node.locate(positions), step_rows, request)
     return [node.read(positions[span], request) for span in spans]
 

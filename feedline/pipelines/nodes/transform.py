@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from feedline.contract.calling import located
 from feedline.contract.notes import FieldNotes
@@ -170,3 +171,15 @@ class Transform(SamePositions):
         if name is None or traits.reads is None:
             return self.parent.varies(None)
         return any(map(self.parent.varies, {name, *traits.reads, *(traits.writes or ())}))
+
+
+def is_stage_without_partners(node: Node) -> TypeGuard[Transform]:
+    """Whether it is a stage that needs only its own rows of its parent, unlike ``Partnered``.
+
+    Only such a stage can be fused, or be handed a batch that was read for it.
+    """
+    return type(node) is Transform
+
+
+def stages_among(nodes: Iterable[Node]) -> list[StageAdapter]:
+    return [node.stage for node in nodes if isinstance(node, Transform)]
