@@ -7,7 +7,7 @@ import numpy as np
 from feedline.core.batch import Array, Indices
 from feedline.core.errors import UsageError
 from feedline.pipelines.nodes.node import Node, NotFixedError, Wrapper
-from feedline.pipelines.nodes.subset import restricted
+from feedline.pipelines.nodes.subset import restricted_in_all_repeats
 
 MOST_BLOCKS = 10**8
 
@@ -66,9 +66,4 @@ class Repeat(Wrapper):
 
     def restrict(self, keep: Array) -> Node:
         copies = keep.reshape(self.times, -1)
-        if (copies != copies[0]).any():
-            raise UsageError(
-                "where() keeps a sample in one of its repeats but not in another. "
-                "Put where() before repeat()."
-            )
-        return Repeat(restricted(self.parent, copies[0]), self.times)
+        return Repeat(restricted_in_all_repeats(self.parent, copies, "repeat()"), self.times)

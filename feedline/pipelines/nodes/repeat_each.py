@@ -6,14 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from feedline.core.batch import Array, Indices
-from feedline.core.errors import UsageError
 from feedline.core.locks import cached_property
 from feedline.pipelines.nodes.bucket import Bucket
 from feedline.pipelines.nodes.combine import Routing
 from feedline.pipelines.nodes.node import Node, Wrapper
 from feedline.pipelines.nodes.redraw import Redraw
 from feedline.pipelines.nodes.source import SourceNode
-from feedline.pipelines.nodes.subset import restricted
+from feedline.pipelines.nodes.subset import restricted_in_all_repeats
 from feedline.pipelines.nodes.transform import Transform
 from feedline.pipelines.nodes.tree import rekeyed, running, walk
 
@@ -65,13 +64,9 @@ class RepeatEach(Routing, Wrapper):
         return self.parent.fixed_index(self.locate(positions)) * self.times + positions % self.times
 
     def restrict(self, keep: Array) -> Node:
-        copies = keep.reshape(-1, self.times)
-        if (copies != copies[:, :1]).any():
-            raise UsageError(
-                "where() keeps a sample in one of its repeats but not in another. "
-                "Put where() before repeat_each()."
-            )
-        return RepeatEach(restricted(self.parent, copies[:, 0]), self.times)
+        copies = keep.reshape(-1, self.times).T
+        kept = restricted_in_all_repeats(self.parent, copies, "repeat_each()")
+        return RepeatEach(kept, self.times)
 
 
 def repeat_each(node: Node, times: int) -> RepeatEach:

@@ -6,6 +6,7 @@ import numpy as np
 
 from feedline.core.batch import Array, Column, Indices, take
 from feedline.core.digest import digest
+from feedline.core.errors import UsageError
 from feedline.core.locks import cached_property
 from feedline.core.runs import locate_in_runs, run_starts
 from feedline.pipelines.nodes.node import Node, Wrapper
@@ -80,3 +81,13 @@ def restricted(node: Node, keep: Array) -> Node:
     if node.unshuffled() is node:
         return Subset.of(node, keep)
     return node.restrict(keep)
+
+
+def restricted_in_all_repeats(node: Node, keep: Array, repeater: str) -> Node:
+    """As ``restricted``, where ``keep`` has a row for each repeat. The rows must agree."""
+    if (keep != keep[0]).any():
+        raise UsageError(
+            "where() keeps a sample in one of its repeats but not in another. "
+            f"Put where() before {repeater}."
+        )
+    return restricted(node, keep[0])
