@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,23 +37,28 @@ class CodecChoice:
             raise UsageError(
                 f"codecs= takes a dict such as {{'image': 'png'}}, not {self.chosen!r}"
             )
-        for name in self.chosen.keys() - first.keys():
-            raise unknown("field", name, first, "codecs=")
+        if absent := self.chosen.keys() - first.keys():
+            raise unknown("field", next(iter(absent)), first, "codecs=")
         return {name: self._encoder(name, column) for name, column in first.items()}
 
     def _encoder(self, name: str, column: Column) -> Encoder:
         files = [value for value in column if is_file(value)]
-        rows = [row for row, value in enumerate(column) if not is_file(value)]
-        with in_rows(rows):
-            others = [column[row] for row in rows] if files else column
-            values = promoted(decoded(others, self.codecs))
+        others, values = self._without_files(column, is_file)
         if name in self.chosen:
             codec, choice = self.codecs(self.chosen[name]), Choice.CHOSEN
             _warn_if_changed(name, codec, values)
         else:
             codec, choice = self._unchosen(name, values, others, files)
-        scalar_dtype = dtype_name(values.dtype) if is_scalars(values) else None
-        return Encoder(name, codec, choice, scalar_dtype, self.codecs)
+        return Encoder(name, codec, choice, scalar_dtype_of(values), self.codecs)
+
+    def _without_files(
+        self, column: Column, is_kept_file: Callable[[Any], bool]
+    ) -> tuple[Column, Column]:
+        """The values that decide the codec: as they were given, and decoded."""
+        rows = [row for row, value in enumerate(column) if not is_kept_file(value)]
+        others = column if len(rows) == len(column) else [column[row] for row in rows]
+        with in_rows(rows):
+            return others, promoted(decoded(others, self.codecs))
 
     def _unchosen(
         self, name: str, values: Column, given: Column, files: list[Encoded]
@@ -89,6 +94,11 @@ class CodecChoice:
         if extension == "json" and any(natural_codec(v, self.codecs) is tree for v in values):
             return "tree"
         return extension
+
+
+def scalar_dtype_of(values: Column) -> str | None:
+    """None unless the column has a single number for each sample."""
+    return dtype_name(values.dtype) if is_scalars(values) else None
 
 
 def plain_extension(values: Column) -> str:

@@ -13,13 +13,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from feedline.contract.codec_adapter import CodecChain, Codecs
-from feedline.contract.encoded import decoded
 from feedline.contract.pictures import is_pil
-from feedline.core.batch import Column, promoted
-from feedline.core.errors import UsageError, in_rows
-from feedline.pipelines.writing.codec_choice import CodecChoice, plain_extension
-from feedline.pipelines.writing.encoding import Choice, Encoder, is_file, is_scalars
-from feedline.shards.format.schema import PICTURE_CODECS, Schema, dtype_name
+from feedline.core.batch import Column
+from feedline.core.errors import UsageError
+from feedline.pipelines.writing.codec_choice import CodecChoice, plain_extension, scalar_dtype_of
+from feedline.pipelines.writing.encoding import Choice, Encoder, is_file
+from feedline.shards.format.schema import PICTURE_CODECS, Schema
 from feedline.shards.writing.destination import Destination, OtherSetError
 from feedline.shards.writing.members import FieldMembers
 from feedline.storage.folder import Folder
@@ -30,7 +29,11 @@ Result = TypeVar("Result")
 def by_either_rules(
     write: Callable[[CodecChoice], Result], choice: CodecChoice, folder: Folder
 ) -> Result:
-    """Only a set that turns out to be another leads to earlier encoders, then to these rules."""
+    """Write by today's rules, unless the folder holds a set that was begun under earlier ones.
+
+    If today's rules give another set than the one there, the codecs' earlier encoders are tried,
+    and then the first release's rules. If neither matches, the first error is raised.
+    """
     try:
         return write(choice)
     except OtherSetError:
@@ -64,18 +67,15 @@ class _FirstChoice(CodecChoice):
     stored: Schema = field(default_factory=dict)
 
     def _encoder(self, name: str, column: Column) -> Encoder:
-        rows = [row for row, value in enumerate(column) if not _is_picture_file(value)]
-        with in_rows(rows):
-            others = column if len(rows) == len(column) else [column[row] for row in rows]
-            values = promoted(decoded(others, self.codecs))
+        _, values = self._without_files(column, _is_picture_file)
         asked = self.chosen.get(name)
-        # Preferences outlast more stages now, so the set has to say whether this one applied.
+        # The first release dropped a source's preferred codec after more kinds of stage than we
+        # do, so only the stored set can say whether it was used.
         if not asked and name in self.stored:
             asked = next((c for c in self.stored[name].codecs if c == self.preferred.get(name)), "")
         codec = self.codecs(asked or plain_extension(values))
-        scalar_dtype = dtype_name(values.dtype) if is_scalars(values) else None
         choice = Choice.CHOSEN if asked else Choice.DEFAULT
-        return _FirstEncoder(name, codec, choice, scalar_dtype, self.codecs)
+        return _FirstEncoder(name, codec, choice, scalar_dtype_of(values), self.codecs)
 
 
 class _FirstEncoder(Encoder):
