@@ -10,7 +10,7 @@ from pathlib import Path
 from feedline.core.errors import UsageError
 from feedline.pipelines.pipeline import Pipeline
 from feedline.pipelines.stitching.maps import map_files
-from feedline.pipelines.stitching.ranks import Company
+from feedline.pipelines.stitching.ranks import RankGroup
 from feedline.pipelines.stitching.stitcher import Stitcher
 from feedline.storage.urls import is_remote
 
@@ -87,8 +87,8 @@ def stitch(
     path.parent.mkdir(parents=True, exist_ok=True)
     with (
         tempfile.TemporaryFile(dir=path.parent) as scratch,
-        contextlib.closing(Company(alone)) as company,
+        contextlib.closing(RankGroup(alone)) as ranks,
     ):
         stitcher = Stitcher(patches.meta, scratch, argmax, nodata)
         yield stitcher
-        stitcher.finish(company, files, len(patches))
+        stitcher.finish(ranks, files, len(patches))

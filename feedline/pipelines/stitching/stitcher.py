@@ -14,7 +14,7 @@ from feedline.core.legends import Legend
 from feedline.core.parallel import for_each
 from feedline.pipelines.stitching.canvas import Canvas, Cell
 from feedline.pipelines.stitching.maps import MapForm, write_map
-from feedline.pipelines.stitching.ranks import Company
+from feedline.pipelines.stitching.ranks import RankGroup
 
 _PLACES = ("tile", "row", "col")
 
@@ -108,22 +108,22 @@ class Stitcher:
             bands, dtype, nodata, {v: c for v, c in colours.items() if 0 <= v <= limits.max}
         )
 
-    def finish(self, company: Company, files: list[Path], expected: int) -> None:
-        kinds, counts = zip(*company.everyones((self._kind, self._count)), strict=True)
+    def finish(self, ranks: RankGroup, files: list[Path], expected: int) -> None:
+        kinds, counts = zip(*ranks.all_gather((self._kind, self._count)), strict=True)
         if not sum(counts):
             raise UsageError("nothing was added to stitch(), so there is no map. Call add().")
         for kind in filter(None, kinds):
             self._begin(kind)
-        company.gather(self._canvas)
+        ranks.merge_into_first(self._canvas)
         try:
-            failure, written = None, self._write(files) if company.is_first else []
+            failure, written = None, self._write(files) if ranks.is_first else []
         except Exception as error:
             failure, written = error, []
         # The other ranks wait for the maps, and must not wait for good.
-        reason, self.files = company.everyones((failure and explain(failure), written))[0]
+        reason, self.files = ranks.all_gather((failure and explain(failure), written))[0]
         if reason:
             raise failure or FeedlineError(f"rank 0 could not write the maps: {reason}")
-        if sum(counts) < expected and company.is_first:
+        if sum(counts) < expected and ranks.is_first:
             warnings.warn(
                 f"Only {sum(counts):,} of {expected:,} patches were added to stitch(), so the maps "
                 "may have holes. Give the loader tail='pad', and add all batches of all ranks.",
