@@ -22,6 +22,8 @@ _MOST_GAIN = 0.5
 
 @dataclass
 class _Stint:
+    """Consecutive reads that are timed together, all with threads or all without."""
+
     reads: int = 0
     steps: int = 0
     seconds: float = 0
@@ -29,6 +31,8 @@ class _Stint:
 
 
 class Pacer:
+    """Sets ``uses_threads``. Now and then it tries the other way for one stint, and compares."""
+
     def __init__(self) -> None:
         self.uses_threads = True
         self._stint = _Stint()

@@ -28,6 +28,8 @@ class Delivery(NamedTuple):
 
 
 class Passes:
+    """The base class of both loaders. A subclass yields one pass's batches in ``_run_pass``."""
+
     #: Lightning expects one of whatever has a ``sampler``.
     batch_sampler = None
 
@@ -64,6 +66,7 @@ class Passes:
         vars(self).update(cloudpickle.loads(state), _passes=weakref.WeakSet())
 
     def _at_rest(self) -> dict[str, Any]:
+        """The attributes that cannot be pickled, each with what a copy gets in its place."""
         return {"_passes": None}
 
     def __iter__(self) -> Iterator[Any]:

@@ -47,6 +47,7 @@ class Prefetcher:
         seconds = _PROCESS_READ_SECONDS if self._processes else _READ_SECONDS
         #: Its rows are steps.
         self._sizer = ChunkSizer(1, _MOST_STEPS, _READ_BYTES, seconds)
+        #: Whether steps are so quick that threads cannot pay, whatever the pacer says.
         self._is_light = False
         self._pacer = Pacer()
 
@@ -73,8 +74,9 @@ class Prefetcher:
         """``finish(columns, batch_size)`` cuts what was read into batches, ahead of time too."""
         node, step, delivered, total = self._reader.node, 0, 0, len(steps)
         check_refetching(node, steps)
-        # Freeing a tensor gives up the interpreter's lock, so workers do that for the loop.
-        # After reading, since the loop would take the lock and keep them from starting.
+        # Delivered reads, kept for a worker to free: freeing a tensor releases the GIL, which would
+        # stall the training loop. Workers free them after reading, not before, or the loop would
+        # take the GIL and delay the read.
         spent: collections.deque[Read] = collections.deque()
         with contextlib.ExitStack() as stack:
             # Processes are forked before any thread of this pass exists.

@@ -20,7 +20,7 @@ class _StaleColumnError(UsageError):
 
 
 def warn_of_stale_fields(node: Node) -> None:
-    """Before they are stored, after which nothing could tell that they are stale."""
+    """Warn before a write stores a stale derived field, since nothing could tell afterwards."""
     if not (derivations := node.notes.derivations):
         return
     rows = np.unique(np.linspace(0, node.size - 1, PROBED_ROWS).astype(np.int64))
@@ -53,8 +53,10 @@ def check_derived_column(
         (old, old_bytes), (new, new_bytes) = (read_field(n, field, rows) for n in (before, after))
         if field not in new:
             return np.zeros(len(rows), bool), old_bytes + new_bytes
-        pairs = zip(old[field], new[field], strict=True) if field in old else ()
-        same = [same_values(summarise(as_array(a)), summarise(as_array(b))) for a, b in pairs]
+        same = []
+        if field in old:
+            pairs = zip(old[field], new[field], strict=True)
+            same = [same_values(summarise(as_array(a)), summarise(as_array(b))) for a, b in pairs]
         if field not in old or not (all(same) or stage.traits.keeps_meaning):
             raise _StaleColumnError(
                 f"the column {name!r} describes {field!r} as its source gives it, and {stage.name} "

@@ -21,11 +21,15 @@ class Drawing(Wrapper):
         return 2**62 // max(each.size for each in walk(self.parent))
 
     def afresh(self, epochs: Indices, indices: Indices, repeats: Indices) -> Indices:
+        """The parent's positions. A repeat is read in a spare epoch, for new augmentation."""
         return afresh(epochs, indices, repeats, self.parent.size, self._most_epochs)
 
 
 def beneath_shuffles(node: Node, chooser: str, key: int, is_windowed: bool) -> tuple[Node, int]:
-    """For a stage that takes the place of the shuffles before it. They lend it their seeds."""
+    """For a stage that replaces the shuffles before it: the node without them, and its new key.
+
+    Their keys go into that key, so that their ``seed=`` still changes the order.
+    """
     fixed = fixed_order(node, chooser)
     if not is_windowed and _loses_a_window(node):
         warnings.warn(

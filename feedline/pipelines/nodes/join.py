@@ -29,7 +29,7 @@ class Join(Node):
     """The parts line up, and the first stands for the sample: it has its origin and its blocks."""
 
     parts: tuple[Node, ...]
-    #: Those that each part gives. The key is the first part's.
+    #: The fields that each part gives. The field ``on`` counts as the first part's alone.
     fields: tuple[tuple[str, ...], ...]
     on: str | None
 
@@ -61,7 +61,7 @@ class Join(Node):
         return batch
 
     def _holders(self, name: str | None) -> Sequence[Node]:
-        """For what is no field, such as a source's further column, all parts."""
+        """The parts that give a field; all parts if it is none, as for a source's extra column."""
         pairs = zip(self.parts, self.fields, strict=True)
         return [part for part, fields in pairs if name in fields] or self.parts
 

@@ -98,7 +98,7 @@ class Lineage:
 
     @classmethod
     def of_joined(cls, parts: list["Lineage"], arguments: str) -> "Lineage":
-        """The first part's, so that further columns move no split and no order."""
+        """It keeps the first part's identity and order, so joining moves no split or shuffle."""
         first, every = parts[0], cls.of_parts("join", parts, arguments)
         kinds = functools.reduce(operator.or_, (Counter(part.kinds) for part in parts))
         content = (text for part in parts[1:] for text in (*part.shown_order, part.evidence))

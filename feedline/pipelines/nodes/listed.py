@@ -24,6 +24,11 @@ Sampler = Callable[[int, np.random.Generator], Any]
 
 @dataclass(frozen=True, eq=False)
 class Listed(Drawing):
+    """The same indices in every epoch, in any order. Each repeat gets its own augmentation.
+
+    ``Subset`` is the cheaper node for indices that ascend and never repeat.
+    """
+
     indices: Indices
 
     @property

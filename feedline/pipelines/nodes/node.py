@@ -117,7 +117,7 @@ class Node(ABC):
         return any(parent.varies(name) for parent in self.parents)
 
     def parent_stops(self, stop: int) -> list[int]:
-        """For each parent, a position that no position below ``stop`` reads, or reads beyond."""
+        """For each parent, a bound: the positions below ``stop`` read only positions below it."""
         return [-(-stop // self.size) * parent.size for parent in self.parents]
 
     def unshuffled(self) -> "Node":

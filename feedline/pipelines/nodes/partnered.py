@@ -71,7 +71,9 @@ class Partnered(Transform):
             batch = self.parent.read(every[read], self.stage.needs(request))
         places = np.searchsorted(read, firsts[alike[count:]]).reshape(wanted.shape)
         given = [name for name in batch if name != ORIGIN and self.stage.traits.is_given(name)]
-        partners = [{name: _taken(batch[name], rows) for name in given} for rows in places]
+        partners = [
+            {name: _take_into_buffer(batch[name], rows) for name in given} for rows in places
+        ]
         return batch if len(read) == count else cut(batch, slice(count)), partners
 
     def _applied(
@@ -93,9 +95,10 @@ class Partnered(Transform):
         raise NotFixedError(self.stage.name)
 
 
-def _taken(column: Column, rows: Indices) -> Column:
-    """Into recycled memory, since touching fresh pages costs more than copying pictures."""
+def _take_into_buffer(column: Column, rows: Indices) -> Column:
+    """As ``take``, but into recycled memory: touching fresh pages costs more than the copy."""
     if not isinstance(column, np.ndarray):
         return take(column, rows)
     out = buffers.empty((len(rows), *column.shape[1:]), column.dtype)
+    # With the default mode, NumPy would copy through a temporary array.
     return column.take(rows, axis=0, out=out, mode="clip")

@@ -10,13 +10,18 @@ from feedline.pipelines.nodes.tree import code_of, running
 
 
 def may_read_ahead(node: Node) -> bool:
-    """Code that minds its batch and keeps to the caller's thread, as a model does, is never run
-    before its step: it may change between steps."""
+    """Whether every node's code may run before the step that needs its result.
+
+    Code that is neither row-wise nor thread-safe may not. It is often a model, which training
+    changes between steps.
+    """
     return all(each.code.row_wise or each.code.thread_safe for each in running(node))
 
 
 def read_steps(node: Node, positions: Indices, step_rows: int, request: Request) -> list[Batch]:
-    """What a read of each step would give. All that comes before those stages is read just once.
+    """A batch for each step, as separate reads would give them.
+
+    Stages that are not row-wise run once for each step. All that comes before them is read at once.
 
     The row of an error is not to be relied on.
     """

@@ -14,6 +14,8 @@ from feedline.pipelines.nodes.node import Node, Wrapper
 
 @dataclass(frozen=True, eq=False)
 class Subset(Wrapper):
+    """What ``where`` and ``split`` keep. The method ``subset()`` makes a ``Listed`` instead."""
+
     #: Ascending, so that the parent's blocks stay runs.
     indices: Array
 

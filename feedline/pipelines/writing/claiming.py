@@ -48,8 +48,8 @@ def _is_input(folder: Folder) -> ShardError:
     )
 
 
-def _shows(inputs: Inputs, mark: Mark) -> bool:
-    """However two places are spelled or mounted, they are one if a file put in one is in both."""
+def _mark_appears_in(inputs: Inputs, mark: Mark) -> bool:
+    """Whether the destination is one of the inputs, however the two are spelled or mounted."""
     places = {urls.split_query(url)[0]: (url, options) for url, options in inputs.items()}
     for url, options in places.values():
         with contextlib.suppress(RefusedError, UsageError):
@@ -113,12 +113,12 @@ def claimed(
             # A rival may have come and gone meanwhile.
             found = check_contents()
             if overwrite and place.names():
-                if _shows(settings.inputs, mark):
+                if _mark_appears_in(settings.inputs, mark):
                     raise _is_input(folder)
                 place.clear()
             yield Claim(folder, plan, mark, found is not None and not overwrite)
         except BaseException as error:
-            # One that is left behind costs less than another wait for a store that is down.
+            # Leaving the mark behind costs less than waiting again for a store that is down.
             if not (folder.is_remote and isinstance(error, UnreachableError)):
                 _remove_briefly(mark)
             raise
@@ -126,7 +126,7 @@ def claimed(
 
 
 def _remove_briefly(mark: Mark) -> None:
-    """After Ctrl-C too, which a store that has gone silent must not hold up."""
+    """Gives up after a short wait, so that a silent store cannot hold up Ctrl-C."""
     timer = threading.Timer(_CLEANING_SECONDS, (stopping := threading.Event()).set)
     timer.start()
     try:

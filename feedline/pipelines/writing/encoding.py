@@ -59,7 +59,7 @@ def is_scalars(column: Any) -> TypeGuard[Array]:
 
 
 def survives(value: Any, codec: CodecChain) -> bool:
-    """By its codec's word, or else by a trial."""
+    """Whether a value comes back unchanged: the codec says so, or a round trip shows it."""
     if codec.holds(value):
         return True
     try:
@@ -74,7 +74,8 @@ class Encoder:
     name: str
     codec: CodecChain
     choice: Choice
-    #: For single numbers. Theirs follows their batch if they differ, and no byte may depend on it.
+    #: For single numbers, the dtype of the first samples. A batch of mixed numbers is promoted as a
+    #: whole, so they are converted back to this, or stored bytes would depend on the batching.
     scalar_dtype: str | None
     codecs: Codecs
 

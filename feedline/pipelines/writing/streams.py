@@ -91,7 +91,7 @@ def _write(
 
 
 def _rows_of(chain: StreamChain) -> Iterator[Row]:
-    """A stage that minds its batch gets the usual ones, since bytes may follow from them."""
+    """Stages that are not row-wise get batches of a fixed size, since their results follow it."""
     length = 1 if chain.code.row_wise else FIRST_LOOK
     with contextlib.closing(Run(chain, Bookmark(0), 0, 1)) as run:
         while rows := run.take(length):
