@@ -11,6 +11,16 @@ from feedline.core.errors import ShardError
 from feedline.storage.paths import file_stamp
 
 
+def content_fault(found: tuple[int, int], size: int | None, checksum: int | None) -> str | None:
+    """How the size and checksum that were ``found`` differ from those expected. None takes any."""
+    found_size, found_checksum = found
+    if size not in (None, found_size):
+        return f"it has {found_size:,} bytes, not {size:,}"
+    if checksum not in (None, found_checksum):
+        return "its checksum does not match"
+    return None
+
+
 class Folder:
     #: May hold credentials; ``str(folder)`` and ``show`` do not.
     url: str
@@ -36,6 +46,10 @@ class Folder:
     def measure(self, name: str) -> tuple[int, int]:
         """The size and checksum of a file, after reading all of it."""
         raise NotImplementedError
+
+    def fault_in(self, name: str, size: int, checksum: int) -> str | None:
+        """What is wrong with a file that should have this size and checksum. Reads all of it."""
+        return content_fault(self.measure(name), size, checksum)
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
         raise NotImplementedError

@@ -14,7 +14,7 @@ from feedline.core.locks import Lock
 from feedline.storage import urls
 from feedline.storage.connections import Connection, Connections
 from feedline.storage.failures import WrongContentError
-from feedline.storage.folder import Folder
+from feedline.storage.folder import Folder, content_fault
 from feedline.storage.retrying import Patience, Retrier
 
 Result = TypeVar("Result")
@@ -158,10 +158,8 @@ class RemoteFolder(Folder):
                 raise
             finally:
                 sink.detach()
-            if size not in (None, sink.size):
-                raise WrongContentError(f"it has {sink.size:,} bytes, not {size:,}")
-            if checksum not in (None, sink.checksum):
-                raise WrongContentError("its checksum does not match")
+            if fault := content_fault((sink.size, sink.checksum), size, checksum):
+                raise WrongContentError(fault)
             return sink
 
         if (sink := self._retrying(name, attempt)).failure:

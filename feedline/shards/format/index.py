@@ -30,6 +30,11 @@ def sidecar_name(tar: str) -> str:
     return tar.removesuffix(".tar") + ".idx"
 
 
+def key_width(sample_count: int) -> int:
+    """How many digits the keys have in a set of this many samples."""
+    return max(9, len(str(sample_count - 1)))
+
+
 @dataclass(frozen=True, slots=True)
 class ShardEntry:
     url: str

@@ -10,11 +10,10 @@ import numpy as np
 from feedline.core.batch import Array
 from feedline.core.errors import ShardError, UnreachableError
 from feedline.kernels.crc32c import crc32c
-from feedline.shards.format.index import Index, ShardEntry, sidecar_name
+from feedline.shards.format.index import Index, ShardEntry, key_width, sidecar_name
 from feedline.shards.format.schema import Field
 from feedline.shards.format.sidecar import Sidecar, parse_sidecar, stated_checksum
 from feedline.shards.reading.files import ShardFiles, overwritten
-from feedline.shards.writing.tar import key_width
 from feedline.storage.disk_cache import DiskCache
 from feedline.storage.folder import Folder, LocalFolder
 from feedline.storage.mapping import map_file
@@ -59,12 +58,15 @@ class OwnFiles(ShardFiles):
 
     def discard_copies(self, number: int) -> None:
         self.cache.discard(self.cache_key(number) or "")
-        self._sidecar_cache.discard(f"sidecar {self.cache_key(number)}")
+        self._sidecar_cache.discard(self._sidecar_key(number))
+
+    def _sidecar_key(self, number: int) -> str:
+        return f"sidecar {self.cache_key(number)}"
 
     def sidecar(self, number: int) -> Sidecar:
         entry, folder = self.index.shards[number], self._folder
         name = sidecar_name(entry.url)
-        key = f"sidecar {self.cache_key(number)}"
+        key = self._sidecar_key(number)
         with self.reading(folder.show(name)):
             if isinstance(folder, LocalFolder):
                 status = os.stat(folder.path / name)
@@ -79,7 +81,10 @@ class OwnFiles(ShardFiles):
                 raise
 
     def check_unchanged(self) -> None:
-        """Some shards in turn. Records that moved under their map would still match members."""
+        """Look for sidecars that were overwritten in place, a few shards on each call.
+
+        The members' checksums would not show it, since a moved record still matches its member.
+        """
         first, shards = self._next_watched, self.index.shards
         numbers = range(first, min(first + _WATCHED_AT_ONCE, len(shards)))
         for number in filter(self._mapped.__contains__, numbers):
@@ -152,30 +157,26 @@ class OwnFiles(ShardFiles):
             return map_file(folder.path / entry.url)
 
     def faults(self, number: int) -> list[str]:
-        """After reading all of a shard where it is stored."""
-        entry, faults = self.index.shards[number], []
-        name = sidecar_name(entry.url)
-        try:
-            with self.reading(self._folder.show(name)):
-                self._parse(np.frombuffer(self._folder.read(name), np.uint8), entry)
-        except UnreachableError:
-            raise
-        except ShardError as error:
-            faults.append(str(error))
-        try:
-            with self.reading(self.show(number)):
-                if fault := tar_fault(self._folder, entry.url, entry.filesize, entry.crc32c):
-                    faults.append(f"{self.show(number)} is damaged: {fault}. {self.repair}")
-        except UnreachableError:
-            raise
-        except ShardError as error:
-            faults.append(str(error))
+        """What is wrong with a shard, after reading all of it where it is stored."""
+        faults = []
+        for check in (self._check_sidecar, self._check_tar):
+            try:
+                check(number)
+            except UnreachableError:
+                raise
+            except ShardError as error:
+                faults.append(str(error))
         return faults
 
+    def _check_sidecar(self, number: int) -> None:
+        entry = self.index.shards[number]
+        name = sidecar_name(entry.url)
+        with self.reading(self._folder.show(name)):
+            self._parse(np.frombuffer(self._folder.read(name), np.uint8), entry)
 
-def tar_fault(folder: Folder, name: str, size: int, checksum: int) -> str | None:
-    """What is wrong with a stored file, after reading all of it."""
-    found_size, found_checksum = folder.measure(name)
-    if found_size != size:
-        return f"it has {found_size:,} bytes, not {size:,}"
-    return None if found_checksum == checksum else "its checksum does not match"
+    def _check_tar(self, number: int) -> None:
+        entry = self.index.shards[number]
+        with self.reading(self.show(number)):
+            fault = self._folder.fault_in(entry.url, entry.filesize, entry.crc32c)
+        if fault:
+            raise ShardError(f"{self.show(number)} is damaged: {fault}. {self.repair}")

@@ -6,9 +6,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from feedline.core.errors import ShardError, listing
-from feedline.shards.format.index import Index, Version
+from feedline.shards.format.index import Index, Version, key_width
 from feedline.shards.format.schema import PICTURE_CODECS, Field, merge_schemas
-from feedline.shards.writing.tar import key_width
 
 _KINDS = dict.fromkeys(PICTURE_CODECS, "npy") | {"tree": "json"}
 _REMEDY = "Make them agree, or write a set of its own and read both with fl.concat()."

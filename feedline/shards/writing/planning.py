@@ -16,10 +16,10 @@ from feedline.core.checking import whole_number
 from feedline.core.digest import digest
 from feedline.core.errors import RowError, SampleError, UsageError, explain, listing
 from feedline.core.nested import leaves
-from feedline.shards.format.index import Index
+from feedline.shards.format.index import Index, key_width
 from feedline.shards.writing.growing import check_append, check_field
 from feedline.shards.writing.members import FieldMembers
-from feedline.shards.writing.tar import check_field_names, key_width, pack
+from feedline.shards.writing.tar import check_field_names, pack
 
 FIRST_LOOK = 32
 _SHARD_BYTES = 128 * 2**20

@@ -20,7 +20,6 @@ from feedline.core.version import __version__
 from feedline.shards.format.index import INDEX_NAME, Index, ShardEntry, sidecar_name, tar_name
 from feedline.shards.format.schema import Schema, merge_schemas
 from feedline.shards.format.sidecar import PREAMBLE_BYTES, Sidecar, column_places, stated_checksum
-from feedline.shards.reading.own_files import tar_fault
 from feedline.shards.writing.destination import Destination
 from feedline.shards.writing.growing import grown
 from feedline.shards.writing.marks import Mark
@@ -248,7 +247,7 @@ class SetWriter:
         sidecar = found[0]
         self._recheck(number, sidecar)
         if thorough:
-            sound = not tar_fault(self._folder, name, sidecar.tar_size, sidecar.tar_crc32c)
+            sound = not self._folder.fault_in(name, sidecar.tar_size, sidecar.tar_crc32c)
         else:
             sound = self._folder.stat(name)[0] == sidecar.tar_size
         return _written(name, *found) if sound else None

@@ -24,10 +24,6 @@ _CHECKSUM_START, _CHECKSUM_END = 148, 154
 _TEMPLATE, _PREFIX_AT, _PREFIX_SIZE, _DATA_AT, _DATA_SIZE = range(5)
 
 
-def key_width(sample_count: int) -> int:
-    return max(9, len(str(sample_count - 1)))
-
-
 def check_field_names(names: list[str]) -> None:
     """Refuse names that another WebDataset reader would lose or confuse."""
     for name in names:
