@@ -38,6 +38,12 @@ class Sidecar:
     #: The eight bytes at STAMP_AT, as they were when it was checked.
     stamp: int = 0
 
+    @property
+    def file_bytes(self) -> Array:
+        """``stored``, of a sidecar that is known to have it."""
+        assert self.stored is not None
+        return self.stored
+
     def to_bytes(self) -> bytes:
         columns = self.columns.items()
         header = {

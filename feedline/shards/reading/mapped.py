@@ -26,14 +26,16 @@ class OpenShard:
     @property
     def places(self) -> tuple[int, ...]:
         """Its row for the kernel, from RECORDS on."""
-        sidecar, stored = self.sidecar, self.sidecar.stored
-        assert stored is not None
+        sidecar, stored = self.sidecar, self.sidecar.file_bytes
         stamp = stored.ctypes.data + STAMP_AT, sidecar.stamp
         return sidecar.members.ctypes.data, *stamp, last_page(self.tar), last_page(stored)
 
 
 class MappedShards:
-    """Shards that close together, once no read holds this any more. So reads need no locks."""
+    """Some open shards, which are unmapped together once nothing refers to this object.
+
+    A read holds on to it, and so needs no lock to keep its shards mapped.
+    """
 
     def __init__(self, shard_count: int) -> None:
         self.shards: dict[int, OpenShard] = {}
@@ -47,12 +49,16 @@ class MappedShards:
 
 
 class UnopenableError(ShardError):
+    """Says which shard failed to open, so that the reader can name a row that needed it."""
+
     def __init__(self, message: str, number: int = 0) -> None:
         super().__init__(message)
         self.number = number
 
 
 class OpenShards:
+    """Opens the shards of one set on demand. At the process's limit, every set starts afresh."""
+
     def __init__(self, files: ShardFiles) -> None:
         self._files = files
         self._sidecars: dict[int, Sidecar] = {}
@@ -63,7 +69,10 @@ class OpenShards:
         _all_sets[id(self)] = self
 
     def including(self, numbers: list[int]) -> MappedShards:
-        """Maps that include these shards. For cached tars they serve one read."""
+        """Open these shards, and give the maps that hold them.
+
+        Tars in the disk cache get new maps for each read, so that the cache may evict them.
+        """
         wanted = sum(number not in self.current.shards for number in numbers)
         sets = [each for reference in _all_sets.valuerefs() if (each := reference())]
         if wanted + sum(len(each.current.shards) for each in sets) > MOST_OPEN_SHARDS:

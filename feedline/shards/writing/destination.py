@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from feedline.core.batch import Array
 from feedline.core.errors import SampleError, ShardError, StoreError, listing
 from feedline.shards.format.index import (
     INDEX_NAME,
@@ -52,7 +51,7 @@ class Destination:
         """
         self.folder.create()
         names = self.names()
-        index = self.index() if INDEX_NAME in names else None
+        index = self._index_among(names)
         own = self._own_files(names, index)
         strangers = [name for name in names if name not in own]
         in_the_way = [n for n in strangers if n == INDEX_NAME or SHARD_FILE.fullmatch(n)]
@@ -65,7 +64,7 @@ class Destination:
 
     def clear(self) -> None:
         names = self.names()
-        own = self._own_files(names, self.index() if INDEX_NAME in names else None)
+        own = self._own_files(names, self._index_among(names))
         # In this order, what a kill leaves behind is still recognised as an unfinished set.
         for name in sorted(own, key=lambda name: (name != INDEX_NAME, name.endswith(".idx"))):
             self.folder.remove(name)
@@ -87,11 +86,14 @@ class Destination:
     def begun(self) -> Index | Sidecar | None:
         """What ``inspect`` would find, without touching or refusing the folder."""
         names = self.names()
-        return (self.index() if INDEX_NAME in names else None) or self._first_sidecar(names)
+        return self._index_among(names) or self._first_sidecar(names)
 
     @contextlib.contextmanager
     def refusals_as_differences(self, is_stored: Callable[[], bool]) -> Iterator[None]:
-        """If a set has a sample where ours cannot be stored, then that set is not ours."""
+        """Report a sample that cannot be encoded as a different set, if its shard ``is_stored``.
+
+        Had this pipeline written that shard, it would have failed on the same sample.
+        """
         try:
             yield
         except SampleError as error:
@@ -116,11 +118,10 @@ class Destination:
             "Write to a folder of its own."
         )
 
-    def sidecar(self, name: str) -> tuple[Sidecar, Array] | None:
-        """A sidecar and its bytes, if it is there and whole."""
+    def sidecar(self, name: str) -> Sidecar | None:
+        """None unless it is there and sound."""
         try:
-            data = np.frombuffer(self.folder.read(name), np.uint8)
-            return parse_sidecar(data), data
+            return parse_sidecar(np.frombuffer(self.folder.read(name), np.uint8))
         except (FileNotFoundError, ValueError):
             return None
 
@@ -137,9 +138,13 @@ class Destination:
                 self.folder.remove(name)
         self.folder.sync()
 
+    def _index_among(self, names: list[str]) -> Index | None:
+        """The index, which is only asked for if the folder's listing has it."""
+        return self.index() if INDEX_NAME in names else None
+
     def _first_sidecar(self, names: Iterable[str]) -> Sidecar | None:
         sidecars = (self.sidecar(name) for name in sorted(names) if name.endswith(".idx"))
-        return next((each[0] for each in sidecars if each), None)
+        return next(filter(None, sidecars), None)
 
     def _own_files(self, names: list[str], index: Index | None) -> set[str]:
         """Other tools name their tars as we do, so a tar is ours only if a file of ours says so."""

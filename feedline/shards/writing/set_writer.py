@@ -1,6 +1,7 @@
 """Writing a set, or a part of one: its shards, continuing a broken run, publishing the index."""
 
 import contextlib
+import dataclasses
 import functools
 import threading
 import time
@@ -59,6 +60,7 @@ class SetWriter:
         self.kept_shards = 0
         self._destination, self._folder = Destination(folder), folder
         self._cancelled = threading.Event()
+        #: The shards that this writer has written, or has found finished.
         self._known: dict[int, Written] = {}
 
     @property
@@ -93,11 +95,11 @@ class SetWriter:
             return False
         for number in numbers:
             if number not in self._known:
-                if (found := self._stored(number)) is None:
+                if (sidecar := self._stored(number)) is None:
                     return False
                 if parts and number < max(parts, _RECHECKED_SHARDS):
-                    self._recheck(number, found[0])
-                self._known[number] = _written(self._tar(number), *found)
+                    self._recheck(number, sidecar)
+                self._known[number] = _written(self._tar(number), sidecar)
         self.publish_shards([self._known[number] for number in numbers])
         return True
 
@@ -107,35 +109,16 @@ class SetWriter:
             raise self._destination.occupied("that is longer than what this gives now")
 
     def publish_shards(self, shards: list[Written]) -> None:
-        entries, schemas = zip(*shards, strict=True)
-        schema = functools.reduce(merge_schemas, schemas)
-        used = {
-            part for each in schema.values() for codec in each.codecs for part in codec.split(".")
-        }
-        index = Index(
-            shards=list(entries),
-            schema=schema,
-            meta=self._samples.meta,
-            plan=self._plan.name,
-            pipeline=self._samples.description,
-            written_by=f"feedline {__version__}",
-            plugins={
-                name: package for name, package in self._samples.plugins.items() if name in used
-            },
-            derived={
-                name: field
-                for name, field in self._samples.derived.items()
-                if name in schema and field in schema
-            },
-        )
-        for entry in entries:
+        """Publish the index of these shards, unless another write has changed the folder."""
+        index = self._index_of(shards)
+        for entry in index.shards:
             start = self._folder.read(sidecar_name(entry.url), 0, PREAMBLE_BYTES)
             if len(start) < PREAMBLE_BYTES or stated_checksum(start) != entry.sidecar_crc32c:
                 raise self._destination.taken_over()
-        self._check_folder_is_ours(entries[0])
+        self._check_folder_is_ours(index.shards[0])
         base, version, found = self._plan.base, self._plan.version, self._destination.index()
         if found and found.earlier and found.version >= version:
-            # It is listed already, and later appends must stay so.
+            # The index lists this write already. Publishing again would drop any later appends.
             if found.at(version).shards[self._plan.first_shard :] != index.shards:
                 raise self._destination.taken_over()
             self._destination.tidy()
@@ -143,6 +126,29 @@ class SetWriter:
             raise self._destination.taken_over()
         else:
             self._destination.publish_index(grown(base, index) if base else index)
+
+    def _index_of(self, shards: list[Written]) -> Index:
+        """The index of this write alone, without any set that it is appended to."""
+        samples = self._samples
+        entries, schemas = zip(*shards, strict=True)
+        schema = functools.reduce(merge_schemas, schemas)
+        used = {
+            part for each in schema.values() for codec in each.codecs for part in codec.split(".")
+        }
+        return Index(
+            shards=list(entries),
+            schema=schema,
+            meta=samples.meta,
+            plan=self._plan.name,
+            pipeline=samples.description,
+            written_by=f"feedline {__version__}",
+            plugins={name: package for name, package in samples.plugins.items() if name in used},
+            derived={
+                name: field
+                for name, field in samples.derived.items()
+                if name in schema and field in schema
+            },
+        )
 
     def _check_folder_is_ours(self, entry: ShardEntry) -> None:
         """Our mark is also gone once another writer of the same set has finished it."""
@@ -175,9 +181,11 @@ class SetWriter:
                 writer.add(*chunk)
             sidecar = writer.finish(self._plan.name)
             data = sidecar.to_bytes()
-            if compare and (found := self._stored(number)) and found[1].tobytes() != data:
+            if compare and (found := self._stored(number)) and found.file_bytes.tobytes() != data:
                 raise self._destination.occupied(f"whose {name} differs from what this gives now")
-            written = _written(name, sidecar, np.frombuffer(data, np.uint8))
+            written = _written(
+                name, dataclasses.replace(sidecar, stored=np.frombuffer(data, np.uint8))
+            )
             self._check_folder_is_ours(written[0])
             # The sidecar appears first: it is what marks the tar as ours.
             with self._folder.publishing(sidecar_name(name)) as file:
@@ -200,7 +208,7 @@ class SetWriter:
             pool.shutdown(cancel_futures=True)
 
     def _tar(self, number: int) -> str:
-        """Shards count from 0 in each write, and on from the earlier ones in their names."""
+        """The name of this write's shard ``number``. An append's names go on from its set's."""
         return tar_name(self._plan.first_shard + number)
 
     def _span(self, number: int) -> range:
@@ -229,9 +237,10 @@ class SetWriter:
         with contextlib.closing(chunks):
             self._known[number] = self._write_encoded(number, chunks, compare=False)
 
-    def _stored(self, number: int) -> tuple[Sidecar, Any] | None:
-        found = self._destination.sidecar(sidecar_name(self._tar(number)))
-        return found if found and found[0].plan == self._plan.name else None
+    def _stored(self, number: int) -> Sidecar | None:
+        """A shard's sidecar, if the folder has a sound one that was written under our plan."""
+        sidecar = self._destination.sidecar(sidecar_name(self._tar(number)))
+        return sidecar if sidecar and sidecar.plan == self._plan.name else None
 
     def _recheck(self, number: int, sidecar: Sidecar) -> None:
         span = self._span(number)
@@ -242,17 +251,18 @@ class SetWriter:
     def _finished(self, number: int, thorough: bool) -> Written | None:
         """A sound shard from an earlier run, after recomputing a few of its samples."""
         span, name = self._span(number), self._tar(number)
-        if (found := self._stored(number)) is None or len(found[0].members) != len(span):
+        if (sidecar := self._stored(number)) is None or len(sidecar.members) != len(span):
             return None
-        sidecar = found[0]
         self._recheck(number, sidecar)
         if thorough:
             sound = not self._folder.fault_in(name, sidecar.tar_size, sidecar.tar_crc32c)
         else:
             sound = self._folder.stat(name)[0] == sidecar.tar_size
-        return _written(name, *found) if sound else None
+        return _written(name, sidecar) if sound else None
 
 
-def _written(name: str, sidecar: Sidecar, data: Any) -> Written:
+def _written(name: str, sidecar: Sidecar) -> Written:
+    """A shard's entry for the index, and its schema."""
+    data = sidecar.file_bytes
     facts = len(sidecar.members), sidecar.tar_size, sidecar.tar_crc32c, stated_checksum(data)
     return ShardEntry(name, *facts, column_places(sidecar, len(data))), sidecar.schema
