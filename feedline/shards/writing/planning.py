@@ -65,7 +65,7 @@ class FieldEncoder(Protocol):
 
     @property
     def follows_chunks(self) -> bool:
-        """Whether bytes may follow the chunks, as JSON's do when 1 is read beside 0.5."""
+        """Whether a value's bytes may depend on its chunk, as JSON's do for 1 beside 0.5."""
 
     def encode(self, column: Column) -> FieldMembers:
         """Raises RowError for a value that cannot be stored."""
@@ -77,6 +77,7 @@ def rows_at_once(sample: Mapping[str, Any], most: int) -> int:
 
 
 def _weight(value: Any) -> int:
+    """Roughly the bytes that it holds in memory, and at least 1."""
     return sum(map(_leaf_bytes, leaves(value))) + 1
 
 
@@ -87,6 +88,8 @@ def _leaf_bytes(leaf: Any) -> int:
 
 
 class Plan:
+    """The codecs, shard length and chunk length of a write, and the name that stands for them."""
+
     def __init__(
         self,
         samples: Samples,
@@ -120,24 +123,25 @@ class Plan:
         )
         packed = [self._measure(read(piece), piece, samples) for piece in pieces]
         sample_bytes = sum(size for size, _ in packed) // len(look)
-        # A model's last bits may follow its machine.
+        # Not compared for a model's output, whose last bits may differ between machines.
         self._first_checksums = [sums for _, sums in packed] if samples.row_wise else []
-        #: Each thread holds a few copies of its samples.
+        #: Bounded by memory, since each thread holds a few copies of its samples.
         self.most_threads = most_rows = max(1, 2 * _HELD_BYTES // weight)
         #: How many samples are best packed at once.
         self.chunk = max(1, min(_CHUNK_BYTES // sample_bytes, most_rows))
-        if samples_per_shard is None and samples.count:
-            shard_count = -(-samples.count * sample_bytes // _SHARD_BYTES)
-            samples_per_shard = -(-samples.count // shard_count)
-        per_shard = samples_per_shard or max(1, _SHARD_BYTES // sample_bytes)
-        self.per_shard = min(per_shard, samples.count or per_shard)
-        chosen = {name: encoder.spelling for name, encoder in self._encoders.items()}
-        # So no part of a write mixes today's bytes into a set that has the earlier ones.
-        revised = [name for name, encoder in self._encoders.items() if encoder.is_revised]
-        settings = json.dumps([samples.count, self.per_shard, chosen, *revised])
-        settings += f" after {base.fingerprint}" if base else ""
+        self.per_shard = _shard_length(samples.count, sample_bytes, samples_per_shard)
+        settings = self._settings_text(samples.count)
+        #: Today's name, and then those that earlier releases gave the same plan.
         self._names = [digest(*name, settings) for name in samples.names]
         self.name = self._names[0]
+
+    def _settings_text(self, count: int) -> str:
+        """Sets store a digest of this text, so no character of it may change."""
+        chosen = {name: encoder.spelling for name, encoder in self._encoders.items()}
+        # A revised codec changes the name, so that its bytes are never mixed with the earlier ones.
+        revised = [name for name, encoder in self._encoders.items() if encoder.is_revised]
+        settings = json.dumps([count, self.per_shard, chosen, *revised])
+        return f"{settings} after {self.base.fingerprint}" if self.base else settings
 
     def _measure(self, batch: Batch, positions: Indices, samples: Samples) -> tuple[int, list[int]]:
         """The size of these samples in a tar, and their members' checksums."""
@@ -146,7 +150,7 @@ class Plan:
 
     @property
     def work(self) -> str:
-        """Differs between writers whose shards must not be mixed, as far as the start shows."""
+        """A digest of the plan and the first samples. Writers share a folder only if it agrees."""
         return digest(self._names[0], str(self._first_checksums))
 
     def continues(self, name: str) -> bool:
@@ -167,6 +171,16 @@ class Plan:
             for name, members in fields.items():
                 check_field(name, self.base.schema[name], members.field)
         return fields
+
+
+def _shard_length(count: int, sample_bytes: int, asked: int | None) -> int:
+    """Samples in a shard: as asked, or else about ``_SHARD_BYTES``. A stream's count is 0."""
+    if not count:
+        return asked or max(1, _SHARD_BYTES // sample_bytes)
+    if asked:
+        return min(asked, count)
+    shard_count = -(-count * sample_bytes // _SHARD_BYTES)
+    return -(-count // shard_count)
 
 
 def _read_piece(samples: Samples, first: Batch, positions: Indices) -> Batch:

@@ -12,7 +12,7 @@ from feedline.shards.writing.planning import Plan, Samples
 from feedline.shards.writing.tar import pack
 
 _RECHECKED = 16
-# Of the largest value, which is what half precision may be off by between two kinds of GPU.
+# As a share of the largest value. Half precision may differ this much between two kinds of GPU.
 _MODEL_TOLERANCE = 0.01
 
 
@@ -25,7 +25,11 @@ class Stored(NamedTuple):
 def recheck(
     samples: Samples, plan: Plan, place: Destination, shard: Stored, fixed_chunk: int | None
 ) -> None:
-    """Where bytes follow their chunk, the first chunk is made; otherwise rows from all over."""
+    """Encode some of a shard's samples again, and raise if they differ from those stored.
+
+    They are rows from all over the shard. If bytes depend on how rows are chunked, they are its
+    first chunk instead, whose length is ``fixed_chunk``.
+    """
     spread = np.unique(np.linspace(0, len(shard.span) - 1, _RECHECKED).astype(np.int64))
     pieces = np.split(spread, range(plan.chunk, len(spread), plan.chunk))
     for rows in pieces if fixed_chunk is None else [np.arange(fixed_chunk)]:
