@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 from feedline.core.errors import UsageError
 from feedline.core.stopping import POLL_SECONDS, check_stopped
 from feedline.storage import urls
-from feedline.storage.retrying import Patience
+from feedline.storage.retrying import Deadline
 
 Result = TypeVar("Result")
 
 _EXTRAS = {"s3": "the s3 extra of Feedline", "gs": "gcsfs", "gcs": "gcsfs"}
 # These notice a silent server by themselves, after this share of the deadline.
-_WATCHFUL, _SILENT_SHARE = ("http", "https", "s3", "s3a"), 1 / 4
+_TIME_OUT_THEMSELVES, _SILENT_SHARE = ("http", "https", "s3", "s3a"), 1 / 4
 # The others show no progress within a call, so a large one gets more time.
 _SLOWEST_BYTES_A_SECOND = 2**20
 
@@ -25,8 +25,8 @@ _SLOWEST_BYTES_A_SECOND = 2**20
 class Connection:
     """One attempt's use of a file system."""
 
-    def __init__(self, system: Any, patience: Patience | None) -> None:
-        self.system, self._patience = system, patience
+    def __init__(self, system: Any, deadline: Deadline | None) -> None:
+        self.system, self._deadline = system, deadline
 
     def call(self, method: str, *arguments: Any, nbytes: int = 0, **options: Any) -> Any:
         """``nbytes`` is how much it may transfer."""
@@ -55,8 +55,8 @@ class Connection:
         try:
             while not concurrent.futures.wait([future], POLL_SECONDS).done:
                 check_stopped()
-                patience = self._patience
-                if patience and patience.seconds_left < -1 - nbytes / _SLOWEST_BYTES_A_SECOND:
+                deadline = self._deadline
+                if deadline and deadline.seconds_left < -1 - nbytes / _SLOWEST_BYTES_A_SECOND:
                     raise TimeoutError("no answer")
             return future.result()
         finally:
@@ -64,26 +64,26 @@ class Connection:
 
 
 class Connections:
-    """Those of each process to each host, since some file systems take their host from the URL."""
+    """Idle file systems, kept by process and host, since some take their host from the URL."""
 
     def __init__(self, options: Mapping[str, Any], timeout: float) -> None:
         self._options, self._silent_seconds = options, timeout * _SILENT_SHARE
         self._idle: dict[tuple[int, str, str], list[Any]] = {}
 
     @contextlib.contextmanager
-    def to(self, url: str, patience: Patience) -> Iterator[Connection]:
+    def to(self, url: str, deadline: Deadline) -> Iterator[Connection]:
         scheme, _, rest = url.partition("://")
         scheme = scheme.lower()
         idle = self._idle.setdefault((os.getpid(), scheme, rest.partition("/")[0]), [])
-        watching = None if scheme in _WATCHFUL else patience
+        enforced = None if scheme in _TIME_OUT_THEMSELVES else deadline
         try:
             system = idle.pop()
         except IndexError:
-            system = Connection(None, watching).run(lambda: self._connect(scheme, url))
+            system = Connection(None, enforced).run(lambda: self._connect(scheme, url))
         # Other file systems, such as FTP's, serve one thread, and are of no use after a failure.
         if system.async_impl and not idle:
             idle.append(system)
-        yield Connection(system, watching)
+        yield Connection(system, enforced)
         if not system.async_impl:
             idle.append(system)
 

@@ -15,7 +15,7 @@ from feedline.storage import urls
 from feedline.storage.connections import Connection, Connections
 from feedline.storage.failures import WrongContentError
 from feedline.storage.folder import Folder, content_fault
-from feedline.storage.retrying import Patience, Retrier
+from feedline.storage.retrying import Deadline, Retrier
 
 Result = TypeVar("Result")
 
@@ -30,7 +30,9 @@ _STAMPS = {
 }
 
 
-class _Access(Protocol):
+class _Stores(Protocol):
+    """What a folder uses of ``stores.Stores``, which imports this module."""
+
     options: dict[str, Any]
     connections: Connections
     retrier: Retrier
@@ -39,9 +41,9 @@ class _Access(Protocol):
 class _Sink:
     """Passes a download on to a file, until it is too long or has been given up."""
 
-    def __init__(self, file: BinaryIO | None, most_bytes: int, patience: Patience) -> None:
+    def __init__(self, file: BinaryIO | None, most_bytes: int, deadline: Deadline) -> None:
         self.size = self.checksum = 0
-        self._file, self._most, self._patience = file, most_bytes, patience
+        self._file, self._most, self._deadline = file, most_bytes, deadline
         self._lock = Lock()
         #: Of our own disk: no fault of the store's, and not worth a retry.
         self.failure: OSError | None = None
@@ -51,7 +53,7 @@ class _Sink:
 
         self.size += len(data)
         self.checksum = crc32c(data, self.checksum)
-        self._patience.reached(self.size)
+        self._deadline.reached(self.size)
         if self.size > self._most:
             raise WrongContentError(f"it has more than the expected {self._most:,} bytes")
         try:
@@ -73,10 +75,10 @@ class _Sink:
 class RemoteFolder(Folder):
     is_remote = True
 
-    def __init__(self, url: str, access: _Access, spelling: tuple[str, str] | None = None) -> None:
-        """``spelling`` is a file's name, and how its URL has it."""
-        self.url, self._access, self._spelling = url, access, spelling
-        self.storage_options = access.options
+    def __init__(self, url: str, stores: _Stores, spelling: tuple[str, str] | None = None) -> None:
+        """``spelling`` pairs a file's name with that name as the user's URL escapes it."""
+        self.url, self._stores, self._spelling = url, stores, spelling
+        self.storage_options = stores.options
 
     def __str__(self) -> str:
         return urls.shown(self.url)
@@ -125,12 +127,12 @@ class RemoteFolder(Folder):
         return data[start:stop] if stop is not None and len(data) > stop - start else data
 
     def serves_ranges(self, name: str) -> bool:
-        """Without that, ``read`` downloads all of a file for each part of it."""
+        """Whether the store sends parts of a file. If not, each ``read`` downloads all of it."""
 
-        def attempt(connection: Connection, url: str, patience: Patience) -> bool:
-            headers = self._access.options.get("headers", {}) | {"Range": "bytes=0-0"}
+        def attempt(connection: Connection, url: str, deadline: Deadline) -> bool:
+            headers = self._stores.options.get("headers", {}) | {"Range": "bytes=0-0"}
             try:
-                connection.call("get_file", url, _Sink(None, 1, patience), headers=headers)
+                connection.call("get_file", url, _Sink(None, 1, deadline), headers=headers)
             except WrongContentError:
                 return False
             return True
@@ -146,10 +148,10 @@ class RemoteFolder(Folder):
     ) -> tuple[int, int]:
         """Gives its size and checksum. Only a web server's file may be of unknown size."""
 
-        def attempt(connection: Connection, url: str, patience: Patience) -> _Sink:
+        def attempt(connection: Connection, url: str, deadline: Deadline) -> _Sink:
             if file:
                 file.seek(0)
-            sink = _Sink(file, limits.SHARD_BYTES if size is None else size, patience)
+            sink = _Sink(file, limits.SHARD_BYTES if size is None else size, deadline)
             try:
                 _copy(connection, url, sink, size or 0)
             except FeedlineError:
@@ -199,14 +201,14 @@ class RemoteFolder(Folder):
             name, lambda connection, url, _: connection.call(method, url, **options)
         )
 
-    def _retrying(self, name: str, work: Callable[[Connection, str, Patience], Result]) -> Result:
+    def _retrying(self, name: str, work: Callable[[Connection, str, Deadline], Result]) -> Result:
         url = urls.as_sent(self._url(name))
 
-        def attempt(patience: Patience) -> Result:
-            with self._access.connections.to(url, patience) as connection:
-                return work(connection, url, patience)
+        def attempt(deadline: Deadline) -> Result:
+            with self._stores.connections.to(url, deadline) as connection:
+                return work(connection, url, deadline)
 
-        return self._access.retrier.run(url, self.show(name), attempt)
+        return self._stores.retrier.run(url, self.show(name), attempt)
 
 
 def _is_marker(entry: dict[str, Any], folder: str) -> bool:
@@ -232,7 +234,7 @@ def part_bytes(size: int) -> int:
 
 
 def _upload(
-    file: BinaryIO, size: int, connection: Connection, url: str, patience: Patience
+    file: BinaryIO, size: int, connection: Connection, url: str, deadline: Deadline
 ) -> None:
     length = part_bytes(size)
     target = connection.run(lambda: connection.system.open(url, "wb", block_size=length))
@@ -240,13 +242,12 @@ def _upload(
         file.seek(0)
         while piece := file.read(length):
             connection.run(functools.partial(target.write, piece), len(piece))
-            patience.reached(file.tell())
+            deadline.reached(file.tell())
         connection.run(target.close, min(size, length))
     except BaseException as error:
         with contextlib.suppress(Exception):
-            target.closed = (
-                True  # Closing, as the collector would, publishes the part that was sent.
-            )
+            # Or the collector would close it, which publishes the part that was sent.
+            target.closed = True
             if isinstance(error, Exception):
                 connection.run(target.discard)
         raise
