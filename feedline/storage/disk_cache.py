@@ -11,6 +11,7 @@ import re
 import time
 import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -28,7 +29,10 @@ KINDS = ("indexes", "shards", "tables", "text", "tiles")
 DEFAULT_SIZE = "50GB"
 _ENTRY = re.compile(r"[0-9a-f]{32}\.feedline(\.part)?")
 _MOST_HELD = 12_000
+# The total size of the entries, as all processes have counted it.
 _TALLY, _TALLY_BYTES = ".size", 8 + SEAL_BYTES
+# Touched by a process that needs room, which asks the others to release their maps.
+_PRESSURE = ".pressure"
 _FEW_ENTRIES, _SPARE_SHARE = 100, 10
 # The first release's entries have no seal, and it may share the folder.
 _FORMAT = 2
@@ -41,16 +45,22 @@ def cache_root(folder: Path | None = None) -> Path:
     return Path(given or platformdirs.user_cache_dir("feedline")).expanduser().absolute()
 
 
+@dataclass(slots=True)
+class _Held:
+    data: Array
+    last_used: float
+
+
 class DiskCache:
     """The entries of one kind. Any thread may use it."""
 
     def __init__(self, kind: str, root: Path | None = None, size: int | str | None = None) -> None:
         self._arguments = kind, root, size
         self.folder = cache_root(root) / kind
-        given = os.environ.get("FEEDLINE_CACHE_SIZE") or DEFAULT_SIZE if size is None else size
+        given = (os.environ.get("FEEDLINE_CACHE_SIZE") or DEFAULT_SIZE) if size is None else size
         self.capacity = byte_size("cache_size", given)
-        #: The maps that this process keeps, and when it last used each.
-        self._held: dict[str, list[Any]] = {}
+        #: The maps that this process keeps.
+        self._held: dict[str, _Held] = {}
         #: The files whose seals have been checked.
         self._sound: dict[str, tuple[Any, ...]] = {}
         self._pressure_seen = 0
@@ -70,14 +80,14 @@ class DiskCache:
         data = self._map(path)
         while data is None:
             data = self._make(path, make, expected_bytes)
-        self._held[key] = [data, time.time()]
+        self._held[key] = _Held(data, time.time())
         return data
 
     def held(self, key: str) -> Array | None:
         """The bytes of an entry, if this process has them mapped."""
         if held := self._held.get(key):
-            held[1] = time.time()
-            return held[0]
+            held.last_used = time.time()
+            return held.data
         return None
 
     def sibling(self, kind: str) -> "DiskCache":
@@ -87,7 +97,7 @@ class DiskCache:
     def touch(self, key: str) -> bool:
         """Mark an entry as just used. False if there is none."""
         if held := self._held.get(key):
-            held[1] = time.time()
+            held.last_used = time.time()
         try:
             os.utime(self._path(key))
         except OSError:
@@ -103,9 +113,9 @@ class DiskCache:
     def release(self) -> None:
         """Let go of our maps, leaving the time of their last use for eviction to go by."""
         held, self._held = self._held, {}
-        for key, (_, used) in list(held.items()):
+        for key, entry in list(held.items()):
             with contextlib.suppress(OSError):
-                os.utime(self._path(key), (used, used))
+                os.utime(self._path(key), (entry.last_used, entry.last_used))
 
     def entries(self) -> list[tuple[Path, os.stat_result]]:
         """Oldest first. Only regular files with names of ours count, so no others are evicted."""
@@ -130,10 +140,10 @@ class DiskCache:
         total = sum(status.st_size for _, status in entries)
         if total <= size and size:
             return total
-        # Or a full cache of small entries would be scanned for each new one.
+        # Leave some room, or a full cache of small entries would be scanned for each new one.
         goal = size - size // _SPARE_SHARE if len(entries) > _FEW_ENTRIES else size
         with contextlib.suppress(OSError):
-            (self.folder / ".pressure").touch()
+            (self.folder / _PRESSURE).touch()
         for cache in list(_all_caches):
             if cache.folder == self.folder:
                 cache.release()
@@ -156,11 +166,9 @@ class DiskCache:
             lock(tally, fcntl.LOCK_EX)
             try:
                 known = unsealed(np.frombuffer(tally.read(_TALLY_BYTES), np.uint8), _TALLY)
-                total = (
-                    int.from_bytes(known) + added
-                    if self._has_scanned and known is not None
-                    else None
-                )
+                total = None
+                if self._has_scanned and known is not None:
+                    total = int.from_bytes(known) + added
                 if total is None or total > self.capacity:
                     total, self._has_scanned = self.shrink(self.capacity), True
                 content = total.to_bytes(8)
@@ -174,7 +182,7 @@ class DiskCache:
     def _is_under_pressure(self) -> bool:
         """Whether some process has needed room since we last looked."""
         try:
-            changed = (self.folder / ".pressure").stat().st_mtime_ns
+            changed = (self.folder / _PRESSURE).stat().st_mtime_ns
         except OSError:
             return False
         changed, self._pressure_seen = changed != self._pressure_seen, changed

@@ -1,4 +1,4 @@
-"""The way to one or more stores."""
+"""From a URL to its folder, with the options, connections and retries that folders share."""
 
 import os
 from collections.abc import Mapping
@@ -38,7 +38,7 @@ class Stores:
 
 
 def _checked_timeout(timeout: Any) -> float:
-    given = os.environ.get("FEEDLINE_TIMEOUT") or _DEFAULT_TIMEOUT if timeout is None else timeout
+    given = (os.environ.get("FEEDLINE_TIMEOUT") or _DEFAULT_TIMEOUT) if timeout is None else timeout
     try:
         if float(given) > 0:
             return min(float(given), 1e9)
