@@ -31,6 +31,11 @@ NOT_THREAD_SAFE = Skipped("It does not set thread_safe, so it runs on one thread
 GLOBAL_RANDOMNESS = "it draws from, or seeds, the global generator of random, np.random or torch"
 
 
+def name_of(plugin: Any) -> str:
+    """How a report names what was checked, which may be a name, a factory or an object."""
+    return plugin if isinstance(plugin, str) else getattr(plugin, "__name__", type(plugin).__name__)
+
+
 def run(checks: Checks) -> Findings:
     """The first check is that it works at all, without which the others would only repeat it."""
     findings: Findings = {}

@@ -45,8 +45,7 @@ def check_source(source: Any, /, **arguments: Any) -> None:
         >>> from feedline.testing import check_source
         >>> check_source("gaussian", size=50)
     """
-    name = getattr(source, "__name__", source if isinstance(source, str) else type(source).__name__)
-    findings.conclude(f"Source {name}", source_findings(source, arguments))
+    findings.conclude(f"Source {findings.name_of(source)}", source_findings(source, arguments))
 
 
 def source_findings(source: Any, arguments: dict[str, Any]) -> Findings:

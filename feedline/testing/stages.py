@@ -48,7 +48,7 @@ def check_stage(stage: Any, data: Pipeline | Batch | None = None, /, **arguments
         ...     return fl.per_sample(lambda sample: {**sample, "x": sample["x"] + by})
         >>> check_stage(shift, {"x": np.arange(4)}, by=2)
     """
-    name = stage if isinstance(stage, str) else getattr(stage, "__name__", type(stage).__name__)
+    name = findings.name_of(stage)
     factory = registry().find("stage", stage).factory if isinstance(stage, str) else stage
     made = factory(**bind(f"stage {name!r}", factory, arguments).values)
     if not isinstance(data, Pipeline):
