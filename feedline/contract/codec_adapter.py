@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from feedline.contract.arguments import bind
-from feedline.contract.registry import registry
+from feedline.contract.registry import Entry, registry
 from feedline.contract.traits import CodecTraits
 from feedline.contract.values import copied, own_value
 from feedline.core.batch import Column, row_by_row
@@ -174,7 +174,7 @@ class Codecs:
                 f"a codec is named by text such as 'png' or 'jpg(quality=90)', not by {spelling!r}"
             )
         if spelling not in self._made:
-            made = [self._part(name, arguments) for name, arguments in self._parse(spelling)]
+            made = [self._part(name, arguments) for name, arguments in _parse(spelling)]
             parts, texts = zip(*made, strict=True)
             self._made[spelling] = CodecChain(list(parts), ".".join(texts))
         return self._made[spelling]
@@ -185,31 +185,33 @@ class Codecs:
     def _part(self, name: str, arguments: dict[str, Any]) -> tuple[CodecAdapter, str]:
         if name in self.functions:
             return CodecAdapter(ReadingFunction(self.functions[name]), name), name
-        if not arguments:
-            return CodecAdapter(self._make(name), name, self._as_earlier), name
-        factory = registry().find("codec", name).factory
-        bound = bind(f"codec {name!r}", factory, arguments)
-        self._make(name)  # As its readers will, who know no arguments.
-        # With those that equal their defaults: to give any is to ask for files to be encoded anew.
-        text = call_text(name, **bound.identifying, **bound.defaults).removesuffix("()")
-        return CodecAdapter(factory(**bound.values), name, self._as_earlier), text
-
-    def _make(self, name: str) -> Any:
         entry = registry().find("codec", name)
-        codec = entry.factory(**bind(f"codec {name!r}", entry.factory, {}).values)
-        if not (hasattr(codec, "encode") and hasattr(codec, "decode")):
-            raise PluginError(f"codec {name!r} of {entry.package} needs encode() and decode()")
-        return codec
+        if not arguments:
+            return CodecAdapter(_without_arguments(entry), name, self._as_earlier), name
+        bound = bind(f"codec {name!r}", entry.factory, arguments)
+        _without_arguments(entry)  # Fail now if readers, who know no arguments, could not make it.
+        # Arguments that equal their defaults stay in the text: any asks for files to be re-encoded.
+        text = call_text(name, **bound.identifying, **bound.defaults).removesuffix("()")
+        return CodecAdapter(entry.factory(**bound.values), name, self._as_earlier), text
 
-    def _parse(self, spelling: str) -> list[tuple[str, dict[str, Any]]]:
-        matches = list(_PART.finditer(spelling))
-        with contextlib.suppress(SyntaxError, ValueError):
-            if matches and "".join(match[0] for match in matches) == spelling:
-                return [(match[1], _keywords(match[2] or "")) for match in matches]
-        raise UsageError(
-            f"{spelling!r} names no codec. Write it as in 'npy.zst', or with arguments as in "
-            "'jpg(quality=90)' and 'npy.zst(level=9)'."
-        )
+
+def _without_arguments(entry: Entry) -> Any:
+    codec = entry.factory(**bind(f"codec {entry.name!r}", entry.factory, {}).values)
+    if not (hasattr(codec, "encode") and hasattr(codec, "decode")):
+        raise PluginError(f"codec {entry.name!r} of {entry.package} needs encode() and decode()")
+    return codec
+
+
+def _parse(spelling: str) -> list[tuple[str, dict[str, Any]]]:
+    """The name and arguments of each codec in a chain."""
+    matches = list(_PART.finditer(spelling))
+    with contextlib.suppress(SyntaxError, ValueError):
+        if matches and "".join(match[0] for match in matches) == spelling:
+            return [(match[1], _keywords(match[2] or "")) for match in matches]
+    raise UsageError(
+        f"{spelling!r} names no codec. Write it as in 'npy.zst', or with arguments as in "
+        "'jpg(quality=90)' and 'npy.zst(level=9)'."
+    )
 
 
 def _keywords(text: str) -> dict[str, Any]:

@@ -25,7 +25,7 @@ class FieldNotes:
         """For samples that come from any of several pipelines."""
         return cls(
             {n: c for n, c in parts[0].codecs.items() if all(p.codecs.get(n) == c for p in parts)},
-            {name: each for part in parts for name, each in part.derivations.items()},
+            _all_derivations(parts),
             frozenset.intersection(*(part.final for part in parts)),
         )
 
@@ -42,7 +42,7 @@ class FieldNotes:
                 for name, each in part.codecs.items()
                 if name in own
             },
-            {name: each for part in parts for name, each in part.derivations.items()},
+            _all_derivations(parts),
             frozenset.union(*(part.final for part in parts)),
         )
 
@@ -58,3 +58,7 @@ class FieldNotes:
         }
         final = {stage.later_name(name) for name in self.final}
         return FieldNotes(codecs, derivations, frozenset({*final, *stage.final}))
+
+
+def _all_derivations(parts: Sequence[FieldNotes]) -> dict[str, Derivation]:
+    return {name: each for part in parts for name, each in part.derivations.items()}

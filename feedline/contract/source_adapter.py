@@ -29,7 +29,10 @@ def is_torch_dataset(source: Any) -> bool:
 
 
 def _offers(source: Any, method: str) -> bool:
-    """A class that was not written for Feedline may have helpers named like our members."""
+    """Whether a source has this method, in the sense that Feedline gives it.
+
+    A class that was not written for Feedline may have an ``open`` or a ``read`` of its own.
+    """
     function = getattr(source, method, None)
     if not callable(function):
         return False
@@ -121,7 +124,7 @@ class SourceAdapter:
         return self._opened().feedline_lengths(name) if self.traits.lengths else None
 
     def origins(self, indices: Indices) -> Keys:
-        """For a source that has the trait."""
+        """What ``feedline_origins`` gives, checked. Only for a source that has it."""
         found = np.asarray(self._opened().feedline_origins(indices.copy()))
         if found.dtype.kind not in "iu" or found.shape != indices.shape:
             raise PluginError(

@@ -24,7 +24,7 @@ _INSPECTED_ROWS = 16
 
 
 class StageAdapter:
-    """A stage, or one pass for several, whose ``keys`` are then a list with those of each."""
+    """Calls one stage, or a fused pass, which takes as ``keys`` a list with each stage's keys."""
 
     def __init__(self, stage: Any, name: str, traits: StageTraits | None = None) -> None:
         self.stage, self.name = stage, name
@@ -55,7 +55,10 @@ class StageAdapter:
         return request.asking(fields, encoded, passing | self._forms)
 
     def _needs_for_naming(self, request: Request) -> Request:
-        """The stage checks that its fields exist, for which none need be decoded."""
+        """``needs`` for a stage that only renames or selects.
+
+        It must be given the fields that it names, to check that they exist, but not decoded.
+        """
         renames, keeps = self.traits.renames or {}, self.traits.keeps
         encoded = request.encoded.before(renames)
         forms = {
@@ -147,8 +150,11 @@ class StageAdapter:
     def _explain_failure(
         self, error: Exception, batch: Batch, arguments: tuple[Any, ...], request: Request
     ) -> None:
-        """On the whole batch, the stage can say which fields there are."""
-        self._run(self._ready({n: c for n, c in batch.items() if n != ORIGIN}), arguments, request)
+        """Run a stage that has failed once more, with the fields that it was not given.
+
+        If it fails again, its own error can list all the fields. If not, ``reads`` is to blame.
+        """
+        self._run(self._ready(_without_origins(batch)), arguments, request)
         raise PluginError(
             f"it declares that it reads only [{listing(self.traits.reads or ())}], but fails "
             f"without the other fields ({explain(error)}). Add what it needs to reads."
@@ -177,9 +183,12 @@ class StageAdapter:
         return isinstance(batch[name], list) and Encoded in map(type, batch[name])
 
 
+def _without_origins(batch: Batch) -> Batch:
+    return {name: column for name, column in batch.items() if name != ORIGIN}
+
+
 def _first_samples(batch: Batch) -> list[Sample]:
-    columns = {name: column for name, column in batch.items() if name != ORIGIN}
-    return list(itertools.islice(samples_of(columns), _INSPECTED_ROWS))
+    return list(itertools.islice(samples_of(_without_origins(batch)), _INSPECTED_ROWS))
 
 
 def _copy_if_mutable(value: Any) -> Any:
