@@ -1,1 +1,1 @@
-"""Batches, the source protocol, random keys and errors. Imports no other layer."""
+"""Batches, errors, digests, limits, locks and chunk sizes. Imports no other layer."""

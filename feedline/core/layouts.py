@@ -29,7 +29,8 @@ def _layout(values: list[Any]) -> Layout:
         types = {type(value) for value in values}
         return Layout(types.pop() if len(types) == 1 else None, None)
     dtypes, shapes = {array.dtype for array in arrays}, [array.shape for array in arrays]
-    shapes += [(0, *shapes[0][1:])] * bool(empty_lists)
+    if empty_lists:
+        shapes.append((0, *shapes[0][1:]))
     dtype = dtypes.pop() if len(dtypes) == 1 else None
     if len(set(map(len, shapes))) > 1:
         return Layout(dtype, None)

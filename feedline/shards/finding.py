@@ -55,7 +55,7 @@ class OwnSet:
 
 
 def find(where: Where, stores: Stores) -> OwnSet | list[Listed]:
-    """Nothing is indexed or downloaded yet."""
+    """A set that Feedline wrote, or another tool's tars. No tar is indexed or downloaded yet."""
     names = [where] if isinstance(where, str | os.PathLike) else where
     parts = [_find_one(urls.checked(url), stores) for name in names for url in _joined_in(name)]
     if len(parts) == 1 and isinstance(parts[0], OwnSet):
@@ -73,7 +73,10 @@ def _joined_in(name: Any) -> list[Any]:
 
 
 def _as_own(tars: list[Listed]) -> OwnSet | None:
-    """Read as foreign, the tars of a set of ours would lose their origins, dtypes and meta."""
+    """The set of ours that these tars belong to, if any.
+
+    Read as another tool's, they would lose their origins, dtypes and meta.
+    """
     firsts = {_place(tar.folder): tar for tar in reversed(tars) if SHARD_FILE.fullmatch(tar.name)}
     if (own := next(filter(None, map(_set_around, firsts.values())), None)) is None:
         return None
@@ -92,12 +95,15 @@ def _as_own(tars: list[Listed]) -> OwnSet | None:
 
 
 def _place(folder: Folder) -> str:
-    """Each tar of a folder may have a signature of its own."""
+    """A folder's URL without its query, since each tar there may be signed differently."""
     return urls.split_query(folder.url)[0]
 
 
 def _set_around(tar: Listed) -> OwnSet | None:
-    """An outage is raised, since the same tars must not be ours on one rank and not on another."""
+    """The set of ours in a tar's folder, if there is one.
+
+    An outage is raised, since the same tars must not be ours on one rank and foreign on another.
+    """
     try:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             if own := _own_set(read_document(tar.folder, INDEX_NAME), tar.folder, INDEX_NAME):

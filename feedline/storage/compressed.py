@@ -78,4 +78,6 @@ def decompressed(file: BinaryIO) -> BinaryIO:
 def plain_suffix(name: str) -> str:
     """``.csv`` of ``a.CSV.gz``."""
     stem, dot, last = name.lower().rpartition(".")
-    return plain_suffix(stem) if dot + last in SUFFIXES else dot + last if dot else ""
+    if not dot:
+        return ""
+    return plain_suffix(stem) if dot + last in SUFFIXES else dot + last

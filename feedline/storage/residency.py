@@ -28,7 +28,7 @@ def is_resident(tar: Array) -> bool:
         return _libc.mincore(address + page * mmap.PAGESIZE, 1, flag) != 0 or bool(flag[0] & 1)
 
     last = (len(tar) - 1) // mmap.PAGESIZE
-    # Of another user's file it says so of every page, even of one beyond the end.
+    # For another user's file, Linux calls every page resident, even the one beyond the end.
     if is_said_to_be(last + 1):
         return False
     return all(is_said_to_be(last * probe // _PROBES) for probe in range(1, _PROBES + 1))
@@ -42,7 +42,8 @@ def page_probe() -> tuple[int, int]:
     """
     page = np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE), np.uint8)
     works = sys.platform == "linux" and not _libc.madvise(page.ctypes.data, 1, _POPULATE_READ)
-    return works * (ctypes.cast(_libc.madvise, ctypes.c_void_p).value or 0), _POPULATE_READ
+    address = ctypes.cast(_libc.madvise, ctypes.c_void_p).value if works else None
+    return address or 0, _POPULATE_READ
 
 
 def last_page(data: Array) -> int:

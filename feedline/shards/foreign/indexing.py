@@ -37,9 +37,12 @@ _LARGEST_KEY_TABLE = 2**30
 
 
 class Rules(NamedTuple):
+    """How a foreign tar is indexed."""
+
     #: Whether a tar may lack its end marker.
     unclosed: bool = False
-    #: The first release's, which took litter in deeper folders for samples and compared bytes.
+    #: Whether to index as the first release did. It took litter in subfolders for samples, and
+    #: told keys apart that differ only in Unicode form.
     are_first: bool = False
 
 
@@ -49,8 +52,7 @@ def damaged_or_no_tar(shown: str, start: bytes, fault: object) -> ShardError:
     )
 
 
-def index_tar(tar: Array, shown: str, plan: str, rules: Rules | None = None) -> Sidecar:
-    rules = rules or Rules()
+def index_tar(tar: Array, shown: str, plan: str, rules: Rules) -> Sidecar:
     try:
         members = _without_litter(walk(tar, rules.unclosed), rules)
     except UnclosedError:
@@ -87,7 +89,8 @@ def index_tar(tar: Array, shown: str, plan: str, rules: Rules | None = None) -> 
     columns = {KEY: np.array(keys, f"S{longest}").view(np.uint8).reshape(-1, longest)}
     for place, suffix in enumerate(suffixes):
         schema[suffix], column = _describe(tar, suffix, records[:, place])
-        columns |= {} if column is None else {suffix: column}
+        if column is not None:
+            columns[suffix] = column
     return Sidecar(plan, len(tar), crc32c(tar), schema, records, columns)
 
 

@@ -61,13 +61,18 @@ class ForeignTar:
     def index_key(self) -> str:
         return f"index {tuple(self.rules)} {self.stamp} {self.published_stamp}"
 
+    @property
+    def _plan(self) -> str:
+        """What its sidecar holds in place of the plan of a write."""
+        return f"foreign {self.size}"
+
     def load(self, cache: DiskCache) -> Array:
         if isinstance(self.folder, LocalFolder) and not self.is_cached:
             return map_file(self.folder.path / self.name)
         return cache.get(self.cache_key, lambda file: self._copy(file, cache), self.size or 0)
 
     def sidecar(self, cache: DiskCache, indexes: DiskCache) -> Sidecar:
-        """The published one if there is one, so that damage since then is seen."""
+        """Its published index if it has one, whose checksums show any damage since then."""
 
         def make(file: BinaryIO) -> None:
             file.write(self._published() or self._index(cache).to_bytes())
@@ -104,7 +109,7 @@ class ForeignTar:
     def _index(self, cache: DiskCache) -> Sidecar:
         tar = self.load(cache)
         try:
-            return index_tar(tar, str(self), f"foreign {self.size}", self.rules)
+            return index_tar(tar, str(self), self._plan, self.rules)
         except ShardError:
             cache.discard(self.cache_key)  # The fault may lie in our copy alone.
             raise
@@ -121,7 +126,7 @@ class ForeignTar:
             plan = parse_sidecar(np.frombuffer(data, np.uint8)).plan
         except ValueError as error:
             raise ShardError(f"{shown} is damaged: {error}. Run `feedline index` again.") from None
-        if self.size is not None and plan != f"foreign {self.size}":
+        if self.size is not None and plan != self._plan:
             raise ShardError(f"{self} is not of the size that {shown} was made for. {REINDEX}")
         return data
 

@@ -52,7 +52,8 @@ def _resolved(entry: str, folder: Folder) -> str:
         return url
     path, query = urls.split_query(folder.url)
     scheme, mark, rest = path.rpartition("://")
-    return scheme + mark + posixpath.normpath(f"{rest}/{entry}") + query * ("?" not in entry)
+    url = scheme + mark + posixpath.normpath(f"{rest}/{entry}")
+    return url if "?" in entry else url + query
 
 
 def _stores_for(url: str, folder: Folder, stores: Stores) -> Stores:

@@ -82,9 +82,14 @@ class Index:
         if version == self.version:
             return self
         then = self.earlier[version - 1]
-        facts = self.shards[: then.shard_count], then.schema, then.meta, then.plan, then.pipeline
-        return Index(
-            *facts, self.written_by, self.plugins, self.derived, self.earlier[: version - 1]
+        return dataclasses.replace(
+            self,
+            shards=self.shards[: then.shard_count],
+            schema=then.schema,
+            meta=then.meta,
+            plan=then.plan,
+            pipeline=then.pipeline,
+            earlier=self.earlier[: version - 1],
         )
 
     @cached_property
@@ -150,10 +155,8 @@ def parse_index(document: Any, shown: str) -> Index:
             dict(own.get("derived", {})),
             _earlier_from_json(own, schema),
         )
-        if (own["checksum"], own.get("earlier_checksum")) != (
-            index.checksum,
-            _earlier_checksum(index),
-        ):
+        stated = own["checksum"], own.get("earlier_checksum")
+        if stated != (index.checksum, _earlier_checksum(index)):
             raise ValueError("its checksum does not match")
         return index
     except (KeyError, TypeError, ValueError, AttributeError, SyntaxError) as error:
@@ -164,7 +167,7 @@ def parse_index(document: Any, shown: str) -> Index:
 
 
 def _earlier_to_json(index: Index) -> dict[str, Any]:
-    """Fields and meta stand only where the next version has others, since they may be large."""
+    """A version's fields and meta may be large, so they are left out if the next has the same."""
     entries = []
     for number, then in enumerate(index.earlier, 1):
         after = index.earlier[number] if number < len(index.earlier) else index

@@ -136,7 +136,11 @@ class ShardReader:
         return gather.locate_and_gather(*read, gather.GATHER)
 
     def _probe(self, rows: int) -> Array:
-        """Long reads in quick succession skip it: a cut would then fall within a read anyway."""
+        """What the kernel calls to see that no mapped file was truncated, which would be a SIGBUS.
+
+        Long reads in quick succession go without. A truncation would most likely come during one
+        of them, where no probe could catch it.
+        """
         now = time.perf_counter()
         if rows > _ALWAYS_PROBED_ROWS and now < self._next_probe:
             return gather.NO_PROBE
