@@ -52,7 +52,8 @@ def damaged_or_no_tar(shown: str, start: bytes, fault: object) -> ShardError:
     )
 
 
-def index_tar(tar: Array, shown: str, plan: str, rules: Rules) -> Sidecar:
+def index_tar(tar: Array, shown: str, plan: str, rules: Rules | None = None) -> Sidecar:
+    rules = rules or Rules()
     try:
         members = _without_litter(walk(tar, rules.unclosed), rules)
     except UnclosedError:
