@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from feedline.contract.arguments import bind
-from feedline.contract.registry import Entry, registry
+from feedline.contract.registry import registry
 from feedline.contract.traits import CodecTraits
 from feedline.contract.values import copied, own_value
 from feedline.core.batch import Column, row_by_row
@@ -185,21 +185,22 @@ class Codecs:
     def _part(self, name: str, arguments: dict[str, Any]) -> tuple[CodecAdapter, str]:
         if name in self.functions:
             return CodecAdapter(ReadingFunction(self.functions[name]), name), name
-        entry = registry().find("codec", name)
         if not arguments:
-            return CodecAdapter(_without_arguments(entry), name, self._as_earlier), name
-        bound = bind(f"codec {name!r}", entry.factory, arguments)
-        _without_arguments(entry)  # Fail now if readers, who know no arguments, could not make it.
+            return CodecAdapter(self._make(name), name, self._as_earlier), name
+        factory = registry().find("codec", name).factory
+        bound = bind(f"codec {name!r}", factory, arguments)
+        self._make(name)  # Fail now if readers, who know no arguments, could not make it.
         # Arguments that equal their defaults stay in the text: any asks for files to be re-encoded.
         text = call_text(name, **bound.identifying, **bound.defaults).removesuffix("()")
-        return CodecAdapter(entry.factory(**bound.values), name, self._as_earlier), text
+        return CodecAdapter(factory(**bound.values), name, self._as_earlier), text
 
-
-def _without_arguments(entry: Entry) -> Any:
-    codec = entry.factory(**bind(f"codec {entry.name!r}", entry.factory, {}).values)
-    if not (hasattr(codec, "encode") and hasattr(codec, "decode")):
-        raise PluginError(f"codec {entry.name!r} of {entry.package} needs encode() and decode()")
-    return codec
+    def _make(self, name: str) -> Any:
+        """A codec without arguments. The subclass for other tools' tars knows further names."""
+        entry = registry().find("codec", name)
+        codec = entry.factory(**bind(f"codec {name!r}", entry.factory, {}).values)
+        if not (hasattr(codec, "encode") and hasattr(codec, "decode")):
+            raise PluginError(f"codec {name!r} of {entry.package} needs encode() and decode()")
+        return codec
 
 
 def _parse(spelling: str) -> list[tuple[str, dict[str, Any]]]:
