@@ -174,7 +174,7 @@ class Codecs:
                 f"a codec is named by text such as 'png' or 'jpg(quality=90)', not by {spelling!r}"
             )
         if spelling not in self._made:
-            made = [self._part(name, arguments) for name, arguments in _parse(spelling)]
+            made = [self._part(name, arguments) for name, arguments in self._parse(spelling)]
             parts, texts = zip(*made, strict=True)
             self._made[spelling] = CodecChain(list(parts), ".".join(texts))
         return self._made[spelling]
@@ -202,17 +202,16 @@ class Codecs:
             raise PluginError(f"codec {name!r} of {entry.package} needs encode() and decode()")
         return codec
 
-
-def _parse(spelling: str) -> list[tuple[str, dict[str, Any]]]:
-    """The name and arguments of each codec in a chain."""
-    matches = list(_PART.finditer(spelling))
-    with contextlib.suppress(SyntaxError, ValueError):
-        if matches and "".join(match[0] for match in matches) == spelling:
-            return [(match[1], _keywords(match[2] or "")) for match in matches]
-    raise UsageError(
-        f"{spelling!r} names no codec. Write it as in 'npy.zst', or with arguments as in "
-        "'jpg(quality=90)' and 'npy.zst(level=9)'."
-    )
+    def _parse(self, spelling: str) -> list[tuple[str, dict[str, Any]]]:
+        """The name and arguments of each codec in a chain. That subclass overrides this too."""
+        matches = list(_PART.finditer(spelling))
+        with contextlib.suppress(SyntaxError, ValueError):
+            if matches and "".join(match[0] for match in matches) == spelling:
+                return [(match[1], _keywords(match[2] or "")) for match in matches]
+        raise UsageError(
+            f"{spelling!r} names no codec. Write it as in 'npy.zst', or with arguments as in "
+            "'jpg(quality=90)' and 'npy.zst(level=9)'."
+        )
 
 
 def _keywords(text: str) -> dict[str, Any]:
