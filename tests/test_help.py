@@ -5,6 +5,7 @@ import warnings
 import numpy as np
 import pytest
 from PIL import Image
+from torchvision.transforms import v2
 
 import feedline as fl
 from feedline.core.near_misses import near_miss
@@ -42,7 +43,7 @@ def test_only_near_misses_are_suggested(typed, meant):
         (lambda _: fl.source("gaussian", num_classes=3), "Use classes="),
         (lambda data: data.apply("random_erasing"), "Use 'erase'"),
         (lambda data: data.apply("RandomHorizontalFlip"), "Use 'flip'"),
-        (lambda data: data.apply("ToTensor"), "'cast' with scale"),
+        (lambda data: data.apply("ToTensor"), "'cast', dtype='float32', scale=1/255"),
         (lambda data: data.apply("shuffle"), r"Call \.shuffle\("),
     ],
 )
@@ -59,6 +60,24 @@ def test_other_libraries_names_lead_to_ours(mistake, advice):
 def test_a_missing_method_says_what_to_use(name, advice):
     with pytest.raises(AttributeError, match=advice):
         getattr(numbered(4), name)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [
+        (lambda data: data.loader(2, num_workers=2, drop_last=True), "workers=.*tail='drop'"),
+        (lambda data: fl.stream(list(data)).loader(2, steps=1, shuffle=True), "Call shuffle"),
+        (lambda data: data.apply("resize", 64), "Give the others by name"),
+    ],
+)
+def test_arguments_of_a_dataloader_lead_to_ours(mistake, advice):
+    with pytest.raises(TypeError, match=advice):
+        mistake(numbered(4))
+
+
+def test_a_folder_is_not_taken_for_a_misspelled_source(tmp_path):
+    with pytest.raises(fl.UsageError, match="That is a folder. Give it as path="):
+        fl.source(str(tmp_path))
 
 
 def test_renumbering_as_concat_advises_ends_its_warning():
@@ -120,3 +139,20 @@ def test_preview_gives_the_sheet_of_the_command(tmp_path):
 def test_preview_refuses(arguments, message):
     with pytest.raises(fl.UsageError, match=message):
         fl.preview(**{"data": fl.source("gaussian", as_image=True)} | arguments)
+
+
+def test_a_random_transform_of_torchvisions_warns_until_it_is_seeded():
+    images = fl.source("gaussian", size=40, as_image=True)
+    transform = v2.Compose([v2.CenterCrop(8), v2.RandomHorizontalFlip()])
+    with pytest.warns(UserWarning, match="RandomHorizontalFlip draws.*seed_globals=True"):
+        images.map(transform)
+    with warnings.catch_warnings(action="error"):
+        images.map(v2.Compose([v2.CenterCrop(8), v2.RandomHorizontalFlip(p=1)]))
+        seeded = images.map(transform, seed_globals=True)
+    assert np.array_equal(seeded.column("image"), [sample["image"] for sample in seeded])
+
+
+def test_a_mask_that_was_not_packed_says_so():
+    documents = fl.source("arrays", data={"input_ids": [[1, 2], [3]], "m": [[0, 1], [1]]})
+    with pytest.raises(fl.SampleError, match=r"pack\(\['input_ids', 'm'\], length\)"):
+        documents.pack("input_ids", 4).apply("causal_labels", mask="m")[0]

@@ -235,6 +235,8 @@ def test_a_split_holds_under_a_new_table(text, across_lines, key):
 
 def test_a_split_that_follows_the_table_warns(text):
     meta = words(text, seq_len=1).meta
+    with pytest.warns(UserWarning, match="From the first round on"):
+        words(text, seq_len=1).split({"a": 0.5, "b": 0.5})
     with pytest.warns(UserWarning, match="key='sequence'"):
         words(text, seq_len=1, vocab=meta["vocab"], table=meta["table"]).split({"a": 0.5, "b": 0.5})
 

@@ -73,3 +73,9 @@ def test_a_legend_that_is_unclear_is_refused(text, message, tmp_path):
     (tmp_path / "legend").write_text(text)
     with pytest.raises(fl.UsageError, match=message):
         as_remap(tmp_path / "legend")
+
+
+def test_a_legend_with_only_names_is_refused(tmp_path):
+    (tmp_path / "legend.csv").write_text("class 1,water\nclass 2,forest\n")
+    with pytest.raises(fl.UsageError, match="no column of numbers alone"):
+        as_remap(tmp_path / "legend.csv")

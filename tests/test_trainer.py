@@ -110,6 +110,13 @@ def test_packed_documents_do_not_see_each_other_even_with_a_tokenizer(arguments)
         trainer.evaluate(each.apply("causal_labels"))["eval_loss"] for each in (packed, padded)
     ]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+    with pytest.raises(fl.UsageError, match="Leave use_cache out"):
+        fl.make_trainer(llama, arguments(use_cache=True)).evaluate(packed.apply("causal_labels"))
+
+
+def test_a_loader_is_refused_in_place_of_its_pipeline(arguments):
+    with pytest.raises(fl.UsageError, match="Give it the pipeline itself"):
+        fl.make_trainer(model(), arguments(), train_dataset=DATA.loader(4)).train()
 
 
 def test_a_resume_needs_the_same_order_and_total_batch(arguments, tmp_path):

@@ -254,3 +254,10 @@ def test_a_strangers_store_is_told_what_is_coming_and_its_origins_hold_in_a_spli
     next(iter(source.loader(5)))
     assert fetched[:4] == [0, 1, 2, 3]
     assert len({sample["id"] // 10 for sample in source.split({"a": 0.5, "b": 0.5})["a"]}) == 2
+
+
+@pytest.mark.parametrize("change", ["".join, dict.fromkeys])
+def test_a_list_that_becomes_text_or_a_dict_is_an_undeclared_write(change):
+    data = fl.source([{"x": 0, "letters": ["a", "b"]}])
+    with pytest.raises(fl.FeedlineError, match="letters"):
+        data.map(lambda sample: {**sample, "letters": change(sample["letters"])}, writes="x")[0]

@@ -64,6 +64,8 @@ def build(source: str, words: list[str] | None) -> Any:
     except NoTarsError as error:
         name = "table" if "'table'" in str(error) else "image_folder"
         hint = f"To read other files, name a source, as in: {name} path={source}"
+        if source.isidentifier():
+            hint += ". If you meant a source of your own, add --plugin with its file."
         raise fl.ShardError(f"{error} {hint}") from None
 
 

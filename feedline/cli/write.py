@@ -56,9 +56,8 @@ def write(
     division |= {"append": True} if append else {}
     written = data.write(dest, samples_per_shard, codecs=codecs, overwrite=overwrite, **division)
     if (index := shard_index(written)) is None:
-        return say(
-            f"Wrote part {part} to {redacted(dest)}. The set opens once all parts are there."
-        )
+        which = "this process's part" if part == "auto" else f"part {part}"
+        return say(f"Wrote {which} to {redacted(dest)}. The set opens once all parts are there.")
     size = size_text(index.tar_bytes)
     if index.earlier:
         added = len(written) - int(index.starts[index.earlier[-1].shard_count])

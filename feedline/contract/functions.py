@@ -1,6 +1,7 @@
 """The adapters from users' functions to stages."""
 
 import functools
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -79,6 +80,12 @@ class PerSample(_FunctionStage):
         self._seeds = GlobalSeeds(function)
         self.random = self._takes_rng or seed_globals
         self.feedline_seeds_globals = seed_globals
+        if not seed_globals and (step := torchvision_v2.random_step(function)):
+            warnings.warn(
+                f"{step} draws from torch's global generator, so its samples would differ from run "
+                "to run and between layouts. Give map() seed_globals=True.",
+                stacklevel=5,
+            )
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
         self._check_reads(batch)

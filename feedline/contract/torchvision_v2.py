@@ -1,6 +1,7 @@
 """torchvision's v2 transforms pass over arrays, so they would move boxes without their picture."""
 
 import functools
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from feedline.core.nested import is_container, leaves
 _KINDS = {"image": "Image", "mask": "Mask", "coarse": "Mask"}
 # These take an array themselves, as H×W×C.
 _CONVERTERS = {"ToImage", "ToPILImage", "ToTensor"}
+_RANDOM = re.compile("Random|Jitter|Augment|AugMix|Gaussian|Elastic")
 _MOST_CHANNELS = 4
 _REMEDY = (
     "In a function of your own, wrap it first, as tv_tensors.Image(value) if it is C×H×W or as "
@@ -33,6 +35,18 @@ def wrapping(function: Any) -> Callable[[Sample], Any] | None:
     if "Lambda" in names or not all(k.__module__.startswith("torchvision.") for k in kinds):
         return None  # Users' own steps expect what any function gets.
     return functools.partial(_call, function, not names.isdisjoint(_CONVERTERS))
+
+
+def random_step(function: Any) -> str | None:
+    """The name of a step that draws from torch's generator, if this is torchvision's transform."""
+    if not type(function).__module__.startswith("torchvision."):
+        return None
+    for step in _steps(function):
+        name = type(step).__name__
+        is_certain_flip = name.endswith("Flip") and getattr(step, "p", None) in (0, 1)
+        if _RANDOM.search(name) and not is_certain_flip:
+            return name
+    return None
 
 
 def _steps(transform: Any) -> Iterator[Any]:

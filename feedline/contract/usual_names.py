@@ -1,8 +1,14 @@
 """What to use in place of the names that people bring from torchvision, webdataset and torch."""
 
-from collections.abc import Container
+import functools
+import inspect
+import os
+from collections.abc import Callable, Container
+from typing import Any, TypeVar, cast
 
 from feedline.core.near_misses import spelling
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 _OWN_CODE = "Give that transform to map(), with seed_globals=True if it is random."
 
@@ -33,7 +39,7 @@ _ADVICE = {
         "Use 'cast'.": "to_dtype convert_image_dtype",
         "Use 'to_pil'.": "to_pil_image",
         "Use 'pad'.": "pad_sequence",
-        "The loader makes tensors. For floats from 0 to 1, use 'cast' with scale=1/255.": (
+        "The loader makes tensors. For floats from 0 to 1: 'cast', dtype='float32', scale=1/255.": (
             "to_tensor pil_to_tensor to_image"
         ),
         "Values are decoded without being asked.": "decode",
@@ -60,7 +66,20 @@ _ARGUMENTS = {
     "prob": "p",
     "sigma": "std",
     "sep": "delimiter",
+    "patch_size": "patch",
     "label_smoothing": "smoothing",
+}
+
+#: Arguments of a ``DataLoader`` that a loader lacks.
+_LOADER_ARGUMENTS = {
+    "num_workers": "Use workers=, with processes=True if your own Python code is slow.",
+    "shuffle": "Call shuffle() on the pipeline.",
+    "drop_last": "Use tail='drop'.",
+    "collate_fn": "Use apply('pad') or map_batch() on the pipeline.",
+    "pin_memory": "Use device=, which pins batches and copies them ahead.",
+    "sampler": "Ranks need none. For other orders use shuffle(), balance(), sample() or reorder().",
+    "batch_sampler": "Use reorder() or bucket() on the pipeline.",
+    "persistent_workers": "Worker processes stay between passes by themselves.",
 }
 
 #: Methods of torch's and webdataset's datasets that a pipeline lacks.
@@ -86,12 +105,32 @@ def advice_on_name(kind: str, name: str) -> str:
     for advice, names in _ADVICE.get(kind, {}).items():
         if spelling(name) in map(spelling, names.split()):
             return advice
+    if kind == "source" and os.path.isdir(name):
+        return "That is a folder. Give it as path= to a source such as 'image_folder' or 'shards'."
     return ""
 
 
 def advice_on_argument(name: str, valid: Container[str]) -> str:
     ours = _ARGUMENTS.get(name, "")
     return f"Use {ours}=." if ours in valid else ""
+
+
+def with_advice_on_arguments(method: Method) -> Method:
+    """Adds what to do to the ``TypeError`` for arguments that a method does not take."""
+    signature = inspect.signature(method)
+
+    @functools.wraps(method)
+    def checked(*values: Any, **arguments: Any) -> Any:
+        try:
+            signature.bind(*values, **arguments)
+        except TypeError as error:
+            advice = [_LOADER_ARGUMENTS[name] for name in arguments if name in _LOADER_ARGUMENTS]
+            if "positional" in str(error) and len(values) > 1:
+                advice.append("Give the others by name, as in name=value.")
+            raise TypeError(" ".join([f"{method.__name__}(): {error}.", *advice])) from None
+        return method(*values, **arguments)
+
+    return cast(Method, checked)
 
 
 def advice_on_method(name: str) -> str:

@@ -214,7 +214,9 @@ def same_values(left: Any, right: Any) -> bool:
         return left == right  # NumPy would drop their trailing zeros.
     if isinstance(left, list | tuple) or isinstance(right, list | tuple):
         return (
-            hasattr(left, "__len__")
+            not isinstance(left, str | bytes | dict)
+            and not isinstance(right, str | bytes | dict)
+            and hasattr(left, "__len__")
             and hasattr(right, "__len__")
             and len(left) == len(right)
             and all(same_values(a, b) for a, b in zip(left, right, strict=True))

@@ -319,8 +319,9 @@ def _warn_of_numberings(name: str, parts: list[Pipeline]) -> None:
             if earlier != (number, label):
                 warnings.warn(
                     f"{name}() joins pipelines that number their classes differently: {label!r} is "
-                    f"{number} in only some of them. Give their sources the same classes= (for "
-                    "land cover, class_names=), or renumber with map() and say so with "
+                    f"{number} in only some of them. Give their sources the same list of names as "
+                    "classes= (for land cover, class_names=), or "
+                    "renumber with map() and say so with "
                     "with_meta(class_to_idx=...).",
                     stacklevel=3,
                 )

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from feedline.contract.stage_adapter import StageAdapter
+from feedline.contract.usual_names import with_advice_on_arguments
 from feedline.core.batch import Batch, Column, Indices, Sample, promoted, promoted_batch, samples_of
 from feedline.core.checking import byte_size, field_name
 from feedline.core.errors import UsageError, listing
@@ -265,6 +266,7 @@ class Pipeline(Storing):
         fusion = plan_fusion(self._node, stage)
         return type(self)(Transform(self._node, stage, key, meta, fusion), lineage)
 
+    @with_advice_on_arguments
     def loader(
         self,
         batch_size: int,

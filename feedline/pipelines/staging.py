@@ -10,7 +10,7 @@ from feedline.contract.registry import registry
 from feedline.contract.secrets import masked
 from feedline.contract.signatures import parameters_of
 from feedline.contract.stage_adapter import StageAdapter
-from feedline.contract.usual_names import advice_on_method
+from feedline.contract.usual_names import advice_on_method, with_advice_on_arguments
 from feedline.core.batch import Batch, Sample
 from feedline.core.digest import call_text
 from feedline.core.errors import PluginError, UsageError
@@ -97,6 +97,7 @@ class Staging:
             raise UsageError(f"with_meta() takes what JSON can hold. {error}.") from None
         return self._with_entries(plain, self._lineage.then(call_text("with_meta", **plain)))
 
+    @with_advice_on_arguments
     @keeps_twin
     def apply(self, name: str, /, *, seed: int | None = None, **arguments: Any) -> Self:
         """Add a registered stage, such as a crop, a flip or ``normalize``.

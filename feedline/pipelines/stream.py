@@ -11,6 +11,7 @@ from feedline.contract.registry import registry
 from feedline.contract.secrets import without_credentials
 from feedline.contract.signatures import parameters_of, takes
 from feedline.contract.stage_adapter import StageAdapter
+from feedline.contract.usual_names import with_advice_on_arguments
 from feedline.core.batch import Batch, Sample, collate, samples_of
 from feedline.core.checking import checked_weights, whole_number
 from feedline.core.digest import call_text
@@ -281,6 +282,7 @@ class Stream(Staging):
         write_stream(self._chain, self._lineage, self.meta, folder, codecs or {}, settings)
         return open_shards(dest, storage_options=storage_options, timeout=timeout)
 
+    @with_advice_on_arguments
     def loader(
         self,
         batch_size: int,

@@ -34,6 +34,8 @@ def read_legend(path: Path) -> tuple[Array, list[str] | None]:
     columns = itertools.zip_longest(*lines.values(), fillvalue="")
     is_name = [any(each) and not any(map(_is_numeric, each)) for each in columns][: len(first)]
     kept = [place for place in range(len(first)) if not is_name[place]]
+    if not kept:
+        raise UsageError(f"{path} has no column of numbers alone. Give a code and its new value.")
     if any(is_name) and len(kept) > 1:
         # A last name may be missing, or have been cut at its spaces or commas.
         stop = kept[-1] + 1 if is_name[-1] else None

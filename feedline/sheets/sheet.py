@@ -74,6 +74,13 @@ def _legend_places(
     return keys, y
 
 
+def _entry_text(value: Any) -> str:
+    """Of an entry of a nested field. Boxes and masks are told by their shape."""
+    if getattr(value, "ndim", 0) > 1:
+        return "x".join(map(str, value.shape))
+    return str(value.tolist() if hasattr(value, "tolist") else value)[:2000]
+
+
 def _caption(sample: Sample, meta: dict[str, Any], width: int, is_short: bool) -> list[str]:
     names = class_names(meta)
     facts, texts = [], []
@@ -86,7 +93,9 @@ def _caption(sample: Sample, meta: dict[str, Any], width: int, is_short: bool) -
             facts.append(f"{field}\xa0{named or shown}")
         elif isinstance(value, bytes):
             facts.append(f"{field}\xa0{len(value):,}\xa0bytes")
-        elif isinstance(value, str | dict | list):
+        elif isinstance(value, dict):
+            texts += [f"{name}: {_entry_text(entry)}" for name, entry in value.items()]
+        elif isinstance(value, str | list):
             texts.append(f"{field}: {str(value)[:2000]}")
     most = _CAPTION_LINES if is_short else _TEXT_LINES
     paragraphs = (printable(text) for text in [", ".join(facts), *texts])

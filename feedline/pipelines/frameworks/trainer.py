@@ -11,6 +11,7 @@ from transformers import Trainer, TrainerCallback, default_data_collator
 from feedline.core.batch import Batch
 from feedline.core.errors import CheckpointError, UsageError
 from feedline.pipelines.frameworks.trainer_batches import Inputs, Share, TrainerBatches
+from feedline.pipelines.loader.passes import Passes
 from feedline.pipelines.nodes.tree import reordered_by
 from feedline.pipelines.pipeline import Pipeline
 from feedline.pipelines.stream import Stream
@@ -30,6 +31,8 @@ class PipelineTrainer(Trainer):  # type: ignore[misc]
     ) -> Any:
         if isinstance(dataset, Stream):
             raise UsageError("make_trainer() takes no streams. Write the stream to shards first.")
+        if isinstance(dataset, Passes):
+            raise UsageError("make_trainer() makes its own loaders. Give it the pipeline itself.")
         if not isinstance(dataset, Pipeline):
             return super()._get_dataloader(dataset, description, batch_size, *more, **options)
         self._refuse_other_divisions()
@@ -78,6 +81,11 @@ class PipelineTrainer(Trainer):  # type: ignore[misc]
             )
 
     def _collated(self, description: str, batch: Batch) -> Mapping[str, Any]:
+        if "document_ids" in batch and self.args.use_cache:
+            raise UsageError(
+                "with a cache, the documents of a packed row would see each other. Leave use_cache "
+                "out of the TrainingArguments."
+            )
         batch = self._get_collator_with_removed_columns(list, description)([batch])[0]
         ragged = [name for name, column in batch.items() if _is_ragged(column)]
         if ragged and self.data_collator is default_data_collator:

@@ -113,6 +113,7 @@ def _mismatch(saved: str, current: str) -> CheckpointError:
         hint = " A shard set that has grown opens as it was with version=."
     return CheckpointError(
         f"this state belongs to another pipeline: its {'order' if place else 'source'} differs. "
-        f"It was saved with {then or 'nothing'}, where this loader has {now or 'nothing'}. Build "
-        f"the pipeline as it was, or start without the state.{hint}"
+        f"It was saved with {then or 'no further step'}, where this loader has "
+        f"{now or 'no further step'}. Build the pipeline as it was, or start without the "
+        f"state.{hint}"
     )

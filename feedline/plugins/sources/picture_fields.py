@@ -96,7 +96,7 @@ def picture_fields(
 ) -> dict[str, PictureField]:
     """``masks`` lists the masks among ``names``; without it they are known by their names."""
     if strangers := set(masks or ()) - set(names):
-        raise unknown("picture field", next(iter(strangers)), names, "masks=")
+        raise unknown("picture field", min(strangers), names, "masks=")
 
     def described(name: str) -> PictureField:
         is_mask = is_named_as_mask(name) if masks is None else name in masks

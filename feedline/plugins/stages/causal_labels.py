@@ -36,6 +36,11 @@ class CausalLabels(BuiltinStage):
             raise UsageError("padding on the left needs its mask. Give pad attention_mask=True.")
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
+        if "document_ids" in batch and self._mask is not None and self._mask not in batch:
+            raise UsageError(
+                f"these packed rows have no field {self._mask!r}. Pack it beside the tokens, as in "
+                f"pack([{self._field!r}, {self._mask!r}], length)."
+            )
         names = [*self._needed, *(name for name in self._optional if name in batch)]
         return on_arrays(lambda arrays, rows: self._labelled(arrays), batch, names)
 

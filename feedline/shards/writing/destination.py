@@ -108,8 +108,8 @@ class Destination:
     def occupied(self, which: str, kind: type[OtherSetError] = OtherSetError) -> ShardError:
         return kind(
             f"{self.folder} holds a different shard set, {which}. Write to another folder, "
-            "or replace it with overwrite=True (--overwrite). To add to a finished set, give "
-            "append=True (--append)."
+            "or replace it with overwrite=True (--overwrite). If none of these samples is in "
+            "that set yet, append=True (--append) adds them all to it."
         )
 
     def taken_over(self) -> ShardError:

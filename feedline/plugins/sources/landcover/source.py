@@ -200,7 +200,8 @@ class LandCover(BuiltinSource):
     def column(self, name: str) -> Array:
         known = [*self._patches.fields, *self._patches.extra_columns]
         if name not in known:
-            raise unknown("field", name, known)
+            advice = "Patches have no label, so balance by 'shares'." if name == "label" else ""
+            raise unknown("field", name, known, advice=advice)
         if name in ("image", "mask", "coarse"):
             raise KeyError(name)
         return self._patches.column(name)

@@ -78,7 +78,7 @@ class TableReader:
                 "files= and label= would both give the field 'label'. Rename the first."
             )
         names = self.rows.names if choices.columns is None else choices.columns
-        for name in set(names) & made.keys():
+        for name in sorted(set(names) & made.keys()):
             if choices.columns is None and name not in made[name]:
                 raise UsageError(
                     f"{self.rows} has a column {name!r}, which the field of that name would hide. "

@@ -25,9 +25,9 @@ if TYPE_CHECKING:
 _DEFAULT_VOCABULARY = 10_000
 _MOSTLY = 2 / 3
 _TABLE_MOVES_SPLIT = (
-    "Each table= of 'word_position' gives another split, so a later round would validate on text "
-    "that an earlier one trained on. In every round, give split() key='sequence', or give the "
-    "source across_lines=True."
+    "Each word table of 'word_position' gives another split, so a round with a new table would "
+    "validate on text that an earlier round trained on. From the first round on, give split() "
+    "key='sequence', or give the source across_lines=True."
 )
 
 
@@ -122,7 +122,7 @@ class WordPosition(BuiltinSource):
             self.fingerprint, self.feedline_evidence = self._corpus.content, whole
         else:  # Users' splits and orders follow from this, so the table has to stay in it.
             self.fingerprint = whole
-            self.feedline_split_caveat = None if table is None else _TABLE_MOVES_SPLIT
+            self.feedline_split_caveat = _TABLE_MOVES_SPLIT
 
     def __len__(self) -> int:
         return -(-self._pairs // self._length) if self._pads else self._pairs // self._length
