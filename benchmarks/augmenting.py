@@ -13,7 +13,7 @@ from torchvision import transforms
 from torchvision.transforms import v2
 
 import feedline as fl
-from benchmarks.harness import RAW_ARRAYS, Settings, figure, race, table, times
+from benchmarks.harness import RAW_ARRAYS, Settings, figure, library, race, table, times
 from benchmarks.peers import RamLimit
 from benchmarks.workloads import Workload, workload
 
@@ -22,11 +22,11 @@ _STEP_SECONDS = 0.01
 
 
 class _PerSample(Dataset):
-    def __init__(self, work: Workload, library: Any) -> None:
+    def __init__(self, work: Workload, module: Any) -> None:
         self._images = torch.from_numpy(work.data["image"])
         self._labels = work.data["label"].tolist()
-        self._move = library.Compose([library.RandomCrop(32, 4), library.RandomHorizontalFlip()])
-        self._normalize = library.Normalize(_MEAN, _STD, inplace=True)
+        self._move = module.Compose([module.RandomCrop(32, 4), module.RandomHorizontalFlip()])
+        self._normalize = module.Normalize(_MEAN, _STD, inplace=True)
 
     def __len__(self) -> int:
         return len(self._labels)
@@ -59,9 +59,9 @@ def run(settings: Settings) -> str:
         moved = shards.apply("random_crop", size=32, padding=4).apply("flip")
         ours = moved.apply("normalize", mean=_MEAN, std=_STD).loader(work.batch_size)
         loaders: dict[str, Any] = {"feedline": ours}
-        for name, library in (("v1", transforms), ("v2", v2)):
+        for name, module in (("v1", transforms), ("v2", v2)):
             loaders[f"torchvision {name}"] = DataLoader(
-                _PerSample(work, library),
+                _PerSample(work, module),
                 work.batch_size,
                 True,
                 num_workers=2,

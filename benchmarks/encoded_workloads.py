@@ -143,9 +143,9 @@ _large = _pictures(lambda: _real_files("coco/boxes/terrain1.jpg"))
 WORKLOADS = {
     each.name: each
     for each in (
-        Encoded("photos", sized(2048, 256), 64, _photos, _JPEG),
-        Encoded("dense", sized(2048, 256), 64, _dense, _JPEG),
-        Encoded("large", sized(512, 64), sized(64, 8), _large, _JPEG),
+        Encoded("photos", sized(2048, 256), sized(64, 16), _photos, _JPEG),
+        Encoded("dense", sized(2048, 256), sized(64, 16), _dense, _JPEG),
+        Encoded("large", sized(512, 64), sized(64, 4), _large, _JPEG),
         Encoded("icons", sized(20_000, 2_000), 256, _icons, {"image": "png"}),
         Encoded("tokens", sized(50_000, 5_000), 64, _tokens, {"tokens": "npy"}),
         Encoded("captions", sized(50_000, 5_000), 256, _captions, _TEXTS),

@@ -26,8 +26,9 @@ Run = Callable[[], int]
 #: The chart's headings.
 REAL_DATA, RAW_ARRAYS, GENERATED = "Files and ragged data", "Raw arrays", "Built-in sources"
 
-# A run of this many seconds is not repeated: warming up would be lost in its noise.
-_NEEDS_NO_WARM_UP = 2
+# Warming up also uses up the batches that a contender prefetched while it waited for its turn.
+# A run of this many seconds is not repeated, since both would be lost in its noise.
+_NEEDS_NO_WARM_UP = sized(7, 600)
 _SHORTEST_TIMING = 0.5
 _CLOSE_FACTOR = 5
 
