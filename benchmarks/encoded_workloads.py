@@ -140,12 +140,13 @@ _icons = _pictures(lambda: _resaved((32, 32), "PNG"))
 _photos = _pictures(lambda: _real_files("imagefolder/*/*.jpg"))
 _dense = _pictures(lambda: _resaved((500, 375), "JPEG", quality=96, subsampling=0))
 _large = _pictures(lambda: _real_files("coco/boxes/terrain1.jpg"))
+# An epoch has more batches than a peer holds ready, so that one warm-up uses those up.
 WORKLOADS = {
     each.name: each
     for each in (
-        Encoded("photos", sized(2048, 256), sized(64, 16), _photos, _JPEG),
-        Encoded("dense", sized(2048, 256), sized(64, 16), _dense, _JPEG),
-        Encoded("large", sized(512, 64), sized(64, 4), _large, _JPEG),
+        Encoded("photos", sized(1024, 256), sized(32, 16), _photos, _JPEG),
+        Encoded("dense", sized(1024, 256), sized(32, 16), _dense, _JPEG),
+        Encoded("large", sized(256, 64), sized(8, 4), _large, _JPEG),
         Encoded("icons", sized(20_000, 2_000), 256, _icons, {"image": "png"}),
         Encoded("tokens", sized(50_000, 5_000), 64, _tokens, {"tokens": "npy"}),
         Encoded("captions", sized(50_000, 5_000), 256, _captions, _TEXTS),
