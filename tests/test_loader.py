@@ -104,7 +104,7 @@ def test_a_state_from_the_last_batch():
         (lambda: numbered(11).shuffle(), "source differs.*10 samples.*11 samples"),
         (lambda: numbered(10, 2).shuffle(), "source differs.*content"),
         (lambda: numbered(10).shuffle(seed=1), r"order differs.*seed=0.*seed=1"),
-        (lambda: numbered(10), "order differs.*shuffle.*nothing"),
+        (lambda: numbered(10), "order differs.*shuffle.*no further step"),
     ],
 )
 def test_a_foreign_state_says_what_differs(other, message):

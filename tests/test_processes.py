@@ -48,7 +48,7 @@ def test_an_error_in_a_worker_keeps_its_place_and_cause():
     with pytest.raises(fl.SampleError, match="position 33") as caught:
         list(pipeline.loader(4, processes=True))
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
-    assert "test_processes.py" in caught.value.__cause__.__notes__[0]
+    assert "in <lambda>" in caught.value.__cause__.__notes__[0]
 
 
 def test_a_dead_worker_raises():
@@ -58,7 +58,7 @@ def test_a_dead_worker_raises():
     assert not multiprocessing.active_children()
 
 
-@pytest.mark.parametrize("processes", [False, True])
+@pytest.mark.parametrize("processes", [False, "fork"])
 def test_thirty_abandoned_epochs_leave_nothing(processes, tmp_path):
     def held():
         gc.collect()

@@ -77,7 +77,7 @@ def test_band_jitter_follows_its_formula(dtype):
 
 def test_gaussian_noise():
     floats = arrays(image=np.zeros((50, 3, 9, 9), np.float32)).apply("gaussian_noise", std=7)
-    assert stats.kstest(whole(floats)["image"].ravel(), "norm", (0, 7)).pvalue > 1e-3
+    assert stats.kstest(whole(floats)["image"].ravel() / 7, "norm").pvalue > 1e-3
     bright = arrays(image=np.full((50, 3, 9, 9), 250, np.uint8)).apply("gaussian_noise", std=7)
     values = whole(bright)["image"]
     assert values.min() > 200
