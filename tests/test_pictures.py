@@ -6,7 +6,7 @@ import warnings
 import cv2
 import numpy as np
 import pytest
-from PIL import Image, features
+from PIL import Image
 
 import feedline as fl
 from feedline.contract.values import as_array
@@ -142,8 +142,8 @@ def test_a_picture_that_is_drawn_in_alpha_is_warned_of(tmp_path):
 @pytest.mark.parametrize("suffix", ["avif", "jfif", "jp2", "qoi", "tga", "tiff", "webp"])
 @pytest.mark.parametrize("holder", [in_tar, in_table, in_folder])
 def test_the_formats_that_pillow_reads(holder, suffix, tmp_path):
-    if suffix == "avif" and not features.check("avif"):
-        pytest.skip("this Pillow has no AVIF")
+    if Image.registered_extensions().get(f".{suffix}") not in Image.SAVE:
+        pytest.skip(f"this Pillow cannot write {suffix}")
     data = photo(Image.registered_extensions()[f".{suffix}"])
     assert_gives(holder(tmp_path, {f"image.{suffix}": data}), "image", as_stored(data), tmp_path)
 

@@ -69,7 +69,8 @@ def as_rgb(image: Array) -> Array:
     if image.dtype.kind == "f":
         raise ValueError("a floating-point picture has no 8-bit form")
     if image.dtype != np.uint8:
-        image = (image.clip(0, 65535) >> 8).astype(np.uint8)
+        # Typed bounds, since NumPy 2.0 refuses a Python number that int16 cannot hold.
+        image = (image.clip(np.uint16(0), np.uint16(65535)) >> 8).astype(np.uint8)
     return np.repeat(image[:1], 3, axis=0) if len(image) < 3 else image[:3]
 
 
