@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+import warnings
 
 import numpy as np
 import pytest
@@ -130,6 +131,7 @@ def next_rows(loader):
 
 @pytest.mark.parametrize("name", RARE)
 def test_rare_shares_resume_in_their_released_order(name, recwarn):
+    warnings.simplefilter("always")  # Or the second warning from one line may be left out.
     state = rare_run()[name]["state"]
     for expected in rare_run()[name]["next"]:  # And so does the state that is saved then.
         loader = noisy_loader(RARE[name]())
