@@ -43,12 +43,13 @@ def test_every_start_method_gives_the_same_batches(tmp_path):
     assert lines == [lines[-1]] * 4
 
 
-def test_an_error_in_a_worker_keeps_its_place_and_cause():
+@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+def test_an_error_in_a_worker_keeps_its_place_and_cause(start_method):
     pipeline = numbered(50).map(lambda sample: {"x": 1 / int(sample["id"] - 33)})
     with pytest.raises(fl.SampleError, match="position 33") as caught:
-        list(pipeline.loader(4, processes=True))
+        list(pipeline.loader(4, workers=1, processes=start_method))
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
-    assert "in <lambda>" in caught.value.__cause__.__notes__[0]
+    assert "test_processes.py" in caught.value.__cause__.__notes__[0]
 
 
 def test_a_dead_worker_raises():

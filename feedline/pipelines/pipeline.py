@@ -4,10 +4,10 @@ import contextlib
 import copy
 import dataclasses
 import operator
+import pickle
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-import cloudpickle
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -18,6 +18,7 @@ from feedline.core.checking import byte_size, field_name
 from feedline.core.errors import UsageError, listing
 from feedline.core.jsonable import as_plain_json
 from feedline.core.machine import memory_share
+from feedline.core.sending import pickled_with_code
 from feedline.pipelines.loader.loader import Loader, Options
 from feedline.pipelines.loader.passes import Delivery
 from feedline.pipelines.loader.ranks import Placement
@@ -75,8 +76,7 @@ class Pipeline(Storing):
         return f"<Pipeline of {len(self):,} samples{fields}: {self._lineage.shown_text}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Unlike pickle, cloudpickle carries lambdas and a script's own classes.
-        return cloudpickle.loads, (cloudpickle.dumps(_Parts(self._node, self._lineage)),)
+        return pickle.loads, (pickled_with_code(_Parts(self._node, self._lineage)),)
 
     def __len__(self) -> int:
         """The number of samples in an epoch."""

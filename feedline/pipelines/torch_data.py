@@ -1,9 +1,9 @@
 """Pipelines as torch datasets and as torchdata nodes."""
 
+import pickle
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import torch
 from torchdata.nodes import BaseNode
@@ -11,6 +11,7 @@ from torchdata.nodes import BaseNode
 from feedline.core import limits
 from feedline.core.batch import Sample, samples_of
 from feedline.core.checking import whole_number
+from feedline.core.sending import pickled_with_code
 from feedline.pipelines.frameworks.callers import caller_in
 from feedline.pipelines.frameworks.dataset_epochs import RepeatWatch, accelerate_pass, is_random
 from feedline.pipelines.loader.loader import Loader
@@ -41,11 +42,10 @@ class PipelineDataset(torch.utils.data.Dataset[Sample]):
         self._ahead_of_accelerate = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        # Unlike pickle, cloudpickle carries lambdas and a script's own classes.
-        return vars(self) | {"_node": cloudpickle.dumps(self._node)}
+        return vars(self) | {"_node": pickled_with_code(self._node)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _node=cloudpickle.loads(state["_node"]))
+        vars(self).update(state, _node=pickle.loads(state["_node"]))
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch whose order and augmentation the items have. At first it is 0.

@@ -1,17 +1,17 @@
 """What the loaders of pipelines and of streams share."""
 
 import inspect
+import pickle
 import time
 import weakref
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
-import cloudpickle
-
 from feedline.contract.notes import FieldNotes
 from feedline.core.batch import Batch
 from feedline.core.checking import whole_number
 from feedline.core.errors import UsageError, unknown
+from feedline.core.sending import pickled_with_code
 from feedline.pipelines.loader.epochs import EpochKeeper
 from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.loader.state import belongs_to
@@ -59,11 +59,10 @@ class Passes:
 
     def __getstate__(self) -> bytes:
         """A copy has this loader's place, and none of its passes, threads or processes."""
-        # Unlike pickle, cloudpickle carries lambdas and a script's own classes.
-        return bytes(cloudpickle.dumps(vars(self) | self._at_rest()))
+        return pickled_with_code(vars(self) | self._at_rest())
 
     def __setstate__(self, state: bytes) -> None:
-        vars(self).update(cloudpickle.loads(state), _passes=weakref.WeakSet())
+        vars(self).update(pickle.loads(state), _passes=weakref.WeakSet())
 
     def _at_rest(self) -> dict[str, Any]:
         """The attributes that cannot be pickled, each with what a copy gets in its place."""

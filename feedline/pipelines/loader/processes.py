@@ -25,6 +25,7 @@ import cloudpickle
 
 from feedline.contract.global_seeds import GlobalSeeds, global_states
 from feedline.core.errors import FeedlineError, UsageError, explain, unknown
+from feedline.core.sending import pickled_with_code
 from feedline.pipelines.loader.step_reader import Read, StepReader
 from feedline.pipelines.loader.steps import Steps
 from feedline.pipelines.nodes.tree import code_of
@@ -145,7 +146,7 @@ class WorkerProcesses:
 
 def _pickled(reader: StepReader) -> bytes:
     try:
-        return bytes(cloudpickle.dumps(reader))
+        return pickled_with_code(reader)
     except Exception as error:
         raise UsageError(
             f"this pipeline cannot be sent to worker processes ({explain(error)}). Open files and "

@@ -19,6 +19,7 @@ from feedline.contract.hooks import KINDS
 from feedline.contract.registry import registry
 from feedline.core.errors import FeedlineError, ShardError, UsageError
 from feedline.core.progress import progress
+from feedline.core.sending import pickled_with_code
 from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.nodes.tree import walk
 
@@ -120,4 +121,4 @@ def _pickled(job: Any, by_value: Iterable[ModuleType]) -> bytes:
             if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
                 cloudpickle.register_pickle_by_value(module)
                 undo.callback(cloudpickle.unregister_pickle_by_value, module)
-        return bytes(cloudpickle.dumps(job))
+        return pickled_with_code(job)
