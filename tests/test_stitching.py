@@ -120,4 +120,5 @@ def test_what_would_misplace_or_miss_patches_is_said(patches, tmp_path):
 def test_three_ranks_make_the_map_of_one(tmp_path):
     write(tmp_path / "a.tif", imagery(2, 500, 560))
     torchrun(3, ROOT / "tests" / "jobs" / "stitch.py", tmp_path)
-    assert_same(pixels_of(tmp_path / "together.tif"), pixels_of(tmp_path / "alone.tif"))
+    for name in ["together.tif", "again.tif"]:
+        assert_same(pixels_of(tmp_path / name), pixels_of(tmp_path / "alone.tif"))

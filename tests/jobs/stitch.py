@@ -20,6 +20,7 @@ def stitch(name, loader, **options):
 
 
 stitch("together.tif", patches.loader(4))
+stitch("again.tif", patches.loader(1))
 if dist.get_rank() == 0:
     stitch("alone.tif", patches.loader(4, world_size=1), alone=True)
 dist.barrier()

@@ -1,8 +1,13 @@
 """Sending what every rank has added to rank 0, which writes the maps."""
 
+import weakref
 from typing import Any
 
 from feedline.pipelines.stitching.canvas import Canvas
+
+# Each lasts as long as its default group. Ending a gloo group straight after using it can hang:
+# that waits, with the GIL held, for threads that need the GIL to let go of their tensors.
+_gloo_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 class RankGroup:
@@ -14,13 +19,15 @@ class RankGroup:
         self._distributed: Any = torch.distributed
         is_job = self._distributed.is_available() and self._distributed.is_initialized()
         is_shared = is_job and not alone and self._distributed.get_world_size() > 1
-        # Arrays in main memory cannot go through NCCL.
-        self._group = self._distributed.new_group(backend="gloo") if is_shared else None
+        self._group = self._gloo_group() if is_shared else None
         self.is_first = self._group is None or self._distributed.get_rank() == 0
 
-    def close(self) -> None:
-        if self._group is not None:
-            self._distributed.destroy_process_group(self._group)
+    def _gloo_group(self) -> Any:
+        """Arrays in main memory cannot go through NCCL."""
+        world = self._distributed.group.WORLD
+        if world not in _gloo_groups:
+            _gloo_groups[world] = self._distributed.new_group(backend="gloo")
+        return _gloo_groups[world]
 
     def all_gather(self, value: Any) -> list[Any]:
         """Every rank's value, in order of rank. All ranks must call it."""

@@ -85,10 +85,8 @@ def stitch(
     path = Path(path).expanduser().absolute()
     files = map_files(path, patches.meta["tiles"], overwrite)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with (
-        tempfile.TemporaryFile(dir=path.parent) as scratch,
-        contextlib.closing(RankGroup(alone)) as ranks,
-    ):
+    ranks = RankGroup(alone)
+    with tempfile.TemporaryFile(dir=path.parent) as scratch:
         stitcher = Stitcher(patches.meta, scratch, argmax, nodata)
         yield stitcher
         stitcher.finish(ranks, files, len(patches))
