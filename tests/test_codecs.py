@@ -414,6 +414,14 @@ def test_torchvisions_kinds_come_back_from_shards(tmp_path):
         assert_same(back[name], value)
 
 
+def test_a_kind_that_this_torchvision_lacks_asks_for_a_newer_one(tmp_path, monkeypatch):
+    shards = column([{"mask": tv_tensors.Mask(PIXELS[0])}]).write(tmp_path)
+    monkeypatch.delattr(tv_tensors, "Mask")
+    with pytest.raises(fl.SampleError, match="make its Mask.*Upgrade torchvision") as caught:
+        shards[0]
+    assert "damaged" not in str(caught.value)
+
+
 def test_an_argument_encodes_files_anew_even_if_it_is_the_default(tmp_path):
     rough = column(PIXELS).write(tmp_path / "rough", codecs={"v": "jpg(quality=20)"})
     for folder, spelling in [("kept", "jpg"), ("anew", "jpg(quality=95)")]:

@@ -31,6 +31,14 @@ def as_kind(array: Array, kind: str, arguments: dict[str, Any]) -> Any:
         return tensor
     if kind not in _TORCHVISION_KINDS:
         raise ValueError(f"it holds a tensor of the unknown kind {kind!r}. Upgrade Feedline.")
-    from torchvision import tv_tensors
+    from torchvision import __version__, tv_tensors
 
-    return getattr(tv_tensors, kind)(tensor, **arguments)
+    # The default, and what torchvision did to upright boxes before it had the argument.
+    given = {n: value for n, value in arguments.items() if (n, value) != ("clamping_mode", "soft")}
+    try:
+        return getattr(tv_tensors, kind)(tensor, **given)
+    except (AttributeError, KeyError, TypeError) as error:
+        raise ValueError(
+            f"torchvision {__version__} cannot make its {kind} with {arguments}. "
+            "Upgrade torchvision."
+        ) from error
