@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeAlias
 
-import cloudpickle
 import numpy as np
 
 from feedline.contract.global_seeds import GlobalSeeds
 from feedline.core.batch import Batch, Sample, same_values
 from feedline.core.errors import RowError, explain, listing
+from feedline.core.sending import pickled_with_code
 
 
 class Skipped(NamedTuple):
@@ -112,7 +112,7 @@ def on_threads(work: Callable[[int], Any], count: int) -> list[Any]:
 
 
 def pickled(value: Any) -> Any:
-    return pickle.loads(cloudpickle.dumps(value))
+    return pickle.loads(pickled_with_code(value))
 
 
 def scribbled(batch: Batch) -> Batch:
