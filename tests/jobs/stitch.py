@@ -1,5 +1,6 @@
 """Each rank stitches its batches into one map, and then rank 0 makes another by itself."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -24,4 +25,4 @@ stitch("again.tif", patches.loader(1))
 if dist.get_rank() == 0:
     stitch("alone.tif", patches.loader(4, world_size=1), alone=True)
 dist.barrier()
-dist.destroy_process_group()
+os._exit(0)
