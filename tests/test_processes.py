@@ -49,6 +49,7 @@ def test_an_error_in_a_worker_keeps_its_place_and_cause(start_method):
     with pytest.raises(fl.SampleError, match="position 33") as caught:
         list(pipeline.loader(4, workers=1, processes=start_method))
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
+    assert "in <lambda>" in caught.value.__cause__.__notes__[0]
     assert "test_processes.py" in caught.value.__cause__.__notes__[0]
 
 

@@ -25,4 +25,5 @@ stitch("again.tif", patches.loader(1))
 if dist.get_rank() == 0:
     stitch("alone.tif", patches.loader(4, world_size=1), alone=True)
 dist.barrier()
+dist.destroy_process_group()  # must not hang on the group that stitch keeps
 os._exit(0)
