@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from feedline.storage import residency
+from feedline.storage import page_cache
 from feedline.storage.disk_cache import DiskCache
 from feedline.storage.mapping import map_file
 from tests.faults import SCENES
 from tests.support import ROOT, numbered, python, whole
 
-needs_probe = pytest.mark.skipif(not residency.page_probe()[0], reason="needs Linux 5.14")
+needs_probe = pytest.mark.skipif(not page_cache.page_probe()[0], reason="needs Linux 5.14")
 
 
 @needs_probe
@@ -64,9 +64,9 @@ def test_a_file_is_not_taken_for_resident_when_the_system_says_so_of_every_page(
             return 0
 
     (tmp_path / "a").write_bytes(bytes(10**5))
-    assert residency.is_resident(map_file(tmp_path / "a"))
-    monkeypatch.setattr(residency, "_libc", AnotherUsers)
-    assert not residency.is_resident(map_file(tmp_path / "a"))
+    assert page_cache.is_resident(map_file(tmp_path / "a"))
+    monkeypatch.setattr(page_cache, "_libc", AnotherUsers)
+    assert not page_cache.is_resident(map_file(tmp_path / "a"))
 
 
 def constant(value):

@@ -8,7 +8,7 @@ from PIL import Image
 from torchvision.transforms import v2
 
 import feedline as fl
-from feedline.core.near_misses import near_miss
+from feedline.core.errors import near_miss
 from tests.support import feedline, numbered
 
 NAMES = ["svrt", "table", "label", "random_crop", "random_resized_crop", "flip", "x", "p"]

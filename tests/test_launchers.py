@@ -7,7 +7,7 @@ import warnings
 import pytest
 
 import feedline as fl
-from feedline.core import cgroups, machine
+from feedline.core import machine
 from tests.support import contents, numbered
 
 GIB = 2**30
@@ -81,16 +81,16 @@ def big_machine(monkeypatch, tmp_path):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n")
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(bound), raising=False)
-        cgroups.cgroup_limits.cache_clear()
+        machine.cgroup_limits.cache_clear()
 
     pages = {"SC_PAGE_SIZE": 4096, "SC_PHYS_PAGES": 64 * GIB // 4096}
     monkeypatch.setattr(os, "sysconf", lambda name, real=os.sysconf: pages.get(name) or real(name))
     monkeypatch.setattr(os, "cpu_count", lambda: 32)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 8)
-    monkeypatch.setattr(cgroups, "_MOUNT", tmp_path)
-    monkeypatch.setattr(cgroups, "_MEMBERSHIPS", tmp_path / "memberships")
+    monkeypatch.setattr(machine, "_MOUNT", tmp_path)
+    monkeypatch.setattr(machine, "_MEMBERSHIPS", tmp_path / "memberships")
     yield build
-    cgroups.cgroup_limits.cache_clear()
+    machine.cgroup_limits.cache_clear()
 
 
 TORCHRUN = {"LOCAL_WORLD_SIZE": 8, "TORCHELASTIC_RUN_ID": "none"}

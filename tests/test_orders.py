@@ -10,9 +10,8 @@ from scipy import stats
 
 import feedline as fl
 from feedline.kernels.random import row_keys
-from feedline.pipelines.ordering.permutation import shuffled
+from feedline.pipelines.ordering.permutation import WindowedOrder, shuffled
 from feedline.pipelines.ordering.schedule import RUN_LENGTH, forks, schedule
-from feedline.pipelines.ordering.windowed import WindowedOrder
 from tests.support import epoch, numbered, seeded, with_noise
 
 WORD = 2**64

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from feedline.pipelines.loader import prefetch
-from feedline.pipelines.loader.pacing import Pacer
+from feedline.pipelines.loader.prefetch import Pacer
 from tests.support import numbered
 
 

@@ -14,7 +14,7 @@ import feedline as fl
 from feedline.cli.data import AsJson
 from feedline.cli.output import counted, print_json, say
 from feedline.core.errors import UsageError, listing
-from feedline.core.progress import progress
+from feedline.core.terminal import progress
 
 _PIXEL_DTYPES = ("uint8", "uint16", "float32")
 _MASK_DTYPES = ("uint8", "uint16", "int32", "int64")
@@ -23,7 +23,7 @@ _ROWS = 8
 
 def compile_kernels(as_json: AsJson = False) -> None:
     """Fill the kernel cache, as for a container image or before a cluster's first job."""
-    from feedline.kernels.announcing import keep_quiet
+    from feedline.kernels.kernel_files import keep_quiet
 
     keep_quiet()
     with tempfile.TemporaryDirectory() as scratch, progress("Compiling", len(_JOBS)) as advance:

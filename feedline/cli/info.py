@@ -1,10 +1,13 @@
-"""``feedline info``."""
+"""``feedline info`` and ``feedline preview``."""
 
 import collections
 import math
-from typing import Any
+import re
+from pathlib import Path
+from typing import Annotated, Any
 
 import numpy as np
+import typer
 
 import feedline as fl
 from feedline.cli.data import (
@@ -15,19 +18,20 @@ from feedline.cli.data import (
     opened_shards,
     shard_index,
 )
-from feedline.cli.output import bar, complain, console, print_json, print_table
+from feedline.cli.output import bar, complain, console, counted, print_json, print_table, say
 from feedline.contract.secrets import masked
 from feedline.core.digest import dtype_text
-from feedline.core.errors import size_text
-from feedline.core.jsonable import to_json
+from feedline.core.errors import UsageError, size_text
 from feedline.core.layouts import Layout
 from feedline.core.legends import Legend, class_names
+from feedline.core.serialising import to_json
 
 _LONGEST_META = 70
 _LARGEST_CHEAP_COLUMN, _LARGEST_SCAN = 2**24, 1000
 _MOST_MASKS, _MOST_PIXELS, _USUAL_SIDE = 5000, 2**26, 512
 _MOST_CLASSES_SHOWN = 30
 _CLASS_FIELDS = ("label", "cls")
+_SHEET = Path("sheet.png")
 
 
 def info(source: Source, arguments: Arguments = None, as_json: AsJson = False) -> None:
@@ -155,3 +159,27 @@ def _shape_text(shape: list[int | None] | None) -> str:
     if shape is None:
         return ""
     return "×".join("?" if side is None else str(side) for side in shape) or "scalar"
+
+
+def preview(
+    source: Source,
+    arguments: Arguments = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="A .png or .jpg.")] = _SHEET,
+    count: Annotated[
+        int, typer.Option("--count", "-n", min=1, max=1024, help="Samples to show.")
+    ] = 24,
+    bands: Annotated[
+        str | None,
+        typer.Option(help="The bands to show as red, green and blue, as in 3,2,1, or one as grey."),
+    ] = None,
+) -> None:
+    """Draw some samples, after augmentation, on one sheet."""
+    if output.suffix.lower() not in (".png", ".jpg", ".jpeg"):
+        raise UsageError(f"{output} must end in .png or .jpg")
+    if bands is not None and not re.fullmatch(r"\d+(,\d+,\d+)?", bands := bands.replace(" ", "")):
+        raise UsageError(f"--bands takes one number or three, as in 3,2,1, not {bands!r}.")
+    chosen = [*map(int, bands.split(","))] if bands else None
+    sheet = fl.preview(build(source, arguments), count, bands=chosen)
+    output.expanduser().parent.mkdir(parents=True, exist_ok=True)
+    sheet.save(output.expanduser())
+    say(f"Drew {counted(sheet.info['samples'], 'sample')} to {output}.")

@@ -12,12 +12,10 @@ import typer
 
 from feedline.cli import diagnosis, storage
 from feedline.cli.compiling import compile_kernels
-from feedline.cli.info import info
-from feedline.cli.new_plugin import new_plugin
+from feedline.cli.info import info, preview
 from feedline.cli.output import complain
-from feedline.cli.plugins import plugins
-from feedline.cli.preview import preview
-from feedline.cli.write import write
+from feedline.cli.plugins import new_plugin, plugins
+from feedline.cli.storage import write
 from feedline.contract.registry import register
 from feedline.core.errors import FeedlineError, UsageError, explain
 from feedline.core.version import __version__

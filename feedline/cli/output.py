@@ -7,8 +7,8 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from feedline.core.jsonable import as_plain_json
-from feedline.core.printing import printable
+from feedline.core.serialising import as_plain_json
+from feedline.core.terminal import printable
 
 console = Console(markup=False, highlight=False, emoji=False)
 errors = Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True)

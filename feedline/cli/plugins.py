@@ -1,21 +1,27 @@
-"""``feedline plugins``."""
+"""``feedline plugins`` and ``feedline new-plugin``."""
 
 import collections
 import inspect
+import keyword
+import os
 import re
+import shlex
+import string
 import warnings
+from importlib import resources
+from pathlib import Path
 from typing import Annotated, Any
 
 import docstring_parser
 import typer
 
-from feedline.cli.data import AsJson
+from feedline.cli.data import AsJson, is_registered
 from feedline.cli.output import complain, console, print_json, print_table, say, say_indented
 from feedline.contract.hooks import KINDS, PROJECT
 from feedline.contract.registry import Entry, PluginWarning, registry
 from feedline.contract.signatures import parameters_of, type_text
 from feedline.contract.usual_names import advice_on_name
-from feedline.core.errors import unknown
+from feedline.core.errors import UsageError, unknown
 
 Report = dict[str, Any]
 
@@ -115,3 +121,37 @@ def _default_text(argument: Report) -> str:
     if argument["default"] is None:
         return ""
     return " = " + re.sub(r"(\.\d{3})\d+", r"\1", argument["default"])
+
+
+def new_plugin(
+    name: Annotated[str, typer.Argument(help="The name of its source, such as my_data.")],
+    folder: Annotated[Path | None, typer.Option(help="By default, ./NAME.")] = None,
+) -> None:
+    """Start an installable plugin, with a source, a stage and their tests."""
+    source = name.lower().replace("-", "_")
+    if not re.fullmatch(r"[a-z][a-z0-9]*(_[a-z0-9]+)*", source) or keyword.iskeyword(source):
+        raise UsageError(
+            f"{name!r} cannot name a plugin. Use letters, digits and _, as in my_data."
+        )
+    if is_registered(source):
+        raise UsageError(f"there is a source named {source!r} already. Choose another name.")
+    target = (folder or Path(name)).expanduser()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UsageError(f"{target} exists and is not empty. Choose another name, or --folder.")
+    # The prefix keeps a name such as "random" from shadowing another module.
+    module = f"feedline_{source.removeprefix('feedline_')}"
+    words = {"name": source, "module": module, "package": module.replace("_", "-")}
+    files = {"pyproject": "pyproject.toml", "plugin": f"{module}.py", "test": f"test_{source}.py"}
+    target.mkdir(parents=True, exist_ok=True)
+    for template, file in files.items():
+        text = (resources.files("feedline.cli") / "template" / f"{template}.txt").read_text("utf-8")
+        (target / file).write_text(string.Template(text).substitute(words), "utf-8")
+    say(f"Made {target}. Put your data into {files['plugin']}, then:")
+    install = f"pip install --editable {shlex.quote(os.path.join('.', target))}"
+    for line in (
+        install,
+        f"feedline check {source}",
+        f"feedline preview {source}",
+        f"feedline write {source} shards",
+    ):
+        say(f"  {line}")

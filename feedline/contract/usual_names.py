@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Container
 from typing import Any, TypeVar, cast
 
-from feedline.core.near_misses import spelling
+from feedline.core.errors import spelling
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

@@ -10,7 +10,7 @@ from feedline.core.batch import Array, Column, Indices, join
 from feedline.core.chunks import ChunkSizer
 from feedline.core.compact import Ragged
 from feedline.core.errors import UsageError
-from feedline.core.progress import progress
+from feedline.core.terminal import progress
 
 _FIRST_CHUNK = 16
 _CHUNK_BYTES = 8 * 2**20

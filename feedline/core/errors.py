@@ -1,12 +1,13 @@
 """The errors Feedline raises, and the wording they share."""
 
 import contextlib
+import difflib
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from feedline.core.near_misses import near_miss
-
 _MOST_LISTED = 40
+_LONGEST_ENDING = 3
 
 
 class FeedlineError(Exception):
@@ -196,3 +197,28 @@ def size_text(size: float) -> str:
     from rich.filesize import decimal
 
     return decimal(int(size))
+
+
+def spelling(name: str) -> str:
+    """One form for ``RandomCrop``, ``random-crop`` and ``random_crop``."""
+    return re.sub(r"[-_ ]", "", name).casefold()
+
+
+def near_miss(name: str, valid: Iterable[str]) -> str | None:
+    """The valid name that differs from this one by a slip of the hand or an ending, if any."""
+    given = spelling(name)
+    matchers = {each: difflib.SequenceMatcher(None, given, spelling(each)) for each in valid}
+    near = [each for each, matcher in matchers.items() if _is_near(given, spelling(each), matcher)]
+    return max(near, key=lambda each: matchers[each].ratio(), default=None)
+
+
+def _is_near(given: str, valid: str, matcher: difflib.SequenceMatcher[str]) -> bool:
+    shorter, longer = sorted((given, valid), key=len)
+    if len(shorter) < 3:
+        return given == valid
+    if len(longer) - len(shorter) > _LONGEST_ENDING:
+        return False
+    if longer.startswith(shorter):
+        return True
+    unmatched = len(longer) - sum(block.size for block in matcher.get_matching_blocks())
+    return unmatched <= (1 if len(longer) < 6 else 2)

@@ -1,18 +1,63 @@
-"""Running jobs on threads, with their results in order."""
+"""Running jobs on threads, with their results in order, and telling them to stop."""
 
 import collections
+import contextvars
 import sys
 import threading
+import time
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from feedline.core.machine import default_threads
-from feedline.core.progress import progress
-from feedline.core.stopping import stoppable
+from feedline.core.terminal import progress
 
-Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+#: How often a wait looks up.
+POLL_SECONDS = 0.05
+
+_events: contextvars.ContextVar[tuple[threading.Event, ...]] = contextvars.ContextVar(
+    "stopping", default=()
+)
+Item = TypeVar("Item")
+
+
+# Telling work on other threads that its result is no longer wanted. Whatever may wait for long, on
+# a store or a lock, waits through this module.
+
+
+class Stopped(BaseException):
+    """Like KeyboardInterrupt, it is no Exception: nothing may take it for a bad sample."""
+
+
+def stoppable(work: Callable[..., Result], *events: threading.Event) -> Callable[..., Result]:
+    """For another thread. It is stopped by these events, and by whatever stops this thread."""
+    inherited = (*_events.get(), *events)
+
+    def run(*arguments: Any) -> Result:
+        token = _events.set(inherited)
+        try:
+            return work(*arguments)
+        finally:
+            _events.reset(token)
+
+    return run
+
+
+def check_stopped() -> None:
+    events = _events.get()
+    # At exit Python waits for workers before any handler of ours would run.
+    is_exiting = getattr(threading, "_SHUTTING_DOWN", False)
+    if events and (is_exiting or any(event.is_set() for event in events)):
+        raise Stopped
+
+
+def pause(seconds: float) -> None:
+    end = time.monotonic() + seconds
+    while (left := end - time.monotonic()) > 0:
+        time.sleep(min(left, POLL_SECONDS))
+        check_stopped()
 
 
 def for_each(

@@ -11,6 +11,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from feedline.kernels.jit import i64, inlined
+
 C_ARGUMENTS = 7
 _BYTE, _I32, _I64, _I128 = (ir.IntType(bits) for bits in (8, 32, 64, 128))
 
@@ -124,3 +126,9 @@ def bits_of_float(builder: Any, value: Any) -> Any:
 @instruction(types.float32(types.uint32))
 def float_of_bits(builder: Any, bits: Any) -> Any:
     return builder.bitcast(bits, ir.FloatType())
+
+
+@inlined
+def quotient(number: int, divisor: int) -> int:
+    """Floats divide several times faster, and exactly enough below 2**52. Neither is negative."""
+    return i64(number / divisor) if number < 2**52 else number // divisor

@@ -12,8 +12,7 @@ import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
 
 from feedline.core.digest import digest
-from feedline.kernels.announcing import watch_compilation
-from feedline.kernels.kernel_files import KernelFiles
+from feedline.kernels.kernel_files import KernelFiles, watch_compilation
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -169,7 +169,7 @@ def verify(
         >>> fl.verify("shards")
         []
     """
-    from feedline.shards.opening import faults_of
+    from feedline.shards.finding import faults_of
     from feedline.storage.disk_cache import DiskCache
     from feedline.storage.stores import Stores
 

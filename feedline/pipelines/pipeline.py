@@ -16,9 +16,8 @@ from feedline.contract.usual_names import with_advice_on_arguments
 from feedline.core.batch import Batch, Column, Indices, Sample, promoted, promoted_batch, samples_of
 from feedline.core.checking import byte_size, field_name
 from feedline.core.errors import UsageError, listing
-from feedline.core.jsonable import as_plain_json
 from feedline.core.machine import memory_share
-from feedline.core.sending import pickled_with_code
+from feedline.core.serialising import as_plain_json, pickled_with_code
 from feedline.pipelines.loader.loader import Loader, Options
 from feedline.pipelines.loader.passes import Delivery
 from feedline.pipelines.loader.ranks import Placement

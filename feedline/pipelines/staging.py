@@ -14,8 +14,8 @@ from feedline.contract.usual_names import advice_on_method, with_advice_on_argum
 from feedline.core.batch import Batch, Sample
 from feedline.core.digest import call_text
 from feedline.core.errors import PluginError, UsageError
-from feedline.core.jsonable import as_plain_json
 from feedline.core.layouts import Layout, layouts_of
+from feedline.core.serialising import as_plain_json
 from feedline.pipelines.nodes.lineage import Lineage
 from feedline.pipelines.released import keeps_twin
 

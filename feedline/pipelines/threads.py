@@ -12,8 +12,7 @@ from feedline.contract.request import PLAIN, Request
 from feedline.contract.traits import RunTraits
 from feedline.core.checking import whole_number
 from feedline.core.machine import default_threads
-from feedline.core.parallel import shut_down
-from feedline.core.stopping import stoppable
+from feedline.core.parallel import shut_down, stoppable
 
 
 def thread_count(code: RunTraits, workers: int | None) -> int:

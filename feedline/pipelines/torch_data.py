@@ -11,9 +11,9 @@ from torchdata.nodes import BaseNode
 from feedline.core import limits
 from feedline.core.batch import Sample, samples_of
 from feedline.core.checking import whole_number
-from feedline.core.sending import pickled_with_code
-from feedline.pipelines.frameworks.callers import caller_in
+from feedline.core.serialising import pickled_with_code
 from feedline.pipelines.frameworks.dataset_epochs import RepeatWatch, accelerate_pass, is_random
+from feedline.pipelines.frameworks.lightning_resumes import caller_in
 from feedline.pipelines.loader.loader import Loader
 from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.nodes.reading import read_at

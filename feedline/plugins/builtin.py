@@ -27,7 +27,7 @@ from feedline.plugins.stages import (
     policies,
     super_resolution,
 )
-from feedline.plugins.stages.geometry import affine, crops, resizing
+from feedline.plugins.stages.geometry import crops, warping
 
 
 @hookimpl
@@ -47,7 +47,7 @@ def feedline_sources() -> dict[str, Callable[..., Any]]:
 @hookimpl
 def feedline_stages() -> dict[str, Callable[..., Any]]:
     return {
-        "affine": affine.affine,
+        "affine": warping.affine,
         "band_jitter": colour.BandJitter,
         "cast": conversion.Cast,
         "causal_labels": causal_labels.CausalLabels,
@@ -65,9 +65,9 @@ def feedline_stages() -> dict[str, Callable[..., Any]]:
         "pad": padding.Pad,
         "rand_augment": policies.RandAugment,
         "random_crop": crops.RandomCrop,
-        "random_resized_crop": resizing.RandomResizedCrop,
+        "random_resized_crop": crops.RandomResizedCrop,
         "rename": fields.Rename,
-        "resize": resizing.Resize,
+        "resize": crops.Resize,
         "select": fields.Select,
         "to_pil": conversion.ToPil,
         "trivial_augment": policies.TrivialAugment,

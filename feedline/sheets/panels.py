@@ -1,7 +1,7 @@
 """The pictures that stand for a sample: its images, its masks over them, or a plot."""
 
 import colorsys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,14 +10,15 @@ from PIL import Image, ImageColor, ImageDraw
 from feedline.contract.pictures import from_pil, is_pil
 from feedline.core.batch import Array, Sample
 from feedline.core.errors import UsageError
-from feedline.core.kinds import declared_kinds
+from feedline.core.kinds import BOXES, Path, declared_kinds, entries, shown
 from feedline.core.legends import Legend
-from feedline.sheets.marks import draw_marks
+from feedline.plugins.stages.geometry.coordinates import as_coordinates
 
 _MASKS = ("mask", "coarse", "seg")
 _IMAGES = ("image", "jpg", "jpeg", "png", "webp", "x", "npy")
 _OPACITY = 0.55
 _MOST_IN_LEGEND = 64
+BOX_COLOUR, POINT_COLOUR = (255, 230, 0), (0, 255, 255)
 
 
 class Key(NamedTuple):
@@ -158,3 +159,23 @@ def _plot(values: Array, side: int) -> Image.Image:
     points = zip(np.linspace(4, side - 5, len(values)).tolist(), heights.tolist(), strict=True)
     ImageDraw.Draw(picture).line(list(points), (30, 100, 200))
     return picture
+
+
+def draw_marks(picture: Image.Image, width: int, sample: Sample, kinds: Mapping[Path, str]) -> None:
+    """``width`` is that of the image which the picture shows."""
+    draw, scale = ImageDraw.Draw(picture), picture.width / width
+    for path, value in entries(sample):
+        if (kind := kinds.get(path)) not in (*BOXES, "keypoints") or value is None:
+            continue
+        found = as_coordinates(value, shown(path), kind or "")
+        rows = found.reshape(-1, found.shape[-1])
+        if kind == "keypoints":
+            for x, y in ((rows[(rows[:, 2:] > 0).all(axis=1), :2] + 0.5) * scale).tolist():
+                draw.ellipse((x - 1.5, y - 1.5, x + 1.5, y + 1.5), POINT_COLOUR)
+            continue
+        highs = rows[:, 2:4] + (rows[:, :2] if kind == "boxes_xywh" else 0)
+        for left, top, right, bottom in (np.hstack([rows[:, :2], highs]) * scale).tolist():
+            if left < right and top < bottom:
+                draw.rectangle(
+                    (left, top, max(right - 1, left), max(bottom - 1, top)), None, BOX_COLOUR
+                )

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from feedline.core.errors import UsageError
-from feedline.core.stopping import POLL_SECONDS, check_stopped
+from feedline.core.parallel import POLL_SECONDS, check_stopped
 from feedline.storage import urls
 from feedline.storage.retrying import Deadline
 

@@ -6,11 +6,12 @@ Each ends in a seal, which is checked before it is used. A maker holds an exclus
 
 import contextlib
 import fcntl
+import json
 import os
 import re
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -21,8 +22,8 @@ import xxhash
 from feedline.core.batch import Array
 from feedline.core.checking import byte_size
 from feedline.core.errors import StoreError
+from feedline.core.parallel import pause
 from feedline.core.seals import SEAL_BYTES, seal_for, unsealed
-from feedline.storage.file_locks import is_at, lock, open_or_create, remove_unless_locked, try_lock
 from feedline.storage.mapping import map_open_file
 
 KINDS = ("indexes", "shards", "tables", "text", "tiles")
@@ -36,6 +37,8 @@ _PRESSURE = ".pressure"
 _FEW_ENTRIES, _SPARE_SHARE = 100, 10
 # The first release's entries have no seal, and it may share the folder.
 _FORMAT = 2
+_FIRST_WAIT, _LONGEST_WAIT = 0.001, 0.1
+_ALIGNMENT = 64
 
 
 def cache_root(folder: Path | None = None) -> Path:
@@ -271,3 +274,81 @@ _all_caches: weakref.WeakSet[DiskCache] = weakref.WeakSet()
 
 def _identity(file: BinaryIO, data: Array) -> tuple[Any, ...]:
     return os.fstat(file.fileno()).st_ino, len(data), data[-SEAL_BYTES:].tobytes()
+
+
+def open_or_create(path: Path) -> BinaryIO:
+    flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+    return open(path, "r+b", opener=lambda name, _: os.open(name, flags, 0o666))
+
+
+def try_lock(file: BinaryIO, how: int) -> bool:
+    try:
+        fcntl.flock(file, how | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def lock(file: BinaryIO, how: int) -> None:
+    """Its holder may be stuck in a download, so this wait can be stopped."""
+    wait = _FIRST_WAIT
+    while not try_lock(file, how):
+        pause(wait)
+        wait = min(2 * wait, _LONGEST_WAIT)
+
+
+def is_at(file: BinaryIO, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+def remove_unless_locked(path: Path) -> bool:
+    try:
+        # On NFS an exclusive lock needs a file that is open for writing.
+        with path.open("r+b" if os.access(path, os.W_OK) else "rb", buffering=0) as file:
+            if not try_lock(file, fcntl.LOCK_EX):
+                return False
+            if is_at(file, path):
+                path.unlink()
+    except FileNotFoundError:
+        pass
+    except OSError:
+        return False
+    return True
+
+
+class BundleWriter:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._table: dict[str, Any] = {}
+
+    def add(self, name: str, parts: Iterable[Array]) -> None:
+        """One array from its parts along the first axis, of which there is at least one."""
+        self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
+        start, rows = self._file.tell(), 0
+        for part in parts:
+            self._file.write(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
+            rows += len(part)
+            self._table[name] = [start, part.dtype.str, [rows, *part.shape[1:]]]
+
+    def finish(self, **facts: Any) -> None:
+        text = json.dumps({"arrays": self._table, "facts": facts}).encode()
+        self._file.write(text + len(text).to_bytes(8, "little"))
+
+
+def write_bundle(file: BinaryIO, **arrays: Array) -> None:
+    writer = BundleWriter(file)
+    for name, array in arrays.items():
+        writer.add(name, [array])
+    writer.finish()
+
+
+def read_bundle(data: Array) -> dict[str, Any]:
+    """The facts, and the arrays as views of ``data``."""
+    length = int.from_bytes(bytes(data[-8:]), "little")
+    contents = json.loads(bytes(data[-8 - length : -8]))
+    arrays = contents["arrays"].items()
+    views = {name: np.ndarray(shape, dtype, data, start) for name, (start, dtype, shape) in arrays}
+    return contents["facts"] | views

@@ -13,9 +13,8 @@ from feedline.core.errors import FeedlineError, UsageError
 from feedline.core.locks import Lock
 from feedline.storage import urls
 from feedline.storage.connections import Connection, Connections
-from feedline.storage.failures import WrongContentError
 from feedline.storage.folder import Folder, content_fault
-from feedline.storage.retrying import Deadline, Retrier
+from feedline.storage.retrying import Deadline, Retrier, WrongContentError
 
 Result = TypeVar("Result")
 

@@ -13,7 +13,7 @@ import numpy as np
 from feedline.contract.global_seeds import GlobalSeeds
 from feedline.core.batch import Batch, Sample, same_values
 from feedline.core.errors import RowError, explain, listing
-from feedline.core.sending import pickled_with_code
+from feedline.core.serialising import pickled_with_code
 
 
 class Skipped(NamedTuple):

@@ -1,10 +1,10 @@
 """Two ways in which Lightning's resumes go wrong, and of which it does not tell a loader."""
 
+import sys
 import warnings
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
-
-from feedline.pipelines.frameworks.callers import caller_in
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _TRAINING_LOOPS = [f"{package}.loops.fit_loop" for package in _PACKAGES]
@@ -56,3 +56,14 @@ def steps_withheld(epoch: int, length: int) -> int:
         stacklevel=3,
     )
     return steps
+
+
+def caller_in(*modules: str) -> FrameType | None:
+    """The nearest frame in one of these modules, unless another package's code lies in between."""
+    packages = {"feedline", *(module.partition(".")[0] for module in modules)}
+    frame: FrameType | None = sys._getframe(1)
+    while frame and (name := frame.f_globals.get("__name__", "")).partition(".")[0] in packages:
+        if name in modules:
+            return frame
+        frame = frame.f_back
+    return None

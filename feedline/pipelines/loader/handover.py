@@ -1,23 +1,31 @@
-"""Handing batches to the training loop: on its device, and in its memory format."""
+"""Handing batches to the training loop: as tensors, on its device, in its memory format."""
 
 import threading
 import warnings
-from collections.abc import Container, Generator, Iterator
+from collections.abc import Callable, Container, Generator, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from feedline.core.batch import Batch
+from feedline.contract.pictures import from_pil, is_pil
+from feedline.contract.values import is_plain_array
+from feedline.core.batch import Array, Batch, promoted, stack
 from feedline.core.errors import SampleError, UsageError, explain
+from feedline.core.nested import leaf_types, map_leaves
 from feedline.pipelines.loader.device_stages import DeviceStage
-from feedline.pipelines.loader.tensors import each_tensor, tensor_batches
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _INTEGERS_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _NARROWER_FOR_MPS = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 # NumPy's inner loop follows the output, where it would run over only this many values.
 _FEW_CHANNELS = 8
+_TENSOR_TYPES = set("?bBhHiIlLqQefdFD")
+_READY_TYPES = _TENSOR_TYPES - set("qQ")
+# Columns that hold nothing else are spared a visit to each value.
+_NUMBERS = {bool, int, float}
+_PLAIN_TYPES = {*_NUMBERS, str, bytes, type(None)}
+_NO_PICTURES = {*_PLAIN_TYPES, np.ndarray, torch.Tensor}
 
 
 class Handover:
@@ -166,3 +174,65 @@ def _as_array(tensor: torch.Tensor) -> Any:
     plain = tensor.detach().resolve_conj().resolve_neg()
     # As integers, because NumPy lacks some of torch's types, such as bfloat16.
     return plain.view(_INTEGERS_OF_SIZE.get(plain.itemsize, plain.dtype)).numpy()
+
+
+def tensor_batches(columns: Batch, batch_size: int, final: Container[str]) -> list[Batch]:
+    """The batches in the columns of one step or several. ``final`` fields keep Pillow images."""
+    parts = [_split(column, batch_size, name in final) for name, column in columns.items()]
+    return [dict(zip(columns, each, strict=True)) for each in zip(*parts, strict=True)]
+
+
+def each_tensor(batch: Batch, change: Callable[..., Any]) -> Batch:
+    def visit(value: Any) -> Any:
+        return change(value) if isinstance(value, torch.Tensor) else value
+
+    return map_leaves(visit, batch)
+
+
+def _split(column: Any, size: int, is_final: bool) -> list[Any]:
+    """Arrays, nested ones too, become tensors without a copy. All else stays in lists."""
+    full, parts = len(column) // size, []
+    if isinstance(column, np.ndarray) and _is_ready(column):
+        if len(column) == size:
+            return [torch.from_numpy(column)]
+        # Not Tensor.split: each batch has a storage of its own, so saving one saves no others.
+        steps = column[: full * size].reshape(full, size, *column.shape[1:])
+        parts = list(map(torch.from_numpy, steps))
+    elif isinstance(column, list):
+        kinds = leaf_types(column)
+        if kinds <= _PLAIN_TYPES and _NUMBERS.isdisjoint(map(type, column)):
+            return [column[start : start + size] for start in range(0, len(column), size)]
+        if not (is_final or kinds <= _NO_PICTURES):
+            column = map_leaves(_pixels, column)
+    starts = range(len(parts) * size, len(column), size)
+    return parts + [_column(column[start : start + size]) for start in starts]
+
+
+def _is_ready(array: Array) -> bool:
+    dtype = array.dtype
+    return dtype.char in _READY_TYPES and dtype.isnative and array.flags.carray
+
+
+def _pixels(value: Any) -> Any:
+    return from_pil(value) if is_pil(value) else value
+
+
+def _column(column: Any) -> Any:
+    if isinstance(column, list):
+        # Part of an uneven read may be even, and must come out as if it had been read alone.
+        column = promoted(stack(column))
+    if not isinstance(column, list):
+        return _tensor(column)
+    if set(map(type, column)) == {np.ndarray}:
+        return list(map(_tensor, column))
+    return column if leaf_types(column) <= _PLAIN_TYPES else map_leaves(_tensor, column)
+
+
+def _tensor(value: Any) -> Any:
+    if type(value) is np.ndarray and _is_ready(value):
+        return torch.from_numpy(value)
+    if not is_plain_array(value) or value.dtype.char not in _TENSOR_TYPES:
+        return value
+    # By its spelling: NumPy has two types for uint64, and torch takes only one of them.
+    native = np.dtype(f"{value.dtype.kind}{value.itemsize}")
+    return torch.from_numpy(np.require(value, native, ["C", "A", "W"]).view(native))

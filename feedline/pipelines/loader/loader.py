@@ -3,28 +3,57 @@
 import contextlib
 import warnings
 from collections.abc import Generator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from feedline.core import limits
 from feedline.core.batch import SKIPPED, VALID, Batch, Indices
 from feedline.core.checking import whole_number
-from feedline.core.errors import SampleError, UsageError
+from feedline.core.errors import SampleError, UsageError, unknown
+from feedline.core.machine import default_threads
 from feedline.pipelines.frameworks.lightning_resumes import warn_if_epoch_is_cut
 from feedline.pipelines.loader.device_stages import split_pipeline
 from feedline.pipelines.loader.epochs import Cursor, EpochKeeper
-from feedline.pipelines.loader.mix_weights import weights_note
-from feedline.pipelines.loader.options import Options
 from feedline.pipelines.loader.passes import Delivery, Passes
 from feedline.pipelines.loader.prefetch import Prefetcher
 from feedline.pipelines.loader.ranks import Placement
-from feedline.pipelines.loader.state import from_state, to_state
+from feedline.pipelines.loader.state import from_state, to_state, weights_note
 from feedline.pipelines.loader.step_reader import StepReader
 from feedline.pipelines.loader.steps import Steps
 from feedline.pipelines.nodes.lineage import Lineage
 from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.nodes.step_shaped import warn_if_out_of_step
+from feedline.pipelines.nodes.tree import code_of
+from feedline.pipelines.threads import thread_count
 
+_TAILS = ("keep", "pad", "drop")
 __all__ = ["Loader", "Options"]
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of ``Pipeline.loader`` that only a pipeline's loader takes."""
+
+    workers: int | None
+    processes: bool | str
+    tail: str
+    steps: int | None
+    on_error: str
+    max_errors: int
+
+    def __post_init__(self) -> None:
+        if self.tail not in _TAILS:
+            raise unknown("tail", self.tail, _TAILS, "loader()")
+        if self.on_error not in ("raise", "skip"):
+            raise unknown("on_error", self.on_error, ("raise", "skip"), "loader()")
+        whole_number("max_errors", self.max_errors, least=0)
+
+    def worker_count(self, node: Node) -> int:
+        if not self.processes:
+            return thread_count(code_of(node), self.workers)
+        if self.workers is None:
+            return default_threads()
+        return whole_number("workers", self.workers, least=0, most=limits.WORKER_PROCESSES)
 
 
 class Loader(Passes):

@@ -11,7 +11,7 @@ from feedline.contract.notes import FieldNotes
 from feedline.core.batch import Batch
 from feedline.core.checking import whole_number
 from feedline.core.errors import UsageError, unknown
-from feedline.core.sending import pickled_with_code
+from feedline.core.serialising import pickled_with_code
 from feedline.pipelines.loader.epochs import EpochKeeper
 from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.loader.state import belongs_to

@@ -25,7 +25,7 @@ import cloudpickle
 
 from feedline.contract.global_seeds import GlobalSeeds, global_states
 from feedline.core.errors import FeedlineError, UsageError, explain, unknown
-from feedline.core.sending import pickled_with_code
+from feedline.core.serialising import pickled_with_code
 from feedline.pipelines.loader.step_reader import Read, StepReader
 from feedline.pipelines.loader.steps import Steps
 from feedline.pipelines.nodes.tree import code_of

@@ -17,9 +17,9 @@ from feedline.pipelines.loader.passes import Delivery, Passes
 from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.loader.state import checked_cursor, to_state
 from feedline.pipelines.nodes.lineage import Lineage
-from feedline.pipelines.streams.iteration import Row
 from feedline.pipelines.streams.operators import on_batch
 from feedline.pipelines.streams.run import Bookmark, Run, StreamChain
+from feedline.pipelines.streams.source import Row
 from feedline.pipelines.threads import thread_count
 
 _REPLAYED_AT_ONCE = 256

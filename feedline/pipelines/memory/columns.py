@@ -11,9 +11,8 @@ import zstandard
 
 from feedline.core import buffers
 from feedline.core.batch import Array, Column, Indices, stack
-from feedline.kernels.intrinsics import copy_bytes
-from feedline.kernels.jit import i64, kernel
-from feedline.pipelines.memory import sparse
+from feedline.kernels.intrinsics import copy_bytes, load64
+from feedline.kernels.jit import i64, kernel, u64
 
 # Shorter rows gain nothing from an offset and a packing of their own.
 _SHORTEST_PACKED = 128
@@ -21,6 +20,8 @@ _SHORTEST_PACKED = 128
 _WORTHWHILE = 0.7
 _SPARSE = 1 / 8
 _TRIED_ROWS = 8
+_EVERY_BYTE = u64(0x0101010101010101)
+_LONGEST_GAP = 10
 
 
 class PlainColumn:
@@ -110,7 +111,7 @@ class ArrayColumn(_Rows):
         rows = np.require(column, requirements=["C", "W"]).reshape(len(column), -1).view(np.uint8)
         out = np.empty((len(rows), int(rows.shape[1] * _SPARSE)), np.uint8)
         sizes = np.empty(len(rows), np.int64)
-        sparse.pack(rows, out, sizes)
+        pack(rows, out, sizes)
         packed = {row: out[row, :size].data for row, size in enumerate(sizes.tolist()) if size}
         self._append_each((row.data for row in rows), packed)
 
@@ -119,7 +120,7 @@ class ArrayColumn(_Rows):
         out = column.reshape(len(indices), -1).view(np.uint8)
         data, starts, stops, forms = self._locate(indices)
         _copy_rows(data, starts, np.flatnonzero(forms == _Form.RAW.value), out)
-        sparse.unpack(data, starts, stops, np.flatnonzero(forms == _Form.SPARSE.value), out)
+        unpack(data, starts, stops, np.flatnonzero(forms == _Form.SPARSE.value), out)
         if compressed := np.flatnonzero(forms == _Form.ZSTD.value).tolist():
             decompress = zstandard.ZstdDecompressor().decompress
             for row in compressed:
@@ -180,3 +181,53 @@ def _copy_rows(data: Array, starts: Array, rows: Array, out: Array) -> None:
     width = out.shape[1]
     for row in rows:
         copy_bytes(i64(out.ctypes.data) + row * width, i64(data.ctypes.data) + starts[row], width)
+
+
+# Packing rows of bytes that have only two values, one of them rare, as line drawings do. A packed
+# row is the background value, the foreground value, and then the number of background bytes before
+# each foreground byte. Those are varints: 7 bits to a byte, the top bit saying "more follows".
+
+
+@kernel
+def pack(rows: Array, out: Array, sizes: Array) -> None:
+    """Pack each row into its row of ``out``. Its size is 0 if it has a third value or no room."""
+    width, room = rows.shape[1], out.shape[1] - _LONGEST_GAP
+    for row in range(len(rows)):
+        values = rows[row]
+        packed = out[row]
+        address = i64(rows.ctypes.data) + row * width
+        background = foreground = values[0]
+        size, at, after_foreground = 2, 0, 0
+        while at < width and size:
+            if at + 8 <= width and load64(address + at) == u64(background) * _EVERY_BYTE:
+                at += 8
+                continue
+            if values[at] != background:
+                foreground = values[at] if size == 2 else foreground
+                if values[at] != foreground or size > room:
+                    size = 0
+                    break
+                gap, after_foreground = at - after_foreground, at + 1
+                while gap >= 128:
+                    packed[size], gap = gap & 127 | 128, gap >> 7
+                    size += 1
+                packed[size] = gap
+                size += 1
+            at += 1
+        packed[0], packed[1], sizes[row] = background, foreground, size
+
+
+@kernel
+def unpack(data: Array, starts: Array, stops: Array, rows: Array, out: Array) -> None:
+    for row in rows:
+        values, background, foreground = out[row], data[starts[row]], data[starts[row] + 1]
+        for at in range(len(values)):
+            values[at] = background
+        at, shift = 0, 0
+        for place in range(starts[row] + 2, stops[row]):
+            at += (i64(data[place]) & 127) << shift
+            if data[place] < 128:
+                values[u64(at)] = foreground
+                at, shift = at + 1, 0
+            else:
+                shift += 7

@@ -29,9 +29,9 @@ from feedline.pipelines.nodes.shuffle import Windowed
 from feedline.pipelines.nodes.weighted import Weighted, weighted
 from feedline.pipelines.ordering.fitting import fitted_weights
 from feedline.pipelines.ordering.members import class_members, members_in_tiers
+from feedline.pipelines.ordering.permutation import WindowedOrder
 from feedline.pipelines.ordering.schedule import Schedule, ShortRuns, has_rare_part
 from feedline.pipelines.ordering.tiers import Tiers
-from feedline.pipelines.ordering.windowed import WindowedOrder
 
 _PLANNED_AT_ONCE = 2**16
 _MAX_REPEATS = 20

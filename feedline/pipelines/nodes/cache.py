@@ -7,7 +7,7 @@ import numpy as np
 from feedline.contract.request import PLAIN, Request
 from feedline.core.batch import ORIGIN, Batch, Column, Indices, row_count, same_values
 from feedline.core.errors import UsageError, listing, size_text
-from feedline.core.progress import progress
+from feedline.core.terminal import progress
 from feedline.pipelines.memory.columns import HeldColumn
 from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.nodes.reading import read_at, read_in_chunks

@@ -10,7 +10,7 @@ from feedline.core.locks import cached_property
 from feedline.pipelines.nodes.node import Node, Wrapper
 from feedline.pipelines.nodes.shuffle import Shuffle, windowed_orders
 from feedline.pipelines.nodes.tree import fixed_order, running, sources_among, walk
-from feedline.pipelines.ordering.repeats import afresh
+from feedline.pipelines.ordering.epochs import afresh
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,8 +16,7 @@ from feedline.core.runs import locate_in_runs, run_starts
 from feedline.pipelines.nodes.drawing import Drawing, refuse_shuffled
 from feedline.pipelines.nodes.node import Node, NotFixedError, check_table_fits
 from feedline.pipelines.nodes.tree import fixed_order
-from feedline.pipelines.ordering.epochs import EpochOrders
-from feedline.pipelines.ordering.repeats import earlier_repeats
+from feedline.pipelines.ordering.epochs import EpochOrders, earlier_repeats
 
 Sampler = Callable[[int, np.random.Generator], Any]
 

@@ -31,9 +31,14 @@ from feedline.pipelines.nodes.scanning import (
 )
 from feedline.pipelines.nodes.shuffle import Shuffle
 from feedline.pipelines.nodes.tree import code_of, name_sample, origins, walk
-from feedline.pipelines.ordering.best_fit import BestFit, piece_counts
-from feedline.pipelines.ordering.end_to_end import EndToEnd
-from feedline.pipelines.ordering.packs import Documents, Packs, Pieces
+from feedline.pipelines.ordering.packs import (
+    BestFit,
+    Documents,
+    EndToEnd,
+    Packs,
+    Pieces,
+    piece_counts,
+)
 
 NUMBERING = ("position_ids", "document_ids")
 _STAGE = "pack()"

@@ -12,8 +12,7 @@ from feedline.pipelines.nodes.node import Node, Wrapper
 from feedline.pipelines.nodes.subset import restricted
 from feedline.pipelines.nodes.tree import running
 from feedline.pipelines.ordering.epochs import EpochOrders
-from feedline.pipelines.ordering.permutation import shuffled
-from feedline.pipelines.ordering.windowed import WindowedOrder
+from feedline.pipelines.ordering.permutation import WindowedOrder, shuffled
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,9 +16,9 @@ from feedline.contract.traits import RunTraits
 from feedline.core.batch import ORIGIN, Batch, Column, Indices, Keys, promoted, take
 from feedline.core.digest import derive_key, literal
 from feedline.core.errors import PluginError
-from feedline.core.jsonable import as_plain_json
 from feedline.core.locks import cached_property
-from feedline.kernels.division import quotient
+from feedline.core.serialising import as_plain_json
+from feedline.kernels.intrinsics import quotient
 from feedline.kernels.jit import brief_kernel
 from feedline.kernels.random import row_keys
 from feedline.pipelines.nodes.node import Node, Route, check_table_fits

@@ -11,7 +11,7 @@ from feedline.pipelines.nodes.pack import Pack
 from feedline.pipelines.nodes.shuffle import Shuffle
 from feedline.pipelines.nodes.step_shaped import StepShaped
 from feedline.pipelines.nodes.tree import reordered_by, walk
-from feedline.pipelines.ordering.end_to_end import EndToEnd
+from feedline.pipelines.ordering.packs import EndToEnd
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,9 +14,8 @@ from feedline.pipelines.nodes.drawing import Drawing, beneath_shuffles, refuse_s
 from feedline.pipelines.nodes.guard import guarded
 from feedline.pipelines.nodes.node import Node, NotFixedError, check_table_fits
 from feedline.pipelines.nodes.shuffle import Windowed
-from feedline.pipelines.ordering.permutation import shuffled
+from feedline.pipelines.ordering.permutation import WindowedOrder, shuffled
 from feedline.pipelines.ordering.weighted import Line, fraction_bits, widths_of
-from feedline.pipelines.ordering.windowed import WindowedOrder
 
 
 @dataclass(frozen=True, eq=False)

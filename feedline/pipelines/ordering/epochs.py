@@ -1,4 +1,4 @@
-"""Orders that need a table for each epoch."""
+"""Epochs: orders that need a table for each, and spare ones for the repeats of a sample."""
 
 from collections.abc import Callable
 from typing import Generic, Protocol, TypeVar
@@ -7,10 +7,13 @@ import numpy as np
 
 from feedline.core.batch import Indices
 from feedline.core.locks import Lock
+from feedline.kernels.jit import brief_kernel, i64, u64
 
 # Reads meet two epochs at a boundary, but a shuffle after repeat() jumps between all of them.
 _KEPT_BYTES = 256 * 2**20
 _MOST_KEPT, _LEAST_KEPT = 1024, 2
+#: First draws keep their own epoch, and repeats take those from here on.
+_FIRST_SPARE_EPOCH = 2**20
 
 
 class Plan(Protocol):
@@ -55,3 +58,28 @@ class EpochOrders:
             rows = epochs == epoch
             out[rows] = self._plans.get(epoch, plan)(indices[rows])
         return out
+
+
+@brief_kernel
+def afresh(
+    epochs: Indices, indices: Indices, repeats: Indices, parent_size: int, most_epochs: int
+) -> Indices:
+    """The parent's position for each index, which has come ``repeats`` times in its epoch."""
+    positions = np.empty_like(indices)
+    for row in range(len(indices)):
+        epoch, repeat = u64(epochs[row]), u64(repeats[row])
+        if repeat:
+            diagonal = epoch + repeat  # Cantor's pairing, which keeps small pairs small.
+            epoch = u64(_FIRST_SPARE_EPOCH) + diagonal * (diagonal + u64(1)) // u64(2) + repeat
+        if epoch >= u64(most_epochs):
+            epoch %= u64(most_epochs)
+        positions[row] = i64(epoch) * parent_size + indices[row]
+    return positions
+
+
+def earlier_repeats(indices: Indices) -> Indices:
+    """For each entry, how often its value has come before."""
+    order = np.argsort(indices, kind="stable")
+    ascending, repeats = indices[order], np.empty_like(order)
+    repeats[order] = np.arange(len(order)) - np.searchsorted(ascending, ascending)
+    return repeats

@@ -13,7 +13,7 @@ import math
 import numpy as np
 
 from feedline.core.batch import Array, Indices
-from feedline.core.progress import progress
+from feedline.core.terminal import progress
 from feedline.kernels.jit import kernel
 
 _MOST_ROUNDS, _PATIENCE = 800, 100

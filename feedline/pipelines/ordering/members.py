@@ -3,7 +3,7 @@
 import numpy as np
 
 from feedline.core.batch import Array, Indices
-from feedline.kernels.division import quotient
+from feedline.kernels.intrinsics import quotient
 from feedline.kernels.jit import U64, brief_kernel, inlined, kernel, u64
 from feedline.kernels.random import draw
 from feedline.pipelines.ordering.permutation import QUICK, permute, permute_each

@@ -13,20 +13,20 @@ import numpy as np
 from feedline.core.batch import Array, Indices
 from feedline.core.digest import derive_key
 from feedline.core.runs import run_starts
-from feedline.kernels.division import quotient
+from feedline.kernels.intrinsics import quotient
 from feedline.kernels.jit import U64, brief_kernel, helper, i64, inlined, kernel, u64
 from feedline.kernels.random import MIX_1, below, draw, subkey
 from feedline.pipelines.ordering.permutation import THOROUGH, permute_each, shuffled
 from feedline.pipelines.ordering.schedule import (
     Schedule,
     ShortRuns,
+    Used,
     descend,
     draws_before,
     forks,
     has_rare_part,
     left_of,
 )
-from feedline.pipelines.ordering.used import Used
 
 #: The shares in a tier differ by at most this factor, and a run draws each part at least so often.
 _SPREAD, _LEAST_DRAWS = 16, 16

@@ -9,9 +9,8 @@ from pathlib import Path
 
 from feedline.core.errors import UsageError
 from feedline.pipelines.pipeline import Pipeline
-from feedline.pipelines.stitching.maps import map_files
-from feedline.pipelines.stitching.ranks import RankGroup
-from feedline.pipelines.stitching.stitcher import Stitcher
+from feedline.pipelines.stitching.canvas import RankGroup
+from feedline.pipelines.stitching.stitcher import Stitcher, map_files
 from feedline.storage.urls import is_remote
 
 

@@ -17,7 +17,7 @@ from feedline.core.batch import Batch, Indices, collate, samples_of
 from feedline.core.digest import derive_key
 from feedline.core.errors import SampleError, UsageError, listing, unknown
 from feedline.kernels.random import row_keys
-from feedline.pipelines.streams.iteration import Row, name_row
+from feedline.pipelines.streams.source import Row, name_row
 
 TakeRows: TypeAlias = Callable[[int], list[Row]]
 

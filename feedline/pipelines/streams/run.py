@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 from feedline.contract.notes import FieldNotes
 from feedline.contract.traits import RunTraits
-from feedline.pipelines.streams.iteration import Row, SourceIteration
 from feedline.pipelines.streams.operators import Operator, TakeRows
-from feedline.pipelines.streams.source import StreamSource
+from feedline.pipelines.streams.source import Row, SourceIteration, StreamSource
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,11 @@ from feedline.contract.hooks import PROJECT
 from feedline.contract.registry import registry
 from feedline.contract.secrets import masked
 from feedline.core.errors import RefusedError, ShardError, UnreachableError, UsageError
-from feedline.core.stopping import Stopped, stoppable
+from feedline.core.parallel import Stopped, stoppable
 from feedline.pipelines.writing.codec_choice import CodecChoice
 from feedline.shards.format.index import Index
 from feedline.shards.format.sidecar import Sidecar
-from feedline.shards.writing.destination import BusyError, Destination
-from feedline.shards.writing.marks import Mark
+from feedline.shards.writing.destination import BusyError, Destination, Mark
 from feedline.shards.writing.planning import Plan, Samples
 from feedline.shards.writing.set_writer import explaining_failures
 from feedline.storage import urls

@@ -11,14 +11,14 @@ import numpy as np
 
 from feedline.contract.codec_adapter import CodecChain, Codecs
 from feedline.contract.encoded import Encoded, decoded, restored
-from feedline.contract.exactness import is_identical
 from feedline.contract.pictures import is_pil
+from feedline.contract.values import is_identical
 from feedline.core import limits
 from feedline.core.batch import NUMBERS, Array, Column, exact_array, promoted, row_by_row, stack
 from feedline.core.errors import RowError, UsageError, in_rows
 from feedline.shards.format.schema import PICTURE_CODECS, Field, dtype_name
-from feedline.shards.writing.members import FieldMembers
 from feedline.shards.writing.shard_writer import SMALL_COLUMN_BYTES
+from feedline.shards.writing.tar import FieldMembers
 from feedline.storage.members import Buffer, Members
 
 # In order of preference: other tools read all but the last.

@@ -20,7 +20,7 @@ from feedline.pipelines.writing.codec_choice import CodecChoice, plain_extension
 from feedline.pipelines.writing.encoding import Choice, Encoder, is_file
 from feedline.shards.format.schema import PICTURE_CODECS, Schema
 from feedline.shards.writing.destination import Destination, OtherSetError
-from feedline.shards.writing.members import FieldMembers
+from feedline.shards.writing.tar import FieldMembers
 from feedline.storage.folder import Folder
 
 Result = TypeVar("Result")

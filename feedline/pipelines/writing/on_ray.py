@@ -18,8 +18,8 @@ import cloudpickle
 from feedline.contract.hooks import KINDS
 from feedline.contract.registry import registry
 from feedline.core.errors import FeedlineError, ShardError, UsageError
-from feedline.core.progress import progress
-from feedline.core.sending import pickled_with_code
+from feedline.core.serialising import pickled_with_code
+from feedline.core.terminal import progress
 from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.nodes.tree import walk
 

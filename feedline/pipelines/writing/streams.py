@@ -10,12 +10,12 @@ import numpy as np
 
 from feedline.core.batch import KEY, ORIGIN, Batch, Indices
 from feedline.core.errors import UsageError
-from feedline.core.progress import progress
+from feedline.core.terminal import progress
 from feedline.kernels.random import row_keys
 from feedline.pipelines.nodes.lineage import Lineage
-from feedline.pipelines.streams.iteration import Row
 from feedline.pipelines.streams.operators import on_batch
 from feedline.pipelines.streams.run import Bookmark, Run, StreamChain
+from feedline.pipelines.streams.source import Row
 from feedline.pipelines.writing.claiming import Settings, claimed, codec_packages
 from feedline.pipelines.writing.codec_choice import CodecChoice
 from feedline.pipelines.writing.first_rules import by_either_rules

@@ -40,7 +40,7 @@ class Png:
         return isinstance(value, bytes) and picture_extension(value) == "png"
 
     def encode(self, value: Any) -> bytes:
-        from feedline.plugins.codecs.png_writing import files_of
+        from feedline.plugins.codecs.png import files_of
 
         if isinstance(value, bytes):
             return _already_encoded(value, "png")
@@ -48,7 +48,7 @@ class Png:
         return files_of(Ragged(image.reshape(-1), [image.shape]), self._level)[0]
 
     def encode_batch(self, column: Any) -> list[bytes]:
-        from feedline.plugins.codecs.png_writing import files_of
+        from feedline.plugins.codecs.png import files_of
 
         has_files = isinstance(column, list) and any(isinstance(v, bytes) for v in column)
         pictures = None if has_files else as_ragged(list(map(_png_planes, column)))
@@ -65,7 +65,7 @@ class Png:
         return decode_image(data)
 
     def decode_batch(self, members: Members) -> Any:
-        from feedline.plugins.codecs.png_reading import pictures_in
+        from feedline.plugins.codecs.png import pictures_in
 
         pictures, done = pictures_in(members)
         if not done.all():

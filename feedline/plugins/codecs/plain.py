@@ -12,7 +12,7 @@ from pydantic_core import from_json
 from feedline.contract.pictures import is_pil
 from feedline.contract.values import as_array
 from feedline.core.batch import Array
-from feedline.core.jsonable import to_json
+from feedline.core.serialising import to_json
 from feedline.shards.format import npy
 from feedline.storage.members import Buffer, Members
 

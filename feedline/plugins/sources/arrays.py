@@ -1,24 +1,30 @@
 """Arrays in memory or on disk as a source."""
 
+import struct
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
+from numpy.lib import format as npy_format
 
 from feedline.contract.encoded import Encoded
 from feedline.contract.protocols import Incidental
 from feedline.contract.values import own_column
-from feedline.core.batch import Batch, Column, Indices, promoted, take
+from feedline.core.batch import Array, Batch, Column, Indices, promoted, take
 from feedline.core.columns import lengths_of
 from feedline.core.digest import digest, literal
-from feedline.core.errors import StoreError, UsageError, listing
-from feedline.plugins.sources.array_files import load_arrays
+from feedline.core.errors import StoreError, UsageError, explain, listing
 from feedline.plugins.sources.base import BuiltinSource, Wanted, those_wanted
+from feedline.storage.file_kinds import NPY, advice_for, wrong_kind
+from feedline.storage.mapping import WatchedFile
+from feedline.storage.paths import is_litter, warn_of_left_out
 
 _HASHED_BYTES = 256 * 2**20
 _HASHED_RUNS = 64
 _COPIED_ROW_BYTES = 1024
+_ZIP_LOCAL_HEADER = struct.Struct("<26xHH")
 
 
 class Arrays(BuiltinSource):
@@ -131,3 +137,62 @@ def _stamp(column: Column) -> str:
     step = max(rows, len(column) // _HASHED_RUNS)
     runs = (digest(column[start : start + rows]) for start in range(0, len(column), step))
     return digest(str(column.shape), *runs)
+
+
+def load_arrays(path: Path) -> tuple[dict[str, Array], list[WatchedFile]]:
+    """The columns, and the files that some of them are maps of."""
+    if not path.exists():
+        raise UsageError(f"{path} does not exist")
+    files = [path]
+    if path.is_dir():
+        names = sorted(file.name for file in path.iterdir() if not is_litter(file.name))
+        files = [path / name for name in names if name.lower().endswith(".npy")]
+        others = [name for name in names if path / name not in files]
+        if not files:
+            raise UsageError(
+                f"{path} holds no .npy files. Save each field as <name>.npy.{advice_for(others)}"
+            )
+        warn_of_left_out(path, others, ".npy files")
+    columns: dict[str, Array] = {}
+    mapped = []
+    for file in files:
+        try:
+            watched = WatchedFile(file)
+            is_npy = file.suffix.lower() == ".npy"
+            found = (
+                {file.stem: npy_format.open_memmap(file, mode="r")} if is_npy else _load_npz(file)
+            )
+        except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+            raise UsageError(
+                wrong_kind(str(file), b"", NPY)
+                or f"{file} cannot be read as NumPy arrays ({explain(error)}). It must be a whole "
+                ".npy or .npz file of numbers or text; pickled objects are never loaded."
+            ) from error
+        columns.update(found)
+        if any(isinstance(each, np.memmap) for each in found.values()):
+            mapped.append(watched)
+    return columns, mapped
+
+
+def _load_npz(path: Path) -> dict[str, Array]:
+    with zipfile.ZipFile(path) as archive:
+        members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
+        return {
+            member.filename.removesuffix(".npy"): _load_member(path, archive, member)
+            for member in members
+            if not member.filename.startswith("__MACOSX/")
+        }
+
+
+def _load_member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
+    """Mapped if ``np.savez`` stored it; in memory if ``np.savez_compressed`` did."""
+    if member.compress_type == zipfile.ZIP_STORED:
+        with path.open("rb") as file:
+            file.seek(member.header_offset)
+            file.seek(sum(_ZIP_LOCAL_HEADER.unpack(file.read(_ZIP_LOCAL_HEADER.size))), 1)
+            if npy_format.read_magic(file) == (1, 0):
+                shape, fortran, dtype = npy_format.read_array_header_1_0(file)
+                if not dtype.hasobject and shape and all(shape):
+                    return np.memmap(path, dtype, "r", file.tell(), shape, "F" if fortran else "C")
+    with archive.open(member) as stream:
+        return npy_format.read_array(stream, allow_pickle=False)

@@ -79,8 +79,8 @@ class Shards(BuiltinSource):
         unclosed: Annotated[bool, Incidental] = False,
         version: Annotated[int | None, Incidental] = None,
     ) -> None:
+        from feedline.shards.finding import open_files
         from feedline.shards.foreign.indexing import Rules
-        from feedline.shards.opening import open_files
         from feedline.storage.stores import Stores
 
         cache = DiskCache("shards", cache_dir, cache_size)
@@ -100,8 +100,7 @@ class Shards(BuiltinSource):
         masks: Sequence[str] | None,
         exif: bool,
     ) -> None:
-        from feedline.shards.reading.fetching import ShardStore
-        from feedline.shards.reading.reader import ShardReader
+        from feedline.shards.reading.reader import ShardReader, ShardStore
 
         self.index = index = files.index
         self._decoder = MemberDecoder(index, files.is_foreign, decode, masks, exif)
@@ -167,7 +166,7 @@ class Shards(BuiltinSource):
         return scanned_column(self._reader.read, name, len(self))
 
     def feedline_lengths(self, name: str) -> Indices | None:
-        from feedline.shards.reading.lengths import stored_lengths
+        from feedline.shards.reading.reader import stored_lengths
 
         if name not in self.fields or not self._decoder.is_plain(self.index.schema[name]):
             return None

@@ -1,11 +1,11 @@
 """What the built-in stages share."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
-from feedline.contract.protocols import Upstream
+from feedline.contract.protocols import Incidental, Upstream
 from feedline.contract.values import as_array
 from feedline.core.batch import Array, Batch, Keys, column_of, join, row_by_row
 from feedline.core.errors import UsageError
@@ -13,6 +13,8 @@ from feedline.core.errors import UsageError
 _LEAST_SIDE = 16
 _BOX_TRIES = 10
 _PIXEL_DTYPES = ("uint8", "uint16", "float32")
+#: Where the work is done is no part of what a state or a set records.
+OnDevice: TypeAlias = Annotated[bool, Incidental]
 
 
 class BuiltinStage:
@@ -121,3 +123,29 @@ def random_boxes(
     chosen = sides[np.arange(len(keys)), fits.argmax(axis=1)]
     corners = draws[:, -2:] * (limits - chosen + 1)
     return np.hstack([corners, chosen]).astype(np.int64), fits.any(axis=1)
+
+
+def on_tensors(change: Callable[[Any], Any], batch: Batch, name: str) -> Batch:
+    """``change`` takes a tensor with a row for each sample. Uneven ones come one at a time."""
+    import torch
+
+    column: Any = column_of(batch, name)
+    if isinstance(column, torch.Tensor):
+        return batch | {name: change(column)}
+    if not all(isinstance(value, torch.Tensor) for value in column):
+        raise UsageError(
+            f"field {name!r} must hold arrays of numbers. Convert it with map() first."
+        )
+    return batch | {name: [change(value[None])[0] for value in column]}
+
+
+def like(tensor: Any) -> Array:
+    """One row of its shape and dtype, which takes no memory."""
+    dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+    return np.broadcast_to(np.zeros((), dtype), (1, *tensor.shape[1:]))
+
+
+def torch_dtype(dtype: np.dtype[Any]) -> Any:
+    import torch
+
+    return getattr(torch, dtype.name)

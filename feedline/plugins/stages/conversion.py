@@ -11,8 +11,14 @@ from feedline.contract.argument_types import Fields, Side, as_dtype, as_names
 from feedline.core.batch import Array, Batch, Keys, column_of
 from feedline.core.errors import UsageError
 from feedline.plugins.codecs.images import to_pil
-from feedline.plugins.stages.base import BuiltinStage, on_arrays
-from feedline.plugins.stages.on_device import OnDevice, like, on_tensors, torch_dtype
+from feedline.plugins.stages.base import (
+    BuiltinStage,
+    OnDevice,
+    like,
+    on_arrays,
+    on_tensors,
+    torch_dtype,
+)
 
 # Up to here float64 holds every whole number.
 _EXACT = 2**53 - 1

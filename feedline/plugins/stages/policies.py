@@ -85,7 +85,7 @@ class _Policy(Warping):
     def _picked(
         self, name: str, planes: Array, maps: Array, operations: Indices, strengths: Array
     ) -> Array:
-        from feedline.plugins.stages.policy_kernels import change_values
+        from feedline.plugins.stages.colour_kernels import change_values
 
         count, depth, height, width = planes.shape
         moving, out = moves_pixels(operations), buffers.empty(planes.shape, planes.dtype)

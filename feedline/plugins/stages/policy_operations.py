@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline.core.batch import Array, Indices
-from feedline.plugins.stages.geometry.affine import affine_maps
+from feedline.plugins.stages.geometry.warping import affine_maps
 
 HIGHEST_LEVEL = 30
 

@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import math
+import threading
 import time
 from collections.abc import Container, Sequence
 from typing import Any, Protocol
@@ -11,7 +13,9 @@ import numpy as np
 from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Column, Indices, join, stack
 from feedline.core.errors import RowError, ShardError, in_rows
+from feedline.core.machine import job_memory
 from feedline.core.runs import locate_in_runs
+from feedline.shards.format import npy
 from feedline.shards.format.schema import Field
 from feedline.shards.reading import gather
 from feedline.shards.reading.files import ShardFiles, overwritten
@@ -21,7 +25,8 @@ from feedline.shards.reading.mapped import (
     OpenShards,
     UnopenableError,
 )
-from feedline.storage import residency
+from feedline.storage import page_cache
+from feedline.storage.blocks import BlockStore
 from feedline.storage.members import Members, members_at
 
 _ABSENT = -1
@@ -29,6 +34,8 @@ _LEFT_TO_CODEC = gather.CHECK_ONLY, (0,), np.uint8
 # A probe of one shard takes under a hundredth of this.
 _SECONDS_A_PROBE, _ALWAYS_PROBED_ROWS = 5e-4, 64
 _SHARE_FOR_WATCHING = 0.01
+# For this long, a local tar that was in memory, or was sent for, is not looked at again.
+_TRUSTED_SECONDS = 30
 
 
 class MemberDecoder(Protocol):
@@ -132,7 +139,7 @@ class ShardReader:
             return gather.locate_and_gather(*read, gather.LOCATE | gather.GATHER)
         if (outcome := gather.locate_and_gather(*read, gather.LOCATE)) != gather.DONE:
             return outcome
-        residency.ask_for(*members.reshape(-1, 4).T[[gather.ADDRESS, gather.SIZE]])
+        page_cache.ask_for(*members.reshape(-1, 4).T[[gather.ADDRESS, gather.SIZE]])
         return gather.locate_and_gather(*read, gather.GATHER)
 
     def _probe(self, rows: int) -> Array:
@@ -175,7 +182,7 @@ class ShardReader:
         """Whether a local tar is in memory. One that cannot open has nothing to wait for."""
         try:
             shard = self._open.current.shards.get(number)
-            return residency.is_resident(shard.tar if shard else self.files.tar(number))
+            return page_cache.is_resident(shard.tar if shard else self.files.tar(number))
         except ShardError:
             return True
 
@@ -234,3 +241,72 @@ def _layout(field: Field) -> tuple[int, tuple[int, ...], Any]:
     if shape == () and field.codecs == ("cls",):
         return gather.PARSE_DECIMAL, (), np.int64
     return _LEFT_TO_CODEC
+
+
+def stored_lengths(files: ShardFiles, name: str) -> Indices | None:
+    """Along the first axis. None unless the field is plain ``npy`` with no other axis varying."""
+    field, starts = files.index.schema[name], files.index.starts
+    if files.is_foreign or not field.shape:
+        return None
+    if field.shape[0] is not None:
+        return np.full(starts[-1], field.shape[0])
+    if (layout := _fixed_layout(field)) is None:
+        return None
+    header_bytes, item_bytes = layout
+    place, lengths = list(files.index.schema).index(name), np.empty(starts[-1], np.int64)
+
+    def fill(number: int) -> None:
+        sizes = files.sidecar(number).members["size"][:, place]
+        lengths[starts[number] : starts[number + 1]] = (sizes - header_bytes) // item_bytes
+
+    files.for_each_shard(f"Reading the lengths of {name!r}", fill)
+    return lengths
+
+
+def _fixed_layout(field: Field) -> tuple[int, int] | None:
+    """The bytes of a member's header, and of one step along its first axis."""
+    inner = tuple(side for side in (field.shape or ())[1:] if side)
+    if field.codecs != ("npy",) or field.dtype is None or (None, *inner) != field.shape:
+        return None
+    dtype = np.dtype(field.dtype)
+    # NumPy leaves room in a header for the first side to grow, so all are equally long.
+    return len(npy.header(dtype, (0, *inner))), dtype.itemsize * math.prod(inner)
+
+
+class ShardStore(BlockStore):
+    def __init__(self, reader: ShardReader) -> None:
+        files = reader.files
+        sizes = [entry.filesize for entry in files.index.shards]
+        capacity = files.cache.capacity if files.are_cached else job_memory()
+        super().__init__(sizes, capacity, files.are_cached, files.is_remote)
+        self._reader = reader
+        self._trusted_until = [0.0] * len(sizes)
+
+    def __reduce__(self) -> tuple[type["ShardStore"], tuple[ShardReader]]:
+        return ShardStore, (self._reader,)  # Another machine has its own memory and clock.
+
+    def has_everything(self) -> bool:
+        return min(self._trusted_until) > time.monotonic()
+
+    def missing(self, blocks: list[int], all_fit: bool) -> list[int]:
+        self._reader.is_scattered = not (all_fit or self.is_disk_cache)
+        if self._reader.is_scattered:
+            return []
+        if not self.is_disk_cache:
+            now = time.monotonic()
+            blocks = [block for block in blocks if self._trusted_until[block] < now]
+            for block in blocks:
+                self._trusted_until[block] = now + _TRUSTED_SECONDS
+        return [block for block in blocks if not self._is_at_hand(block)]
+
+    def fetch(self, block: int, stopping: threading.Event) -> None:
+        files = self._reader.files
+        tar = files.tar(block)
+        if files.cache_key(block):
+            files.sidecar(block)
+        else:
+            page_cache.read_ahead(tar, stopping)
+
+    def _is_at_hand(self, block: int) -> bool:
+        key = self._reader.files.cache_key(block)
+        return self._reader.files.cache.touch(key) if key else self._reader.is_resident(block)

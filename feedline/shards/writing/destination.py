@@ -1,12 +1,14 @@
-"""The folder that a set is written to, and what in it is ours."""
+"""The folder that a set is written to: what in it is ours, and which writer gets it."""
 
 import contextlib
 import re
+import secrets
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from feedline.core.errors import SampleError, ShardError, StoreError, listing
+from feedline.core.parallel import pause
 from feedline.shards.format.index import (
     INDEX_NAME,
     SHARD_FILE,
@@ -17,12 +19,50 @@ from feedline.shards.format.index import (
     sidecar_name,
 )
 from feedline.shards.format.sidecar import Sidecar, is_sidecar, parse_sidecar
-from feedline.shards.writing.marks import MARK
 from feedline.storage.folder import Folder
 
+MARK = re.compile(r"\.writing-(\w+)-[0-9a-f]{16}")
+
+_TRIES, _LONGEST_PAUSE = 8, 0.3
 _TEMPORARY = re.compile(rf"\.({SHARD_FILE.pattern}|{re.escape(INDEX_NAME)})\.[0-9a-f]{{16}}\.part")
 # File managers and file systems leave these in any folder.
 _LITTER = re.compile(r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini|lost\+found|\.nfs[0-9a-f]+")
+
+
+# Settling which of several writers gets a folder, with nothing but listing, writing and removing.
+# Each writer puts an empty mark there, named for what it writes, and then looks for marks of other
+# work. Of two that meet, at least one sees the other, and steps back for a random while.
+
+
+class Mark:
+    def __init__(self, folder: Folder, work: str) -> None:
+        """Writers of the same ``work`` make the same bytes, and so may share a folder."""
+        self._folder, self._work = folder, work
+        self.name = f".writing-{work}-{secrets.token_hex(8)}"
+
+    def take_folder(self, by_force: bool) -> bool:
+        """Force removes the marks of others, who notice that before their next shard."""
+        for attempt in range(_TRIES):
+            self._folder.touch(self.name)
+            if not (rivals := self._rivals()):
+                return True
+            if by_force and attempt == _TRIES - 1:
+                for name in rivals:
+                    self._folder.remove(name)
+                return True
+            self.remove()
+            pause(_LONGEST_PAUSE * secrets.randbelow(1000) / 1000)
+        return False
+
+    def is_there(self) -> bool:
+        return self._folder.exists(self.name)
+
+    def remove(self) -> None:
+        self._folder.remove(self.name)
+
+    def _rivals(self) -> list[str]:
+        marks = filter(None, map(MARK.fullmatch, self._folder.names()))
+        return [mark[0] for mark in marks if mark[1] != self._work]
 
 
 class OtherSetError(ShardError):

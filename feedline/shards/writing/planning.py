@@ -7,25 +7,30 @@ import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from feedline.core.batch import ORIGIN, Batch, Column, Indices, stack
+from feedline.core.batch import ORIGIN, Array, Batch, Column, Indices, stack
 from feedline.core.checking import whole_number
 from feedline.core.digest import digest
 from feedline.core.errors import RowError, SampleError, UsageError, explain, listing
 from feedline.core.nested import leaves
+from feedline.shards.format import npy
 from feedline.shards.format.index import Index, key_width
+from feedline.shards.format.sidecar import BLOCK, Sidecar
+from feedline.shards.writing.destination import Destination
 from feedline.shards.writing.growing import check_append, check_field
-from feedline.shards.writing.members import FieldMembers
-from feedline.shards.writing.tar import check_field_names, pack
+from feedline.shards.writing.tar import FieldMembers, check_field_names, pack
 
 FIRST_LOOK = 32
 _SHARD_BYTES = 128 * 2**20
 _CHUNK_BYTES = 2 * 2**20
 #: Of samples as they are read, which may be far larger than their members.
 _HELD_BYTES = 32 * 2**20
+_RECHECKED = 16
+# As a share of the largest value. Half precision may differ this much between two kinds of GPU.
+_MODEL_TOLERANCE = 0.01
 
 
 @dataclass(frozen=True)
@@ -207,3 +212,54 @@ def _naming_the_sample(positions: Indices, samples: Samples) -> Iterator[None]:
         error = SampleError("write", explain(cause), failure.row, samples.name_sample(position))
         error.position = position
         raise error from cause
+
+
+class Stored(NamedTuple):
+    tar: str
+    span: range
+    sidecar: Sidecar
+
+
+def recheck(
+    samples: Samples, plan: Plan, place: Destination, shard: Stored, fixed_chunk: int | None
+) -> None:
+    """Encode some of a shard's samples again, and raise if they differ from those stored.
+
+    They are rows from all over the shard. If bytes depend on how rows are chunked, they are its
+    first chunk instead, whose length is ``fixed_chunk``.
+    """
+    spread = np.unique(np.linspace(0, len(shard.span) - 1, _RECHECKED).astype(np.int64))
+    pieces = np.split(spread, range(plan.chunk, len(spread), plan.chunk))
+    for rows in pieces if fixed_chunk is None else [np.arange(fixed_chunk)]:
+        positions = rows + shard.span.start
+        with place.refusals_as_differences(lambda: True):
+            fields = plan.encode(samples.read(positions), positions, samples)
+        data, records = pack(fields, positions, plan.key_digits)
+        stored = shard.sidecar.members[rows]
+        for row, column in np.argwhere(records["crc32c"] != stored["crc32c"]):
+            name = list(fields)[column]
+            if not samples.row_wise and fields[name].field.codecs == ("npy",):
+                theirs = place.folder.read(shard.tar, *_bytes_of(stored[row, column]))
+                if _are_close(data[slice(*_bytes_of(records[row, column]))].tobytes(), theirs):
+                    continue
+            raise place.occupied(
+                f"in which field {name!r} of sample {positions[row]} differs from what this "
+                "pipeline gives now (has a function or the data changed?)"
+            )
+
+
+def _bytes_of(record: Array) -> tuple[int, int]:
+    start = int(record["block"]) * BLOCK
+    return start, start + int(record["size"])
+
+
+def _are_close(ours: bytes, theirs: bytes) -> bool:
+    """A model's output differs in its last bits from one machine to another."""
+    try:
+        new, old = npy.loads(ours), npy.loads(theirs)
+    except ValueError:
+        return False
+    if new.dtype.kind != "f" or (new.dtype, new.shape) != (old.dtype, old.shape):
+        return False
+    largest = np.abs(new[np.isfinite(new)]).max(initial=0)
+    return np.allclose(new, old, 0, _MODEL_TOLERANCE * largest, equal_nan=True)

@@ -14,20 +14,17 @@ import numpy as np
 from feedline.core.batch import ORIGIN, Array, Batch, Indices
 from feedline.core.chunks import ChunkSizer
 from feedline.core.errors import ShardError
-from feedline.core.parallel import in_order
-from feedline.core.progress import progress
-from feedline.core.stopping import Stopped, stoppable
+from feedline.core.parallel import Stopped, in_order, stoppable
+from feedline.core.terminal import progress
 from feedline.core.version import __version__
 from feedline.shards.format.index import INDEX_NAME, Index, ShardEntry, sidecar_name, tar_name
 from feedline.shards.format.schema import Schema, merge_schemas
 from feedline.shards.format.sidecar import PREAMBLE_BYTES, Sidecar, column_places, stated_checksum
-from feedline.shards.writing.destination import Destination
+from feedline.shards.writing.destination import Destination, Mark
 from feedline.shards.writing.growing import grown
-from feedline.shards.writing.marks import Mark
-from feedline.shards.writing.members import FieldMembers
-from feedline.shards.writing.planning import Plan, Samples
-from feedline.shards.writing.rechecking import Stored, recheck
+from feedline.shards.writing.planning import Plan, Samples, Stored, recheck
 from feedline.shards.writing.shard_writer import ShardWriter
+from feedline.shards.writing.tar import FieldMembers
 from feedline.storage.folder import Folder
 
 Written = tuple[ShardEntry, Schema]

@@ -11,9 +11,8 @@ from feedline.core.errors import UsageError
 from feedline.kernels.crc32c import crc32c
 from feedline.shards.format.schema import Schema
 from feedline.shards.format.sidecar import BLOCK, Sidecar
-from feedline.shards.writing.members import FieldMembers, merge_in_shard
-from feedline.shards.writing.tar import END_OF_ARCHIVE, pack
-from feedline.storage.huge_pages import HugePageWriter
+from feedline.shards.writing.tar import END_OF_ARCHIVE, FieldMembers, merge_in_shard, pack
+from feedline.storage.page_cache import HugePageWriter
 
 #: Fields of up to this many bytes a sample are repeated in the sidecar, for ``column``.
 SMALL_COLUMN_BYTES = 128

@@ -1,19 +1,23 @@
-"""Building ustar blocks for a batch at a time."""
+"""The bytes of tar members, and their ustar blocks, for a batch at a time."""
 
 import functools
 import tarfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from feedline.core import buffers
-from feedline.core.batch import Array
+from feedline.core.batch import Array, Column
 from feedline.core.errors import UsageError
 from feedline.kernels.crc32c import ALL_ONES, feed
 from feedline.kernels.intrinsics import copy_bytes, fill_bytes
 from feedline.kernels.jit import helper, i64, kernel
+from feedline.shards.format import npy
+from feedline.shards.format.schema import Field, dtype_name
 from feedline.shards.format.sidecar import BLOCK, MEMBER
-from feedline.shards.writing.members import FieldMembers
+from feedline.storage.members import Members, as_members
 
 END_OF_ARCHIVE = bytes(2 * BLOCK)
 
@@ -22,6 +26,69 @@ _SIZE_END = 135
 _CHECKSUM_START, _CHECKSUM_END = 148, 154
 # What the packing kernel is told about each member.
 _TEMPLATE, _PREFIX_AT, _PREFIX_SIZE, _DATA_AT, _DATA_SIZE = range(5)
+
+
+@dataclass(frozen=True)
+class FieldMembers:
+    """Member i is ``prefix + parts[i]``."""
+
+    field: Field
+    #: The values, as far as they are small enough to be repeated in the sidecar.
+    values: Column
+    #: For each sample, its place in ``field.codecs``.
+    codecs: Array
+    prefix: bytes
+    parts: Members
+    #: Whether some member only comes back exactly with the dtype and shape that ``field`` states.
+    needs_layout: bool = False
+
+    @classmethod
+    def as_npy(cls, column: Array) -> "FieldMembers":
+        field = Field(("npy",), dtype_name(column.dtype), column.shape[1:])
+        data = np.ascontiguousarray(column).reshape(-1).view(np.uint8)
+        prefix = npy.header(column.dtype, column.shape[1:])
+        parts = Members(data, np.full(len(column), column[0].nbytes))
+        return cls(field, column, np.zeros(len(column), int), prefix, parts)
+
+    @classmethod
+    def as_decimals(cls, column: Array) -> "FieldMembers":
+        rows, text = np.arange(len(column)), column.astype("S20")
+        field = Field(("cls",), dtype_name(column.dtype), ())
+        parts = Members(text.view(np.uint8), np.strings.str_len(text), rows * text.itemsize)
+        return cls(field, column, rows * 0, b"", parts)
+
+    @classmethod
+    def in_one_codec(
+        cls, values: Column, fields: Iterable[Field], parts: Sequence[Any]
+    ) -> "FieldMembers":
+        field = functools.reduce(Field.merge, fields)
+        return cls(field, values, np.zeros(len(parts), int), b"", as_members(parts))
+
+    @classmethod
+    def of_parts(
+        cls,
+        name: str,
+        values: Column,
+        fields: Sequence[Field],
+        parts: Sequence[Any],
+        needs_layout: bool,
+    ) -> "FieldMembers":
+        """From each sample's own description and bytes."""
+        distinct = {id(each): each for each in fields}.values()
+        field = functools.reduce(functools.partial(merge_in_shard, name), distinct)
+        codecs = np.array([field.codecs.index(each.codecs[0]) for each in fields])
+        return cls(field, values, codecs, b"", as_members(parts), needs_layout)
+
+
+def merge_in_shard(name: str, left: Field, right: Field) -> Field:
+    """A shard has one mode for all the picture files of a field."""
+    merged = left.merge(right)
+    if merged.mode is None and (left.mode or right.mode):
+        raise UsageError(
+            f"field {name!r} holds picture files that are read as RGB, and others that are not. "
+            "Leave it out of codecs=, or write its sources to sets of their own."
+        )
+    return merged
 
 
 def check_field_names(names: list[str]) -> None:

@@ -14,9 +14,13 @@ from feedline.core.errors import FeedlineError, RowError
 from feedline.core.machine import default_threads
 from feedline.core.parallel import in_order
 from feedline.core.runs import run_starts
-from feedline.plugins.sources.landcover.layers import Layer
+from feedline.plugins.sources.landcover.layers import (
+    Layer,
+    copy_pieces,
+    cut_into_pieces,
+    write_strips,
+)
 from feedline.plugins.sources.landcover.rasters import REMOTE_THREADS
-from feedline.plugins.sources.landcover.strips import copy_pieces, cut_into_pieces, write_strips
 from feedline.storage.disk_cache import DiskCache
 
 # Small chunks keep the cost of a patch near that of its own pixels. Large ones are quicker to

@@ -18,11 +18,11 @@ from feedline.plugins.sources.base import Wanted, those_wanted, value_shares
 from feedline.plugins.sources.landcover.chunks import Chunks
 from feedline.plugins.sources.landcover.counting import Survey
 from feedline.plugins.sources.landcover.grid import Grid, Kept, Squares
-from feedline.plugins.sources.landcover.labelling import Labelling
 from feedline.plugins.sources.landcover.layers import ValidLayer
+from feedline.plugins.sources.landcover.legends import Labelling, legend
 from feedline.plugins.sources.landcover.polygons import Polygons
 from feedline.plugins.sources.landcover.regions import Region
-from feedline.plugins.sources.landcover.tiles import Tile, all_fit
+from feedline.plugins.sources.landcover.tiles import Tile, TileOpener, all_fit
 from feedline.storage.blocks import BlockStore
 from feedline.storage.disk_cache import DiskCache
 
@@ -186,3 +186,31 @@ def _label_field_of(column: str) -> str:
 
 def _has_labels(nodata: int, labels: Array) -> bool:
     return bool((labels != nodata).any())
+
+
+def meta_of(
+    tiles: list[Tile], opener: TileOpener, patch: tuple[int, int], schemes: dict[str, str | None]
+) -> dict[str, Any]:
+    """``schemes`` names the known codes that each label field's files have."""
+    meta: dict[str, Any] = {
+        "tiles": [tile.meta for tile in tiles],
+        "patch": patch,
+        "nodata": {field: each.nodata for field, each in opener.labellings.items()},
+        "skipped": sorted(opener.skipped),
+        "lookups": {"tile": "tiles"},
+    }
+    by_tile = [[*tile.image.scene.nodata_by_file(tile.image.bands)] for tile in tiles]
+    if values := {value for files in by_tile for file in files for value in file["values"]}:
+        meta["image_nodata"] = sorted(values)
+        if len(tiles[0].image.scene.rasters) > 1 and all(each == by_tile[0] for each in by_tile):
+            meta["image_nodata_by_file"] = by_tile[0]
+    for field, labelling in opener.labellings.items():
+        files = [tile.labels[field].labels for tile in tiles if field in tile.labels]
+        entry = legend(files, labelling, opener.names[field], schemes[field])
+        if labelling.nodata_is_declared:
+            entry["unlabelled"] = labelling.nodata
+        if entry:
+            meta.setdefault("legends", {})[field] = entry | {"columns": CLASS_COLUMNS[field]}
+    if names := opener.names.get("mask"):
+        meta["class_to_idx"] = names
+    return meta

@@ -10,10 +10,9 @@ from feedline.core.batch import Array
 from feedline.core.errors import UsageError
 from feedline.plugins.sources.landcover import ground
 from feedline.plugins.sources.landcover.arguments import Roi
-from feedline.plugins.sources.landcover.finding import Finder
 from feedline.plugins.sources.landcover.grid import Panel
-from feedline.plugins.sources.landcover.polygon_files import read_features
-from feedline.plugins.sources.landcover.polygons import Polygons
+from feedline.plugins.sources.landcover.places import Finder
+from feedline.plugins.sources.landcover.polygons import Polygons, read_features
 from feedline.plugins.sources.landcover.rasters import Raster
 from feedline.storage.urls import redacted
 

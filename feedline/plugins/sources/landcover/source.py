@@ -119,12 +119,11 @@ class LandCover(BuiltinSource):
         timeout: Annotated[float | None, Incidental] = None,
     ) -> None:
         from feedline.plugins.sources.landcover import layout
-        from feedline.plugins.sources.landcover.describing import meta_of
-        from feedline.plugins.sources.landcover.finding import Finder
         from feedline.plugins.sources.landcover.grid import Grid
-        from feedline.plugins.sources.landcover.headers import Inspector
+        from feedline.plugins.sources.landcover.layout import Inspector
         from feedline.plugins.sources.landcover.legends import spelled_out
-        from feedline.plugins.sources.landcover.patch_set import TOO_MANY_PATCHES, PatchSet
+        from feedline.plugins.sources.landcover.patch_set import TOO_MANY_PATCHES, PatchSet, meta_of
+        from feedline.plugins.sources.landcover.places import Finder
         from feedline.plugins.sources.landcover.regions import as_region
         from feedline.plugins.sources.landcover.remote_files import RemoteFiles
         from feedline.plugins.sources.landcover.tiles import LabelChoices, TileOpener

@@ -13,11 +13,9 @@ from feedline.core.parallel import for_each
 from feedline.plugins.sources.landcover import ground
 from feedline.plugins.sources.landcover.chunks import Chunks
 from feedline.plugins.sources.landcover.codes import Remap
-from feedline.plugins.sources.landcover.headers import LABEL_FIELDS, Headers, Inspector
-from feedline.plugins.sources.landcover.labelling import Labelling, Labels
 from feedline.plugins.sources.landcover.layers import ImageLayer, LabelLayer, Layer
-from feedline.plugins.sources.landcover.layout import TileFiles
-from feedline.plugins.sources.landcover.legends import text_classes
+from feedline.plugins.sources.landcover.layout import LABEL_FIELDS, Headers, Inspector, TileFiles
+from feedline.plugins.sources.landcover.legends import Labelling, Labels, text_classes
 from feedline.plugins.sources.landcover.places import Place, Remote
 from feedline.plugins.sources.landcover.polygons import Polygons
 from feedline.plugins.sources.landcover.rasters import REMOTE_THREADS, Raster

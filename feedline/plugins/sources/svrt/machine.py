@@ -7,7 +7,7 @@ import numpy as np
 
 from feedline.core.batch import Array, Keys
 from feedline.kernels.jit import allocation_free, i64, inlined, kernel
-from feedline.plugins.sources.svrt import geometry, outlines
+from feedline.plugins.sources.svrt import outlines
 from feedline.plugins.sources.svrt.outlines import chance
 from feedline.plugins.sources.svrt.scene import SIDE, Op, Scene
 
@@ -82,18 +82,18 @@ def _touching(shape: Any, other: Any, most_shared: int, rng_state: Array) -> tup
     for _ in range(_CONTACT_TRIES):
         own, theirs = _below(rng_state, shape.pixels), _below(rng_state, other.pixels)
         dx, dy = other.x[theirs] - shape.x[own], other.y[theirs] - shape.y[own]
-        if geometry.in_contact(shape, other, dx, dy, most_shared):
+        if outlines.in_contact(shape, other, dx, dy, most_shared):
             return dx, dy
     return 2 * SIDE, 0
 
 
 @allocation_free
 def _holds(op: int, a: Any, b: Any, dx: int, dy: int) -> bool:
-    if op == Op.INSIDE and not geometry.enclosed(a, b, dx, dy):
+    if op == Op.INSIDE and not outlines.enclosed(a, b, dx, dy):
         return False
-    if op == Op.OUTSIDE and (geometry.enclosed(a, b, dx, dy) or geometry.enclosed(b, a, -dx, -dy)):
+    if op == Op.OUTSIDE and (outlines.enclosed(a, b, dx, dy) or outlines.enclosed(b, a, -dx, -dy)):
         return False
-    return geometry.apart(a, b, dx, dy)
+    return outlines.apart(a, b, dx, dy)
 
 
 @allocation_free
@@ -116,7 +116,7 @@ def _run(
             one, other = shapes[pieces[a, _SHAPE]], shapes[pieces[b, _SHAPE]]
             dx, dy = pieces[a, _X] - pieces[b, _X], pieces[a, _Y] - pieces[b, _Y]
             if op == Op.STEPS:
-                values[target] = geometry.steps_between(one, other, dx, dy, c)
+                values[target] = outlines.steps_between(one, other, dx, dy, c)
             elif not _holds(op, one, other, dx, dy):
                 return -1
         elif op == Op.AT_LEAST:

@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 import xxhash
 
 from feedline.core.errors import UsageError, explain
-from feedline.plugins.sources.table.files import TableFile
 from feedline.plugins.sources.table.stored import (
     StoredRows,
+    TableFile,
     schema_from_text,
     schema_to_text,
     unified_type,

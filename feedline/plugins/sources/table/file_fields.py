@@ -1,17 +1,20 @@
-"""Fields whose values are the files that a row names, through a template in ``files=``."""
+"""Fields whose values are files: those that a row names, and pictures inside its cells."""
 
 import os
 import string
+from collections.abc import Callable
 from typing import Any
 from unicodedata import normalize
 
 from feedline.contract.encoded import Encoded
-from feedline.contract.pictures import as_rgb, picture_extension
+from feedline.contract.masks import with_class_numbers
+from feedline.contract.pictures import as_rgb, from_pil, picture_extension
 from feedline.contract.registry import registry
 from feedline.core.errors import UsageError
 from feedline.plugins.codecs.jpeg_reading import open_jpeg
-from feedline.plugins.codecs.picture_reading import picture_suffixes
-from feedline.plugins.sources.picture_fields import PictureField
+from feedline.plugins.codecs.orientation import turned
+from feedline.plugins.codecs.picture_reading import opened, picture_suffixes
+from feedline.plugins.sources.picture_fields import PictureField, turn_of
 from feedline.storage import urls
 from feedline.storage.folder import Folder
 
@@ -91,3 +94,43 @@ def named_value(name: str, data: bytes, pictures: PictureField) -> Any:
         if file is None or file.channels != 3:
             return as_rgb(value.decode() if isinstance(value, Encoded) else value)
     return value
+
+
+def held_file(cell: dict[str, Any], folder: Callable[[], Folder], column: str) -> bytes:
+    return cell["bytes"] or read_named(folder(), cell["path"] or "", [column])
+
+
+def is_image(feature: Any) -> bool:
+    is_declared = isinstance(feature, dict) and feature.get("_type") == "Image"
+    return is_declared and feature.get("decode", True)
+
+
+def holds_images(feature: Any) -> bool:
+    """Whether it is an image, or has one at any depth."""
+    if isinstance(feature, dict):
+        return is_image(feature) or any(map(holds_images, feature.values()))
+    return isinstance(feature, list) and any(map(holds_images, feature))
+
+
+def with_pictures(cell: Any, feature: Any, decode: Callable[[Any, Any], Any]) -> Any:
+    """A cell in which ``decode(cell, feature)`` has replaced each image, however deep."""
+    if cell is None or not holds_images(feature):
+        return cell
+    if is_image(feature):
+        return decode(cell, feature)
+    if isinstance(feature, list) or "_type" in feature:
+        item = feature[0] if isinstance(feature, list) else feature["feature"]
+        if isinstance(cell, dict):  # The older Sequence of a dict is stored as a dict of lists.
+            return {key: with_pictures(cell[key], [item[key]], decode) for key in cell}
+        return [with_pictures(each, item, decode) for each in cell]
+    return {key: with_pictures(each, feature.get(key), decode) for key, each in cell.items()}
+
+
+def in_mode(data: bytes, mode: str, pictures: PictureField) -> Any:
+    """For an Image that names one of Pillow's modes."""
+    if (image := opened(data)) is None or image.mode == mode:
+        return pictures.value(data)
+    pixels = from_pil(
+        with_class_numbers("mask", image.convert(mode)) if pictures.is_mask else image.convert(mode)
+    )
+    return turned(pixels, turn_of(data)) if pictures.exif else pixels

@@ -14,10 +14,10 @@ import xxhash
 from feedline.core.errors import UsageError
 from feedline.core.nested import leaf_types
 from feedline.plugins.sources.table.columns import ArrowColumn, JsonColumn, TableColumn
-from feedline.plugins.sources.table.files import TableFile
 from feedline.plugins.sources.table.options import TextOptions
 from feedline.plugins.sources.table.stored import (
     StoredRows,
+    TableFile,
     schema_from_text,
     schema_to_text,
     unified_type,

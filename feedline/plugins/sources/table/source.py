@@ -127,8 +127,8 @@ class Table(BuiltinSource):
     def _reader(self) -> "TableReader":
         """Made again in a process that this was sent to."""
         from feedline.plugins.sources.table.file_fields import Template
+        from feedline.plugins.sources.table.finding import open_rows, refuse_text_options
         from feedline.plugins.sources.table.objects import rows_of
-        from feedline.plugins.sources.table.opening import open_rows, refuse_text_options
         from feedline.plugins.sources.table.reading import TableReader
 
         if self._data is not None:

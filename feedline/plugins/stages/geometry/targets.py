@@ -1,21 +1,24 @@
-"""Which fields a geometric stage moves."""
+"""Which fields a geometric stage moves, and noticing those that it probably should move too."""
 
 import functools
-from collections.abc import Callable, Sequence
+import re
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from feedline.contract.argument_types import Fields, as_names
+from feedline.contract.encoded import Encoded
+from feedline.contract.pictures import is_pil
 from feedline.contract.protocols import Upstream
 from feedline.contract.values import as_array
 from feedline.core.batch import Array, Batch, Column, Keys, Sample, column_of, row_by_row
 from feedline.core.errors import UsageError, in_rows
-from feedline.core.kinds import shown
+from feedline.core.kinds import Path, as_nested, entries, shown
 from feedline.plugins.stages.base import BuiltinStage, one_row, planes_of
 from feedline.plugins.stages.geometry.declared import MAPS, SIZES, Declared
 from feedline.plugins.stages.geometry.files import Pass, Picture, PictureFiles
-from feedline.plugins.stages.geometry.undeclared import shape_of, warn_of_undeclared
 
 #: N×2×3 maps from input to output, as (x, y) from the top left pixel's outer corner, and the
 #: output's height and width.
@@ -29,6 +32,10 @@ Scaling: TypeAlias = Callable[[Array], tuple[Array, Array]]
 Planner: TypeAlias = Callable[[Sequence[Keys], Array], Batch]
 
 USUAL_MASKS = ("mask", "coarse", "weight")
+_NAMES = {
+    "boxes": re.compile(r"(^|[\W_]|bounding)b?box(es)?$", re.IGNORECASE),
+    "keypoints": re.compile(r"(^|[\W_])(key_?points?|kpts?|landmarks?|joints)$", re.IGNORECASE),
+}
 
 
 class SpatialStage(BuiltinStage):
@@ -191,3 +198,75 @@ def _is_map_of(labels: Column | None, images: Column | None) -> bool:
         return False
     sides = getattr(labels[0], "shape", ())[-2:]
     return len(sides) == 2 and sides == getattr(as_array(images[0]), "shape", ())[-2:]
+
+
+def warn_of_undeclared(
+    samples: list[Sample], size: tuple[int, ...], declared: Declared, known: Collection[str]
+) -> None:
+    """``size`` is that of the first sample's image. The ``known`` fields need no kind."""
+    rows = [dict(entries(sample)) for sample in samples]
+    found: dict[Path, str] = {}
+    undeclared = [
+        path
+        for path in rows[0]
+        if not (shown(path) in known or any(path[: len(own)] == own for own in declared.kinds))
+    ]
+    if stuck := [path for path in undeclared if any(_is_stuck(path, r.get(path)) for r in rows)]:
+        undeclared = [path for path in undeclared if path not in stuck]
+        warnings.warn(
+            f"Geometric stages change the image but cannot move {_names(stuck)}. With map(), "
+            "gather boxes and keypoints into arrays and draw polygons as masks, and declare those "
+            "in meta['kinds']. Or declare this as 'fixed'.",
+            stacklevel=2,
+        )
+    for path in undeclared:
+        if kind := _likely_kind(str(path[-1]), rows[0][path], size):
+            found[path] = kind
+    likely = Declared({**declared.kinds, **found})
+    for path in (path for path in undeclared if path not in found):
+        boxes = likely.boxes_beside(path)
+        if boxes and all(_count(row.get(path)) == _count(row.get(boxes)) >= 0 for row in rows):
+            found[path] = "per_box"
+    if found:
+        warnings.warn(
+            f"Geometric stages change the image but not {_names(found)}, "
+            "of undeclared kind. Before those stages, say what each is, or that it is 'fixed', as "
+            f"in with_meta(kinds={as_nested({**declared.kinds, **found})}).",
+            stacklevel=2,
+        )
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    """As far as it is known without decoding."""
+    return (
+        (value.height, value.width) if is_pil(value) else tuple(getattr(value, "shape", ()) or ())
+    )
+
+
+def _names(paths: Collection[Path]) -> str:
+    return ", ".join(repr(shown(path)) for path in paths)
+
+
+def _is_stuck(path: Path, value: Any) -> bool:
+    """Polygons, or a list with a dict for each object."""
+    if not (isinstance(value, list | tuple) and value):
+        return False
+    if isinstance(value[0], Mapping):
+        return any(named.search(str(key)) for key in value[0] for named in _NAMES.values())
+    return bool(re.search("segmentation|polygon", str(path[-1]), re.IGNORECASE))
+
+
+def _likely_kind(name: str, value: Any, size: tuple[int, ...]) -> str | None:
+    shape = shape_of(value)
+    if size and shape[-2:] == size:
+        is_picture = re.search("im(a?ge?)|rgb|date|frame", name) and "mask" not in name
+        return "image" if is_picture else "mask"
+    has_numbers = isinstance(value, list | tuple | Encoded) or shape
+    return next(
+        (kind for kind, named in _NAMES.items() if has_numbers and named.search(name)), None
+    )
+
+
+def _count(value: Any) -> int:
+    has_entries = isinstance(value, list | tuple) or (hasattr(value, "ndim") and np.ndim(value))
+    return len(value) if has_entries else -1

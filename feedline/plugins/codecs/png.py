@@ -1,10 +1,9 @@
-"""Decoding many PNG files at once, straight into channels-first arrays.
+"""Decoding and encoding many PNG files at once, as channels-first arrays."""
 
-Only common, sound files are taken: not interlaced, animated or tagged with an orientation, without
-a transparent colour, and with 16 bits only if grey. The others are left to Pillow.
-"""
-
+import struct
 import zlib
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,11 +11,11 @@ from feedline.core import buffers, limits
 from feedline.core.batch import Array
 from feedline.core.compact import Ragged
 from feedline.kernels.intrinsics import copy_bytes
-from feedline.kernels.jit import helper, i64, inlined, kernel, u64
-from feedline.plugins.codecs.compressors import inflated
-from feedline.plugins.codecs.png_format import SIGNATURE, predicted
-from feedline.storage.members import Members
+from feedline.kernels.jit import helper, i32, i64, inlined, kernel, u64
+from feedline.plugins.codecs.compressors import deflated, inflated
+from feedline.storage.members import Buffer, Members
 
+SIGNATURE = b"\x89PNG\r\n\x1a\n"
 # What is found out about each file. A height of 0 means that it is not taken.
 _HEIGHT, _WIDTH, _DEPTH, _SAMPLES, _PALETTE_AT, _COLOURS, _STREAM_SIZE = range(7)
 _PALETTE = 3
@@ -24,6 +23,23 @@ _PALETTE = 3
 _SAMPLES_OF = np.array([1, 0, 3, 1, 2, 0, 4])
 _FRAME_BYTES = 12
 _SIGNATURE = np.frombuffer(SIGNATURE, np.uint8).copy()
+_COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}
+
+
+@inlined
+def predicted(kind: int, left: Any, up: Any, corner: Any) -> Any:
+    """What a filter from 1 to 4 expects a byte to be, from those of the neighbouring pixels."""
+    if kind < 4:
+        return i32(left if kind == 1 else up if kind == 2 else (i32(left) + i32(up)) >> 1)
+    from_left, from_up = abs(i32(up) - i32(corner)), abs(i32(left) - i32(corner))
+    from_corner = abs(i32(left) + i32(up) - 2 * i32(corner))
+    nearer = left if from_left <= from_up else up
+    return i32(nearer if min(from_left, from_up) <= from_corner else corner)
+
+
+# Decoding many PNG files at once, straight into channels-first arrays. Only common, sound files are
+# taken: not interlaced, animated or tagged with an orientation, without a transparent colour, and
+# with 16 bits only if grey. The others are left to Pillow.
 
 
 def _kinds(names: bytes) -> Array:
@@ -175,3 +191,61 @@ def _to_planes(
                         for plane in range(3):
                             colour = files[facts[row, _PALETTE_AT] + 3 * value + plane]
                             out[to + plane * height * width + x] = colour
+
+
+def files_of(pictures: Ragged, level: int) -> list[bytes]:
+    """Each is C×H×W and not empty: of uint8, or of uint16 with one channel."""
+    size = pictures.values.itemsize
+    data = pictures.values.astype(f">u{size}", copy=False).view(np.uint8)
+    raw_sizes = pictures.sizes * size + pictures.shapes[:, 1]
+    raw = buffers.empty((int(raw_sizes.sum()),), np.uint8)
+    _filter(data, pictures.starts * size, pictures.shapes, size, raw)
+    streams = deflated(Members(raw, raw_sizes), level, "zlib")
+    shapes = pictures.shapes.tolist()
+    return [_file(shape, 8 * size, each) for shape, each in zip(shapes, streams, strict=True)]
+
+
+def _file(shape: Sequence[int], depth: int, stream: Buffer) -> bytes:
+    channels, height, width = shape
+    header = struct.pack(">IIBB3x", width, height, depth, _COLOUR_TYPES[channels])
+    chunks = _chunk(b"IHDR", header), _chunk(b"IDAT", stream), _chunk(b"IEND", b"")
+    return b"".join([SIGNATURE, *chunks])
+
+
+def _chunk(kind: bytes, body: Buffer) -> bytes:
+    checksum = zlib.crc32(body, zlib.crc32(kind))
+    return b"".join([len(body).to_bytes(4), kind, body, checksum.to_bytes(4)])
+
+
+@inlined
+def _residue(kind: int, line: Array, above: Array, at: int, step: int) -> int:
+    """As a signed byte."""
+    guess = predicted(kind, line[u64(at - step)], above[u64(at)], above[u64(at - step)])
+    return ((line[u64(at)] - guess * (kind > 0) + 128) & 255) - 128
+
+
+@kernel
+def _filter(data: Array, starts: Array, shapes: Array, size: int, raw: Array) -> None:
+    """Each line gets the filter that leaves the smallest residues."""
+    to = 0
+    for row in range(len(starts)):
+        channels, height, width = shapes[row, 0], shapes[row, 1], shapes[row, 2]
+        step, length = channels * size, channels * size * width
+        line, above = np.zeros(step + length, np.uint8), np.zeros(step + length, np.uint8)
+        for y in range(height):
+            line, above = above, line
+            for plane in range(channels):
+                first = starts[row] + (plane * height + y) * width * size
+                for x in range(width * size):
+                    line[u64(step + x * channels + plane)] = data[u64(first + x)]
+            best, least = 0, 2**62
+            for kind in range(5):
+                total = 0
+                for at in range(step, step + length):
+                    total += abs(i64(_residue(kind, line, above, at, step)))
+                if total < least:
+                    best, least = kind, total
+            raw[to] = best
+            for at in range(length):
+                raw[u64(to + 1 + at)] = _residue(best, line, above, step + at, step)
+            to += 1 + length

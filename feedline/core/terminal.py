@@ -1,5 +1,6 @@
-"""Progress bars that appear only on a terminal, and only for work that takes a while."""
+"""What is shown on a terminal: text that comes from data, and progress bars."""
 
+import re
 import sys
 import threading
 import time
@@ -7,10 +8,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _QUIET_SECONDS = 0.3
 # A terminal has room for one live display; work nested in other work goes without.
 # Nobody ever waits for this lock, so a forked child that finds it held just shows no bar.
 _display = threading.Lock()
+
+
+def printable(value: object) -> str:
+    """With control characters escaped, so that a terminal does not act on them."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), str(value))
 
 
 @contextmanager
