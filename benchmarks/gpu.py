@@ -17,7 +17,7 @@ from torchvision.transforms import v2
 
 import feedline as fl
 from benchmarks.harness import Settings, figure, race, table, times
-from feedline.core.machine import default_threads
+from feedline.core.runtime.machine import default_threads
 
 _MEAN, _STD = [125.3, 123.0, 113.9], [63.0, 62.1, 66.7]
 _CLASSES = 1000

@@ -17,16 +17,16 @@ from feedline.core.version import __version__
 
 if TYPE_CHECKING:
     from feedline.contract.encoded import Encoded
-    from feedline.contract.functions import per_sample
     from feedline.contract.registry import register, unregister
+    from feedline.contract.values.functions import per_sample
     from feedline.core.compact import Ragged
+    from feedline.integrations.make_trainer import make_trainer
+    from feedline.integrations.models import average_views, features
+    from feedline.maps.stitch import stitch
     from feedline.pipelines.entry import concat, join, mix, open, source, verify
-    from feedline.pipelines.frameworks.make_trainer import make_trainer
     from feedline.pipelines.loader.loader import Loader
-    from feedline.pipelines.models import average_views, features
     from feedline.pipelines.pipeline import Pipeline
     from feedline.pipelines.recipes import load
-    from feedline.pipelines.stitching.stitch import stitch
     from feedline.pipelines.stream import Stream, stream
     from feedline.plugins.sources.words.vocabulary import save_word_positions
     from feedline.plugins.stages.geometry.warping import geometric
@@ -77,13 +77,13 @@ _HOMES = {
     "contract.encoded": ("Encoded",),
     "pipelines.recipes": ("load",),
     "pipelines.entry": ("concat", "join", "mix", "open", "source", "verify"),
-    "pipelines.frameworks.make_trainer": ("make_trainer",),
+    "integrations.make_trainer": ("make_trainer",),
     "pipelines.loader.loader": ("Loader",),
-    "pipelines.models": ("average_views", "features"),
+    "integrations.models": ("average_views", "features"),
     "pipelines.pipeline": ("Pipeline",),
-    "pipelines.stitching.stitch": ("stitch",),
+    "maps.stitch": ("stitch",),
     "pipelines.stream": ("Stream", "stream"),
-    "contract.functions": ("per_sample",),
+    "contract.values.functions": ("per_sample",),
     "contract.registry": ("register", "unregister"),
     "plugins.sources.words.vocabulary": ("save_word_positions",),
     "plugins.stages.geometry.warping": ("geometric",),

@@ -17,7 +17,7 @@ from PIL import Image
 
 import feedline as fl
 from feedline.contract.codec_adapter import Codecs
-from feedline.contract.values import is_identical
+from feedline.contract.values.copies import is_identical
 from feedline.core import limits
 from feedline.core.errors import RowError
 

@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 
 import feedline as fl
 from feedline.contract.codec_adapter import Codecs
-from feedline.contract.pictures import from_pil
+from feedline.contract.values.pictures import from_pil
 from feedline.core import limits
 from feedline.core.errors import RowError
 from feedline.plugins.codecs import compression, compressors, images, plain

@@ -1,4 +1,4 @@
-from feedline.core.chunks import ChunkSizer
+from feedline.core.runtime.chunks import ChunkSizer
 
 
 def lengths(sizer, stop, row_bytes=0, row_seconds=0):

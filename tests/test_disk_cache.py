@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from feedline.storage import page_cache
-from feedline.storage.disk_cache import DiskCache
-from feedline.storage.mapping import map_file
+from feedline.storage.cache import page_cache
+from feedline.storage.cache.disk_cache import DiskCache
+from feedline.storage.cache.mapping import map_file
 from tests.faults import SCENES
 from tests.support import ROOT, numbered, python, whole
 

@@ -11,8 +11,8 @@ import pytest
 import feedline as fl
 from feedline import testing
 from feedline.contract import hooks
-from feedline.pipelines.loader.stream_loader import StreamLoader
-from feedline.pipelines.torch_data import LoaderNode, PipelineDataset
+from feedline.integrations.torch_data import LoaderNode, PipelineDataset
+from feedline.pipelines.streams.loader import StreamLoader
 from feedline.plugins import builtin
 from tests.support import ROOT
 

@@ -10,7 +10,7 @@ import numba
 import pytest
 
 import feedline as fl
-from feedline.core.locks import Lock, cached_property
+from feedline.core.runtime.locks import Lock, cached_property
 from tests.support import ROOT, numbered
 
 pytestmark = pytest.mark.timeout(120)

@@ -7,7 +7,7 @@ import warnings
 import pytest
 
 import feedline as fl
-from feedline.core import machine
+from feedline.core.runtime import machine
 from tests.support import contents, numbered
 
 GIB = 2**30

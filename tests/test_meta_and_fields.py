@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from feedline.pipelines.profiling import stage_seconds
+from feedline.pipelines.plan.profiling import stage_seconds
 from tests.support import assert_same, epoch, numbered, whole, with_noise
 from tests.test_stages_geometry import pictures
 

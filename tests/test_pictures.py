@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import feedline as fl
-from feedline.contract.values import as_array
+from feedline.contract.values.copies import as_array
 from tests.support import assert_same, whole
 from tests.test_shards_foreign import tar_bytes
 from tests.test_source_landcover import write as write_raster

@@ -7,9 +7,9 @@ import pytest
 
 import feedline as fl
 from feedline.contract.request import PLAIN
-from feedline.pipelines.nodes import tree
-from feedline.pipelines.nodes.node import Route, Wrapper
-from feedline.pipelines.profiling import stage_seconds
+from feedline.pipelines.plan import tree
+from feedline.pipelines.plan.node import Route, Wrapper
+from feedline.pipelines.plan.profiling import stage_seconds
 from tests.support import epoch, numbered
 
 

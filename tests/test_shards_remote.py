@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from feedline.storage import retrying
+from feedline.storage.remote import retrying
 from tests.servers import s3_bucket, web_server
 from tests.support import assert_same, contents, epoch, numbered, rows_of, whole
 from tests.test_shards_foreign import counting, tar_bytes

@@ -4,7 +4,7 @@ import rasterio
 import torch
 
 import feedline as fl
-from feedline.pipelines.stitching import canvas
+from feedline.maps import canvas
 from tests.geodata import codes, cut, imagery, landcover, pixels_of, write
 from tests.support import ROOT, assert_same, torchrun
 

@@ -13,7 +13,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import feedline as fl
 from feedline.core import limits
-from feedline.storage import remote, retrying
+from feedline.storage.remote import folder, retrying
 from tests.servers import web_server
 from tests.support import epoch, feedline, numbered, whole
 from tests.test_shards_foreign import tar_bytes
@@ -235,6 +235,6 @@ def test_a_folder_marker_is_no_file(marker, monkeypatch):
 
 
 def test_the_largest_shard_fits_the_parts_that_s3_takes():
-    part = remote.part_bytes(limits.SHARD_BYTES)
+    part = folder.part_bytes(limits.SHARD_BYTES)
     assert limits.SHARD_BYTES / part <= 10_000
-    assert 5 * 2**20 <= remote.part_bytes(1) <= part <= 5 * 2**30
+    assert 5 * 2**20 <= folder.part_bytes(1) <= part <= 5 * 2**30

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import feedline as fl
-from feedline.contract.values import as_array
+from feedline.contract.values.copies import as_array
 from tests.support import ROOT, assert_same, whole
 from tests.test_pictures import palette_mask, photo
 

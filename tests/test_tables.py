@@ -1,8 +1,8 @@
 import pytest
 
 import feedline as fl
+from feedline.plugins.number_tables import read_table
 from feedline.plugins.sources.landcover.codes import as_remap
-from feedline.plugins.tables import read_table
 
 
 @pytest.mark.parametrize(

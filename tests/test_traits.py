@@ -10,8 +10,8 @@ import pytest
 import feedline as fl
 from feedline.contract.registry import registry
 from feedline.contract.traits import CodecTraits, SourceTraits, StageTraits
-from feedline.pipelines.nodes import tree
-from feedline.pipelines.profiling import stage_seconds
+from feedline.pipelines.plan import tree
+from feedline.pipelines.plan.profiling import stage_seconds
 from feedline.plugins import builtin
 from feedline.plugins.codecs import images
 from feedline.plugins.sources import picture_fields
@@ -152,7 +152,7 @@ def test_proxies_take_the_same_fast_paths(as_strangers, data, tmp_path, monkeypa
     ]:
         count(owner, name)
     monkeypatch.setattr("feedline.shards.writing.set_writer._CHUNK_SECONDS", 1000)
-    monkeypatch.setattr("feedline.pipelines.threads.default_threads", lambda: 0)
+    monkeypatch.setattr("feedline.pipelines.plan.threads.default_threads", lambda: 0)
     ours = paths_taken(data, tmp_path / "ours", calls)
     calls.clear()
     as_strangers()

@@ -19,7 +19,7 @@ def profile(
     as_json: AsJson = False,
 ) -> None:
     """Measure throughput and each stage's share of the time, and name the bottleneck."""
-    from feedline.pipelines.profiling import stage_seconds
+    from feedline.pipelines.plan.profiling import stage_seconds
 
     data = _pipeline(build(source, arguments), "profiled")
     stages = stage_seconds(data._node, batch_size, seconds)

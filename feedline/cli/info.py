@@ -75,7 +75,7 @@ def _layout_report(dtype: Any, shape: tuple[int | None, ...] | None) -> dict[str
 
 
 def _histogram(data: "fl.Pipeline", layouts: dict[str, Layout]) -> dict[str, Any]:
-    from feedline.pipelines.nodes.tree import sources_among, walk
+    from feedline.pipelines.plan.tree import sources_among, walk
 
     field = next((name for name in _CLASS_FIELDS if name in layouts), "")
     dtype, shape = layouts.get(field, (None, None))

@@ -10,7 +10,7 @@ import feedline as fl
 from feedline.cli.data import Arguments, AsJson, Source, build, parse_pairs, shard_index
 from feedline.cli.output import complain, counted, print_json, print_table, say
 from feedline.core.errors import size_text, unknown
-from feedline.storage.disk_cache import KINDS, DiskCache, cache_root
+from feedline.storage.cache.disk_cache import KINDS, DiskCache, cache_root
 from feedline.storage.urls import redacted
 
 Shards = Annotated[list[str], typer.Argument(help="A folder, URL, pattern, wids index or tars.")]
@@ -103,7 +103,7 @@ def index(
     from feedline.shards.finding import OwnSet, find
     from feedline.shards.foreign.files import each_tar
     from feedline.shards.foreign.indexing import Rules
-    from feedline.storage.stores import Stores
+    from feedline.storage.remote.stores import Stores
 
     found, cache = find(shards, Stores()), DiskCache("shards")
     if isinstance(found, OwnSet):

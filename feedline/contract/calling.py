@@ -16,7 +16,7 @@ from feedline.core.errors import (
     explain,
     store_error_behind,
 )
-from feedline.core.locks import Lock
+from feedline.core.runtime.locks import Lock
 
 Result = TypeVar("Result")
 

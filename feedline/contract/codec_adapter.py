@@ -12,12 +12,12 @@ import numpy as np
 from feedline.contract.arguments import bind
 from feedline.contract.registry import registry
 from feedline.contract.traits import CodecTraits
-from feedline.contract.values import copied, own_value
+from feedline.contract.values.copies import copied, own_value
 from feedline.core.batch import Column, row_by_row
 from feedline.core.compact import Ragged
 from feedline.core.digest import call_text
 from feedline.core.errors import PluginError, UsageError, explain
-from feedline.core.locks import Lock
+from feedline.core.runtime.locks import Lock
 from feedline.storage.members import Buffer, Members, as_members
 
 _PART = re.compile(r"([^.()]+)(?:\((.*?)\))?(?:\.|$)")

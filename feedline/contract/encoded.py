@@ -8,8 +8,8 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from feedline.contract.codec_adapter import CodecChain, Codecs
-from feedline.contract.pictures import as_rgb
-from feedline.contract.values import in_native_order
+from feedline.contract.values.copies import in_native_order
+from feedline.contract.values.pictures import as_rgb
 from feedline.core.batch import Array, Column, row_by_row, stack
 from feedline.core.compact import CompactColumn, Ragged
 from feedline.core.errors import RowError, UsageError, explain, in_rows

@@ -14,7 +14,7 @@ import pluggy
 from feedline.contract import hooks
 from feedline.contract.usual_names import advice_on_name
 from feedline.core.errors import PluginError, UsageError, explain, unknown
-from feedline.core.locks import Lock
+from feedline.core.runtime.locks import Lock
 
 _EXTENSION = re.compile(r"[a-z0-9_]+")
 

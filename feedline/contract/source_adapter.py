@@ -12,12 +12,12 @@ import numpy as np
 
 from feedline.contract.codec_adapter import Codecs
 from feedline.contract.encoded import decoded
-from feedline.contract.global_seeds import GlobalSeeds
 from feedline.contract.request import ALL_FIELDS, PLAIN, Request
-from feedline.contract.returned import as_sample, checked_batch
 from feedline.contract.signatures import needs_arguments, parameters_of, takes
 from feedline.contract.traits import SourceTraits
-from feedline.contract.values import own_column
+from feedline.contract.values.copies import own_column
+from feedline.contract.values.global_seeds import GlobalSeeds
+from feedline.contract.values.returned import as_sample, checked_batch
 from feedline.core.batch import Batch, Column, Indices, Keys, collate, row_by_row
 from feedline.core.errors import FeedlineError, PluginError, RowError
 

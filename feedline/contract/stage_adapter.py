@@ -10,11 +10,11 @@ import numpy as np
 from feedline.contract.calling import run_user_code
 from feedline.contract.codec_adapter import Codecs
 from feedline.contract.encoded import Encoded
-from feedline.contract.pictures import is_pil
 from feedline.contract.request import ALL_FIELDS, NO_FIELDS, PLAIN, FieldSet, Request, in_form
-from feedline.contract.returned import checked_batch
 from feedline.contract.traits import RunTraits, StageTraits
-from feedline.contract.values import is_tensor
+from feedline.contract.values.copies import is_tensor
+from feedline.contract.values.pictures import is_pil
+from feedline.contract.values.returned import checked_batch
 from feedline.core.batch import ORIGIN, Batch, Keys, Sample, promoted_batch, same_values, samples_of
 from feedline.core.compact import Ragged, as_ragged
 from feedline.core.errors import PluginError, RowError, explain, listing

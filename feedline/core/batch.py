@@ -12,9 +12,9 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.core import buffers
 from feedline.core.compact import CompactColumn, Ragged, join_ragged
 from feedline.core.errors import RowError, UsageError, listing, unknown
+from feedline.core.runtime import buffers
 
 Array: TypeAlias = NDArray[Any]
 Indices: TypeAlias = NDArray[np.int64]

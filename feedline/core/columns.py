@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from feedline.core.batch import Array, Column, Indices, join
-from feedline.core.chunks import ChunkSizer
 from feedline.core.compact import Ragged
 from feedline.core.errors import UsageError
+from feedline.core.runtime.chunks import ChunkSizer
 from feedline.core.terminal import progress
 
 _FIRST_CHUNK = 16

@@ -11,8 +11,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from feedline.core import buffers
 from feedline.core.errors import UsageError
+from feedline.core.runtime import buffers
 
 
 class CompactColumn(Sequence[Any]):

@@ -10,11 +10,16 @@ from feedline.contract.arguments import bind
 from feedline.core.checking import field_name, whole_number
 from feedline.core.digest import literal
 from feedline.core.errors import UsageError, listing
-from feedline.pipelines.nodes.combine import concatenated, independent
-from feedline.pipelines.nodes.join import joined
-from feedline.pipelines.nodes.lineage import Lineage
+from feedline.pipelines.nodes.combine.concat import concatenated, independent
+from feedline.pipelines.nodes.combine.join import joined
+from feedline.pipelines.nodes.combine.mix import (
+    Mix,
+    Weights,
+    arranged,
+    checked_changes,
+    weights_stamp,
+)
 from feedline.pipelines.nodes.lookups import with_shared_lists
-from feedline.pipelines.nodes.mix import Mix, Weights, arranged, checked_changes, weights_stamp
 from feedline.pipelines.nodes.starting import (
     Start,
     from_factory,
@@ -24,6 +29,7 @@ from feedline.pipelines.nodes.starting import (
 )
 from feedline.pipelines.ordering.schedule import has_rare_part
 from feedline.pipelines.pipeline import Pipeline
+from feedline.pipelines.plan.lineage import Lineage
 from feedline.pipelines.released import FIXED_CYCLE, SHARED_BLOCKS, joined_with_twin, with_twin
 
 
@@ -170,8 +176,8 @@ def verify(
         []
     """
     from feedline.shards.finding import faults_of
-    from feedline.storage.disk_cache import DiskCache
-    from feedline.storage.stores import Stores
+    from feedline.storage.cache.disk_cache import DiskCache
+    from feedline.storage.remote.stores import Stores
 
     return faults_of(url, Stores(storage_options, timeout), DiskCache("shards"))
 

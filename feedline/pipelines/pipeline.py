@@ -16,27 +16,27 @@ from feedline.contract.usual_names import with_advice_on_arguments
 from feedline.core.batch import Batch, Column, Indices, Sample, promoted, promoted_batch, samples_of
 from feedline.core.checking import byte_size, field_name
 from feedline.core.errors import UsageError, listing
-from feedline.core.machine import memory_share
+from feedline.core.runtime.machine import memory_share
 from feedline.core.serialising import as_plain_json, pickled_with_code
 from feedline.pipelines.loader.loader import Loader, Options
 from feedline.pipelines.loader.passes import Delivery
 from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.nodes.cache import cache
 from feedline.pipelines.nodes.fusion import plan_fusion
-from feedline.pipelines.nodes.lineage import Lineage
 from feedline.pipelines.nodes.meta import warn_of_renumbering, with_meta
 from feedline.pipelines.nodes.partnered import Partnered
-from feedline.pipelines.nodes.reading import NodeUpstream, read_at
-from feedline.pipelines.nodes.scanning import field_names
 from feedline.pipelines.nodes.transform import Transform
-from feedline.pipelines.nodes.tree import reordered_by, running, sources_among, true_names
+from feedline.pipelines.plan.lineage import Lineage
+from feedline.pipelines.plan.reading import NodeUpstream, read_at
+from feedline.pipelines.plan.scanning import field_names
+from feedline.pipelines.plan.tree import reordered_by, running, sources_among, true_names
 from feedline.pipelines.released import keeps_twin
 from feedline.pipelines.staging import EXAMPLES
 from feedline.pipelines.storing import Storing
 from feedline.storage.blocks import BlockStore
 
 if TYPE_CHECKING:
-    from feedline.pipelines.torch_data import LoaderNode, PipelineDataset
+    from feedline.integrations.torch_data import LoaderNode, PipelineDataset
 
 _ITERATED_AT_ONCE = 32
 
@@ -107,7 +107,7 @@ class Pipeline(Storing):
 
     def __getitems__(self, indices: list[int]) -> list[Sample]:
         """What a ``DataLoader`` calls, if it is given the pipeline and not its ``dataset()``."""
-        from feedline.pipelines.frameworks.dataset_epochs import epoch_of_bare
+        from feedline.integrations.dataset_epochs import epoch_of_bare
 
         start = epoch_of_bare(self, self._node) * len(self)
         return [next(samples_of(self.read([start + range(len(self))[at]]))) for at in indices]
@@ -362,7 +362,7 @@ class Pipeline(Storing):
             >>> [batch["x"] for batch in DataLoader(dataset, batch_size=2)]
             [tensor([0, 1]), tensor([2])]
         """
-        from feedline.pipelines.torch_data import PipelineDataset
+        from feedline.integrations.torch_data import PipelineDataset
 
         return PipelineDataset(self._node)
 
@@ -382,7 +382,7 @@ class Pipeline(Storing):
             >>> list(nodes.Loader(nodes.Mapper(node, lambda batch: batch["x"] * 10)))
             [tensor([ 0, 10]), tensor([20])]
         """
-        from feedline.pipelines.torch_data import LoaderNode
+        from feedline.integrations.torch_data import LoaderNode
 
         return LoaderNode(self.loader(batch_size, **options))
 

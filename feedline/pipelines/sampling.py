@@ -10,15 +10,15 @@ from feedline.core.batch import Array
 from feedline.core.checking import whole_number
 from feedline.core.digest import call_text, digest
 from feedline.core.errors import UsageError
-from feedline.pipelines.nodes.balance import Balance, Goal, balance
-from feedline.pipelines.nodes.length import Repeat, Take
-from feedline.pipelines.nodes.listed import reorder
+from feedline.pipelines.nodes.draw.balance import Balance, Goal, balance
+from feedline.pipelines.nodes.draw.redraw import Redraw
+from feedline.pipelines.nodes.draw.shuffle import Shuffle, Windowed, WindowedShuffle
+from feedline.pipelines.nodes.draw.weighted import sample
 from feedline.pipelines.nodes.meta import with_meta
-from feedline.pipelines.nodes.node import LONGEST_EPOCH, Node
-from feedline.pipelines.nodes.redraw import Redraw
-from feedline.pipelines.nodes.repeat_each import repeat_each
-from feedline.pipelines.nodes.shuffle import Shuffle, Windowed, WindowedShuffle
-from feedline.pipelines.nodes.weighted import sample
+from feedline.pipelines.nodes.select.length import Repeat, Take
+from feedline.pipelines.nodes.select.listed import reorder
+from feedline.pipelines.nodes.select.repeat_each import repeat_each
+from feedline.pipelines.plan.node import LONGEST_EPOCH, Node
 from feedline.pipelines.released import FIXED_CYCLE, keeps_twin
 from feedline.pipelines.selecting import Selecting
 

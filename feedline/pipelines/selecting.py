@@ -7,11 +7,11 @@ from feedline.core.batch import Array
 from feedline.core.checking import field_name
 from feedline.core.digest import call_text, derive_key, digest
 from feedline.core.errors import UsageError
-from feedline.pipelines.nodes.lineage import Lineage
-from feedline.pipelines.nodes.listed import subset
-from feedline.pipelines.nodes.node import Node, check_limits
-from feedline.pipelines.nodes.split import split, split_by_key
-from feedline.pipelines.nodes.where import where
+from feedline.pipelines.nodes.select.listed import subset
+from feedline.pipelines.nodes.select.split import split, split_by_key
+from feedline.pipelines.nodes.select.where import where
+from feedline.pipelines.plan.lineage import Lineage
+from feedline.pipelines.plan.node import Node, check_limits
 from feedline.pipelines.released import keeps_twin
 from feedline.pipelines.staging import Staging
 

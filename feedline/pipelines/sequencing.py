@@ -8,9 +8,9 @@ from feedline.core.batch import NUMBERS
 from feedline.core.checking import field_name, whole_number
 from feedline.core.digest import call_text, digest
 from feedline.core.errors import UsageError, listing
-from feedline.pipelines.nodes.bucket import bucket
-from feedline.pipelines.nodes.pack import NUMBERING, pack, shuffled_as
-from feedline.pipelines.nodes.tracks import tracks
+from feedline.pipelines.nodes.sequence.bucket import bucket
+from feedline.pipelines.nodes.sequence.pack import NUMBERING, pack, shuffled_as
+from feedline.pipelines.nodes.sequence.tracks import tracks
 from feedline.pipelines.released import keeps_twin
 from feedline.pipelines.sampling import Sampling
 

@@ -4,19 +4,19 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Self
 
 from feedline.contract.arguments import bind
-from feedline.contract.functions import PerBatch, per_sample
 from feedline.contract.protocols import Stage, Upstream
 from feedline.contract.registry import registry
 from feedline.contract.secrets import masked
 from feedline.contract.signatures import parameters_of
 from feedline.contract.stage_adapter import StageAdapter
 from feedline.contract.usual_names import advice_on_method, with_advice_on_arguments
+from feedline.contract.values.functions import PerBatch, per_sample
 from feedline.core.batch import Batch, Sample
 from feedline.core.digest import call_text
 from feedline.core.errors import PluginError, UsageError
 from feedline.core.layouts import Layout, layouts_of
 from feedline.core.serialising import as_plain_json
-from feedline.pipelines.nodes.lineage import Lineage
+from feedline.pipelines.plan.lineage import Lineage
 from feedline.pipelines.released import keeps_twin
 
 Fields = str | Iterable[str] | None

@@ -19,12 +19,12 @@ from feedline.core.errors import UsageError
 from feedline.pipelines.entry import open as open_shards
 from feedline.pipelines.loader.passes import Delivery
 from feedline.pipelines.loader.ranks import Placement
-from feedline.pipelines.loader.stream_loader import StreamLoader
-from feedline.pipelines.nodes.lineage import Lineage
-from feedline.pipelines.nodes.node import check_limits
 from feedline.pipelines.pipeline import Pipeline
+from feedline.pipelines.plan.lineage import Lineage
+from feedline.pipelines.plan.node import check_limits
 from feedline.pipelines.released import continues_as_twin, keeps_twin, with_twin
 from feedline.pipelines.staging import EXAMPLES, Staging
+from feedline.pipelines.streams.loader import StreamLoader
 from feedline.pipelines.streams.operators import (
     Apply,
     BalanceByRejection,

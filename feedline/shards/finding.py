@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 from feedline.core import limits
 from feedline.core.checking import whole_number
 from feedline.core.errors import RefusedError, ShardError, StoreError, UsageError
-from feedline.core.parallel import for_each
+from feedline.core.runtime.parallel import for_each
 from feedline.shards.foreign.files import ForeignFiles, Listed, each_tar
 from feedline.shards.foreign.indexing import Rules
 from feedline.shards.foreign.tars import PUBLISHED
@@ -30,11 +30,11 @@ from feedline.shards.format.sidecar import is_sidecar
 from feedline.shards.reading.files import ShardFiles
 from feedline.shards.reading.own_files import OwnFiles
 from feedline.storage import urls
-from feedline.storage.disk_cache import DiskCache
+from feedline.storage.cache.disk_cache import DiskCache
 from feedline.storage.file_kinds import TAR, advice_for, kind_of
 from feedline.storage.folder import Folder
 from feedline.storage.paths import is_litter, matched_litter, warn_of_left_out
-from feedline.storage.stores import Stores
+from feedline.storage.remote.stores import Stores
 
 Where: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw
 
-from feedline.contract.pictures import from_pil, is_pil
+from feedline.contract.values.pictures import from_pil, is_pil
 from feedline.core.batch import Array, Sample
 from feedline.core.errors import UsageError
 from feedline.core.kinds import BOXES, Path, declared_kinds, entries, shown

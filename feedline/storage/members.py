@@ -5,10 +5,10 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from feedline.core import buffers
 from feedline.core.batch import Array
 from feedline.core.errors import UsageError
-from feedline.core.locks import cached_property
+from feedline.core.runtime import buffers
+from feedline.core.runtime.locks import cached_property
 
 Buffer: TypeAlias = bytes | bytearray | memoryview
 

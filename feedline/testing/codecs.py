@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from feedline.contract.codec_adapter import CodecAdapter, Codecs
-from feedline.contract.values import is_identical
+from feedline.contract.values.copies import is_identical
 from feedline.core.batch import same_values, stack
 from feedline.storage.members import Members, as_members
 from feedline.testing import findings

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from feedline.contract.global_seeds import GlobalSeeds
+from feedline.contract.values.global_seeds import GlobalSeeds
 from feedline.core.batch import Batch, Sample, same_values
 from feedline.core.errors import RowError, explain, listing
 from feedline.core.serialising import pickled_with_code

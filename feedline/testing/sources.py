@@ -7,15 +7,15 @@ import numpy as np
 
 from feedline.contract.codec_adapter import Codecs
 from feedline.contract.request import ALL_FIELDS, NO_FIELDS, PLAIN, FieldSet, Request
-from feedline.contract.values import own_sample
+from feedline.contract.values.copies import own_sample
 from feedline.core.batch import Sample, same_values, samples_of, take
 from feedline.pipelines import entry
 from feedline.pipelines.nodes.fusion import unfused
-from feedline.pipelines.nodes.reading import read_at
 from feedline.pipelines.nodes.source import SourceNode
 from feedline.pipelines.nodes.transform import Transform
-from feedline.pipelines.nodes.tree import code_of, running, sources_among
 from feedline.pipelines.pipeline import Pipeline
+from feedline.pipelines.plan.reading import read_at
+from feedline.pipelines.plan.tree import code_of, running, sources_among
 from feedline.testing import findings
 from feedline.testing.findings import Findings, Outcome, Skipped, difference
 

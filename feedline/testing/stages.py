@@ -13,10 +13,10 @@ from feedline.core.errors import SampleError
 from feedline.kernels.random import row_keys
 from feedline.pipelines import entry
 from feedline.pipelines.nodes.fusion import plan_fusion, unfused
-from feedline.pipelines.nodes.node import Node
-from feedline.pipelines.nodes.reading import read_at
 from feedline.pipelines.nodes.transform import Transform
 from feedline.pipelines.pipeline import Pipeline
+from feedline.pipelines.plan.node import Node
+from feedline.pipelines.plan.reading import read_at
 from feedline.testing import findings
 from feedline.testing.findings import Outcome, Skipped, difference
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from feedline.contract.request import PLAIN, Request
 from feedline.contract.stage_adapter import StageAdapter
 from feedline.core.batch import Batch, Indices
-from feedline.pipelines.nodes.node import Node, Wrapper, only_reorders
 from feedline.pipelines.nodes.source import SourceNode
 from feedline.pipelines.nodes.transform import Transform, stages_among
-from feedline.pipelines.nodes.tree import running, sources_among
+from feedline.pipelines.plan.node import Node, Wrapper, only_reorders
+from feedline.pipelines.plan.tree import running, sources_among
 from feedline.pipelines.streams.operators import Apply
 from feedline.pipelines.streams.run import StreamChain
 

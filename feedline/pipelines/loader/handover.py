@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.contract.pictures import from_pil, is_pil
-from feedline.contract.values import is_plain_array
+from feedline.contract.values.copies import is_plain_array
+from feedline.contract.values.pictures import from_pil, is_pil
 from feedline.core.batch import Array, Batch, promoted, stack
 from feedline.core.errors import SampleError, UsageError, explain
 from feedline.core.nested import leaf_types, map_leaves

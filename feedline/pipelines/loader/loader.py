@@ -10,8 +10,8 @@ from feedline.core import limits
 from feedline.core.batch import SKIPPED, VALID, Batch, Indices
 from feedline.core.checking import whole_number
 from feedline.core.errors import SampleError, UsageError, unknown
-from feedline.core.machine import default_threads
-from feedline.pipelines.frameworks.lightning_resumes import warn_if_epoch_is_cut
+from feedline.core.runtime.machine import default_threads
+from feedline.integrations.lightning import warn_if_epoch_is_cut
 from feedline.pipelines.loader.device_stages import split_pipeline
 from feedline.pipelines.loader.epochs import Cursor, EpochKeeper
 from feedline.pipelines.loader.passes import Delivery, Passes
@@ -20,11 +20,11 @@ from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.loader.state import from_state, to_state, weights_note
 from feedline.pipelines.loader.step_reader import StepReader
 from feedline.pipelines.loader.steps import Steps
-from feedline.pipelines.nodes.lineage import Lineage
-from feedline.pipelines.nodes.node import Node
-from feedline.pipelines.nodes.step_shaped import warn_if_out_of_step
-from feedline.pipelines.nodes.tree import code_of
-from feedline.pipelines.threads import thread_count
+from feedline.pipelines.nodes.sequence.step_shaped import warn_if_out_of_step
+from feedline.pipelines.plan.lineage import Lineage
+from feedline.pipelines.plan.node import Node
+from feedline.pipelines.plan.threads import thread_count
+from feedline.pipelines.plan.tree import code_of
 
 _TAILS = ("keep", "pad", "drop")
 __all__ = ["Loader", "Options"]

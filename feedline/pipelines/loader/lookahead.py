@@ -10,13 +10,13 @@ from dataclasses import replace
 import numpy as np
 
 from feedline.core.errors import UsageError, size_text
-from feedline.core.parallel import shut_down, stoppable
+from feedline.core.runtime.parallel import shut_down, stoppable
 from feedline.pipelines.loader.steps import Steps
-from feedline.pipelines.nodes.node import Node
-from feedline.pipelines.nodes.redraw import Redraw
-from feedline.pipelines.nodes.shuffle import Windowed, windowed_orders
+from feedline.pipelines.nodes.draw.redraw import Redraw
+from feedline.pipelines.nodes.draw.shuffle import Windowed, windowed_orders
 from feedline.pipelines.nodes.source import SourceNode
-from feedline.pipelines.nodes.tree import blocks_read, running, sources_among
+from feedline.pipelines.plan.node import Node
+from feedline.pipelines.plan.tree import blocks_read, running, sources_among
 from feedline.storage.blocks import BlockStore
 
 _BLOCKS_AHEAD = 4

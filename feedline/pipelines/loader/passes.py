@@ -15,7 +15,7 @@ from feedline.core.serialising import pickled_with_code
 from feedline.pipelines.loader.epochs import EpochKeeper
 from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.loader.state import belongs_to
-from feedline.pipelines.nodes.lineage import Lineage
+from feedline.pipelines.plan.lineage import Lineage
 from feedline.pipelines.released import warn_of_twin
 
 

@@ -23,12 +23,12 @@ from typing import Any
 
 import cloudpickle
 
-from feedline.contract.global_seeds import GlobalSeeds, global_states
+from feedline.contract.values.global_seeds import GlobalSeeds, global_states
 from feedline.core.errors import FeedlineError, UsageError, explain, unknown
 from feedline.core.serialising import pickled_with_code
 from feedline.pipelines.loader.step_reader import Read, StepReader
 from feedline.pipelines.loader.steps import Steps
-from feedline.pipelines.nodes.tree import code_of
+from feedline.pipelines.plan.tree import code_of
 
 _BUFFER_BYTES = 4 * 2**20
 _our_ends: weakref.WeakSet[socket.socket] = weakref.WeakSet()

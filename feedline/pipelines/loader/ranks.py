@@ -10,7 +10,7 @@ import numpy as np
 from feedline.core import limits
 from feedline.core.checking import whole_number
 from feedline.core.errors import UsageError
-from feedline.core.launchers import task_launch, training_launch
+from feedline.core.runtime.launchers import task_launch, training_launch
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from feedline.contract.secrets import masked
 from feedline.core.digest import digest
 from feedline.core.errors import CheckpointError
 from feedline.pipelines.loader.epochs import Cursor
-from feedline.pipelines.nodes.lineage import Lineage
-from feedline.pipelines.nodes.mix import Mix, Weights, weights_stamp
-from feedline.pipelines.nodes.node import Node
+from feedline.pipelines.nodes.combine.mix import Mix, Weights, weights_stamp
+from feedline.pipelines.plan.lineage import Lineage
+from feedline.pipelines.plan.node import Node
 
 STATE_VERSION = 1
 _SEPARATOR = " -> "

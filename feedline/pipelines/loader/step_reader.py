@@ -9,12 +9,12 @@ from feedline.contract.request import PLAIN, Request
 from feedline.core.batch import SKIPPED, VALID, Array, Batch, Indices, byte_count
 from feedline.core.digest import derive_key
 from feedline.core.errors import SampleError, store_error_behind
-from feedline.core.locks import cached_property
+from feedline.core.runtime.locks import cached_property
 from feedline.pipelines.loader.steps import Steps
-from feedline.pipelines.nodes.node import Node
-from feedline.pipelines.nodes.reading import read_at
-from feedline.pipelines.nodes.stepwise import read_steps
-from feedline.pipelines.nodes.tree import code_of
+from feedline.pipelines.plan.node import Node
+from feedline.pipelines.plan.reading import read_at
+from feedline.pipelines.plan.stepwise import read_steps
+from feedline.pipelines.plan.tree import code_of
 
 _SUBSTITUTE_TRIES = 100
 

@@ -7,7 +7,7 @@ import numpy as np
 from feedline.core import limits
 from feedline.core.batch import Array, Indices
 from feedline.core.errors import UsageError
-from feedline.core.locks import cached_property
+from feedline.core.runtime.locks import cached_property
 from feedline.kernels.jit import brief_kernel
 
 

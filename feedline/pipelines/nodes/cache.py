@@ -8,13 +8,13 @@ from feedline.contract.request import PLAIN, Request
 from feedline.core.batch import ORIGIN, Batch, Column, Indices, row_count, same_values
 from feedline.core.errors import UsageError, listing, size_text
 from feedline.core.terminal import progress
-from feedline.pipelines.memory.columns import HeldColumn
-from feedline.pipelines.nodes.node import Node
-from feedline.pipelines.nodes.reading import read_at, read_in_chunks
+from feedline.pipelines.nodes.held import HeldColumn
 from feedline.pipelines.nodes.same_positions import SamePositions
-from feedline.pipelines.nodes.scanning import scanned, scanned_lengths
 from feedline.pipelines.nodes.transform import stages_among
-from feedline.pipelines.nodes.tree import code_of, origins, reordered_by, running
+from feedline.pipelines.plan.node import Node
+from feedline.pipelines.plan.reading import read_at, read_in_chunks
+from feedline.pipelines.plan.scanning import scanned, scanned_lengths
+from feedline.pipelines.plan.tree import code_of, origins, reordered_by, running
 
 # The first samples may be unlike the rest, so they must promise far too much to be refused.
 _SURELY_TOO_MUCH = 4

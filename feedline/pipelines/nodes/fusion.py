@@ -4,8 +4,8 @@ import dataclasses
 
 from feedline.contract.stage_adapter import StageAdapter
 from feedline.contract.traits import StageTraits
-from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.nodes.transform import Fusion, Transform, is_stage_without_partners
+from feedline.pipelines.plan.node import Node
 
 
 def plan_fusion(parent: Node, stage: StageAdapter) -> Fusion | None:

@@ -15,9 +15,9 @@ from feedline.contract.codec_adapter import Codecs
 from feedline.contract.encoded import decoded
 from feedline.contract.request import PLAIN, Request
 from feedline.core.batch import Batch, Column, Indices
-from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.nodes.same_positions import SamePositions
-from feedline.pipelines.nodes.scanning import field_names
+from feedline.pipelines.plan.node import Node
+from feedline.pipelines.plan.scanning import field_names
 
 
 @dataclass(frozen=True, eq=False)

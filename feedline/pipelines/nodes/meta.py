@@ -5,10 +5,10 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.pipelines.nodes.node import Node
 from feedline.pipelines.nodes.same_positions import SamePositions
 from feedline.pipelines.nodes.transform import Transform, stages_among
-from feedline.pipelines.nodes.tree import walk
+from feedline.pipelines.plan.node import Node
+from feedline.pipelines.plan.tree import walk
 
 
 @dataclass(frozen=True, eq=False)

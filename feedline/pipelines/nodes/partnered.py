@@ -7,15 +7,15 @@ import numpy as np
 
 from feedline.contract.calling import located
 from feedline.contract.request import PLAIN, Request
-from feedline.core import buffers
 from feedline.core.batch import ORIGIN, Batch, Column, Indices, cut, take
 from feedline.core.digest import derive_key
 from feedline.core.errors import in_rows
-from feedline.core.locks import cached_property
+from feedline.core.runtime import buffers
+from feedline.core.runtime.locks import cached_property
 from feedline.kernels.random import row_keys
-from feedline.pipelines.nodes.node import Node, NotFixedError, Route
 from feedline.pipelines.nodes.transform import Transform
-from feedline.pipelines.nodes.tree import name_sample, reordered_by
+from feedline.pipelines.plan.node import Node, NotFixedError, Route
+from feedline.pipelines.plan.tree import name_sample, reordered_by
 
 
 @dataclass(frozen=True, eq=False)

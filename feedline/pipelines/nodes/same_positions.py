@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from feedline.core.batch import Array, Indices
-from feedline.pipelines.nodes.node import Node, Wrapper
-from feedline.pipelines.nodes.subset import restricted
+from feedline.pipelines.nodes.select.subset import restricted
+from feedline.pipelines.plan.node import Node, Wrapper
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,13 +16,13 @@ from feedline.contract.traits import RunTraits
 from feedline.core.batch import ORIGIN, Batch, Column, Indices, Keys, promoted, take
 from feedline.core.digest import derive_key, literal
 from feedline.core.errors import PluginError
-from feedline.core.locks import cached_property
+from feedline.core.runtime.locks import cached_property
 from feedline.core.serialising import as_plain_json
 from feedline.kernels.intrinsics import quotient
 from feedline.kernels.jit import brief_kernel
 from feedline.kernels.random import row_keys
-from feedline.pipelines.nodes.node import Node, Route, check_table_fits
-from feedline.pipelines.nodes.scanning import scanned, scanned_lengths
+from feedline.pipelines.plan.node import Node, Route, check_table_fits
+from feedline.pipelines.plan.scanning import scanned, scanned_lengths
 
 # Asking a source for a whole column is cheap up to about this length, however few rows we need.
 _CHEAP_COLUMN = 2**24

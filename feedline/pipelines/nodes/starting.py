@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 from feedline.contract.argument_types import as_optional_names
 from feedline.contract.arguments import bind
 from feedline.contract.registry import registry
-from feedline.contract.returned import FIELDS_REMEDY
 from feedline.contract.secrets import without_credentials
 from feedline.contract.signatures import parameters_of
 from feedline.contract.source_adapter import SourceAdapter, is_torch_dataset
+from feedline.contract.values.returned import FIELDS_REMEDY
 from feedline.core.digest import call_text, digest
 from feedline.core.errors import UsageError
-from feedline.pipelines.nodes.lineage import Lineage
-from feedline.pipelines.nodes.node import LONGEST_EPOCH, Node
 from feedline.pipelines.nodes.source import SourceNode
+from feedline.pipelines.plan.lineage import Lineage
+from feedline.pipelines.plan.node import LONGEST_EPOCH, Node
 
 
 class Start(NamedTuple):

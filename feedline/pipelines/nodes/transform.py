@@ -13,15 +13,15 @@ from feedline.contract.request import ALL_FIELDS, NO_FIELDS, PLAIN, Request
 from feedline.contract.stage_adapter import StageAdapter
 from feedline.contract.traits import RunTraits
 from feedline.core.batch import Batch, Column, Indices, byte_count, join, same_values
-from feedline.core.chunks import ChunkSizer
 from feedline.core.errors import RowError, UnknownNameError, UsageError, in_rows
-from feedline.core.locks import cached_property
+from feedline.core.runtime.chunks import ChunkSizer
+from feedline.core.runtime.locks import cached_property
 from feedline.kernels.random import row_keys
-from feedline.pipelines.nodes.derived import check_derived_column
-from feedline.pipelines.nodes.node import Node, every_position
 from feedline.pipelines.nodes.same_positions import SamePositions
-from feedline.pipelines.nodes.scanning import read_field, scanned, scanned_lengths
-from feedline.pipelines.nodes.tree import code_of, name_sample
+from feedline.pipelines.plan.derived import check_derived_column
+from feedline.pipelines.plan.node import Node, every_position
+from feedline.pipelines.plan.scanning import read_field, scanned, scanned_lengths
+from feedline.pipelines.plan.tree import code_of, name_sample
 
 _FIRST_SLICE = 16
 _SLICE_BYTES = 6 * 2**20

@@ -6,7 +6,7 @@ from typing import Generic, Protocol, TypeVar
 import numpy as np
 
 from feedline.core.batch import Indices
-from feedline.core.locks import Lock
+from feedline.core.runtime.locks import Lock
 from feedline.kernels.jit import brief_kernel, i64, u64
 
 # Reads meet two epochs at a boundary, but a shuffle after repeat() jumps between all of them.

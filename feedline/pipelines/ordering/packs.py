@@ -11,8 +11,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from feedline.core.batch import Array, Indices
-from feedline.core.locks import cached_property
 from feedline.core.runs import run_starts
+from feedline.core.runtime.locks import cached_property
 from feedline.kernels.jit import U64, brief_kernel, i64, inlined, kernel, u64
 from feedline.kernels.random import subkey
 from feedline.pipelines.ordering.epochs import RecentPlans

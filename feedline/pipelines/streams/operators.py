@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from feedline.contract.calling import located
-from feedline.contract.functions import for_each_sample
 from feedline.contract.notes import FieldNotes
 from feedline.contract.signatures import takes
 from feedline.contract.stage_adapter import StageAdapter
 from feedline.contract.traits import RunTraits
+from feedline.contract.values.functions import for_each_sample
 from feedline.core.batch import Batch, Indices, collate, samples_of
 from feedline.core.digest import derive_key
 from feedline.core.errors import SampleError, UsageError, listing, unknown

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline.contract.encoded import Encoded
-from feedline.contract.global_seeds import GlobalSeeds
-from feedline.contract.returned import as_sample
 from feedline.contract.signatures import parameters_of
+from feedline.contract.values.global_seeds import GlobalSeeds
+from feedline.contract.values.returned import as_sample
 from feedline.core.batch import Sample
 from feedline.core.digest import derive_key
 from feedline.core.errors import SampleError, UsageError, explain

@@ -11,7 +11,7 @@ from feedline.contract.hooks import PROJECT
 from feedline.contract.registry import registry
 from feedline.contract.secrets import masked
 from feedline.core.errors import RefusedError, ShardError, UnreachableError, UsageError
-from feedline.core.parallel import Stopped, stoppable
+from feedline.core.runtime.parallel import Stopped, stoppable
 from feedline.pipelines.writing.codec_choice import CodecChoice
 from feedline.shards.format.index import Index
 from feedline.shards.format.sidecar import Sidecar
@@ -20,7 +20,7 @@ from feedline.shards.writing.planning import Plan, Samples
 from feedline.shards.writing.set_writer import explaining_failures
 from feedline.storage import urls
 from feedline.storage.folder import Folder
-from feedline.storage.stores import Stores
+from feedline.storage.remote.stores import Stores
 
 _CLEANING_SECONDS = 2
 #: The folders that a pipeline reads, each with its storage options.

@@ -10,7 +10,7 @@ import numpy as np
 
 from feedline.contract.codec_adapter import CodecChain, Codecs
 from feedline.contract.encoded import Encoded, decoded
-from feedline.contract.pictures import is_pil
+from feedline.contract.values.pictures import is_pil
 from feedline.core.batch import Batch, Column, promoted
 from feedline.core.errors import RowError, UsageError, in_rows, unknown
 from feedline.pipelines.writing.encoding import (

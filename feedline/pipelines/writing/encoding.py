@@ -11,8 +11,8 @@ import numpy as np
 
 from feedline.contract.codec_adapter import CodecChain, Codecs
 from feedline.contract.encoded import Encoded, decoded, restored
-from feedline.contract.pictures import is_pil
-from feedline.contract.values import is_identical
+from feedline.contract.values.copies import is_identical
+from feedline.contract.values.pictures import is_pil
 from feedline.core import limits
 from feedline.core.batch import NUMBERS, Array, Column, exact_array, promoted, row_by_row, stack
 from feedline.core.errors import RowError, UsageError, in_rows

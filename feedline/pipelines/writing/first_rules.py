@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from feedline.contract.codec_adapter import CodecChain, Codecs
-from feedline.contract.pictures import is_pil
+from feedline.contract.values.pictures import is_pil
 from feedline.core.batch import Column
 from feedline.core.errors import UsageError
 from feedline.pipelines.writing.codec_choice import CodecChoice, plain_extension, scalar_dtype_of

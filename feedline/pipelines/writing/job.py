@@ -10,13 +10,13 @@ from typing import Any
 from feedline.contract.request import FOR_STORAGE, Request
 from feedline.core.checking import whole_number
 from feedline.core.errors import ShardError, UsageError, unknown
-from feedline.core.launchers import array_launch, number_in, task_launch, training_launch
-from feedline.pipelines.nodes.derived import warn_of_stale_fields
-from feedline.pipelines.nodes.lineage import Lineage
-from feedline.pipelines.nodes.node import Node
-from feedline.pipelines.nodes.reading import read_at
-from feedline.pipelines.nodes.tree import code_of, name_sample, sources_among, walk
-from feedline.pipelines.threads import shared_request, thread_count
+from feedline.core.runtime.launchers import array_launch, number_in, task_launch, training_launch
+from feedline.pipelines.plan.derived import warn_of_stale_fields
+from feedline.pipelines.plan.lineage import Lineage
+from feedline.pipelines.plan.node import Node
+from feedline.pipelines.plan.reading import read_at
+from feedline.pipelines.plan.threads import shared_request, thread_count
+from feedline.pipelines.plan.tree import code_of, name_sample, sources_among, walk
 from feedline.pipelines.writing.appending import append_to
 from feedline.pipelines.writing.claiming import (
     Claim,

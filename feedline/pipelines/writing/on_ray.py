@@ -20,8 +20,8 @@ from feedline.contract.registry import registry
 from feedline.core.errors import FeedlineError, ShardError, UsageError
 from feedline.core.serialising import pickled_with_code
 from feedline.core.terminal import progress
-from feedline.pipelines.nodes.node import Node
-from feedline.pipelines.nodes.tree import walk
+from feedline.pipelines.plan.node import Node
+from feedline.pipelines.plan.tree import walk
 
 _MOST_TASKS = 1024
 # What says how to reach the data. Those that describe one machine, such as its cache, stay behind.

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import numpy as np
 from annotated_types import Ge, Le
 
-from feedline.contract.pictures import from_pil, is_pil, picture_extension
+from feedline.contract.values.pictures import from_pil, is_pil, picture_extension
 from feedline.core.batch import Array
 from feedline.core.compact import Ragged, as_ragged
 from feedline.plugins.codecs.jpeg_reading import JpegFile, open_jpeg

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from feedline.contract.pictures import Box, Region, picture_extension
-from feedline.core import buffers, limits
+from feedline.contract.values.pictures import Box, Region, picture_extension
+from feedline.core import limits
 from feedline.core.batch import Array
+from feedline.core.runtime import buffers
 from feedline.plugins.codecs.orientation import AS_STORED, Turn, orientation_of
 
 _EXIF, _SCAN, _FILL, _FRAMES = 0xE1, 0xDA, 0xFF, (0xC0, 0xC1, 0xC2)

@@ -6,9 +6,9 @@ shape, and leaves any other spelling to NumPy.
 
 import numpy as np
 
-from feedline.core import buffers
 from feedline.core.batch import Array
 from feedline.core.compact import Ragged
+from feedline.core.runtime import buffers
 from feedline.kernels.copying import copy_runs
 from feedline.kernels.intrinsics import load8, load64
 from feedline.kernels.jit import i64, inlined, kernel

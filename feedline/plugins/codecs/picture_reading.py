@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.contract.pictures import (
+from feedline.contract.values.pictures import (
     PNG_COLOUR_AT,
     PNG_DEPTH_AT,
     channels_first,

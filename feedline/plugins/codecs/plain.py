@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from pydantic_core import from_json
 
-from feedline.contract.pictures import is_pil
-from feedline.contract.values import as_array
+from feedline.contract.values.copies import as_array
+from feedline.contract.values.pictures import is_pil
 from feedline.core.batch import Array
 from feedline.core.serialising import to_json
 from feedline.shards.format import npy

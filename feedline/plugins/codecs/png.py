@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core import buffers, limits
+from feedline.core import limits
 from feedline.core.batch import Array
 from feedline.core.compact import Ragged
+from feedline.core.runtime import buffers
 from feedline.kernels.intrinsics import copy_bytes
 from feedline.kernels.jit import helper, i32, i64, inlined, kernel, u64
 from feedline.plugins.codecs.compressors import deflated, inflated

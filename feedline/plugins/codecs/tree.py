@@ -9,8 +9,8 @@ from uuid import UUID
 
 import numpy as np
 
-from feedline.contract.pictures import is_pil
-from feedline.contract.values import as_array, in_native_order, is_plain_array, is_tensor
+from feedline.contract.values.copies import as_array, in_native_order, is_plain_array, is_tensor
+from feedline.contract.values.pictures import is_pil
 from feedline.core.batch import Array
 from feedline.shards.format import npy
 

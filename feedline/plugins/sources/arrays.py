@@ -11,14 +11,14 @@ from numpy.lib import format as npy_format
 
 from feedline.contract.encoded import Encoded
 from feedline.contract.protocols import Incidental
-from feedline.contract.values import own_column
+from feedline.contract.values.copies import own_column
 from feedline.core.batch import Array, Batch, Column, Indices, promoted, take
 from feedline.core.columns import lengths_of
 from feedline.core.digest import digest, literal
 from feedline.core.errors import StoreError, UsageError, explain, listing
 from feedline.plugins.sources.base import BuiltinSource, Wanted, those_wanted
+from feedline.storage.cache.mapping import WatchedFile
 from feedline.storage.file_kinds import NPY, advice_for, wrong_kind
-from feedline.storage.mapping import WatchedFile
 from feedline.storage.paths import is_litter, warn_of_left_out
 
 _HASHED_BYTES = 256 * 2**20

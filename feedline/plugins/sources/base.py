@@ -11,7 +11,7 @@ from feedline.core.columns import scan
 from feedline.storage.paths import matched_litter
 
 if TYPE_CHECKING:
-    from feedline.storage.stores import Stores
+    from feedline.storage.remote.stores import Stores
 
 #: The fields that a read wants, some of which the source may lack; None for all.
 Wanted: TypeAlias = Collection[str] | None

@@ -8,12 +8,12 @@ import numpy as np
 
 from feedline.contract.argument_types import Count, Side
 from feedline.contract.protocols import Incidental
-from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Indices
 from feedline.core.checking import checked_weights
 from feedline.core.digest import derive_key, dtype_text
 from feedline.core.errors import UsageError
-from feedline.core.locks import cached_property
+from feedline.core.runtime import buffers
+from feedline.core.runtime.locks import cached_property
 from feedline.plugins.sources.base import BuiltinSource
 
 _CLASS_SPACING = 6.0

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from feedline.contract.encoded import Encoded
-from feedline.contract.masks import (
+from feedline.contract.values.masks import (
     has_palette,
     is_named_as_mask,
     is_named_as_picture,
     warn_of_palette,
 )
-from feedline.contract.pictures import (
+from feedline.contract.values.pictures import (
     PNG_COLOUR_AT,
     PNG_DEPTH_AT,
     as_rgb,

@@ -10,8 +10,8 @@ from typing import Any
 
 from feedline.contract.codec_adapter import CodecChain, Codecs, ReadingFunction
 from feedline.contract.encoded import EncodedColumn, decoded
-from feedline.contract.pictures import picture_extension
 from feedline.contract.registry import registry
+from feedline.contract.values.pictures import picture_extension
 from feedline.core import limits
 from feedline.core.batch import row_by_row, stack
 from feedline.core.errors import UsageError, listing, unknown

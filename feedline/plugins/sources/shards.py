@@ -26,7 +26,7 @@ from feedline.plugins.sources.base import (
 from feedline.plugins.sources.picture_fields import turn_of, warn_if_parted
 from feedline.plugins.sources.shard_members import MemberDecoder
 from feedline.shards.foreign.suffixes import JPEG_SUFFIXES
-from feedline.storage.disk_cache import DiskCache
+from feedline.storage.cache.disk_cache import DiskCache
 
 if TYPE_CHECKING:
     from feedline.shards.reading.files import ShardFiles
@@ -81,7 +81,7 @@ class Shards(BuiltinSource):
     ) -> None:
         from feedline.shards.finding import open_files
         from feedline.shards.foreign.indexing import Rules
-        from feedline.storage.stores import Stores
+        from feedline.storage.remote.stores import Stores
 
         cache = DiskCache("shards", cache_dir, cache_size)
         opening = functools.partial(open_files, path, Stores(storage_options, timeout), cache)

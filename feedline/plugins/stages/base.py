@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeAlias
 import numpy as np
 
 from feedline.contract.protocols import Incidental, Upstream
-from feedline.contract.values import as_array
+from feedline.contract.values.copies import as_array
 from feedline.core.batch import Array, Batch, Keys, column_of, join, row_by_row
 from feedline.core.errors import UsageError
 

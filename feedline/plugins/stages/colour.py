@@ -9,10 +9,10 @@ from annotated_types import Ge, Le
 
 from feedline.contract.argument_types import Amount, Share, as_range
 from feedline.contract.traits import FusedPass
-from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Keys
 from feedline.core.checking import fill_value
 from feedline.core.errors import UsageError
+from feedline.core.runtime import buffers
 from feedline.plugins.stages.base import (
     BuiltinStage,
     chances,

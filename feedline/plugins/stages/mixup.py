@@ -6,10 +6,10 @@ import numpy as np
 
 from feedline.contract.argument_types import Amount, Share, Side
 from feedline.contract.protocols import Upstream
-from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Column, Keys, column_of, promoted
 from feedline.core.errors import RowError, UsageError
 from feedline.core.kinds import declared_kinds, shown
+from feedline.core.runtime import buffers
 from feedline.plugins.stages.base import (
     BuiltinStage,
     chances,

@@ -8,12 +8,12 @@ import numpy as np
 
 from feedline.contract.argument_types import Fields, Side, as_names
 from feedline.contract.protocols import Upstream
-from feedline.contract.values import as_array
-from feedline.core import buffers
+from feedline.contract.values.copies import as_array
 from feedline.core.batch import Array, Batch, Keys, column_of
 from feedline.core.checking import fill_value
 from feedline.core.compact import Ragged
 from feedline.core.errors import RowError, UsageError
+from feedline.core.runtime import buffers
 from feedline.plugins.stages.base import BuiltinStage, on_arrays
 
 UNMASKED_LEFT = "padded_left_without_mask"

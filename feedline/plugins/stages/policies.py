@@ -7,9 +7,9 @@ import numpy as np
 from annotated_types import Ge, Le
 
 from feedline.contract.argument_types import Fields, Side
-from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Indices, Keys
 from feedline.core.errors import UsageError
+from feedline.core.runtime import buffers
 from feedline.plugins.stages.base import chances, on_arrays
 from feedline.plugins.stages.geometry.crop_pass import Crops
 from feedline.plugins.stages.geometry.declared import MAPS, SIZES

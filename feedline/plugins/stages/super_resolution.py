@@ -8,9 +8,9 @@ from feedline.contract.argument_types import Amount, Count
 from feedline.contract.protocols import Upstream
 from feedline.core.batch import Array, Batch, Keys
 from feedline.core.errors import UsageError
+from feedline.plugins.number_tables import read_table
 from feedline.plugins.sources.landcover.codes import NLCD_CODES
 from feedline.plugins.stages.base import BuiltinStage, nodata_of, on_arrays
-from feedline.plugins.tables import read_table
 
 _WATER, _IMPERVIOUS = 1, 4
 _DEVELOPED = slice(NLCD_CODES.index(21), NLCD_CODES.index(24) + 1)

@@ -11,7 +11,7 @@ import numpy as np
 from feedline.core.batch import KEY, ORIGIN, Array
 from feedline.core.digest import derive_key, digest
 from feedline.core.errors import ShardError, UnreachableError
-from feedline.core.parallel import for_each
+from feedline.core.runtime.parallel import for_each
 from feedline.kernels.random import row_keys
 from feedline.shards.foreign.indexing import Rules
 from feedline.shards.foreign.suffixes import field_names, parts_of_keys, stem_of
@@ -20,9 +20,9 @@ from feedline.shards.format.index import Index, ShardEntry
 from feedline.shards.format.schema import Field, Schema
 from feedline.shards.format.sidecar import MEMBER, Sidecar
 from feedline.shards.reading.files import ShardFiles
-from feedline.storage.disk_cache import DiskCache
+from feedline.storage.cache.disk_cache import DiskCache
 from feedline.storage.folder import Folder
-from feedline.storage.stores import Stores
+from feedline.storage.remote.stores import Stores
 
 
 @dataclasses.dataclass(frozen=True)

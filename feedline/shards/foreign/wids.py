@@ -11,7 +11,7 @@ from feedline.shards.foreign.files import Listed
 from feedline.shards.format.index import read_document
 from feedline.storage import urls
 from feedline.storage.folder import Folder
-from feedline.storage.stores import Stores
+from feedline.storage.remote.stores import Stores
 
 _DEEPEST_INDEX = 8
 

@@ -12,8 +12,8 @@ from feedline.core import limits
 from feedline.core.batch import Indices
 from feedline.core.digest import digest
 from feedline.core.errors import ShardError
-from feedline.core.locks import cached_property
 from feedline.core.runs import run_starts
+from feedline.core.runtime.locks import cached_property
 from feedline.shards.format.schema import Schema, schema_from_json, schema_to_json
 from feedline.storage.folder import Folder
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from feedline.core.batch import Array
 from feedline.core.errors import ShardError, StoreError
-from feedline.core.parallel import for_each
+from feedline.core.runtime.parallel import for_each
 from feedline.shards.format.index import Index
 from feedline.shards.format.sidecar import Sidecar
-from feedline.storage.disk_cache import DiskCache
+from feedline.storage.cache.disk_cache import DiskCache
 from feedline.storage.folder import Folder
 
 _REMOTE_THREADS = 8

@@ -18,7 +18,7 @@ from feedline.kernels.intrinsics import (
 )
 from feedline.kernels.jit import helper, i32, i64, inlined, kernel, u64
 from feedline.shards.format.sidecar import BLOCK
-from feedline.storage.page_cache import page_probe
+from feedline.storage.cache.page_cache import page_probe
 
 # A row of ``jobs``: the field's place in a sample, what to do, and for what output.
 PLACE, ACTION, TARGET, ROW_BYTES = range(4)

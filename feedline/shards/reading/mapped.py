@@ -11,7 +11,7 @@ from feedline.shards.format.schema import Field, Schema
 from feedline.shards.format.sidecar import STAMP_AT, Sidecar
 from feedline.shards.reading.files import ShardFiles
 from feedline.shards.reading.gather import RECORDS, TAR
-from feedline.storage.page_cache import last_page
+from feedline.storage.cache.page_cache import last_page
 
 #: Over all sets of a process. Each shard takes two of the 65,530 maps that Linux allows.
 MOST_OPEN_SHARDS = 12_000

@@ -14,10 +14,10 @@ from feedline.shards.format.index import Index, ShardEntry, key_width, sidecar_n
 from feedline.shards.format.schema import Field
 from feedline.shards.format.sidecar import Sidecar, parse_sidecar, stated_checksum
 from feedline.shards.reading.files import ShardFiles, overwritten
-from feedline.storage.disk_cache import DiskCache
+from feedline.storage.cache.disk_cache import DiskCache
+from feedline.storage.cache.mapping import map_file
 from feedline.storage.folder import Folder, LocalFolder
-from feedline.storage.mapping import map_file
-from feedline.storage.remote import RemoteFolder
+from feedline.storage.remote.folder import RemoteFolder
 
 _ORIGINS = Field((), "uint64", ())
 _WATCHED_AT_ONCE = 64

@@ -10,11 +10,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Column, Indices, join, stack
 from feedline.core.errors import RowError, ShardError, in_rows
-from feedline.core.machine import job_memory
 from feedline.core.runs import locate_in_runs
+from feedline.core.runtime import buffers
+from feedline.core.runtime.machine import job_memory
 from feedline.shards.format import npy
 from feedline.shards.format.schema import Field
 from feedline.shards.reading import gather
@@ -25,8 +25,8 @@ from feedline.shards.reading.mapped import (
     OpenShards,
     UnopenableError,
 )
-from feedline.storage import page_cache
 from feedline.storage.blocks import BlockStore
+from feedline.storage.cache import page_cache
 from feedline.storage.members import Members, members_at
 
 _ABSENT = -1

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from feedline.core.errors import SampleError, ShardError, StoreError, listing
-from feedline.core.parallel import pause
+from feedline.core.runtime.parallel import pause
 from feedline.shards.format.index import (
     INDEX_NAME,
     SHARD_FILE,

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.core.batch import ORIGIN, Array, Batch, Indices
-from feedline.core.chunks import ChunkSizer
 from feedline.core.errors import ShardError
-from feedline.core.parallel import Stopped, in_order, stoppable
+from feedline.core.runtime.chunks import ChunkSizer
+from feedline.core.runtime.parallel import Stopped, in_order, stoppable
 from feedline.core.terminal import progress
 from feedline.core.version import __version__
 from feedline.shards.format.index import INDEX_NAME, Index, ShardEntry, sidecar_name, tar_name

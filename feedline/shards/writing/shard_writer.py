@@ -12,7 +12,7 @@ from feedline.kernels.crc32c import crc32c
 from feedline.shards.format.schema import Schema
 from feedline.shards.format.sidecar import BLOCK, Sidecar
 from feedline.shards.writing.tar import END_OF_ARCHIVE, FieldMembers, merge_in_shard, pack
-from feedline.storage.page_cache import HugePageWriter
+from feedline.storage.cache.page_cache import HugePageWriter
 
 #: Fields of up to this many bytes a sample are repeated in the sidecar, for ``column``.
 SMALL_COLUMN_BYTES = 128

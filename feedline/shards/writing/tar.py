@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core import buffers
 from feedline.core.batch import Array, Column
 from feedline.core.errors import UsageError
+from feedline.core.runtime import buffers
 from feedline.kernels.crc32c import ALL_ONES, feed
 from feedline.kernels.intrinsics import copy_bytes, fill_bytes
 from feedline.kernels.jit import helper, i64, kernel

@@ -11,9 +11,9 @@ from rasterio.windows import Window
 
 from feedline.core.batch import Array, Indices
 from feedline.core.errors import FeedlineError, RowError
-from feedline.core.machine import default_threads
-from feedline.core.parallel import in_order
 from feedline.core.runs import run_starts
+from feedline.core.runtime.machine import default_threads
+from feedline.core.runtime.parallel import in_order
 from feedline.plugins.sources.landcover.layers import (
     Layer,
     copy_pieces,
@@ -21,7 +21,7 @@ from feedline.plugins.sources.landcover.layers import (
     write_strips,
 )
 from feedline.plugins.sources.landcover.rasters import REMOTE_THREADS
-from feedline.storage.disk_cache import DiskCache
+from feedline.storage.cache.disk_cache import DiskCache
 
 # Small chunks keep the cost of a patch near that of its own pixels. Large ones are quicker to
 # read once they are cached, so they are for local tiles that will all stay in the cache.

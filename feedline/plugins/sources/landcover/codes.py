@@ -10,7 +10,7 @@ import numpy as np
 
 from feedline.core.batch import Array
 from feedline.core.errors import UsageError, listing, unknown
-from feedline.plugins.tables import read_legend
+from feedline.plugins.number_tables import read_legend
 
 RemapArgument: TypeAlias = Mapping[int, int] | str | Path | None
 

@@ -10,15 +10,15 @@ import numpy as np
 
 from feedline.core.batch import Array, Indices
 from feedline.core.errors import UsageError
-from feedline.core.machine import default_threads
-from feedline.core.parallel import in_order
+from feedline.core.runtime.machine import default_threads
+from feedline.core.runtime.parallel import in_order
 from feedline.core.terminal import progress
 from feedline.kernels.jit import kernel, u64
 from feedline.plugins.sources.landcover.chunks import Chunks
 from feedline.plugins.sources.landcover.grid import Grid, Kept, Panel, joined
 from feedline.plugins.sources.landcover.rasters import Raster
 from feedline.plugins.sources.landcover.regions import Region
-from feedline.storage.disk_cache import DiskCache, read_bundle, write_bundle
+from feedline.storage.cache.disk_cache import DiskCache, read_bundle, write_bundle
 
 _HIGHEST_CLASS = 2**16 - 1
 # A panel's pixels take tens of megabytes.

@@ -10,7 +10,7 @@ from rasterio.windows import Window
 from feedline.core.batch import Array, Indices
 from feedline.core.digest import digest
 from feedline.core.errors import UsageError
-from feedline.core.locks import cached_property
+from feedline.core.runtime.locks import cached_property
 from feedline.kernels.intrinsics import copy_bytes
 from feedline.kernels.jit import brief_kernel, i64, kernel
 from feedline.plugins.sources.landcover.legends import Labelling, Labels

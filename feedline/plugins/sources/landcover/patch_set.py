@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Indices, Keys
 from feedline.core.digest import derive_key
 from feedline.core.errors import UsageError
-from feedline.core.locks import cached_property
 from feedline.core.runs import run_starts
+from feedline.core.runtime import buffers
+from feedline.core.runtime.locks import cached_property
 from feedline.kernels.random import row_keys
 from feedline.plugins.sources.base import Wanted, those_wanted, value_shares
 from feedline.plugins.sources.landcover.chunks import Chunks
@@ -24,7 +24,7 @@ from feedline.plugins.sources.landcover.polygons import Polygons
 from feedline.plugins.sources.landcover.regions import Region
 from feedline.plugins.sources.landcover.tiles import Tile, TileOpener, all_fit
 from feedline.storage.blocks import BlockStore
-from feedline.storage.disk_cache import DiskCache
+from feedline.storage.cache.disk_cache import DiskCache
 
 TOO_MANY_PATCHES = "Use a coarser grid of larger patches, then apply('random_crop')."
 #: The columns with an entry for each value of a label field.

@@ -18,8 +18,8 @@ from rasterio.windows import Window
 from feedline.core.batch import Array
 from feedline.core.digest import digest
 from feedline.core.errors import StoreError, UsageError
-from feedline.core.locks import Lock
-from feedline.core.parallel import in_order
+from feedline.core.runtime.locks import Lock
+from feedline.core.runtime.parallel import in_order
 from feedline.plugins.sources.landcover.places import (
     Place,
     Remote,

@@ -21,10 +21,10 @@ import rasterio
 from rasterio.abc import FileContainer
 
 from feedline.core.errors import RefusedError, UsageError
-from feedline.core.locks import Lock
+from feedline.core.runtime.locks import Lock
 from feedline.storage import urls
-from feedline.storage.remote import RemoteFolder
-from feedline.storage.stores import Stores
+from feedline.storage.remote.folder import RemoteFolder
+from feedline.storage.remote.stores import Stores
 
 Result = TypeVar("Result")
 

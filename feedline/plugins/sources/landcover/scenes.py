@@ -13,7 +13,7 @@ from rasterio.windows import Window
 from feedline.core.batch import Array
 from feedline.core.digest import digest
 from feedline.core.errors import UsageError
-from feedline.core.locks import cached_property
+from feedline.core.runtime.locks import cached_property
 from feedline.plugins.sources.landcover import ground
 from feedline.plugins.sources.landcover.rasters import Raster
 

@@ -22,7 +22,7 @@ from feedline.plugins.sources.landcover.codes import (
     remap_text,
     remaps_text,
 )
-from feedline.storage.disk_cache import DiskCache
+from feedline.storage.cache.disk_cache import DiskCache
 
 
 class LandCover(BuiltinSource):
@@ -127,7 +127,7 @@ class LandCover(BuiltinSource):
         from feedline.plugins.sources.landcover.regions import as_region
         from feedline.plugins.sources.landcover.remote_files import RemoteFiles
         from feedline.plugins.sources.landcover.tiles import LabelChoices, TileOpener
-        from feedline.storage.stores import Stores
+        from feedline.storage.remote.stores import Stores
 
         grid = Grid(as_pair(patch), as_pair(stride or patch), as_pair(block) if block else None)
         finder = Finder(RemoteFiles(Stores(storage_options, timeout)))

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from feedline.core.errors import UsageError, listing
-from feedline.core.machine import default_threads
-from feedline.core.parallel import for_each
+from feedline.core.runtime.machine import default_threads
+from feedline.core.runtime.parallel import for_each
 from feedline.plugins.sources.landcover import ground
 from feedline.plugins.sources.landcover.chunks import Chunks
 from feedline.plugins.sources.landcover.codes import Remap
@@ -19,7 +19,7 @@ from feedline.plugins.sources.landcover.legends import Labelling, Labels, text_c
 from feedline.plugins.sources.landcover.places import Place, Remote
 from feedline.plugins.sources.landcover.polygons import Polygons
 from feedline.plugins.sources.landcover.rasters import REMOTE_THREADS, Raster
-from feedline.storage.disk_cache import DiskCache
+from feedline.storage.cache.disk_cache import DiskCache
 
 Result = TypeVar("Result")
 

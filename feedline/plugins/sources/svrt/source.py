@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from feedline.contract.argument_types import Count
-from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Indices
 from feedline.core.digest import derive_key
 from feedline.core.errors import RowError, UsageError
+from feedline.core.runtime import buffers
 from feedline.plugins.sources.base import BuiltinSource, Wanted, is_wanted
 from feedline.plugins.sources.svrt.problems import PROBLEMS, SAME_DIFFERENT, SPATIAL
 from feedline.plugins.sources.svrt.scene import SIDE, Scene

@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from feedline.contract.values import own_value
-from feedline.core import buffers
+from feedline.contract.values.copies import own_value
 from feedline.core.batch import Array, Indices, stack
 from feedline.core.compact import Ragged
 from feedline.core.nested import leaves, map_leaves
 from feedline.core.runs import locate_in_runs, run_starts
+from feedline.core.runtime import buffers
 from feedline.kernels.copying import copy_runs
 
 _SCANNED_ROWS = 2**16

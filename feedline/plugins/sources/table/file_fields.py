@@ -7,9 +7,9 @@ from typing import Any
 from unicodedata import normalize
 
 from feedline.contract.encoded import Encoded
-from feedline.contract.masks import with_class_numbers
-from feedline.contract.pictures import as_rgb, from_pil, picture_extension
 from feedline.contract.registry import registry
+from feedline.contract.values.masks import with_class_numbers
+from feedline.contract.values.pictures import as_rgb, from_pil, picture_extension
 from feedline.core.errors import UsageError
 from feedline.plugins.codecs.jpeg_reading import open_jpeg
 from feedline.plugins.codecs.orientation import turned

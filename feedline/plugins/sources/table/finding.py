@@ -17,7 +17,7 @@ from feedline.plugins.sources.table.json_lines import JsonRows
 from feedline.plugins.sources.table.options import TextOptions
 from feedline.plugins.sources.table.stored import Rows, TableFile
 from feedline.storage import urls
-from feedline.storage.disk_cache import DiskCache
+from feedline.storage.cache.disk_cache import DiskCache
 from feedline.storage.file_kinds import (
     ARROW,
     DELIMITED,
@@ -29,7 +29,7 @@ from feedline.storage.file_kinds import (
     kind_of,
 )
 from feedline.storage.paths import files_below, files_matching, warn_of_left_out
-from feedline.storage.stores import Stores
+from feedline.storage.remote.stores import Stores
 
 TABLE_KINDS = (PARQUET, ARROW, DELIMITED, JSON)
 _SPLITS = {

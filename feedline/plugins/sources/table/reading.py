@@ -11,12 +11,12 @@ from unicodedata import normalize
 import numpy as np
 
 from feedline.contract.encoded import Encoded
-from feedline.contract.pictures import is_pil
-from feedline.contract.returned import as_sample
+from feedline.contract.values.pictures import is_pil
+from feedline.contract.values.returned import as_sample
 from feedline.core.batch import Array, Indices, row_by_row, stack
 from feedline.core.digest import digest
 from feedline.core.errors import FeedlineError, UsageError, listing, unknown
-from feedline.core.locks import Lock
+from feedline.core.runtime.locks import Lock
 from feedline.plugins.codecs.orientation import AS_STORED
 from feedline.plugins.sources.picture_fields import picture_fields, turn_of, warn_if_parted
 from feedline.plugins.sources.table import file_fields

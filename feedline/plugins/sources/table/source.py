@@ -16,10 +16,10 @@ from feedline.contract.protocols import Incidental
 from feedline.core.batch import Batch, Column, Indices, Sample
 from feedline.core.digest import digest, literal
 from feedline.core.errors import StoreError, UsageError
-from feedline.core.locks import cached_property
+from feedline.core.runtime.locks import cached_property
 from feedline.plugins.sources.base import BuiltinSource, Wanted, scanned_column, those_wanted
 from feedline.plugins.sources.table.options import Choices, TextOptions, is_of, is_table
-from feedline.storage.disk_cache import DiskCache
+from feedline.storage.cache.disk_cache import DiskCache
 
 if TYPE_CHECKING:
     from feedline.plugins.sources.table.reading import TableReader
@@ -87,7 +87,7 @@ class Table(BuiltinSource):
         if classes is not None and label is None:
             raise UsageError("classes= numbers the classes of a column. Name that with label=.")
         from feedline.plugins.sources.table.finding import Found, find_tables
-        from feedline.storage.stores import Stores
+        from feedline.storage.remote.stores import Stores
 
         fields = as_optional_names(columns), label, classes, files or {}, as_optional_names(masks)
         self._choices = Choices(*fields, as_rgb, exif)

@@ -13,15 +13,15 @@ import pyarrow as pa
 
 from feedline.core.digest import digest
 from feedline.core.errors import StoreError, UsageError, listing
-from feedline.core.parallel import for_each
 from feedline.core.runs import locate_in_runs, run_starts
+from feedline.core.runtime.parallel import for_each
 from feedline.plugins.sources.table.columns import ArrowColumn, TableColumn
+from feedline.storage.cache.disk_cache import DiskCache
 from feedline.storage.compressed import DAMAGE, decompressed
-from feedline.storage.disk_cache import DiskCache
 from feedline.storage.file_kinds import TELLING_BYTES
 from feedline.storage.folder import Folder, LocalFolder
-from feedline.storage.remote import RemoteFolder
-from feedline.storage.stores import Stores
+from feedline.storage.remote.folder import RemoteFolder
+from feedline.storage.remote.stores import Stores
 
 _FORMAT = "table 1"
 

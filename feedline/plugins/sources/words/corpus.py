@@ -10,12 +10,12 @@ from typing import IO, Any, BinaryIO
 import numpy as np
 import xxhash
 
-from feedline.core import buffers
 from feedline.core.batch import Array, Indices
 from feedline.core.errors import FeedlineError, UsageError
+from feedline.core.runtime import buffers
 from feedline.core.terminal import progress
 from feedline.kernels.jit import i64, inlined, kernel, u64
-from feedline.storage.disk_cache import BundleWriter, DiskCache, read_bundle
+from feedline.storage.cache.disk_cache import BundleWriter, DiskCache, read_bundle
 from feedline.storage.paths import file_stamp
 from feedline.storage.text_files import text_chunks
 

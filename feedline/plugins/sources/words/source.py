@@ -16,7 +16,7 @@ from feedline.plugins.sources.base import BuiltinSource
 from feedline.plugins.sources.words import vocabulary
 from feedline.plugins.sources.words.vocabulary import UNKNOWN
 from feedline.plugins.stages.conversion import one_hot
-from feedline.storage.disk_cache import DiskCache
+from feedline.storage.cache.disk_cache import DiskCache
 from feedline.storage.paths import find_files
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ import numpy as np
 from feedline.core.batch import Array
 from feedline.core.digest import derive_key, digest
 from feedline.core.errors import UsageError
-from feedline.plugins.tables import read_table
+from feedline.plugins.number_tables import read_table
 from feedline.storage.text_files import read_text
 
 UNKNOWN = "<unk>"

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.contract.values import as_array
+from feedline.contract.values.copies import as_array
 from feedline.core.batch import Array
 from feedline.core.errors import UsageError
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core import buffers
 from feedline.core.batch import Array
+from feedline.core.runtime import buffers
 from feedline.kernels.intrinsics import finish_streaming, stream_line
 from feedline.kernels.jit import brief_kernel, f32, i64, inlined, kernel
 from feedline.kernels.pixels import transpose

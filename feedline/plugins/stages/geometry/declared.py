@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from feedline.contract.values import as_array
+from feedline.contract.values.copies import as_array
 from feedline.core.batch import Array, Batch, Column, row_by_row, stack
 from feedline.core.errors import UsageError, unknown
 from feedline.core.kinds import BOXES, Path, as_nested, declared_kinds, shown

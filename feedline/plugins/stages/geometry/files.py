@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline.contract.codec_adapter import Codecs
 from feedline.contract.encoded import Encoded, EncodedColumn, decoded
-from feedline.contract.pictures import Box, OpenPicture, Region
+from feedline.contract.values.pictures import Box, OpenPicture, Region
 from feedline.core.batch import (
     Array,
     Batch,
@@ -21,8 +21,8 @@ from feedline.core.batch import (
     row_by_row,
     take,
 )
-from feedline.core.chunks import ChunkSizer
 from feedline.core.errors import PluginError, in_rows
+from feedline.core.runtime.chunks import ChunkSizer
 
 Pass: TypeAlias = Callable[[Batch, Sequence[Keys]], Batch]
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from feedline.contract.argument_types import Fields, as_names
 from feedline.contract.encoded import Encoded
-from feedline.contract.pictures import is_pil
 from feedline.contract.protocols import Upstream
-from feedline.contract.values import as_array
+from feedline.contract.values.copies import as_array
+from feedline.contract.values.pictures import is_pil
 from feedline.core.batch import Array, Batch, Column, Keys, Sample, column_of, row_by_row
 from feedline.core.errors import UsageError, in_rows
 from feedline.core.kinds import Path, as_nested, entries, shown

@@ -9,9 +9,9 @@ from annotated_types import Gt, Lt
 
 from feedline.contract.argument_types import Fields, Share, as_range
 from feedline.contract.protocols import Stage, Upstream
-from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Indices, Keys
 from feedline.core.errors import PluginError, UsageError, unknown
+from feedline.core.runtime import buffers
 from feedline.plugins.stages.base import chances, highest_value, nodata_of, on_arrays, pixel_planes
 from feedline.plugins.stages.geometry.crop_pass import Crops, CropStage, Padding
 from feedline.plugins.stages.geometry.declared import MAPS, SIZES

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from feedline.core import buffers
 from feedline.core.batch import Array, Batch, Column, Keys, column_of, join, row_by_row, stack
+from feedline.core.runtime import buffers
 from feedline.plugins.stages.base import highest_value, on_arrays, one_row, pixel_planes
 from feedline.plugins.stages.geometry.files import Picture
 from feedline.plugins.stages.geometry.targets import Scaling, SpatialStage, Step, alike, by_kind

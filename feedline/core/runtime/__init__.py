@@ -1,0 +1,1 @@
+"""The machine and the process: cores, memory, launchers, threads and locks."""

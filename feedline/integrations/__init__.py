@@ -1,0 +1,1 @@
+"""Pipelines in other libraries: torch, torchdata, Lightning, Accelerate and transformers."""

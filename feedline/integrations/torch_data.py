@@ -1,0 +1,193 @@
+"""Pipelines as torch datasets and as torchdata nodes."""
+
+import pickle
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torchdata.nodes import BaseNode
+
+from feedline.core import limits
+from feedline.core.batch import Sample, samples_of
+from feedline.core.checking import whole_number
+from feedline.core.serialising import pickled_with_code
+from feedline.integrations.dataset_epochs import RepeatWatch, accelerate_pass, is_random
+from feedline.integrations.lightning import caller_in
+from feedline.pipelines.loader.loader import Loader
+from feedline.pipelines.plan.node import Node
+from feedline.pipelines.plan.reading import read_at
+
+
+class PipelineDataset(torch.utils.data.Dataset[Sample]):
+    """A pipeline as a map-style torch dataset. Make one with ``Pipeline.dataset``.
+
+    It holds the whole epoch on every rank, so samplers and frameworks divide it as they do any
+    other dataset. Call ``set_epoch`` before each epoch; there is a warning if an epoch of a random
+    pipeline is served again without that. Under Accelerate each pass is the next epoch by itself.
+
+    Example:
+        >>> dataset = fl.source("arrays", data={"word": ["a", "b"]}).dataset()
+        >>> len(dataset), dataset[1]
+        (2, {'word': 'b'})
+    """
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        # Shared, so that workers that persist between epochs see it change.
+        self._epoch = torch.zeros(1, dtype=torch.int64, device="cpu").share_memory_()
+        self._watch = RepeatWatch(node.size) if is_random(node) else None
+        #: The epoch that the user has set, until one of Accelerate's passes has begun with it.
+        self._chosen: int | None = None
+        self._ahead_of_accelerate = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_node": pickled_with_code(self._node)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _node=pickle.loads(state["_node"]))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch whose order and augmentation the items have. At first it is 0.
+
+        This also reaches a ``DataLoader``'s persistent workers. Call it between passes, since it
+        takes effect at once. Under Accelerate it chooses the next pass, and later ones count on.
+
+        Args:
+            epoch: The epoch, counted from 0.
+
+        Raises:
+            UsageError: If it is negative, or not a whole number.
+
+        Example:
+            >>> data = fl.source("arrays", data={"x": np.arange(100)}).shuffle()
+            >>> dataset = data.dataset()
+            >>> dataset.set_epoch(1)
+            >>> print(dataset[0]["x"] == data.read([100])["x"][0])
+            True
+        """
+        epoch = whole_number("epoch", epoch, least=0, most=limits.POSITION // self._node.size - 1)
+        if caller_in("accelerate.data_loader"):
+            self._follow(epoch)
+        else:
+            self._chosen = epoch
+            self._begin(epoch)
+
+    def _begin(self, epoch: int) -> None:
+        self._epoch[0] = epoch
+        if self._watch:
+            self._watch.begin_epoch()
+
+    def _follow(self, passes: int) -> None:
+        """Accelerate counts its passes from 0, even after a resume."""
+        if self._chosen is not None:
+            self._ahead_of_accelerate, self._chosen = self._chosen - passes, None
+        if (epoch := max(passes + self._ahead_of_accelerate, 0)) != int(self._epoch):
+            self._begin(epoch)
+
+    def _look_for_accelerate(self) -> None:
+        if (
+            torch.utils.data.get_worker_info() is None
+            and (passes := accelerate_pass(self)) is not None
+        ):
+            self._follow(passes)
+
+    def __len__(self) -> int:
+        """The number of samples in an epoch, over all ranks."""
+        # Samplers ask this as a pass begins, and in the main process even if there are workers.
+        self._look_for_accelerate()
+        return self._node.size
+
+    def __getitem__(self, index: int) -> Sample:
+        """Read one sample of the current epoch.
+
+        Args:
+            index: Its place in the epoch. A negative one counts from the end.
+
+        Returns:
+            A dict of fields. Arrays are NumPy's, which a ``DataLoader`` turns into tensors.
+
+        Raises:
+            IndexError: If the index is outside the epoch.
+            SampleError: If the source or a stage fails.
+        """
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: list[int]) -> list[Sample]:
+        self._look_for_accelerate()
+        node, epoch = self._node, int(self._epoch)
+        within = np.array([range(node.size)[index] for index in indices], np.int64)
+        if self._watch:
+            self._watch.note(within, epoch)
+        return list(samples_of(read_at(node, within + epoch * node.size)))
+
+
+class LoaderNode(BaseNode):  # type: ignore[misc]
+    """A loader's batches as a ``torchdata.nodes.BaseNode``. Make one with ``Pipeline.node``.
+
+    It yields one epoch of this rank's batches, and the next epoch after each ``reset``.
+
+    Attributes:
+        loader: The ``Loader`` that it reads from.
+
+    Example:
+        >>> node = fl.source("arrays", data={"x": np.arange(3)}).node(2)
+        >>> [batch["x"] for batch in node]
+        [tensor([0, 1]), tensor([2])]
+    """
+
+    def __init__(self, loader: Loader) -> None:
+        super().__init__()
+        self.loader = loader
+        self._batches: Iterator[dict[str, Any]] = iter(())
+        self._is_used = False
+
+    def reset(self, initial_state: Mapping[str, Any] | None = None) -> None:
+        """Begin the next epoch, or resume from a state. The graph's ``Loader`` calls this.
+
+        Without a state, a node that has not been read since its last reset stays in its epoch.
+
+        Args:
+            initial_state: What ``state_dict`` returned. The node then yields the rest of that
+                epoch, which is nothing if it was finished.
+
+        Raises:
+            CheckpointError: If the state is damaged or belongs to another pipeline.
+
+        Example:
+            >>> node = fl.source("arrays", data={"x": np.arange(3)}).node(2)
+            >>> _ = next(node)
+            >>> node.reset(node.state_dict())
+            >>> [batch["x"] for batch in node]
+            [tensor([2])]
+        """
+        super().reset(initial_state)
+        epoch = self.loader.state_dict()["epoch"]
+        if initial_state is not None:
+            self.loader.load_state_dict(initial_state)
+            # A finished epoch gives its empty rest: rolling on is for the graph's Loader to decide.
+            self.loader.set_epoch(initial_state["epoch"])
+        elif self._is_used:
+            self.loader.set_epoch(epoch + 1)
+        self._batches = iter(self.loader)
+        self._is_used = initial_state is not None and initial_state["step"] > 0
+
+    def next(self) -> dict[str, Any]:
+        """Get the next batch. This is for torchdata to call; use ``next(node)``.
+
+        Returns:
+            A dict of tensors, as the loader delivers it.
+
+        Raises:
+            StopIteration: At the end of the epoch.
+        """
+        self._is_used = True
+        return next(self._batches)
+
+    def get_state(self) -> dict[str, Any]:
+        """Record how far the node has come. This is for torchdata to call; use ``state_dict``.
+
+        Returns:
+            The loader's state, for ``reset``.
+        """
+        return self.loader.state_dict()

@@ -1,0 +1,304 @@
+"""What ``make_trainer`` adds to a ``Trainer``."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from accelerate.utils import recursively_apply
+from transformers import Trainer, TrainerCallback, default_data_collator
+
+from feedline.core.batch import VALID, Batch
+from feedline.core.errors import CheckpointError, UsageError
+from feedline.pipelines.loader.loader import Loader
+from feedline.pipelines.loader.passes import Passes
+from feedline.pipelines.pipeline import Pipeline
+from feedline.pipelines.plan.tree import reordered_by
+from feedline.pipelines.stream import Stream
+
+_IGNORED_LABEL = -100
+_STATE_KEY = "FeedlineLoader"
+
+
+class Share(NamedTuple):
+    """How many rows of a step are not filler. A rank with none has one row of filler."""
+
+    own: int
+    total: int
+    ranks: int
+
+    @property
+    def weight(self) -> float:
+        """This rank's rows over those of the average rank."""
+        return self.own * self.ranks / self.total
+
+
+class Inputs(dict[str, Any]):
+    """A batch for the model. The share is no item, since the model would be given that."""
+
+    share: Share | None = None
+
+
+class TrainerBatches:
+    #: For Accelerate, which has no rows of its own adding to take off.
+    remainder = -1
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        loader: Loader,
+        collate: Callable[[Batch], Mapping[str, Any]],
+        accelerator: Any,
+    ) -> None:
+        self.dataset, self.loader = pipeline, loader
+        self.end_of_dataloader = False
+        self._collate, self._accelerator = collate, accelerator
+        self._width = loader.batch_size * accelerator.num_processes
+        self._steps_to_skip = 0
+        self._share = Share(0, 0, 0)
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._seek(epoch, 0)
+
+    def skip(self, steps: int) -> None:
+        """Begin the next pass after that many steps."""
+        self._steps_to_skip = steps
+
+    def _seek(self, epoch: int, step: int) -> None:
+        place = {"epoch": epoch, "step": step}
+        place["position"] = epoch * len(self.dataset) + step * self._width
+        self.loader.load_state_dict(self.loader.state_dict() | place)
+
+    def __iter__(self) -> Iterator[Inputs]:
+        first, self._steps_to_skip = self._steps_to_skip, 0
+        if first:
+            self._seek(self.loader.epoch, first)
+        rank, ranks = self._accelerator.process_index, self._accelerator.num_processes
+        for step, batch in enumerate(self.loader, first):
+            total = min(self._width, len(self.dataset) - step * self._width)
+            del batch[VALID]
+            inputs = Inputs(self._collate(batch))
+            inputs.share = self._share = Share(len(range(rank, total, ranks)), total, ranks)
+            self.end_of_dataloader = step == len(self) - 1
+            yield inputs
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """``batch_eval_metrics`` asks Accelerate's current loader whether a step is the last."""
+        self._accelerator.gradient_state._add_dataloader(self)
+        try:
+            with self.loader:
+                yield
+        finally:
+            self._accelerator.gradient_state._remove_dataloader(self)
+
+    def gather(self, outputs: Any) -> Any:
+        """The latest step's outputs from all ranks, in the pipeline's order and without filler."""
+        return recursively_apply(self._gathered, outputs, error_on_other_type=True)
+
+    def _gathered(self, rows: torch.Tensor) -> torch.Tensor:
+        (own, total, ranks), size = self._share, self.loader.batch_size
+        rows = rows.expand(size) if rows.ndim == 0 else rows
+        # The loss comes repeated for a full batch.
+        if len(rows) not in (max(own, 1), size):
+            raise UsageError(
+                f"an output of shape {tuple(rows.shape)} does not have one row for each of the "
+                f"{max(own, 1)} samples. Leave it out with ignore_keys=, or reshape it in "
+                "preprocess_logits_for_metrics."
+            )
+        full = torch.cat([rows[:own], rows.new_zeros(size - own, *rows.shape[1:])])
+        by_rank = self._accelerator.gather(full).unflatten(0, (ranks, size))
+        return by_rank.transpose(0, 1).flatten(0, 1)[:total]
+
+
+class PipelineTrainer(Trainer):  # type: ignore[misc]
+    _loader_options: ClassVar[dict[str, Any]]
+    _always_collates: ClassVar[bool]
+    #: Of the batch that the model is being given; None if that is not a pipeline's.
+    _share: Share | None = None
+
+    def _get_dataloader(
+        self, dataset: Any, description: str, batch_size: int, *more: Any, **options: Any
+    ) -> Any:
+        if isinstance(dataset, Stream):
+            raise UsageError("make_trainer() takes no streams. Write the stream to shards first.")
+        if isinstance(dataset, Passes):
+            raise UsageError("make_trainer() makes its own loaders. Give it the pipeline itself.")
+        if not isinstance(dataset, Pipeline):
+            return super()._get_dataloader(dataset, description, batch_size, *more, **options)
+        self._refuse_other_divisions()
+        is_training = options.get("is_training", False)
+        loader = dataset.loader(batch_size, **self._options_of_loader(is_training))
+        collate = functools.partial(self._collated, description)
+        batches = TrainerBatches(dataset, loader, collate, self.accelerator)
+        if is_training:
+            self._check_order(dataset)
+            self.pop_callback(_Checkpointing)
+            self.add_callback(_Checkpointing(batches, self.get_total_train_batch_size(self.args)))
+        return batches
+
+    def _options_of_loader(self, is_training: bool) -> dict[str, Any]:
+        may_collate = self.data_collator is not default_data_collator
+        options = {
+            "workers": self.args.dataloader_num_workers or None,
+            "rank": self.accelerator.process_index,
+            "world_size": self.accelerator.num_processes,
+            "device": None if may_collate else self.args.device,
+            "tail": "drop" if is_training and self.args.dataloader_drop_last else "keep",
+        } | self._loader_options
+        return options if is_training else options | {"on_error": "raise"}
+
+    def _refuse_other_divisions(self) -> None:
+        shares_batches = self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1
+        if shares_batches or self.accelerator.split_batches:
+            raise UsageError(
+                "make_trainer() gives each rank batches of its own, which does not go with "
+                "split_batches or with tensor, context or sequence parallelism. Give the Trainer "
+                "pipeline.dataset() instead."
+            )
+
+    def _check_order(self, pipeline: Pipeline) -> None:
+        strategy = self.args.train_sampling_strategy
+        if strategy not in ("random", "sequential"):
+            raise UsageError(
+                f"train_sampling_strategy={strategy!r} would not be used, since the pipeline "
+                "decides the order. Leave it out, and group by length with bucket()."
+            )
+        if strategy == "random" and reordered_by(pipeline._node) is None:
+            warnings.warn(
+                "This Trainer keeps the pipeline's order, which is the same in every epoch. Call "
+                "shuffle() on the pipeline, or give train_sampling_strategy='sequential'.",
+                stacklevel=2,
+            )
+
+    def _collated(self, description: str, batch: Batch) -> Mapping[str, Any]:
+        if "document_ids" in batch and self.args.use_cache:
+            raise UsageError(
+                "with a cache, the documents of a packed row would see each other. Leave use_cache "
+                "out of the TrainingArguments."
+            )
+        batch = self._get_collator_with_removed_columns(list, description)([batch])[0]
+        ragged = [name for name, column in batch.items() if _is_ragged(column)]
+        if ragged and self.data_collator is default_data_collator:
+            raise UsageError(
+                f"the values of {ragged[0]!r} differ in shape, so they make no tensor. Use pack() "
+                "or the pad stage, or give a data_collator."
+            )
+        # A tokenizer's padding adds an attention mask, under which packed documents see each other.
+        if self._always_collates or ragged:
+            rows = zip(*batch.values(), strict=True)
+            return self.data_collator([dict(zip(batch, row, strict=True)) for row in rows])
+        for name in batch.keys() & {"label", "label_ids"}:
+            labels = batch.pop(name)
+            if isinstance(labels, torch.Tensor):
+                labels = labels.float() if labels.is_floating_point() else labels.long()
+            batch["labels"] = labels
+        return batch
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if not isinstance(dataloader, TrainerBatches):
+            return super().get_resumed_dataloader(dataloader, num_batches)
+        dataloader.skip(num_batches)
+        return dataloader
+
+    def evaluation_loop(self, dataloader: Any, *more: Any, **options: Any) -> Any:
+        if not isinstance(dataloader, TrainerBatches):
+            return super().evaluation_loop(dataloader, *more, **options)
+        self.gather_function = dataloader.gather
+        try:
+            with dataloader.evaluating():
+                return super().evaluation_loop(dataloader, *more, **options)
+        finally:
+            self.gather_function = self.accelerator.gather_for_metrics
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        """Both kinds of step begin with this, and some call it again on what it returned."""
+        prepared = super()._prepare_inputs(inputs)
+        self._share = getattr(inputs, "share", None)
+        if isinstance(prepared, Inputs):
+            prepared.share = self._share
+        return prepared
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: Any) -> Any:
+        counted = [_without_labels(each) if _is_filler(each) else each for each in batch_samples]
+        count = super()._get_num_items_in_batch(counted, device)
+        # Filler's loss gets a weight of 0, which would not undo a division by 0.
+        may_be_zero = count is not None and any(map(_is_filler, batch_samples))
+        return count.clamp(min=1) if may_be_zero else count
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, **options: Any
+    ) -> Any:
+        share = self._share
+        result = super().compute_loss(model, inputs, return_outputs=return_outputs, **options)
+        if share is None or share.weight == 1:
+            return result
+        is_counted = options.get("num_items_in_batch") is not None
+        is_part_of_sum = is_counted and self.args.average_tokens_across_devices
+        weight = _loss_weight(share, is_part_of_sum, model.training)
+        return (result[0] * weight, *result[1:]) if return_outputs else result * weight
+
+
+def _loss_weight(share: Share, is_part_of_sum: bool, is_training: bool) -> float:
+    """Makes a short last step give the loss that one process would get from all its rows.
+
+    A rank's loss is the mean over its own rows, or else its part of a sum over all ranks' tokens.
+    Training then averages over ranks, and an evaluation over rows.
+    """
+    if not share.own:
+        return 0
+    if is_training:
+        return 1 if is_part_of_sum else share.weight
+    return 1 / share.weight if is_part_of_sum else 1
+
+
+def _is_ragged(column: Any) -> bool:
+    return isinstance(column, list) and all(isinstance(each, torch.Tensor) for each in column)
+
+
+def _is_filler(inputs: Any) -> bool:
+    return isinstance(inputs, Inputs) and inputs.share is not None and not inputs.share.own
+
+
+def _without_labels(inputs: Inputs) -> dict[str, Any]:
+    names = [name for name in ("labels", "shift_labels") if torch.is_tensor(inputs.get(name))]
+    return inputs | {name: torch.full_like(inputs[name], _IGNORED_LABEL) for name in names}
+
+
+class _Checkpointing(TrainerCallback):  # type: ignore[misc]
+    """The Trainer finds its place from its step alone, so this makes sure that it may."""
+
+    def __init__(self, batches: TrainerBatches, step_size: int) -> None:
+        self._loader, self._step_size = batches.loader, step_size
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        saved = {"loader": self._loader.state_dict(), "step_size": self._step_size}
+        state.stateful_callbacks[_STATE_KEY] = saved
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        if not state.global_step or args.ignore_data_skip:
+            return
+        remedy = "To go on from the start of an epoch all the same, give ignore_data_skip=True."
+        if (saved := state.stateful_callbacks.get(_STATE_KEY)) is None:
+            raise CheckpointError(
+                "this checkpoint was not saved by make_trainer(), so its data came in another "
+                f"order. {remedy}"
+            )
+        if saved["step_size"] != self._step_size:
+            raise CheckpointError(
+                f"this checkpoint was saved with {saved['step_size']:,} samples a step, and there "
+                f"are {self._step_size:,} now, so the Trainer would miscount its steps. Keep batch "
+                f"size × ranks × gradient_accumulation_steps the same. {remedy}"
+            )
+        try:
+            self._loader.load_state_dict(saved["loader"])
+        except CheckpointError as error:
+            raise CheckpointError(f"{error} {remedy}") from None
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        self._loader.close()

@@ -1,1 +1,0 @@
-"""What particular training frameworks need, or do behind their users' backs."""

@@ -1,1 +1,0 @@
-"""Holding samples in memory, for ``cache()``."""

@@ -1,0 +1,202 @@
+"""The fields of several pipelines side by side."""
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from feedline.contract.notes import FieldNotes
+from feedline.contract.request import PLAIN, Request
+from feedline.core.batch import Batch, Column, Indices, promoted
+from feedline.core.columns import categories, id_text
+from feedline.core.errors import UnknownNameError, UsageError, listing, unknown
+from feedline.core.runtime.locks import cached_property
+from feedline.pipelines.nodes.combine.concat import undisputed
+from feedline.pipelines.nodes.meta import renumbered_classes
+from feedline.pipelines.nodes.select.listed import Listed
+from feedline.pipelines.plan.node import Node, Route
+from feedline.pipelines.plan.scanning import field_names
+from feedline.pipelines.plan.tree import origins, reordered_by
+
+_COMPARED_ORIGINS = 2**20
+
+
+@dataclass(frozen=True, eq=False)
+class Join(Node):
+    """The parts line up, and the first stands for the sample: it has its origin and its blocks."""
+
+    parts: tuple[Node, ...]
+    #: The fields that each part gives. The field ``on`` counts as the first part's alone.
+    fields: tuple[tuple[str, ...], ...]
+    on: str | None
+
+    @property
+    def size(self) -> int:
+        return self.parts[0].size
+
+    @property
+    def parents(self) -> tuple[Node, ...]:
+        return self.parts
+
+    def with_parents(self, parents: tuple[Node, ...]) -> Self:
+        return dataclasses.replace(self, parts=parents)
+
+    def route(self, positions: Indices) -> list[Route]:
+        return [Route(part, np.arange(len(positions)), positions) for part in self.parts]
+
+    def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
+        of_others = dataclasses.replace(request, origins=False)
+        batch: Batch = {}
+        for number, (part, fields) in enumerate(zip(self.parts, self.fields, strict=True)):
+            asked = of_others if number else request
+            if asked.origins or any(name in asked.fields for name in fields):
+                more = part.read(positions, asked)
+                if number and self.on is not None:
+                    more.pop(self.on, None)
+                _refuse_shared(batch.keys() & more.keys(), self.on)
+                batch |= more
+        return batch
+
+    def _holders(self, name: str | None) -> Sequence[Node]:
+        """The parts that give a field; all parts if it is none, as for a source's extra column."""
+        pairs = zip(self.parts, self.fields, strict=True)
+        return [part for part, fields in pairs if name in fields] or self.parts
+
+    def column(self, name: str, positions: Indices | None = None) -> Column:
+        for part in self._holders(name):
+            try:
+                return part.column(name, positions)
+            except UnknownNameError:
+                continue
+        raise unknown("field", name, [each for fields in self.fields for each in fields])
+
+    def lengths(self, name: str, positions: Indices | None = None) -> Indices:
+        return self._holders(name)[0].lengths(name, positions)
+
+    def varies(self, name: str | None) -> bool:
+        return any(part.varies(name) for part in self._holders(name))
+
+    @property
+    def blocks(self) -> Indices:
+        return self.parts[0].blocks
+
+    def group_runs(self) -> Indices | None:
+        return self.parts[0].group_runs()
+
+    @cached_property
+    def meta(self) -> dict[str, Any]:
+        """New labels come with their own numbering, unless they are bare numbers."""
+        metas, holders = [part.meta for part in self.parts], self._holders("label")
+        meta = undisputed(metas)
+        if len(holders) == 1:
+            named = [each for each in (holders[0].meta, *metas) if _class_names(each)]
+            own = named[0] if named else holders[0].meta
+            meta |= {name: own[name] for name in ("class_to_idx", "classes") if name in own}
+        return meta
+
+    @property
+    def notes(self) -> FieldNotes:
+        return FieldNotes.side_by_side([part.notes for part in self.parts], self.fields)
+
+
+def joined(parts: Sequence[Node], on: str | None) -> Join:
+    for part in parts:
+        if cause := reordered_by(part):
+            raise UsageError(
+                f"a part of join() follows {cause}, so its rows do not stay in line with the "
+                "others. Join first, then do that to the result."
+            )
+    first, *others = parts
+    if on is None:
+        for number, other in enumerate(others, 1):
+            _check_rows(first, other, number)
+    else:
+        ids, codes = _ids(first, 0, on)
+        others = [_lined_up(other, n, on, ids, codes) for n, other in enumerate(others, 1)]
+    fields: list[tuple[str, ...]] = []
+    for part in (first, *others):
+        fields.append(tuple(name for name in field_names(part) if name != on or not fields))
+        _refuse_shared({name for earlier in fields[:-1] for name in earlier} & set(fields[-1]), on)
+    node = Join((first, *others), tuple(fields), on)
+    old, new = _class_names(first.meta), _class_names(node.meta)
+    if moved := renumbered_classes(old, new):
+        warnings.warn(
+            f"The joined labels number their classes anew: {moved[0]!r} is {new[moved[0]]}, and "
+            f"was {old[moved[0]]}. To keep the numbers, give that part's source classes=.",
+            stacklevel=5,
+        )
+    return node
+
+
+def _class_names(meta: dict[str, Any]) -> dict[str, int]:
+    """Empty if the names are only the numbers themselves."""
+    names: dict[str, int] = meta.get("class_to_idx", {})
+    return names if any(name != str(number) for name, number in names.items()) else {}
+
+
+def _refuse_shared(names: set[str], on: str | None) -> None:
+    if not names:
+        return
+    by_key = ""
+    if on is None:
+        by_key = "If that holds ids, give it as on=, so that rows are matched by it. "
+    raise UsageError(
+        f"join() found {listing(sorted(names))} in two parts. {by_key}To replace a field, leave "
+        "the old one out with fields= or apply('select'). To keep both, use apply('rename')."
+    )
+
+
+def _check_rows(first: Node, other: Node, number: int) -> None:
+    if other.size != first.size:
+        raise UsageError(
+            f"join() goes row by row, but part 0 has {first.size:,} samples and part {number} has "
+            f"{other.size:,}. Give the parts the same samples, or name a key field with on=."
+        )
+    # Parts that were made from the same samples show whether they still have the same order.
+    rows = np.arange(min(first.size, _COMPARED_ORIGINS))
+    ours, theirs = origins(first, rows), origins(other, rows)
+    if (is_moved := (ours != theirs) & np.isin(theirs, ours)).any():
+        raise UsageError(
+            f"join() goes row by row, but part {number} was made from the samples of part 0 in "
+            f"another order: row {is_moved.argmax():,} is the first that differs. Name a key field "
+            "with on=, or make that part again without shuffling."
+        )
+
+
+def _ids(node: Node, number: int, on: str) -> tuple[list[str], Indices]:
+    try:
+        column = node.column(on)
+    except UnknownNameError as error:
+        raise UsageError(
+            f"join() needs on={on!r} in every part, and part {number} has an {error}"
+        ) from None
+    values, codes = categories(promoted(column), on)
+    return [*map(id_text, values)], codes
+
+
+def _lined_up(other: Node, number: int, on: str, ids: list[str], codes: Indices) -> Node:
+    """An id may come several times in the first part, as for the augmented copies of a sample."""
+    own_ids, own_codes = _ids(other, number, on)
+    rows: dict[str, int] = {}
+    for row, code in enumerate(own_codes.tolist()):
+        if rows.setdefault(own_ids[code], row) != row:
+            raise UsageError(
+                f"join() found {on} {own_ids[code]!r} in several rows of part {number}, so it "
+                "cannot tell which is meant. Keep one of them."
+            )
+    for lacking, having, missing in (
+        (number, 0, set(ids) - rows.keys()),
+        (0, number, rows.keys() - set(ids)),
+    ):
+        if missing:
+            raise UsageError(
+                f"join() found {len(missing):,} values of {on} in part {having} that part "
+                f"{lacking} lacks, such as {min(missing)!r}. Add them there, or keep the common "
+                f"ones with where({on!r}, lambda ids: np.isin(ids, common))."
+            )
+    indices = np.array([rows[each] for each in ids])[codes]
+    is_in_line = len(indices) == other.size and (indices == np.arange(other.size)).all()
+    return other if is_in_line else Listed(other, indices)

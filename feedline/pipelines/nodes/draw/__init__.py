@@ -1,0 +1,1 @@
+"""Nodes that draw each epoch's order at random."""

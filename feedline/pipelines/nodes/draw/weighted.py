@@ -1,0 +1,98 @@
+"""Draws in proportion to a weight for each sample."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from feedline.core.batch import Array, Indices, promoted
+from feedline.core.checking import checked_weights
+from feedline.core.digest import derive_key, digest
+from feedline.core.errors import UsageError
+from feedline.core.runtime.locks import cached_property
+from feedline.pipelines.nodes.draw.drawing import Drawing, beneath_shuffles, refuse_shuffled
+from feedline.pipelines.nodes.draw.shuffle import Windowed
+from feedline.pipelines.nodes.select.guard import guarded
+from feedline.pipelines.ordering.permutation import WindowedOrder, shuffled
+from feedline.pipelines.ordering.weighted import Line, fraction_bits, widths_of
+from feedline.pipelines.plan.node import Node, NotFixedError, check_table_fits
+
+
+@dataclass(frozen=True, eq=False)
+class Weighted(Drawing):
+    #: Each sample's expected draws in an epoch, in fixed point.
+    widths: Indices
+    length: int
+    key: int
+    #: The method that made it, for errors.
+    chooser: str
+
+    @property
+    def size(self) -> int:
+        return self.length
+
+    @property
+    def stamp(self) -> str:
+        return digest(self.widths)
+
+    @property
+    def _line_blocks(self) -> Indices:
+        return np.array([self.parent.size])
+
+    @cached_property
+    def _line(self) -> Line:
+        return Line.of(self.widths, self.length, self._line_blocks, derive_key(self.key, "line"))
+
+    def _mixed(self, positions: Indices) -> Indices:
+        return shuffled(positions, self.length, np.uint64(self.key))
+
+    def locate(self, positions: Indices) -> Indices:
+        return self.afresh(*self._line.draws(self._mixed(positions)))
+
+    def unshuffled(self) -> Node:
+        raise NotFixedError(self.chooser)
+
+
+@dataclass(frozen=True, eq=False)
+class WindowedWeighted(Windowed, Weighted):
+    """The line is in the order of the blocks already, so this needs no table of draws."""
+
+    window: int
+    lanes: int
+
+    @property
+    def _line_blocks(self) -> Indices:
+        return self.parent.blocks
+
+    def _mixed(self, positions: Indices) -> Indices:
+        return positions // self.size * self.size + self._orders.locate(positions, self._plan)
+
+    def _plan(self, epoch: int) -> WindowedOrder:
+        blocks, key = self._line.block_draws(epoch), derive_key(self.key, epoch)
+        return WindowedOrder.plan(blocks, self.window, self.lanes, key)
+
+
+def weighted(
+    parent: Node, weights: Array, length: int, key: int, windowing: dict[str, int], chooser: str
+) -> Weighted:
+    widths = widths_of(np.require(weights, np.float64, ["C", "W"]), length, fraction_bits(length))
+    kind = WindowedWeighted if windowing else Weighted
+    return kind(parent, widths, length, key, chooser, **windowing)
+
+
+def sample(node: Node, given: Any, length: int, key: int, windowing: dict[str, int]) -> Weighted:
+    check_table_fits(node.size)
+    fixed, key = beneath_shuffles(node, "sample()", key, bool(windowing))
+    if isinstance(given, str):
+        column = promoted(fixed.column(given))
+        weights = checked_weights(column, f"the weights in field {given!r}")
+        fixed = guarded(fixed, given, column, "sample()")
+    else:
+        refuse_shuffled(node, "sample()", "weights")
+        weights = checked_weights(given, "the weights of sample()")
+    if len(weights) != node.size:
+        raise UsageError(
+            f"sample() got {len(weights):,} weights for {node.size:,} samples. Give one for each "
+            "sample, or the name of a field. For a weight for each class, use balance()."
+        )
+    return weighted(fixed, weights, length, key, windowing, "sample()")

@@ -1,0 +1,1 @@
+"""Nodes that keep or repeat the samples that they are told to."""

@@ -1,0 +1,179 @@
+"""Orders that the user lists: one for all epochs, or one for each."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from feedline.contract.traits import RunTraits
+from feedline.core.batch import Indices
+from feedline.core.digest import derive_key, digest
+from feedline.core.errors import UsageError, explain
+from feedline.core.runs import locate_in_runs, run_starts
+from feedline.core.runtime.locks import cached_property
+from feedline.pipelines.nodes.draw.drawing import Drawing, refuse_shuffled
+from feedline.pipelines.ordering.epochs import EpochOrders, earlier_repeats
+from feedline.pipelines.plan.node import Node, NotFixedError, check_table_fits
+from feedline.pipelines.plan.tree import fixed_order
+
+Sampler = Callable[[int, np.random.Generator], Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Listed(Drawing):
+    """The same indices in every epoch, in any order. Each repeat gets its own augmentation.
+
+    ``Subset`` is the cheaper node for indices that ascend and never repeat.
+    """
+
+    indices: Indices
+
+    @property
+    def size(self) -> int:
+        return len(self.indices)
+
+    @property
+    def stamp(self) -> str:
+        return digest(self.indices)
+
+    @cached_property
+    def _repeats(self) -> Indices:
+        return earlier_repeats(self.indices)
+
+    def locate(self, positions: Indices) -> Indices:
+        epochs, places = np.divmod(positions, self.size)
+        return self.afresh(epochs, self.indices[places], self._repeats[places])
+
+    @cached_property
+    def blocks(self) -> Indices:
+        numbers = locate_in_runs(run_starts(self.parent.blocks), self.indices)[0]
+        return np.diff(np.flatnonzero(np.diff(numbers, prepend=-1, append=-1)))
+
+
+def subset(node: Node, given: Any) -> Listed:
+    """After a shuffle, the samples that stand at those indices in epoch 0."""
+    fixed = fixed_order(node, "subset()")
+    indices = _as_array(given, "subset() takes")
+    if indices.dtype == bool and indices.shape == (node.size,):
+        indices = np.flatnonzero(indices)
+    elif indices.shape == (node.size,) and node.size > 2 and np.isin(indices, (0, 1)).all():
+        warnings.warn(
+            "subset() takes these zeros and ones for indices, and so only the first two samples. "
+            "For a mask, give booleans.",
+            stacklevel=4,
+        )
+    return Listed(fixed, node.fixed_index(_checked(indices, node.size, "subset() got")))
+
+
+@dataclass(frozen=True)
+class _Positions:
+    table: Indices
+
+    @property
+    def nbytes(self) -> int:
+        return self.table.nbytes
+
+    def __call__(self, indices: Indices) -> Indices:
+        return self.table[indices]
+
+
+@dataclass(frozen=True, eq=False)
+class Reorder(Drawing):
+    sampler: Sampler
+    length: int
+    key: int
+
+    @property
+    def size(self) -> int:
+        return self.length
+
+    @property
+    def code(self) -> RunTraits:
+        """Epochs are planned one at a time, so the sampler never runs beside itself."""
+        return RunTraits(objects=(self.sampler,))
+
+    @cached_property
+    def _orders(self) -> EpochOrders:
+        return EpochOrders(self.length)
+
+    def locate(self, positions: Indices) -> Indices:
+        return self._orders.locate(positions, self._plan)
+
+    def _plan(self, epoch: int) -> _Positions:
+        indices = _sampled(self.sampler, epoch, self.key, self.parent.size, self.length)
+        epochs = np.full_like(indices, epoch)
+        return _Positions(self.afresh(epochs, indices, earlier_repeats(indices)))
+
+    def unshuffled(self) -> Node:
+        raise NotFixedError("reorder()")
+
+
+def reorder(node: Node, sampler: Sampler, length: int | None, key: int) -> tuple[Reorder, str]:
+    """The node, and a digest of its first epoch."""
+    if not callable(sampler):
+        raise UsageError(
+            "reorder() takes a function of (epoch, rng). For one fixed order, use subset()."
+        )
+    refuse_shuffled(node, "reorder()", "indices")
+    first, again = (_sampled(sampler, 0, key, node.size, length) for _ in range(2))
+    if not np.array_equal(first, again):
+        raise UsageError(
+            "the function of reorder() gave two orders for epoch 0, so ranks would disagree. Draw "
+            "only from its rng, or seed your sampler anew from the epoch in each call."
+        )
+    return Reorder(node, sampler, len(first), key), digest(first)
+
+
+def _sampled(sampler: Sampler, epoch: int, key: int, most: int, length: int | None) -> Indices:
+    subject = f"for epoch {epoch:,}, the function of reorder()"
+    try:
+        given = sampler(epoch, np.random.default_rng(derive_key(key, epoch)))
+        given = list(given) if _is_lazy(given) else given
+    except Exception as error:
+        raise UsageError(f"{subject} raised {explain(error)}") from error
+    # A batch sampler gives lists, of which the last may be short.
+    is_batches = isinstance(given, list) and all(np.ndim(each) == 1 for each in given)
+    if is_batches and given:
+        given = np.concatenate(given)
+    indices = _as_array(given, f"{subject} must give")
+    indices = _checked(
+        indices.reshape(-1) if indices.ndim == 2 else indices, most, f"{subject} gave"
+    )
+    if length not in (None, len(indices)):
+        raise UsageError(
+            f"{subject} gave {len(indices):,} indices, but every epoch must have {length:,}. Cut "
+            "them to that length, or fill up with repeats."
+        )
+    return indices
+
+
+def _is_lazy(given: Any) -> bool:
+    return isinstance(given, Iterable) and not hasattr(given, "__getitem__")
+
+
+def _as_array(given: Any, subject: str) -> Indices:
+    if isinstance(given, set | frozenset):
+        raise UsageError(f"{subject} indices in order, and a set has none. Use sorted().")
+    try:
+        return np.asarray(list(given) if _is_lazy(given) else given)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{subject} a flat list of indices ({error})") from error
+
+
+def _checked(indices: Indices, size: int, subject: str) -> Indices:
+    if not indices.size:
+        raise UsageError(f"{subject} no indices, and an epoch needs at least one sample.")
+    if indices.ndim != 1 or indices.dtype.kind not in "iu":
+        raise UsageError(
+            f"{subject} {indices.dtype} of shape {indices.shape}. Give a list of whole numbers."
+        )
+    check_table_fits(len(indices))
+    for index in (int(indices.min()), int(indices.max())):
+        if not 0 <= index < size:
+            raise UsageError(
+                f"{subject} the index {index:,}, but the {size:,} samples count from 0 to "
+                f"{size - 1:,}."
+            )
+    return indices.astype(np.int64)

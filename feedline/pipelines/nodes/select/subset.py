@@ -1,0 +1,95 @@
+"""Some of the samples of a fixed node."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from feedline.core.batch import Array, Column, Indices, take
+from feedline.core.digest import digest
+from feedline.core.errors import UsageError
+from feedline.core.runs import locate_in_runs, run_starts
+from feedline.core.runtime.locks import cached_property
+from feedline.pipelines.plan.node import Node, Wrapper
+
+
+@dataclass(frozen=True, eq=False)
+class Subset(Wrapper):
+    """What ``where`` and ``split`` keep. The method ``subset()`` makes a ``Listed`` instead."""
+
+    #: Ascending, so that the parent's blocks stay runs.
+    indices: Array
+
+    @classmethod
+    def of(cls, node: Node, keep: Array) -> "Subset":
+        return cls(node, np.flatnonzero(keep).astype(np.int32))
+
+    @property
+    def size(self) -> int:
+        return len(self.indices)
+
+    @property
+    def stamp(self) -> str:
+        return digest(self.indices)
+
+    def locate(self, positions: Indices) -> Indices:
+        epochs = positions // self.size
+        return np.asarray(epochs * self.parent.size + self.indices[positions - epochs * self.size])
+
+    def column(self, name: str, positions: Indices | None = None) -> Column:
+        if positions is None and 2 * self.size >= self.parent.size:
+            return take(self.parent.column(name), self.indices)
+        return super().column(name, positions)
+
+    @cached_property
+    def blocks(self) -> Indices:
+        sizes = np.diff(np.searchsorted(self.indices, np.cumsum(self.parent.blocks)), prepend=0)
+        return sizes[sizes > 0]
+
+
+@dataclass(frozen=True, eq=False)
+class Runs(Wrapper):
+    """A subset of long runs, with no entry for each sample."""
+
+    firsts: Indices
+    sizes: Indices
+
+    @cached_property
+    def _starts(self) -> Indices:
+        return run_starts(self.sizes)
+
+    @property
+    def size(self) -> int:
+        return int(self._starts[-1])
+
+    @property
+    def stamp(self) -> str:
+        return digest(self.firsts, self.sizes)
+
+    def locate(self, positions: Indices) -> Indices:
+        epochs, indices = np.divmod(positions, self.size)
+        runs, offsets = locate_in_runs(self._starts, indices)
+        return epochs * self.parent.size + self.firsts[runs] + offsets
+
+    @property
+    def blocks(self) -> Indices:
+        return self.sizes
+
+    def group_runs(self) -> Indices:
+        return self.sizes
+
+
+def restricted(node: Node, keep: Array) -> Node:
+    """The samples that ``keep`` marks in ``node.unshuffled()``, still shuffled as they were."""
+    if node.unshuffled() is node:
+        return Subset.of(node, keep)
+    return node.restrict(keep)
+
+
+def restricted_in_all_repeats(node: Node, keep: Array, repeater: str) -> Node:
+    """As ``restricted``, where ``keep`` has a row for each repeat. The rows must agree."""
+    if (keep != keep[0]).any():
+        raise UsageError(
+            "where() keeps a sample in one of its repeats but not in another. "
+            f"Put where() before {repeater}."
+        )
+    return restricted(node, keep[0])

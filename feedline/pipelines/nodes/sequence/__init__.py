@@ -1,0 +1,1 @@
+"""Nodes that arrange sequences into rows and steps."""

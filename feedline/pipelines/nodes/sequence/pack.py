@@ -1,0 +1,233 @@
+"""Rows of one length, each made of pieces of several documents."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from feedline.contract.notes import FieldNotes
+from feedline.contract.request import NO_FIELDS, PLAIN, FieldSet, Request
+from feedline.contract.traits import Form
+from feedline.core.batch import ORIGIN, Batch, Column, Indices, promoted
+from feedline.core.compact import Ragged, as_ragged
+from feedline.core.digest import derive_key
+from feedline.core.errors import SampleError, UsageError, in_rows, unknown
+from feedline.pipelines.nodes.draw.shuffle import Shuffle
+from feedline.pipelines.nodes.sequence.packed_rows import filled, numbered
+from feedline.pipelines.ordering.packs import (
+    BestFit,
+    Documents,
+    EndToEnd,
+    Packs,
+    Pieces,
+    piece_counts,
+)
+from feedline.pipelines.plan.node import (
+    Node,
+    NotFixedError,
+    Route,
+    check_table_fits,
+    every_position,
+)
+from feedline.pipelines.plan.scanning import (
+    field_names,
+    probed_positions,
+    scanned,
+    scanned_lengths,
+)
+from feedline.pipelines.plan.tree import code_of, name_sample, origins, walk
+
+NUMBERING = ("position_ids", "document_ids")
+_STAGE = "pack()"
+_LONGEST_DOCUMENT = 2**31 - 1
+_WASTEFUL_READS = 100
+
+
+@dataclass(frozen=True, eq=False)
+class Pack(Node):
+    parent: Node
+    #: The fields, each with what pads it. The first is the one whose lengths were planned.
+    fills: Mapping[str, float]
+    row_length: int
+    documents: Documents
+    packs: Packs
+    key: int
+
+    @property
+    def size(self) -> int:
+        return int(self.packs.row_starts[-1])
+
+    @property
+    def parents(self) -> tuple[Node, ...]:
+        return (self.parent,)
+
+    def with_parents(self, parents: tuple[Node, ...]) -> Self:
+        return dataclasses.replace(self, parent=parents[0])
+
+    def _pieces(self, positions: Indices) -> Pieces:
+        """With the parent's positions for documents. The pieces of a row are next to each other."""
+        epochs, indices = np.divmod(positions, self.size)
+        parts = []
+        for epoch in np.unique(epochs).tolist():
+            rows = np.flatnonzero(epochs == epoch)
+            found = self.packs.pieces(indices[rows], derive_key(self.key, epoch))
+            documents = found.documents + epoch * self.parent.size
+            parts.append(found._replace(rows=rows[found.rows], documents=documents))
+        return Pieces(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def route(self, positions: Indices) -> list[Route]:
+        pieces = self._pieces(positions)
+        is_first = np.diff(pieces.rows, prepend=-1) != 0
+        kinds = (each for each in (is_first, ~is_first) if each.any())
+        return [Route(self.parent, pieces.rows[each], pieces.documents[each]) for each in kinds]
+
+    def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
+        pieces, shape = self._pieces(positions), (len(positions), self.row_length)
+        batch: Batch = {}
+        if names := [name for name in self.fills if name in request.fields]:
+            wanted, firsts, places = np.unique(
+                pieces.documents, return_index=True, return_inverse=True
+            )
+            with in_rows(pieces.rows[firsts]):
+                columns = self._read_documents(wanted, names, request)
+            for name, column in columns.items():
+                batch[name] = filled(column[places], pieces, shape, self.fills[name], name)
+        if any(name in request.fields for name in NUMBERING):
+            batch |= zip(NUMBERING, numbered(pieces, shape), strict=True)
+        if request.origins:
+            batch[ORIGIN] = origins(self, positions)
+        return request.narrowed(batch)
+
+    def _read_documents(
+        self, positions: Indices, names: list[str], request: Request
+    ) -> dict[str, Ragged]:
+        asked = request.asking(FieldSet.of(names), NO_FIELDS, dict.fromkeys(names, Form.RAGGED))
+        batch = self.parent.read(positions, dataclasses.replace(asked, origins=False))
+        for name in names:
+            if name not in batch:
+                raise unknown("field", name, field_names(self.parent, int(positions[0])), _STAGE)
+        return {name: self._checked(name, batch[name], positions) for name in names}
+
+    def _checked(self, name: str, column: Any, positions: Indices) -> Ragged:
+        rows = as_ragged(column)
+        if rows is None or (rows.shapes[:, 1:] != rows.shapes[0, 1:]).any():
+            raise UsageError(
+                f"pack() needs arrays of numbers in field {name!r}, with one dtype and differing "
+                "only in their first side. Tokenise text with map() first, and give parts of "
+                "several dtypes one with apply('cast')."
+            )
+        planned = self.documents.lengths[positions % self.parent.size]
+        if (is_wrong := rows.shapes[:, 0] != planned).any():
+            row, first = int(is_wrong.argmax()), next(iter(self.fills))
+            remedy = f"Fields that are packed together must be as long as {first!r}."
+            if name == first:
+                remedy = (
+                    "Mend the column that gave its lengths, or put the stage that changes them "
+                    "at random after pack()."
+                )
+            reason = f"field {name!r} has the length {rows.shapes[row, 0]:,}, not {planned[row]:,}."
+            sample = name_sample(self.parent, int(positions[row]))
+            raise SampleError(_STAGE, f"{reason} {remedy}", row, sample)
+        return rows
+
+    def column(self, name: str, positions: Indices | None = None) -> Column:
+        return scanned(self, name, positions)
+
+    def lengths(self, name: str, positions: Indices | None = None) -> Indices:
+        if name not in (known := (*self.fills, *NUMBERING)):
+            raise unknown("field", name, known)
+        return np.full(len(every_position(self, positions)), self.row_length)
+
+    @property
+    def notes(self) -> FieldNotes:
+        return FieldNotes()
+
+    @property
+    def blocks(self) -> Indices:
+        sizes = np.diff(self.packs.row_starts)
+        return sizes[sizes > 0]
+
+    def varies(self, name: str | None) -> bool:
+        return True
+
+    def unshuffled(self) -> Node:
+        raise NotFixedError(_STAGE)
+
+
+def pack(
+    node: Node, fills: Mapping[str, float], row_length: int, whole: bool, by: str | None, key: int
+) -> Pack:
+    fixed = _fixed_order(node)
+    lengths = _lengths(fixed, next(iter(fills)), by)
+    documents = Documents.grouped(lengths, fixed.blocks, row_length)
+    _check_pieces(documents, row_length)
+    packs = (BestFit if whole else EndToEnd).plan(documents, row_length)
+    return Pack(fixed, fills, row_length, documents, packs, key)
+
+
+def shuffled_as(node: Node, packed: Pack) -> Node:
+    """A shuffle before pack() could not change the packs, so it shuffles their rows instead."""
+    shuffles = [each for each in walk(node) if isinstance(each, Shuffle)]
+    return dataclasses.replace(shuffles[0], parent=packed) if packed.parent is not node else packed
+
+
+def _fixed_order(node: Node) -> Node:
+    if code_of(node).follows_batch:
+        raise UsageError("pack() follows pad, and would pack the padding. Leave that stage out.")
+    try:
+        return node.unshuffled()
+    except NotFixedError as error:
+        raise UsageError(
+            f"pack() follows {error}, which gives other samples in each epoch, so the number of "
+            "rows would change. Pack each part first, and then mix() or shuffle() the rows. To "
+            "make parts, use where() or split()."
+        ) from None
+
+
+def _lengths(node: Node, field: str, by: str | None) -> Indices:
+    lengths = node.lengths(field) if by is None else _stated_lengths(node, by)
+    if not 0 < lengths.max() <= _LONGEST_DOCUMENT:
+        raise UsageError(
+            f"the longest value of field {field!r} has {lengths.max():,} tokens, and pack() takes "
+            f"from 1 to {_LONGEST_DOCUMENT:,}."
+        )
+    if by is None and node.varies(field):
+        probed = probed_positions(node)
+        if (scanned_lengths(node, field, node.size + probed) != lengths[probed]).any():
+            raise UsageError(
+                f"a random stage changes the length of field {field!r} from epoch to epoch, so the "
+                "number of rows would change. Put it after pack(), or write() its results first."
+            )
+    return lengths
+
+
+def _stated_lengths(node: Node, name: str) -> Indices:
+    column = promoted(node.column(name))
+    if (
+        isinstance(column, list)
+        or column.ndim > 1
+        or column.dtype.kind not in "iu"
+        or column.min() < 0
+    ):
+        raise UsageError(f"the column {name!r} must hold each sample's length, as a whole number")
+    return column
+
+
+def _check_pieces(documents: Documents, row_length: int) -> None:
+    pieces = tokens = tokens_read = 0.0
+    for group in documents.groups:
+        lengths = documents.lengths[group].astype(float)
+        counts = piece_counts(lengths, row_length)
+        pieces, tokens = pieces + counts.sum(), tokens + lengths.sum()
+        tokens_read += (counts * lengths).sum()
+    check_table_fits(int(pieces), "Use longer rows, or pack parts of the data and mix() those.")
+    if tokens_read > _WASTEFUL_READS * tokens:
+        warnings.warn(
+            f"Each row of pack() reads its documents whole, and these are so long that a shuffled "
+            f"epoch will read every token about {tokens_read / tokens:,.0f} times. Store them in "
+            "pieces of a few rows each.",
+            stacklevel=5,
+        )

@@ -1,0 +1,68 @@
+"""Where a pipeline's time goes, measured on a copy of it that has a clock between its stages."""
+
+import re
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from feedline.contract.request import PLAIN, Request
+from feedline.core.batch import Batch, Indices
+from feedline.pipelines.nodes.source import SourceNode
+from feedline.pipelines.nodes.transform import Transform
+from feedline.pipelines.plan.node import Node, Wrapper
+from feedline.pipelines.plan.reading import read_at
+
+
+@dataclass
+class _Clock:
+    name: str
+    inner: list["_Clock"]
+    seconds: float = 0
+
+
+@dataclass(frozen=True, eq=False)
+class _Timed(Wrapper):
+    clock: _Clock
+
+    @property
+    def blocks(self) -> Indices:
+        return self.parent.blocks
+
+    def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
+        began = time.perf_counter()
+        batch = self.parent.read(positions, request)
+        self.clock.seconds += time.perf_counter() - began
+        return batch
+
+
+def stage_seconds(node: Node, batch_size: int, seconds: float) -> list[tuple[str, float]]:
+    """Each stage's own time a sample on one thread, from the source on."""
+    clocks: list[_Clock] = []
+    timed, samples = _with_clocks(node, clocks), 0
+    read_at(timed, np.arange(batch_size))  # Kernels load, and files open.
+    for clock in clocks:
+        clock.seconds = 0
+    while not samples or timed.clock.seconds < seconds:
+        samples += batch_size
+        read_at(timed, np.arange(samples, samples + batch_size))
+    return [(c.name, (c.seconds - sum(each.seconds for each in c.inner)) / samples) for c in clocks]
+
+
+def _with_clocks(node: Node, clocks: list[_Clock]) -> _Timed:
+    """Stages that run as one pass are timed as one."""
+    run: list[Node] = [*node.fused_run] if isinstance(node, Transform) else [node]
+    parents = [_with_clocks(each, clocks) for each in run[0].parents] if node.reads_parents else []
+    copy = run[0].with_parents(tuple(parents)) if parents else node
+    for later in run[1:]:
+        copy = later.with_parents((copy,))
+    clocks.append(_Clock(" + ".join(map(_name, run)), [parent.clock for parent in parents]))
+    return _Timed(copy, clocks[-1])
+
+
+def _name(node: Node) -> str:
+    if isinstance(node, Transform):
+        return re.sub(r"^stage '(.*)'$", r"\1", node.stage.name)
+    if isinstance(node, SourceNode):
+        return f"source {node.name}"
+    return re.sub(r"(?<=.)([A-Z])", r" \1", type(node).__name__).lower()

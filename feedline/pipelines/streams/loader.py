@@ -1,0 +1,241 @@
+"""Passes over a stream, which runs on from one to the next."""
+
+import contextlib
+import warnings
+from collections.abc import Generator, Mapping
+from typing import Any, NamedTuple
+
+from feedline.core.batch import VALID, Batch, Sample
+from feedline.core.checking import whole_number
+from feedline.core.digest import digest, literal
+from feedline.core.errors import CheckpointError, FeedlineError
+from feedline.core.runtime.parallel import in_order
+from feedline.integrations.lightning import steps_withheld
+from feedline.pipelines.loader.device_stages import split_stream
+from feedline.pipelines.loader.epochs import Cursor, EpochKeeper
+from feedline.pipelines.loader.passes import Delivery, Passes
+from feedline.pipelines.loader.ranks import Placement
+from feedline.pipelines.loader.state import checked_cursor, to_state
+from feedline.pipelines.plan.lineage import Lineage
+from feedline.pipelines.plan.threads import thread_count
+from feedline.pipelines.streams.operators import on_batch
+from feedline.pipelines.streams.run import Bookmark, Run, StreamChain
+from feedline.pipelines.streams.source import Row
+
+_REPLAYED_AT_ONCE = 256
+
+
+class _Place(NamedTuple):
+    """Where this rank is. Without a bookmark, it has to replay from the very start."""
+
+    bookmark: Bookmark | None
+    #: The latest sample, or its digest, to notice a replay that comes out differently.
+    latest: Sample | str | None = None
+
+
+class StreamLoader(Passes):
+    """This rank's batches of a stream, as dicts of tensors. Make one with ``Stream.loader``.
+
+    Each pass over it yields ``steps`` full batches, and goes on where the last pass stopped. When
+    the source ends it is started again. ``close``, or a ``with`` block, releases the source.
+
+    Attributes:
+        batch_size: The number of samples in a batch on this rank.
+        waited_seconds: How long the training loop has waited for batches, over all passes.
+
+    Example:
+        >>> with fl.stream([{"x": x} for x in range(6)]).loader(2, steps=2) as loader:
+        ...     [batch["x"] for batch in loader]
+        [tensor([0, 1]), tensor([2, 3])]
+    """
+
+    def __init__(
+        self,
+        chain: StreamChain,
+        lineage: Lineage,
+        batch_size: int,
+        placement: Placement,
+        delivery: Delivery,
+        steps: int,
+        workers: int | None,
+    ) -> None:
+        self._own_chain = chain
+        self._steps = whole_number("steps", steps)
+        epochs = EpochKeeper(None, self._steps)
+        super().__init__(lineage, batch_size, placement, delivery, epochs, chain.notes)
+        self._chain, self._handover.stages = split_stream(chain)
+        self._threads = min(1, thread_count(chain.code, workers))
+        self._place = _Place(Bookmark(0))
+        self._run: Run | None = None
+
+    def _at_rest(self) -> dict[str, Any]:
+        return super()._at_rest() | {"_run": None}
+
+    def __len__(self) -> int:
+        """The batches in a whole pass. A pass that resumes a state yields only the rest."""
+        return self._steps
+
+    def close(self) -> None:
+        """End any unfinished pass and its thread, and release the source's iterator.
+
+        The loader can be used again. It then finds its place as it does after ``load_state_dict``,
+        which may mean reading samples again. Leaving a ``with`` block calls this.
+        """
+        super().close()
+        self._drop_run()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Record how far the loader has come, for a checkpoint.
+
+        It counts the batches that were delivered, not those that were read ahead. Any rank can
+        resume from any rank's state, but does so fastest from its own.
+
+        Returns:
+            A dict for ``load_state_dict``. It may include the source's own state, so JSON can hold
+            it only if it can hold that.
+
+        Example:
+            >>> loader = fl.stream([{"x": x} for x in range(6)]).loader(2, steps=3)
+            >>> _ = next(iter(loader))
+            >>> loader.state_dict()["step"]
+            1
+        """
+        rank, world_size = self._placement.resolve()
+        bookmark, latest = self._place
+        # A tuple, which torch.distributed.checkpoint keeps whole whatever the source put in it.
+        own = (rank, _digest(latest), *bookmark) if bookmark else ()
+        state = to_state(self._epochs.cursor, self._steps, self._lineage)
+        return state | {"world_size": world_size, "own": own}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resume from a saved state, on the same number of ranks.
+
+        The next pass first finds its place. If the source has ``state_dict`` and
+        ``load_state_dict``, and the stream has no ``shuffle`` or ``balance``, the source's own
+        state is used. Otherwise the current run through the source is read again up to that place,
+        with a warning if it comes out differently. With another rank's state, all earlier runs are
+        read again too.
+
+        Args:
+            state: What ``state_dict`` returned.
+
+        Raises:
+            CheckpointError: If the state is damaged, from a newer release, from another stream, or
+                was saved on another number of ranks.
+
+        Example:
+            >>> numbers = fl.stream([{"x": x} for x in range(6)])
+            >>> loader, resumed = numbers.loader(2, steps=3), numbers.loader(2, steps=3)
+            >>> _ = next(iter(loader))
+            >>> resumed.load_state_dict(loader.state_dict())
+            >>> [batch["x"] for batch in resumed]
+            [tensor([2, 3]), tensor([4, 5])]
+        """
+        twin = self._twin_for(state)
+        chain, lineage = (
+            (self._own_chain, self._own_lineage) if twin is None else (twin._chain, twin._lineage)
+        )
+        cursor = checked_cursor(state, lineage)
+        rank, world_size = self._placement.resolve()
+        if state.get("world_size") != world_size and cursor.position:
+            raise CheckpointError(
+                f"this stream's state was saved on {state.get('world_size')} ranks, and resumes on "
+                f"no other number. Write the stream to shards to resume on {world_size}."
+            )
+        self.close()
+        self._chain, self._lineage = split_stream(chain)[0], lineage
+        own: Any = state.get("own") or (None,)
+        self._place = _Place(Bookmark(*own[2:]), own[1]) if own[0] == rank else _Place(None)
+        self._epochs.load(cursor)
+
+    def _catch_up(self, epoch: int) -> None:
+        if not self._epochs.cursor.position and (steps := steps_withheld(epoch, self._steps)):
+            self.close()
+            self._place = _Place(None)
+            self._epochs.load(Cursor(epoch, steps * self.batch_size, 0))
+
+    def _run_pass(self) -> Generator[Batch, None, None]:
+        self._end_passes()  # One that is still held may have read ahead.
+        epoch, position, step = start = self._epochs.next_start
+        self._epochs.begin_pass(start)
+        if self._run is None:
+            self._resume()
+        reads = in_order(self._read, range(step, self._steps), self._threads)
+        places = []
+
+        def batches() -> Generator[Batch, None, None]:
+            for batch, place in reads:
+                places.append(place)
+                yield batch
+
+        try:
+            for batch in self._handover.deliver(batches()):
+                position, step = position + self.batch_size, step + 1
+                self._epochs.delivered(Cursor(epoch, position, step))
+                self._place = places.pop(0)
+                yield batch
+        finally:
+            reads.close()
+            # What was read ahead, or failed halfway, is read again from the bookmark.
+            delivered = (self._place.bookmark or ())[:2]
+            if (self._run and self._run.bookmark()[:2] != delivered) or places:
+                self._drop_run()
+
+    def _read(self, step: int) -> tuple[Batch, _Place]:
+        try:
+            rows = self._take(self.batch_size)
+        except BaseException:
+            self._drop_run()
+            raise
+        batch = on_batch("loader", rows, lambda batch, positions: batch | {VALID: positions >= 0})
+        assert self._run is not None
+        place = _Place(self._run.bookmark(), rows[-1][1])
+        return self._handover.ahead(batch, self.batch_size)[0], place
+
+    def _take(self, wanted: int) -> list[Row]:
+        if self._run is None:
+            raise FeedlineError("this stream has failed")
+        rows = self._run.take(wanted)
+        while len(rows) < wanted:
+            if self._run.done < self._steps * self.batch_size:
+                raise FeedlineError(
+                    f"the stream ended after {self._run.done:,} samples on rank "
+                    f"{self._placement.resolve()[0]}, but a pass of {self._steps:,} steps needs "
+                    f"{self._steps * self.batch_size:,}. Lower steps=, or make the stream longer."
+                )
+            self._start(Bookmark(self._run.bookmark().run + 1), follows_on=True)
+            rows += self._run.take(wanted - len(rows))
+        return rows
+
+    def _start(self, bookmark: Bookmark, follows_on: bool = False) -> None:
+        self._drop_run()
+        self._run = Run(self._chain, bookmark, *self._placement.resolve(), follows_on)
+
+    def _drop_run(self) -> None:
+        run, self._run = self._run, None
+        if run:
+            with contextlib.suppress(ValueError):  # A generator that another thread is running.
+                run.close()
+
+    def _resume(self) -> None:
+        bookmark, latest = self._place
+        self._start(bookmark or Bookmark(0))
+        left = bookmark.done - bookmark.done_then if bookmark else self._epochs.cursor.position
+        rows = []
+        try:
+            while left:
+                rows = self._take(min(left, _REPLAYED_AT_ONCE))
+                left -= len(rows)
+        except BaseException:
+            self._drop_run()
+            raise
+        if rows and latest and _digest(rows[-1][1]) != _digest(latest):
+            warnings.warn(
+                "This stream came out differently when it was replayed, so samples may be repeated "
+                "or lost. Seed its shuffles, or write it to shards.",
+                stacklevel=2,
+            )
+
+
+def _digest(sample: Sample | str | None) -> str:
+    return digest(literal(sample)) if isinstance(sample, dict) else sample or ""

@@ -1,0 +1,123 @@
+"""fsspec file systems with their own retries off, and calls to them that can be given up."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from feedline.core.errors import UsageError
+from feedline.core.runtime.parallel import POLL_SECONDS, check_stopped
+from feedline.storage import urls
+from feedline.storage.remote.retrying import Deadline
+
+Result = TypeVar("Result")
+
+_EXTRAS = {"s3": "the s3 extra of Feedline", "gs": "gcsfs", "gcs": "gcsfs"}
+# These notice a silent server by themselves, after this share of the deadline.
+_TIME_OUT_THEMSELVES, _SILENT_SHARE = ("http", "https", "s3", "s3a"), 1 / 4
+# The others show no progress within a call, so a large one gets more time.
+_SLOWEST_BYTES_A_SECOND = 2**20
+
+
+class Connection:
+    """One attempt's use of a file system."""
+
+    def __init__(self, system: Any, deadline: Deadline | None) -> None:
+        self.system, self._deadline = system, deadline
+
+    def call(self, method: str, *arguments: Any, nbytes: int = 0, **options: Any) -> Any:
+        """``nbytes`` is how much it may transfer."""
+        system = self.system
+        if not system.async_impl:
+            return self.run(lambda: getattr(system, method)(*arguments, **options), nbytes)
+        # As a coroutine it really ends when it is given up.
+        request = getattr(system, f"_{method}")(*arguments, **options)
+        return self._wait(asyncio.run_coroutine_threadsafe(request, system.loop), nbytes)
+
+    def run(self, work: Callable[[], Result], nbytes: int = 0) -> Result:
+        """On a thread that is left behind if it is given up, and that does not delay the exit."""
+        future: concurrent.futures.Future[Result] = concurrent.futures.Future()
+
+        def finish() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(work())
+                except BaseException as error:
+                    future.set_exception(error)
+
+        threading.Thread(target=finish, name="feedline-request", daemon=True).start()
+        return self._wait(future, nbytes)
+
+    def _wait(self, future: "concurrent.futures.Future[Result]", nbytes: int) -> Result:
+        try:
+            while not concurrent.futures.wait([future], POLL_SECONDS).done:
+                check_stopped()
+                deadline = self._deadline
+                if deadline and deadline.seconds_left < -1 - nbytes / _SLOWEST_BYTES_A_SECOND:
+                    raise TimeoutError("no answer")
+            return future.result()
+        finally:
+            future.cancel()
+
+
+class Connections:
+    """Idle file systems, kept by process and host, since some take their host from the URL."""
+
+    def __init__(self, options: Mapping[str, Any], timeout: float) -> None:
+        self._options, self._silent_seconds = options, timeout * _SILENT_SHARE
+        self._idle: dict[tuple[int, str, str], list[Any]] = {}
+
+    @contextlib.contextmanager
+    def to(self, url: str, deadline: Deadline) -> Iterator[Connection]:
+        scheme, _, rest = url.partition("://")
+        scheme = scheme.lower()
+        idle = self._idle.setdefault((os.getpid(), scheme, rest.partition("/")[0]), [])
+        enforced = None if scheme in _TIME_OUT_THEMSELVES else deadline
+        try:
+            system = idle.pop()
+        except IndexError:
+            system = Connection(None, enforced).run(lambda: self._connect(scheme, url))
+        # Other file systems, such as FTP's, serve one thread, and are of no use after a failure.
+        if system.async_impl and not idle:
+            idle.append(system)
+        yield Connection(system, enforced)
+        if not system.async_impl:
+            idle.append(system)
+
+    def _connect(self, scheme: str, url: str) -> Any:
+        import fsspec
+
+        try:
+            options = self._options_for(scheme)
+            system = fsspec.core.url_to_fs(url, skip_instance_cache=True, **options)[0]
+        except ImportError:
+            package = _EXTRAS.get(scheme, "fsspec's package for it")
+            raise UsageError(f"to use {scheme}:// URLs, install {package}") from None
+        except (ValueError, TypeError) as error:
+            reason = urls.redacted(str(error), url, self._options)
+            raise UsageError(f"{urls.shown(url)} cannot be used: {reason}") from None
+        if scheme.startswith("s3"):
+            system.retries = 1
+        return system
+
+    def _options_for(self, scheme: str) -> dict[str, Any]:
+        options, seconds = dict(self._options), self._silent_seconds
+        if scheme.startswith("http"):
+            import aiohttp
+
+            # The default limits the whole of a download, however large, to five minutes.
+            timeout = aiohttp.ClientTimeout(sock_connect=seconds, sock_read=seconds)
+            # A signature covers the very bytes of its URL.
+            client = {"timeout": timeout, "trust_env": True, "requote_redirect_url": False}
+            return options | {
+                "encoded": True,
+                "client_kwargs": client | options.get("client_kwargs", {}),
+            }
+        if scheme.startswith("s3"):
+            config = {"connect_timeout": seconds, "read_timeout": seconds}
+            config |= {"retries": {"total_max_attempts": 1}}  # type: ignore[dict-item]
+            options["config_kwargs"] = config | (options.get("config_kwargs") or {})
+        return options | {"use_listings_cache": False}
