@@ -17,7 +17,6 @@ from feedline.plugins.sources.svrt.source import Svrt
 from feedline.plugins.sources.table.source import Table
 from feedline.plugins.sources.words.source import WordPosition
 from feedline.plugins.stages import (
-    causal_labels,
     colour,
     conversion,
     fields,
@@ -50,7 +49,7 @@ def feedline_stages() -> dict[str, Callable[..., Any]]:
         "affine": warping.affine,
         "band_jitter": colour.BandJitter,
         "cast": conversion.Cast,
-        "causal_labels": causal_labels.CausalLabels,
+        "causal_labels": padding.CausalLabels,
         "center_crop": crops.CenterCrop,
         "color_jitter": colour.ColorJitter,
         "dihedral": crops.Dihedral,
