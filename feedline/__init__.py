@@ -8,6 +8,7 @@ from feedline.contract.hooks import hookimpl
 from feedline.core.errors import (
     CheckpointError,
     FeedlineError,
+    FeedlineWarning,
     PluginError,
     SampleError,
     ShardError,
@@ -39,6 +40,7 @@ __all__ = [
     "CheckpointError",
     "Encoded",
     "FeedlineError",
+    "FeedlineWarning",
     "Loader",
     "Members",
     "Pipeline",

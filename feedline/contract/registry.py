@@ -3,7 +3,6 @@
 import functools
 import inspect
 import re
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module, metadata
@@ -13,7 +12,7 @@ import pluggy
 
 from feedline.contract import hooks
 from feedline.contract.usual_names import advice_on_name
-from feedline.core.errors import PluginError, UsageError, explain, unknown
+from feedline.core.errors import FeedlineWarning, PluginError, UsageError, explain, unknown, warn
 from feedline.core.runtime.locks import Lock
 
 _EXTENSION = re.compile(r"[a-z0-9_]+")
@@ -96,11 +95,11 @@ def registry() -> Registry:
             _registry = Registry()
             _registry.discover()
             for report in _registry.failure_reports():
-                warnings.warn(report, PluginWarning, stacklevel=2)
+                warn(report, PluginWarning)
         return _registry
 
 
-class PluginWarning(UserWarning):
+class PluginWarning(FeedlineWarning):
     """An installed plugin could not be loaded."""
 
 

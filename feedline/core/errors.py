@@ -1,8 +1,10 @@
-"""The errors Feedline raises, and the wording they share."""
+"""The errors and warnings that Feedline gives, and the wording they share."""
 
 import contextlib
 import difflib
+import inspect
 import re
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -141,6 +143,25 @@ class DamagedSampleError(SampleError, ShardError):
 
 class UnavailableSampleError(SampleError, StoreError):
     """A sample could not be read because its store is failing, or has changed."""
+
+
+class FeedlineWarning(UserWarning):
+    """The category of every warning that Feedline gives. Filter by it to hide or to raise them.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings(action="error", category=fl.FeedlineWarning):
+        ...     len(fl.source("gaussian", size=10).shuffle())
+        10
+    """
+
+
+def warn(message: str, category: type[FeedlineWarning] = FeedlineWarning) -> None:
+    """The warning points at the line that called into Feedline, however deep it arises."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("feedline."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
 
 
 def store_error_behind(error: BaseException | None) -> StoreError | None:

@@ -2,14 +2,13 @@
 
 import contextlib
 import sys
-import warnings
 from typing import Any
 
 import numpy as np
 import torch
 
 from feedline.core.batch import Indices
-from feedline.core.errors import UsageError
+from feedline.core.errors import UsageError, warn
 from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.plan.node import Node
 from feedline.pipelines.plan.tree import reordered_by
@@ -43,11 +42,10 @@ def epoch_of_bare(pipeline: Any, node: Node) -> int:
     if (passes := accelerate_pass(pipeline)) is not None:
         return passes
     if is_random(node):
-        warnings.warn(
+        warn(
             "A DataLoader reads epoch 0 of a pipeline in every pass, so its random draws never "
             "change. Use pipeline.loader(), fl.make_trainer(), or pipeline.dataset() and its "
-            "set_epoch().",
-            stacklevel=2,
+            "set_epoch()."
         )
     return 0
 
@@ -75,11 +73,10 @@ class RepeatWatch:
         # one batch first repeats that. Neither goes far beyond this rank's share.
         if counters[_HAS_REPEATED] and not counters[_HAS_WARNED] and self._is_far_beyond_share():
             counters[_HAS_WARNED] = True
-            warnings.warn(
+            warn(
                 f"Epoch {epoch} of this pipeline is being served again, with the same random "
                 "draws. Call set_epoch() on the dataset before each epoch, with the same number if "
-                "that is what you mean. Pipeline.loader and fl.make_trainer need no such call.",
-                stacklevel=2,
+                "that is what you mean. Pipeline.loader and fl.make_trainer need no such call."
             )
 
     def _is_far_beyond_share(self) -> bool:

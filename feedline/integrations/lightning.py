@@ -1,10 +1,11 @@
 """Two ways in which Lightning's resumes go wrong, and of which it does not tell a loader."""
 
 import sys
-import warnings
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
+
+from feedline.core.errors import warn
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _TRAINING_LOOPS = [f"{package}.loops.fit_loop" for package in _PACKAGES]
@@ -31,12 +32,11 @@ def warn_if_epoch_is_cut(steps_done: int, count_steps: Callable[[], tuple[int, i
     steps_left, length = count_steps()
     if steps_left and steps_done + steps_left > length:
         lost = min(steps_done + steps_left - length, steps_left)
-        warnings.warn(
+        warn(
             f"Lightning will skip up to {lost:,} of the {steps_left:,} steps left in this epoch. "
             "The checkpoint was saved in mid-epoch with a smaller batch or fewer ranks, and it "
             "counts those steps as if they were as wide as the new ones. Resume from the end of an "
-            "epoch, or finish this one with the same batch size times ranks.",
-            stacklevel=3,
+            "epoch, or finish this one with the same batch size times ranks."
         )
 
 
@@ -49,11 +49,10 @@ def steps_withheld(epoch: int, length: int) -> int:
     if not (trainer and epoch) or trainer.reload_dataloaders_every_n_epochs:
         return 0
     steps = epoch * int(min(trainer.num_training_batches, length))
-    warnings.warn(
+    warn(
         "Lightning has not given this stream's loader its state, so it finds its place by reading "
         f"{steps:,} batches again. That is exact if the batch size and ranks are as before. To "
-        "avoid it, resume from a checkpoint of ModelCheckpoint(every_n_train_steps=...).",
-        stacklevel=3,
+        "avoid it, resume from a checkpoint of ModelCheckpoint(every_n_train_steps=...)."
     )
     return steps
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,7 +10,7 @@ from accelerate.utils import recursively_apply
 from transformers import Trainer, TrainerCallback, default_data_collator
 
 from feedline.core.batch import VALID, Batch
-from feedline.core.errors import CheckpointError, UsageError
+from feedline.core.errors import CheckpointError, UsageError, warn
 from feedline.pipelines.loader.loader import Loader
 from feedline.pipelines.loader.passes import Passes
 from feedline.pipelines.pipeline import Pipeline
@@ -170,10 +169,9 @@ class PipelineTrainer(Trainer):  # type: ignore[misc]
                 "decides the order. Leave it out, and group by length with bucket()."
             )
         if strategy == "random" and reordered_by(pipeline._node) is None:
-            warnings.warn(
+            warn(
                 "This Trainer keeps the pipeline's order, which is the same in every epoch. Call "
-                "shuffle() on the pipeline, or give train_sampling_strategy='sequential'.",
-                stacklevel=2,
+                "shuffle() on the pipeline, or give train_sampling_strategy='sequential'."
             )
 
     def _collated(self, description: str, batch: Batch) -> Mapping[str, Any]:

@@ -3,11 +3,10 @@
 import contextlib
 import os
 import tempfile
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from feedline.core.errors import UsageError
+from feedline.core.errors import UsageError, warn
 from feedline.maps.canvas import RankGroup
 from feedline.maps.stitcher import Stitcher, map_files
 from feedline.pipelines.pipeline import Pipeline
@@ -76,10 +75,9 @@ def stitch(
             "where their rows and columns say. Stitch patches as the source cuts them."
         )
     if patches._node.varies("image"):
-        warnings.warn(
+        warn(
             "A random stage changes the images of these patches. If it flips, turns or crops them, "
-            "stitch() puts their values in the wrong places. Stitch patches without that stage.",
-            stacklevel=3,
+            "stitch() puts their values in the wrong places. Stitch patches without that stage."
         )
     path = Path(path).expanduser().absolute()
     files = map_files(path, patches.meta["tiles"], overwrite)

@@ -15,7 +15,7 @@ from PIL import ImageColor
 from rasterio.windows import Window
 
 from feedline.core.batch import VALID, Array
-from feedline.core.errors import FeedlineError, UsageError, explain
+from feedline.core.errors import FeedlineError, UsageError, explain, warn
 from feedline.core.legends import Legend
 from feedline.core.runtime.parallel import for_each
 from feedline.maps.canvas import SIDE, Canvas, Cell, RankGroup
@@ -192,10 +192,9 @@ class Stitcher:
         if reason:
             raise failure or FeedlineError(f"rank 0 could not write the maps: {reason}")
         if sum(counts) < expected and ranks.is_first:
-            warnings.warn(
+            warn(
                 f"Only {sum(counts):,} of {expected:,} patches were added to stitch(), so the maps "
-                "may have holes. Give the loader tail='pad', and add all batches of all ranks.",
-                stacklevel=4,
+                "may have holes. Give the loader tail='pad', and add all batches of all ranks."
             )
 
     def _write(self, files: list[Path]) -> list[Path]:

@@ -2,14 +2,13 @@
 
 import functools
 import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from feedline.contract.arguments import bind
 from feedline.core.checking import field_name, whole_number
 from feedline.core.digest import literal
-from feedline.core.errors import UsageError, listing
+from feedline.core.errors import UsageError, listing, warn
 from feedline.pipelines.nodes.combine.concat import concatenated, independent
 from feedline.pipelines.nodes.combine.join import joined
 from feedline.pipelines.nodes.combine.mix import (
@@ -73,10 +72,9 @@ def source(what: Any, /, **arguments: Any) -> Pipeline:
     if isinstance(what, Pipeline):
         bind("a source object", object_arguments, arguments)
         if any(value is not None for value in arguments.values()):
-            warnings.warn(
+            warn(
                 f"This is a pipeline already, and has no use for {listing(arguments)}. To keep "
-                "only some fields, use apply('select'); for other draws, give its stages a seed.",
-                stacklevel=2,
+                "only some fields, use apply('select'); for other draws, give its stages a seed."
             )
         return what
     return _started(from_given(what, arguments))
@@ -323,12 +321,11 @@ def _warn_of_numberings(name: str, parts: list[Pipeline]) -> None:
         for label, number in part._node.meta.get("class_to_idx", {}).items():
             earlier = numbers.setdefault(label, number), labels.setdefault(number, label)
             if earlier != (number, label):
-                warnings.warn(
+                warn(
                     f"{name}() joins pipelines that number their classes differently: {label!r} is "
                     f"{number} in only some of them. Give their sources the same list of names as "
                     "classes= (for land cover, class_names=), or "
                     "renumber with map() and say so with "
-                    "with_meta(class_to_idx=...).",
-                    stacklevel=3,
+                    "with_meta(class_to_idx=...)."
                 )
                 return

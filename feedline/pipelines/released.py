@@ -7,10 +7,10 @@ the order that it promised. The twin is built only when such a one turns up.
 import contextlib
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
+from feedline.core.errors import warn
 from feedline.shards.writing.destination import OtherSetError
 
 Built = TypeVar("Built")
@@ -95,4 +95,4 @@ def warn_of_twin(subject: str, twin: Any, today: Any) -> None:
     message = f"{subject} by an earlier release, {cause}, and goes on in that order."
     if is_renamed and "split" in then.kinds:
         message += _SPLIT_WARNING
-    warnings.warn(message, stacklevel=3)
+    warn(message)

@@ -5,14 +5,13 @@ import glob
 import itertools
 import os
 import re
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from feedline.core import limits
 from feedline.core.checking import whole_number
-from feedline.core.errors import RefusedError, ShardError, StoreError, UsageError
+from feedline.core.errors import RefusedError, ShardError, StoreError, UsageError, warn
 from feedline.core.runtime.parallel import for_each
 from feedline.shards.foreign.files import ForeignFiles, Listed, each_tar
 from feedline.shards.foreign.indexing import Rules
@@ -116,11 +115,10 @@ def _set_around(tar: Listed) -> OwnSet | None:
                 return own
     except (RefusedError, PermissionError):
         # Stores also answer "forbidden" for what they lack, and signatures cover single files.
-        warnings.warn(
+        warn(
             f"Access to {tar.folder.show(INDEX_NAME)} is refused, so the tars there are read as "
             "another tool's. If Feedline wrote them, that changes their dtypes, meta and splits: "
-            "get access to the whole folder.",
-            stacklevel=2,
+            "get access to the whole folder."
         )
     except StoreError:
         raise

@@ -3,11 +3,10 @@
 import glob
 import itertools
 import os
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from feedline.core.errors import UsageError
+from feedline.core.errors import UsageError, warn
 from feedline.storage.file_kinds import advice_for
 
 #: What file managers, archivers and notebooks leave behind, beside hidden files.
@@ -38,7 +37,7 @@ def warn_of_left_out(place: object, names: Sequence[object], wanted: str) -> Non
     if names:
         some = ", ".join(map(str, names[:_NAMED])) + (", ..." if len(names) > _NAMED else "")
         count = "1 file is" if len(names) == 1 else f"{len(names):,} files are"
-        warnings.warn(f"{count} left out of {place}, as not {wanted}: {some}", stacklevel=2)
+        warn(f"{count} left out of {place}, as not {wanted}: {some}")
 
 
 def files_below(folder: Path) -> list[Path]:

@@ -1,7 +1,6 @@
 """The adapters from users' functions to stages."""
 
 import functools
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,7 +13,7 @@ from feedline.contract.values import torchvision_v2
 from feedline.contract.values.copies import own_sample
 from feedline.contract.values.global_seeds import GlobalSeeds
 from feedline.core.batch import Batch, Keys, Sample, as_in_an_array, collate, row_by_row, samples_of
-from feedline.core.errors import UsageError, unknown
+from feedline.core.errors import UsageError, unknown, warn
 
 Names = str | Iterable[str] | None
 
@@ -81,10 +80,9 @@ class PerSample(_FunctionStage):
         self.random = self._takes_rng or seed_globals
         self.feedline_seeds_globals = seed_globals
         if not seed_globals and (step := torchvision_v2.random_step(function)):
-            warnings.warn(
+            warn(
                 f"{step} draws from torch's global generator, so its samples would differ from run "
-                "to run and between layouts. Give map() seed_globals=True.",
-                stacklevel=5,
+                "to run and between layouts. Give map() seed_globals=True."
             )
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:

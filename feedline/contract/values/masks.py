@@ -3,13 +3,13 @@
 import functools
 import io
 import re
-import warnings
 from typing import Any
 
 import numpy as np
 
 from feedline.contract.encoded import Encoded
 from feedline.contract.values.pictures import is_palette_png, is_pil
+from feedline.core.errors import warn
 
 _MASK_WORDS = re.compile(
     r"(mask|seg|segm|segmap|segmentation|label|labelmap|annotation|target|trimap|instance)s?"
@@ -34,10 +34,9 @@ def is_named_as_picture(name: str) -> bool:
 
 
 def warn_of_palette(name: str, remedy: str) -> None:
-    warnings.warn(
+    warn(
         f"Field {name!r} holds palette pictures, which are read as colours. If they are masks of "
-        f"class numbers, {remedy}.",
-        stacklevel=2,
+        f"class numbers, {remedy}."
     )
 
 

@@ -3,7 +3,6 @@
 import functools
 import re
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from feedline.contract.values.pictures import is_pil
 from feedline.core.batch import Sample, same_values
-from feedline.core.errors import UsageError
+from feedline.core.errors import UsageError, warn
 from feedline.core.nested import is_container, leaves
 
 _KINDS = {"image": "Image", "mask": "Mask", "coarse": "Mask"}
@@ -70,7 +69,7 @@ def _call(transform: Callable[[Sample], Any], converts: bool, sample: Sample) ->
         has_picture = "image" in wrapped or any(map(is_pil, sample.values()))
         if annotations_in(sample) and not has_picture:
             raise UsageError(f"{message} Name a C×H×W picture 'image'. Or: {_REMEDY}")
-        warnings.warn(f"{message} {_REMEDY}", stacklevel=2)
+        warn(f"{message} {_REMEDY}")
     return transform(sample | wrapped)
 
 
@@ -99,11 +98,10 @@ def warn_if_left_behind(before: Sample, after: Sample) -> None:
     old, new = annotations_in(before), annotations_in(after)
     # Dropping some is no move.
     if untouched and [a.shape for a in old] == [a.shape for a in new] and not same_values(old, new):
-        warnings.warn(
+        warn(
             f"map() changed a sample's boxes, masks or keypoints but not {pictures[0]!r}, which is "
             f"an array: torchvision's transforms pass over those. {_REMEDY} If only the "
-            "annotations are meant to change, say so with writes=.",
-            stacklevel=2,
+            "annotations are meant to change, say so with writes=."
         )
 
 

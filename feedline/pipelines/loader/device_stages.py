@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from feedline.contract.request import PLAIN, Request
 from feedline.contract.stage_adapter import StageAdapter
 from feedline.core.batch import Batch, Indices
+from feedline.core.errors import warn
 from feedline.pipelines.nodes.source import SourceNode
 from feedline.pipelines.nodes.transform import Transform, stages_among
 from feedline.pipelines.plan.node import Node, Wrapper, only_reorders
@@ -41,10 +41,9 @@ def split_pipeline(node: Node) -> tuple[Node, list[DeviceStage]]:
     _warn_of_those_left(stages_among(running(left)))
     for source in sources_among(running(left)):
         if source.adapter.traits.on_device:
-            warnings.warn(
+            warn(
                 f"{source.name} has on_device=True, but is read on the host, since a later step "
-                "needs its samples there. Follow it only with orders and on_device stages.",
-                stacklevel=2,
+                "needs its samples there. Follow it only with orders and on_device stages."
             )
     return left, stages
 
@@ -87,8 +86,7 @@ def _looked_up(read: Callable[[Any], Batch], batch: Batch) -> Batch:
 
 def _warn_of_those_left(stages: Iterable[StageAdapter]) -> None:
     if early := next((stage for stage in stages if stage.traits.on_device), None):
-        warnings.warn(
+        warn(
             f"{early.name} has on_device=True, but runs on the host, since a later step needs its "
-            "result. Put it last.",
-            stacklevel=2,
+            "result. Put it last."
         )

@@ -1,7 +1,6 @@
 """Handing batches to the training loop: as tensors, on its device, in its memory format."""
 
 import threading
-import warnings
 from collections.abc import Callable, Container, Generator, Iterator
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from feedline.contract.values.copies import is_plain_array
 from feedline.contract.values.pictures import from_pil, is_pil
 from feedline.core.batch import Array, Batch, promoted, stack
-from feedline.core.errors import SampleError, UsageError, explain
+from feedline.core.errors import SampleError, UsageError, explain, warn
 from feedline.core.nested import leaf_types, map_leaves
 from feedline.pipelines.loader.device_stages import DeviceStage
 
@@ -83,10 +82,9 @@ class Handover:
 
     def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
         if self._device.type == "mps" and (narrower := _NARROWER_FOR_MPS.get(tensor.dtype)):
-            warnings.warn(
+            warn(
                 f"MPS has no {tensor.dtype}, so such fields arrive as {narrower}. Cast them in the "
-                "pipeline to choose for yourself.",
-                stacklevel=1,
+                "pipeline to choose for yourself."
             )
             tensor = tensor.to(narrower)
         return tensor.to(self._device, non_blocking=self._on_cuda)

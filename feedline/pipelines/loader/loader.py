@@ -1,7 +1,6 @@
 """Passes, epochs and checkpoints."""
 
 import contextlib
-import warnings
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from feedline.core import limits
 from feedline.core.batch import SKIPPED, VALID, Batch, Indices
 from feedline.core.checking import whole_number
-from feedline.core.errors import SampleError, UsageError, unknown
+from feedline.core.errors import SampleError, UsageError, unknown, warn
 from feedline.core.runtime.machine import default_threads
 from feedline.integrations.lightning import warn_if_epoch_is_cut
 from feedline.pipelines.loader.device_stages import split_pipeline
@@ -286,22 +285,20 @@ class Loader(Passes):
         first, length = self._first_length, len(self)
         self._first_length = None
         if first and first[1] != length:
-            warnings.warn(
+            warn(
                 f"len(loader) was {first[1]:,} when the world size still seemed to be {first[0]}, "
                 f"and is {length:,} now. A schedule that was made from it is wrong, and may differ "
                 "between ranks. Ask for it once the ranks have started (in Lightning, in "
-                f"configure_optimizers), or give the loader world_size={self._placement.count()}.",
-                stacklevel=4,
+                f"configure_optimizers), or give the loader world_size={self._placement.count()}."
             )
 
     def _warn_of_hidden_filler(self, steps: Steps) -> None:
         if self._tuple_fields and VALID not in self._tuple_fields and steps.filler:
-            warnings.warn(
+            warn(
                 f"The last step of this pass repeats {steps.filler:,} samples as filler, and "
                 f"as_tuple hides which, so a metric would count them twice. Add {VALID!r} to "
                 "as_tuple and leave out the rows where it is false. For training, tail='drop' will "
-                "do too.",
-                stacklevel=4,
+                "do too."
             )
 
     def _count_skipped(self, failure: str, most: int) -> None:
@@ -312,4 +309,4 @@ class Loader(Passes):
             )
             raise SampleError("on_error='skip'", reason, None)
         self.skipped += 1
-        warnings.warn(f"Skipped a sample: {failure}", stacklevel=4)
+        warn(f"Skipped a sample: {failure}")

@@ -3,13 +3,12 @@
 import math
 import sys
 import threading
-import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 
-from feedline.core.errors import UsageError, size_text
+from feedline.core.errors import UsageError, size_text, warn
 from feedline.core.runtime.parallel import shut_down, stoppable
 from feedline.pipelines.loader.steps import Steps
 from feedline.pipelines.nodes.draw.redraw import Redraw
@@ -121,11 +120,10 @@ def _warn_of_shared_lanes(node: Node, world_size: int) -> bool:
     """Returns whether it has warned."""
     unfit = {each.lanes for each in windowed_orders(node) if each.lanes % world_size}
     for lanes in unfit:
-        warnings.warn(
+        warn(
             f"{world_size} ranks do not divide lanes={lanes}, so each shard is downloaded "
             f"by {world_size // math.gcd(lanes, world_size)} ranks. "
-            f"Use lanes={world_size * max(1, round(lanes / world_size))}.",
-            stacklevel=2,
+            f"Use lanes={world_size * max(1, round(lanes / world_size))}."
         )
     return bool(unfit)
 
@@ -136,12 +134,11 @@ def _reads_through(node: Node, kind: type, source: Node) -> bool:
 
 def _warn_of_redraws(node: Node, source: SourceNode) -> None:
     if _reads_through(node, Redraw, source):
-        warnings.warn(
+        warn(
             f"redraw() takes its substitutes from anywhere, whatever window= is, so each rank may "
             f"fetch all {len(source.blocks):,} files of source {source.name!r}, and fetch them "
             "again if its cache is too small. Choose the samples with where(), or write() the "
-            "pipeline to shards first.",
-            stacklevel=2,
+            "pipeline to shards first."
         )
 
 
@@ -159,11 +156,10 @@ def _warn_of_shared_blocks(node: Node, steps: Steps, source: SourceNode, store: 
     shared = len(first & second)
     if shared > 2 * lanes / steps.world_size + 2 and 2 * shared > len(first):
         size = size_text(sum(store.block_bytes[block] for block in first))
-        warnings.warn(
+        warn(
             f"A later step undoes window=, so each rank downloads at least {len(first):,} files "
             f"({size}) of source {source.name!r}, much the same as the other ranks. Give window= "
-            "to the last shuffle() or balance() of the chain.",
-            stacklevel=2,
+            "to the last shuffle() or balance() of the chain."
         )
 
 

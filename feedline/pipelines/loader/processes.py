@@ -16,7 +16,6 @@ import socket
 import sys
 import threading
 import traceback
-import warnings
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -24,7 +23,7 @@ from typing import Any
 import cloudpickle
 
 from feedline.contract.values.global_seeds import GlobalSeeds, global_states
-from feedline.core.errors import FeedlineError, UsageError, explain, unknown
+from feedline.core.errors import FeedlineError, UsageError, explain, unknown, warn
 from feedline.core.serialising import pickled_with_code
 from feedline.pipelines.loader.step_reader import Read, StepReader
 from feedline.pipelines.loader.steps import Steps
@@ -79,11 +78,10 @@ class ProcessPool:
         finally:
             self._free.put(worker)
         if read.drew_from:
-            warnings.warn(
+            warn(
                 f"This pipeline draws from the global generator of {read.drew_from}, so its "
                 "samples differ from run to run. Give seed_globals=True to the map() or source "
-                "that does.",
-                stacklevel=1,
+                "that does."
             )
         if read.error is not None:
             read.error.__cause__ = cause

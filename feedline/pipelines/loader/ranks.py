@@ -1,7 +1,6 @@
 """Finding out which rank this is, without any communication."""
 
 import sys
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from feedline.core import limits
 from feedline.core.checking import whole_number
-from feedline.core.errors import UsageError
+from feedline.core.errors import UsageError, warn
 from feedline.core.runtime.launchers import task_launch, training_launch
 
 
@@ -52,12 +51,11 @@ class Placement:
         tasks = task_launch()
         if not tasks or tasks.world_size == 1 or self.world_size is not None or self._launched():
             return
-        warnings.warn(
+        warn(
             f"{tasks.launcher} has started {tasks.world_size} tasks with no process group, so each "
             "of them gets the same samples. To divide the data, initialise the group first or give "
             f"the loader world_size={tasks.world_size}. If each task needs all the data, give "
-            "world_size=1.",
-            stacklevel=4,
+            "world_size=1."
         )
 
     def _find(self) -> tuple[int | None, int]:

@@ -1,10 +1,10 @@
 """Adding to what a pipeline says about its data."""
 
 import dataclasses
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
+from feedline.core.errors import warn
 from feedline.pipelines.nodes.same_positions import SamePositions
 from feedline.pipelines.nodes.transform import Transform, stages_among
 from feedline.pipelines.plan.node import Node
@@ -30,10 +30,9 @@ def warn_of_renumbering(node: Node, entries: dict[str, Any]) -> None:
         return
     moved = renumbered_classes(old, new)
     if moved and not any(stage.traits.may_write("label") for stage in stages_among(walk(node))):
-        warnings.warn(
+        warn(
             f"with_meta() says that {moved[0]!r} is {new[moved[0]]}, but it changes no sample, and "
-            f"those still have {old[moved[0]]}. Give the source classes=, or renumber with map().",
-            stacklevel=5,
+            f"those still have {old[moved[0]]}. Give the source classes=, or renumber with map()."
         )
 
 

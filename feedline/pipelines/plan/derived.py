@@ -1,7 +1,6 @@
 """A source works out some columns from a field, which a later stage may have rewritten."""
 
 import contextlib
-import warnings
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from feedline.contract.traits import Derivation
 from feedline.contract.values.copies import as_array
 from feedline.core.batch import Column, Indices, same_values
 from feedline.core.columns import scan
-from feedline.core.errors import FeedlineError, UsageError
+from feedline.core.errors import FeedlineError, UsageError, warn
 from feedline.pipelines.plan.node import Node
 from feedline.pipelines.plan.scanning import PROBED_ROWS, field_names, read_field
 
@@ -31,7 +30,7 @@ def warn_of_stale_fields(node: Node) -> None:
             try:
                 node.column(name, rows)
             except _StaleColumnError as error:
-                warnings.warn(f"Field {name!r} is stored, although {error}", stacklevel=2)
+                warn(f"Field {name!r} is stored, although {error}")
 
 
 def check_derived_column(
@@ -68,8 +67,7 @@ def check_derived_column(
     if stage.traits.keeps_meaning:
         positions = positions[:: -(-len(positions) // PROBED_ROWS)]
     if np.any(scan(differs, field, positions)):
-        warnings.warn(
+        warn(
             f"The column {name!r} describes {field!r} as it was before {stage.name}, and fits the "
-            "samples after it only roughly. If that is meant, choose samples before that stage.",
-            stacklevel=2,
+            "samples after it only roughly. If that is meant, choose samples before that stage."
         )

@@ -1,7 +1,6 @@
 """Reading a whole pipeline, as its users, the loader and the writer do."""
 
 import time
-import warnings
 from collections.abc import Iterator
 from contextlib import closing
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from feedline.contract.request import PLAIN, Request
 from feedline.core.batch import Batch, Indices, byte_count
-from feedline.core.errors import SampleError, size_text
+from feedline.core.errors import SampleError, size_text, warn
 from feedline.core.runtime.chunks import ChunkSizer
 from feedline.core.runtime.parallel import in_order
 from feedline.pipelines.nodes.draw.shuffle import windowed_orders
@@ -89,9 +88,8 @@ def _warn_if_scattered(node: Node, positions: Indices) -> None:
         needed = len(read.get(source, ())) * len(source.blocks) / source.size
         if len(blocks) > 2 * needed + _FEW_BLOCKS:
             size = size_text(sum(store.block_bytes[block] for block in blocks))
-            warnings.warn(
+            warn(
                 f"Measuring {len(positions):,} samples downloads {len(blocks):,} files ({size}) on "
                 "every rank. Put this stage after shuffle(window=...), or give it its figures, as "
-                "mean= and std= are given to normalize.",
-                stacklevel=2,
+                "mean= and std= are given to normalize."
             )

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from typing import Any
 from feedline.contract.request import PLAIN, Request
 from feedline.contract.traits import RunTraits
 from feedline.core.checking import whole_number
+from feedline.core.errors import warn
 from feedline.core.runtime.machine import default_threads
 from feedline.core.runtime.parallel import shut_down, stoppable
 
@@ -20,10 +20,9 @@ def thread_count(code: RunTraits, workers: int | None) -> int:
     if workers is None:
         return default_threads() if code.thread_safe else 0
     if whole_number("workers", workers, least=0) and code.seeds_globals:
-        warnings.warn(
+        warn(
             f"workers={workers} is not used: this pipeline seeds the global generators, which "
-            "threads share with the model. A loader can use processes=True.",
-            stacklevel=4,
+            "threads share with the model. A loader can use processes=True."
         )
         return 0
     return int(workers)

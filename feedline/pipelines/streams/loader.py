@@ -1,14 +1,13 @@
 """Passes over a stream, which runs on from one to the next."""
 
 import contextlib
-import warnings
 from collections.abc import Generator, Mapping
 from typing import Any, NamedTuple
 
 from feedline.core.batch import VALID, Batch, Sample
 from feedline.core.checking import whole_number
 from feedline.core.digest import digest, literal
-from feedline.core.errors import CheckpointError, FeedlineError
+from feedline.core.errors import CheckpointError, FeedlineError, warn
 from feedline.core.runtime.parallel import in_order
 from feedline.integrations.lightning import steps_withheld
 from feedline.pipelines.loader.device_stages import split_stream
@@ -230,10 +229,9 @@ class StreamLoader(Passes):
             self._drop_run()
             raise
         if rows and latest and _digest(rows[-1][1]) != _digest(latest):
-            warnings.warn(
+            warn(
                 "This stream came out differently when it was replayed, so samples may be repeated "
-                "or lost. Seed its shuffles, or write it to shards.",
-                stacklevel=2,
+                "or lost. Seed its shuffles, or write it to shards."
             )
 
 

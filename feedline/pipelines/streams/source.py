@@ -5,7 +5,6 @@ import copy
 import inspect
 import itertools
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +15,7 @@ from feedline.contract.values.global_seeds import GlobalSeeds
 from feedline.contract.values.returned import as_sample
 from feedline.core.batch import Sample
 from feedline.core.digest import derive_key
-from feedline.core.errors import SampleError, UsageError, explain
+from feedline.core.errors import SampleError, UsageError, explain, warn
 from feedline.pipelines.streams import web_dataset
 
 GIVEN_TO_FACTORIES = ("rank", "world_size", "epoch")
@@ -61,12 +60,11 @@ class StreamSource:
                 "not be divided twice. Tell fl.stream(): partitioned=True if it does, else False."
             )
         if in_doubt and not isinstance(made, Sequence):
-            warnings.warn(
+            warn(
                 f"Nothing says how {self.name} is divided, so Feedline assumes that it yields the "
                 f"same samples on all {world_size} ranks, and keeps one in {world_size} on each. "
                 "If it finds its own rank's part, the others are lost. Tell fl.stream(): "
-                "partitioned=True if it does, else False.",
-                stacklevel=2,
+                "partitioned=True if it does, else False."
             )
         return made, False
 

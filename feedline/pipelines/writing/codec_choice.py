@@ -1,7 +1,6 @@
 """Choosing each field's codec from the first samples of a set."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +11,7 @@ from feedline.contract.codec_adapter import CodecChain, Codecs
 from feedline.contract.encoded import Encoded, decoded
 from feedline.contract.values.pictures import is_pil
 from feedline.core.batch import Batch, Column, promoted
-from feedline.core.errors import RowError, UsageError, in_rows, unknown
+from feedline.core.errors import RowError, UsageError, in_rows, unknown, warn
 from feedline.pipelines.writing.encoding import (
     Choice,
     Encoder,
@@ -78,11 +77,10 @@ class CodecChoice:
         if not changed:
             return codec, Choice.PREFERRED
         if codec.is_lossy or codec.holds(changed[0]) is None:
-            warnings.warn(
+            warn(
                 f"Field {name!r} is stored as {default.extension}, since {codec.extension}, which "
                 f"its source prefers, would change its values. To accept that, give "
-                f"codecs={{{name!r}: {codec.spelling!r}}}.",
-                stacklevel=2,
+                f"codecs={{{name!r}: {codec.spelling!r}}}."
             )
         return default, Choice.DEFAULT
 
@@ -122,8 +120,7 @@ def _warn_if_changed(name: str, codec: CodecChain, values: Column) -> None:
     except RowError:
         return  # The write is about to say so.
     if not survives(values[0], codec):
-        warnings.warn(
+        warn(
             f"Field {name!r} does not come back from codec {codec.extension!r} as it was written. "
-            "If that is meant, set feedline_lossy = True on the codec.",
-            stacklevel=2,
+            "If that is meant, set feedline_lossy = True on the codec."
         )

@@ -5,7 +5,6 @@ They keep picture files whatever codec is chosen, and do not check that a value 
 
 import contextlib
 import dataclasses
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -15,7 +14,7 @@ import numpy as np
 from feedline.contract.codec_adapter import CodecChain, Codecs
 from feedline.contract.values.pictures import is_pil
 from feedline.core.batch import Column
-from feedline.core.errors import UsageError
+from feedline.core.errors import UsageError, warn
 from feedline.pipelines.writing.codec_choice import CodecChoice, plain_extension, scalar_dtype_of
 from feedline.pipelines.writing.encoding import Choice, Encoder, is_file
 from feedline.shards.format.schema import PICTURE_CODECS, Schema
@@ -45,11 +44,10 @@ def by_either_rules(
                 return write(dataclasses.replace(choice, codecs=earlier))
         with contextlib.suppress(OtherSetError):
             result = write(_FirstChoice(choice.chosen, choice.preferred, earlier, found.schema))
-            warnings.warn(
+            warn(
                 f"The set in {folder} was begun under earlier rules for storing values, and "
                 "keeps them. It may be larger or less exact. To write it anew, give "
-                "overwrite=True.",
-                stacklevel=2,
+                "overwrite=True."
             )
             return result
         raise

@@ -2,14 +2,13 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from feedline.contract.request import FOR_STORAGE, Request
 from feedline.core.checking import whole_number
-from feedline.core.errors import ShardError, UsageError, unknown
+from feedline.core.errors import ShardError, UsageError, unknown, warn
 from feedline.core.runtime.launchers import array_launch, number_in, task_launch, training_launch
 from feedline.pipelines.plan.derived import warn_of_stale_fields
 from feedline.pipelines.plan.lineage import Lineage
@@ -134,10 +133,9 @@ def _warn_if_code_may_have_changed(node: Node, folder: Folder, append: bool) -> 
         remedy = "give overwrite=True (--overwrite)"
         if append:
             remedy = "write a new set: these samples are not appended a second time"
-        warnings.warn(
+        warn(
             f"The shards that were in {folder} already are kept. Feedline cannot tell whether your "
-            f"own code or data has changed since they were written. If it has, {remedy}.",
-            stacklevel=2,
+            f"own code or data has changed since they were written. If it has, {remedy}."
         )
 
 
@@ -181,11 +179,10 @@ def _launched_part() -> tuple[int | None, int]:
     inner = [each for each in (training_launch(), task_launch()) if each]
     if several := [each for each in inner if each.world_size > 1]:
         if (number_in("SLURM_ARRAY_TASK_COUNT") or 0) > 1:
-            warnings.warn(
+            warn(
                 f"part='auto' divides this set between the {several[0].world_size} processes of "
                 f"{several[0].launcher}, so each job of the Slurm array writes a whole set. If the "
-                "jobs are to share one, give part=(job * ranks + rank, jobs * ranks).",
-                stacklevel=2,
+                "jobs are to share one, give part=(job * ranks + rank, jobs * ranks)."
             )
         return several[0].rank, several[0].world_size
     if array := array_launch():

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import warnings
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +14,7 @@ from feedline.contract.encoded import Encoded
 from feedline.contract.protocols import Incidental
 from feedline.core.batch import Array, Batch, Column, Indices, row_by_row, stack
 from feedline.core.digest import digest
-from feedline.core.errors import UsageError, listing, unknown
+from feedline.core.errors import UsageError, listing, unknown, warn
 from feedline.plugins.codecs.images import Png
 from feedline.plugins.codecs.picture_reading import picture_suffixes
 from feedline.plugins.sources.base import BuiltinSource, Wanted, is_wanted
@@ -73,11 +72,10 @@ def list_pictures(root: Path, split: str | None) -> Listing:
     spellings = {composed(name): name for each in labelled for name in _subfolders(each)}
     found = Listing(folder, [spellings[name] for name in sorted(spellings)])
     if found.classes != sorted(found.classes):
-        warnings.warn(
+        warn(
             f"Some class folders of {root} have accents as separate characters, as macOS writes "
             "them. Classes are numbered by their composed names, and so not as torchvision numbers "
-            "them here: see meta['class_to_idx'], or rename the folders.",
-            stacklevel=2,
+            "them here: see meta['class_to_idx'], or rename the folders."
         )
     if folder in labelled:
         labels = {composed(name): label for label, name in enumerate(found.classes)}
@@ -86,7 +84,7 @@ def list_pictures(root: Path, split: str | None) -> Listing:
         found.left_out += [entry.name for entry in _visible(folder) if not entry.is_dir()]
     else:
         found.add("", NO_LABEL, picture_suffixes())
-        warnings.warn(f"{folder} has no class folders, so its labels are -1.", stacklevel=2)
+        warn(f"{folder} has no class folders, so its labels are -1.")
     if not found.names:
         tables = [name for name in found.left_out if not name.lower().endswith(picture_suffixes())]
         raise UsageError(
@@ -117,10 +115,9 @@ def _with_classes(splits: dict[str, Path]) -> list[Path]:
         if is_apart and len(names) <= 1 and _NO_CLASS.issuperset(map(str.lower, names)):
             continue
         if is_apart and len(names) == 1:
-            warnings.warn(
+            warn(
                 f"{folder / names[0]} counts as a class, though train has none of that name, and "
-                "so may shift the others' numbers. If it is unlabelled, name it 'images'.",
-                stacklevel=2,
+                "so may shift the others' numbers. If it is unlabelled, name it 'images'."
             )
         labelled.append(folder)
     return labelled

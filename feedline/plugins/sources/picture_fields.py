@@ -1,6 +1,5 @@
 """What the picture files of one field mean: colours or class numbers, turned or as stored."""
 
-import warnings
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -21,7 +20,7 @@ from feedline.contract.values.pictures import (
     picture_extension,
 )
 from feedline.core.batch import Array
-from feedline.core.errors import unknown
+from feedline.core.errors import unknown, warn
 from feedline.plugins.codecs.jpeg_reading import jpeg_orientation, without_orientation
 from feedline.plugins.codecs.orientation import AS_STORED, Turn, orientation_of
 from feedline.plugins.codecs.picture_reading import decode_image, is_tiff, opened
@@ -79,10 +78,9 @@ class PictureField:
         is_drawn_in_alpha = bands in (2, 4) and np.ptp(pixels[-1]) and not np.ptp(pixels[:-1])
         has_more = pixels.dtype != np.uint8 or (is_tiff(data) and bands not in (1, 3))
         if (has_more or is_drawn_in_alpha) and self._is_first("loss"):
-            warnings.warn(
+            warn(
                 f"Field {self.name!r} has a picture with {bands} bands of {pixels.dtype}, of which "
-                "8-bit RGB keeps only a part. Give as_rgb=False to keep its depth and bands.",
-                stacklevel=2,
+                "8-bit RGB keeps only a part. Give as_rgb=False to keep its depth and bands."
             )
 
     def _is_first(self, warning: str) -> bool:
@@ -121,9 +119,8 @@ def warn_if_parted(picture: str, mask: str, picture_file: bytes, mask_file: byte
     turn = turn_of(picture_file)
     if turn == AS_STORED or turn == turn_of(mask_file):
         return False
-    warnings.warn(
+    warn(
         f"Some pictures of field {picture!r} are turned by their EXIF tag, and those of {mask!r} "
-        "are not. If the masks were drawn on the pixels as stored, give exif=False.",
-        stacklevel=2,
+        "are not. If the masks were drawn on the pixels as stored, give exif=False."
     )
     return True

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import io
-import warnings
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from feedline.contract.registry import registry
 from feedline.contract.values.pictures import picture_extension
 from feedline.core import limits
 from feedline.core.batch import row_by_row, stack
-from feedline.core.errors import UsageError, listing, unknown
+from feedline.core.errors import UsageError, listing, unknown, warn
 from feedline.plugins.codecs.picture_reading import picture_suffixes
 from feedline.plugins.codecs.plain import Raw
 from feedline.plugins.sources.picture_fields import picture_fields
@@ -81,10 +80,9 @@ class MemberDecoder:
         if unused and len(unused) == len(functions):
             raise unknown("extension", unused[0], present, "decode=")
         if unused:
-            warnings.warn(
+            warn(
                 f"decode= has no use for {listing(unused)}: the members of these shards end in "
-                f"{listing(present)}.",
-                stacklevel=2,
+                f"{listing(present)}."
             )
 
     def is_plain(self, field: Field) -> bool:

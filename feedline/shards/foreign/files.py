@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from feedline.core.batch import KEY, ORIGIN, Array
 from feedline.core.digest import derive_key, digest
-from feedline.core.errors import ShardError, UnreachableError
+from feedline.core.errors import ShardError, UnreachableError, warn
 from feedline.core.runtime.parallel import for_each
 from feedline.kernels.random import row_keys
 from feedline.shards.foreign.indexing import Rules
@@ -53,11 +52,10 @@ def _warn_of_dotted_keys(found: list[_Summary]) -> None:
         counts.update(each.counts)
     sample_count = sum(each.entry.nsamples for each in found)
     if suffixes := parts_of_keys(counts, sample_count):
-        warnings.warn(
+        warn(
             f"A sample's key ends at the first dot of a name, so the tars at {found[0].tar.folder} "
             f"make {sample_count:,} samples with {len(suffixes):,} fields such as {suffixes[0]!r} "
-            f"and {suffixes[1]!r}. If each file is a sample, replace the dots within its name.",
-            stacklevel=2,
+            f"and {suffixes[1]!r}. If each file is a sample, replace the dots within its name."
         )
 
 

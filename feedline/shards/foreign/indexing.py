@@ -15,7 +15,7 @@ from numpy.lib import format as npy_format
 
 from feedline.core import limits
 from feedline.core.batch import KEY, Array
-from feedline.core.errors import ShardError
+from feedline.core.errors import ShardError, warn
 from feedline.kernels.crc32c import crc32c
 from feedline.kernels.intrinsics import load8
 from feedline.kernels.jit import kernel
@@ -64,11 +64,9 @@ def index_tar(tar: Array, shown: str, plan: str, rules: Rules | None = None) -> 
     except ValueError as error:
         raise damaged_or_no_tar(shown, bytes(tar[:TELLING_BYTES]), error) from None
     if members.links:
-        warnings.warn(f"{shown} has {members.links} links, which are passed over.", stacklevel=2)
+        warn(f"{shown} has {members.links} links, which are passed over.")
     if count := members.without_suffix:
-        warnings.warn(
-            f"{shown} has {count:,} files with no extension, which are passed over.", stacklevel=2
-        )
+        warn(f"{shown} has {count:,} files with no extension, which are passed over.")
     keys, rows = _numbered(members.keys if rules.are_first else _in_one_form(members))
     spellings, places = _numbered(members.suffixes)
     suffixes, lowered = _numbered([each.decode(errors="replace").lower() for each in spellings])

@@ -1,11 +1,10 @@
 """What appended samples must have in common with their set, and the index of the two together."""
 
 import dataclasses
-import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from feedline.core.errors import ShardError, listing
+from feedline.core.errors import ShardError, listing, warn
 from feedline.shards.format.index import Index, Version, key_width
 from feedline.shards.format.schema import PICTURE_CODECS, Field, merge_schemas
 
@@ -54,10 +53,9 @@ def check_field(name: str, old: Field, new: Field) -> None:
 def grown(base: Index, added: Index) -> Index:
     new = {n: v for n, v in added.meta.items() if n != "class_to_idx"}
     if disputed := [name for name, value in new.items() if base.meta.get(name, value) != value]:
-        warnings.warn(
+        warn(
             f"The appended samples have other {listing(disputed)} in their meta than the set, so "
-            "the grown set has none. Say what holds for all with with_meta().",
-            stacklevel=2,
+            "the grown set has none. Say what holds for all with with_meta()."
         )
     before = Version(len(base.shards), base.schema, base.meta, base.plan, base.pipeline)
     return dataclasses.replace(

@@ -4,12 +4,11 @@ import contextlib
 import functools
 import secrets
 import tempfile
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, Protocol, TypeVar
 
 from feedline.core import limits
-from feedline.core.errors import FeedlineError, UsageError
+from feedline.core.errors import FeedlineError, UsageError, warn
 from feedline.core.runtime.locks import Lock
 from feedline.storage import urls
 from feedline.storage.folder import Folder, content_fault
@@ -104,10 +103,9 @@ class RemoteFolder(Folder):
         info = self._call(name, "info")
         version = sorted((k, str(v)) for k, v in info.items() if v and k.lower() in _STAMPS)
         if not version:
-            warnings.warn(
+            warn(
                 f"The store at {self} gives its files no version or time, so they are downloaded "
-                "again whenever they are opened. Copy them here, or write a Feedline set there.",
-                stacklevel=2,
+                "again whenever they are opened. Copy them here, or write a Feedline set there."
             )
         facts = [self._url(name), info.get("size"), version or secrets.token_hex()]
         return info.get("size"), repr(facts)

@@ -4,12 +4,18 @@ import email.utils
 import ftplib
 import secrets
 import time
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from feedline.core.errors import FeedlineError, RefusedError, ShardError, UnreachableError, explain
+from feedline.core.errors import (
+    FeedlineError,
+    RefusedError,
+    ShardError,
+    UnreachableError,
+    explain,
+    warn,
+)
 from feedline.core.runtime.parallel import pause
 from feedline.storage import urls
 
@@ -153,7 +159,7 @@ class Retrier:
             waited = time.monotonic() - began
             is_slow_from_now = waited <= _QUIET_SECONDS < waited + wait
             if is_slow_from_now or (attempts == 1 and waited > _QUIET_SECONDS):
-                warnings.warn(f"{shown} cannot be reached ({reason}). Still trying.", stacklevel=2)
+                warn(f"{shown} cannot be reached ({reason}). Still trying.")
             pause(wait)
         self._given_up[url] = time.monotonic() + _GIVEN_UP_SECONDS
         asked = ""

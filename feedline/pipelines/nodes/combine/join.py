@@ -1,7 +1,6 @@
 """The fields of several pipelines side by side."""
 
 import dataclasses
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -12,7 +11,7 @@ from feedline.contract.notes import FieldNotes
 from feedline.contract.request import PLAIN, Request
 from feedline.core.batch import Batch, Column, Indices, promoted
 from feedline.core.columns import categories, id_text
-from feedline.core.errors import UnknownNameError, UsageError, listing, unknown
+from feedline.core.errors import UnknownNameError, UsageError, listing, unknown, warn
 from feedline.core.runtime.locks import cached_property
 from feedline.pipelines.nodes.combine.concat import undisputed
 from feedline.pipelines.nodes.meta import renumbered_classes
@@ -123,10 +122,9 @@ def joined(parts: Sequence[Node], on: str | None) -> Join:
     node = Join((first, *others), tuple(fields), on)
     old, new = _class_names(first.meta), _class_names(node.meta)
     if moved := renumbered_classes(old, new):
-        warnings.warn(
+        warn(
             f"The joined labels number their classes anew: {moved[0]!r} is {new[moved[0]]}, and "
-            f"was {old[moved[0]]}. To keep the numbers, give that part's source classes=.",
-            stacklevel=5,
+            f"was {old[moved[0]]}. To keep the numbers, give that part's source classes=."
         )
     return node
 

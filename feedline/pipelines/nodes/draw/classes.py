@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ import numpy as np
 from feedline.core.batch import Array, Column, Indices
 from feedline.core.checking import checked_weights
 from feedline.core.digest import digest
-from feedline.core.errors import UsageError, listing, unknown
+from feedline.core.errors import UsageError, listing, unknown, warn
 from feedline.core.legends import NO_LEGEND, Legend
 from feedline.core.runs import run_starts
 from feedline.pipelines.nodes.draw.memberships import Memberships
@@ -59,17 +58,13 @@ def background_of(found: Memberships, sample_count: int, given: Any, field: str)
     if given is not None and not (is_number and 0 <= given < 1):
         raise UsageError(f"background must be a share from 0 up to, but not, 1. It is {given!r}.")
     if given is None and len(members):
-        warnings.warn(
+        warn(
             f"{len(members):,} of {sample_count:,} samples have no class in field {field!r}, and "
             "balance() never draws them. Give them a share, as in background=0.1, or say "
-            "background=0.",
-            stacklevel=5,
+            "background=0."
         )
     if given and not len(members):
-        warnings.warn(
-            f"Every sample has a class in field {field!r}, so background= has no effect.",
-            stacklevel=5,
-        )
+        warn(f"Every sample has a class in field {field!r}, so background= has no effect.")
     return Background(members, float(given) if given and len(members) else 0.0)
 
 

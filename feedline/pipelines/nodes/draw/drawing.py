@@ -1,11 +1,10 @@
 """What the nodes share that draw from a fixed order, and may draw a sample several times."""
 
-import warnings
 from dataclasses import dataclass
 
 from feedline.core.batch import Indices
 from feedline.core.digest import derive_key
-from feedline.core.errors import UsageError
+from feedline.core.errors import UsageError, warn
 from feedline.core.runtime.locks import cached_property
 from feedline.pipelines.nodes.draw.shuffle import Shuffle, windowed_orders
 from feedline.pipelines.ordering.epochs import afresh
@@ -32,10 +31,9 @@ def beneath_shuffles(node: Node, chooser: str, key: int, is_windowed: bool) -> t
     """
     fixed = fixed_order(node, chooser)
     if not is_windowed and _loses_a_window(node):
-        warnings.warn(
+        warn(
             f"{chooser} takes the place of the shuffle() before it, and so of its window=. Each "
-            f"rank will fetch every file. Give window= to {chooser} itself.",
-            stacklevel=5,
+            f"rank will fetch every file. Give window= to {chooser} itself."
         )
     return fixed, derive_key(key, *(each.key for each in walk(node) if isinstance(each, Shuffle)))
 

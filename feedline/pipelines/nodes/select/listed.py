@@ -1,6 +1,5 @@
 """Orders that the user lists: one for all epochs, or one for each."""
 
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 from feedline.contract.traits import RunTraits
 from feedline.core.batch import Indices
 from feedline.core.digest import derive_key, digest
-from feedline.core.errors import UsageError, explain
+from feedline.core.errors import UsageError, explain, warn
 from feedline.core.runs import locate_in_runs, run_starts
 from feedline.core.runtime.locks import cached_property
 from feedline.pipelines.nodes.draw.drawing import Drawing, refuse_shuffled
@@ -59,10 +58,9 @@ def subset(node: Node, given: Any) -> Listed:
     if indices.dtype == bool and indices.shape == (node.size,):
         indices = np.flatnonzero(indices)
     elif indices.shape == (node.size,) and node.size > 2 and np.isin(indices, (0, 1)).all():
-        warnings.warn(
+        warn(
             "subset() takes these zeros and ones for indices, and so only the first two samples. "
-            "For a mask, give booleans.",
-            stacklevel=4,
+            "For a mask, give booleans."
         )
     return Listed(fixed, node.fixed_index(_checked(indices, node.size, "subset() got")))
 

@@ -1,11 +1,11 @@
 """Each sample several times running."""
 
-import warnings
 from dataclasses import dataclass
 
 import numpy as np
 
 from feedline.core.batch import Array, Indices
+from feedline.core.errors import warn
 from feedline.core.runtime.locks import cached_property
 from feedline.pipelines.nodes.combine.concat import Routing
 from feedline.pipelines.nodes.draw.redraw import Redraw
@@ -71,10 +71,9 @@ class RepeatEach(Routing, Wrapper):
 
 def repeat_each(node: Node, times: int) -> RepeatEach:
     if times > 1 and any(each.varies(None) for each in _judges(node)):
-        warnings.warn(
+        warn(
             "The repeats of repeat_each() share whatever was random before redraw() or bucket(), "
-            "since that is what it has judged. Put augmentation after redraw() or bucket().",
-            stacklevel=4,
+            "since that is what it has judged. Put augmentation after redraw() or bucket()."
         )
     return RepeatEach(node, times)
 

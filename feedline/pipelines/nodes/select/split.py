@@ -1,7 +1,6 @@
 """Disjoint parts that are the same in every epoch."""
 
 import math
-import warnings
 from collections.abc import Mapping
 
 import numpy as np
@@ -10,7 +9,7 @@ import xxhash
 from feedline.core.batch import Array, promoted
 from feedline.core.checking import checked_weights, field_name
 from feedline.core.columns import categories, id_text
-from feedline.core.errors import UsageError
+from feedline.core.errors import UsageError, warn
 from feedline.core.runs import run_starts
 from feedline.pipelines.nodes.select.subset import Runs, Subset
 from feedline.pipelines.ordering.partition import partition
@@ -34,7 +33,7 @@ def split(
         field_name("stratify", stratify, _ONE_FIELD)
     for source in sources_among(walk(node)):
         if caveat := source.adapter.traits.split_caveat:
-            warnings.warn(caveat, stacklevel=4)
+            warn(caveat)
     runs = node.group_runs() if group is None and stratify is None else None
     groups = _groups(node, group) if runs is None else origins(node, run_starts(runs)[:-1])
     if len(names) > (group_count := len(np.unique(groups))):

@@ -1,13 +1,12 @@
 """Runs of positions whose samples are alike in length."""
 
-import warnings
 from dataclasses import dataclass
 
 import numpy as np
 
 from feedline.core.batch import NUMBERS, Array, Indices, promoted
 from feedline.core.digest import derive_key, digest
-from feedline.core.errors import UsageError
+from feedline.core.errors import UsageError, warn
 from feedline.core.runtime.locks import cached_property
 from feedline.pipelines.nodes.combine.mix import lanes_of
 from feedline.pipelines.nodes.sequence.step_shaped import StepShaped
@@ -110,11 +109,10 @@ def bucket(node: Node, field: str, width: int, pool: int, key: int) -> Bucket:
     by = SortKey(field, is_length=first is not None and not isinstance(first[0], NUMBERS))
     table = _table(node, by)
     if table is not None and len(table) > width and table.min() == table.max():
-        warnings.warn(
+        warn(
             f"bucket() has nothing to sort by: field {field!r} has the "
             f"{'length' if by.is_length else 'value'} {table[0]} in every sample. Put bucket() "
-            "before pad, or add a field with each sample's size and name that.",
-            stacklevel=4,
+            "before pad, or add a field with each sample's size and name that."
         )
     lanes = lanes_of([node])
     return Bucket(node, width, by, table, width * pool, 1 if width % lanes else lanes, key)

@@ -1,7 +1,6 @@
 """Rows of one length, each made of pieces of several documents."""
 
 import dataclasses
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -14,7 +13,7 @@ from feedline.contract.traits import Form
 from feedline.core.batch import ORIGIN, Batch, Column, Indices, promoted
 from feedline.core.compact import Ragged, as_ragged
 from feedline.core.digest import derive_key
-from feedline.core.errors import SampleError, UsageError, in_rows, unknown
+from feedline.core.errors import SampleError, UsageError, in_rows, unknown, warn
 from feedline.pipelines.nodes.draw.shuffle import Shuffle
 from feedline.pipelines.nodes.sequence.packed_rows import filled, numbered
 from feedline.pipelines.ordering.packs import (
@@ -225,9 +224,8 @@ def _check_pieces(documents: Documents, row_length: int) -> None:
         tokens_read += (counts * lengths).sum()
     check_table_fits(int(pieces), "Use longer rows, or pack parts of the data and mix() those.")
     if tokens_read > _WASTEFUL_READS * tokens:
-        warnings.warn(
+        warn(
             f"Each row of pack() reads its documents whole, and these are so long that a shuffled "
             f"epoch will read every token about {tokens_read / tokens:,.0f} times. Store them in "
-            "pieces of a few rows each.",
-            stacklevel=5,
+            "pieces of a few rows each."
         )

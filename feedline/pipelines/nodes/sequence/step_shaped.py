@@ -1,11 +1,11 @@
 """Orders that do their job only if a loader's steps fall on their runs of positions."""
 
-import warnings
 from abc import abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
 
+from feedline.core.errors import warn
 from feedline.pipelines.plan.node import Node, Wrapper
 from feedline.pipelines.plan.tree import running
 
@@ -41,7 +41,7 @@ def warn_if_out_of_step(node: Node, step_width: int, crosses_epochs: bool) -> No
         )
     else:
         return
-    warnings.warn(f"{shaped.purpose}, but {fault}.", stacklevel=4)
+    warn(f"{shaped.purpose}, but {fault}.")
 
 
 def _keeps_steps(node: Node, step_width: int) -> bool:

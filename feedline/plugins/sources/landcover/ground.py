@@ -2,7 +2,6 @@
 
 import collections
 import math
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,7 +11,7 @@ from rasterio.warp import transform_bounds
 from rasterio.windows import Window
 
 from feedline.core.batch import Array
-from feedline.core.errors import UsageError
+from feedline.core.errors import UsageError, warn
 from feedline.plugins.sources.landcover.rasters import Raster
 
 # Tiles of one product differ a little in resolution.
@@ -109,12 +108,11 @@ def warn_of_same_ground(images: Sequence[Raster], bands: int) -> None:
     for group in by_crs.values():
         if pair := _at_other_resolutions(group) or (bands == 1 and _on_one_grid(group)):
             first, second = pair
-            warnings.warn(
+            warn(
                 f"{first.path} and {second.path} cover the same ground, with pixels of "
                 f"{pixel_size(first):g} and {pixel_size(second):g}, but are separate tiles, which "
                 "split() may put into different parts. If they are one scene's bands or dates, "
-                "give them as an inner list: images=[[first, second]].",
-                stacklevel=6,
+                "give them as an inner list: images=[[first, second]]."
             )
             return
 

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import importlib.util
 import tempfile
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +16,7 @@ from rasterio.windows import Window
 
 from feedline.core.batch import Array
 from feedline.core.digest import digest
-from feedline.core.errors import UsageError, listing, unknown
+from feedline.core.errors import UsageError, listing, unknown, warn
 from feedline.core.runtime.locks import cached_property
 from feedline.plugins.sources.landcover import ground
 from feedline.plugins.sources.landcover.places import Place, as_path
@@ -67,10 +66,9 @@ def read_features(
     kept &= True if values is None else np.array([not _is_blank(v) for v in values.tolist()], bool)
     if not kept.all():
         lacking = f"no shape or no {attribute!r}" if wanted else "no shape"
-        warnings.warn(
+        warn(
             f"{(~kept).sum():,} of {len(kept):,} features of {place} have {lacking}, and are left "
-            "out.",
-            stacklevel=2,
+            "out."
         )
     shapes = shapes[kept]
     _check_shapes(place, shapes, about["crs"])

@@ -1,7 +1,6 @@
 """Land cover as a source."""
 
 import copy
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -12,7 +11,7 @@ from feedline.contract.argument_types import Share, Size, as_pair
 from feedline.contract.protocols import Incidental
 from feedline.core.batch import Array, Batch, Indices
 from feedline.core.digest import digest
-from feedline.core.errors import UsageError, unknown
+from feedline.core.errors import UsageError, unknown, warn
 from feedline.plugins.sources.base import BuiltinSource, Wanted, those_wanted
 from feedline.plugins.sources.landcover.arguments import Given, Images, LabelFiles, Names, Roi
 from feedline.plugins.sources.landcover.codes import (
@@ -150,10 +149,9 @@ class LandCover(BuiltinSource):
         opener = TileOpener(cache, inspector, on_error == "skip")
         tiles = opener.open(files, bands, choices)
         if min_valid and not any(tile.image.scene.may_lack_data for tile in tiles):
-            warnings.warn(
+            warn(
                 "min_valid keeps every patch, since the imagery declares no value for no data. "
-                "Give one with image_nodata=; nodata= is for the labels.",
-                stacklevel=4,
+                "Give one with image_nodata=; nodata= is for the labels."
             )
         if region := as_region(roi, finder):
             region.check([tile.grid for tile in tiles])

@@ -2,12 +2,11 @@
 
 import collections
 import contextlib
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from feedline.core.errors import UsageError, listing
+from feedline.core.errors import UsageError, listing, warn
 from feedline.core.runtime.machine import default_threads
 from feedline.core.runtime.parallel import for_each
 from feedline.plugins.sources.landcover import ground
@@ -99,10 +98,9 @@ class TileOpener:
                 "Leave it out, and scale with apply('normalize', mean=..., std=...)."
             )
         if first.scaled and (plain := [r.path for each in headers for r in each.scene.unscaled]):
-            warnings.warn(
+            warn(
                 f"scaled=True leaves the values of {listing(plain)} as they are stored, since only "
-                "the other files declare a scale or offset.",
-                stacklevel=5,
+                "the other files declare a scale or offset."
             )
         ground.warn_of_same_ground([each.scene.grid for each in headers], first.bands)
         for field in LABEL_FIELDS:
@@ -115,9 +113,7 @@ class TileOpener:
             tiles = self._those_that_decode(tiles)
         if self.skipped:
             told = listing(f"{name} ({why})" for name, why in sorted(self.skipped.items()))
-            warnings.warn(
-                f"Left out {len(self.skipped)} of {len(files)} tiles: {told}", stacklevel=5
-            )
+            warn(f"Left out {len(self.skipped)} of {len(files)} tiles: {told}")
         return tiles
 
     @contextlib.contextmanager

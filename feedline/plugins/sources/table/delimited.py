@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import itertools
 import re
-import warnings
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TextIO
@@ -15,7 +14,7 @@ from unicodedata import normalize
 import pyarrow as pa
 import xxhash
 
-from feedline.core.errors import UsageError, unknown
+from feedline.core.errors import UsageError, unknown, warn
 from feedline.plugins.sources.table.cell_types import TEXT, Evidence, converted
 from feedline.plugins.sources.table.options import TextOptions, folded, spelling_of
 from feedline.plugins.sources.table.stored import StoredRows, TableFile
@@ -203,7 +202,7 @@ class DelimitedRows(StoredRows):
         super().check_use(names)
         of_files = [doubt for survey in self._surveys for doubt in survey["doubts"]]
         for doubt in filter(None, [*of_files, *map(self._doubts.get, names)]):
-            warnings.warn(doubt, stacklevel=2)
+            warn(doubt)
 
     @contextlib.contextmanager
     def _sheet(self, file: TableFile, quoted: bool) -> Iterator[Sheet]:

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import functools
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 from unicodedata import normalize
@@ -15,7 +14,7 @@ from feedline.contract.values.pictures import is_pil
 from feedline.contract.values.returned import as_sample
 from feedline.core.batch import Array, Indices, row_by_row, stack
 from feedline.core.digest import digest
-from feedline.core.errors import FeedlineError, UsageError, listing, unknown
+from feedline.core.errors import FeedlineError, UsageError, listing, unknown, warn
 from feedline.core.runtime.locks import Lock
 from feedline.plugins.codecs.orientation import AS_STORED
 from feedline.plugins.sources.picture_fields import picture_fields, turn_of, warn_if_parted
@@ -123,10 +122,9 @@ def _warn_of_lookalikes(classes: Iterable[str], column: str, shown: str) -> None
     firsts: dict[str, str] = {}
     for name in classes:
         if (first := firsts.setdefault(folded(name).rstrip("."), name)) != name:
-            warnings.warn(
+            warn(
                 f"Column {column!r} of {shown} has both {first!r} and {name!r}, which are read as "
-                "two classes. Spell them alike, or list the classes in classes=.",
-                stacklevel=2,
+                "two classes. Spell them alike, or list the classes in classes=."
             )
             return
 

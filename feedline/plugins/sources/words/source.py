@@ -1,6 +1,5 @@
 """Word positions as a source."""
 
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
@@ -11,7 +10,7 @@ from feedline.contract.argument_types import Side
 from feedline.contract.protocols import Incidental
 from feedline.core.batch import Array, Batch, Indices
 from feedline.core.digest import digest
-from feedline.core.errors import UsageError
+from feedline.core.errors import UsageError, warn
 from feedline.plugins.sources.base import BuiltinSource
 from feedline.plugins.sources.words import vocabulary
 from feedline.plugins.sources.words.vocabulary import UNKNOWN
@@ -180,9 +179,8 @@ def _warn_if_mostly_unknown(words: list[str], counts: Array, vocab: list[str]) -
     known = set(vocab)
     lost = np.where([word in known for word in words], 0, counts)
     if (share := lost.sum() / counts.sum()) > _MOSTLY:
-        warnings.warn(
+        warn(
             f"{share:.0%} of the text becomes {UNKNOWN}, even the word {words[lost.argmax()]!r}. "
             "Check that the vocabulary is this text's, in the same letter case and encoding, or "
-            "raise vocab_size.",
-            stacklevel=2,
+            "raise vocab_size."
         )

@@ -3,7 +3,6 @@
 import collections
 import math
 import os
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 
 from feedline.core.batch import Array
 from feedline.core.digest import derive_key, digest
-from feedline.core.errors import UsageError
+from feedline.core.errors import UsageError, warn
 from feedline.plugins.number_tables import read_table
 from feedline.storage.text_files import read_text
 
@@ -98,10 +97,9 @@ def check_built_vocabulary(given: Any, table: Array, vocab: list[str]) -> None:
     noted = read_text(note, "utf-8").split() if note and note.is_file() else []
     ours = _digests(table, vocab)
     if noted[:1] != ours[:1]:
-        warnings.warn(
+        warn(
             f"table= is given without vocab=, so its ids stand for this text's own commonest "
-            f"words. That is right only for the text that it was made from. {remedy}",
-            stacklevel=2,
+            f"words. That is right only for the text that it was made from. {remedy}"
         )
     elif noted != ours:
         raise UsageError(f"{given} was saved with another vocabulary than this text's. {remedy}")

@@ -1,6 +1,5 @@
 """Moving one sample's boxes and keypoints."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from feedline.contract.values.copies import as_array
 from feedline.core.batch import Array
-from feedline.core.errors import UsageError
+from feedline.core.errors import UsageError, warn
 
 
 def as_coordinates(value: Any, name: str, kind: str) -> Array:
@@ -43,10 +42,9 @@ def check_boxes(boxes: Array, name: str, is_xywh: bool) -> None:
             "'boxes' are x1, y1, x2, y2, and 'boxes_xywh' are x, y, width, height, as in COCO."
         )
     if boxes[..., :4].max(initial=0) <= 1 and ((sides > 0) & (sides < 1)).all(axis=-1).any():
-        warnings.warn(
+        warn(
             f"The boxes of field {name!r} lie between 0 and 1, but geometric stages take pixels. "
-            "Multiply them by the picture's size with map().",
-            stacklevel=2,
+            "Multiply them by the picture's size with map()."
         )
 
 
@@ -74,10 +72,9 @@ def move_keypoints(points: Array, by: Array, size: Sequence[int], pairs: Array |
     if not (points.size and by[0, 0] * by[1, 1] < by[0, 1] * by[1, 0]):
         return
     if pairs is None and points.ndim > 1 and points.shape[-2] > 1:
-        warnings.warn(
+        warn(
             "Keypoints are mirrored, and left and right ones not exchanged. List those, as in "
-            "with_meta(keypoint_pairs=[[1, 2], [3, 4]]), or give [] if there are none.",
-            stacklevel=2,
+            "with_meta(keypoint_pairs=[[1, 2], [3, 4]]), or give [] if there are none."
         )
     if pairs is not None and len(pairs):
         if points.ndim < 2 or pairs.max() >= points.shape[-2]:

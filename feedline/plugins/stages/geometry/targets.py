@@ -2,7 +2,6 @@
 
 import functools
 import re
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -14,7 +13,7 @@ from feedline.contract.protocols import Upstream
 from feedline.contract.values.copies import as_array
 from feedline.contract.values.pictures import is_pil
 from feedline.core.batch import Array, Batch, Column, Keys, Sample, column_of, row_by_row
-from feedline.core.errors import UsageError, in_rows
+from feedline.core.errors import UsageError, in_rows, warn
 from feedline.core.kinds import Path, as_nested, entries, shown
 from feedline.plugins.stages.base import BuiltinStage, one_row, planes_of
 from feedline.plugins.stages.geometry.declared import MAPS, SIZES, Declared
@@ -213,11 +212,10 @@ def warn_of_undeclared(
     ]
     if stuck := [path for path in undeclared if any(_is_stuck(path, r.get(path)) for r in rows)]:
         undeclared = [path for path in undeclared if path not in stuck]
-        warnings.warn(
+        warn(
             f"Geometric stages change the image but cannot move {_names(stuck)}. With map(), "
             "gather boxes and keypoints into arrays and draw polygons as masks, and declare those "
-            "in meta['kinds']. Or declare this as 'fixed'.",
-            stacklevel=2,
+            "in meta['kinds']. Or declare this as 'fixed'."
         )
     for path in undeclared:
         if kind := _likely_kind(str(path[-1]), rows[0][path], size):
@@ -228,11 +226,10 @@ def warn_of_undeclared(
         if boxes and all(_count(row.get(path)) == _count(row.get(boxes)) >= 0 for row in rows):
             found[path] = "per_box"
     if found:
-        warnings.warn(
+        warn(
             f"Geometric stages change the image but not {_names(found)}, "
             "of undeclared kind. Before those stages, say what each is, or that it is 'fixed', as "
-            f"in with_meta(kinds={as_nested({**declared.kinds, **found})}).",
-            stacklevel=2,
+            f"in with_meta(kinds={as_nested({**declared.kinds, **found})})."
         )
 
 
