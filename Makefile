@@ -1,9 +1,5 @@
 PYTHON ?= python3
 BIN := .venv/bin
-KERNEL_TESTS := $(foreach name,batch_codecs cache checksum crops_of_files kinds \
-	landcover_chunks landcover_scenes mixing mixup policies orders packing ragged sample \
-	shards_foreign source_gaussian source_landcover source_svrt source_word_position \
-	stages_geometry stages_values,tests/test_$(name).py)
 
 .PHONY: demo test test-bounds lint bench gpu clean
 
@@ -16,7 +12,7 @@ test: .venv/.has-dev
 # Cached kernels do not know how they were compiled, so these get a cache of their own.
 test-bounds: .venv/.has-dev
 	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$(CURDIR)/.venv/checked-kernels \
-		$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal $(KERNEL_TESTS)
+		$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal -m kernels
 
 lint: .venv/.has-dev
 	$(BIN)/ruff check .

@@ -11,8 +11,8 @@ import feedline as fl
 from benchmarks.harness import Settings, table
 from benchmarks.memory import isolated, megabytes
 from benchmarks.sizes import sized
-from tests.geodata import write_mosaic
-from tests.servers import web_server
+from tests.support.geodata import write_mosaic
+from tests.support.servers import web_server
 
 _PATCHES, _PATCH, _CACHE_SIZE = sized(100, 20), 256, "1GB"
 _COUNTED_SIDE = sized(40_000, 8_000)

@@ -10,8 +10,7 @@ import feedline as fl
 from feedline.cli.main import main
 from feedline.pipelines import recipes
 from tests.support import assert_same, feedline, numbered, python, whole
-from tests.test_codecs import Bytes
-from tests.test_plugins import Squares
+from tests.support.plugins import Bytes, Squares
 
 
 @pytest.fixture

@@ -8,17 +8,7 @@ import pytest
 import feedline as fl
 from feedline.contract.arguments import CommandLineText
 from tests.support import epoch, feedline, numbered, python
-
-
-class Squares:
-    def __init__(self, size: int = 100):
-        self.size = size
-
-    def __len__(self):
-        return self.size
-
-    def __getitem__(self, i):
-        return {"x": np.float32(i * i), "label": i % 2}
+from tests.support.plugins import Squares
 
 
 def test_the_smallest_plugin_goes_through_balance_and_shards(plugin, tmp_path):

@@ -7,10 +7,9 @@ import shutil
 import pytest
 
 import feedline as fl
-from tests import pinned
-from tests.support import contents, epoch, numbered
-from tests.test_compatibility import STORED
-from tests.test_released_results import RESULTS
+from tests.stored import pinned
+from tests.stored.pinned import RESULTS
+from tests.support import STORED, contents, epoch, numbered
 
 
 class Anything(pinned.Remote):

@@ -18,10 +18,10 @@ from feedline.plugins.sources import picture_fields
 from feedline.plugins.stages.geometry import crop_kernels
 from feedline.shards.reading import gather
 from feedline.shards.reading.reader import ShardStore
-from tests import pinned
+from tests.stored import pinned
+from tests.stored.pinned import RESULTS
 from tests.support import ROOT, assert_same, numbered, whole
-from tests.test_kit import claiming
-from tests.test_released_results import RESULTS
+from tests.support.plugins import claiming
 
 
 def documented(section):

@@ -5,14 +5,14 @@ import json
 
 import pytest
 
-from tests.jobs.frameworks import EPOCHS, data
-from tests.support import ON_LOOPBACK, ROOT, free_port, python, torchrun
+from tests.support import JOBS, ON_LOOPBACK, ROOT, free_port, python, torchrun
+from tests.support.jobs.frameworks import EPOCHS, data
 
-JOB = ROOT / "tests" / "jobs" / "frameworks.py"
+JOB = JOBS / "frameworks.py"
 
 
 def under_torchrun(*arguments):
-    torchrun(2, "--module", "tests.jobs.frameworks", *arguments, cwd=ROOT)
+    torchrun(2, "--module", "tests.support.jobs.frameworks", *arguments, cwd=ROOT)
 
 
 def launching_itself(*arguments):

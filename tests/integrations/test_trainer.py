@@ -8,8 +8,8 @@ import torch
 import transformers
 
 import feedline as fl
-from tests.jobs.trainer_losses import Classifier
-from tests.support import ROOT, python, torchrun
+from tests.support import JOBS, python, torchrun
+from tests.support.jobs.trainer_losses import Classifier
 
 pytestmark = pytest.mark.filterwarnings("ignore:'pin_memory' argument")
 
@@ -32,7 +32,7 @@ def arguments(tmp_path):
 
 
 def test_two_processes_have_the_losses_and_weights_of_one(tmp_path):
-    job = ROOT / "tests" / "jobs" / "trainer_losses.py"
+    job = JOBS / "trainer_losses.py"
     one, two = (
         json.loads(done.stdout.splitlines()[-1])
         for done in (python(job, tmp_path), torchrun(2, job, tmp_path))

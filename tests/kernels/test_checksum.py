@@ -1,8 +1,11 @@
 import google_crc32c
 import numpy as np
+import pytest
 
 from feedline.kernels.crc32c import crc32c
 from tests.support import python
+
+pytestmark = pytest.mark.kernels
 
 DATA = np.random.default_rng(0).bytes(10_000)
 

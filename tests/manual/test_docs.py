@@ -10,9 +10,9 @@ from feedline.cli.main import app
 from feedline.contract import hooks
 from feedline.contract.hooks import KINDS
 from feedline.contract.registry import registry
-from tests.geodata import zion_as_delivered
-from tests.pages import BLOCK, run_page
 from tests.support import ROOT
+from tests.support.geodata import zion_as_delivered
+from tests.support.pages import BLOCK, run_page
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 

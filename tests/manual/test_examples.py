@@ -5,8 +5,8 @@ import rasterio
 import torch
 
 import feedline as fl
-from tests.geodata import landcover, pixels_in, zion_as_delivered
-from tests.support import ROOT, feedline, python, torchrun
+from tests.support import JOBS, ROOT, feedline, python, torchrun
+from tests.support.geodata import landcover, pixels_in, zion_as_delivered
 
 EXAMPLES = ROOT / "examples"
 
@@ -123,7 +123,7 @@ def test_the_whole_recipe_survives_a_kill_and_another_number_of_ranks(data, tmp_
     script, options = EXAMPLES / "train_recipe.py", ["--steps=8", "--side=32"]
     broken, unbroken = tmp_path / "broken.pt", tmp_path / "unbroken.pt"
     torchrun(2, script, shards, unbroken, *options)
-    killer = ROOT / "tests" / "jobs" / "killed.py"
+    killer = JOBS / "killed.py"
     assert torchrun(2, killer, script, shards, broken, *options, check=False).returncode
     assert torchrun(1, script, shards, broken, *options).stdout.count("Loss") == 5
     ours, theirs = (torch.load(each)["network"] for each in (broken, unbroken))

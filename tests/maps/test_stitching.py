@@ -5,8 +5,8 @@ import torch
 
 import feedline as fl
 from feedline.maps import canvas
-from tests.geodata import codes, cut, imagery, landcover, pixels_of, write
-from tests.support import ROOT, assert_same, torchrun
+from tests.support import JOBS, assert_same, torchrun
+from tests.support.geodata import codes, cut, imagery, landcover, pixels_of, write
 
 
 @pytest.fixture
@@ -119,6 +119,6 @@ def test_what_would_misplace_or_miss_patches_is_said(patches, tmp_path):
 
 def test_three_ranks_make_the_map_of_one(tmp_path):
     write(tmp_path / "a.tif", imagery(2, 500, 560))
-    torchrun(3, ROOT / "tests" / "jobs" / "stitch.py", tmp_path)
+    torchrun(3, JOBS / "stitch.py", tmp_path)
     for name in ["together.tif", "again.tif"]:
         assert_same(pixels_of(tmp_path / name), pixels_of(tmp_path / "alone.tif"))

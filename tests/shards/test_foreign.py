@@ -1,5 +1,4 @@
 import gzip
-import io
 import json
 import pickle
 import struct
@@ -19,36 +18,9 @@ from feedline.shards.foreign.indexing import index_tar
 from feedline.shards.format import npy
 from feedline.shards.format.sidecar import parse_sidecar
 from tests.support import assert_same, contents, epoch, feedline, whole
+from tests.support.tars import counting, make, tar_bytes
 
-
-def tar_bytes(members, form=tarfile.PAX_FORMAT):
-    """A member's content is bytes, or the type of one that has none."""
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w", format=form) as tar:
-        for name, content in members.items() if isinstance(members, dict) else members:
-            info = tarfile.TarInfo(name)
-            if isinstance(content, tuple):
-                info.type, info.linkname = content
-                tar.addfile(info)
-            else:
-                info.size, info.mtime = len(content), 1.5
-                tar.addfile(info, io.BytesIO(content))
-    return buffer.getvalue()
-
-
-def make(path, members, **options):
-    path.write_bytes(tar_bytes(members, **options))
-    return path
-
-
-def counting(start, stop):
-    members = {}
-    for n in range(start, stop):
-        members |= {
-            f"{n % 5}.x.npy": npy.dumps(np.full(3, n)),
-            f"{n % 5}.cls": b"%d\n" % (n % 4 // 3),
-        }
-    return members
+pytestmark = pytest.mark.kernels
 
 
 @pytest.fixture

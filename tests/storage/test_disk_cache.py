@@ -14,15 +14,15 @@ import feedline as fl
 from feedline.storage.cache import page_cache
 from feedline.storage.cache.disk_cache import DiskCache
 from feedline.storage.cache.mapping import map_file
-from tests.faults import SCENES
 from tests.support import ROOT, numbered, python, whole
+from tests.support.faults import SCENES
 
 needs_probe = pytest.mark.skipif(not page_cache.page_probe()[0], reason="needs Linux 5.14")
 
 
 @needs_probe
 def test_a_quick_part_of_the_fault_suite():
-    lines = python("-m", "tests.faults", 30 * len(SCENES), cwd=ROOT).stdout.splitlines()
+    lines = python("-m", "tests.support.faults", 30 * len(SCENES), cwd=ROOT).stdout.splitlines()
     counts = [json.loads(line) for line in lines]
     assert [each.get("right", 0) + each.get("refused", 0) for each in counts] == [30] * len(SCENES)
 

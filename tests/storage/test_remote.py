@@ -8,9 +8,9 @@ import pytest
 
 import feedline as fl
 from feedline.storage.remote import retrying
-from tests.servers import s3_bucket, web_server
 from tests.support import assert_same, contents, epoch, numbered, rows_of, whole
-from tests.test_shards_foreign import counting, tar_bytes
+from tests.support.servers import s3_bucket, web_server
+from tests.support.tars import counting, tar_bytes
 
 SHARDS, PER_SHARD = 96, 24
 

@@ -14,9 +14,9 @@ from fsspec.implementations.memory import MemoryFileSystem
 import feedline as fl
 from feedline.core import limits
 from feedline.storage.remote import folder, retrying
-from tests.servers import web_server
 from tests.support import epoch, feedline, numbered, whole
-from tests.test_shards_foreign import tar_bytes
+from tests.support.servers import web_server
+from tests.support.tars import tar_bytes
 
 
 @pytest.fixture

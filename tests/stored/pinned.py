@@ -1,6 +1,6 @@
 """A wide set of pipelines, and what is recorded of each.
 
-``stored/format-1/results.json`` and ``resampled.npz`` hold what ae291b4 gave for them. Nothing here
+``format-1/results.json`` and ``resampled.npz`` hold what ae291b4 gave for them. Nothing here
 may use more than that release's public names.
 """
 
@@ -357,8 +357,9 @@ def targets(folder):
     return fl.source([{"target": {"boxes": np.ones((n % 3, 4), np.float32)}} for n in range(4)])
 
 
-STORED = Path(__file__).parent / "stored" / "format-1"
-#: ``stored/format-1/begun`` holds the first shard of each, as that release wrote it.
+STORED = Path(__file__).parent / "format-1"
+RESULTS = json.loads((STORED / "results.json").read_text())
+#: ``format-1/begun`` holds the first shard of each, as that release wrote it.
 BEGUN = {
     "flipped": lambda folder: fl.source("svrt", size=3).apply("center_crop", size=16).apply("flip"),
     "nested": targets,

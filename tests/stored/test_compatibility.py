@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from tests.support import ROOT, assert_same, whole
+from tests.support import STORED, assert_same, whole
 
-STORED = ROOT / "tests" / "stored" / "format-1"
 COLUMNS = {
     "id": np.arange(10),
     "label": np.arange(10) // 7,

@@ -1,17 +1,14 @@
 """Every source, order and stage still gives what the first release gave."""
 
-import json
 import shutil
 
 import numpy as np
 import pytest
 
 import feedline as fl
-from tests import pinned
-from tests.support import assert_same, whole
-from tests.test_compatibility import STORED
-
-RESULTS = json.loads((STORED / "results.json").read_text())
+from tests.stored import pinned
+from tests.stored.pinned import RESULTS
+from tests.support import STORED, assert_same, whole
 
 
 @pytest.mark.parametrize("name", RESULTS["pipelines"])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from tests.test_compatibility import STORED
+from tests.support import STORED
 
 FOLDER = STORED / "sequences"
 

@@ -11,7 +11,9 @@ from hypothesis import settings
 
 import feedline as fl
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
+STORED = ROOT / "tests" / "stored" / "format-1"
+JOBS = ROOT / "tests" / "support" / "jobs"
 
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1], "OMP_NUM_THREADS": "1"}
 
@@ -72,12 +74,31 @@ def assert_same(left, right):
         np.testing.assert_array_equal(np.asarray(left), np.asarray(right), strict=True)
 
 
+def assert_identical(found, expected):
+    assert type(found) is type(expected)
+    if isinstance(expected, dict):
+        assert_identical(list(found.items()), list(expected.items()))
+    elif isinstance(expected, list | tuple):
+        for ours, theirs in zip(found, expected, strict=True):
+            assert_identical(ours, theirs)
+    elif isinstance(expected, np.ndarray | np.generic):
+        assert_same(found, expected)
+    else:
+        assert repr(found) == repr(expected)
+
+
 def whole(pipeline):
     return pipeline.read(np.arange(len(pipeline)))
 
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())}
+
+
+def put(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
 
 
 def python(*arguments, check=True, env=None, **options):

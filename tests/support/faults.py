@@ -1,6 +1,7 @@
-"""Seeded damage to every file that Feedline writes or caches: ``python -m tests.faults 10000``.
+"""Seeded damage to every file that Feedline writes or caches.
 
-A wrong result, a raw error, a crash or a hang ends the run with a failure.
+``python -m tests.support.faults 10000`` runs it at length. A wrong result, a raw error, a crash
+or a hang ends the run with a failure.
 """
 
 import collections
@@ -24,12 +25,12 @@ import numpy as np
 
 import feedline as fl
 from feedline.kernels.jit import kernel
-from tests.geodata import codes, imagery
-from tests.geodata import write as write_raster
-from tests.servers import web_server
 from tests.support import assert_same, contents, feedline, numbered
-from tests.test_shards_foreign import counting, tar_bytes
-from tests.test_source_table import FLOWERS, save
+from tests.support.geodata import codes, imagery
+from tests.support.geodata import write as write_raster
+from tests.support.servers import web_server
+from tests.support.tables import FLOWERS, save
+from tests.support.tars import counting, tar_bytes
 
 HANG_SECONDS = 120
 KINDS = ("flip", "cut", "empty", "zeros", "noise", "longer", "shifted", "swapped", "gone")

@@ -1,4 +1,4 @@
-"""Sound members of each kind, and ways to spoil them. ``python -m tests.mutations`` fuzzes."""
+"""Sound members of each kind, and ways to spoil them. Run as a module, it fuzzes."""
 
 import ctypes
 import gzip

@@ -11,8 +11,7 @@ import feedline as fl
 from feedline.contract.registry import registry
 from feedline.testing import check_codec, check_source, check_stage
 from tests.support import numbered
-from tests.test_codecs import Doubles
-from tests.test_plugins import Squares
+from tests.support.plugins import Doubles, Squares, claiming
 
 
 def names(kind):
@@ -113,11 +112,6 @@ def test_broken_sources(check, plugin):
 def in_place(batch, keys):
     batch["image"] //= 2
     return batch
-
-
-def claiming(function, **claims):
-    vars(function).update(claims)
-    return function
 
 
 SCRATCH, LOCK, CALLS = {}, threading.Lock(), itertools.count()

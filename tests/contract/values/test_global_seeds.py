@@ -11,7 +11,7 @@ from torchvision.transforms import v2
 
 import feedline as fl
 from tests.support import assert_same, epoch, numbered, whole
-from tests.test_stages_geometry import pictures
+from tests.support.sources import pictures
 
 
 def draws():

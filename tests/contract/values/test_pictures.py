@@ -10,36 +10,13 @@ from PIL import Image
 
 import feedline as fl
 from feedline.contract.values.copies import as_array
-from tests.support import assert_same, whole
-from tests.test_shards_foreign import tar_bytes
-from tests.test_source_landcover import write as write_raster
-from tests.test_source_table import put, table
+from tests.support import assert_same, put, whole
+from tests.support.geodata import write as write_raster
+from tests.support.picture_files import CLASSES, as_stored, palette_mask, photo, saved
+from tests.support.tables import table
+from tests.support.tars import tar_bytes
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Corrupt EXIF")
-CLASSES = np.random.default_rng(0).choice(np.uint8([0, 1, 2, 255]), (12, 16))
-
-
-def saved(image, form, orientation=None, **options):
-    if orientation:
-        options["exif"] = Image.Exif()
-        options["exif"][0x0112] = orientation
-    image.save(out := io.BytesIO(), form, **options)
-    return out.getvalue()
-
-
-def photo(form, seed=0, mode="RGB", **options):
-    pixels = np.random.default_rng(seed).integers(0, 256, (12, 16, 3), np.uint8)
-    return saved(Image.fromarray(pixels).convert(mode), form, **options)
-
-
-def palette_mask(form="PNG", **options):
-    image = Image.frombytes("P", (16, 12), CLASSES.tobytes())
-    image.putpalette([0, 0, 0, 128, 0, 0, 0, 128, 0, *[7] * 756, 224, 224, 192])
-    return saved(image, form, **options)
-
-
-def as_stored(data):
-    return np.asarray(Image.open(io.BytesIO(data)).convert("RGB")).transpose(2, 0, 1)
 
 
 def in_tar(folder, files, **arguments):

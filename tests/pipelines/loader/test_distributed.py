@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from tests.support import ROOT, free_port, numbered, torchrun
+from tests.support import JOBS, free_port, numbered, torchrun
 
-GLOO = ROOT / "tests" / "jobs" / "gloo.py"
+GLOO = JOBS / "gloo.py"
 
 
 def report(done):

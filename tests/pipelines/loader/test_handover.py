@@ -4,7 +4,7 @@ import torch
 
 import feedline as fl
 from tests.support import assert_same, numbered, python, ranks
-from tests.test_stages_geometry import pictures
+from tests.support.sources import pictures
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -11,8 +11,8 @@ import time
 import pytest
 
 import feedline as fl
-from tests.servers import web_server
 from tests.support import numbered
+from tests.support.servers import web_server
 
 # Far below the deadline that the readers are given, which is all that could end them otherwise.
 PATIENCE_SECONDS = 60

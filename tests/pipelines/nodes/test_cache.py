@@ -6,6 +6,8 @@ import pytest
 import feedline as fl
 from tests.support import assert_same, epoch, numbered, whole, with_noise
 
+pytestmark = pytest.mark.kernels
+
 RNG = np.random.default_rng(0)
 SIZE = 150
 

@@ -4,7 +4,7 @@ import pytest
 import feedline as fl
 from feedline.pipelines.plan.profiling import stage_seconds
 from tests.support import assert_same, epoch, numbered, whole, with_noise
-from tests.test_stages_geometry import pictures
+from tests.support.sources import pictures
 
 
 def test_with_meta_changes_no_sample_and_no_state(tmp_path):

@@ -11,6 +11,8 @@ import feedline as fl
 from feedline.pipelines.ordering.phases import Phase, Phases
 from tests.support import epoch, seeded
 
+pytestmark = pytest.mark.kernels
+
 
 def classes(count, each):
     return fl.source("arrays", data={"label": np.arange(count * each) % count})

@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 import feedline as fl
 from tests.support import assert_same, ranks, seeded, whole
 
+pytestmark = pytest.mark.kernels
+
 #: A token says which document it belongs to, and where.
 STRIDE = 10_000
 both_ways = pytest.mark.parametrize("is_whole", [True, False])

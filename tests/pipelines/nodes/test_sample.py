@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 import feedline as fl
 from tests.support import epoch, numbered, seeded, with_noise
 
+pytestmark = pytest.mark.kernels
+
 
 def in_blocks(weights, count=3):
     pieces = np.array_split(np.arange(len(weights)), min(count, len(weights)))

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import feedline as fl
-from tests.servers import web_server
 from tests.support import epoch, numbered, rows_of, seeded
+from tests.support.servers import web_server
 
 SHARDS, PER_SHARD = 64, 50
 SIZE = SHARDS * PER_SHARD

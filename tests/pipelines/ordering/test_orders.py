@@ -14,6 +14,8 @@ from feedline.pipelines.ordering.permutation import WindowedOrder, shuffled
 from feedline.pipelines.ordering.schedule import RUN_LENGTH, forks, schedule
 from tests.support import epoch, numbered, seeded, with_noise
 
+pytestmark = pytest.mark.kernels
+
 WORD = 2**64
 GOLDEN, MIX_1, MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 keys = st.integers(0, WORD - 1)

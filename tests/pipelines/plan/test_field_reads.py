@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import feedline as fl
 from tests.support import assert_same, epoch, numbered, seeded, whole, with_noise
-from tests.test_shards_foreign import make
+from tests.support.tars import make
 
 
 @pytest.fixture

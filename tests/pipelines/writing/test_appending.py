@@ -11,17 +11,8 @@ import wids
 from PIL import Image
 
 import feedline as fl
-from tests.support import ROOT, assert_same, contents, epoch, feedline, python, whole
-
-NAMES = {"cat": 0, "dog": 1}
-
-
-def rows(start, stop, **changes):
-    ids = np.arange(start, stop)
-    image = np.broadcast_to(ids.astype(np.uint8).reshape(-1, 1, 1, 1), (len(ids), 3, 2, 2))
-    columns = {"id": ids, "image": image.copy(), "text": [f"row {n}" for n in ids]} | changes
-    columns = {name: each for name, each in columns.items() if each is not None}
-    return fl.source("arrays", data=columns).with_meta(class_to_idx=NAMES)
+from tests.support import ROOT, STORED, assert_same, contents, epoch, feedline, python, whole
+from tests.support.sources import NAMES, rows
 
 
 @pytest.fixture
@@ -117,9 +108,9 @@ def test_a_version_is_the_set_as_it_stood(folder):
 
 
 def test_a_released_set_grows(tmp_path):
-    shutil.copytree(ROOT / "tests" / "stored" / "format-1" / "set", tmp_path / "set")
+    shutil.copytree(STORED / "set", tmp_path / "set")
     old = fl.open(tmp_path / "set")
-    more = fl.open(ROOT / "tests" / "stored" / "format-1" / "set").subset([3, 1])
+    more = fl.open(STORED / "set").subset([3, 1])
     assert_same(whole(more.write(tmp_path / "set", append=True)), whole(fl.concat([old, more])))
     then = fl.open(tmp_path / "set", version=1)
     assert then.loader(1).state_dict() == old.loader(1).state_dict()
@@ -127,7 +118,7 @@ def test_a_released_set_grows(tmp_path):
 
 KILLED = """
 import os, signal, sys
-from tests.test_appending import rows
+from tests.support.sources import rows
 
 def fatal(sample):
     if sample["id"] == 70 and sys.argv[2] == "die":

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from tests.servers import s3_bucket, web_server
 from tests.support import assert_same, contents, numbered, whole
+from tests.support.servers import s3_bucket, web_server
 
 
 @pytest.fixture(scope="module")

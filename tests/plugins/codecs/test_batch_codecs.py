@@ -19,10 +19,11 @@ from feedline.core import limits
 from feedline.core.errors import RowError
 from feedline.plugins.codecs import compression, compressors, images, plain
 from feedline.testing import check_codec
-from tests.mutations import PNG_KINDS, chunk, handmade_png, npy, saved
-from tests.support import ROOT, assert_same, contents, python, seeded, whole
-from tests.test_codecs import assert_identical
-from tests.test_shards_foreign import make
+from tests.support import ROOT, assert_identical, assert_same, contents, python, seeded, whole
+from tests.support.mutations import PNG_KINDS, chunk, handmade_png, npy, saved
+from tests.support.tars import make
+
+pytestmark = pytest.mark.kernels
 
 RNG = np.random.default_rng(0)
 
@@ -258,5 +259,5 @@ def test_members_and_rows_must_lie_within_their_memory(sizes, starts):
 
 
 def test_fuzzing_under_a_cap_on_memory_and_time():
-    decoded = json.loads(python("-m", "tests.mutations", 1200, cwd=ROOT).stdout)
+    decoded = json.loads(python("-m", "tests.support.mutations", 1200, cwd=ROOT).stdout)
     assert all(0 < count < 1200 for count in decoded.values()), decoded

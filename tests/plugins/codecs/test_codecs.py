@@ -18,8 +18,9 @@ from PIL import Image
 from torchvision import tv_tensors
 
 import feedline as fl
-from tests.support import assert_same, numbered, seeded, whole
-from tests.test_shards_foreign import make
+from tests.support import assert_identical, assert_same, numbered, seeded, whole
+from tests.support.plugins import Bytes, Doubles
+from tests.support.tars import make
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 3, 16, 24), np.uint8)
 
@@ -35,46 +36,6 @@ def extensions(folder, field):
 
 def column(values):
     return fl.source([{"v": value} for value in values])
-
-
-def assert_identical(found, expected):
-    assert type(found) is type(expected)
-    if isinstance(expected, dict):
-        assert_identical(list(found.items()), list(expected.items()))
-    elif isinstance(expected, list | tuple):
-        for ours, theirs in zip(found, expected, strict=True):
-            assert_identical(ours, theirs)
-    elif isinstance(expected, np.ndarray | np.generic):
-        assert_same(found, expected)
-    else:
-        assert repr(found) == repr(expected)
-
-
-class Doubles:
-    """Float64 vectors, with a log of the calls."""
-
-    def __init__(self):
-        self.calls = []
-
-    def encode(self, value):
-        self.calls.append("encode")
-        return value.tobytes()
-
-    def decode(self, data):
-        self.calls.append("decode")
-        return np.frombuffer(data)
-
-    def feedline_holds(self, value):
-        return isinstance(value, np.ndarray) and value.dtype == np.float64 and value.ndim == 1
-
-    def encode_batch(self, column):
-        self.calls.append("encode_batch")
-        return [row.data for row in map(np.ascontiguousarray, column)]
-
-    def decode_batch(self, members):
-        self.calls.append("decode_batch")
-        assert all(member.readonly for member in members)
-        return [np.frombuffer(member) for member in members]
 
 
 @pytest.mark.parametrize("extension", ["f8", "f8.zst"])
@@ -327,16 +288,6 @@ def test_a_preferred_codec_outlives_only_stages_that_keep_the_meaning(tmp_path):
     drawings.apply("gaussian_noise", std=9).write(tmp_path / "noisy")
     assert extensions(tmp_path / "moved", "image") == {"npy.gz"}
     assert extensions(tmp_path / "noisy", "image") == {"npy"}
-
-
-class Bytes:
-    """Says nothing of what it holds, and rounds what is not a byte."""
-
-    def encode(self, value):
-        return value.astype(np.uint8).tobytes()
-
-    def decode(self, data):
-        return np.frombuffer(data, np.uint8)
 
 
 def test_a_plugins_preferred_codec_is_used_just_where_it_is_exact(plugin, tmp_path):

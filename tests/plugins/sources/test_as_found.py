@@ -11,12 +11,11 @@ import pytest
 import zstandard
 
 import feedline as fl
-from tests.support import ROOT, assert_same, epoch, feedline, whole
-from tests.test_pictures import as_stored, photo
-from tests.test_shards_foreign import counting, tar_bytes
-from tests.test_source_landcover import imagery
-from tests.test_source_landcover import write as write_raster
-from tests.test_source_table import put
+from tests.support import STORED, assert_same, epoch, feedline, put, whole
+from tests.support.geodata import imagery
+from tests.support.geodata import write as write_raster
+from tests.support.picture_files import as_stored, photo
+from tests.support.tars import counting, tar_bytes
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 COMPOSED, DECOMPOSED = "caf\u00e9", "cafe\u0301"
@@ -174,7 +173,7 @@ def mended_sources(root):
 
 @pytest.mark.parametrize("name", ["folder", "tar"])
 def test_a_state_of_a_source_that_has_been_mended_resumes(name, tmp_path):
-    saved = json.loads((ROOT / "tests/stored/format-1/mended-sources.json").read_text())[name]
+    saved = json.loads((STORED / "mended-sources.json").read_text())[name]
     loader = mended_sources(tmp_path)[name].shuffle().loader(2)
     with pytest.warns(UserWarning, match="earlier release, which read the source otherwise"):
         loader.load_state_dict(saved["state"])

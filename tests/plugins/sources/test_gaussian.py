@@ -5,6 +5,8 @@ from scipy import stats
 import feedline as fl
 from tests.support import assert_same, whole
 
+pytestmark = pytest.mark.kernels
+
 
 def gaussian(**arguments):
     return fl.source("gaussian", **arguments)

@@ -14,7 +14,9 @@ import feedline as fl
 from feedline.core.digest import digest
 from feedline.plugins.sources.svrt import problems
 from tests.support import ROOT, assert_same, python, whole
-from tests.svrt_judges import EIGHT, JUDGES, pieces_of
+from tests.support.svrt_judges import EIGHT, JUDGES, pieces_of
+
+pytestmark = pytest.mark.kernels
 
 every_problem = pytest.mark.parametrize("problem", range(1, 24))
 

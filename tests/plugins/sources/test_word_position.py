@@ -15,6 +15,8 @@ from feedline.plugins.sources.words import corpus
 from feedline.storage import text_files
 from tests.support import assert_same, seeded, whole
 
+pytestmark = pytest.mark.kernels
+
 TEXT = "the cat sat on the mat\nsolo\nthe café is à côté of the mat\n"
 
 

@@ -13,9 +13,11 @@ import feedline as fl
 from feedline.pipelines.nodes.fusion import unfused
 from feedline.plugins.codecs import images, picture_reading
 from feedline.plugins.stages.geometry import crop_kernels
-from tests.mutations import saved
 from tests.support import assert_same, ranks, seeded, whole
-from tests.test_shards_foreign import make
+from tests.support.mutations import saved
+from tests.support.tars import make
+
+pytestmark = pytest.mark.kernels
 
 NORMALIZE = "normalize", {"mean": [0.4, 0.5, 0.6], "std": [0.2, 0.3, 0.1], "scale": 1 / 255}
 CHAINS = [

@@ -12,14 +12,9 @@ from torchvision.transforms.v2 import functional as tv
 
 import feedline as fl
 from tests.support import assert_same, seeded, whole
+from tests.support.sources import dtypes, pictures
 
-dtypes = pytest.mark.parametrize("dtype", ["uint8", "uint16", "float32"])
-
-
-def pictures(count=6, shape=(3, 9, 12), dtype="uint8", **others):
-    high = 65536 if dtype == "uint16" else 256
-    images = np.random.default_rng(0).integers(0, high, (count, *shape)).astype(dtype)
-    return fl.source("arrays", data={"image": images, **others}), images
+pytestmark = pytest.mark.kernels
 
 
 def coordinates(count, height, width):

@@ -20,6 +20,8 @@ from feedline.sheets.panels import BOX_COLOUR, POINT_COLOUR
 from feedline.testing import check_stage
 from tests.support import assert_same, feedline, whole
 
+pytestmark = pytest.mark.kernels
+
 TARGET = {"boxes": "boxes", "masks": "mask", "points": "keypoints", "labels": "per_box"}
 KINDS = {"later": "image", "xywh": "boxes_xywh", "target": TARGET}
 

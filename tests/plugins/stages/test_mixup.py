@@ -9,6 +9,8 @@ from torchvision.transforms import v2
 import feedline as fl
 from tests.support import assert_same, whole
 
+pytestmark = pytest.mark.kernels
+
 
 def constants(size, dtype="f4", side=12):
     """Each picture is filled with its own label."""

@@ -12,6 +12,8 @@ from feedline.plugins.stages.policies import RandAugment, TrivialAugment
 from feedline.plugins.stages.policy_operations import Operation, moves_pixels
 from tests.support import assert_same, whole
 
+pytestmark = pytest.mark.kernels
+
 KEYS = row_keys(1, np.arange(400))
 
 

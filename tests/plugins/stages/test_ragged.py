@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 import feedline as fl
 from feedline.testing import check_stage
 from tests.support import assert_same, numbered, ranks, seeded, whole
-from tests.test_kit import claiming
+from tests.support.plugins import claiming
+
+pytestmark = pytest.mark.kernels
 
 ROWS = [np.arange(n * 7 % 11, dtype=np.uint16) + n for n in range(300)]
 

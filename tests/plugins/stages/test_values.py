@@ -9,7 +9,9 @@ from torchvision.transforms.v2 import functional as tv
 import feedline as fl
 from feedline.plugins.stages import colour_kernels
 from tests.support import assert_same, epoch, numbered, whole
-from tests.test_stages_geometry import dtypes, pictures
+from tests.support.sources import dtypes, pictures
+
+pytestmark = pytest.mark.kernels
 
 
 def arrays(**data):

@@ -103,7 +103,7 @@ def with_lightning(folder, strategy="ddp", only=None, **options):
     from lightning import Trainer
     from lightning.pytorch.callbacks import ModelCheckpoint
 
-    from tests.jobs.lightning_recorder import Recorder
+    from tests.support.jobs.lightning_recorder import Recorder
 
     def fit(checkpoint=None, callbacks=()):
         train, valid = data().loader(BATCH_SIZE), data().loader(BATCH_SIZE)

@@ -3,7 +3,7 @@
 import lightning
 import torch
 
-from tests.jobs.frameworks import loss, report, rows
+from tests.support.jobs.frameworks import loss, report, rows
 
 
 class Recorder(lightning.LightningModule):

@@ -11,9 +11,11 @@ from rasterio.windows import Window
 import feedline as fl
 from feedline.core.errors import RefusedError, UnreachableError
 from feedline.plugins.sources.landcover import chunks, grid
-from tests.geodata import codes, cut, imagery, landcover, write, write_mosaic
-from tests.servers import s3_bucket, web_server
 from tests.support import assert_same, whole
+from tests.support.geodata import codes, cut, imagery, landcover, write, write_mosaic
+from tests.support.servers import s3_bucket, web_server
+
+pytestmark = pytest.mark.kernels
 
 TILED = {"tiled": True, "blockxsize": 128, "blockysize": 128, "compress": "deflate"}
 

@@ -13,9 +13,18 @@ from PIL import Image
 
 import feedline as fl
 from feedline.plugins.sources.landcover import layers
-from tests.geodata import ORIGIN, RNG, codes, imagery, landcover, over_pixels, write, write_polygons
-from tests.servers import web_server
 from tests.support import assert_same, feedline, whole
+from tests.support.geodata import (
+    ORIGIN,
+    RNG,
+    codes,
+    imagery,
+    landcover,
+    over_pixels,
+    write,
+    write_polygons,
+)
+from tests.support.servers import web_server
 
 THIRDS = [over_pixels(0, 0, 30, 10), over_pixels(0, 10, 30, 20), over_pixels(0, 20, 30, 50)]
 

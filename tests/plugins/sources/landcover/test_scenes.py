@@ -8,7 +8,8 @@ import rasterio
 from rasterio.warp import Resampling, calculate_default_transform, reproject
 
 import feedline as fl
-from tests.geodata import (
+from tests.support import assert_same, whole
+from tests.support.geodata import (
     CRS,
     codes,
     cut,
@@ -19,7 +20,8 @@ from tests.geodata import (
     write,
     write_polygons,
 )
-from tests.support import assert_same, whole
+
+pytestmark = pytest.mark.kernels
 
 
 def enlarged(pixels, times):

@@ -13,10 +13,13 @@ import feedline as fl
 from examples import landcover_readers
 from feedline.plugins.sources.landcover.scenes import Scene
 from feedline.plugins.sources.landcover.tiles import Tile
-from tests.geodata import RNG, codes, cut, imagery, landcover, pixels_of, write
 from tests.support import assert_same, epoch, whole
+from tests.support.geodata import RNG, codes, cut, imagery, landcover, pixels_of, write
 
-pytestmark = pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
+pytestmark = [
+    pytest.mark.kernels,
+    pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning"),
+]
 
 
 @pytest.fixture

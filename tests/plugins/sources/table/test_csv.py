@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import feedline as fl
-from tests.support import assert_same, seeded, whole
-from tests.test_source_table import put, table
+from tests.support import assert_same, put, seeded, whole
+from tests.support.tables import table
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 CLEAN = 'id,name,weight,count\n007,Zoë,1.5,1200\n012,"Smith, J",-0.25,3\n100,NA,2.0,7\n'

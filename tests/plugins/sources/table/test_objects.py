@@ -11,10 +11,10 @@ from PIL import Image
 
 import feedline as fl
 from feedline.contract.values.copies import as_array
-from tests.support import ROOT, assert_same, whole
-from tests.test_pictures import palette_mask, photo
+from tests.support import STORED, assert_same, whole
+from tests.support.picture_files import palette_mask, photo
 
-STORED = ROOT / "tests" / "stored" / "format-1" / "dataset"
+DATASET = STORED / "dataset"
 
 
 def planes(image):
@@ -107,13 +107,13 @@ def released_dataset():
 
 
 def test_what_the_first_release_stored_of_a_dataset_goes_on(tmp_path):
-    saved = json.loads((STORED / "run.json").read_text())
+    saved = json.loads((DATASET / "run.json").read_text())
     loader = released_dataset().loader(2)
     loader.load_state_dict(saved["state"])
     rest = list(loader)
     assert [batch["x"].tolist() for batch in rest] == saved["rest"]
     assert {name: str(column.dtype) for name, column in rest[0].items()} == saved["dtypes"]
-    shutil.copytree(STORED / "begun", tmp_path / "set")
+    shutil.copytree(DATASET / "begun", tmp_path / "set")
     with pytest.warns(UserWarning, match="earlier release|are kept"):
         assert_same(whole(released_dataset().write(tmp_path / "set", 4)), whole(released_dataset()))
 

@@ -10,8 +10,6 @@ import shutil
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.csv
-import pyarrow.feather
 import pyarrow.json
 import pyarrow.parquet as pq
 import pytest
@@ -22,14 +20,11 @@ import feedline as fl
 from feedline.core.nested import map_leaves
 from feedline.plugins.sources.table import columnar, json_lines
 from feedline.testing import check_source
-from tests.servers import s3_bucket, web_server
-from tests.support import assert_same, feedline, seeded, whole
+from tests.support import assert_same, feedline, put, seeded, whole
+from tests.support.servers import s3_bucket, web_server
+from tests.support.tables import FLOWERS, save, table
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-
-
-def table(path, **arguments):
-    return fl.source("table", path=path, **arguments)
 
 
 def as_python(samples):
@@ -37,12 +32,6 @@ def as_python(samples):
         return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
     return [map_leaves(plain, sample) for sample in samples]
-
-
-def put(path, content):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return path
 
 
 def by_pyarrow(path):
@@ -96,30 +85,6 @@ def test_any_rows_of_sliced_chunks(number, listed, has_nulls, lengths, random):
     assert {value.dtype for value in values if value is not None} <= {
         np.dtype(number.to_pandas_dtype())
     }
-
-
-FLOWERS = pa.table(
-    {
-        "id": ["a1", "b2", "c3", "d4"],
-        "species": ["rose", "iris", "rose", "tulip"],
-        "petals": [5, 3, 7, 6],
-        "width": [1.5, 0.25, None, 2.0],
-    }
-)
-
-
-def save(rows, path):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if path.suffix in (".csv", ".tsv"):
-        options = pyarrow.csv.WriteOptions(delimiter="," if path.suffix == ".csv" else "\t")
-        pyarrow.csv.write_csv(rows, path, options)
-    elif path.suffix == ".jsonl":
-        put(path, "".join(f"{json.dumps(row)}\n" for row in rows.to_pylist()))
-    elif path.suffix == ".json":
-        put(path, json.dumps(rows.to_pylist(), indent=1))
-    else:
-        (pq.write_table if path.suffix == ".parquet" else pyarrow.feather.write_feather)(rows, path)
-    return path
 
 
 @pytest.mark.parametrize("suffix", ["csv", "tsv", "jsonl", "json", "parquet", "feather"])
