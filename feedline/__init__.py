@@ -17,9 +17,12 @@ from feedline.core.errors import (
 from feedline.core.version import __version__
 
 if TYPE_CHECKING:
+    from feedline.contract.bases import Codec, Source, Stage, Upstream
     from feedline.contract.encoded import Encoded
+    from feedline.contract.fields import Field
     from feedline.contract.registry import register, unregister
     from feedline.contract.values.functions import per_sample
+    from feedline.core.batch import Batch, Sample
     from feedline.core.compact import Ragged
     from feedline.integrations.make_trainer import make_trainer
     from feedline.integrations.models import average_views, features
@@ -36,19 +39,26 @@ if TYPE_CHECKING:
     from feedline.storage.members import Members
 
 __all__ = [
+    "Batch",
     "BlockStore",
     "CheckpointError",
+    "Codec",
     "Encoded",
     "FeedlineError",
     "FeedlineWarning",
+    "Field",
     "Loader",
     "Members",
     "Pipeline",
     "PluginError",
     "Ragged",
+    "Sample",
     "SampleError",
     "ShardError",
+    "Source",
+    "Stage",
     "Stream",
+    "Upstream",
     "UsageError",
     "__version__",
     "average_views",
@@ -76,6 +86,9 @@ _BUILT_IN.append("feedline.plugins.builtin")
 
 # Loaded on first use, since pipelines bring in numba and a plugin needs only `hookimpl`.
 _HOMES = {
+    "contract.bases": ("Codec", "Source", "Stage", "Upstream"),
+    "contract.fields": ("Field",),
+    "core.batch": ("Batch", "Sample"),
     "contract.encoded": ("Encoded",),
     "pipelines.recipes": ("load",),
     "pipelines.entry": ("concat", "join", "mix", "open", "source", "verify"),

@@ -71,10 +71,10 @@ def build(source: str, words: list[str] | None) -> Any:
 
 def opened_shards(data: Any) -> Shards | None:
     """The source of a shard set that has been opened, with no stage after it."""
-    from feedline.pipelines.nodes.source import SourceNode
+    from feedline.pipelines.plan.tree import sources_among
 
-    if isinstance(data, fl.Pipeline) and isinstance(data._node, SourceNode):
-        source = data._node.adapter.source
+    if isinstance(data, fl.Pipeline) and (nodes := sources_among([data._node])):
+        source = nodes[0].adapter.source
         return source if isinstance(source, Shards) else None
     return None
 

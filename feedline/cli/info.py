@@ -19,11 +19,10 @@ from feedline.cli.data import (
     shard_index,
 )
 from feedline.cli.output import bar, complain, console, counted, print_json, print_table, say
+from feedline.contract.fields import Field
 from feedline.contract.secrets import masked
 from feedline.core.digest import dtype_text
 from feedline.core.errors import UsageError, size_text
-from feedline.core.layouts import Layout
-from feedline.core.legends import Legend, class_names
 from feedline.core.serialising import to_json
 
 _LONGEST_META = 70
@@ -45,7 +44,10 @@ def info(source: Source, arguments: Arguments = None, as_json: AsJson = False) -
 
 def _report(data: Any) -> dict[str, Any]:
     is_pipeline, index = isinstance(data, fl.Pipeline), shard_index(data)
-    report = {"samples": len(data) if is_pipeline else None, "pipeline": data._lineage.shown_text}
+    report = {
+        "samples": len(data) if is_pipeline else None,
+        "pipeline": data._built.lineage.shown_text,
+    }
     source = opened_shards(data)
     unreadable = source.unreadable_fields() if source else {}
     for reason in unreadable.values():
@@ -54,7 +56,9 @@ def _report(data: Any) -> dict[str, Any]:
     layouts = {}
     if readable or not unreadable:
         layouts = (data.apply("select", fields=readable) if unreadable else data).fields
-    report["fields"] = {name: _layout_report(*each) for name, each in layouts.items()}
+    report["fields"] = {
+        name: _layout_report(each.dtype, each.shape) for name, each in layouts.items()
+    }
     if index:
         report |= {"shards": len(index.shards), "bytes": index.tar_bytes}
         report |= {"pipeline": masked(index.pipeline), "written_by": index.written_by}
@@ -74,11 +78,14 @@ def _layout_report(dtype: Any, shape: tuple[int | None, ...] | None) -> dict[str
     return {"dtype": name, "shape": None if shape is None else list(shape)}
 
 
-def _histogram(data: "fl.Pipeline", layouts: dict[str, Layout]) -> dict[str, Any]:
-    from feedline.pipelines.plan.tree import sources_among, walk
+def _histogram(data: "fl.Pipeline", layouts: dict[str, Field]) -> dict[str, Any]:
+    from feedline.pipelines.plan.node import walk
+    from feedline.pipelines.plan.tree import sources_among
 
-    field = next((name for name in _CLASS_FIELDS if name in layouts), "")
-    dtype, shape = layouts.get(field, (None, None))
+    records = data._built.facts.records
+    field = next((name for name in records.playing(*_CLASS_FIELDS) if name in layouts), "")
+    record = layouts.get(field, Field())
+    dtype, shape = record.dtype, record.shape
     is_integer = isinstance(dtype, np.dtype) and dtype.kind in "biu" and shape == ()
     if not (is_integer or dtype is str):
         return {}
@@ -90,24 +97,25 @@ def _histogram(data: "fl.Pipeline", layouts: dict[str, Layout]) -> dict[str, Any
     else:
         values, totals = np.unique(column, return_counts=True)
         counts = dict(zip(values.tolist(), totals.tolist(), strict=True))
-    names = class_names(data.meta)
+    names = record.value_names or records[records.holder("label")].value_names
     classes = [{"value": v, "name": names.get(v), "count": count} for v, count in counts.items()]
     return {"classes": classes, "classes_counted_over": len(column)}
 
 
-def _pixel_shares(data: "fl.Pipeline", layouts: dict[str, Layout]) -> dict[str, Any]:
+def _pixel_shares(data: "fl.Pipeline", layouts: dict[str, Field]) -> dict[str, Any]:
     """Counted in the masks as they are delivered, after any balancing and cropping."""
-    dtype, shape = layouts.get("mask", (None, None))
+    field = data._built.facts.records.holder("mask")
+    record = layouts.get(field, Field())
+    dtype, shape = record.dtype, record.shape
     if not (isinstance(dtype, np.dtype) and dtype.kind in "biu" and len(shape or ()) == 2):
         return {}
     pixels = math.prod(side or _USUAL_SIDE for side in shape or ())
     count = min(len(data), _MOST_MASKS, max(_MOST_PIXELS // pixels, 1))
     counts: collections.Counter[int] = collections.Counter()
-    for mask in data._spread_over(count).column("mask"):
+    for mask in data._spread_over(count).column(field):
         values, totals = np.unique(mask, return_counts=True)
         counts.update(dict(zip(values.tolist(), totals.tolist(), strict=True)))
-    legend = Legend.of(data.meta, "mask")
-    names = legend.names | {legend.unlabelled: "no label"}
+    names = record.value_names | {record.unlabelled: "no label"}
     classes = [{"value": v, "name": names.get(v), "count": counts[v]} for v in sorted(counts)]
     return {"pixels": classes, "pixels_counted_over": count}
 

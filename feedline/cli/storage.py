@@ -9,6 +9,7 @@ import typer
 import feedline as fl
 from feedline.cli.data import Arguments, AsJson, Source, build, parse_pairs, shard_index
 from feedline.cli.output import complain, counted, print_json, print_table, say
+from feedline.contract.values.pictures import PICTURE_MODES
 from feedline.core.errors import size_text, unknown
 from feedline.storage.cache.disk_cache import KINDS, DiskCache, cache_root
 from feedline.storage.urls import redacted
@@ -108,7 +109,8 @@ def index(
     found, cache = find(shards, Stores()), DiskCache("shards")
     if isinstance(found, OwnSet):
         return say(f"{found.folder} was written by Feedline, and is indexed already.")
-    faults = each_tar("Indexing", found, lambda tar: tar.publish(cache), Rules(unclosed))
+    rules = Rules(PICTURE_MODES, unclosed)
+    faults = each_tar("Indexing", found, lambda tar: tar.publish(cache), rules)
     for fault in faults:
         complain(fault)
     say(f"Indexed {len(found) - len(faults):,} of {counted(len(found), 'tar')}.")

@@ -18,6 +18,10 @@ Amount: TypeAlias = Annotated[float, Ge(0)]
 Fields: TypeAlias = str | Sequence[str]
 
 
+class Incidental:
+    """In ``Annotated[T, Incidental]``, marks a source argument that is no part of its identity."""
+
+
 def as_pair(size: int | Sequence[int]) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else (size[0], size[1])
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.contract.protocols import Incidental
+from feedline.contract.argument_types import Incidental
 from feedline.contract.secrets import masked
 from feedline.contract.signatures import (
     PATH_NAME,

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import dataclasses
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -29,18 +28,14 @@ _turn = Lock()
 class CodecAdapter:
     """One codec. A failure that one value causes is raised as a RowError."""
 
-    def __init__(self, codec: Any, name: str, as_earlier: bool = False) -> None:
-        """With ``as_earlier`` it encodes as its earlier version did."""
+    def __init__(self, codec: Any, name: str) -> None:
         self.codec, self.name = codec, name
         self.traits = traits = CodecTraits.of(codec, f"codec {name!r}")
         self.open_picture = traits.open_picture if traits.thread_safe else None
-        self._earlier_encode = traits.earlier_encode if as_earlier else None
-        if self._earlier_encode:
-            self.traits = dataclasses.replace(traits, encode_batch=None, earlier_encode=None)
 
     def encode(self, values: Any) -> Sequence[Buffer]:
         def encode_one(value: Any) -> bytes:
-            return self._own_bytes((self._earlier_encode or self.codec.encode)(value))
+            return self._own_bytes(self.codec.encode(value))
 
         def encode_all(encode_batch: Callable[[Column], Any]) -> Sequence[Buffer]:
             members = encode_batch(values)
@@ -110,8 +105,6 @@ class CodecChain:
         #: The extension, with the arguments that were given.
         self.spelling = spelling
         self.is_lossy = any(part.traits.lossy for part in parts)
-        #: Whether an earlier version gave other bytes.
-        self.is_revised = any(part.traits.earlier_encode for part in parts)
         #: Reads the header of a picture whose parts can be decoded by themselves.
         self.open_picture = parts[0].open_picture if len(parts) == 1 else None
         # What one codec hands to the next is then still in the processor's cache.
@@ -157,12 +150,7 @@ class ReadingFunction:
 class Codecs:
     """Makes each codec once. Pickling carries them to where they may not be registered."""
 
-    def __init__(
-        self,
-        functions: Mapping[str, Callable[[bytes], Any]] | None = None,
-        as_earlier: bool = False,
-    ) -> None:
-        self._as_earlier = as_earlier
+    def __init__(self, functions: Mapping[str, Callable[[bytes], Any]] | None = None) -> None:
         #: The user's own decoders by extension, which stand in for any codec.
         self.functions = functions or {}
         self._made: dict[str, CodecChain] = {}
@@ -186,13 +174,13 @@ class Codecs:
         if name in self.functions:
             return CodecAdapter(ReadingFunction(self.functions[name]), name), name
         if not arguments:
-            return CodecAdapter(self._make(name), name, self._as_earlier), name
+            return CodecAdapter(self._make(name), name), name
         factory = registry().find("codec", name).factory
         bound = bind(f"codec {name!r}", factory, arguments)
         self._make(name)  # Fail now if readers, who know no arguments, could not make it.
         # Arguments that equal their defaults stay in the text: any asks for files to be re-encoded.
         text = call_text(name, **bound.identifying, **bound.defaults).removesuffix("()")
-        return CodecAdapter(factory(**bound.values), name, self._as_earlier), text
+        return CodecAdapter(factory(**bound.values), name), text
 
     def _make(self, name: str) -> Any:
         """A codec without arguments. The subclass for other tools' tars knows further names."""

@@ -5,13 +5,15 @@ import inspect
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from feedline.contract.bases import offered
 from feedline.contract.codec_adapter import Codecs
 from feedline.contract.encoded import decoded
+from feedline.contract.facts import Facts
 from feedline.contract.request import ALL_FIELDS, PLAIN, Request
 from feedline.contract.signatures import needs_arguments, parameters_of, takes
 from feedline.contract.traits import SourceTraits
@@ -20,6 +22,7 @@ from feedline.contract.values.global_seeds import GlobalSeeds
 from feedline.contract.values.returned import as_sample, checked_batch
 from feedline.core.batch import Batch, Column, Indices, Keys, collate, row_by_row
 from feedline.core.errors import FeedlineError, PluginError, RowError
+from feedline.core.serialising import as_plain_json
 
 _METHODS = ("__len__", "__getitem__", "__iter__", "read", "column", "open", "name_sample")
 
@@ -33,13 +36,14 @@ def _offers(source: Any, method: str) -> bool:
 
     A class that was not written for Feedline may have an ``open`` or a ``read`` of its own.
     """
-    function = getattr(source, method, None)
+    function = offered(source, method)
     if not callable(function):
         return False
     if method == "open":
         return not needs_arguments(function)
     if method == "read" and is_torch_dataset(source):
-        has_items = type(source).__getitem__.__qualname__ != "Dataset.__getitem__"
+        items = offered(source, "__getitem__")
+        has_items = items and items.__qualname__ != "Dataset.__getitem__"
         return takes(function, "indices") or not has_items
     return True
 
@@ -119,6 +123,21 @@ class SourceAdapter:
         if column is None:
             return None
         return decoded(column if self.traits.returns_copies else own_column(column), self.codecs)
+
+    def stated(self, name: str) -> Any:
+        """Its ``meta``, ``blocks`` or ``fingerprint``, each of which may also be a method."""
+        given = getattr(self.source, name, None)
+        return given() if callable(given) else given
+
+    def facts(self) -> Facts:
+        traits, facts = self.traits, Facts()
+        try:
+            if isinstance(meta := self.stated("meta"), Mapping):
+                facts = facts.given(as_plain_json(dict(meta)))
+        except (TypeError, ValueError) as error:
+            facts = Facts(fault=f"the meta of source {self.name!r} must be JSON: {error}")
+        facts = facts.stating({n: {"codec": c} for n, c in (traits.preferred_codecs or {}).items()})
+        return facts.stating({n: {"derivation": d} for n, d in (traits.columns or {}).items()})
 
     def field_lengths(self, name: str) -> Any:
         return self._opened().feedline_lengths(name) if self.traits.lengths else None

@@ -2,14 +2,16 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from feedline.contract.bases import Upstream, offered
 from feedline.contract.calling import run_user_code
 from feedline.contract.codec_adapter import Codecs
 from feedline.contract.encoded import Encoded
+from feedline.contract.facts import Facts
 from feedline.contract.request import ALL_FIELDS, NO_FIELDS, PLAIN, FieldSet, Request, in_form
 from feedline.contract.traits import RunTraits, StageTraits
 from feedline.contract.values.copies import is_tensor
@@ -17,8 +19,9 @@ from feedline.contract.values.pictures import is_pil
 from feedline.contract.values.returned import checked_batch
 from feedline.core.batch import ORIGIN, Batch, Keys, Sample, promoted_batch, same_values, samples_of
 from feedline.core.compact import Ragged, as_ragged
-from feedline.core.errors import PluginError, RowError, explain, listing
+from feedline.core.errors import PluginError, RowError, UsageError, explain, listing
 from feedline.core.nested import map_leaves
+from feedline.core.serialising import as_plain_json
 
 _INSPECTED_ROWS = 16
 
@@ -26,9 +29,8 @@ _INSPECTED_ROWS = 16
 class StageAdapter:
     """Calls one stage, or a fused pass, which takes as ``keys`` a list with each stage's keys."""
 
-    def __init__(self, stage: Any, name: str, traits: StageTraits | None = None) -> None:
-        self.stage, self.name = stage, name
-        self.traits = traits = traits or StageTraits.of(stage, name)
+    def __init__(self, stage: Any, name: str, traits: StageTraits) -> None:
+        self.stage, self.name, self.traits = stage, name, traits
         self.code = RunTraits(
             thread_safe=traits.thread_safe and not traits.seeds_globals,
             row_wise=traits.row_wise and not traits.follows_batch,
@@ -42,8 +44,6 @@ class StageAdapter:
     def needs(self, request: Request) -> Request:
         """What to ask of the pipeline before this stage, in order to serve a request."""
         traits = self.traits
-        if traits.only_names_fields:
-            return self._needs_for_naming(request)
         if request is PLAIN and not self._forms:
             return request
         # A field that it only looks at stays encoded too, and is decoded on the side.
@@ -54,26 +54,14 @@ class StageAdapter:
         passing = {name: form for name, form in request.forms.items() if not traits.is_given(name)}
         return request.asking(fields, encoded, passing | self._forms)
 
-    def _needs_for_naming(self, request: Request) -> Request:
-        """``needs`` for a stage that only renames or selects.
+    def affects(self, fields: FieldSet) -> bool:
+        """Whether a read of some fields needs this stage at all."""
+        return fields is ALL_FIELDS or any(map(self.traits.may_write, fields.names))
 
-        It must be given the fields that it names, to check that they exist, but not decoded.
-        """
-        renames, keeps = self.traits.renames or {}, self.traits.keeps
-        encoded = request.encoded.before(renames)
-        forms = {
-            earlier: form
-            for name, form in request.forms.items()
-            if name not in renames or name in renames.values()
-            for earlier in self.traits.earlier_names(name)
-        }
-        if request.fields is ALL_FIELDS:
-            fields = ALL_FIELDS if keeps is None else FieldSet.of(keeps)
-            return request.asking(fields, encoded, forms)
-        wanted = request.fields.before(renames)
-        named = {*renames, *renames.values(), *(keeps or ())}
-        fields = wanted.plus(named) if keeps is None else FieldSet.of(keeps)
-        return request.asking(fields, encoded.plus(named - wanted.names), forms)
+    def facts_after(self, facts: Facts) -> Facts:
+        if not self.traits.keeps_meaning:
+            facts = facts.forgetting("codec", of=self.traits.may_write)
+        return facts.stating({name: {"is_final": True} for name in self.traits.final})
 
     def __call__(
         self,
@@ -105,7 +93,7 @@ class StageAdapter:
             merged = result | {n: c for n, c in batch.items() if n == ORIGIN}
         else:
             merged = {n: c for n, c in batch.items() if n not in given or n in result} | result
-        if request.encoded is not NO_FIELDS and not traits.only_names_fields:
+        if request.encoded is not NO_FIELDS:
             merged |= {n: batch[n] for n in result if self._stays_encoded(n, batch, request)}
         return request.fitted(merged, self._codecs)
 
@@ -130,8 +118,6 @@ class StageAdapter:
         return self._ready({n: c for n, c in batch.items() if n != ORIGIN and is_given(n)})
 
     def _ready(self, batch: Batch) -> Batch:
-        if self.traits.only_names_fields:
-            return batch
         batch = self._in_forms(batch)
         return batch if self.code.row_wise else promoted_batch(batch)
 
@@ -181,6 +167,55 @@ class StageAdapter:
         if self.traits.may_write(name) or name not in request.encoded:
             return False
         return isinstance(batch[name], list) and Encoded in map(type, batch[name])
+
+
+class Projection(StageAdapter):
+    """A stage that only renames or drops fields. Values pass through it in any form."""
+
+    def needs(self, request: Request) -> Request:
+        """It must be given the fields that it names, to check that they exist, but not decoded."""
+        renames, keeps = self.traits.renames or {}, self.traits.keeps
+        encoded = request.encoded.before(renames)
+        forms = {
+            earlier: form
+            for name, form in request.forms.items()
+            if name not in renames or name in renames.values()
+            for earlier in self.traits.earlier_names(name)
+        }
+        if request.fields is ALL_FIELDS:
+            fields = ALL_FIELDS if keeps is None else FieldSet.of(keeps)
+            return request.asking(fields, encoded, forms)
+        wanted = request.fields.before(renames)
+        named = {*renames, *renames.values(), *(keeps or ())}
+        fields = wanted.plus(named) if keeps is None else FieldSet.of(keeps)
+        return request.asking(fields, encoded.plus(named - wanted.names), forms)
+
+    def affects(self, fields: FieldSet) -> bool:
+        return True
+
+    def facts_after(self, facts: Facts) -> Facts:
+        return facts.projected(self.traits.renames or {}, self.traits.keeps)
+
+    def _ready(self, batch: Batch) -> Batch:
+        return batch
+
+    def _stays_encoded(self, name: str, batch: Batch, request: Request) -> bool:
+        return False
+
+
+def adapted(
+    stage: Any, name: str, facts: Facts, batches: Callable[[int], Iterator[Batch]]
+) -> tuple[StageAdapter, Facts]:
+    """Prepare a stage. Gives its adapter, and what becomes of the ``facts`` before it."""
+    try:
+        entries = (
+            prepare(Upstream(facts, batches)) if (prepare := offered(stage, "prepare")) else None
+        )
+    except UsageError as error:
+        raise UsageError(f"{name}: {error}") from None
+    traits = StageTraits.of(stage, name)
+    adapter = (Projection if traits.projects else StageAdapter)(stage, name, traits)
+    return adapter, adapter.facts_after(facts).given(as_plain_json(entries or {}))
 
 
 def _without_origins(batch: Batch) -> Batch:

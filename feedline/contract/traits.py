@@ -1,6 +1,6 @@
 """All that the engine knows about a source, stage or codec, for built-ins and strangers alike.
 
-Each trait is read once, from a member that ``docs/plugins.md`` describes, and its default is the
+Each trait is read once, from a member that ``bases.py`` describes, and its default is the
 safe one. Most members are named ``feedline_<trait>``, so that no attribute of a user's own class
 is taken for one.
 """
@@ -8,20 +8,20 @@ is taken for one.
 import dataclasses
 import enum
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, ClassVar, Self
 
 from feedline.contract.argument_types import as_names
+from feedline.contract.bases import Codec, FusedPass, Source, Stage, offered
+from feedline.contract.fields import Derivation
 from feedline.contract.hooks import HOOKS
 from feedline.core.batch import Batch, Indices, Keys, Sample
-from feedline.core.errors import PluginError, unknown
+from feedline.core.errors import PluginError, near_miss, unknown
 from feedline.storage.blocks import BlockStore
 
 PREFIX = "feedline_"
-
-#: Several stages as one function, which takes the keys of each.
-FusedPass: TypeAlias = Callable[[Batch, Sequence[Keys]], Batch]
 
 
 class Form(enum.Enum):
@@ -29,13 +29,6 @@ class Form(enum.Enum):
 
     ENCODED = enum.auto()
     RAGGED = enum.auto()
-
-
-class Derivation(NamedTuple):
-    """A column follows from ``summarise(value)`` of each sample's ``field``."""
-
-    field: str
-    summarise: Callable[[Any], Any]
 
 
 def _trait(convert: Callable[[Any], Any], default: Any = None, prefixed: bool = True) -> Any:
@@ -90,6 +83,8 @@ def _derivations(given: Any) -> dict[str, Derivation | None]:
 
 @dataclass(frozen=True)
 class _Traits:
+    base: ClassVar[type]
+
     @classmethod
     def members(cls) -> dict[str, dataclasses.Field[Any]]:
         """The traits, by the names of the members that they are read from."""
@@ -104,8 +99,10 @@ class _Traits:
         for name in dir(plugin):
             if name.startswith(PREFIX) and name not in members and name not in HOOKS.values():
                 raise PluginError(str(unknown("trait", name, members, owner)))
+        if isinstance(plugin, cls.base):
+            cls._refuse_near_misses(plugin, owner)
         for name, field in members.items():
-            if (given := getattr(plugin, name, None)) is None:
+            if (given := offered(plugin, name)) is None:
                 continue
             try:
                 values[field.name] = field.metadata["convert"](given)
@@ -113,96 +110,98 @@ class _Traits:
                 raise PluginError(f"the {name} of {owner} must be {error}, not {given!r}") from None
         return cls(**values)
 
+    @classmethod
+    def _refuse_near_misses(cls, plugin: Any, owner: str) -> None:
+        """Only a value that would do for the member is taken for an attempt at it."""
+        usual = {name: each for name, each in vars(cls.base).items() if not name.startswith("_")}
+        short = {name.removeprefix(PREFIX): name for name in usual}
+        for name in dir(plugin):
+            if name.startswith("_") or name in usual or not (near := near_miss(name, short)):
+                continue
+            meant, value = short[near], inspect.getattr_static(plugin, name, None)
+            is_left_out = inspect.getattr_static(plugin, meant) is usual[meant]
+            if is_left_out and cls._would_do(value, meant, usual[meant]):
+                raise PluginError(
+                    f"{owner} has {name}, which Feedline would ignore. Did you mean {meant}? If "
+                    f"not, give it another name, such as _{name}."
+                )
+
+    @classmethod
+    def _would_do(cls, value: Any, member: str, default: Any) -> bool:
+        if isinstance(value, property):
+            return not callable(default)
+        if callable(default) or isinstance(default, bool) or member == "random":
+            return callable(value) if callable(default) else isinstance(value, bool)
+        if member not in cls.members():
+            return isinstance(value, Collection)
+        try:
+            cls.members()[member].metadata["convert"](value)
+        except (TypeError, ValueError):
+            return False
+        return value is not None
+
 
 @dataclass(frozen=True)
 class SourceTraits(_Traits):
+    base = Source
+
     thread_safe: bool = _trait(_is_true, False, prefixed=False)
     returns_copies: bool = _trait(_is_true, False, prefixed=False)
     split_group: str | None = _trait(_as_given, prefixed=False)
     preferred_codecs: Mapping[str, str] | None = _trait(dict, prefixed=False)
-    #: Whether ``read`` takes ``encoded``, the fields that may stay ``Encoded``.
     leaves_encoded: bool = _trait(_flag, False)
-    #: Columns that ``column`` knows beyond the fields, and what each follows from.
     columns: Mapping[str, Derivation | None] | None = _trait(_derivations)
-    #: Gives a number that is equal for samples made from one original.
     origins: Callable[[Indices], Keys] | None = _trait(_function)
-    #: Gives the length of a field's value in every sample without reading them, or None.
     lengths: Callable[[str], Any] | None = _trait(_function)
-    #: Whether each block is one original, so that ``split`` needs no table.
     blocks_are_originals: bool = _trait(_flag, False)
     store: BlockStore | None = _trait(_of_type(BlockStore, "an fl.BlockStore"))
-    #: The folders that it reads, which no write may replace, each with its storage options.
     folders: Mapping[str, Any] | None = _trait(_folders)
-    #: What to say when the source is too long for a table with an entry a sample.
     size_remedy: str | None = _trait(_text)
-    #: A warning for whoever splits it without a key.
     split_caveat: str | None = _trait(_text)
-    #: Follows its content like ``fingerprint``, but decides no order.
     evidence: str | None = _trait(_text)
-    #: Settings to show beside the pipeline, which its identifying arguments leave out.
     details: str | None = _trait(_text)
-    #: Whether some of its data may change and leave both of those as they are.
     changes_unseen: bool = _trait(_flag, False)
-    #: Takes a tensor of indices, and gives those samples as a batch of tensors on its device.
     on_device: Callable[[Any], Batch] | None = _trait(_function)
-    #: Gives the source as an earlier version made it, for the states and sets of that one.
-    as_released: Callable[[], Any] | None = _trait(_function)
-    #: Of a factory: takes an object that is given to ``fl.source``, and may give a factory for it.
     adopts: Callable[[Any], Any] | None = _trait(_function)
 
 
 @dataclass(frozen=True)
 class StageTraits(_Traits):
+    base = Stage
+
     thread_safe: bool = _trait(_is_true, False, prefixed=False)
     returns_copies: bool = _trait(_is_true, False, prefixed=False)
-    #: None if the stage does not say.
     random: bool | None = _trait(_as_given, prefixed=False)
-    #: None for any field, as in ``reads``.
     writes: tuple[str, ...] | None = _trait(_names, prefixed=False)
     reads: tuple[str, ...] | None = _trait(_names)
     takes_encoded: tuple[str, ...] = _trait(_names, ())
     takes_ragged: tuple[str, ...] = _trait(_names, ())
-    #: For a stage that does nothing but rename fields, or keep some.
     renames: Mapping[str, str] | None = _trait(_mapping)
     keeps: tuple[str, ...] | None = _trait(_names)
-    #: Whether it leaves the batch that it is given as it was.
     pure: bool = _trait(_flag, False)
-    #: Whether it cannot tell how rows were divided into batches.
     row_wise: bool = _trait(_flag, False)
-    #: Whether its output is meant to depend on the batch, as padding to the longest does.
     follows_batch: bool = _trait(_flag, False)
-    #: Whether its output is usually much smaller than its input.
     shrinks: bool = _trait(_flag, False)
-    #: Whether the fields that it writes hold what they held, only moved, cut or converted.
     keeps_meaning: bool = _trait(_flag, False)
-    #: Fields that it puts into the form in which the loader is to deliver them.
     final: tuple[str, ...] = _trait(_names, ())
     seeds_globals: bool = _trait(_flag, False)
-    #: The user's function that it calls.
     function: Callable[..., Any] | None = _trait(_function)
-    #: Takes several steps' rows and the rows of one; gives what it writes in each step, or None.
     for_steps: Callable[[Batch, Keys, int], list[Batch] | None] | None = _trait(_function)
-    #: How many further samples each row gets, as a third argument, and how far away they lie.
     partners: int = _trait(_count, 0)
     partner_distance: int = _trait(_count, 32)
-    #: Is shown a few samples once, with the fields that it is not given, so that it may warn.
     inspect: Callable[[list[Sample]], None] | None = _trait(_function)
-    #: Does its work on a batch of tensors, so that a loader may leave that until the transfer.
     on_device: Callable[[Batch], Batch] | None = _trait(_function)
-    #: What it offers to the ``fuse`` of a later stage.
     part: Any = _trait(_as_given)
-    #: Takes the parts of the stages just before, and gives one pass for them and this, or None.
     fuse: Callable[[list[Any]], FusedPass | None] | None = _trait(_function)
 
     @property
-    def only_names_fields(self) -> bool:
+    def projects(self) -> bool:
+        """Whether it does nothing but rename fields, or keep some."""
         return self.renames is not None or self.keeps is not None
 
     def may_write(self, name: str | None) -> bool:
         """Whether it may change the values of a field, or with None, of any."""
-        if self.only_names_fields:
-            return False
-        return name is None or self.writes is None or name in self.writes
+        return not self.projects and (name is None or self.writes is None or name in self.writes)
 
     @property
     def forms(self) -> dict[str, Form]:
@@ -221,23 +220,18 @@ class StageTraits(_Traits):
     def earlier_names(self, name: str) -> list[str]:
         return [old for old, new in (self.renames or {}).items() if new == name] or [name]
 
-    def later_name(self, name: str) -> str:
-        return (self.renames or {}).get(name, name)
-
 
 @dataclass(frozen=True)
 class CodecTraits(_Traits):
+    base = Codec
+
     thread_safe: bool = _trait(_is_true, False, prefixed=False)
     returns_copies: bool = _trait(_is_true, False, prefixed=False)
     encode_batch: Callable[[Any], Any] | None = _trait(_function, prefixed=False)
     decode_batch: Callable[[Any], Any] | None = _trait(_function, prefixed=False)
-    #: Says whether a value will come back exactly.
     holds: Callable[[Any], bool] | None = _trait(_function)
     lossy: bool = _trait(_flag, False)
-    #: Gives a picture whose parts can be decoded by themselves, or None.
     open_picture: Callable[[bytes], Any] | None = _trait(_function)
-    #: What ``encode`` was in an earlier version, whose sets must be finished in the same bytes.
-    earlier_encode: Callable[[Any], bytes] | None = _trait(_function)
 
 
 @dataclass(frozen=True)

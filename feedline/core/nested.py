@@ -1,10 +1,14 @@
 """Values that are dicts, lists and tuples of other values, as detection targets are."""
 
 import copy
+import functools
 import itertools
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+#: A field, and then the keys of the dicts inside it.
+Path: TypeAlias = tuple[str, ...]
 
 _CONTAINERS = frozenset({dict, list, tuple, OrderedDict, defaultdict})
 
@@ -52,3 +56,23 @@ def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
     if type(value) is list:
         return items
     return tuple(items) if type(value) is tuple else value._make(items)
+
+
+def entries(nested: Mapping[str, Any], within: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Whatever is no dict, at any depth."""
+    for name, value in nested.items():
+        if isinstance(value, Mapping):
+            yield from entries(value, (*within, name))
+        else:
+            yield (*within, name), value
+
+
+def as_nested(kinds: Mapping[Path, str]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for (*within, name), kind in kinds.items():
+        functools.reduce(lambda inner, key: inner.setdefault(key, {}), within, nested)[name] = kind
+    return nested
+
+
+def shown(path: Path) -> str:
+    return ".".join(map(str, path))

@@ -14,7 +14,6 @@ from feedline.core.errors import CheckpointError, UsageError, warn
 from feedline.pipelines.loader.loader import Loader
 from feedline.pipelines.loader.passes import Passes
 from feedline.pipelines.pipeline import Pipeline
-from feedline.pipelines.plan.tree import reordered_by
 from feedline.pipelines.stream import Stream
 
 _IGNORED_LABEL = -100
@@ -168,7 +167,7 @@ class PipelineTrainer(Trainer):  # type: ignore[misc]
                 f"train_sampling_strategy={strategy!r} would not be used, since the pipeline "
                 "decides the order. Leave it out, and group by length with bucket()."
             )
-        if strategy == "random" and reordered_by(pipeline._node) is None:
+        if strategy == "random" and pipeline._node.is_fixed:
             warn(
                 "This Trainer keeps the pipeline's order, which is the same in every epoch. Call "
                 "shuffle() on the pipeline, or give train_sampling_strategy='sequential'."

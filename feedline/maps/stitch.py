@@ -69,12 +69,13 @@ def stitch(
         )
     if is_remote(os.fspath(path)):
         raise UsageError("stitch() writes to a local path. Upload the maps afterwards.")
-    if patches.meta.get("patch", ()) is None:
+    records = patches._built.facts.records
+    if any(each.is_moved for each in records.values()) or patches.meta.get("patch", ()) is None:
         raise UsageError(
             "a stage has flipped, turned, cropped or resized these patches, so they no longer lie "
             "where their rows and columns say. Stitch patches as the source cuts them."
         )
-    if patches._node.varies("image"):
+    if patches._node.varies(records.holder("image")):
         warn(
             "A random stage changes the images of these patches. If it flips, turns or crops them, "
             "stitch() puts their values in the wrong places. Stitch patches without that stage."
@@ -82,8 +83,8 @@ def stitch(
     path = Path(path).expanduser().absolute()
     files = map_files(path, patches.meta["tiles"], overwrite)
     path.parent.mkdir(parents=True, exist_ok=True)
-    ranks = RankGroup(alone)
+    ranks, colours = RankGroup(alone), records[records.holder("mask")].colours
     with tempfile.TemporaryFile(dir=path.parent) as scratch:
-        stitcher = Stitcher(patches.meta, scratch, argmax, nodata)
+        stitcher = Stitcher(patches.meta, colours, scratch, argmax, nodata)
         yield stitcher
         stitcher.finish(ranks, files, len(patches))

@@ -16,7 +16,6 @@ from rasterio.windows import Window
 
 from feedline.core.batch import VALID, Array
 from feedline.core.errors import FeedlineError, UsageError, explain, warn
-from feedline.core.legends import Legend
 from feedline.core.runtime.parallel import for_each
 from feedline.maps.canvas import SIDE, Canvas, Cell, RankGroup
 
@@ -94,9 +93,15 @@ class _Kind(NamedTuple):
 
 class Stitcher:
     def __init__(
-        self, meta: dict[str, Any], scratch: BinaryIO, argmax: bool, nodata: float | None
+        self,
+        meta: dict[str, Any],
+        colours: Mapping[int, str],
+        scratch: BinaryIO,
+        argmax: bool,
+        nodata: float | None,
     ) -> None:
         self._meta, self._scratch, self._argmax, self._nodata = meta, scratch, argmax, nodata
+        self._colours = colours
         self._kind: _Kind | None = None
         self._count = 0
         #: The maps, once they have been written.
@@ -171,10 +176,8 @@ class Stitcher:
         nodata = limits.max if self._nodata is None else self._nodata
         if not (limits.min <= nodata <= limits.max and float(nodata).is_integer()):
             raise UsageError(f"the map is {dtype}, which cannot hold nodata={nodata}.")
-        colours = Legend.of(self._meta, "mask").colours
-        return MapForm(
-            bands, dtype, nodata, {v: c for v, c in colours.items() if 0 <= v <= limits.max}
-        )
+        colours = {value: each for value, each in self._colours.items() if 0 <= value <= limits.max}
+        return MapForm(bands, dtype, nodata, colours)
 
     def finish(self, ranks: RankGroup, files: list[Path], expected: int) -> None:
         kinds, counts = zip(*ranks.all_gather((self._kind, self._count)), strict=True)

@@ -1,35 +1,19 @@
 """The functions that start a pipeline."""
 
-import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from feedline.contract.arguments import bind
-from feedline.core.checking import field_name, whole_number
-from feedline.core.digest import literal
+from feedline.contract.values.pictures import PICTURE_MODES
 from feedline.core.errors import UsageError, listing, warn
-from feedline.pipelines.nodes.combine.concat import concatenated, independent
+from feedline.pipelines.nodes.combine.concat import concatenated
 from feedline.pipelines.nodes.combine.join import joined
-from feedline.pipelines.nodes.combine.mix import (
-    Mix,
-    Weights,
-    arranged,
-    checked_changes,
-    weights_stamp,
-)
-from feedline.pipelines.nodes.lookups import with_shared_lists
-from feedline.pipelines.nodes.starting import (
-    Start,
-    from_factory,
-    from_given,
-    from_name,
-    object_arguments,
-)
-from feedline.pipelines.ordering.schedule import has_rare_part
+from feedline.pipelines.nodes.combine.mix import mixed
+from feedline.pipelines.nodes.source import from_factory, from_given, from_name, object_arguments
 from feedline.pipelines.pipeline import Pipeline
-from feedline.pipelines.plan.lineage import Lineage
-from feedline.pipelines.released import FIXED_CYCLE, SHARED_BLOCKS, joined_with_twin, with_twin
+from feedline.pipelines.plan.calls import Built, called
+from feedline.pipelines.plan.node import Node
 
 
 def source(what: Any, /, **arguments: Any) -> Pipeline:
@@ -64,9 +48,9 @@ def source(what: Any, /, **arguments: Any) -> Pipeline:
         {'english': 'no', 'french': 'non'}
     """
     if isinstance(what, str):
-        return _started(from_name(what, arguments))
+        return Pipeline(from_name(what, arguments))
     if isinstance(what, type):
-        return _started(from_factory(what.__name__, what, arguments))
+        return Pipeline(from_factory(what.__name__, what, arguments))
     if isinstance(what, os.PathLike):
         raise UsageError("source() takes a name or an object. For a shard set, use fl.open(path).")
     if isinstance(what, Pipeline):
@@ -77,7 +61,7 @@ def source(what: Any, /, **arguments: Any) -> Pipeline:
                 "only some fields, use apply('select'); for other draws, give its stages a seed."
             )
         return what
-    return _started(from_given(what, arguments))
+    return Pipeline(from_given(what, arguments))
 
 
 def open(
@@ -173,11 +157,14 @@ def verify(
         >>> fl.verify("shards")
         []
     """
+    from feedline.migrations.sets import EARLIER_RULES
     from feedline.shards.finding import faults_of
+    from feedline.shards.foreign.indexing import Rules
     from feedline.storage.cache.disk_cache import DiskCache
     from feedline.storage.remote.stores import Stores
 
-    return faults_of(url, Stores(storage_options, timeout), DiskCache("shards"))
+    rules = [Rules(PICTURE_MODES), *EARLIER_RULES]
+    return faults_of(url, Stores(storage_options, timeout), DiskCache("shards"), rules)
 
 
 def mix(
@@ -212,31 +199,7 @@ def mix(
         >>> np.bincount(fl.mix([zeros, ones], weights=[3, 1], size=40).column("x"))
         array([30, 10])
     """
-    parts = _checked_parts("mix", pipelines)
-    _warn_of_numberings("mix", parts)
-    changes = checked_changes(weights, len(parts))
-    return joined_with_twin(functools.partial(_mixed, weights=changes, size=size), parts)
-
-
-def _mixed(parts: list[Pipeline], weights: Weights, size: int | None) -> Pipeline:
-    length = sum(map(len, parts)) if size is None else whole_number("size", size)
-    lineages = [part._lineage for part in parts]
-    is_twin = any(each.is_twin for each in lineages)
-    drawn, phases = arranged(
-        with_shared_lists([part._node for part in parts]), weights, length, is_twin
-    )
-    lists = ", ".join(f"{start}: {literal(each.tolist())}" for start, each in weights.items())
-    shown = f"{{{lists}}}" if len(weights) > 1 else literal(weights[0].tolist())
-    arguments = f", weights={shown}, size={length}"
-    # Later weights are no part of the order's text, since a state may be given other ones.
-    stamp, fault = weights_stamp(weights[0], str(length)), None
-    if phases[0].lanes > 1:
-        stamp, fault = f"{stamp} in {phases[0].lanes} lanes", SHARED_BLOCKS
-    elif has_rare_part(weights[0][weights[0] > 0]) and not is_twin:
-        stamp, fault = f"{stamp} in tiers", FIXED_CYCLE
-    lineage, key = Lineage.of_parts("mix", lineages, arguments, stamp).keyed("mix", None)
-    node = Mix(drawn, phases, weights, length, key)
-    return Pipeline(node, lineage.mended(fault) if fault else lineage)
+    return Pipeline(called(mixed, *_parts("mix", pipelines), weights=weights, size=size))
 
 
 def concat(pipelines: Iterable[Pipeline]) -> Pipeline:
@@ -258,15 +221,7 @@ def concat(pipelines: Iterable[Pipeline]) -> Pipeline:
         >>> fl.concat([first, fl.source("arrays", data={"x": [3]})]).column("x")
         array([1, 2, 3])
     """
-    parts = _checked_parts("concat", pipelines)
-    _warn_of_numberings("concat", parts)
-    return joined_with_twin(_concatenated, parts)
-
-
-def _concatenated(parts: list[Pipeline]) -> Pipeline:
-    lineage = Lineage.of_parts("concat", [part._lineage for part in parts])
-    nodes = with_shared_lists([part._node for part in parts])
-    return Pipeline(concatenated(independent(nodes)), lineage)
+    return Pipeline(called(concatenated, *_parts("concat", pipelines)))
 
 
 def join(pipelines: Iterable[Pipeline], on: str | None = None) -> Pipeline:
@@ -292,40 +247,11 @@ def join(pipelines: Iterable[Pipeline], on: str | None = None) -> Pipeline:
         >>> fl.join([words, labels], on="id").read([0, 1])
         {'id': array([1, 2]), 'word': ['one', 'two'], 'label': array([1, 0])}
     """
-    key = None if on is None else field_name("on", on)
-    return joined_with_twin(functools.partial(_joined, on=key), _checked_parts("join", pipelines))
+    return Pipeline(called(joined, *_parts("join", pipelines), on=on))
 
 
-def _joined(parts: list[Pipeline], on: str | None) -> Pipeline:
-    arguments = "" if on is None else f", on={on!r}"
-    lineage = Lineage.of_joined([part._lineage for part in parts], arguments)
-    return Pipeline(joined([part._node for part in parts], on), lineage)
-
-
-def _started(start: Start) -> Pipeline:
-    pipeline, twin = Pipeline(start.node, start.lineage), start.twin
-    return pipeline if twin is None else with_twin(pipeline, lambda: _started(twin()))
-
-
-def _checked_parts(name: str, pipelines: Iterable[Pipeline]) -> list[Pipeline]:
+def _parts(name: str, pipelines: Iterable[Pipeline]) -> list[Built[Node]]:
     parts = [] if isinstance(pipelines, Pipeline) else list(pipelines)
     if not parts or not all(isinstance(part, Pipeline) for part in parts):
         raise UsageError(f"{name}() takes a list of one or more pipelines, as in {name}([a, b])")
-    return parts
-
-
-def _warn_of_numberings(name: str, parts: list[Pipeline]) -> None:
-    numbers: dict[str, int] = {}
-    labels: dict[int, str] = {}
-    for part in parts:
-        for label, number in part._node.meta.get("class_to_idx", {}).items():
-            earlier = numbers.setdefault(label, number), labels.setdefault(number, label)
-            if earlier != (number, label):
-                warn(
-                    f"{name}() joins pipelines that number their classes differently: {label!r} is "
-                    f"{number} in only some of them. Give their sources the same list of names as "
-                    "classes= (for land cover, class_names=), or "
-                    "renumber with map() and say so with "
-                    "with_meta(class_to_idx=...)."
-                )
-                return
+    return [part._built for part in parts]

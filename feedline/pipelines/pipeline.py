@@ -1,38 +1,60 @@
-"""The value that users hold. Its methods check arguments and wrap a node in another."""
+"""The value that users hold. Each method hands its call to the builder beside its node."""
 
 import contextlib
 import copy
-import dataclasses
 import operator
+import os
 import pickle
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from feedline.contract.stage_adapter import StageAdapter
 from feedline.contract.usual_names import with_advice_on_arguments
-from feedline.core.batch import Batch, Column, Indices, Sample, promoted, promoted_batch, samples_of
-from feedline.core.checking import byte_size, field_name
+from feedline.core.batch import (
+    Array,
+    Batch,
+    Column,
+    Indices,
+    Sample,
+    promoted,
+    promoted_batch,
+    samples_of,
+)
+from feedline.core.checking import field_name
 from feedline.core.errors import UsageError, listing
-from feedline.core.runtime.machine import memory_share
-from feedline.core.serialising import as_plain_json, pickled_with_code
+from feedline.core.serialising import pickled_with_code
 from feedline.pipelines.loader.loader import Loader, Options
 from feedline.pipelines.loader.passes import Delivery
 from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.nodes.cache import cache
-from feedline.pipelines.nodes.fusion import plan_fusion
-from feedline.pipelines.nodes.meta import warn_of_renumbering, with_meta
-from feedline.pipelines.nodes.partnered import Partnered
-from feedline.pipelines.nodes.transform import Transform
-from feedline.pipelines.plan.lineage import Lineage
-from feedline.pipelines.plan.reading import NodeUpstream, read_at
+from feedline.pipelines.nodes.draw.balance import balance
+from feedline.pipelines.nodes.draw.redraw import redraw
+from feedline.pipelines.nodes.draw.shuffle import shuffle
+from feedline.pipelines.nodes.draw.weighted import sample
+from feedline.pipelines.nodes.select.length import repeat, repeat_each, take_first
+from feedline.pipelines.nodes.select.listed import reorder, subset
+from feedline.pipelines.nodes.select.split import split
+from feedline.pipelines.nodes.select.where import where
+from feedline.pipelines.nodes.sequence.pack import pack
+from feedline.pipelines.nodes.sequence.steps import bucket, tracks
+from feedline.pipelines.nodes.source import from_name
+from feedline.pipelines.nodes.transform import transformed
+from feedline.pipelines.plan.calls import Built, called
+from feedline.pipelines.plan.node import Node, check_limits, depth_of, walk
+from feedline.pipelines.plan.reading import fair_sample, read_at
 from feedline.pipelines.plan.scanning import field_names
-from feedline.pipelines.plan.tree import reordered_by, running, sources_among, true_names
-from feedline.pipelines.released import keeps_twin
-from feedline.pipelines.staging import EXAMPLES
-from feedline.pipelines.storing import Storing
+from feedline.pipelines.plan.tree import (
+    running,
+    sources_among,
+    stages_among,
+    true_names,
+)
+from feedline.pipelines.staging import EXAMPLES, Staging
+from feedline.pipelines.writing.claiming import destination
+from feedline.pipelines.writing.job import Division, write_pipeline
 from feedline.storage.blocks import BlockStore
 
 if TYPE_CHECKING:
@@ -41,7 +63,20 @@ if TYPE_CHECKING:
 _ITERATED_AT_ONCE = 32
 
 
-class Pipeline(Storing):
+class WriteOptions(TypedDict, total=False):
+    """The arguments of ``write`` that have no bearing on the type of its result."""
+
+    codecs: Mapping[str, str] | None
+    workers: int | None
+    overwrite: bool
+    append: bool
+    executor: Literal["ray"] | None
+    ray_options: Mapping[str, Any] | None
+    storage_options: Mapping[str, Any] | None
+    timeout: float | None
+
+
+class Pipeline(Staging[Node]):
     """An immutable sequence of samples, with new order and augmentation in each epoch.
 
     Make one with ``fl.source``, ``fl.open``, ``fl.load``, ``fl.mix`` or ``fl.concat``. A sample is
@@ -66,16 +101,24 @@ class Pipeline(Storing):
 
     __slots__ = ()
 
+    def __init__(self, built: Built[Node]) -> None:
+        check_limits(built.node.size, depth_of(built.node))
+        super().__init__(built)
+
+    @property
+    def _node(self) -> Node:
+        return self._built.node
+
     def __repr__(self) -> str:
         fields = ""
         if not any(store.is_remote for store in self._stores()):  # Printing downloads nothing.
             # A pipeline whose first sample fails must still print.
             with contextlib.suppress(Exception):
                 fields = f" ({listing(field_names(self._node))})"
-        return f"<Pipeline of {len(self):,} samples{fields}: {self._lineage.shown_text}>"
+        return f"<Pipeline of {len(self):,} samples{fields}: {self._built.lineage.shown_text}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (pickled_with_code(_Parts(self._node, self._lineage)),)
+        return pickle.loads, (pickled_with_code(_Parts(self._built)),)
 
     def __len__(self) -> int:
         """The number of samples in an epoch."""
@@ -107,7 +150,7 @@ class Pipeline(Storing):
 
     def __getitems__(self, indices: list[int]) -> list[Sample]:
         """What a ``DataLoader`` calls, if it is given the pipeline and not its ``dataset()``."""
-        from feedline.integrations.dataset_epochs import epoch_of_bare
+        from feedline.integrations.torch_data import epoch_of_bare
 
         start = epoch_of_bare(self, self._node) * len(self)
         return [next(samples_of(self.read([start + range(len(self))[at]]))) for at in indices]
@@ -117,18 +160,6 @@ class Pipeline(Storing):
         for start in range(0, len(self), _ITERATED_AT_ONCE):
             stop = min(start + _ITERATED_AT_ONCE, len(self))
             yield from samples_of(read_at(self._node, np.arange(start, stop)))
-
-    @property
-    def meta(self) -> dict[str, Any]:
-        """A copy of what the source and stages say about the data, such as class names.
-
-        It holds only what JSON can hold, and shard sets keep it. Add to it with ``with_meta``.
-
-        Example:
-            >>> fl.source("gaussian", classes=3).meta
-            {'classes': 3}
-        """
-        return dict(as_plain_json(self._node.meta))
 
     @property
     def blocks(self) -> list[int]:
@@ -208,8 +239,549 @@ class Pipeline(Storing):
         """
         return copy.deepcopy(promoted(self._node.column(field_name("a column", name))))
 
-    @keeps_twin
-    def cache(self, budget: int | str | None = None) -> "Pipeline":
+    def split(
+        self,
+        fractions: Mapping[str, float],
+        *,
+        seed: int | None = None,
+        stratify: str | None = None,
+        group: str | Literal[False] | None = None,
+        key: str | None = None,
+    ) -> dict[str, Self]:
+        """Divide the samples at random into disjoint parts, which are the same in every epoch.
+
+        Without ``key``, take all the parts from one call. A source with other arguments or content,
+        or another seed, is divided differently, so its parts may overlap these.
+
+        Args:
+            fractions: ``{name: share}``. The shares add up to 1, or are counts that add up to the
+                length. Sizes are approximate where samples must stay together.
+            seed: Seeds the division. By default, the last seed given earlier in the chain, else 0.
+            stratify: A field whose classes are each divided in those shares.
+            group: A field whose samples stay in one part if they have the same value. By default,
+                samples made from one original stay together, such as repeats or the patches of a
+                tile. False keeps none together.
+            key: A field of ids, such as file names or patients. A sample's part then follows from
+                its id, ``fractions`` and ``seed`` alone, so it stays as the data grows or changes.
+                Sizes are approximate, ``seed`` is not inherited, and ``stratify``, ``group`` and
+                counts cannot be given.
+
+        Returns:
+            ``{name: pipeline}``. Each part keeps its samples in their present order.
+
+        Raises:
+            UsageError: If the shares do not add up, there are fewer groups than parts, or this
+                follows ``shuffle`` or another random order, where samples would leak between the
+                parts.
+
+        Example:
+            >>> parts = fl.source("gaussian", size=100).split({"train": 0.8, "valid": 0.2})
+            >>> len(parts["train"]), len(parts["valid"])
+            (80, 20)
+        """
+        settings = {"seed": seed, "stratify": stratify, "group": group, "key": key}
+        parts = called(split, self._built, fractions=fractions, **settings)
+        return {name: type(self)(part) for name, part in parts.items()}
+
+    def subset(self, indices: Sequence[int] | Array) -> Self:
+        """Keep the samples at some indices, in that order, in every epoch.
+
+        Args:
+            indices: Whole numbers from 0 on, or one boolean for each sample. An index that comes
+                again is augmented afresh. After ``shuffle`` they mean the order of epoch 0.
+
+        Returns:
+            A pipeline with a sample for each index.
+
+        Raises:
+            UsageError: If there is no index, one is outside the epoch, or this follows a step that
+                gives other samples in each epoch, such as ``balance`` or ``mix``.
+
+        Example:
+            >>> fl.source("arrays", data={"x": [10, 11, 12]}).subset([2, 0]).column("x")
+            array([12, 10])
+        """
+        return self._then(subset, given=indices)
+
+    def where(self, field: str, predicate: Callable[[Array], Any]) -> Self:
+        """Keep just the samples whose value of a field passes a test.
+
+        This reads the column now, and keeps 4 bytes for each chosen sample. To judge whole samples,
+        or values that augmentation changes, use ``redraw``.
+
+        Args:
+            field: The field or column to choose by.
+            predicate: Called once, with the whole column as a read-only array. It returns one
+                boolean for each sample.
+
+        Returns:
+            A pipeline of the matching samples.
+
+        Raises:
+            UsageError: If no sample matches, the predicate returns something else, a random stage
+                changes the field, or this follows a step that gives other samples in each epoch,
+                such as ``balance``, ``mix`` or ``shuffle().take()``.
+
+        Example:
+            >>> data = fl.source("arrays", data={"x": np.arange(6)})
+            >>> data.where("x", lambda x: x % 2 == 0).column("x")
+            array([0, 2, 4])
+        """
+        return self._then(where, field=field, predicate=predicate)
+
+    def shuffle(
+        self, seed: int | None = None, *, window: int | None = None, lanes: int = 8
+    ) -> Self:
+        """Put the samples in a new random order in each epoch.
+
+        By default the order is global, and is computed without a table, so it needs no memory. For
+        remote shards, or data that outgrows the disk cache, give ``window``. The ``blocks`` are
+        then permuted and cut into lanes, and each lane is shuffled a few blocks at a time. A rank
+        needs about ``window * lanes / world_size`` blocks at once.
+
+        Args:
+            seed: Seeds the order. By default, the last seed given earlier in the chain, else 0.
+            window: How many blocks of a lane are shuffled together. None gives a global order.
+            lanes: How many lanes a windowed order has. Ranks read different blocks if it is a
+                multiple of the world size.
+
+        Returns:
+            A pipeline that has each sample once in every epoch.
+
+        Example:
+            >>> data = fl.source("arrays", data={"x": np.arange(5)}).shuffle(seed=1)
+            >>> data.read(range(10))["x"].reshape(2, 5)  # Two epochs.
+            array([[4, 2, 1, 3, 0],
+                   [0, 3, 1, 4, 2]])
+        """
+        return self._then(shuffle, seed=seed, window=window, lanes=lanes)
+
+    def balance(
+        self,
+        by: str | Sequence[str] = "label",
+        weights: Mapping[Any, float] | Sequence[float] | Literal["equal", "sqrt"] | None = None,
+        size: int | None = None,
+        *,
+        seed: int | None = None,
+        window: int | None = None,
+        lanes: int = 8,
+        max_repeats: int | None = None,
+        background: float | None = None,
+    ) -> Self:
+        """Draw samples in random order, with the classes in chosen shares.
+
+        Each class is used up before its samples come again, also across epochs, except that a
+        repeat may overtake up to 512 of the class's draws. Each repeat is augmented afresh. Shares
+        are exact to within a few samples in each epoch. This reads the column ``by`` now, and keeps
+        4 bytes a sample.
+
+        For a column of shares, or with ``max_repeats``, it fits a weight for each sample instead,
+        and draws as ``sample`` does. The delivered shares then come as near to the target as
+        ``max_repeats`` allows, and ``meta["expected_shares"]`` says what they are. The share of
+        no data in land cover's ``shares`` is left out, unless ``weights`` gives it one.
+
+        Args:
+            by: The field that holds each sample's class. It may also be a row of booleans or a
+                list of labels, and a sample then belongs to each of those classes; or a row of
+                floats, with each class's share of the sample. With a list of fields, each
+                combination of their values is a class, named by a tuple.
+            weights: None or ``"equal"`` for equal shares; ``"sqrt"`` for shares that follow the
+                square root of each class's size; a list with a weight for every class from 0 on; or
+                ``{class: weight}``. In a dict, a class is given by its value or by its name in
+                ``meta["class_to_idx"]``, and one that is not listed is left out.
+            size: The number of samples in an epoch. By default, as many as now.
+            seed: Seeds the random draws. By default, the last seed given earlier in the chain, else
+                0.
+            window: As for ``shuffle``. Shares then hold over an epoch, but only roughly in a batch,
+                and each draw of an epoch takes 8 more bytes.
+            lanes: As for ``shuffle``.
+            max_repeats: The most draws of one sample in an epoch as long as the data. By default 20
+                for a column of shares, and otherwise no limit.
+            background: The share of the draws that goes to samples with no class. By default they
+                are left out, with a warning.
+
+        Returns:
+            A pipeline of ``size`` samples, which needs no further ``shuffle``.
+
+        Raises:
+            UsageError: If a class has a weight but no samples, a random stage changes ``by``, or
+                this follows a step that gives other samples in each epoch, such as ``balance``,
+                ``mix`` or ``shuffle().take()``.
+
+        Example:
+            >>> data = fl.source("arrays", data={"label": [0] * 9 + [1]})
+            >>> np.bincount(data.balance("label").column("label"))
+            array([5, 5])
+            >>> np.bincount(data.balance("label", {0: 1, 1: 3}, size=20).column("label"))
+            array([ 5, 15])
+        """
+        draws = {"size": size, "seed": seed, "window": window, "lanes": lanes}
+        extras = {"max_repeats": max_repeats, "background": background}
+        return self._then(balance, by=by, weights=weights, **draws, **extras)
+
+    def sample(
+        self,
+        weights: str | Sequence[float] | Array,
+        size: int | None = None,
+        *,
+        seed: int | None = None,
+        window: int | None = None,
+        lanes: int = 8,
+    ) -> Self:
+        """Draw samples in random order, in proportion to a weight for each.
+
+        In every epoch a sample comes ``size * weight / sum(weights)`` times, rounded up or down at
+        random, and each repeat is augmented afresh. This keeps under 9 bytes a sample.
+
+        Args:
+            weights: The field that holds each sample's weight, or an array of them in the order of
+                the samples. A sample with weight 0 is never drawn.
+            size: The number of samples in an epoch. By default, as many as now. For repeat factors,
+                give their sum, rounded.
+            seed: Seeds the random draws. By default, the last seed given earlier in the chain, else
+                0.
+            window: As for ``shuffle``.
+            lanes: As for ``shuffle``.
+
+        Returns:
+            A pipeline of ``size`` samples, which needs no further ``shuffle``.
+
+        Raises:
+            UsageError: If the weights are negative, all zero or not one for each sample, an array
+                of them follows ``shuffle``, or this follows a step that gives other samples in each
+                epoch, such as ``balance`` or ``mix``.
+
+        Example:
+            >>> data = fl.source("arrays", data={"id": [0, 1, 2]})
+            >>> np.bincount(data.sample([3, 0, 1], size=8).column("id"))
+            array([6, 0, 2])
+        """
+        return self._then(sample, given=weights, size=size, seed=seed, window=window, lanes=lanes)
+
+    def reorder(
+        self,
+        fn: Callable[[int, np.random.Generator], Any],
+        size: int | None = None,
+        *,
+        seed: int | None = None,
+    ) -> Self:
+        """Let a sampler of your own give each epoch's order, as for a curriculum.
+
+        Every rank calls it for itself, possibly on a worker and ahead of time, so its result must
+        follow from its arguments alone. An index that comes again is augmented afresh.
+
+        Args:
+            fn: ``fn(epoch, rng)``, which returns that epoch's indices, or a list of batches of
+                them. ``rng`` is a NumPy generator seeded for that epoch.
+            size: How many indices every epoch has. By default, as many as epoch 0.
+            seed: Seeds ``rng``. By default, the last seed given earlier in the chain, else 0.
+
+        Returns:
+            A pipeline of ``size`` samples.
+
+        Raises:
+            UsageError: If ``fn`` fails, gives a bad index or another number of them, or gives two
+                orders for epoch 0; or if this follows ``shuffle`` or another random order.
+
+        Example:
+            >>> data = fl.source("arrays", data={"x": [10, 11, 12]})
+            >>> data.reorder(lambda epoch, rng: [epoch, 0]).read(range(6))["x"]
+            array([10, 10, 11, 10, 12, 10])
+        """
+        return self._then(reorder, sampler=fn, size=size, seed=seed)
+
+    def redraw(
+        self,
+        predicate: Callable[..., Any],
+        *,
+        seed: int | None = None,
+        max_tries: int = 1000,
+        thread_safe: bool = False,
+    ) -> Self:
+        """Replace each sample that a test rejects with another, drawn at random.
+
+        Samples are judged as they are read, so nothing is scanned first, and each rejection costs
+        one more read. Replacements are augmented afresh and judged in turn. A sample may therefore
+        occur several times in an epoch.
+
+        Args:
+            predicate: ``predicate(sample)``, which returns whether to keep the sample. If it has a
+                parameter named ``rng``, it gets a NumPy generator seeded for that position.
+            seed: Seeds the random draws. By default, the last seed given earlier in the chain, else
+                0.
+            max_tries: How many samples in a row may be rejected for one position. After that,
+                reading it raises ``SampleError``.
+            thread_safe: Whether the predicate may be called from several threads at once.
+
+        Returns:
+            A pipeline of the same length, all of whose samples pass the test.
+
+        Example:
+            >>> data = fl.source("arrays", data={"x": np.arange(6)})
+            >>> large = data.redraw(lambda sample: sample["x"] >= 4)
+            >>> len(large), np.unique(large.column("x"))
+            (6, array([4, 5]))
+        """
+        return self._then(
+            redraw, predicate=predicate, seed=seed, max_tries=max_tries, thread_safe=thread_safe
+        )
+
+    def take(self, n: int) -> Self:
+        """Keep the first ``n`` samples of each epoch.
+
+        After ``shuffle`` they are other samples in every epoch. For a fixed random subset, use
+        ``split``.
+
+        Args:
+            n: How many to keep, at least 1.
+
+        Returns:
+            A pipeline of ``n`` samples, or of all if there are no more than that.
+
+        Example:
+            >>> fl.source("arrays", data={"x": np.arange(6)}).take(2).column("x")
+            array([0, 1])
+        """
+        return self._then(take_first, n=n)
+
+    def repeat(self, k: int) -> Self:
+        """Join ``k`` epochs into one, as for writing several augmented copies of each sample.
+
+        Args:
+            k: How many epochs to join, at least 1. Each keeps its own order and augmentation.
+
+        Returns:
+            A pipeline that is ``k`` times as long.
+
+        Raises:
+            UsageError: If an epoch would have more than 10**15 samples.
+
+        Example:
+            >>> fl.source("arrays", data={"x": [7, 8]}).repeat(3).column("x")
+            array([7, 8, 7, 8, 7, 8])
+        """
+        return self._then(repeat, k=k)
+
+    def repeat_each(self, k: int) -> Self:
+        """Give each sample ``k`` times running, augmented afresh each time.
+
+        The repeats are at consecutive positions, so they go to different ranks of one step.
+
+        Args:
+            k: How many times, at least 1.
+
+        Returns:
+            A pipeline that is ``k`` times as long.
+
+        Raises:
+            UsageError: If an epoch would have more than 10**15 samples.
+
+        Example:
+            >>> fl.source("arrays", data={"x": [7, 8]}).repeat_each(3).column("x")
+            array([7, 7, 7, 8, 8, 8])
+        """
+        return self._then(repeat_each, k=k)
+
+    def pack(
+        self,
+        field: str | Sequence[str],
+        length: int,
+        whole: bool = True,
+        pad: float | Mapping[str, float] = 0,
+        *,
+        lengths: str | None = None,
+        seed: int | None = None,
+    ) -> Self:
+        """Pack documents into rows of one length, with every token exactly once in an epoch.
+
+        The number of rows is fixed, and other documents share them in each epoch. Add ``shuffle``
+        to change the order of the rows too. Planning needs each document's length: shards and
+        arrays know it, as does a source with a ``<field>_length`` column, and anything else is
+        read once now. The plan keeps about 20 bytes a document.
+
+        Args:
+            field: The field of tokens, or a list of fields that are equally long in each sample.
+                Rows have no other field of the documents.
+            length: The number of tokens in a row.
+            whole: If true, only a document that is longer than a row is cut, and rows end in a
+                little padding. If false, documents are joined and cut anywhere, and only the last
+                row is padded.
+            pad: What to pad with, or ``{field: value}``, with 0 for the fields that it leaves out.
+            lengths: A column that holds each document's length, to spare reading them.
+            seed: Seeds the packs. By default, the last seed given earlier in the chain, else 0.
+
+        Returns:
+            A pipeline of rows. Each has the packed fields in their own dtypes; ``position_ids``
+            (int64), which count from 0 in each piece and in the padding; and ``document_ids``
+            (int32), which number the pieces of the row from 0, with -1 on padding.
+
+        Raises:
+            UsageError: If a random stage changes the lengths, or this follows a step that gives
+                other samples in each epoch, such as ``mix`` or ``balance``. Pack each part instead.
+
+        Example:
+            >>> documents = fl.source("arrays", data={"tokens": [[5, 6, 7], [8, 9]]})
+            >>> row = documents.pack("tokens", 6)[0]
+            >>> row["tokens"], row["position_ids"]
+            (array([5, 6, 7, 8, 9, 0]), array([0, 1, 2, 0, 1, 0]))
+            >>> row["document_ids"]
+            array([ 0,  0,  0,  1,  1, -1], dtype=int32)
+        """
+        return self._then(
+            pack, field=field, length=length, whole=whole, pad=pad, lengths=lengths, seed=seed
+        )
+
+    def bucket(self, by: str, size: int, pool: int = 50, *, seed: int | None = None) -> Self:
+        """Give each run of ``size`` positions samples of like length, so that little is padded.
+
+        The order is cut into pools. Each pool is sorted and cut into runs, and its runs are
+        shuffled. Put it after ``shuffle``, ``balance`` or ``mix``, and before ``pad``.
+
+        Args:
+            by: A field of sequences, to sort by their length, or a column of numbers.
+            size: The batch size times the world size, or a multiple of that. All ranks then get
+                like lengths at each step.
+            pool: How many runs are sorted together. More give less padding and a less random order.
+                An epoch's last pool also takes the runs that are left over.
+            seed: Seeds the order of the runs. By default, the last seed given earlier in the chain,
+                else 0.
+
+        Returns:
+            A pipeline with the same samples in each epoch, in another order.
+
+        Raises:
+            UsageError: If there is no such field, or it holds neither sequences nor numbers.
+
+        Example:
+            >>> data = fl.source("arrays", data={"text": ["a", "bbbb", "cc", "ddddd"]})
+            >>> sorted(batch["text"] for batch in data.shuffle().bucket("text", 2).loader(2))
+            [['a', 'cc'], ['bbbb', 'ddddd']]
+        """
+        return self._then(bucket, by=by, size=size, pool=pool, seed=seed)
+
+    def tracks(self, n: int) -> Self:
+        """Let position p + n continue position p, for a model that carries a state between steps.
+
+        The epoch is cut into ``n`` runs of consecutive samples, which are read side by side. If
+        they cannot be equally long, the first have one more sample, and the last step is short.
+
+        Args:
+            n: The batch size times the world size. Each row of a batch then continues the same row
+                of the batch before, until the epoch ends.
+
+        Returns:
+            A pipeline of the same samples.
+
+        Raises:
+            UsageError: If this follows ``shuffle`` or another order in which no sample continues
+                the one before.
+
+        Example:
+            >>> data = fl.source("arrays", data={"x": np.arange(7)}).tracks(2)
+            >>> [batch["x"].tolist() for batch in data.loader(2)]
+            [[0, 4], [1, 5], [2, 6], [3]]
+        """
+        return self._then(tracks, n=n)
+
+    @overload
+    def write(
+        self,
+        dest: str | os.PathLike[str],
+        samples_per_shard: int | None = ...,
+        *,
+        part: None = ...,
+        **options: Unpack[WriteOptions],
+    ) -> Self: ...
+
+    @overload
+    def write(
+        self,
+        dest: str | os.PathLike[str],
+        samples_per_shard: int | None = ...,
+        *,
+        part: tuple[int, int] | Literal["auto"] | None,
+        **options: Unpack[WriteOptions],
+    ) -> Self | None: ...
+
+    def write(
+        self,
+        dest: str | os.PathLike[str],
+        samples_per_shard: int | None = None,
+        *,
+        codecs: Mapping[str, str] | None = None,
+        workers: int | None = None,
+        overwrite: bool = False,
+        append: bool = False,
+        part: tuple[int, int] | Literal["auto"] | None = None,
+        executor: Literal["ray"] | None = None,
+        ray_options: Mapping[str, Any] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+    ) -> Self | None:
+        """Write epoch 0, in order, as WebDataset shards.
+
+        The bytes are the same however the work is divided. After a kill or damage, the same call
+        keeps the good shards and writes the rest. A half-written set cannot be opened.
+
+        By default each field gets a codec that gives its values back exactly. Values that are still
+        files, such as the JPEG and PNG files of ``image_folder``, go in untouched, unless a stage
+        may have changed them or ``codecs`` names another codec for them.
+
+        Args:
+            dest: A folder, or its URL in an object store. Without ``overwrite`` or ``append`` it
+                must be new, be empty, or hold this same pipeline's output.
+            samples_per_shard: By default, as many as make shards of about 128 MB.
+            codecs: ``{field: codec}``, with codecs such as ``"png"``, ``"npy.gz"``,
+                ``"jpg(quality=90)"`` or ``"npy.zst(level=9)"``. A value that the codec would change
+                is refused, unless the codec is lossy, as ``jpg`` is. A plugin's codec that does not
+                say what it holds is only tried on the first value, and a change is a warning.
+            workers: How many threads write shards; 0 writes on this thread. By default, this rank's
+                share of the cores, up to 8, if all the pipeline's code is thread-safe, and
+                otherwise 0. With Ray, the number of tasks.
+            overwrite: Whether to replace another shard set in ``dest``. Only that set's own files
+                are removed.
+            append: Whether to add these samples to the set in ``dest`` as new shards, if there is
+                one. Their fields, dtypes, fixed shapes and class names must agree with it. The set
+                opens as it was until the append is finished, and the same call again adds nothing.
+            part: ``(i, n)`` writes only part i of n, counted from 0, so that n processes that see
+                the same ``dest`` share the work. ``"auto"`` takes both numbers from torchrun, srun
+                or mpirun, else from a Slurm array. It goes with neither ``overwrite`` nor
+                ``executor``.
+            executor: ``"ray"`` writes on a Ray cluster, and needs the ``ray`` extra.
+            ray_options: What each Ray task asks for, as in ``ray.remote``: ``{"num_gpus": 1}``,
+                ``{"memory": 2**33}`` or ``{"runtime_env": {"env_vars": {"NAME": "value"}}}``.
+            storage_options: Passed to fsspec for a remote store, such as credentials or an
+                endpoint.
+            timeout: How many seconds a remote store may fail or stay silent, retries included. By
+                default ``FEEDLINE_TIMEOUT``, else 60.
+
+        Returns:
+            The set as it stood after this write, as ``fl.open`` gives it. With ``part``, None while
+            other parts are missing.
+
+        Raises:
+            ShardError: If ``dest`` holds something else, is a folder that this pipeline reads, or
+                cannot be written to.
+            SampleError: If a sample cannot be read, or a value cannot be stored with its codec.
+            UsageError: If ``codecs`` names an unknown field or codec, or arguments conflict.
+
+        Example:
+            >>> data = fl.source("gaussian", size=10, as_image=True)
+            >>> shards = data.write("train", codecs={"image": "jpg(quality=90)"})
+            >>> len(shards), shards[0]["image"].shape
+            (10, (3, 32, 32))
+        """
+        folder, division = (
+            destination(dest, storage_options, timeout),
+            Division(part, executor, workers, ray_options),
+        )
+        settings = samples_per_shard, codecs or {}, overwrite, append, division
+        if (version := write_pipeline(self._built, folder, *settings)) is None:
+            return None
+        arguments = {"path": dest, "storage_options": storage_options, "timeout": timeout}
+        return type(self)(from_name("shards", arguments | {"version": version}))
+
+    def cache(self, budget: int | str | None = None) -> Self:
         """Read every sample now and hold it in memory, compressed where that pays.
 
         Put it after costly steps that are not random, such as decoding and resizing, and before
@@ -231,39 +803,7 @@ class Pipeline(Storing):
             >>> len(held.shuffle())
             100
         """
-        limit = memory_share() // 2 if budget is None else byte_size("budget", budget)
-        return Pipeline(cache(self._node, limit), self._lineage.then("cache()"))
-
-    def _with_entries(self, entries: dict[str, Any], lineage: Lineage) -> Self:
-        warn_of_renumbering(self._node, entries)
-        return type(self)(with_meta(self._node, entries), lineage)
-
-    def _as_twin(self) -> Self:
-        return type(self)(self._node, dataclasses.replace(self._lineage, is_twin=True))
-
-    def _examples(self) -> list[Sample]:
-        count = min(len(self), EXAMPLES)
-        last = count - 1 if any(store.is_disk_cache for store in self._stores()) else len(self) - 1
-        return [self[step * last // max(1, count - 1)] for step in range(count)]
-
-    def _spread_over(self, count: int) -> "Pipeline":
-        """Samples from all over an epoch, or its first if the order is random already."""
-        return (self if reordered_by(self._node) else self.shuffle()).take(count)
-
-    def _stores(self) -> list[BlockStore]:
-        stores = (source.adapter.traits.store for source in sources_among(running(self._node)))
-        return [store for store in stores if store is not None]
-
-    def _upstream(self) -> NodeUpstream:
-        return NodeUpstream(self._node)
-
-    def _with_stage(
-        self, stage: StageAdapter, key: int, meta: dict[str, Any], lineage: Lineage
-    ) -> Self:
-        if stage.traits.partners:
-            return type(self)(Partnered(self._node, stage, key, meta), lineage)
-        fusion = plan_fusion(self._node, stage)
-        return type(self)(Transform(self._node, stage, key, meta, fusion), lineage)
+        return self._then(cache, budget=budget)
 
     @with_advice_on_arguments
     def loader(
@@ -343,7 +883,7 @@ class Pipeline(Storing):
         placement = Placement(rank, world_size, group)
         delivery = Delivery(device, channels_last, as_tuple)
         options = Options(workers, processes, tail, steps, on_error, max_errors)
-        return Loader(self._node, self._lineage, batch_size, placement, delivery, options)
+        return Loader(self._built, batch_size, placement, delivery, options)
 
     def dataset(self) -> "PipelineDataset":
         """Wrap this pipeline as a map-style torch dataset, for use with a ``DataLoader``.
@@ -385,6 +925,25 @@ class Pipeline(Storing):
         from feedline.integrations.torch_data import LoaderNode
 
         return LoaderNode(self.loader(batch_size, **options))
+
+    def _examples(self) -> list[Sample]:
+        count = min(len(self), EXAMPLES)
+        last = count - 1 if any(store.is_disk_cache for store in self._stores()) else len(self) - 1
+        return [self[step * last // max(1, count - 1)] for step in range(count)]
+
+    def _spread_over(self, count: int) -> "Pipeline":
+        """Samples from all over an epoch, or its first if the order is random already."""
+        return (self.shuffle() if self._node.is_fixed else self).take(count)
+
+    def _stores(self) -> list[BlockStore]:
+        stores = (source.adapter.traits.store for source in sources_among(running(self._node)))
+        return [store for store in stores if store is not None]
+
+    _attached, _fair_sample = staticmethod(transformed), staticmethod(fair_sample)
+
+    @staticmethod
+    def _stages_of(node: Node) -> list[StageAdapter]:
+        return stages_among(walk(node))
 
 
 class _Parts:

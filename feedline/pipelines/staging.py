@@ -1,33 +1,34 @@
 """The methods that add a stage, which pipelines and streams share."""
 
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, Self
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Generic, Self
 
 from feedline.contract.arguments import bind
-from feedline.contract.protocols import Stage, Upstream
+from feedline.contract.bases import Stage
+from feedline.contract.fields import Field
 from feedline.contract.registry import registry
 from feedline.contract.secrets import masked
 from feedline.contract.signatures import parameters_of
-from feedline.contract.stage_adapter import StageAdapter
+from feedline.contract.stage_adapter import StageAdapter, adapted
 from feedline.contract.usual_names import advice_on_method, with_advice_on_arguments
 from feedline.contract.values.functions import PerBatch, per_sample
 from feedline.core.batch import Batch, Sample
 from feedline.core.digest import call_text
-from feedline.core.errors import PluginError, UsageError
-from feedline.core.layouts import Layout, layouts_of
+from feedline.core.errors import PluginError, UsageError, warn
 from feedline.core.serialising import as_plain_json
-from feedline.pipelines.plan.lineage import Lineage
-from feedline.pipelines.released import keeps_twin
+from feedline.pipelines.plan.calls import Body, Built, called
 
 Fields = str | Iterable[str] | None
 #: How many samples ``fields`` looks at.
 EXAMPLES = 32
 
 
-class Staging:
-    __slots__ = ()
+class Staging(Generic[Body]):
+    __slots__ = ("_built",)
 
-    _lineage: Lineage
+    def __init__(self, built: Built[Body]) -> None:
+        self._built = built
 
     if not TYPE_CHECKING:  # A type checker would let every misspelled method through.
 
@@ -40,41 +41,53 @@ class Staging:
                 advice = f"Use apply({name!r})."
             raise AttributeError(f"{message}. {advice}" if advice else message, name=name, obj=self)
 
-    def _upstream(self) -> Upstream:
+    def _then(self, build: Callable[..., Built[Body]], /, **arguments: Any) -> Self:
+        return type(self)(called(build, self._built, **arguments))
+
+    @staticmethod
+    def _attached(base: Built[Any], stage: StageAdapter, key: int, /) -> Any:
+        """The node or chain with a further stage."""
         raise NotImplementedError
 
-    def _with_stage(
-        self, stage: StageAdapter, key: int, meta: dict[str, Any], lineage: Lineage
-    ) -> Self:
+    @staticmethod
+    def _fair_sample(node: Any, most_samples: int, /) -> Iterator[Batch]:
+        """What a stage's ``prepare`` may read."""
         raise NotImplementedError
 
-    def _with_entries(self, entries: dict[str, Any], lineage: Lineage) -> Self:
+    @staticmethod
+    def _stages_of(node: Any, /) -> list[StageAdapter]:
         raise NotImplementedError
-
-    def _as_twin(self) -> Self:
-        """A copy on which further stages keep the first release's orders."""
-        return self
 
     def _examples(self) -> list[Sample]:
         """A few samples, each as it is when it is read alone."""
         raise NotImplementedError
 
     @property
-    def fields(self) -> dict[str, Layout]:
-        """Each field's ``dtype`` and ``shape``, as up to 32 samples show them.
+    def fields(self) -> dict[str, Field]:
+        """Each field's record: its ``dtype`` and ``shape``, ``kind``, ``nodata`` and ``classes``.
 
-        ``dtype`` is NumPy's for arrays and numbers, the type for other values, and None where
-        samples differ. ``shape`` has None for a side that differs, and is None for what is no
-        array. The samples come from all over an epoch, or from its start if reading elsewhere
-        would fetch or decode further files. They are read anew each time.
+        The dtype and shape are as up to 32 samples show them. Those come from all over an epoch, or
+        from its start if reading elsewhere would fetch or decode further files. They are read anew
+        each time.
 
         Example:
             >>> fl.source("arrays", data={"words": [[1], [2, 3]]}).fields
-            {'words': Layout(dtype=dtype('int64'), shape=(None,))}
+            {'words': Field(dtype=dtype('int64'), shape=(None,))}
         """
-        return layouts_of(self._examples())
+        return self._built.facts.records.seen_in(self._examples())
 
-    @keeps_twin
+    @property
+    def meta(self) -> dict[str, Any]:
+        """A copy of what the source and stages say about the data, such as class names.
+
+        It holds only what JSON can hold, and shard sets keep it. Add to it with ``with_meta``.
+
+        Example:
+            >>> fl.source("gaussian", classes=3).meta
+            {'classes': 3}
+        """
+        return dict(as_plain_json(self._built.facts.meta))
+
     def with_meta(self, /, **entries: Any) -> Self:
         """Add to ``meta``, which later stages see and shard sets keep. No sample changes.
 
@@ -95,10 +108,9 @@ class Staging:
             plain = as_plain_json(entries)
         except (TypeError, ValueError) as error:
             raise UsageError(f"with_meta() takes what JSON can hold. {error}.") from None
-        return self._with_entries(plain, self._lineage.then(call_text("with_meta", **plain)))
+        return self._then(self._with_meta, entries=plain)
 
     @with_advice_on_arguments
-    @keeps_twin
     def apply(self, name: str, /, *, seed: int | None = None, **arguments: Any) -> Self:
         """Add a registered stage, such as a crop, a flip or ``normalize``.
 
@@ -129,15 +141,8 @@ class Staging:
         if name not in registry().names("stage") and callable(getattr(type(self), name, None)):
             raise UsageError(f"{name} is a method, not a registered stage. Call .{name}(...).")
         factory = registry().find("stage", name).factory
-        own_seed = {"seed": seed} if seed is not None and "seed" in parameters_of(factory) else {}
-        bound = bind(f"stage {name!r}", factory, arguments | own_seed)
-        stage = factory(**bound.values)
-        if not callable(stage):
-            raise PluginError(f"the factory of stage {name!r} must return fn(batch, keys)")
-        call = call_text("apply", name, **bound.identifying | {"seed": seed})
-        return self._add(stage, name, f"stage {name!r}", call, seed)
+        return self._then(self._apply, name=name, factory=factory, seed=seed, arguments=arguments)
 
-    @keeps_twin
     def map(
         self,
         fn: Callable[..., Sample],
@@ -185,9 +190,8 @@ class Staging:
         stage = per_sample(
             fn, reads=reads, writes=writes, thread_safe=thread_safe, seed_globals=seed_globals
         )
-        return self._add(stage, "map", call_text("map", fn), call_text("map", fn, seed=seed), seed)
+        return self._then(self._map, kind="map", stage=stage, seed=seed)
 
-    @keeps_twin
     def map_batch(
         self,
         fn: Callable[..., Batch],
@@ -224,16 +228,46 @@ class Staging:
             array([1, 4, 9])
         """
         stage = PerBatch(fn, reads, writes, thread_safe)
-        call = call_text("map_batch", fn, seed=seed)
-        return self._add(stage, "map_batch", call_text("map_batch", fn), call, seed)
+        return self._then(self._map, kind="map_batch", stage=stage, seed=seed)
 
-    def _add(self, stage: Stage, kind: str, name: str, call: str, seed: int | None) -> Self:
-        name = masked(name)
-        try:
-            meta = stage.prepare(self._upstream()) if hasattr(stage, "prepare") else None
-        except UsageError as error:
-            raise UsageError(f"{name}: {error}") from None
-        lineage, key = self._lineage.keyed(kind, seed)
-        return self._with_stage(
-            StageAdapter(stage, name), key, as_plain_json(meta or {}), lineage.then(call)
-        )
+    @classmethod
+    def _with_meta(cls, base: Built[Body], entries: dict[str, Any]) -> Built[Body]:
+        facts, label = base.facts.given(entries), base.facts.records.holder("label")
+        moved = base.facts.renumbered_in(facts)
+        stages = cls._stages_of(base.node) if moved else []
+        if moved and not any(each.traits.may_write(n) for each in stages for n in ("label", label)):
+            warn(
+                f"with_meta() says that {moved[0]!r} is {moved[2]}, but it changes no sample, and "
+                f"those still have {moved[1]}. Give the source classes=, or renumber with map()."
+            )
+        return Built(base.node, base.lineage.then(call_text("with_meta", **entries)), facts)
+
+    @classmethod
+    def _apply(
+        cls,
+        base: Built[Body],
+        name: str,
+        factory: Callable[..., Any],
+        seed: int | None,
+        arguments: dict[str, Any],
+    ) -> Built[Body]:
+        own_seed = {"seed": seed} if seed is not None and "seed" in parameters_of(factory) else {}
+        bound = bind(f"stage {name!r}", factory, arguments | own_seed)
+        if not callable(stage := factory(**bound.values)):
+            raise PluginError(f"the factory of stage {name!r} must return fn(batch, keys)")
+        call = call_text("apply", name, **bound.identifying | {"seed": seed})
+        return cls._staged(base, stage, name, f"stage {name!r}", call, seed)
+
+    @classmethod
+    def _map(cls, base: Built[Body], kind: str, stage: Stage, seed: int | None) -> Built[Body]:
+        name, call = (call_text(kind, stage.feedline_function, seed=each) for each in (None, seed))
+        return cls._staged(base, stage, kind, name, call, seed)
+
+    @classmethod
+    def _staged(
+        cls, base: Built[Body], stage: Any, kind: str, name: str, call: str, seed: int | None
+    ) -> Built[Body]:
+        batches = functools.partial(cls._fair_sample, base.node)
+        adapter, facts = adapted(stage, masked(name), base.facts, batches)
+        lineage, key = base.lineage.keyed(kind, seed)
+        return Built(cls._attached(base, adapter, key), lineage.then(call), facts)

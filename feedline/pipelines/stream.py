@@ -1,6 +1,5 @@
 """The value that users hold for a source that can only be iterated."""
 
-import copy
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -8,7 +7,6 @@ from typing import Any, Self
 from feedline.contract.argument_types import as_optional_names
 from feedline.contract.arguments import bind
 from feedline.contract.registry import registry
-from feedline.contract.secrets import without_credentials
 from feedline.contract.signatures import parameters_of, takes
 from feedline.contract.stage_adapter import StageAdapter
 from feedline.contract.usual_names import with_advice_on_arguments
@@ -20,9 +18,8 @@ from feedline.pipelines.entry import open as open_shards
 from feedline.pipelines.loader.passes import Delivery
 from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.pipeline import Pipeline
-from feedline.pipelines.plan.lineage import Lineage
+from feedline.pipelines.plan.calls import Built, called
 from feedline.pipelines.plan.node import check_limits
-from feedline.pipelines.released import continues_as_twin, keeps_twin, with_twin
 from feedline.pipelines.staging import EXAMPLES, Staging
 from feedline.pipelines.streams.loader import StreamLoader
 from feedline.pipelines.streams.operators import (
@@ -30,9 +27,8 @@ from feedline.pipelines.streams.operators import (
     BalanceByRejection,
     BufferedShuffle,
     Filter,
-    Operator,
 )
-from feedline.pipelines.streams.run import StreamChain
+from feedline.pipelines.streams.run import StreamChain, from_stream
 from feedline.pipelines.streams.source import GIVEN_TO_FACTORIES, StreamSource, state_of
 from feedline.pipelines.streams.web_dataset import folders_of, is_web_dataset
 from feedline.pipelines.writing.claiming import Settings, destination, refuse_to_replace_input
@@ -101,21 +97,12 @@ def stream(
     if seed_globals is None:
         # A source that divides itself may rely on the seeds that its user has set on each rank.
         seed_globals = not (partitioned or "rank" in ours or is_web_dataset(what))
-    settings = as_optional_names(fields), partitioned, seed_globals
-
-    def started(identifying: dict[str, Any]) -> Stream:
-        call = call_text("stream", name, **identifying)
-        lineage, key = Lineage.of_source(call, 0, None).keyed("source", None)
-        source = StreamSource(name, what, bound.values, *settings, key, first_state)
-        return Stream(StreamChain(source, ()), lineage, {})
-
-    identifying = without_credentials(bound.identifying)
-    if len(identifying) == len(bound.identifying):
-        return started(identifying)
-    return with_twin(started(identifying), lambda: started(bound.identifying))
+    parts = as_optional_names(fields)
+    source = StreamSource(name, what, bound.values, parts, partitioned, seed_globals, first_state)
+    return Stream(called(from_stream, source=source, arguments=bound.identifying))
 
 
-class Stream(Staging):
+class Stream(Staging[StreamChain]):
     """Samples in the order in which a source yields them, with no length and no index.
 
     Make one with ``fl.stream``. Its methods return a new stream and leave this one as it is. It
@@ -129,28 +116,21 @@ class Stream(Staging):
         ['a', 'b', 'c']
     """
 
-    def __init__(self, chain: StreamChain, lineage: Lineage, meta: dict[str, Any]) -> None:
-        check_limits(0, len(chain.operators))
-        self._chain, self._lineage, self._meta = chain, lineage, meta
+    def __init__(self, built: Built[StreamChain]) -> None:
+        check_limits(0, len(built.node.operators))
+        super().__init__(built)
+
+    @property
+    def _chain(self) -> StreamChain:
+        return self._built.node
 
     def __repr__(self) -> str:
-        return f"<Stream: {self._lineage.shown_text}>"
+        return f"<Stream: {self._built.lineage.shown_text}>"
 
     def __iter__(self) -> Iterator[Sample]:
         """Yield the samples of the first run through the source, not divided between ranks."""
         return (sample for rows in self._chain.chunks(1) for _, sample in rows)
 
-    @property
-    def meta(self) -> dict[str, Any]:
-        """A copy of what its stages and ``with_meta`` say about the data. Shard sets keep it.
-
-        Example:
-            >>> fl.stream([{"x": 1}]).with_meta(unit="metres").meta
-            {'unit': 'metres'}
-        """
-        return copy.deepcopy(self._meta)
-
-    @keeps_twin
     def filter(self, predicate: Callable[..., Any], *, seed: int | None = None) -> Self:
         """Drop the samples that a test rejects.
 
@@ -170,12 +150,8 @@ class Stream(Staging):
             >>> list(words.filter(lambda sample: len(sample["word"]) == 1))
             [{'word': 'a'}, {'word': 'c'}]
         """
-        takes(predicate, "rng")
-        lineage, key = self._lineage.keyed("filter", seed)
-        call = call_text("filter", predicate, seed=lineage.seed)
-        return self._then(Filter(predicate, key), lineage.then_ordering(call))
+        return self._then(_filter, predicate=predicate, seed=seed)
 
-    @keeps_twin
     def shuffle(self, *, buffer: int = 1000, seed: int | None = None) -> Self:
         """Shuffle roughly, by drawing each sample at random from a buffer of the next ones.
 
@@ -194,12 +170,8 @@ class Stream(Staging):
             >>> "".join(sample["letter"] for sample in letters.shuffle(buffer=4, seed=1))
             'dceabf'
         """
-        lineage, key = self._lineage.keyed("shuffle", seed)
-        call = call_text("shuffle", seed=lineage.seed, buffer=buffer)
-        operator = BufferedShuffle(whole_number("buffer", buffer), key)
-        return self._then(operator, lineage.then_ordering(call))
+        return self._then(_shuffle, buffer=buffer, seed=seed)
 
-    @keeps_twin
     def balance(self, by: str = "label", weights: Mapping[Any, float] | None = None) -> Self:
         """Even out the classes by dropping samples of those that are ahead of their share.
 
@@ -223,14 +195,8 @@ class Stream(Staging):
             >>> np.bincount([sample["label"] for sample in rare.balance("label")])
             array([102, 100])
         """
-        if weights is not None:
-            if not isinstance(weights, Mapping):
-                raise UsageError(f"a stream's weights must be {{class: weight}}, not {weights!r}")
-            checked_weights(weights.values(), "weights")
-        call = call_text("balance", by, weights=weights)
-        return self._then(BalanceByRejection(by, weights), self._lineage.then_ordering(call))
+        return self._then(_balance, by=by, weights=weights)
 
-    @continues_as_twin
     def write(
         self,
         dest: str | os.PathLike[str],
@@ -279,7 +245,7 @@ class Stream(Staging):
         read_from = folders_read_by(what._node) if isinstance(what, Pipeline) else folders_of(what)
         refuse_to_replace_input(read_from, folder)
         settings = Settings(samples_per_shard, overwrite, read_from)
-        write_stream(self._chain, self._lineage, self.meta, folder, codecs or {}, settings)
+        write_stream(self._built, folder, codecs or {}, settings)
         return open_shards(dest, storage_options=storage_options, timeout=timeout)
 
     @with_advice_on_arguments
@@ -343,41 +309,51 @@ class Stream(Staging):
             )
         placement = Placement(rank, world_size, group)
         delivery = Delivery(device, channels_last, as_tuple)
-        return StreamLoader(
-            self._chain, self._lineage, batch_size, placement, delivery, steps, workers
-        )
-
-    def _then(
-        self, operator: Operator, lineage: Lineage, meta: dict[str, Any] | None = None
-    ) -> Self:
-        chain = StreamChain(self._chain.source, (*self._chain.operators, operator))
-        return type(self)(chain, lineage, self.meta | (meta or {}))
-
-    def _with_entries(self, entries: dict[str, Any], lineage: Lineage) -> Self:
-        return type(self)(self._chain, lineage, self.meta | entries)
+        return StreamLoader(self._built, batch_size, placement, delivery, steps, workers)
 
     def _examples(self) -> list[Sample]:
         rows = (rows[0] for rows in self._chain.chunks(1, EXAMPLES))
         return [next(samples_of(collate([sample]))) for _, sample in rows]
 
-    def _upstream(self) -> "_StreamUpstream":
-        return _StreamUpstream(self._chain, self.meta)
-
-    def _with_stage(
-        self, stage: StageAdapter, key: int, meta: dict[str, Any], lineage: Lineage
-    ) -> Self:
+    @staticmethod
+    def _attached(base: Built[StreamChain], stage: StageAdapter, key: int) -> StreamChain:
         if stage.traits.partners:
             raise UsageError(
                 f"{stage.name} takes partners from other positions, which a stream does not have. "
                 "write() the stream to shards, and apply it to those."
             )
-        return self._then(Apply(stage, key), lineage, meta)
+        return base.node.then(Apply(stage, key))
 
-
-class _StreamUpstream:
-    def __init__(self, chain: StreamChain, meta: dict[str, Any]) -> None:
-        self._chain, self.meta = chain, meta
-
-    def batches(self, most_samples: int) -> Iterator[Batch]:
-        for rows in self._chain.chunks(32, most_samples):
+    @staticmethod
+    def _fair_sample(chain: StreamChain, most_samples: int) -> Iterator[Batch]:
+        for rows in chain.chunks(32, most_samples):
             yield collate([sample for _, sample in rows])
+
+    @staticmethod
+    def _stages_of(chain: StreamChain) -> list[StageAdapter]:
+        return [each.stage for each in chain.operators if each.stage]
+
+
+def _filter(
+    base: Built[StreamChain], predicate: Callable[..., Any], seed: int | None
+) -> Built[StreamChain]:
+    takes(predicate, "rng")
+    lineage, key = base.lineage.keyed("filter", seed)
+    call = call_text("filter", predicate, seed=lineage.seed)
+    return base.then(base.node.then(Filter(predicate, key)), lineage.then_ordering(call))
+
+
+def _shuffle(base: Built[StreamChain], buffer: int, seed: int | None) -> Built[StreamChain]:
+    lineage, key = base.lineage.keyed("shuffle", seed)
+    call = call_text("shuffle", seed=lineage.seed, buffer=buffer)
+    operator = BufferedShuffle(whole_number("buffer", buffer), key)
+    return base.then(base.node.then(operator), lineage.then_ordering(call))
+
+
+def _balance(base: Built[StreamChain], by: str, weights: Any) -> Built[StreamChain]:
+    if weights is not None:
+        if not isinstance(weights, Mapping):
+            raise UsageError(f"a stream's weights must be {{class: weight}}, not {weights!r}")
+        checked_weights(weights.values(), "weights")
+    lineage = base.lineage.then_ordering(call_text("balance", by, weights=weights))
+    return base.then(base.node.then(BalanceByRejection(by, weights)), lineage)

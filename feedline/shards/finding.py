@@ -37,8 +37,10 @@ from feedline.storage.remote.stores import Stores
 
 Where: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
-NEWER_SUFFIXES = (".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst", ".tar.zstd", ".tzst")
-_TAR_SUFFIXES = (".tar", ".tgz", ".tar.gz", *NEWER_SUFFIXES)
+_TAR_SUFFIXES = (
+    *(".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz"),
+    *(".tar.zst", ".tar.zstd", ".tzst"),
+)
 _NOTES = (".md", ".log", ".md5", ".sha256", ".yaml", ".yml")
 _BRACES = re.compile(r"\{[^{}]*(\.\.|,)[^{}]*\}")
 
@@ -253,9 +255,8 @@ def open_files(
         found = _at_version(found, whole_number("version", version))
     if isinstance(found, OwnSet):
         return OwnFiles(found.folder, found.index, found.chosen, cache)
-    # The first release did not look for xz, bz2 and Zstandard.
-    known = [tar for tar in found if not tar.name.lower().endswith(NEWER_SUFFIXES)]
-    return ForeignFiles(known if rules.are_first and known else found, cache, rules)
+    taken = itertools.compress(found, rules.tars_among([tar.name for tar in found]))
+    return ForeignFiles(list(taken), cache, rules)
 
 
 def _at_version(found: OwnSet | list[Listed], version: int) -> OwnSet:
@@ -267,10 +268,11 @@ def _at_version(found: OwnSet | list[Listed], version: int) -> OwnSet:
     return OwnSet(found.folder, found.index.at(version))
 
 
-def faults_of(where: Where, stores: Stores, cache: DiskCache) -> list[str]:
+def faults_of(where: Where, stores: Stores, cache: DiskCache, rules: list[Rules]) -> list[str]:
+    """A published index is sound if it follows any of the ``rules``."""
     found = find(where, stores)
     if not isinstance(found, OwnSet):
-        return each_tar("Verifying", found, lambda tar: tar.check(cache), Rules())
+        return each_tar("Verifying", found, lambda tar: tar.check(cache, rules[1:]), rules[0])
     files = OwnFiles(found.folder, found.index, found.chosen, cache)
     faults = for_each("Verifying", files.faults, range(len(files.index.shards)))
     return [fault for each in faults for fault in each]

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw
 
+from feedline.contract.fields import BOXES, Field, Records
 from feedline.contract.values.pictures import from_pil, is_pil
 from feedline.core.batch import Array, Sample
 from feedline.core.errors import UsageError
-from feedline.core.kinds import BOXES, Path, declared_kinds, entries, shown
-from feedline.core.legends import Legend
+from feedline.core.nested import Path, entries, shown
 from feedline.plugins.stages.geometry.coordinates import as_coordinates
 
 _MASKS = ("mask", "coarse", "seg")
@@ -29,7 +29,7 @@ class Key(NamedTuple):
 
 
 def pictures_of(
-    samples: list[Sample], meta: dict[str, Any], side: int, bands: list[int] | None
+    samples: list[Sample], records: Records, side: int, bands: list[int] | None
 ) -> tuple[list[list[Image.Image]], dict[str, list[Key]]]:
     """Each sample's pictures, and for each mask field its legend."""
     field = _main_field(samples[0])
@@ -42,21 +42,22 @@ def pictures_of(
     if present[0].ndim == 1:
         low, high = _range(present, (0, 100))
         return [[] if a is None else [_plot((a - low) / (high - low), side)] for a in arrays], {}
-    stretch = _stretch([_bands(array, bands) for array in present], meta.get("image_nodata", []))
+    nodata = records[field or ""].image_nodata or []
+    stretch = _stretch([_bands(array, bands) for array in present], nodata)
     pictures = [[] if a is None else [_fitted(stretch(_bands(a, bands)), side)] for a in arrays]
     legends = {}
-    for name in (*_MASKS, "label"):
+    for name in records.playing(*_MASKS, "label"):
         masks = [mask for s in samples if (mask := _class_map(s.get(name))) is not None]
         if name != field and len(masks) == len(samples) and all(pictures):
-            legends[name] = _add_overlays(pictures, masks, Legend.of(meta, name))
+            legends[name] = _add_overlays(pictures, masks, records[name])
     for own, array, sample in zip(pictures, arrays, samples, strict=True):
         if array is not None:
-            draw_marks(own[0], _bands(array, bands).shape[-1], sample, declared_kinds(meta))
+            draw_marks(own[0], _bands(array, bands).shape[-1], sample, records.kinds())
     return pictures, legends
 
 
 def _add_overlays(
-    pictures: list[list[Image.Image]], masks: list[Array], legend: Legend
+    pictures: list[list[Image.Image]], masks: list[Array], legend: Field
 ) -> list[Key]:
     """Pixels without a label are left as they are."""
     values = np.unique(np.concatenate([np.unique(mask) for mask in masks]))
@@ -72,7 +73,7 @@ def _add_overlays(
     return [
         Key(f"{value} no label", (255, 255, 255))
         if value == legend.unlabelled
-        else Key(f"{value} {legend.names.get(value, '')}".strip(), tuple(colour))
+        else Key(f"{value} {legend.value_names.get(value, '')}".strip(), tuple(colour))
         for value, colour in zip(values[:_MOST_IN_LEGEND].tolist(), colours.tolist(), strict=False)
     ]
 

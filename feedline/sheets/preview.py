@@ -9,10 +9,10 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from feedline.contract.arguments import bind
+from feedline.contract.facts import Facts
 from feedline.core.batch import Sample
 from feedline.core.checking import whole_number
 from feedline.core.errors import UsageError
-from feedline.core.legends import class_names
 from feedline.core.terminal import printable
 from feedline.pipelines.pipeline import Pipeline
 from feedline.pipelines.stream import Stream
@@ -61,7 +61,7 @@ def preview(
         samples = list(itertools.islice(data, count))
     if not samples:
         raise UsageError("the stream yields no sample, so there is nothing to draw.")
-    return draw_sheet(samples, data.meta, data._lineage.shown_text, chosen)
+    return draw_sheet(samples, data._built.facts, data._built.lineage.shown_text, chosen)
 
 
 def _bands(bands: list[int] | None = None) -> None:
@@ -69,12 +69,12 @@ def _bands(bands: list[int] | None = None) -> None:
 
 
 def draw_sheet(
-    samples: list[Sample], meta: dict[str, Any], title: str, bands: list[int] | None = None
+    samples: list[Sample], known: Facts, title: str, bands: list[int] | None = None
 ) -> Image.Image:
-    pictures, legends = panels.pictures_of(samples, meta, _SIDE, bands)
+    pictures, legends = panels.pictures_of(samples, known.records, _SIDE, bands)
     panel_count = max(map(len, pictures))
     width = panel_count * (_SIDE + 2) - 2 if panel_count else (_WIDTH - 3 * _GAP) // 2
-    captions = [_caption(sample, meta, width, bool(panel_count)) for sample in samples]
+    captions = [_caption(sample, known, width, bool(panel_count)) for sample in samples]
     picture_height = (_SIDE + 3) * bool(panel_count)
     height = picture_height + _LINE * max(map(len, captions))
     columns = max(1, (_WIDTH - _GAP) // (width + _GAP))
@@ -131,14 +131,13 @@ def _entry_text(value: Any) -> str:
     return str(value.tolist() if hasattr(value, "tolist") else value)[:2000]
 
 
-def _caption(sample: Sample, meta: dict[str, Any], width: int, is_short: bool) -> list[str]:
-    names = class_names(meta)
+def _caption(sample: Sample, known: Facts, width: int, is_short: bool) -> list[str]:
     facts, texts = [], []
-    if "vocab" in meta and "word1" in sample:
-        texts.append(" ".join(meta["vocab"][word] for word in sample["word1"].tolist()))
+    if "vocab" in known.entries and "word1" in sample:
+        texts.append(" ".join(known.entries["vocab"][word] for word in sample["word1"].tolist()))
     for field, value in sample.items():
         if isinstance(value, np.generic | int | float):
-            named = names.get(value) if field == "label" else None
+            named = known.records[field].value_names.get(value)
             shown = f"{value:.4g}" if isinstance(value, np.floating | float) else value
             facts.append(f"{field}\xa0{named or shown}")
         elif isinstance(value, bytes):

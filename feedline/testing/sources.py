@@ -1,6 +1,7 @@
 """The checks of a source, or of a whole pipeline."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,7 @@ from feedline.contract.request import ALL_FIELDS, NO_FIELDS, PLAIN, FieldSet, Re
 from feedline.contract.values.copies import own_sample
 from feedline.core.batch import Sample, same_values, samples_of, take
 from feedline.pipelines import entry
-from feedline.pipelines.nodes.fusion import unfused
-from feedline.pipelines.nodes.source import SourceNode
-from feedline.pipelines.nodes.transform import Transform
+from feedline.pipelines.nodes.transform import unfused
 from feedline.pipelines.pipeline import Pipeline
 from feedline.pipelines.plan.reading import read_at
 from feedline.pipelines.plan.tree import code_of, running, sources_among
@@ -87,8 +86,9 @@ class _Trial:
         self._node = self._data._node
         self.samples: list[Sample] = []
         nodes = list(running(self._node))
-        stages = [node for node in nodes if isinstance(node, Transform)]
-        self.has_fused_stages = any(stage.fusion for stage in stages)
+        self.has_fused_stages = any(node.traits.fused > 1 for node in nodes)
+        #: The source's adapter, if no stage follows it.
+        self._adapter = next((each.adapter for each in sources_among([self._node])), None)
         self.reads_fields_apart = any(
             source.adapter.takes_fields or source.adapter.traits.leaves_encoded
             for source in sources_among(nodes)
@@ -114,11 +114,8 @@ class _Trial:
         together = list(samples_of(read_at(self._node, self._indices)))
         if fault := difference(self.samples, together, "when samples are read together"):
             return fault
-        node = self._node
-        if isinstance(node, SourceNode) and {"read", "__getitem__"} <= node.adapter.methods:
-            items = samples_of(
-                PLAIN.fitted(node.adapter.read_one_by_one(self._indices), node.adapter.codecs)
-            )
+        if (adapter := self._adapter) and {"read", "__getitem__"} <= adapter.methods:
+            items = samples_of(PLAIN.fitted(adapter.read_one_by_one(self._indices), adapter.codecs))
             return difference(self.samples, list(items), "between read() and __getitem__")
         return None
 
@@ -138,18 +135,18 @@ class _Trial:
         return difference(self.samples * 2, found, "when it is read on several threads")
 
     def pickling(self) -> str | None:
-        twin = findings.pickled(self._data)
-        return difference(self.samples, self.each_alone(twin), "after pickling")
+        copy = findings.pickled(self._data)
+        return difference(self.samples, self.each_alone(copy), "after pickling")
 
     def columns(self) -> Outcome:
-        node, size = self._node, len(self._data)
-        if not isinstance(node, SourceNode):
+        adapter, size = self._adapter, len(self._data)
+        if adapter is None:
             return Skipped("Only a source by itself has its column() checked.")
         if size > _LARGEST_COLUMN:
             return Skipped(f"It has more than {_LARGEST_COLUMN:,} samples.")
         outcome: Outcome = Skipped("It gives no column() for any small field.")
         for name, value in self.samples[0].items():
-            column = node.adapter.column(name) if getattr(value, "size", 1) <= 64 else None
+            column = adapter.column(name) if getattr(value, "size", 1) <= 64 else None
             if column is None:
                 continue
             if len(column) != size:
@@ -171,5 +168,5 @@ class _Trial:
         return None
 
     def fusion(self) -> str | None:
-        apart = Pipeline(unfused(self._node), self._data._lineage)
+        apart = Pipeline(replace(self._data._built, node=unfused(self._node)))
         return difference(self.samples, self.each_alone(apart), "when its stages run one by one")

@@ -1,22 +1,24 @@
 """The checks of a stage."""
 
 import copy
+import functools
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from feedline.contract.arguments import bind
 from feedline.contract.registry import registry
-from feedline.contract.stage_adapter import StageAdapter
+from feedline.contract.stage_adapter import StageAdapter, adapted
 from feedline.core.batch import Batch, Indices, Sample, collate, promoted_batch, samples_of
 from feedline.core.errors import SampleError
 from feedline.kernels.random import row_keys
 from feedline.pipelines import entry
-from feedline.pipelines.nodes.fusion import plan_fusion, unfused
-from feedline.pipelines.nodes.transform import Transform
+from feedline.pipelines.nodes.transform import transformed, unfused
 from feedline.pipelines.pipeline import Pipeline
+from feedline.pipelines.plan.calls import Built
 from feedline.pipelines.plan.node import Node
-from feedline.pipelines.plan.reading import read_at
+from feedline.pipelines.plan.reading import fair_sample, read_at
 from feedline.testing import findings
 from feedline.testing.findings import Outcome, Skipped, difference
 
@@ -53,9 +55,8 @@ def check_stage(stage: Any, data: Pipeline | Batch | None = None, /, **arguments
     made = factory(**bind(f"stage {name!r}", factory, arguments).values)
     if not isinstance(data, Pipeline):
         data = entry.source("arrays", data=data or _default_batch())
-    if hasattr(made, "prepare"):
-        made.prepare(data._upstream())
-    trial = _Trial(StageAdapter(made, f"stage {name!r}"), data._node)
+    batches = functools.partial(fair_sample, data._node)
+    trial = _Trial(adapted(made, f"stage {name!r}", data._built.facts, batches)[0], data._built)
     checks: findings.Checks = {
         "calling": (trial.calling, "return a dict of columns with a row for each key"),
         "schema": (
@@ -83,10 +84,10 @@ def _default_batch() -> Batch:
 
 
 class _Trial:
-    def __init__(self, stage: StageAdapter, data: Node) -> None:
+    def __init__(self, stage: StageAdapter, data: Built[Node]) -> None:
         self._stage, self._data = stage, data
         self._rows = np.arange(_ROWS)
-        self._inputs = list(samples_of(promoted_batch(read_at(data, self._rows))))
+        self._inputs = list(samples_of(promoted_batch(read_at(data.node, self._rows))))
         self.alone: list[Sample] = []
 
     def _batch(self, rows: Indices) -> Batch:
@@ -133,10 +134,10 @@ class _Trial:
 
     def fusion(self) -> Outcome:
         """With the stages that the data ends in, and with itself."""
-        node = self._data
+        node = self._data.node
         for key in (1, 2):
-            node = Transform(node, self._stage, key, {}, plan_fusion(node, self._stage))
-            if node.fusion is None:
+            node = transformed(replace(self._data, node=node), self._stage, key)
+            if node.traits.fused == 1:
                 continue
             try:
                 apart = list(samples_of(read_at(unfused(node), self._rows)))
@@ -164,6 +165,6 @@ class _Trial:
         return difference(self.alone * 2, found, "on several threads")
 
     def pickling(self) -> str | None:
-        twin = findings.pickled(self._stage)
-        found = [self._one(row, twin) for row in self._rows]
+        unpickled = findings.pickled(self._stage)
+        found = [self._one(row, unpickled) for row in self._rows]
         return difference(self.alone, found, "after pickling")

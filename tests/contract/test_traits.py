@@ -152,7 +152,7 @@ def test_proxies_take_the_same_fast_paths(as_strangers, data, tmp_path, monkeypa
     ]:
         count(owner, name)
     monkeypatch.setattr("feedline.shards.writing.set_writer._CHUNK_SECONDS", 1000)
-    monkeypatch.setattr("feedline.pipelines.plan.threads.default_threads", lambda: 0)
+    monkeypatch.setattr("feedline.pipelines.plan.reading.default_threads", lambda: 0)
     ours = paths_taken(data, tmp_path / "ours", calls)
     calls.clear()
     as_strangers()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from feedline.contract.argument_types import as_optional_names
-from feedline.contract.protocols import Stage
+from feedline.contract.bases import Stage
 from feedline.contract.signatures import takes
 from feedline.contract.values import torchvision_v2
 from feedline.contract.values.copies import own_sample
@@ -40,8 +40,10 @@ def for_each_sample(
     return row_by_row(call, enumerate(samples_of(batch)))
 
 
-class _FunctionStage:
+class _FunctionStage(Stage):
     """The traits that a user declares for a function."""
+
+    feedline_function: Callable[..., Any]
 
     def __init__(
         self, function: Callable[..., Any], reads: Names, writes: Names, thread_safe: bool

@@ -8,11 +8,17 @@ import numpy as np
 
 from feedline.core.batch import Array
 from feedline.core.runtime import buffers
+from feedline.shards.format.schema import Modes, StoredField
 
 _PLAIN_MODES = {"L", "LA", "RGB", "RGBA", "I", "F", "I;16", "I;16L", "I;16B"}
 _SIGNATURES = {"jpg": b"\xff\xd8\xff", "png": b"\x89PNG\r\n\x1a\n"}
 #: Where a PNG file states its bits a sample, and its colour type.
 PNG_DEPTH_AT, PNG_COLOUR_AT = 24, 25
+
+PICTURE_CODECS = frozenset({"jpg", "jpeg", "png"})
+JPEG_SUFFIXES = ("jfif", "jpe", "jpeg", "jpg")
+#: Other tools' photos may be grey or CMYK here and there, and are all read as RGB.
+PICTURE_MODES = Modes(PICTURE_CODECS, dict.fromkeys(JPEG_SUFFIXES, "RGB"))
 
 #: Top, left, height and width.
 Box: TypeAlias = Sequence[int]
@@ -81,3 +87,9 @@ def picture_extension(data: bytes) -> str | None:
 
 def is_palette_png(data: bytes) -> bool:
     return picture_extension(data) == "png" and data[PNG_COLOUR_AT : PNG_COLOUR_AT + 1] == b"\3"
+
+
+def codec_for_new_values(stored: StoredField) -> str | None:
+    """None if it has several, or holds picture files that went in as they were."""
+    is_jpeg_files = "jpg" in stored.codecs[0].split(".") and stored.shape is None
+    return None if len(stored.codecs) > 1 or stored.mode or is_jpeg_files else stored.codecs[0]

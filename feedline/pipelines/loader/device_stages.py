@@ -9,11 +9,8 @@ from feedline.contract.request import PLAIN, Request
 from feedline.contract.stage_adapter import StageAdapter
 from feedline.core.batch import Batch, Indices
 from feedline.core.errors import warn
-from feedline.pipelines.nodes.source import SourceNode
-from feedline.pipelines.nodes.transform import Transform, stages_among
-from feedline.pipelines.plan.node import Node, Wrapper, only_reorders
-from feedline.pipelines.plan.tree import running, sources_among
-from feedline.pipelines.streams.operators import Apply
+from feedline.pipelines.plan.node import Node, NodeTraits, Wrapper
+from feedline.pipelines.plan.tree import running, sources_among, stages_among
 from feedline.pipelines.streams.run import StreamChain
 
 _INDICES = "__indices__"
@@ -29,7 +26,7 @@ class DeviceStage(NamedTuple):
 class _IndicesOnly(Wrapper):
     """Stands for a source that makes its samples on the device."""
 
-    reads_parents = False
+    traits = NodeTraits(holds=True)
 
     def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
         return {_INDICES: positions % self.size}
@@ -49,14 +46,16 @@ def split_pipeline(node: Node) -> tuple[Node, list[DeviceStage]]:
 
 
 def _peeled(node: Node) -> tuple[Node, list[DeviceStage]]:
-    if isinstance(node, SourceNode) and (read := node.adapter.traits.on_device):
-        return _IndicesOnly(node), [DeviceStage(node.name, functools.partial(_looked_up, read))]
-    if isinstance(node, Transform) and node.stage.traits.on_device:
-        left, stages = _peeled(node.parent)
-        return left, [*stages, _for_device(node.stage)]
+    for source in sources_among([node]):
+        if read := source.adapter.traits.on_device:
+            stage = DeviceStage(source.name, functools.partial(_looked_up, read))
+            return _IndicesOnly(node), [stage]
+    if (last := node.traits.stage) and last.traits.on_device:
+        left, stages = _peeled(node.parents[0])
+        return left, [*stages, _for_device(last)]
     # Such a stage uses no keys, so it may as well come after a step that only reorders.
-    if only_reorders(node):
-        left, stages = _peeled(node.parent)
+    if node.traits.forwards:
+        left, stages = _peeled(node.parents[0])
         return node.with_parents((left,)) if stages else node, stages
     return node, []
 
@@ -64,10 +63,10 @@ def _peeled(node: Node) -> tuple[Node, list[DeviceStage]]:
 def split_stream(chain: StreamChain) -> tuple[StreamChain, list[DeviceStage]]:
     operators = list(chain.operators)
     stages: list[DeviceStage] = []
-    while operators and isinstance(last := operators[-1], Apply) and last.stage.traits.on_device:
-        stages.insert(0, _for_device(last.stage))
+    while operators and (last := operators[-1].stage) and last.traits.on_device:
+        stages.insert(0, _for_device(last))
         operators.pop()
-    _warn_of_those_left(each.stage for each in operators if isinstance(each, Apply))
+    _warn_of_those_left(each.stage for each in operators if each.stage)
     return dataclasses.replace(chain, operators=tuple(operators)) if stages else chain, stages
 
 

@@ -19,10 +19,10 @@ from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.loader.state import from_state, to_state, weights_note
 from feedline.pipelines.loader.step_reader import StepReader
 from feedline.pipelines.loader.steps import Steps
-from feedline.pipelines.nodes.sequence.step_shaped import warn_if_out_of_step
-from feedline.pipelines.plan.lineage import Lineage
+from feedline.pipelines.nodes.sequence.steps import warn_if_out_of_step
+from feedline.pipelines.plan.calls import Built
 from feedline.pipelines.plan.node import Node
-from feedline.pipelines.plan.threads import thread_count
+from feedline.pipelines.plan.reading import thread_count
 from feedline.pipelines.plan.tree import code_of
 
 _TAILS = ("keep", "pad", "drop")
@@ -81,8 +81,7 @@ class Loader(Passes):
 
     def __init__(
         self,
-        node: Node,
-        lineage: Lineage,
+        built: Built[Node],
         batch_size: int,
         placement: Placement,
         delivery: Delivery,
@@ -91,15 +90,15 @@ class Loader(Passes):
         whole_number("batch_size", batch_size, most=limits.COUNT)
         steps = options.steps
         self._steps = None if steps is None else whole_number("steps", steps, most=limits.POSITION)
-        epochs = EpochKeeper(node.size, self._steps)
-        super().__init__(lineage, batch_size, placement, delivery, epochs, node.notes)
+        epochs = EpochKeeper(built.node.size, self._steps)
+        super().__init__(built, batch_size, placement, delivery, epochs)
         #: How many samples ``on_error="skip"`` has replaced on this rank, over all passes.
         self.skipped = 0
-        self._options, self._own_node = options, node
+        self._options = options
         self._resumed_at = Cursor(0, 0, 0)
         #: The world size and the answer when ``len`` was first asked, until a pass checks them.
         self._first_length: tuple[int, int] | None = None
-        self._read_from(node)
+        self._read_from(built.node)
 
     def _read_from(self, node: Node) -> None:
         options = self._options
@@ -151,7 +150,8 @@ class Loader(Passes):
             >>> state["epoch"], state["position"]
             (0, 4)
         """
-        return to_state(self._epochs.cursor, self._steps, self._lineage, self._weights)
+        cursor, lineage = self._epochs.cursor, self._built.lineage
+        return to_state(cursor, self._steps, lineage, self._version, self._weights)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume from a saved state, under any world size, worker count and batch size.
@@ -177,16 +177,14 @@ class Loader(Passes):
             >>> [batch["x"] for batch in resumed]
             [tensor([2, 3, 4]), tensor([5])]
         """
-        twin = self._twin_for(state)
-        node, lineage = (
-            (self._own_node, self._own_lineage) if twin is None else (twin._node, twin._lineage)
-        )
-        cursor = from_state(state, self._steps, lineage, node)
+        built, state, version = self._owner_of(state)
+        cursor = from_state(state, self._steps, built.lineage, built.node)
         self._end_passes()
-        if node is not self._node:
+        if built is not self._built:
             self.close()
-            self._read_from(node)
-            self._lineage, self._epochs = lineage, EpochKeeper(node.size, self._steps)
+            self._read_from(built.node)
+            self._epochs = EpochKeeper(built.node.size, self._steps)
+        self._built, self._version = built, version
         self._epochs.load(cursor)
         self._resumed_at = cursor
         if self._steps is None:

@@ -11,11 +11,9 @@ import numpy as np
 from feedline.core.errors import UsageError, size_text, warn
 from feedline.core.runtime.parallel import shut_down, stoppable
 from feedline.pipelines.loader.steps import Steps
-from feedline.pipelines.nodes.draw.redraw import Redraw
-from feedline.pipelines.nodes.draw.shuffle import Windowed, windowed_orders
 from feedline.pipelines.nodes.source import SourceNode
-from feedline.pipelines.plan.node import Node
-from feedline.pipelines.plan.tree import blocks_read, running, sources_among
+from feedline.pipelines.plan.node import Node, NodeTraits
+from feedline.pipelines.plan.tree import blocks_read, running, sources_among, windowed_orders
 from feedline.storage.blocks import BlockStore
 
 _BLOCKS_AHEAD = 4
@@ -95,7 +93,7 @@ def check_refetching(node: Node, steps: Steps) -> None:
         store = source.adapter.traits.store
         if store is None or not store.is_disk_cache:
             continue
-        is_windowed = _reads_through(node, Windowed, source)
+        is_windowed = any(traits.lanes for traits in _above(source, node))
         fits = sum(store.block_bytes) <= store.capacity
         if is_windowed and (not fits or (store.is_remote and steps.world_size > 1)):
             _warn_of_redraws(node, source)
@@ -118,7 +116,7 @@ def check_refetching(node: Node, steps: Steps) -> None:
 
 def _warn_of_shared_lanes(node: Node, world_size: int) -> bool:
     """Returns whether it has warned."""
-    unfit = {each.lanes for each in windowed_orders(node) if each.lanes % world_size}
+    unfit = {lanes for lanes in windowed_orders(node) if lanes % world_size}
     for lanes in unfit:
         warn(
             f"{world_size} ranks do not divide lanes={lanes}, so each shard is downloaded "
@@ -128,12 +126,13 @@ def _warn_of_shared_lanes(node: Node, world_size: int) -> bool:
     return bool(unfit)
 
 
-def _reads_through(node: Node, kind: type, source: Node) -> bool:
-    return any(isinstance(each, kind) and source in running(each) for each in running(node))
+def _above(source: Node, node: Node) -> list[NodeTraits]:
+    """Of the nodes that a read goes through on its way to a source."""
+    return [each.traits for each in running(node) if source in running(each)]
 
 
 def _warn_of_redraws(node: Node, source: SourceNode) -> None:
-    if _reads_through(node, Redraw, source):
+    if any(traits.substitutes for traits in _above(source, node)):
         warn(
             f"redraw() takes its substitutes from anywhere, whatever window= is, so each rank may "
             f"fetch all {len(source.blocks):,} files of source {source.name!r}, and fetch them "
@@ -152,7 +151,7 @@ def _warn_of_shared_blocks(node: Node, steps: Steps, source: SourceNode, store: 
         for rank in (0, 1)
     )
     # Even in a sound order a lane shares the block at each of its ends.
-    lanes = sum(each.lanes for each in windowed_orders(node))
+    lanes = sum(windowed_orders(node))
     shared = len(first & second)
     if shared > 2 * lanes / steps.world_size + 2 and 2 * shared > len(first):
         size = size_text(sum(store.block_bytes[block] for block in first))

@@ -4,19 +4,17 @@ import inspect
 import pickle
 import time
 import weakref
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-from feedline.contract.notes import FieldNotes
 from feedline.core.batch import Batch
 from feedline.core.checking import whole_number
 from feedline.core.errors import UsageError, unknown
 from feedline.core.serialising import pickled_with_code
 from feedline.pipelines.loader.epochs import EpochKeeper
 from feedline.pipelines.loader.ranks import Placement
-from feedline.pipelines.loader.state import belongs_to
-from feedline.pipelines.plan.lineage import Lineage
-from feedline.pipelines.released import warn_of_twin
+from feedline.pipelines.loader.state import STATE_VERSION, belongs_to, version_of
+from feedline.pipelines.plan.calls import Built
 
 
 class Delivery(NamedTuple):
@@ -35,27 +33,29 @@ class Passes:
 
     def __init__(
         self,
-        lineage: Lineage,
+        built: Built[Any],
         batch_size: int,
         placement: Placement,
         delivery: Delivery,
         epochs: EpochKeeper,
-        notes: FieldNotes,
     ) -> None:
         from feedline.pipelines.loader.handover import Handover
 
         self.batch_size = whole_number("batch_size", batch_size)
         #: How long the training loop has waited for batches, over all passes.
         self.waited_seconds = 0.0
-        self._lineage = self._own_lineage = lineage
+        #: What it was made from, and what it reads: an older state may have asked for its order.
+        self._own = self._built = built
+        self._version = STATE_VERSION
         self._placement = placement
         self._epochs = epochs
-        self._handover = Handover(delivery.device, delivery.channels_last, notes.final)
+        final = {name for name, record in built.facts.records.items() if record.is_final}
+        self._handover = Handover(delivery.device, delivery.channels_last, final)
         self._tuple_fields = _checked_fields(delivery.as_tuple)
         self._passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
     def __repr__(self) -> str:
-        return f"<Loader of {self.batch_size} samples a batch: {self._lineage.shown_text}>"
+        return f"<Loader of {self.batch_size} samples a batch: {self._built.lineage.shown_text}>"
 
     def __getstate__(self) -> bytes:
         """A copy has this loader's place, and none of its passes, threads or processes."""
@@ -135,15 +135,14 @@ class Passes:
     def _catch_up(self, epoch: int) -> None:
         """For a loader that cannot tell its place from the epoch alone."""
 
-    def _twin_for(self, state: Any) -> Any:
-        """The pipeline or stream as an earlier release built it, if the state belongs to that."""
-        build = self._own_lineage.as_released
-        if build is None or belongs_to(state, self._own_lineage):
-            return None
-        if not belongs_to(state, (twin := build())._lineage):
-            return None
-        warn_of_twin("This state was saved", twin, self._own_lineage)
-        return twin
+    def _owner_of(self, state: Any) -> tuple[Built[Any], Mapping[str, Any], int]:
+        """What a state belongs to, the state as it is written today, and the version to save."""
+        if version_of(state) < STATE_VERSION and not belongs_to(state, self._own.lineage):
+            from feedline.migrations.states import migrated
+
+            if found := migrated(state, self._own):
+                return found
+        return self._own, state, STATE_VERSION
 
     def _step_width(self) -> int:
         return self._placement.count() * self.batch_size

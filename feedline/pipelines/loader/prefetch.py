@@ -13,10 +13,9 @@ from feedline.core.runtime.chunks import ChunkSizer
 from feedline.core.runtime.parallel import in_order, jobs_under_way
 from feedline.pipelines.loader.lookahead import Lookahead, check_refetching
 from feedline.pipelines.loader.processes import WorkerProcesses
-from feedline.pipelines.loader.step_reader import Read, StepReader
+from feedline.pipelines.loader.step_reader import Read, StepReader, may_read_ahead
 from feedline.pipelines.loader.steps import Steps
-from feedline.pipelines.plan.stepwise import may_read_ahead
-from feedline.pipelines.plan.threads import shared_request
+from feedline.pipelines.plan.reading import shared_request
 from feedline.pipelines.plan.tree import code_of
 
 _STINT_READS, _STINT_SECONDS = 12, 0.06

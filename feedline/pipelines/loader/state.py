@@ -13,11 +13,12 @@ from feedline.contract.secrets import masked
 from feedline.core.digest import digest
 from feedline.core.errors import CheckpointError
 from feedline.pipelines.loader.epochs import Cursor
-from feedline.pipelines.nodes.combine.mix import Mix, Weights, weights_stamp
-from feedline.pipelines.plan.lineage import Lineage
+from feedline.pipelines.nodes.combine.mix import Weights, weights_stamp
+from feedline.pipelines.plan.calls import Lineage
 from feedline.pipelines.plan.node import Node
 
-STATE_VERSION = 1
+#: A run that began under an earlier version, and still has an order of that one, keeps its number.
+STATE_VERSION = 2
 _SEPARATOR = " -> "
 _LONGEST_STAGE = 240
 # In the fingerprint and not under a key, since torch's distributed checkpoints load only into a
@@ -28,44 +29,51 @@ _LONGEST_LIST = 12
 
 
 def to_state(
-    cursor: Cursor, steps: int | None, lineage: Lineage, weights: str = ""
+    cursor: Cursor, steps: int | None, lineage: Lineage, version: int, weights: str = ""
 ) -> dict[str, Any]:
     return {
-        "version": STATE_VERSION,
+        "version": version,
         **cursor._asdict(),
         "steps": steps or 0,
-        "fingerprint": _fingerprint(lineage.shown_order) + (weights and _WEIGHTS + weights),
+        "fingerprint": fingerprint(lineage.shown_order) + (weights and _WEIGHTS + weights),
         **({"evidence": lineage.evidence} if lineage.evidence else {}),
     }
 
 
-def belongs_to(state: Any, lineage: Lineage) -> bool:
-    saved = _order_and_weights(state)[0] if isinstance(state, Mapping) else None
-    return saved == _fingerprint(lineage.shown_order) or saved == _fingerprint(
-        lineage.released_order
-    )
-
-
-def _order_and_weights(state: Mapping[str, Any]) -> tuple[str, str]:
-    order, _, weights = str(state.get("fingerprint")).partition(_WEIGHTS)
-    return order, weights
-
-
-def checked_cursor(state: Any, lineage: Lineage, node: Node | None = None) -> Cursor:
+def version_of(state: Any) -> int:
+    """Refuses what is no state, or is from a newer release."""
     if not isinstance(state, Mapping) or not {"version", "fingerprint"} <= state.keys():
         raise CheckpointError(
             "this is not the state of a Feedline loader. Pass what loader.state_dict() returned."
         )
-    if type(state["version"]) is int and state["version"] > STATE_VERSION:
+    if (version := _count(state, "version")) > STATE_VERSION:
         raise CheckpointError(
-            f"this loader state has version {state['version']}, and this Feedline reads up to "
+            f"this loader state has version {version}, and this Feedline reads up to "
             f"{STATE_VERSION}. Upgrade Feedline."
         )
-    order, weights = _order_and_weights(state)
+    return version
+
+
+def belongs_to(state: Mapping[str, Any], lineage: Lineage) -> bool:
+    return order_and_weights(state)[0] == fingerprint(lineage.shown_order)
+
+
+def with_order_of(state: Mapping[str, Any], lineage: Lineage) -> dict[str, Any]:
+    weights = order_and_weights(state)[1]
+    return {**state, "fingerprint": fingerprint(lineage.shown_order) + _WEIGHTS + weights}
+
+
+def order_and_weights(state: Mapping[str, Any]) -> tuple[str, str]:
+    order, _, weights = str(state.get("fingerprint")).partition(_WEIGHTS)
+    return order, weights
+
+
+def checked_cursor(state: Mapping[str, Any], lineage: Lineage, node: Node | None = None) -> Cursor:
+    order, weights = order_and_weights(state)
     if node is not None:
         check_weights(weights, node, _count(state, "position"))
     if not belongs_to(state, lineage):
-        raise _mismatch(masked(order), _fingerprint(lineage.shown_order))
+        raise _mismatch(masked(order), fingerprint(lineage.shown_order))
     if lineage.evidence and state.get("evidence", lineage.evidence) != lineage.evidence:
         raise CheckpointError(
             "this state belongs to other data: the content or order of a source has changed since "
@@ -96,7 +104,7 @@ def _count(state: Mapping[str, Any], key: str) -> int:
 
 
 @functools.lru_cache(maxsize=64)
-def _fingerprint(order: tuple[str, ...]) -> str:
+def fingerprint(order: tuple[str, ...]) -> str:
     stages = [stage.replace(_SEPARATOR, " ") for stage in order]
     return _SEPARATOR.join(
         s if len(s) <= _LONGEST_STAGE else f"{s[:_LONGEST_STAGE]}... {digest(s)}" for s in stages
@@ -126,19 +134,19 @@ def _mismatch(saved: str, current: str) -> CheckpointError:
 def weights_note(node: Node) -> str:
     """Empty for a pipeline without a mix."""
     mixes = {
-        place: {start: each.tolist() for start, each in mix.weights.items()}
-        for place, mix, _ in _mixes(node, 0)
+        place: {start: each.tolist() for start, each in weights.items()}
+        for place, weights, _ in _mixes(node, 0)
     }
     return json.dumps(mixes) if mixes else ""
 
 
 def check_weights(note: str, node: Node, position: int) -> None:
-    """A state of the first release has no note, and no weights but its first."""
+    """A mix that the note does not list had no weights but its first."""
     if note == weights_note(node):
         return
     saved = _parsed(note)
-    for place, mix, stop in _mixes(node, position):
-        then, now = saved.get(place, {0: mix.weights[0]}), mix.weights
+    for place, now, stop in _mixes(node, position):
+        then = saved.get(place, {0: now[0]})
         for start in sorted(start for start in {*then, *now} if start < max(stop, 1)):
             old, new = _in_force(then, start), _in_force(now, start)
             if len(old) == len(new) and weights_stamp(old) != weights_stamp(new):
@@ -150,13 +158,13 @@ def check_weights(note: str, node: Node, position: int) -> None:
                 )
 
 
-def _mixes(node: Node, stop: int, place: str = "") -> Iterator[tuple[str, Mix, int]]:
-    """Each mix with its place, and how far it is read for the positions below ``stop``."""
-    if isinstance(node, Mix):
-        yield place or ".", node, stop
+def _mixes(node: Node, stop: int, place: str = "") -> Iterator[tuple[str, Weights, int]]:
+    """Each mix's place and weights, and how far it is read for the positions below ``stop``."""
+    if weights := node.traits.weights:
+        yield place or ".", weights, stop
     for number, inner in enumerate(node.parent_stops(stop)):
         # Only forks count, so that stages may be added without moving a mix.
-        is_fork = isinstance(node, Mix) or len(node.parents) > 1
+        is_fork = weights or len(node.parents) > 1
         yield from _mixes(node.parents[number], inner, f"{place}.{number}" if is_fork else place)
 
 

@@ -5,16 +5,18 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from feedline.contract.request import PLAIN, Request
-from feedline.core.batch import SKIPPED, VALID, Array, Batch, Indices, byte_count
+from feedline.contract.codec_adapter import Codecs
+from feedline.contract.request import ALL_FIELDS, PLAIN, Request
+from feedline.core.batch import SKIPPED, VALID, Array, Batch, Indices, byte_count, cut
 from feedline.core.digest import derive_key
 from feedline.core.errors import SampleError, store_error_behind
 from feedline.core.runtime.locks import cached_property
+from feedline.kernels.random import row_keys
 from feedline.pipelines.loader.steps import Steps
+from feedline.pipelines.nodes.transform import Transform
 from feedline.pipelines.plan.node import Node
 from feedline.pipelines.plan.reading import read_at
-from feedline.pipelines.plan.stepwise import read_steps
-from feedline.pipelines.plan.tree import code_of
+from feedline.pipelines.plan.tree import code_of, running
 
 _SUBSTITUTE_TRIES = 100
 
@@ -50,7 +52,9 @@ class StepReader:
             if count == 1 or self._is_row_wise:
                 batches = [read_at(self.node, positions, request)]
             else:
-                batches = read_steps(self.node, positions, steps.batch_size, request)
+                starts = range(0, len(positions), steps.batch_size)
+                spans = [slice(start, start + steps.batch_size) for start in starts]
+                batches = read_steps(self.node, positions, spans, request)
         except Exception as error:
             return self._read_singly(steps, range(step, step + count), request, error)
         rows = len(positions) if len(batches) == 1 else steps.batch_size
@@ -93,3 +97,50 @@ class StepReader:
             tries[row] += 1
             pick = derive_key("substitute", position, int(tries[row])) % size
             positions[row] = position - position % size + pick
+
+
+def may_read_ahead(node: Node) -> bool:
+    """Whether every node's code may run before the step that needs its result.
+
+    Code that is neither row-wise nor thread-safe may not. It is often a model, which training
+    changes between steps.
+    """
+    codes = (each.traits.code for each in running(node))
+    return all(code.row_wise or code.thread_safe for code in codes)
+
+
+def read_steps(node: Node, positions: Indices, spans: list[slice], request: Request) -> list[Batch]:
+    """A batch for each span of rows, as separate reads would give them.
+
+    Stages that are not row-wise run once for each step. All that comes before them is read at once.
+
+    The row of an error is not to be relied on.
+    """
+    if len(spans) > 1 and code_of(node).row_wise:
+        batch = node.read(positions, request)
+        return [cut(batch, span) for span in spans]
+    if len(spans) > 1 and isinstance(node, Transform) and not node.stage.traits.partners:
+        return _through_stage(node, positions, spans, request)
+    if node.traits.forwards:
+        (route,) = node.route(positions)
+        return read_steps(route.parent, route.positions, spans, request)
+    return [node.read(positions[span], request) for span in spans]
+
+
+def _through_stage(
+    node: Transform, positions: Indices, spans: list[slice], request: Request
+) -> list[Batch]:
+    (parent, needed), step_rows = node.input_for(request), spans[0].stop
+    wants_all = request.fields is ALL_FIELDS and not request.forms
+    is_even = all(span.stop - span.start == step_rows for span in spans)
+    takes_steps = node.stage.traits.for_steps and is_even and not node.fusion
+    if takes_steps and wants_all and code_of(parent).row_wise:
+        batch = parent.read(positions, needed)
+        if written := node.stage.for_steps(batch, row_keys(node.key, positions), step_rows):
+            others = {name: column for name, column in batch.items() if name not in written[0]}
+            others, order = request.fitted(others, Codecs()), dict.fromkeys(batch)
+            return [order | cut(others, s) | new for s, new in zip(spans, written, strict=True)]
+        parts = [cut(batch, span) for span in spans]
+    else:
+        parts = read_steps(parent, positions, spans, needed)
+    return [node.finish(b, positions[s], request) for b, s in zip(parts, spans, strict=True)]

@@ -6,15 +6,16 @@ import numpy as np
 
 from feedline.contract.request import PLAIN, Request
 from feedline.core.batch import ORIGIN, Batch, Column, Indices, row_count, same_values
+from feedline.core.checking import byte_size
 from feedline.core.errors import UsageError, listing, size_text
+from feedline.core.runtime.machine import memory_share
 from feedline.core.terminal import progress
 from feedline.pipelines.nodes.held import HeldColumn
-from feedline.pipelines.nodes.same_positions import SamePositions
-from feedline.pipelines.nodes.transform import stages_among
-from feedline.pipelines.plan.node import Node
+from feedline.pipelines.plan.calls import Built
+from feedline.pipelines.plan.node import Node, NodeTraits, Order, SamePositions
 from feedline.pipelines.plan.reading import read_at, read_in_chunks
 from feedline.pipelines.plan.scanning import scanned, scanned_lengths
-from feedline.pipelines.plan.tree import code_of, origins, reordered_by, running
+from feedline.pipelines.plan.tree import code_of, origins, reordered_by, running, stages_among
 
 # The first samples may be unlike the rest, so they must promise far too much to be refused.
 _SURELY_TOO_MUCH = 4
@@ -24,8 +25,10 @@ _ENOUGH_TO_JUDGE = 1000
 @dataclass(frozen=True, eq=False)
 class Cache(SamePositions):
     columns: dict[str, HeldColumn]
+    #: Those that follow from another field, which a stage on the way may have changed.
+    derived: frozenset[str]
 
-    reads_parents = False
+    traits = NodeTraits(Order.KEPT, holds=True)
 
     @property
     def nbytes(self) -> int:
@@ -38,7 +41,7 @@ class Cache(SamePositions):
         return batch | {ORIGIN: origins(self, positions)} if request.origins else batch
 
     def column(self, name: str, positions: Indices | None = None) -> Column:
-        if name not in self.columns or name in self.notes.derivations:
+        if name not in self.columns or name in self.derived:
             return self.parent.column(name, positions)
         return scanned(self, name, positions)
 
@@ -49,9 +52,10 @@ class Cache(SamePositions):
         return False
 
 
-def cache(node: Node, budget: int) -> Cache:
+def cache(base: Built[Node], budget: int | str | None) -> Built[Node]:
+    node, limit = base.node, memory_share() // 2 if budget is None else byte_size("budget", budget)
     _refuse_randomness(node)
-    held = Cache(node, {})
+    held = Cache(node, {}, frozenset(base.facts.records.derivations()))
     done = 0
     with progress("Caching", node.size) as advance:
         for batch in read_in_chunks(node, range(node.size), not code_of(node).row_wise):
@@ -68,9 +72,9 @@ def cache(node: Node, budget: int) -> Cache:
             for name, column in batch.items():
                 held.columns.setdefault(name, HeldColumn(column)).add(column)
             done += row_count(batch)
-            _check_budget(held.nbytes, done, node.size, budget)
+            _check_budget(held.nbytes, done, node.size, limit)
             advance(row_count(batch))
-    return held
+    return base.then(held, base.lineage.then("cache()"))
 
 
 def _refuse_randomness(node: Node) -> None:

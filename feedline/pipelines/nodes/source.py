@@ -1,27 +1,34 @@
-"""The root of every pipeline."""
+"""The root of every pipeline, and making it from a source or its factory."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
+from feedline.contract.argument_types import as_optional_names
+from feedline.contract.arguments import bind
+from feedline.contract.bases import offered
 from feedline.contract.calling import located, run_user_code
 from feedline.contract.encoded import decoded
-from feedline.contract.notes import FieldNotes
+from feedline.contract.registry import registry
 from feedline.contract.request import PLAIN, Request
-from feedline.contract.source_adapter import SourceAdapter
+from feedline.contract.secrets import without_credentials
+from feedline.contract.signatures import parameters_of
+from feedline.contract.source_adapter import SourceAdapter, is_torch_dataset
 from feedline.contract.traits import RunTraits
+from feedline.contract.values.returned import FIELDS_REMEDY
 from feedline.core.batch import ORIGIN, Batch, Column, Indices, Keys, promoted, take
-from feedline.core.digest import derive_key, literal
-from feedline.core.errors import PluginError
+from feedline.core.digest import call_text, derive_key, digest, literal
+from feedline.core.errors import PluginError, UsageError
 from feedline.core.runtime.locks import cached_property
-from feedline.core.serialising import as_plain_json
 from feedline.kernels.intrinsics import quotient
 from feedline.kernels.jit import brief_kernel
 from feedline.kernels.random import row_keys
-from feedline.pipelines.plan.node import Node, Route, check_table_fits
+from feedline.pipelines.plan.calls import Built, Lineage, called
+from feedline.pipelines.plan.node import LONGEST_EPOCH, Node, NodeTraits, Route, check_table_fits
 from feedline.pipelines.plan.scanning import scanned, scanned_lengths
 
 # Asking a source for a whole column is cheap up to about this length, however few rows we need.
@@ -62,7 +69,7 @@ class SourceNode(Node):
             call = functools.partial(adapter.read, indices, request)
             if self.key is not None:
                 call = functools.partial(adapter.read_seeded, indices, row_keys(self.key, rows))
-            batch = run_user_code(adapter.source, self.code.thread_safe, request, call)
+            batch = run_user_code(adapter.source, self.traits.code.thread_safe, request, call)
             return request.fitted(batch, adapter.codecs)
 
         try:
@@ -139,9 +146,6 @@ class SourceNode(Node):
             return row_keys(key, groups)
         return np.array([derive_key(key, literal(each)) for each in groups], np.uint64)
 
-    def group_runs(self) -> Indices | None:
-        return self.blocks[self.blocks > 0] if self.adapter.traits.blocks_are_originals else None
-
     def name_sample(self, position: int) -> str:
         index = position % self.length
         if "name_sample" in self.adapter.methods:
@@ -150,8 +154,7 @@ class SourceNode(Node):
 
     @cached_property
     def blocks(self) -> Indices:
-        given = getattr(self.adapter.source, "blocks", None)
-        given = given() if callable(given) else given
+        given = self.adapter.stated("blocks")
         blocks = np.array([self.length] if given is None else given, np.int64)
         if blocks.ndim != 1 or (blocks < 0).any() or blocks.sum() != self.length:
             raise PluginError(
@@ -160,26 +163,14 @@ class SourceNode(Node):
         return blocks
 
     @cached_property
-    def meta(self) -> dict[str, Any]:
-        meta = getattr(self.adapter.source, "meta", None)
-        meta = meta() if callable(meta) else meta
-        try:
-            return dict(as_plain_json(dict(meta))) if isinstance(meta, Mapping) else {}
-        except (TypeError, ValueError) as error:
-            raise PluginError(f"the meta of source {self.name!r} must be JSON: {error}") from None
-
-    @cached_property
-    def notes(self) -> FieldNotes:
-        return FieldNotes.of_source(self.adapter.traits)
-
-    @cached_property
-    def code(self) -> RunTraits:
-        seeds = self.key is not None
-        thread_safe = self.adapter.traits.thread_safe and not seeds
-        return RunTraits(thread_safe, seeds_globals=seeds, objects=(self.adapter.source,))
+    def traits(self) -> NodeTraits:
+        own, seeds = self.adapter.traits, self.key is not None
+        objects = (self.adapter.source,)
+        code = RunTraits(own.thread_safe and not seeds, seeds_globals=seeds, objects=objects)
+        return NodeTraits(code=code, augments=True, whole_blocks=own.blocks_are_originals)
 
     def varies(self, name: str | None) -> bool:
-        return self.code.seeds_globals
+        return self.traits.code.seeds_globals
 
 
 @brief_kernel
@@ -189,3 +180,86 @@ def _within_epoch(positions: Indices, size: int) -> Indices:
     for row in range(len(positions)):
         indices[row] = positions[row] - quotient(positions[row], size) * size
     return indices
+
+
+def from_name(name: str, arguments: dict[str, Any]) -> Built[Node]:
+    return from_factory(name, registry().find("source", name).factory, arguments)
+
+
+def object_arguments(
+    fields: str | Sequence[str] | None = None,
+    seed_globals: bool | None = None,
+    seed: int | None = None,
+) -> None:
+    """The signature that the arguments for an object are checked against."""
+
+
+def from_factory(
+    name: str, factory: Callable[..., Any], arguments: dict[str, Any], adopted: Any = None
+) -> Built[Node]:
+    ours = {"fields", "seed_globals"} | (set() if adopted is None else {"seed"})
+    ours -= parameters_of(factory).keys()
+    given = {option: arguments.pop(option) for option in ours & arguments.keys()}
+    options = bind(f"source {name!r}", object_arguments, given).values
+    bound = bind(f"source {name!r}", factory, arguments)
+    values = bound.values if adopted is None else bound.values | {"data": adopted}
+    made = factory(**values)
+    return called(from_object, name=name, made=made, arguments=bound.identifying, **options)
+
+
+def from_given(given: Any, arguments: dict[str, Any]) -> Built[Node]:
+    """An object is its own source, unless a registered source adopts it."""
+    name, known = type(given).__name__, registry()
+    # With fields=, its items are the parts of samples.
+    adopters = [] if "fields" in arguments else known.names("source")
+    for source in adopters:
+        adopts = offered(known.find("source", source).factory, "feedline_adopts")
+        if factory := adopts and adopts(given):
+            return from_factory(name, factory, arguments, given)
+    if isinstance(given, Mapping):
+        raise UsageError("for a dict of columns, use fl.source('arrays', data={...}).")
+    options = bind("a source object", object_arguments, arguments).values
+    return called(from_object, name=name, made=given, arguments={}, **options)
+
+
+def from_object(name: str, made: Any, arguments: dict[str, Any], **options: Any) -> Built[Node]:
+    """``arguments`` are those that say what the data is."""
+    text = call_text("source", name, **without_credentials(arguments))
+    return source_called(text, name, made, **options)
+
+
+def source_called(
+    text: str,
+    name: str,
+    made: Any,
+    fields: Any = None,
+    seed_globals: bool | None = None,
+    seed: int | None = None,
+) -> Built[Node]:
+    adapter = SourceAdapter(made, name, as_optional_names(fields))
+    has_samples = "__getitem__" in adapter.methods or "read" in adapter.methods
+    if not (has_samples and "__len__" in adapter.methods):
+        is_iterable = "__iter__" in adapter.methods
+        remedy = " For what can only be iterated, use fl.stream()." if is_iterable else ""
+        raise UsageError(f"a source needs __len__ and __getitem__, and {name!r} lacks one.{remedy}")
+    if fields is not None and "read" in adapter.methods:
+        raise UsageError(f"source {name!r} names its fields itself. {FIELDS_REMEDY}")
+    try:
+        length = len(made)
+    except OverflowError:
+        length = LONGEST_EPOCH + 1
+    if length == 0:
+        raise UsageError(f"source {name!r} is empty: it has no samples. Check its arguments.")
+    if length > LONGEST_EPOCH:
+        raise UsageError(f"source {name!r} has more than {LONGEST_EPOCH:,} samples, the limit")
+    fingerprint = adapter.stated("fingerprint")
+    lineage = Lineage.of_source(text, length, None if fingerprint is None else str(fingerprint))
+    if seed_globals is None:
+        seed_globals = is_torch_dataset(made) and "read" not in adapter.methods
+    lineage, key = lineage.keyed("source", seed)
+    node = SourceNode(adapter, lineage.identity, length, key if seed_globals else None)
+    if evidence := adapter.traits.evidence:
+        lineage = dataclasses.replace(lineage, evidence=digest(evidence))
+    if details := adapter.traits.details:
+        lineage = dataclasses.replace(lineage, details=(details,))
+    return Built(node, lineage, adapter.facts())

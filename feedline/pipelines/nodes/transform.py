@@ -1,25 +1,46 @@
-"""Stages that change samples and leave their order alone."""
+"""Stages in the tree: alone, with partners, or fused with those before them into one pass."""
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from feedline.contract.calling import located
-from feedline.contract.notes import FieldNotes
+from feedline.contract.fields import Derivation
 from feedline.contract.request import ALL_FIELDS, NO_FIELDS, PLAIN, Request
 from feedline.contract.stage_adapter import StageAdapter
-from feedline.contract.traits import RunTraits
-from feedline.core.batch import Batch, Column, Indices, byte_count, join, same_values
+from feedline.contract.traits import StageTraits
+from feedline.core.batch import (
+    ORIGIN,
+    Batch,
+    Column,
+    Indices,
+    byte_count,
+    cut,
+    join,
+    same_values,
+    take,
+)
+from feedline.core.digest import derive_key
 from feedline.core.errors import RowError, UnknownNameError, UsageError, in_rows
+from feedline.core.runtime import buffers
 from feedline.core.runtime.chunks import ChunkSizer
 from feedline.core.runtime.locks import cached_property
 from feedline.kernels.random import row_keys
-from feedline.pipelines.nodes.same_positions import SamePositions
+from feedline.pipelines.plan.calls import Built
 from feedline.pipelines.plan.derived import check_derived_column
-from feedline.pipelines.plan.node import Node, every_position
+from feedline.pipelines.plan.node import (
+    Node,
+    NodeTraits,
+    Order,
+    Route,
+    SamePositions,
+    every_position,
+)
 from feedline.pipelines.plan.scanning import read_field, scanned, scanned_lengths
 from feedline.pipelines.plan.tree import code_of, name_sample
 
@@ -38,26 +59,20 @@ class Fusion(NamedTuple):
 class Transform(SamePositions):
     stage: StageAdapter
     key: int
-    added_meta: dict[str, Any]
+    #: The columns that a source has worked out from a field, by their names before this stage.
+    derivations: Mapping[str, Derivation]
     fusion: Fusion | None = None
 
-    @property
-    def code(self) -> RunTraits:
-        return self.stage.code
-
-    @property
-    def meta(self) -> dict[str, Any]:
-        return self.parent.meta | self.added_meta
-
-    @property
-    def notes(self) -> FieldNotes:
-        return self.parent.notes.after(self.stage.traits)
+    @cached_property
+    def traits(self) -> NodeTraits:
+        stage, fused = self.stage, self.fusion.stage_count if self.fusion else 1
+        return NodeTraits(Order.KEPT, code=stage.code, stage=stage, fused=fused, augments=True)
 
     @cached_property
     def fused_run(self) -> list["Transform"]:
         """The stages that a read of this one does in one pass, ending with itself."""
         run: list[Any] = [self]
-        while self.fusion and len(run) < self.fusion.stage_count:
+        while len(run) < self.traits.fused:
             run.insert(0, run[0].parent)
         return run
 
@@ -73,7 +88,7 @@ class Transform(SamePositions):
         return self.fusion.one_pass if self.fusion else self.stage
 
     def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
-        if request.scan and not self._affects(request):
+        if request.scan and not self.stage.affects(request.fields):
             return self.parent.read(positions, request)
         if self._slices is None:
             return self._read_at_once(positions, request)
@@ -82,12 +97,6 @@ class Transform(SamePositions):
             with in_rows(range(span.start, span.stop)):
                 parts.append(self._read_at_once(positions[span], request))
         return {name: join([part[name] for part in parts], name) for name in parts[0]}
-
-    def _affects(self, request: Request) -> bool:
-        traits = self.stage.traits
-        if traits.only_names_fields or request.fields is ALL_FIELDS:
-            return True
-        return any(map(traits.may_write, request.fields.names))
 
     def _read_at_once(self, positions: Indices, request: Request) -> Batch:
         parent, needed = self.input_for(request)
@@ -133,7 +142,7 @@ class Transform(SamePositions):
         earlier, *merged = traits.earlier_names(name)
         if merged:
             return scanned(self, name, positions)
-        derivation = self.parent.notes.derivations.get(earlier)
+        derivation = self.derivations.get(earlier)
         if traits.may_write(name) and self._decides(name, positions):
             column = scanned(self, name, positions)
             if not (derivation and same_values(column, self.parent.column(name, positions))):
@@ -173,13 +182,141 @@ class Transform(SamePositions):
         return any(map(self.parent.varies, {name, *traits.reads, *(traits.writes or ())}))
 
 
-def is_stage_without_partners(node: Node) -> TypeGuard[Transform]:
-    """Whether it is a stage that needs only its own rows of its parent, unlike ``Partnered``.
+@dataclass(frozen=True, eq=False)
+class Partnered(Transform):
+    """Partners are other positions of the same epoch of its parent."""
 
-    Only such a stage can be fused, or be handed a batch that was read for it.
-    """
-    return type(node) is Transform
+    @cached_property
+    def traits(self) -> NodeTraits:
+        stage = self.stage
+        return NodeTraits(Order.DRAWN, stage.name, code=stage.code, stage=stage, augments=True)
+
+    @cached_property
+    def _is_shuffled(self) -> bool:
+        return not self.parent.is_fixed
+
+    def partner_positions(self, positions: Indices) -> Indices:
+        """Partners × rows."""
+        count, size = self.stage.traits.partners, self.size
+        indices, numbers = positions % size, np.arange(1, count + 1)[:, None]
+        if not self._is_shuffled:
+            # Neighbours would be alike, and the same in every epoch.
+            keys = row_keys(derive_key(self.key, "partners"), positions)
+            distances = (keys % np.uint64(max((size - 1) // count, 1))).astype(np.int64) + 1
+            return positions - indices + (indices + numbers * distances) % size
+        # A rank has every so-many-th position, so a group that far apart is in one rank's batch.
+        distance = min(self.stage.traits.partner_distance, max(size // (count + 1), 1))
+        group = distance * (count + 1)
+        firsts = indices - indices % group
+        in_group = firsts + (indices + numbers * distance) % group
+        found = np.where(firsts + group <= size, in_group, (indices - numbers * distance) % size)
+        return positions - indices + found
+
+    def route(self, positions: Indices) -> list[Route]:
+        rows = np.arange(len(positions))
+        every = positions, *self.partner_positions(positions)
+        return [Route(self.parent, rows, each) for each in every]
+
+    def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
+        if request.scan and not self.stage.affects(request.fields):
+            return self.parent.read(positions, request)
+        own, partners = self._inputs(positions, request)
+        try:
+            return self._applied(own, partners, positions, request)
+        except Exception as error:
+            name = functools.partial(name_sample, self)
+            failure = located(
+                error, self.stage.name, positions, name, functools.partial(self._retry, request)
+            )
+            raise failure from failure.__cause__
+
+    def _inputs(self, positions: Indices, request: Request) -> tuple[Batch, list[Batch]]:
+        """Each sample is read once, however many rows need it."""
+        count, wanted = len(positions), self.partner_positions(positions)
+        every = np.append(positions, wanted)
+        _, firsts, alike = np.unique(every, return_index=True, return_inverse=True)
+        read = np.append(np.arange(count), np.sort(firsts[firsts >= count]))
+        with in_rows(read % count):
+            batch = self.parent.read(every[read], self.stage.needs(request))
+        places = np.searchsorted(read, firsts[alike[count:]]).reshape(wanted.shape)
+        given = [name for name in batch if name != ORIGIN and self.stage.traits.is_given(name)]
+        partners = [
+            {name: _take_into_buffer(batch[name], rows) for name in given} for rows in places
+        ]
+        return batch if len(read) == count else cut(batch, slice(count)), partners
+
+    def _applied(
+        self, own: Batch, partners: list[Batch], positions: Indices, request: Request
+    ) -> Batch:
+        return self.stage(own, row_keys(self.key, positions), len(positions), request, partners)
+
+    def _retry(self, request: Request, positions: Indices) -> Batch:
+        whole = Request(run_serial=request.run_serial)
+        return self._applied(*self._inputs(positions, whole), positions, whole)
+
+    def parent_stops(self, stop: int) -> list[int]:
+        return Node.parent_stops(self, stop)
+
+    def varies(self, name: str | None) -> bool:
+        return self.stage.traits.may_write(name) or super().varies(name)
 
 
-def stages_among(nodes: Iterable[Node]) -> list[StageAdapter]:
-    return [node.stage for node in nodes if isinstance(node, Transform)]
+def _take_into_buffer(column: Column, rows: Indices) -> Column:
+    """As ``take``, but into recycled memory: touching fresh pages costs more than the copy."""
+    if not isinstance(column, np.ndarray):
+        return take(column, rows)
+    out = buffers.empty((len(rows), *column.shape[1:]), column.dtype)
+    # With the default mode, NumPy would copy through a temporary array.
+    return column.take(rows, axis=0, out=out, mode="clip")
+
+
+def transformed(base: Built[Node], stage: StageAdapter, key: int) -> Transform:
+    derivations = base.facts.records.derivations()
+    if stage.traits.partners:
+        return Partnered(base.node, stage, key, derivations)
+    return Transform(base.node, stage, key, derivations, _fusion(base.node, stage))
+
+
+def _fusion(parent: Node, stage: StageAdapter) -> Fusion | None:
+    """The longest run of stages up to a new one that it can do in one pass."""
+    run, longest, fuse = [stage], None, stage.traits.fuse
+    while fuse and (earlier := parent.traits.stage) and not earlier.traits.partners:
+        run.insert(0, earlier)
+        parts = [each.traits.part for each in run[:-1]]
+        if parts[0] is None or (one_pass := fuse(parts)) is None:
+            break
+        name = " + ".join(each.name for each in run)
+        longest = Fusion(len(run), StageAdapter(one_pass, name, _traits_of(run)))
+        parent = parent.parents[0]
+    return longest
+
+
+def unfused(node: Node) -> Node:
+    """The same pipeline, with each stage run by itself."""
+    if node.traits.holds or not node.parents:
+        return node
+    copy: Any = node.with_parents(tuple(map(unfused, node.parents)))
+    return dataclasses.replace(copy, fusion=None) if node.traits.fused > 1 else copy
+
+
+def _traits_of(run: list[StageAdapter]) -> StageTraits:
+    """A pass promises what all its stages do."""
+    traits = [stage.traits for stage in run]
+    return StageTraits(
+        thread_safe=all(stage.code.thread_safe for stage in run),
+        row_wise=all(stage.code.row_wise for stage in run),
+        returns_copies=all(each.returns_copies for each in traits),
+        pure=all(each.pure for each in traits),
+        shrinks=any(each.shrinks for each in traits),
+        writes=_union([each.writes for each in traits]),
+        reads=_union([each.reads for each in traits]),
+        takes_encoded=traits[0].takes_encoded,
+        takes_ragged=traits[0].takes_ragged,
+        inspect=traits[0].inspect,
+    )
+
+
+def _union(lists: list[tuple[str, ...] | None]) -> tuple[str, ...] | None:
+    if None in lists:
+        return None
+    return tuple(dict.fromkeys(name for names in lists for name in names or ()))

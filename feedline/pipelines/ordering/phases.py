@@ -14,7 +14,7 @@ from feedline.core.digest import derive_key
 from feedline.core.runs import locate_in_runs, run_starts
 from feedline.kernels.jit import u64
 from feedline.pipelines.ordering.permutation import shuffled
-from feedline.pipelines.ordering.schedule import Schedule, ShortRuns, Used
+from feedline.pipelines.ordering.schedule import Schedule, Used
 from feedline.pipelines.ordering.tiers import schedule_for
 
 _KEPT_EPOCHS = 256
@@ -111,13 +111,9 @@ class Phase(NamedTuple):
     #: One for each part; 0 leaves it out for now.
     weights: Array
     lanes: int
-    #: Whether it keeps the order of the first release, in which rare parts mix badly.
-    is_released: bool = False
 
     def schedule(self, size: int, key: int) -> Schedule:
         weights = self.weights[self.weights > 0]
-        if self.is_released:
-            return ShortRuns(weights, size, key)
         if 1 < self.lanes <= size:
             return Laned(weights, size, key, self.lanes)
         return schedule_for(weights, size, key)

@@ -1,11 +1,12 @@
 """A source works out some columns from a field, which a later stage may have rewritten."""
 
 import contextlib
+from collections.abc import Collection
 
 import numpy as np
 
+from feedline.contract.fields import Derivation
 from feedline.contract.stage_adapter import StageAdapter
-from feedline.contract.traits import Derivation
 from feedline.contract.values.copies import as_array
 from feedline.core.batch import Column, Indices, same_values
 from feedline.core.columns import scan
@@ -18,9 +19,9 @@ class _StaleColumnError(UsageError):
     pass
 
 
-def warn_of_stale_fields(node: Node) -> None:
+def warn_of_stale_fields(node: Node, derivations: Collection[str]) -> None:
     """Warn before a write stores a stale derived field, since nothing could tell afterwards."""
-    if not (derivations := node.notes.derivations):
+    if not derivations:
         return
     rows = np.unique(np.linspace(0, node.size - 1, PROBED_ROWS).astype(np.int64))
     # Any other fault is for the write itself to report.

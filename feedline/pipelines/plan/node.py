@@ -1,19 +1,20 @@
 """The contract between the nodes of a pipeline."""
 
 import dataclasses
+import enum
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self, TypeGuard
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from feedline.contract.notes import FieldNotes
 from feedline.contract.request import PLAIN, Request
+from feedline.contract.stage_adapter import StageAdapter
 from feedline.contract.traits import NO_CODE, RunTraits
 from feedline.core.batch import Array, Batch, Column, Indices
 from feedline.core.errors import UsageError
-from feedline.core.runtime.locks import cached_property
 
 #: Stages that keep a table with an entry a sample index it with 32 bits.
 LARGEST_TABLE = 2**31 - 1
@@ -30,8 +31,65 @@ class Route(NamedTuple):
     positions: Indices
 
 
-class NotFixedError(Exception):
-    """The samples of an epoch differ from those of the next, because of the named stage."""
+class Order(enum.Enum):
+    """What a node does to the order of its parents."""
+
+    #: Its position p is its parent's position p.
+    KEPT = enum.auto()
+    #: It chooses or arranges samples, in the same way in every epoch.
+    FIXED = enum.auto()
+    #: It has its parent's samples, in another order in each epoch.
+    SHUFFLED = enum.auto()
+    #: It has other samples in each epoch, or an order that nothing can look beneath.
+    DRAWN = enum.auto()
+
+
+class StepShape(NamedTuple):
+    """For an order that does its job only if a loader's steps fall on its runs of positions."""
+
+    #: The positions of a run, over all ranks.
+    width: int
+    #: Whether a run may be several steps.
+    is_divisible: bool
+    #: Its call, and what that is meant to bring about.
+    purpose: str
+
+
+@dataclass(frozen=True)
+class NodeTraits:
+    """What the planner asks of a node by itself, ignoring its parents."""
+
+    order: Order = Order.FIXED
+    #: For errors, how a shuffled or drawn order was made, and what to do if it is in the way.
+    name: str = ""
+    remedy: str = "Put {chooser} first."
+    #: Whether a read is just a read of its one parent, at the positions that it routes to.
+    forwards: bool = False
+    #: Whether it holds its samples, so that a read never reaches its parents.
+    holds: bool = False
+    #: How its plugin code may be run.
+    code: RunTraits = NO_CODE
+    stage: StageAdapter | None = None
+    #: How many nodes a read of it does in one pass, itself included.
+    fused: int = 1
+    #: Whether its key decides the values of samples, and not just their order.
+    augments: bool = False
+    #: Whether its order follows the random values that it finds in the samples.
+    judges: bool = False
+    #: Whether a row may be another sample than ``route`` says.
+    substitutes: bool = False
+    #: Whether each row continues the one before, although its order is drawn.
+    continues: bool = False
+    #: Whether each of its blocks has one origin, so that ``split`` needs no table.
+    whole_blocks: bool = False
+    #: The ``lanes=`` of a windowed order; 0 for any other.
+    lanes: int = 0
+    step: StepShape | None = None
+    #: For a mix, the weights from each position on. A state binds them only up to its position.
+    weights: Mapping[int, Array] | None = None
+
+
+_PLAIN = NodeTraits()
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,13 +101,8 @@ class Node(ABC):
 
     A node is *fixed* if index i holds the same original in every epoch. Choosing samples by a
     column is only right on a fixed node, so ``where`` and ``balance`` look beneath shuffles
-    with ``unshuffled``, ``fixed_index`` and ``restrict``.
+    with ``fixed_index`` and ``restrict``.
     """
-
-    #: False if it holds its samples, so that a read never reaches its parents.
-    reads_parents: ClassVar[bool] = True
-    #: What errors add to a sample's name, if a row may be another sample than ``route`` says.
-    name_suffix: ClassVar[str] = ""
 
     @property
     @abstractmethod
@@ -71,7 +124,7 @@ class Node(ABC):
         """
 
     def true_route(self, positions: Indices) -> list[Route]:
-        """As ``route``, for a node that has to read its rows to know them."""
+        """As ``route``, for a node that substitutes, and so has to read its rows to know them."""
         return self.route(positions)
 
     @abstractmethod
@@ -87,30 +140,17 @@ class Node(ABC):
         """The lengths of the values that ``column`` would give, as cheaply as possible."""
 
     @property
-    def code(self) -> RunTraits:
-        """How the plugin code of this node itself, ignoring its parents, may be run."""
-        return NO_CODE
-
-    @cached_property
-    def depth(self) -> int:
-        return 1 + max((parent.depth for parent in self.parents), default=0)
+    def traits(self) -> NodeTraits:
+        return _PLAIN
 
     @property
-    def meta(self) -> dict[str, Any]:
-        return self.parents[0].meta
-
-    @property
-    def notes(self) -> FieldNotes:
-        return self.parents[0].notes
+    def is_fixed(self) -> bool:
+        return all(each.traits.order in (Order.KEPT, Order.FIXED) for each in walk(self))
 
     @property
     def blocks(self) -> Indices:
         """Sizes of the runs of indices that are cheap to read together."""
         return np.array([self.size])
-
-    def group_runs(self) -> Indices | None:
-        """Lengths of runs of samples with one origin, if known: ``split`` then needs no table."""
-        return None
 
     def varies(self, name: str | None) -> bool:
         """Whether a field of one original (or any field) may differ from epoch to epoch."""
@@ -120,18 +160,16 @@ class Node(ABC):
         """For each parent, a bound: the positions below ``stop`` read only positions below it."""
         return [-(-stop // self.size) * parent.size for parent in self.parents]
 
-    def unshuffled(self) -> "Node":
-        """The same samples in a fixed order; the node itself if it is fixed."""
-        parents = tuple(parent.unshuffled() for parent in self.parents)
-        return self if parents == self.parents else self.with_parents(parents)
-
     def fixed_index(self, positions: Indices) -> Indices:
-        """Where the samples at some positions stand in ``unshuffled()``."""
+        """Where the samples at some positions stand once all shuffles are taken away."""
         return positions % self.size
 
-    def restrict(self, keep: Array) -> "Node":
-        """For a node that is not fixed: the samples that ``keep`` marks in ``unshuffled()``."""
-        raise NotImplementedError
+    def restrict(self, keep: Array) -> "Node | None":
+        """For a node that is not fixed: just the samples whose ``fixed_index`` is in ``keep``.
+
+        None if it has its parent's fixed indices and no table, so that its parent can do that.
+        """
+        return None
 
     def __getstate__(self) -> dict[str, Any]:
         """The fields alone: cached tables and locks are made again."""
@@ -174,9 +212,41 @@ class Wrapper(Node):
         return self.parent.lengths(name, self.locate(every_position(self, positions)))
 
 
-def only_reorders(node: Node) -> TypeGuard[Wrapper]:
-    """Whether a read of it is just a read of its parent, at the positions that it locates."""
-    return isinstance(node, Wrapper) and type(node).read is Wrapper.read
+@dataclass(frozen=True, eq=False)
+class SamePositions(Wrapper):
+    """A node whose position p is its parent's position p."""
+
+    @property
+    def traits(self) -> NodeTraits:
+        return NodeTraits(Order.KEPT)
+
+    @property
+    def blocks(self) -> Indices:
+        return self.parent.blocks
+
+    def lengths(self, name: str, positions: Indices | None = None) -> Indices:
+        return self.parent.lengths(name, positions)
+
+    def fixed_index(self, positions: Indices) -> Indices:
+        return self.parent.fixed_index(positions)
+
+    def parent_stops(self, stop: int) -> list[int]:
+        return [stop]
+
+
+def walk(node: Node) -> Iterator[Node]:
+    """The node and all below it, each before its parents."""
+    pending = [node]
+    while pending:
+        yield (each := pending.pop())
+        pending += reversed(each.parents)
+
+
+def depth_of(node: Node) -> int:
+    depth, level = 0, {node}
+    while level:
+        depth, level = depth + 1, {parent for each in level for parent in each.parents}
+    return depth
 
 
 def every_position(node: Node, positions: Indices | None = None) -> Indices:

@@ -1,5 +1,6 @@
 """Where a pipeline's time goes, measured on a copy of it that has a clock between its stages."""
 
+import itertools
 import re
 import time
 from dataclasses import dataclass
@@ -8,10 +9,9 @@ import numpy as np
 
 from feedline.contract.request import PLAIN, Request
 from feedline.core.batch import Batch, Indices
-from feedline.pipelines.nodes.source import SourceNode
-from feedline.pipelines.nodes.transform import Transform
-from feedline.pipelines.plan.node import Node, Wrapper
+from feedline.pipelines.plan.node import Node, Wrapper, walk
 from feedline.pipelines.plan.reading import read_at
+from feedline.pipelines.plan.tree import sources_among
 
 
 @dataclass
@@ -51,8 +51,8 @@ def stage_seconds(node: Node, batch_size: int, seconds: float) -> list[tuple[str
 
 def _with_clocks(node: Node, clocks: list[_Clock]) -> _Timed:
     """Stages that run as one pass are timed as one."""
-    run: list[Node] = [*node.fused_run] if isinstance(node, Transform) else [node]
-    parents = [_with_clocks(each, clocks) for each in run[0].parents] if node.reads_parents else []
+    run = list(itertools.islice(walk(node), node.traits.fused))[::-1]
+    parents = [] if node.traits.holds else [_with_clocks(each, clocks) for each in run[0].parents]
     copy = run[0].with_parents(tuple(parents)) if parents else node
     for later in run[1:]:
         copy = later.with_parents((copy,))
@@ -61,8 +61,8 @@ def _with_clocks(node: Node, clocks: list[_Clock]) -> _Timed:
 
 
 def _name(node: Node) -> str:
-    if isinstance(node, Transform):
-        return re.sub(r"^stage '(.*)'$", r"\1", node.stage.name)
-    if isinstance(node, SourceNode):
-        return f"source {node.name}"
+    if stage := node.traits.stage:
+        return re.sub(r"^stage '(.*)'$", r"\1", stage.name)
+    if sources := sources_among([node]):
+        return f"source {sources[0].name}"
     return re.sub(r"(?<=.)([A-Z])", r" \1", type(node).__name__).lower()

@@ -1,21 +1,32 @@
-"""Reading a whole pipeline, as its users, the loader and the writer do."""
+"""Reading a whole pipeline, as its users, the loader and the writer do, and on how many threads."""
 
+import dataclasses
+import functools
 import time
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from typing import Any
 
 import numpy as np
 
 from feedline.contract.request import PLAIN, Request
+from feedline.contract.traits import RunTraits
 from feedline.core.batch import Batch, Indices, byte_count
+from feedline.core.checking import whole_number
 from feedline.core.errors import SampleError, size_text, warn
 from feedline.core.runtime.chunks import ChunkSizer
-from feedline.core.runtime.parallel import in_order
-from feedline.pipelines.nodes.draw.shuffle import windowed_orders
+from feedline.core.runtime.machine import default_threads
+from feedline.core.runtime.parallel import in_order, shut_down, stoppable
 from feedline.pipelines.ordering.permutation import shuffled
 from feedline.pipelines.plan.node import Node
-from feedline.pipelines.plan.threads import thread_count
-from feedline.pipelines.plan.tree import blocks_read, code_of, reordered_by, running, sources_among
+from feedline.pipelines.plan.tree import (
+    blocks_read,
+    code_of,
+    running,
+    sources_among,
+    windowed_orders,
+)
 
 _CHUNK_BYTES = 4 * 2**20
 _FIRST_CHUNK = 16
@@ -24,6 +35,36 @@ _LONGEST_CHUNK = 4096
 _LONGEST_FIXED_CHUNK = 64
 _CHUNK_SECONDS = 0.25
 _FEW_BLOCKS = 8
+
+
+def thread_count(code: RunTraits, workers: int | None) -> int:
+    """By default, code that is not thread-safe stays on the caller's thread."""
+    if workers is None:
+        return default_threads() if code.thread_safe else 0
+    if whole_number("workers", workers, least=0) and code.seeds_globals:
+        warn(
+            f"workers={workers} is not used: this pipeline seeds the global generators, which "
+            "threads share with the model. A loader can use processes=True."
+        )
+        return 0
+    return int(workers)
+
+
+@contextmanager
+def shared_request(code: RunTraits, threads: int, request: Request = PLAIN) -> Iterator[Request]:
+    """The request for several threads, which sends code that is not thread-safe to a single one."""
+    if threads <= 1 or code.thread_safe:
+        yield request
+        return
+    serial = ThreadPoolExecutor(1, thread_name_prefix="feedline-serial")
+    try:
+        yield dataclasses.replace(request, run_serial=functools.partial(_run_on, serial))
+    finally:
+        shut_down(serial)
+
+
+def _run_on(pool: ThreadPoolExecutor, call: Callable[[], Any]) -> Any:
+    return pool.submit(stoppable(call)).result()
 
 
 def read_at(node: Node, positions: Indices, request: Request = PLAIN) -> Batch:
@@ -58,21 +99,14 @@ def read_in_chunks(node: Node, positions: Indices | range, fixed: bool = False) 
         yield from batches
 
 
-class NodeUpstream:
-    """A node as a stage's ``prepare`` sees it."""
-
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self.meta = node.meta
-
-    def batches(self, most_samples: int) -> Iterator[Batch]:
-        size = self._node.size
-        positions = np.arange(min(most_samples, size))
-        # The start of a random order is a fair sample already, and keeps to its windows.
-        if most_samples < size and not reordered_by(self._node):
-            positions = np.sort(shuffled(positions, size, np.uint64(0)))
-        _warn_if_scattered(self._node, positions)
-        return read_in_chunks(self._node, positions, fixed=True)
+def fair_sample(node: Node, most_samples: int) -> Iterator[Batch]:
+    """What a stage's ``prepare`` may read."""
+    positions = np.arange(min(most_samples, node.size))
+    # The start of a random order is a fair sample already, and keeps to its windows.
+    if most_samples < node.size and node.is_fixed:
+        positions = np.sort(shuffled(positions, node.size, np.uint64(0)))
+    _warn_if_scattered(node, positions)
+    return read_in_chunks(node, positions, fixed=True)
 
 
 def _warn_if_scattered(node: Node, positions: Indices) -> None:

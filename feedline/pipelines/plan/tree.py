@@ -5,25 +5,20 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
+from feedline.contract.stage_adapter import StageAdapter
 from feedline.contract.traits import RunTraits
 from feedline.core.batch import Indices, Keys
 from feedline.core.digest import derive_key
 from feedline.core.errors import UsageError, listing
 from feedline.core.runs import locate_in_runs, run_starts
 from feedline.pipelines.nodes.source import SourceNode
-from feedline.pipelines.plan.node import Node, NotFixedError
-
-
-def walk(node: Node) -> Iterator[Node]:
-    yield node
-    for parent in node.parents:
-        yield from walk(parent)
+from feedline.pipelines.plan.node import Node, NodeTraits, Order, Route, walk
 
 
 def running(node: Node) -> Iterator[Node]:
     """The nodes whose code a read runs."""
     yield node
-    if node.reads_parents:
+    if not node.traits.holds:
         for parent in node.parents:
             yield from running(parent)
 
@@ -32,30 +27,53 @@ def sources_among(nodes: Iterable[Node]) -> list[SourceNode]:
     return [node for node in nodes if isinstance(node, SourceNode)]
 
 
+def stages_among(nodes: Iterable[Node]) -> list[StageAdapter]:
+    return [stage for node in nodes if (stage := node.traits.stage)]
+
+
+def windowed_orders(node: Node) -> list[int]:
+    """The ``lanes=`` of each step with ``window=`` that a read of this node goes through."""
+    return [each.traits.lanes for each in running(node) if each.traits.lanes]
+
+
 def code_of(node: Node) -> RunTraits:
     """How all the code that a read runs may be run."""
-    return RunTraits.together(each.code for each in running(node))
+    return RunTraits.together(each.traits.code for each in running(node))
+
+
+def first_in_order(node: Node, order: Order) -> NodeTraits | None:
+    return next((each.traits for each in walk(node) if each.traits.order is order), None)
 
 
 def reordered_by(node: Node) -> str | None:
-    """The stage that gives each epoch another order or other samples; None if it is fixed."""
-    try:
-        return None if node.unshuffled() is node else "shuffle()"
-    except NotFixedError as error:
-        return str(error)
+    """The step that gives each epoch another order or other samples; None if it is fixed."""
+    step = first_in_order(node, Order.DRAWN) or first_in_order(node, Order.SHUFFLED)
+    return step.name if step else None
+
+
+def unshuffled(node: Node) -> Node:
+    """The same samples in a fixed order; the node itself if it is fixed. Nothing may be drawn."""
+    parents = tuple(map(unshuffled, node.parents))
+    if node.traits.order is Order.SHUFFLED:
+        return parents[0]
+    return node if parents == node.parents else node.with_parents(parents)
 
 
 def fixed_order(node: Node, chooser: str) -> Node:
-    try:
-        return node.unshuffled()
-    except NotFixedError as error:
-        remedy = {
-            "take() after shuffle()": "For a fixed subset, use split() in place of take().",
-            "mix()": f"Put {chooser} on each part before mix(), or join the parts with concat().",
-        }.get(str(error), f"Put {chooser} first.")
+    """As ``unshuffled``, for a step that chooses among the samples, and so refuses a draw."""
+    if drawn := first_in_order(node, Order.DRAWN):
         raise UsageError(
-            f"{chooser} follows {error}, which gives other samples in each epoch. {remedy}"
-        ) from None
+            f"{chooser} follows {drawn.name}, which gives other samples in each epoch. "
+            + drawn.remedy.format(chooser=chooser)
+        )
+    return unshuffled(node)
+
+
+def has_whole_blocks(node: Node) -> bool:
+    """Whether each block has one origin."""
+    while node.traits.order is Order.KEPT:
+        node = node.parents[0]
+    return node.traits.whole_blocks
 
 
 def key_of(node: Node) -> int | None:
@@ -73,10 +91,25 @@ def rekeyed(node: Node, salt: str, chosen: Callable[[Node], bool]) -> Node:
     return dataclasses.replace(rebuilt, **changes)
 
 
+def traced(
+    node: Node, positions: Indices, route: Callable[[Node, Indices], list[Route]]
+) -> Iterator[tuple[SourceNode, Indices, Indices]]:
+    """Each source that some rows are made from, with those rows and their positions there.
+
+    A row's main sample comes before its others. Nothing is read, so this can look far ahead.
+    """
+    pending = [Route(node, np.arange(len(positions)), positions)]
+    while pending:
+        node, rows, positions = pending.pop()
+        for source in sources_among([node]):
+            yield source, rows, positions
+        pending += [r._replace(rows=rows[r.rows]) for r in reversed(route(node, positions))]
+
+
 def origins(node: Node, positions: Indices) -> Keys:
     """Equal for samples that ``split`` must keep together. A row has its main sample's."""
-    if isinstance(node, SourceNode):
-        return node.origins(positions % node.size)
+    if sources := sources_among([node]):
+        return sources[0].origins(positions % node.size)
     found = np.empty(len(positions), np.uint64)
     for route in reversed(node.route(positions)):
         found[route.rows] = origins(route.parent, route.positions)
@@ -85,32 +118,30 @@ def origins(node: Node, positions: Indices) -> Keys:
 
 def name_sample(node: Node, position: int) -> str:
     """The samples of the sources that a row is made from, for an error."""
-    if isinstance(node, SourceNode):
-        return node.name_sample(position)
+    if sources := sources_among([node]):
+        return sources[0].name_sample(position)
     routes = node.route(np.array([position]))
     names = [name_sample(route.parent, at) for route in routes for at in route.positions.tolist()]
-    return listing(names) + node.name_suffix
+    return listing(names) + (", or its redraw" if node.traits.substitutes else "")
 
 
 def true_names(node: Node, positions: Indices) -> list[list[str]]:
     """For each row, the samples of the sources that it is made from, its main sample first."""
-    if isinstance(node, SourceNode):
-        return [[node.name_sample(position)] for position in positions.tolist()]
     names: list[list[str]] = [[] for _ in positions]
-    for route in node.true_route(positions):
-        for row, found in zip(route.rows, true_names(route.parent, route.positions), strict=True):
-            names[row] += found
+    for source, rows, found in traced(node, positions, lambda each, at: each.true_route(at)):
+        for row, position in zip(rows, found.tolist(), strict=True):
+            names[row].append(source.name_sample(position))
     return names
 
 
 def blocks_read(node: Node, positions: Indices) -> dict[Node, list[int]]:
     """For each source that a read of these positions goes to, the block of each sample there."""
-    if not (len(positions) and node.reads_parents):
-        return {}
-    if isinstance(node, SourceNode):
-        return {node: locate_in_runs(run_starts(node.blocks), positions % node.size)[0].tolist()}
+
+    def route(each: Node, at: Indices) -> list[Route]:
+        return each.route(at) if len(at) and not each.traits.holds else []
+
     blocks: dict[Node, list[int]] = {}
-    for route in node.route(positions):
-        for source, numbers in blocks_read(route.parent, route.positions).items():
-            blocks.setdefault(source, []).extend(numbers)
+    for source, _, found in traced(node, positions, route):
+        numbers = locate_in_runs(run_starts(source.blocks), found % source.size)[0]
+        blocks.setdefault(source, []).extend(numbers.tolist())
     return blocks

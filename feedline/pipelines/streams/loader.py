@@ -15,8 +15,8 @@ from feedline.pipelines.loader.epochs import Cursor, EpochKeeper
 from feedline.pipelines.loader.passes import Delivery, Passes
 from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.loader.state import checked_cursor, to_state
-from feedline.pipelines.plan.lineage import Lineage
-from feedline.pipelines.plan.threads import thread_count
+from feedline.pipelines.plan.calls import Built
+from feedline.pipelines.plan.reading import thread_count
 from feedline.pipelines.streams.operators import on_batch
 from feedline.pipelines.streams.run import Bookmark, Run, StreamChain
 from feedline.pipelines.streams.source import Row
@@ -50,20 +50,18 @@ class StreamLoader(Passes):
 
     def __init__(
         self,
-        chain: StreamChain,
-        lineage: Lineage,
+        built: Built[StreamChain],
         batch_size: int,
         placement: Placement,
         delivery: Delivery,
         steps: int,
         workers: int | None,
     ) -> None:
-        self._own_chain = chain
         self._steps = whole_number("steps", steps)
         epochs = EpochKeeper(None, self._steps)
-        super().__init__(lineage, batch_size, placement, delivery, epochs, chain.notes)
-        self._chain, self._handover.stages = split_stream(chain)
-        self._threads = min(1, thread_count(chain.code, workers))
+        super().__init__(built, batch_size, placement, delivery, epochs)
+        self._chain, self._handover.stages = split_stream(built.node)
+        self._threads = min(1, thread_count(built.node.code, workers))
         self._place = _Place(Bookmark(0))
         self._run: Run | None = None
 
@@ -103,7 +101,7 @@ class StreamLoader(Passes):
         bookmark, latest = self._place
         # A tuple, which torch.distributed.checkpoint keeps whole whatever the source put in it.
         own = (rank, _digest(latest), *bookmark) if bookmark else ()
-        state = to_state(self._epochs.cursor, self._steps, self._lineage)
+        state = to_state(self._epochs.cursor, self._steps, self._built.lineage, self._version)
         return state | {"world_size": world_size, "own": own}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -130,11 +128,8 @@ class StreamLoader(Passes):
             >>> [batch["x"] for batch in resumed]
             [tensor([2, 3]), tensor([4, 5])]
         """
-        twin = self._twin_for(state)
-        chain, lineage = (
-            (self._own_chain, self._own_lineage) if twin is None else (twin._chain, twin._lineage)
-        )
-        cursor = checked_cursor(state, lineage)
+        built, state, version = self._owner_of(state)
+        cursor = checked_cursor(state, built.lineage)
         rank, world_size = self._placement.resolve()
         if state.get("world_size") != world_size and cursor.position:
             raise CheckpointError(
@@ -142,7 +137,7 @@ class StreamLoader(Passes):
                 f"no other number. Write the stream to shards to resume on {world_size}."
             )
         self.close()
-        self._chain, self._lineage = split_stream(chain)[0], lineage
+        self._chain, self._built, self._version = split_stream(built.node)[0], built, version
         own: Any = state.get("own") or (None,)
         self._place = _Place(Bookmark(*own[2:]), own[1]) if own[0] == rank else _Place(None)
         self._epochs.load(cursor)

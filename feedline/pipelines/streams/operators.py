@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from feedline.contract.calling import located
-from feedline.contract.notes import FieldNotes
 from feedline.contract.signatures import takes
 from feedline.contract.stage_adapter import StageAdapter
 from feedline.contract.traits import RunTraits
@@ -30,12 +29,10 @@ class Operator:
     #: Whether its output depends on earlier samples, so that resuming has to replay them.
     remembers = False
     code = RunTraits(thread_safe=False)
+    stage: StageAdapter | None = None
 
     def wrap(self, take: TakeRows) -> TakeRows:
         raise NotImplementedError
-
-    def notes_after(self, notes: FieldNotes) -> FieldNotes:
-        return notes
 
 
 def on_batch(stage: str, rows: list[Row], work: Callable[[Any, Indices], Any]) -> Any:
@@ -53,12 +50,11 @@ def on_batch(stage: str, rows: list[Row], work: Callable[[Any, Indices], Any]) -
 
 
 class Apply(Operator):
+    stage: StageAdapter
+
     def __init__(self, stage: StageAdapter, key: int) -> None:
         self.stage, self._key = stage, key
         self.code = stage.code
-
-    def notes_after(self, notes: FieldNotes) -> FieldNotes:
-        return notes.after(self.stage.traits)
 
     def _apply(self, batch: Batch, positions: Indices) -> Batch:
         return self.stage(batch, row_keys(self._key, positions), len(positions))

@@ -3,11 +3,14 @@
 import contextlib
 import math
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from feedline.contract.notes import FieldNotes
+from feedline.contract.facts import Facts
+from feedline.contract.secrets import without_credentials
 from feedline.contract.traits import RunTraits
+from feedline.core.digest import call_text
+from feedline.pipelines.plan.calls import Built, Lineage
 from feedline.pipelines.streams.operators import Operator, TakeRows
 from feedline.pipelines.streams.source import Row, SourceIteration, StreamSource
 
@@ -22,18 +25,24 @@ class StreamChain:
         source = RunTraits(thread_safe=False, seeds_globals=self.source.seeds_globals)
         return RunTraits.together([source, *(operator.code for operator in self.operators)])
 
-    @property
-    def notes(self) -> FieldNotes:
-        notes = FieldNotes()
-        for operator in self.operators:
-            notes = operator.notes_after(notes)
-        return notes
+    def then(self, operator: Operator) -> "StreamChain":
+        return StreamChain(self.source, (*self.operators, operator))
 
     def chunks(self, length: int, most: float = math.inf) -> Generator[list[Row], None, None]:
         """The first run, undivided."""
         with contextlib.closing(Run(self, Bookmark(0), 0, 1)) as run:
             while rows := run.take(int(min(length, most - run.done))):
                 yield rows
+
+
+def from_stream(source: StreamSource, arguments: dict[str, Any]) -> Built[StreamChain]:
+    """``arguments`` are those that say what the data is."""
+    return stream_called(call_text("stream", source.name, **without_credentials(arguments)), source)
+
+
+def stream_called(text: str, source: StreamSource) -> Built[StreamChain]:
+    lineage, key = Lineage.of_source(text, 0, None).keyed("source", None)
+    return Built(StreamChain(replace(source, key=key), ()), lineage, Facts())
 
 
 class Bookmark(NamedTuple):

@@ -36,9 +36,9 @@ class StreamSource:
     #: Whether it yields only this rank's samples by itself; None to find out.
     partitioned: bool | None
     seeds_globals: bool
-    key: int
     #: Of an object that keeps its place, so that each use can begin where the first did.
     first_state: Any
+    key: int = 0
 
     def make(self, epoch: int, rank: int, world_size: int) -> tuple[Any, bool]:
         """The iterable, and whether it holds this rank's samples alone."""

@@ -3,19 +3,20 @@
 import contextlib
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from feedline.contract.hooks import PROJECT
 from feedline.contract.registry import registry
 from feedline.contract.secrets import masked
-from feedline.core.errors import RefusedError, ShardError, UnreachableError, UsageError
+from feedline.core.errors import RefusedError, SampleError, ShardError, UnreachableError, UsageError
 from feedline.core.runtime.parallel import Stopped, stoppable
+from feedline.pipelines.plan.calls import Built, Lineage
 from feedline.pipelines.writing.codec_choice import CodecChoice
 from feedline.shards.format.index import Index
 from feedline.shards.format.sidecar import Sidecar
-from feedline.shards.writing.destination import BusyError, Destination, Mark
+from feedline.shards.writing.destination import BusyError, Destination, Mark, OtherSetError
 from feedline.shards.writing.planning import Plan, Samples
 from feedline.shards.writing.set_writer import explaining_failures
 from feedline.storage import urls
@@ -81,7 +82,7 @@ class Claim:
 
 @contextlib.contextmanager
 def claimed(
-    folder: Folder, samples: Samples, choice: CodecChoice, settings: Settings
+    folder: Folder, lineage: Lineage, samples: Samples, choice: CodecChoice, settings: Settings
 ) -> Iterator[Claim]:
     """The folder and the plan. Nothing is touched until the first samples have been encoded."""
     place, overwrite = Destination(folder), settings.overwrite
@@ -94,14 +95,16 @@ def claimed(
             found = (
                 found.at(plan.version) if found.version >= plan.version else place.unlisted(found)
             )
-        if found is not None and not overwrite and not plan.continues(found.plan):
-            raise place.occupied(_which_set(found, samples.description))
+        if found is not None and not overwrite and found.plan != plan.name:
+            from feedline.migrations.sets import earlier_plan_names
+
+            if found.plan not in earlier_plan_names(lineage, plan.settings, plan.base):
+                raise place.occupied(_which_set(found, samples.description))
+            plan.name = found.plan
         return found
 
     with explaining_failures(folder):
-        is_first = not (overwrite or settings.base)
-        with place.refusals_as_differences(lambda: is_first and place.begun() is not None):
-            plan = Plan(samples, choice, settings.samples_per_shard, settings.base)
+        plan = Plan(samples, choice, settings.samples_per_shard, settings.base)
         check_contents()
         mark = Mark(folder, plan.work)
         try:
@@ -122,6 +125,24 @@ def claimed(
                 _remove_briefly(mark)
             raise
         mark.remove()
+
+
+def written_unless_there(
+    write: Callable[[], int | None],
+    built: Built[Any],
+    folder: Folder,
+    codecs: Mapping[str, str],
+    settings: Settings,
+) -> int | None:
+    """The version that a set's first write gives. It may be there already, in other bytes."""
+    try:
+        return write()
+    except (OtherSetError, SampleError):  # Its values may be ones that are refused today.
+        from feedline.migrations.sets import was_written
+
+        if settings.overwrite or not was_written(built, folder, settings.samples_per_shard, codecs):
+            raise
+    return 1
 
 
 def _remove_briefly(mark: Mark) -> None:

@@ -1,7 +1,7 @@
 """Choosing each field's codec from the first samples of a set."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline.contract.codec_adapter import CodecChain, Codecs
 from feedline.contract.encoded import Encoded, decoded
-from feedline.contract.values.pictures import is_pil
+from feedline.contract.values.pictures import PICTURE_CODECS, is_pil
 from feedline.core.batch import Batch, Column, promoted
 from feedline.core.errors import RowError, UsageError, in_rows, unknown, warn
 from feedline.pipelines.writing.encoding import (
@@ -20,7 +20,7 @@ from feedline.pipelines.writing.encoding import (
     natural_codec,
     survives,
 )
-from feedline.shards.format.schema import PICTURE_CODECS, dtype_name
+from feedline.shards.format.schema import dtype_name
 
 
 @dataclass(frozen=True)
@@ -42,22 +42,18 @@ class CodecChoice:
 
     def _encoder(self, name: str, column: Column) -> Encoder:
         files = [value for value in column if is_file(value)]
-        others, values = self._without_files(column, is_file)
+        # The other values decide the codec.
+        rows = [row for row, value in enumerate(column) if not is_file(value)]
+        others = [column[row] for row in rows] if files else column
+        with in_rows(rows):
+            values = promoted(decoded(others, self.codecs))
         if name in self.chosen:
             codec, choice = self.codecs(self.chosen[name]), Choice.CHOSEN
             _warn_if_changed(name, codec, values)
         else:
             codec, choice = self._unchosen(name, values, others, files)
-        return Encoder(name, codec, choice, scalar_dtype_of(values), self.codecs)
-
-    def _without_files(
-        self, column: Column, is_kept_file: Callable[[Any], bool]
-    ) -> tuple[Column, Column]:
-        """The values that decide the codec: as they were given, and decoded."""
-        rows = [row for row, value in enumerate(column) if not is_kept_file(value)]
-        others = column if len(rows) == len(column) else [column[row] for row in rows]
-        with in_rows(rows):
-            return others, promoted(decoded(others, self.codecs))
+        scalar_dtype = dtype_name(values.dtype) if is_scalars(values) else None
+        return Encoder(name, codec, choice, scalar_dtype, self.codecs)
 
     def _unchosen(
         self, name: str, values: Column, given: Column, files: list[Encoded]
@@ -88,18 +84,13 @@ class CodecChoice:
         """For the values that are no files, or if there are none, for those that may follow."""
         if not len(values):
             return "npy" if files[0].extension in PICTURE_CODECS else files[0].extension or ""
-        extension, tree = plain_extension(values), self.codecs("tree")
+        extension, tree = _plain_extension(values), self.codecs("tree")
         if extension == "json" and any(natural_codec(v, self.codecs) is tree for v in values):
             return "tree"
         return extension
 
 
-def scalar_dtype_of(values: Column) -> str | None:
-    """None unless the column has a single number for each sample."""
-    return dtype_name(values.dtype) if is_scalars(values) else None
-
-
-def plain_extension(values: Column) -> str:
+def _plain_extension(values: Column) -> str:
     """Of the codecs that other tools read too, the one for such values."""
     if isinstance(values, np.ndarray):
         fits_int64 = values.dtype.kind in "iu" and values.dtype != np.uint64

@@ -12,11 +12,11 @@ import numpy as np
 from feedline.contract.codec_adapter import CodecChain, Codecs
 from feedline.contract.encoded import Encoded, decoded, restored
 from feedline.contract.values.copies import is_identical
-from feedline.contract.values.pictures import is_pil
+from feedline.contract.values.pictures import PICTURE_CODECS, PICTURE_MODES, is_pil
 from feedline.core import limits
 from feedline.core.batch import NUMBERS, Array, Column, exact_array, promoted, row_by_row, stack
 from feedline.core.errors import RowError, UsageError, in_rows
-from feedline.shards.format.schema import PICTURE_CODECS, Field, dtype_name
+from feedline.shards.format.schema import StoredField, dtype_name
 from feedline.shards.writing.shard_writer import SMALL_COLUMN_BYTES
 from feedline.shards.writing.tar import FieldMembers
 from feedline.storage.members import Buffer, Members
@@ -38,7 +38,7 @@ class Choice(enum.Enum):
 
 
 class _Member(NamedTuple):
-    field: Field
+    field: StoredField
     data: Buffer
     needs_layout: bool = False
 
@@ -84,10 +84,6 @@ class Encoder:
         return self.codec.spelling
 
     @property
-    def is_revised(self) -> bool:
-        return self.codec.is_revised
-
-    @property
     def follows_chunks(self) -> bool:
         return self.codec.extension.startswith(("json", "tree"))
 
@@ -112,7 +108,7 @@ class Encoder:
     def _at_once(self, values: Column) -> FieldMembers:
         parts = _within_limit(self.codec.encode(values))
         layouts = map(_layout, values[:1] if isinstance(values, np.ndarray) else values)
-        fields = (Field((self.codec.extension,), *each) for each in dict.fromkeys(layouts))
+        fields = (StoredField((self.codec.extension,), *each) for each in dict.fromkeys(layouts))
         return FieldMembers.in_one_codec(values, fields, parts)
 
     def _keeps(self, value: Any) -> bool:
@@ -154,11 +150,11 @@ class Encoder:
             mode = file.mode if extension in PICTURE_CODECS else None
             if file.mode and not mode:
                 raise UsageError(f"only jpg and png files are stored with a mode, not {extension}")
-            return None, _Member(Field((extension,), mode=mode), file.data)
+            return None, _Member(StoredField((extension,), mode=mode), file.data)
         shape = shape if value is None else np.shape(value)
         alike = np.broadcast_to(np.zeros((), file.dtype), shape)  # type: ignore[arg-type]
         needs_layout = codec.holds(alike) is False and not codec.is_lossy
-        return value, _Member(Field((extension,), file.dtype, shape), file.data, needs_layout)
+        return value, _Member(StoredField((extension,), file.dtype, shape), file.data, needs_layout)
 
     def _members(self, values: Column, given: Column) -> list[_Member]:
         held = list(map(self.codec.holds, values))
@@ -178,7 +174,7 @@ class Encoder:
         for row, file in enumerate(given if isinstance(given, list) else []):
             # Such a picture shares its shard's mode with the files that went in as they were.
             if is_file(file) and file.mode and codecs[row].extension in PICTURE_CODECS:
-                field = Field((codecs[row].extension,), mode=file.mode)
+                field = StoredField((codecs[row].extension,), mode=file.mode)
                 members[row] = _Member(field, members[row].data)
         return members
 
@@ -219,7 +215,7 @@ class Encoder:
     def _encoded_with(self, codec: CodecChain, values: Column) -> list[_Member]:
         parts = _within_limit(codec.encode(values))
         layouts = list(map(_layout, values))
-        fields = {layout: Field((codec.extension,), *layout) for layout in set(layouts)}
+        fields = {layout: StoredField((codec.extension,), *layout) for layout in set(layouts)}
         return list(map(_Member, map(fields.__getitem__, layouts), parts))
 
     def _checked(self, codec: CodecChain, values: Column, members: list[_Member]) -> list[_Member]:
@@ -247,7 +243,7 @@ class Encoder:
 
     def _joined(self, values: Column, members: Sequence[_Member]) -> FieldMembers:
         fields, parts, needs = zip(*members, strict=True)
-        return FieldMembers.of_parts(self.name, values, fields, parts, any(needs))
+        return FieldMembers.of_parts(self.name, values, fields, parts, any(needs), PICTURE_MODES)
 
 
 def _within_limit(parts: Sequence[Buffer]) -> Sequence[Buffer]:

@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from feedline.contract.request import FOR_STORAGE, Request
+from feedline.contract.values.pictures import PICTURE_MODES
 from feedline.core.checking import whole_number
 from feedline.core.errors import ShardError, UsageError, unknown, warn
 from feedline.core.runtime.launchers import array_launch, number_in, task_launch, training_launch
+from feedline.pipelines.plan.calls import Built
 from feedline.pipelines.plan.derived import warn_of_stale_fields
-from feedline.pipelines.plan.lineage import Lineage
-from feedline.pipelines.plan.node import Node
-from feedline.pipelines.plan.reading import read_at
-from feedline.pipelines.plan.threads import shared_request, thread_count
-from feedline.pipelines.plan.tree import code_of, name_sample, sources_among, walk
-from feedline.pipelines.writing.appending import append_to
+from feedline.pipelines.plan.node import Node, walk
+from feedline.pipelines.plan.reading import read_at, shared_request, thread_count
+from feedline.pipelines.plan.tree import code_of, name_sample, sources_among
+from feedline.pipelines.writing.appending import append_to, check_classes, meta_to_store
 from feedline.pipelines.writing.claiming import (
     Claim,
     Inputs,
@@ -24,9 +24,9 @@ from feedline.pipelines.writing.claiming import (
     claimed,
     codec_packages,
     refuse_to_replace_input,
+    written_unless_there,
 )
 from feedline.pipelines.writing.codec_choice import CodecChoice
-from feedline.pipelines.writing.first_rules import by_either_rules
 from feedline.pipelines.writing.on_ray import write_on_ray
 from feedline.shards.format.index import Index
 from feedline.shards.writing.destination import Destination
@@ -39,17 +39,16 @@ from feedline.storage.folder import Folder
 class Job:
     """All that a machine needs to write any part of a set."""
 
-    node: Node
-    lineage: Lineage
+    built: Built[Node]
     claim: Claim
 
     @contextlib.contextmanager
     def writer(self, threads: int = 0) -> Iterator[SetWriter]:
         with (
-            shared_request(code_of(self.node), threads, FOR_STORAGE) as request,
+            shared_request(code_of(self.built.node), threads, FOR_STORAGE) as request,
             explaining_failures(self.claim.folder),
         ):
-            samples, claim = _samples(self.node, self.lineage, request), self.claim
+            samples, claim = _samples(self.built, request), self.claim
             yield SetWriter(samples, claim.plan, claim.folder, claim.mark)
 
 
@@ -64,8 +63,7 @@ class Division:
 
 
 def write_pipeline(
-    node: Node,
-    lineage: Lineage,
+    built: Built[Node],
     folder: Folder,
     samples_per_shard: int | None,
     codecs: Mapping[str, str],
@@ -89,16 +87,25 @@ def write_pipeline(
         )
     if workers is not None:
         whole_number("workers", workers, least=0)
+    node, records = built.node, built.facts.records
     settings = Settings(samples_per_shard, overwrite, folders_read_by(node))
     refuse_to_replace_input(settings.inputs, folder)
-    warn_of_stale_fields(node)
+    built.facts.stored()  # A meta that cannot be stored should not wait for the last shard.
+    warn_of_stale_fields(node, records.derivations())
 
-    def write(choice: CodecChoice, base: Index | None = None) -> int | None:
+    def write(choice: CodecChoice, base: Index | None) -> int | None:
+        attempt = functools.partial(write_after, choice, base)
+        return attempt() if base else written_unless_there(attempt, built, folder, codecs, settings)
+
+    def write_after(choice: CodecChoice, base: Index | None) -> int | None:
         threads = 0 if executor else thread_count(code_of(node), workers)
+        after_base = replace(settings, base=base)
         with (
-            claimed(folder, _samples(node, lineage), choice, replace(settings, base=base)) as claim,
-            (job := Job(node, lineage, claim)).writer(threads) as writer,
+            claimed(folder, built.lineage, _samples(built), choice, after_base) as claim,
+            (job := Job(built, claim)).writer(threads) as writer,
         ):
+            if base:
+                check_classes(base, built.facts)
             if executor:
                 write_on_ray(job, node, writer.shard_count, workers, division.ray_options or {})
             else:
@@ -109,13 +116,10 @@ def write_pipeline(
             _warn_if_code_may_have_changed(node, folder, append)
         return claim.plan.version if is_whole else None
 
-    choice = CodecChoice(codecs, node.notes.codecs)
+    choice = CodecChoice(codecs, {name: r.codec for name, r in records.items() if r.codec})
     with explaining_failures(folder):
         index = Destination(folder).index() if append else None
-    if index is None:
-        version = by_either_rules(write, choice, folder)
-    else:
-        version = append_to(index, write, choice, node.size, folder)
+    version = append_to(index, write, choice, node.size, folder) if index else write(choice, None)
     if version is None and part is None:
         raise ShardError(
             f"shards are missing from {folder} after writing them. Every worker must see the same "
@@ -126,7 +130,7 @@ def write_pipeline(
 
 def _warn_if_code_may_have_changed(node: Node, folder: Folder, append: bool) -> None:
     """Only a few samples of each shard that was kept have been made again."""
-    objects = (each for part in walk(node) for each in part.code.objects if each is not None)
+    objects = (each for part in walk(node) for each in part.traits.code.objects if each is not None)
     homes = (getattr(each, "__module__", None) or "" for each in objects)
     may_differ = any(each.adapter.traits.changes_unseen for each in sources_among(walk(node)))
     if may_differ or not all(home.startswith("feedline.") for home in homes):
@@ -139,17 +143,19 @@ def _warn_if_code_may_have_changed(node: Node, folder: Folder, append: bool) -> 
         )
 
 
-def _samples(node: Node, lineage: Lineage, request: Request = FOR_STORAGE) -> Samples:
+def _samples(built: Built[Node], request: Request = FOR_STORAGE) -> Samples:
+    node, derivations = built.node, built.facts.records.derivations()
     return Samples(
         count=node.size,
         read=functools.partial(read_at, node, request=request),
         name_sample=functools.partial(name_sample, node),
-        description=lineage.shown_text,
-        names=lineage.names,
-        meta=node.meta,
+        description=built.lineage.shown_text,
+        name=built.lineage.name,
+        meta=functools.partial(meta_to_store, built.facts),
+        modes=PICTURE_MODES,
         row_wise=code_of(node).row_wise,
         plugins=codec_packages(),
-        derived={name: each.field for name, each in node.notes.derivations.items()},
+        derived={name: each.field for name, each in derivations.items()},
     )
 
 

@@ -20,8 +20,7 @@ from feedline.contract.registry import registry
 from feedline.core.errors import FeedlineError, ShardError, UsageError
 from feedline.core.serialising import pickled_with_code
 from feedline.core.terminal import progress
-from feedline.pipelines.plan.node import Node
-from feedline.pipelines.plan.tree import walk
+from feedline.pipelines.plan.node import Node, walk
 
 _MOST_TASKS = 1024
 # What says how to reach the data. Those that describe one machine, such as its cache, stay behind.
@@ -91,7 +90,7 @@ def _with_user_code(job: Any, root: Node) -> bytes:
     except (TypeError, pickle.PicklingError):
         # A helper holds something like a lock, so the workers must import the helpers themselves.
         things: list[Any] = [each.factory for kind in KINDS for each in registry().entries(kind)]
-        things += [each for node in walk(root) for each in node.code.objects]
+        things += [each for node in walk(root) for each in node.traits.code.objects]
         homes = {getattr(each, "__module__", None) for each in things}
         return _pickled(job, [module for name, module in modules.items() if name in homes])
 

@@ -4,47 +4,42 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
+from feedline.contract.values.pictures import PICTURE_MODES
 from feedline.core.batch import KEY, ORIGIN, Batch, Indices
 from feedline.core.errors import UsageError
 from feedline.core.terminal import progress
 from feedline.kernels.random import row_keys
-from feedline.pipelines.plan.lineage import Lineage
+from feedline.pipelines.plan.calls import Built
 from feedline.pipelines.streams.operators import on_batch
 from feedline.pipelines.streams.run import Bookmark, Run, StreamChain
 from feedline.pipelines.streams.source import Row
-from feedline.pipelines.writing.claiming import Settings, claimed, codec_packages
+from feedline.pipelines.writing.claiming import (
+    Settings,
+    claimed,
+    codec_packages,
+    written_unless_there,
+)
 from feedline.pipelines.writing.codec_choice import CodecChoice
-from feedline.pipelines.writing.first_rules import by_either_rules
 from feedline.shards.writing.planning import FIRST_LOOK, Samples, rows_at_once
 from feedline.shards.writing.set_writer import SetWriter
 from feedline.storage.folder import Folder
 
 
 def write_stream(
-    chain: StreamChain,
-    lineage: Lineage,
-    meta: dict[str, Any],
-    folder: Folder,
-    codecs: Mapping[str, str],
-    settings: Settings,
+    built: Built[StreamChain], folder: Folder, codecs: Mapping[str, str], settings: Settings
 ) -> None:
-    write = functools.partial(_write, chain, lineage, meta, folder, settings)
-    by_either_rules(write, CodecChoice(codecs, {}), folder)
+    write = functools.partial(_write, built, folder, CodecChoice(codecs, {}), settings)
+    written_unless_there(write, built, folder, codecs, settings)
 
 
 def _write(
-    chain: StreamChain,
-    lineage: Lineage,
-    meta: dict[str, Any],
-    folder: Folder,
-    settings: Settings,
-    choice: CodecChoice,
+    built: Built[StreamChain], folder: Folder, choice: CodecChoice, settings: Settings
 ) -> None:
     """A stream cannot skip, so continuing makes finished shards again and compares them."""
+    chain, lineage = built.node, built.lineage
 
     def stored(batch: Batch, positions: Indices) -> Batch:
         fields = {name: column for name, column in batch.items() if name != KEY}
@@ -63,8 +58,9 @@ def _write(
         first_count=len(first),
         name_sample="sample {}".format,
         description=lineage.shown_text,
-        names=lineage.names,
-        meta=meta,
+        name=lineage.name,
+        meta=lambda before: built.facts.stored(),
+        modes=PICTURE_MODES,
         row_wise=True,
         plugins=codec_packages(),
         derived={},
@@ -78,14 +74,14 @@ def _write(
             advance(len(chunk))
 
     with (
-        claimed(folder, samples, choice, settings) as claim,
+        claimed(folder, lineage, samples, choice, settings) as claim,
         progress("Writing shards", 0) as advance,
     ):
         plan, writer = claim.plan, SetWriter(samples, claim.plan, folder, claim.mark)
         for number, row in enumerate(rows):
             own = itertools.chain([row], itertools.islice(rows, plan.per_shard - 1))
             first_key = number * plan.per_shard
-            shards.append(writer.write_shard(number, chunks(own, first_key), compare=True))
+            shards.append(writer.write_shard(number, chunks(own, first_key)))
         writer.refuse_leftovers(len(shards))
         writer.publish_shards(shards)
 

@@ -1,7 +1,6 @@
 """Codecs from bytes to bytes, which follow another in an extension such as ``npy.gz``."""
 
 import io
-import struct
 import zlib
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -13,8 +12,6 @@ from feedline.plugins.codecs.plain import BytesCodec, need_bytes, with_the_rest
 from feedline.storage.compressed import open_zstd
 from feedline.storage.members import Buffer, Members, as_members
 
-# No time, no name and no platform, so that the bytes are the same everywhere.
-_GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0\0\xff"
 _GZIP_WINDOW = 31
 _PIECE_BYTES = 2**16
 
@@ -39,11 +36,6 @@ class Gzip(BytesCodec):
         from feedline.plugins.codecs.compressors import deflated
 
         return deflated(_to_compress(column), self._level, "gzip")
-
-    def feedline_earlier_encode(self, value: Any) -> bytes:
-        data = _within_limit(need_bytes(value))
-        trailer = struct.pack("<II", zlib.crc32(data), len(data))
-        return _GZIP_HEADER + zlib.compress(data, self._level, -zlib.MAX_WBITS) + trailer
 
     def decode(self, data: bytes) -> bytes:
         parts: list[bytes] = []

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import numpy as np
 from annotated_types import Ge, Le
 
+from feedline.contract.bases import Codec
 from feedline.contract.values.pictures import from_pil, is_pil, picture_extension
 from feedline.core.batch import Array
 from feedline.core.compact import Ragged, as_ragged
@@ -15,7 +16,7 @@ from feedline.plugins.codecs.plain import with_the_rest
 from feedline.storage.members import Members
 
 
-class Png:
+class Png(Codec):
     """A lossless picture: uint8 with 1 to 4 channels, or uint16 with one.
 
     It takes arrays of C×H×W or H×W, Pillow images, and the bytes of PNG files, which are stored as
@@ -56,11 +57,6 @@ class Png:
             list(map(self.encode, column)) if pictures is None else files_of(pictures, self._level)
         )
 
-    def feedline_earlier_encode(self, value: Any) -> bytes:
-        if isinstance(value, bytes):
-            return _already_encoded(value, "png")
-        return _save(_png_planes(value), format="PNG", compress_level=self._level)
-
     def decode(self, data: bytes) -> Array:
         return decode_image(data)
 
@@ -73,7 +69,7 @@ class Png:
         return pictures.expanded() if (pictures.shapes == pictures.shapes[:1]).all() else pictures
 
 
-class Jpeg:
+class Jpeg(Codec):
     """A lossy picture: uint8 with 1 or 3 channels.
 
     It takes arrays of C×H×W or H×W, Pillow images, and the bytes of JPEG files, which are stored as
@@ -99,7 +95,7 @@ class Jpeg:
         image = _planes(value)
         if image.dtype != np.uint8 or len(image) not in (1, 3):
             raise ValueError(f"JPEG cannot hold {len(image)} channels of {image.dtype}; use npy")
-        return _save(image, format="JPEG", quality=self._quality, subsampling=0)
+        return saved(image, format="JPEG", quality=self._quality, subsampling=0)
 
     def decode(self, data: bytes) -> Array:
         return decode_image(data)
@@ -147,7 +143,7 @@ def to_pil(value: Any) -> Any:
     return Image.fromarray(np.array(pixels, order="C"))
 
 
-def _save(image: Array, **options: Any) -> bytes:
+def saved(image: Array, **options: Any) -> bytes:
     buffer = io.BytesIO()
     to_pil(image).save(buffer, **options)
     return buffer.getvalue()

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from pydantic_core import from_json
 
+from feedline.contract.bases import Codec
 from feedline.contract.values.copies import as_array
 from feedline.contract.values.pictures import is_pil
 from feedline.core.batch import Array
@@ -20,7 +21,7 @@ from feedline.storage.members import Buffer, Members
 _JSON_SCALARS = (str, int, float, type(None), np.int64, np.bool_, os.PathLike)
 
 
-class Npy:
+class Npy(Codec):
     """A NumPy array of any shape. Never pickles."""
 
     thread_safe = True
@@ -55,7 +56,7 @@ class Npy:
         return [self.decode(bytes(member)) for member in members] if column is None else column
 
 
-class Integer:
+class Integer(Codec):
     """An integer as decimal text."""
 
     thread_safe = True
@@ -70,7 +71,7 @@ class Integer:
         return int(data)
 
 
-class Text:
+class Text(Codec):
     """Text as UTF-8."""
 
     thread_safe = True
@@ -95,7 +96,7 @@ class Text:
         return texts if len(texts) == len(members) else [str(each, "utf-8") for each in members]
 
 
-class Json:
+class Json(Codec):
     """Dicts, lists and whatever else JSON holds."""
 
     thread_safe = True
@@ -126,7 +127,7 @@ class Json:
             return list(map(self.decode, texts))
 
 
-class BytesCodec:
+class BytesCodec(Codec):
     """The base of codecs that take bytes."""
 
     thread_safe = True

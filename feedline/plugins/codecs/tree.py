@@ -9,6 +9,7 @@ from uuid import UUID
 
 import numpy as np
 
+from feedline.contract.bases import Codec
 from feedline.contract.values.copies import as_array, in_native_order, is_plain_array, is_tensor
 from feedline.contract.values.pictures import is_pil
 from feedline.core.batch import Array
@@ -33,7 +34,7 @@ _TORCHVISION_KINDS = ("Image", "Video", "Mask", "BoundingBoxes", "KeyPoints")
 _ATTRIBUTES = ("format", "canvas_size", "clamping_mode")
 
 
-class Tree:
+class Tree(Codec):
     """Dicts, lists and tuples of arrays, bytes, text and numbers, such as detection targets."""
 
     thread_safe = True

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import numpy as np
 from numpy.lib import format as npy_format
 
+from feedline.contract.argument_types import Incidental
 from feedline.contract.encoded import Encoded
-from feedline.contract.protocols import Incidental
 from feedline.contract.values.copies import own_column
 from feedline.core.batch import Array, Batch, Column, Indices, promoted, take
 from feedline.core.columns import lengths_of

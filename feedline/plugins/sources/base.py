@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
+from feedline.contract.bases import Source
 from feedline.contract.encoded import expanded
 from feedline.core.batch import Array, Batch, Column, Indices, byte_count
 from feedline.core.columns import scan
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 Wanted: TypeAlias = Collection[str] | None
 
 
-class BuiltinSource:
+class BuiltinSource(Source):
     """A source that is written in terms of ``read``, whose batches are newly made."""
 
     thread_safe = True

@@ -6,8 +6,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from feedline.contract.argument_types import Count, Side
-from feedline.contract.protocols import Incidental
+from feedline.contract.argument_types import Count, Incidental, Side
 from feedline.core.batch import Array, Batch, Indices
 from feedline.core.checking import checked_weights
 from feedline.core.digest import derive_key, dtype_text

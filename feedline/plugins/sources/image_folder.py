@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -10,12 +10,12 @@ from unicodedata import normalize
 
 import numpy as np
 
+from feedline.contract.argument_types import Incidental
 from feedline.contract.encoded import Encoded
-from feedline.contract.protocols import Incidental
 from feedline.core.batch import Array, Batch, Column, Indices, row_by_row, stack
 from feedline.core.digest import digest
 from feedline.core.errors import UsageError, listing, unknown, warn
-from feedline.plugins.codecs.images import Png
+from feedline.plugins.codecs.images import saved
 from feedline.plugins.codecs.picture_reading import picture_suffixes
 from feedline.plugins.sources.base import BuiltinSource, Wanted, is_wanted
 from feedline.plugins.sources.picture_fields import PictureField
@@ -23,10 +23,6 @@ from feedline.storage.file_kinds import advice_for, kind_of
 from feedline.storage.paths import is_litter, warn_of_left_out
 
 NO_LABEL = -1
-_FIRST_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif"),
-    *(".tif", ".tiff", ".webp", ".ppm", ".pgm"),
-)
 _SPLIT_FOLDERS = {
     "train": ("train", "training"),
     "valid": ("valid", "val", "validation"),
@@ -67,9 +63,9 @@ def composed(name: str) -> str:
 
 
 def list_pictures(root: Path, split: str | None) -> Listing:
-    folder, splits = _choose_split(root, split)
+    folder, splits = choose_split(root, split)
     labelled = _with_classes(splits)
-    spellings = {composed(name): name for each in labelled for name in _subfolders(each)}
+    spellings = {composed(name): name for each in labelled for name in subfolders(each)}
     found = Listing(folder, [spellings[name] for name in sorted(spellings)])
     if found.classes != sorted(found.classes):
         warn(
@@ -79,7 +75,7 @@ def list_pictures(root: Path, split: str | None) -> Listing:
         )
     if folder in labelled:
         labels = {composed(name): label for label, name in enumerate(found.classes)}
-        for name in sorted(_subfolders(folder), key=composed):
+        for name in sorted(subfolders(folder), key=composed):
             found.add(name, labels[composed(name)], picture_suffixes())
         found.left_out += [entry.name for entry in _visible(folder) if not entry.is_dir()]
     else:
@@ -95,22 +91,11 @@ def list_pictures(root: Path, split: str | None) -> Listing:
     return found
 
 
-def list_as_released(root: Path, split: str | None) -> Listing:
-    """The first release knew fewer formats, and took each spelling and folder for a class."""
-    folder, splits = _choose_split(root, split)
-    found = Listing(
-        folder, sorted({name for each in splits.values() for name in _subfolders(each)})
-    )
-    for label, name in enumerate(found.classes):
-        found.add(name, label, _FIRST_SUFFIXES)
-    return found
-
-
 def _with_classes(splits: dict[str, Path]) -> list[Path]:
-    trained = set(map(composed, _subfolders(splits["train"]))) if "train" in splits else set()
+    trained = set(map(composed, subfolders(splits["train"]))) if "train" in splits else set()
     labelled = []
     for split, folder in splits.items():
-        names = _subfolders(folder)
+        names = subfolders(folder)
         is_apart = split != "train" and bool(trained) and trained.isdisjoint(map(composed, names))
         if is_apart and len(names) <= 1 and _NO_CLASS.issuperset(map(str.lower, names)):
             continue
@@ -123,9 +108,9 @@ def _with_classes(splits: dict[str, Path]) -> list[Path]:
     return labelled
 
 
-def _choose_split(root: Path, split: str | None) -> tuple[Path, dict[str, Path]]:
+def choose_split(root: Path, split: str | None) -> tuple[Path, dict[str, Path]]:
     """The folder to read, and all those whose classes share its mapping."""
-    present = _subfolders(root)
+    present = subfolders(root)
     splits = {
         name: root / folder
         for name, spellings in _SPLIT_FOLDERS.items()
@@ -135,7 +120,7 @@ def _choose_split(root: Path, split: str | None) -> tuple[Path, dict[str, Path]]
     }
     if split is None:
         # "train" may also be a class, as among vehicles; then it holds pictures, not folders.
-        nested = [name for name, folder in splits.items() if _subfolders(folder)]
+        nested = [name for name, folder in splits.items() if subfolders(folder)]
         if len(nested) > 1 or (nested and len(splits) == len(present)):
             raise UsageError(f"{root} holds splits, not classes. Add split={nested[0]!r}.")
         return root, {"": root}
@@ -150,7 +135,7 @@ def _visible(folder: Path) -> list[os.DirEntry[str]]:
     return sorted(shown, key=lambda entry: entry.name)
 
 
-def _subfolders(folder: Path) -> list[str]:
+def subfolders(folder: Path) -> list[str]:
     return [entry.name for entry in _visible(folder) if entry.is_dir()]
 
 
@@ -217,29 +202,31 @@ class ImageFolder(BuiltinSource):
         # One array of bytes, so that forked workers share it and no object is kept per sample.
         self._names = np.array([os.fsencode(name) for name in found.names])
         self._labels = np.array(found.labels, np.int64)
-        self.meta = {"class_to_idx": {composed(n): label for label, n in enumerate(found.classes)}}
+        numbers = {composed(name): label for label, name in enumerate(found.classes)}
         if self._classes is not None:
-            self._renumber(self._classes)
+            numbers = self._renumbered(numbers, self._classes)
+        self.meta = {"class_to_idx": numbers}
         hashed = range(0, len(self), max(1, -(-len(self) // _HASHED_FILES)))
         contents = (digest(self._file(index).read_bytes()) for index in hashed)
         self.fingerprint = digest(*found.classes, self._labels, np.array(found.sizes), *contents)
 
-    def _renumber(self, classes: list[str]) -> None:
+    def _renumbered(self, found: dict[str, int], classes: list[str]) -> dict[str, int]:
         numbers = {name: number for number, name in enumerate(classes)}
         if len(numbers) < len(classes):
             raise UsageError("classes= names a class twice. List each once.")
-        for name in self.meta["class_to_idx"]:
+        for name in found:
             if name not in numbers:
                 raise unknown("class", name, numbers, f"the folders of {self._root} under classes=")
         # The last entry is for the label -1.
-        self._labels = np.array([*map(numbers.get, self.meta["class_to_idx"]), -1])[self._labels]
-        self.meta = {"class_to_idx": numbers}
+        self._labels = np.array([*map(numbers.get, found), -1])[self._labels]
+        return numbers
 
-    def feedline_as_released(self) -> Self:
-        earlier, found = copy.copy(self), list_as_released(self._root, self._split)
+    def listed_by(self, list_files: Callable[[Path, str | None], Listing]) -> Self:
+        """A copy with the pictures that another function finds, if it finds any."""
+        other, found = copy.copy(self), list_files(self._root, self._split)
         if found.names and self._classes is None:
-            earlier._take(found)
-        return earlier
+            other._take(found)
+        return other
 
     def __len__(self) -> int:
         return len(self._labels)
@@ -281,5 +268,5 @@ class ImageFolder(BuiltinSource):
         picture = self._picture(index)
         if isinstance(picture, Encoded) or not self._pictures.as_rgb:
             return picture
-        # In the bytes that the first release wrote, since a source cannot tell whose set this is.
-        return Encoded("png", Png().feedline_earlier_encode(picture), "RGB", is_checked=True)
+        # A set's identity follows its bytes, so these have to stay Pillow's.
+        return Encoded("png", saved(picture, format="PNG"), "RGB", is_checked=True)

@@ -10,16 +10,16 @@ from typing import Any
 from feedline.contract.codec_adapter import CodecChain, Codecs, ReadingFunction
 from feedline.contract.encoded import EncodedColumn, decoded
 from feedline.contract.registry import registry
-from feedline.contract.values.pictures import picture_extension
+from feedline.contract.values.pictures import JPEG_SUFFIXES, PICTURE_CODECS, picture_extension
 from feedline.core import limits
 from feedline.core.batch import row_by_row, stack
 from feedline.core.errors import UsageError, listing, unknown, warn
 from feedline.plugins.codecs.picture_reading import picture_suffixes
 from feedline.plugins.codecs.plain import Raw
 from feedline.plugins.sources.picture_fields import picture_fields
-from feedline.shards.foreign.suffixes import INTEGER_SUFFIXES, JPEG_SUFFIXES
+from feedline.shards.foreign.suffixes import INTEGER_SUFFIXES
 from feedline.shards.format.index import Index
-from feedline.shards.format.schema import PICTURE_CODECS, Field
+from feedline.shards.format.schema import StoredField
 from feedline.storage.members import Members
 
 # Another tool's members of these types are stored anew, in whatever codec suits their values.
@@ -56,7 +56,7 @@ class MemberDecoder:
             picture.is_in_doubt &= is_foreign and not picture.as_rgb
             picture.is_mask &= not picture.as_rgb
 
-    def _holds_pictures(self, field: Field) -> bool:
+    def _holds_pictures(self, field: StoredField) -> bool:
         """Files that were made elsewhere, and not from arrays that Feedline was given."""
         return field.shape is None and any(map(self._is_picture, field.codecs))
 
@@ -85,11 +85,11 @@ class MemberDecoder:
                 f"{listing(present)}."
             )
 
-    def is_plain(self, field: Field) -> bool:
+    def is_plain(self, field: StoredField) -> bool:
         return not any(map(self._codecs.is_overridden, field.codecs))
 
     def column(
-        self, name: str, field: Field, extension: str, members: Members, encoded: bool
+        self, name: str, field: StoredField, extension: str, members: Members, encoded: bool
     ) -> Any:
         picture = self.pictures.get(name)
         if picture and not picture.is_plain and self._is_picture(extension):

@@ -1,17 +1,18 @@
 """A shard set as a source."""
 
 import contextlib
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import numpy as np
 
-from feedline.contract.argument_types import as_names, as_optional_names
+from feedline.contract.argument_types import Incidental, as_names, as_optional_names
 from feedline.contract.encoded import expanded
-from feedline.contract.protocols import Incidental
+from feedline.contract.values.pictures import JPEG_SUFFIXES, PICTURE_MODES, codec_for_new_values
 from feedline.core.batch import KEY, ORIGIN, Batch, Column, Indices, Keys
 from feedline.core.errors import RowError, ShardError, UsageError, unknown
 from feedline.plugins.codecs.orientation import AS_STORED
@@ -25,10 +26,10 @@ from feedline.plugins.sources.base import (
 )
 from feedline.plugins.sources.picture_fields import turn_of, warn_if_parted
 from feedline.plugins.sources.shard_members import MemberDecoder
-from feedline.shards.foreign.suffixes import JPEG_SUFFIXES
 from feedline.storage.cache.disk_cache import DiskCache
 
 if TYPE_CHECKING:
+    from feedline.shards.foreign.indexing import Rules
     from feedline.shards.reading.files import ShardFiles
 
 
@@ -84,12 +85,16 @@ class Shards(BuiltinSource):
         from feedline.storage.remote.stores import Stores
 
         cache = DiskCache("shards", cache_dir, cache_size)
-        opening = functools.partial(open_files, path, Stores(storage_options, timeout), cache)
-        reading = fields, verify, decode or {}, as_optional_names(masks), exif
-        self._start(files := opening(Rules(unclosed), version), *reading)
-        if files.is_foreign:
-            first_opening = functools.partial(opening, Rules(are_first=True))
-            self.feedline_as_released = functools.partial(_reopened, first_opening, *reading)
+        self._opening = functools.partial(open_files, path, Stores(storage_options, timeout), cache)
+        self._reading = fields, verify, decode or {}, as_optional_names(masks), exif
+        self._start(self._opening(Rules(PICTURE_MODES, unclosed), version), *self._reading)
+
+    def indexed_by(self, rules: "Rules") -> Self:
+        """A copy that reads other tools' tars by other rules."""
+        other = copy.copy(self)
+        if self._reader.files.is_foreign:
+            other._start(self._opening(rules), *self._reading)
+        return other
 
     def _start(
         self,
@@ -133,7 +138,7 @@ class Shards(BuiltinSource):
             for name, field in index.schema.items()
             if not files.is_foreign
             and self._decoder.is_plain(field)
-            and (codec := field.codec_for_new_values)
+            and (codec := codec_for_new_values(field))
         }
 
     def __len__(self) -> int:
@@ -198,12 +203,6 @@ class Shards(BuiltinSource):
                 (file,) = expanded(self._reader.read(np.array([index]), ["file"])["file"])
                 return f"file {file} ({name})" if isinstance(file, str) else name
         return name
-
-
-def _reopened(opening: Callable[[], "ShardFiles"], *reading: Any) -> Shards:
-    shards = object.__new__(Shards)
-    shards._start(opening(), *reading)
-    return shards
 
 
 def _shares(value: Any) -> Any:

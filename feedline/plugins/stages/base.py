@@ -5,7 +5,8 @@ from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
-from feedline.contract.protocols import Incidental, Upstream
+from feedline.contract.argument_types import Incidental
+from feedline.contract.bases import Stage
 from feedline.contract.values.copies import as_array
 from feedline.core.batch import Array, Batch, Keys, column_of, join, row_by_row
 from feedline.core.errors import UsageError
@@ -17,7 +18,7 @@ _PIXEL_DTYPES = ("uint8", "uint16", "float32")
 OnDevice: TypeAlias = Annotated[bool, Incidental]
 
 
-class BuiltinStage:
+class BuiltinStage(Stage):
     """The traits that nearly all of them have. Each also says what it reads and writes."""
 
     thread_safe = True
@@ -26,7 +27,6 @@ class BuiltinStage:
     feedline_row_wise = True
     feedline_pure = True
     writes: tuple[str, ...] = ()
-    feedline_reads: tuple[str, ...] | None = None
 
 
 def on_arrays(
@@ -96,12 +96,6 @@ def chances(keys: Keys, count: int) -> Array:
     from feedline.kernels.random import uniforms
 
     return uniforms(keys, count)
-
-
-def nodata_of(upstream: Upstream) -> dict[str, int]:
-    """The value that stands for no data in each label field, if the source says."""
-    nodata = upstream.meta.get("nodata")
-    return nodata if isinstance(nodata, dict) else {}
 
 
 def random_boxes(

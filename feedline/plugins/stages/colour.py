@@ -8,7 +8,7 @@ import numpy as np
 from annotated_types import Ge, Le
 
 from feedline.contract.argument_types import Amount, Share, as_range
-from feedline.contract.traits import FusedPass
+from feedline.contract.bases import FusedPass
 from feedline.core.batch import Array, Batch, Keys
 from feedline.core.checking import fill_value
 from feedline.core.errors import UsageError

@@ -1,14 +1,13 @@
 """Stages that choose and name fields."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from feedline.contract.argument_types import Fields, as_names
 from feedline.contract.encoded import Encoded
-from feedline.contract.protocols import Upstream
 from feedline.core.batch import Batch, Column, Keys, column_of, row_by_row, stack
 from feedline.core.errors import RowError, UsageError
 from feedline.plugins.codecs.jpeg_reading import open_jpeg
@@ -29,9 +28,6 @@ class Select(BuiltinStage):
         if not self._fields:
             raise UsageError("select needs at least one field")
 
-    def prepare(self, upstream: Upstream) -> dict[str, Any]:
-        return _kinds_after(upstream, lambda name: name if name in self._fields else None)
-
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
         return {name: column_of(batch, name) for name in self._fields}
 
@@ -48,13 +44,12 @@ class Rename(BuiltinStage):
         **pairs: Further names, as in ``jpg="image"``.
     """
 
+    feedline_renames: dict[str, str]
+
     def __init__(self, fields: Mapping[str, str] | None = None, **pairs: str) -> None:
         self.feedline_renames = {**(fields or {}), **pairs}
         if not self.feedline_renames:
             raise UsageError("rename needs at least one pair, as in apply('rename', jpg='image')")
-
-    def prepare(self, upstream: Upstream) -> dict[str, Any]:
-        return _kinds_after(upstream, lambda name: self.feedline_renames.get(name, name))
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
         for name in self.feedline_renames:
@@ -71,12 +66,6 @@ class Rename(BuiltinStage):
             else:
                 renamed[new] = _merged(new, renamed[new], column)
         return renamed
-
-
-def _kinds_after(upstream: Upstream, new_name: Callable[[str], str | None]) -> dict[str, Any]:
-    if not isinstance(kinds := upstream.meta.get("kinds"), Mapping):
-        return {}
-    return {"kinds": {new: kind for name, kind in kinds.items() if (new := new_name(name))}}
 
 
 def _without_modes(column: Any) -> Column:

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from feedline.contract.argument_types import Amount, Share, Side
-from feedline.contract.protocols import Upstream
+from feedline.contract.bases import Upstream
+from feedline.contract.fields import USUAL_MASKS
 from feedline.core.batch import Array, Batch, Column, Keys, column_of, promoted
 from feedline.core.errors import RowError, UsageError
-from feedline.core.kinds import declared_kinds, shown
+from feedline.core.nested import shown
 from feedline.core.runtime import buffers
 from feedline.plugins.stages.base import (
     BuiltinStage,
@@ -17,7 +18,6 @@ from feedline.plugins.stages.base import (
     on_arrays,
     pixel_planes,
 )
-from feedline.plugins.stages.geometry.targets import USUAL_MASKS
 
 _PARTNER = "__partner__"
 
@@ -65,19 +65,21 @@ class Mixup(BuiltinStage):
         self.feedline_reads = self.writes = (field, label)
 
     def prepare(self, upstream: Upstream) -> None:
-        meta, kinds = upstream.meta, declared_kinds(upstream.meta)
+        records, kinds = upstream.records, upstream.records.kinds()
         for path, kind in kinds.items():
             if kind != "fixed" and path != (self._field,):
                 raise _left_behind(shown(path))
         # The masks that need no kind are looked for in each batch.
-        self._masks = [n for n in USUAL_MASKS if (n,) not in kinds and n not in self.writes]
+        usual = records.playing(*USUAL_MASKS)
+        self._masks = [n for n in usual if (n,) not in kinds and n not in self.writes]
         self.feedline_reads = (*self.writes, *self._masks)
-        if self._classes is None and self._label == "label":
-            numbers, count = meta.get("class_to_idx", {}).values(), meta.get("classes")
-            count = max(numbers) + 1 if numbers else count
-            self._known_classes = count if isinstance(count, int) else None
+        record = records[self._label]
+        numbers, count = record.class_to_idx or record.classes, record.class_count
+        if self._label == "label" and not (numbers or count):
+            numbers, count = records.main("class_to_idx"), records.main("class_count")
+        self._known_classes = self._classes or (max(numbers.values()) + 1 if numbers else count)
 
-    def __call__(self, batch: Batch, keys: Keys, partners: Sequence[Batch]) -> Batch:
+    def __call__(self, batch: Batch, keys: Keys, partners: Sequence[Batch] = ()) -> Batch:
         for name in self._masks:
             if name in batch and np.ndim(batch[name][0]) > 1:
                 raise _left_behind(name)

@@ -1,14 +1,14 @@
 """Subtracting a mean and dividing by a standard deviation, given or computed."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from feedline.contract.argument_types import Side
-from feedline.contract.protocols import Upstream
-from feedline.contract.traits import FusedPass
+from feedline.contract.bases import FusedPass, Upstream
+from feedline.contract.fields import Field
 from feedline.core.batch import Array, Batch, Keys
 from feedline.core.errors import RowError, UsageError
 from feedline.plugins.stages.base import (
@@ -71,7 +71,7 @@ class Normalize(BuiltinStage):
 
     def prepare(self, upstream: Upstream) -> dict[str, Any]:
         if self._statistics is None:
-            self._statistics = self._measure(upstream.batches(self._max_samples), upstream.meta)
+            self._statistics = self._measure(upstream)
             self._scale = 1.0 if self._scale is None else self._scale
         mean, std = (each.tolist() for each in self._statistics)
         given = {"scale": self._scale, "field": self._field, "axis": self._axis}
@@ -172,18 +172,19 @@ class Normalize(BuiltinStage):
         factors, offsets = (np.resize(each, channels).astype(np.float32) for each in coefficients)
         return factors, offsets
 
-    def _measure(self, batches: Iterable[Batch], meta: Mapping[str, Any]) -> tuple[Array, Array]:
+    def _measure(self, upstream: Upstream) -> tuple[Array, Array]:
         moments = Moments()
 
         def add(arrays: Batch, rows: slice) -> Batch:
-            values = self._by_channel(*arrays.values())
-            missing = _missing(values, meta if "image" in arrays else {})
+            ((name, column),) = arrays.items()
+            values = self._by_channel(column)
+            missing = _missing(values, upstream.records[name])
             shape = values.shape if self._per_channel else (len(values), 1, -1)
             moments.add(values.reshape(shape), missing.reshape(shape))
             return {}
 
         try:
-            for batch in batches:
+            for batch in upstream.batches(self._max_samples):
                 on_arrays(add, batch, [self._field_in(batch)])
         except RowError as failure:
             raise failure.__cause__ or failure from None
@@ -193,12 +194,12 @@ class Normalize(BuiltinStage):
         return mean * scale, np.where(std > 0, std * abs(scale), 1.0)
 
 
-def _missing(values: Array, meta: Mapping[str, Any]) -> Array:
+def _missing(values: Array, record: Field) -> Array:
     """An unsigned type's no-data value is a real one too, if another band of its file differs."""
     missing, count = ~np.isfinite(values), values.shape[1]
-    files = meta.get("image_nodata_by_file")
+    files = record.image_nodata_by_file
     if not files or max(band for file in files for band in file["bands"]) >= count:
-        files = [{"bands": slice(None), "values": [each]} for each in meta.get("image_nodata", ())]
+        files = [{"bands": slice(None), "values": [each]} for each in record.image_nodata or ()]
     for file in files:
         nodata = np.array(file["values"], values.dtype if values.dtype.kind == "f" else None)
         holds = values[:, file["bands"]] == nodata[:, None]

@@ -7,7 +7,8 @@ from typing import Any, Literal
 import numpy as np
 
 from feedline.contract.argument_types import Fields, Side, as_names
-from feedline.contract.protocols import Upstream
+from feedline.contract.bases import Upstream
+from feedline.contract.facts import BY_FIELD
 from feedline.contract.values.copies import as_array
 from feedline.core.batch import Array, Batch, Keys, column_of
 from feedline.core.checking import fill_value
@@ -16,7 +17,6 @@ from feedline.core.errors import RowError, UsageError
 from feedline.core.runtime import buffers
 from feedline.plugins.stages.base import BuiltinStage, on_arrays
 
-UNMASKED_LEFT = "padded_left_without_mask"
 #: What torch's cross entropy ignores.
 _IGNORED = -100
 
@@ -68,7 +68,8 @@ class Pad(BuiltinStage):
 
     def prepare(self, upstream: Upstream) -> dict[str, Any]:
         """``causal_labels`` takes padding without a mask to be at the end."""
-        return {UNMASKED_LEFT: list(self._fields)} if self._is_left and not self._adds_mask else {}
+        hiding = self._fields if self._is_left and not self._adds_mask else ()
+        return {BY_FIELD: {name: {"hides_padding": True} for name in hiding}}
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
         batch = dict(batch)
@@ -178,7 +179,7 @@ class CausalLabels(BuiltinStage):
         self.feedline_reads = (*self._needed, *self._optional)
 
     def prepare(self, upstream: Upstream) -> None:
-        if self._field in upstream.meta.get(UNMASKED_LEFT, ()):
+        if upstream.records[self._field].hides_padding:
             raise UsageError("padding on the left needs its mask. Give pad attention_mask=True.")
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:

@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 
 from feedline.contract.argument_types import Amount, Count
-from feedline.contract.protocols import Upstream
+from feedline.contract.bases import Upstream
 from feedline.core.batch import Array, Batch, Keys
 from feedline.core.errors import UsageError
 from feedline.plugins.number_tables import read_table
 from feedline.plugins.sources.landcover.codes import NLCD_CODES
-from feedline.plugins.stages.base import BuiltinStage, nodata_of, on_arrays
+from feedline.plugins.stages.base import BuiltinStage, on_arrays
 
 _WATER, _IMPERVIOUS = 1, 4
 _DEVELOPED = slice(NLCD_CODES.index(21), NLCD_CODES.index(24) + 1)
@@ -40,12 +40,13 @@ class WeightMap(BuiltinStage):
         edge: Count = 0,
         edge_weight: Amount = 0,
     ) -> None:
-        self._field, self._nodata, self._edge, self._edge_weight = field, nodata, edge, edge_weight
+        self._field, self._edge, self._edge_weight = field, edge, edge_weight
+        self._nodata: float | None = nodata
         self.feedline_reads = (field,)
 
     def prepare(self, upstream: Upstream) -> None:
         if self._nodata is None:
-            self._nodata = nodata_of(upstream).get(self._field, 0)
+            self._nodata = upstream.records[self._field].label_nodata
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
         return on_arrays(self._weigh, batch, [self._field])
@@ -57,7 +58,7 @@ class WeightMap(BuiltinStage):
         weights = np.full(masks.shape[1:], self._edge_weight, np.float32)
         inner = slice(self._edge, -self._edge or None)
         weights[inner, inner] = 1
-        return {"weight": (weights * (masks != self._nodata))[:, None]}
+        return {"weight": (weights * (masks != (self._nodata or 0)))[:, None]}
 
 
 class LabelIntervals(BuiltinStage):

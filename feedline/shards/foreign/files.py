@@ -16,7 +16,7 @@ from feedline.shards.foreign.indexing import Rules
 from feedline.shards.foreign.suffixes import field_names, parts_of_keys, stem_of
 from feedline.shards.foreign.tars import REINDEX, ForeignTar
 from feedline.shards.format.index import Index, ShardEntry
-from feedline.shards.format.schema import Field, Schema
+from feedline.shards.format.schema import Schema, StoredField
 from feedline.shards.format.sidecar import MEMBER, Sidecar
 from feedline.shards.reading.files import ShardFiles
 from feedline.storage.cache.disk_cache import DiskCache
@@ -103,12 +103,12 @@ class ForeignFiles(ShardFiles):
             covered.update({self._names[suffix] for suffix in schema})
             for suffix, field in schema.items():
                 name = self._names[suffix]
-                merged[name] = merged.get(name, field).merge(field)
+                merged[name] = merged.get(name, field).merge(field, self._rules.modes)
         for name, field in merged.items():
             if covered[name] < len(schemas) or field.fixed_shape is None or len(field.codecs) > 1:
-                merged[name] = Field(field.codecs, mode=field.mode)
+                merged[name] = StoredField(field.codecs, mode=field.mode)
             if set(field.codecs) == {"cls", "txt"}:  # Class names, of which some are numerals.
-                merged[name] = Field(("txt",))
+                merged[name] = StoredField(("txt",))
         return merged
 
     def folders(self) -> list[Folder]:

@@ -6,8 +6,8 @@ import itertools
 import re
 import warnings
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass, replace
+from typing import TypeVar
 from unicodedata import normalize
 
 import numpy as np
@@ -20,8 +20,8 @@ from feedline.kernels.crc32c import crc32c
 from feedline.kernels.intrinsics import load8
 from feedline.kernels.jit import kernel
 from feedline.shards.foreign.headers import TarListing, UnclosedError, walk
-from feedline.shards.foreign.suffixes import INTEGER_SUFFIXES, JPEG_SUFFIXES, extension_of
-from feedline.shards.format.schema import Field, dtype_name
+from feedline.shards.foreign.suffixes import INTEGER_SUFFIXES, extension_of
+from feedline.shards.format.schema import Modes, StoredField, dtype_name
 from feedline.shards.format.sidecar import BLOCK, MEMBER, Sidecar
 from feedline.shards.reading import gather
 from feedline.storage.file_kinds import TAR, TELLING_BYTES, wrong_kind
@@ -36,14 +36,30 @@ _LONGEST_INT64 = 18
 _LARGEST_KEY_TABLE = 2**30
 
 
-class Rules(NamedTuple):
-    """How a foreign tar is indexed."""
+@dataclass(frozen=True)
+class Rules:
+    """How foreign tars are indexed."""
 
+    modes: Modes
     #: Whether a tar may lack its end marker.
     unclosed: bool = False
-    #: Whether to index as the first release did. It took litter in subfolders for samples, and
-    #: told keys apart that differ only in Unicode form.
-    are_first: bool = False
+
+    def tars_among(self, names: list[str]) -> list[bool]:
+        """Which of the tars that were found are read."""
+        return [True] * len(names)
+
+    def is_litter(self, member: bytes) -> bool:
+        return not _LITTER.isdisjoint(member.split(b"/"))
+
+    def keys_of(self, members: TarListing) -> list[bytes]:
+        """Keys that differ only in Unicode form get the first spelling, unless members clash."""
+        if b"".join(members.keys).isascii():
+            return members.keys
+        firsts: dict[str, bytes] = {}
+        texts = (normalize("NFC", key.decode(errors="surrogateescape")) for key in members.keys)
+        keys = list(map(firsts.setdefault, texts, members.keys))
+        are_distinct = len(set(zip(keys, members.suffixes, strict=True))) == len(keys)
+        return keys if are_distinct else members.keys
 
 
 def damaged_or_no_tar(shown: str, start: bytes, fault: object) -> ShardError:
@@ -52,8 +68,7 @@ def damaged_or_no_tar(shown: str, start: bytes, fault: object) -> ShardError:
     )
 
 
-def index_tar(tar: Array, shown: str, plan: str, rules: Rules | None = None) -> Sidecar:
-    rules = rules or Rules()
+def index_tar(tar: Array, shown: str, plan: str, rules: Rules) -> Sidecar:
     try:
         members = _without_litter(walk(tar, rules.unclosed), rules)
     except UnclosedError:
@@ -67,7 +82,7 @@ def index_tar(tar: Array, shown: str, plan: str, rules: Rules | None = None) -> 
         warn(f"{shown} has {members.links} links, which are passed over.")
     if count := members.without_suffix:
         warn(f"{shown} has {count:,} files with no extension, which are passed over.")
-    keys, rows = _numbered(members.keys if rules.are_first else _in_one_form(members))
+    keys, rows = _numbered(rules.keys_of(members))
     spellings, places = _numbered(members.suffixes)
     suffixes, lowered = _numbered([each.decode(errors="replace").lower() for each in spellings])
     places, longest = lowered[places], max(map(len, keys), default=1)
@@ -87,7 +102,7 @@ def index_tar(tar: Array, shown: str, plan: str, rules: Rules | None = None) -> 
     schema = {}
     columns = {KEY: np.array(keys, f"S{longest}").view(np.uint8).reshape(-1, longest)}
     for place, suffix in enumerate(suffixes):
-        schema[suffix], column = _describe(tar, suffix, records[:, place])
+        schema[suffix], column = _describe(tar, suffix, records[:, place], rules.modes)
         if column is not None:
             columns[suffix] = column
     return Sidecar(plan, len(tar), crc32c(tar), schema, records, columns)
@@ -99,23 +114,12 @@ def _without_litter(members: TarListing, rules: Rules) -> TarListing:
     if b"__" not in every_key and not any(stem in every_key for stem in _LITTER_STEMS):
         return members
     kept = [
-        not _METADATA.match(key)
-        and (rules.are_first or _LITTER.isdisjoint((key + b"." + suffix).split(b"/")))
+        not (_METADATA.match(key) or rules.is_litter(key + b"." + suffix))
         for key, suffix in zip(members.keys, members.suffixes, strict=True)
     ]
     keys = list(itertools.compress(members.keys, kept))
     suffixes = list(itertools.compress(members.suffixes, kept))
     return replace(members, keys=keys, suffixes=suffixes, records=members.records[kept])
-
-
-def _in_one_form(members: TarListing) -> list[bytes]:
-    """Keys that differ only in Unicode form get the first spelling, unless members would clash."""
-    if b"".join(members.keys).isascii():
-        return members.keys
-    firsts: dict[str, bytes] = {}
-    texts = (normalize("NFC", key.decode(errors="surrogateescape")) for key in members.keys)
-    keys = list(map(firsts.setdefault, texts, members.keys))
-    return keys if len(set(zip(keys, members.suffixes, strict=True))) == len(keys) else members.keys
 
 
 def _numbered(names: Sequence[Name]) -> tuple[list[Name], Array]:
@@ -124,7 +128,9 @@ def _numbered(names: Sequence[Name]) -> tuple[list[Name], Array]:
     return list(places), np.fromiter(map(places.__getitem__, names), np.int64, len(names))
 
 
-def _describe(tar: Array, suffix: str, records: Array) -> tuple[Field, Array | None]:
+def _describe(
+    tar: Array, suffix: str, records: Array, modes: Modes
+) -> tuple[StoredField, Array | None]:
     """Arrays of one layout, and integers, are marked so that the compiled gather reads them."""
     extension = extension_of(suffix)
     present = records[records["block"] > 0]
@@ -133,20 +139,20 @@ def _describe(tar: Array, suffix: str, records: Array) -> tuple[Field, Array | N
     if extension == "npy" and complete and (records["size"] == records["size"][0]).all():
         return _array_field(addresses, int(records["size"][0])), None
     if extension not in INTEGER_SUFFIXES:
-        return Field((extension,), mode="RGB" if extension in JPEG_SUFFIXES else None), None
+        return StoredField((extension,), mode=modes.foreign.get(extension)), None
     values = np.empty(len(present), np.int64)
     members = np.zeros((len(present), 1, 4), np.int64)
     members[:, 0, gather.ADDRESS], members[:, 0, gather.SIZE] = addresses, present["size"]
     job = np.array([[0, gather.PARSE_DECIMAL, values.ctypes.data, 8]])
     fits_int64 = present["size"].max() <= _LONGEST_INT64
     if complete and fits_int64 and gather.gather_located(members, job):
-        return Field(("cls",), "int64", ()), values
+        return StoredField(("cls",), "int64", ()), values
     texts = map(ctypes.string_at, addresses.tolist(), np.minimum(present["size"], 64).tolist())
     numeric = all(re.fullmatch(rb"\s*[-+]?\d+\s*", text) for text in texts)
-    return Field(("cls" if numeric else "txt",)), None
+    return StoredField(("cls" if numeric else "txt",)), None
 
 
-def _array_field(addresses: Array, size: int) -> Field:
+def _array_field(addresses: Array, size: int) -> StoredField:
     start = io.BytesIO(ctypes.string_at(int(addresses[0]), min(size, 4096)))
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -154,15 +160,15 @@ def _array_field(addresses: Array, size: int) -> Field:
                 shape, fortran_order, dtype = npy_format.read_array_header_1_0(start)
             else:
                 shape, fortran_order, dtype = npy_format.read_array_header_2_0(start)
-        field = Field(("npy",), dtype_name(dtype), tuple(map(int, shape)))
+        field = StoredField(("npy",), dtype_name(dtype), tuple(map(int, shape)))
     except Exception:  # Decoding such a member will say what is wrong with it.
-        return Field(("npy",))
+        return StoredField(("npy",))
     plain = (
         not fortran_order
         and min(shape, default=0) >= 0
         and field.fixed_bytes == size - start.tell()
     )
-    return field if plain and _start_alike(addresses, start.tell()) else Field(("npy",))
+    return field if plain and _start_alike(addresses, start.tell()) else StoredField(("npy",))
 
 
 @kernel

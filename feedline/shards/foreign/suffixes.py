@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 INTEGER_SUFFIXES = ("cls", "cls2", "id", "index", "inx")
-JPEG_SUFFIXES = ("jfif", "jpe", "jpeg", "jpg")
 _COMPRESSIONS = ("gz", "zst")
 
 

@@ -1,6 +1,7 @@
 """One foreign tar: fetching it, unzipping it, and finding or making its sidecar."""
 
 import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
@@ -59,7 +60,8 @@ class ForeignTar:
 
     @property
     def index_key(self) -> str:
-        return f"index {tuple(self.rules)} {self.stamp} {self.published_stamp}"
+        rules = type(self.rules).__name__, self.rules.unclosed
+        return f"index {rules} {self.stamp} {self.published_stamp}"
 
     @property
     def _plan(self) -> str:
@@ -90,7 +92,8 @@ class ForeignTar:
             file.write(sidecar.to_bytes())
         return sidecar
 
-    def check(self, cache: DiskCache) -> None:
+    def check(self, cache: DiskCache, others: Iterable[Rules]) -> None:
+        """Its published index may also have been made by ``others`` than its own rules."""
         sidecar, published = self.index_afresh(cache), self._published()
         # The plan holds a size that a server may not tell.
         found = published and replace(
@@ -98,8 +101,8 @@ class ForeignTar:
         )
         if not found or found.to_bytes() == sidecar.to_bytes():
             return
-        as_released = replace(self, rules=Rules(are_first=True))
-        if found.to_bytes() != as_released._index(cache).to_bytes():
+        indexes = (replace(self, rules=rules)._index(cache).to_bytes() for rules in others)
+        if found.to_bytes() not in indexes:
             raise ShardError(f"{self} differs from its published index. {REINDEX}")
 
     def index_afresh(self, cache: DiskCache) -> Sidecar:

@@ -1,22 +1,33 @@
 """What a shard, or a whole set, says about each of its fields."""
 
 import math
-from dataclasses import asdict, dataclass
-from typing import Any, TypeAlias
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-PICTURE_CODECS = frozenset({"jpg", "jpeg", "png"})
+
+class Modes(NamedTuple):
+    """A field's ``mode`` tells some codecs how to read. The caller says which, and how."""
+
+    #: Those that heed it.
+    codecs: Collection[str] = ()
+    #: By extension, the mode of other tools' members.
+    foreign: Mapping[str, str] = {}
+
+
+NO_MODES = Modes()
 
 
 @dataclass(frozen=True)
-class Field:
+class StoredField:
     """A property is None where the samples disagree on it, or where it does not apply."""
 
     codecs: tuple[str, ...]
     dtype: str | None = None
     shape: tuple[int | None, ...] | None = None
-    #: Of its members that are picture files.
+    #: Of those of its members whose codecs heed one.
     mode: str | None = None
 
     @property
@@ -31,13 +42,11 @@ class Field:
         shape = self.fixed_shape
         return None if shape is None else math.prod(shape) * np.dtype(self.dtype).itemsize
 
-    @property
-    def codec_for_new_values(self) -> str | None:
-        """None if it has several, or holds picture files that went in as they were."""
-        is_jpeg_files = "jpg" in self.codecs[0].split(".") and self.shape is None
-        return None if len(self.codecs) > 1 or self.mode or is_jpeg_files else self.codecs[0]
+    def covers(self, part: "StoredField") -> bool:
+        """Whether its codecs, dtype and shape hold for that part of its samples."""
+        return replace(self.merge(part), mode=self.mode) == self
 
-    def merge(self, other: "Field") -> "Field":
+    def merge(self, other: "StoredField", modes: Modes = NO_MODES) -> "StoredField":
         """What holds for the samples of both."""
         if self == other:
             return self
@@ -45,16 +54,16 @@ class Field:
         ours, theirs = self.shape, other.shape
         if ours is not None and theirs is not None and len(ours) == len(theirs):
             shape = tuple(a if a == b else None for a, b in zip(ours, theirs, strict=True))
-        modes = {each.mode for each in (self, other) if PICTURE_CODECS.intersection(each.codecs)}
-        return Field(
+        heeded = {each.mode for each in (self, other) if set(each.codecs) & set(modes.codecs)}
+        return StoredField(
             codecs=tuple(dict.fromkeys(self.codecs + other.codecs)),
             dtype=self.dtype if self.dtype == other.dtype else None,
             shape=shape,
-            mode=modes.pop() if len(modes) == 1 else None,
+            mode=heeded.pop() if len(heeded) == 1 else None,
         )
 
 
-Schema: TypeAlias = dict[str, Field]
+Schema: TypeAlias = dict[str, StoredField]
 
 
 def dtype_name(dtype: np.dtype[Any]) -> str | None:
@@ -62,8 +71,8 @@ def dtype_name(dtype: np.dtype[Any]) -> str | None:
     return dtype.name if dtype.kind in "biufcmM" and dtype.isnative else None
 
 
-def merge_schemas(left: Schema, right: Schema) -> Schema:
-    return {name: field.merge(right[name]) for name, field in left.items()}
+def merge_schemas(left: Schema, right: Schema, modes: Modes) -> Schema:
+    return {name: field.merge(right[name], modes) for name, field in left.items()}
 
 
 def schema_to_json(schema: Schema) -> list[dict[str, Any]]:
@@ -80,5 +89,5 @@ def schema_from_json(entries: list[dict[str, Any]]) -> Schema:
         if shape is not None and not all(side is None or side >= 0 for side in shape):
             raise ValueError(f"{shape!r} is not a shape")
         shape = None if shape is None else tuple(shape)
-        schema[entry["name"]] = Field(tuple(entry["codecs"]), dtype, shape, entry["mode"])
+        schema[entry["name"]] = StoredField(tuple(entry["codecs"]), dtype, shape, entry["mode"])
     return schema

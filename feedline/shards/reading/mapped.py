@@ -7,7 +7,7 @@ import numpy as np
 
 from feedline.core.batch import Array
 from feedline.core.errors import ShardError, StoreError
-from feedline.shards.format.schema import Field, Schema
+from feedline.shards.format.schema import Schema, StoredField
 from feedline.shards.format.sidecar import STAMP_AT, Sidecar
 from feedline.shards.reading.files import ShardFiles
 from feedline.shards.reading.gather import RECORDS, TAR
@@ -64,7 +64,7 @@ class OpenShards:
         self._sidecars: dict[int, Sidecar] = {}
         #: Of the shards that ``first_alike`` names.
         self.schemas: dict[int, Schema] = {}
-        self._first_with: dict[tuple[Field, ...], int] = {}
+        self._first_with: dict[tuple[StoredField, ...], int] = {}
         self.current = MappedShards(len(files.index.shards))
         _all_sets[id(self)] = self
 

@@ -11,7 +11,7 @@ from feedline.core.batch import Array
 from feedline.core.errors import ShardError, UnreachableError
 from feedline.kernels.crc32c import crc32c
 from feedline.shards.format.index import Index, ShardEntry, key_width, sidecar_name
-from feedline.shards.format.schema import Field
+from feedline.shards.format.schema import StoredField
 from feedline.shards.format.sidecar import Sidecar, parse_sidecar, stated_checksum
 from feedline.shards.reading.files import ShardFiles, overwritten
 from feedline.storage.cache.disk_cache import DiskCache
@@ -19,7 +19,7 @@ from feedline.storage.cache.mapping import map_file
 from feedline.storage.folder import Folder, LocalFolder
 from feedline.storage.remote.folder import RemoteFolder
 
-_ORIGINS = Field((), "uint64", ())
+_ORIGINS = StoredField((), "uint64", ())
 _WATCHED_AT_ONCE = 64
 
 
@@ -113,7 +113,7 @@ class OwnFiles(ShardFiles):
             and len(sidecar.members) == entry.nsamples
             and (sidecar.tar_size, sidecar.tar_crc32c) == (entry.filesize, entry.crc32c)
             and list(sidecar.schema) == list(schema)
-            and all(field.merge(sidecar.schema[name]) == field for name, field in schema.items())
+            and all(field.covers(sidecar.schema[name]) for name, field in schema.items())
         ):
             raise ShardError(
                 f"{shown} is not the sidecar that index.json lists for {entry.url}. If the set "

@@ -16,7 +16,7 @@ from feedline.core.runs import locate_in_runs
 from feedline.core.runtime import buffers
 from feedline.core.runtime.machine import job_memory
 from feedline.shards.format import npy
-from feedline.shards.format.schema import Field
+from feedline.shards.format.schema import StoredField
 from feedline.shards.reading import gather
 from feedline.shards.reading.files import ShardFiles, overwritten
 from feedline.shards.reading.mapped import (
@@ -41,11 +41,11 @@ _TRUSTED_SECONDS = 30
 class MemberDecoder(Protocol):
     """Turns the bytes of members into values. This layer knows no codecs."""
 
-    def is_plain(self, field: Field) -> bool:
+    def is_plain(self, field: StoredField) -> bool:
         """Whether its ``npy`` or ``cls`` members mean what the format says, and need no codec."""
 
     def column(
-        self, name: str, field: Field, extension: str, members: Members, encoded: bool
+        self, name: str, field: StoredField, extension: str, members: Members, encoded: bool
     ) -> Column:
         """Raises RowError for a member that cannot be decoded."""
 
@@ -217,7 +217,7 @@ class ShardReader:
         every = members_at(addresses, sizes, functools.partial(mapped.tars, numbers))
 
         values: list[Any] = [None] * len(indices)
-        groups: dict[tuple[Field, str], list[int]] = {}
+        groups: dict[tuple[StoredField, str], list[int]] = {}
         for kind in (kinds[:1] if (kinds == kinds[:1]).all() else np.unique(kinds)).tolist():
             if kind != _ABSENT:
                 field = self._open.schemas[kind >> 32][name]
@@ -233,7 +233,7 @@ class ShardReader:
         return stack(values)
 
 
-def _layout(field: Field) -> tuple[int, tuple[int, ...], Any]:
+def _layout(field: StoredField) -> tuple[int, tuple[int, ...], Any]:
     """What the kernel does with a field, and the shape and dtype of one row of its output."""
     shape = field.fixed_shape
     if shape is not None and field.codecs == ("npy",):
@@ -263,7 +263,7 @@ def stored_lengths(files: ShardFiles, name: str) -> Indices | None:
     return lengths
 
 
-def _fixed_layout(field: Field) -> tuple[int, int] | None:
+def _fixed_layout(field: StoredField) -> tuple[int, int] | None:
     """The bytes of a member's header, and of one step along its first axis."""
     inner = tuple(side for side in (field.shape or ())[1:] if side)
     if field.codecs != ("npy",) or field.dtype is None or (None, *inner) != field.shape:

@@ -1,13 +1,12 @@
 """The folder that a set is written to: what in it is ours, and which writer gets it."""
 
-import contextlib
 import re
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
-from feedline.core.errors import SampleError, ShardError, StoreError, listing
+from feedline.core.errors import ShardError, StoreError, listing
 from feedline.core.runtime.parallel import pause
 from feedline.shards.format.index import (
     INDEX_NAME,
@@ -122,24 +121,6 @@ class Destination:
         """Whether a finished set here has this very shard."""
         index = self.index()
         return index is not None and entry in index.shards
-
-    def begun(self) -> Index | Sidecar | None:
-        """What ``inspect`` would find, without touching or refusing the folder."""
-        names = self.names()
-        return self._index_among(names) or self._first_sidecar(names)
-
-    @contextlib.contextmanager
-    def refusals_as_differences(self, is_stored: Callable[[], bool]) -> Iterator[None]:
-        """Report a sample that cannot be encoded as a different set, if its shard ``is_stored``.
-
-        Had this pipeline written that shard, it would have failed on the same sample.
-        """
-        try:
-            yield
-        except SampleError as error:
-            if error.stage != "write" or not is_stored():
-                raise
-            raise self.occupied(f"for this one cannot be stored as it is ({error})") from error
 
     def unlisted(self, index: Index) -> Sidecar | None:
         """The first shard of an append that has not been finished."""

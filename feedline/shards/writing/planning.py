@@ -18,6 +18,7 @@ from feedline.core.errors import RowError, SampleError, UsageError, explain, lis
 from feedline.core.nested import leaves
 from feedline.shards.format import npy
 from feedline.shards.format.index import Index, key_width
+from feedline.shards.format.schema import Modes
 from feedline.shards.format.sidecar import BLOCK, Sidecar
 from feedline.shards.writing.destination import Destination
 from feedline.shards.writing.growing import check_append, check_field
@@ -44,9 +45,11 @@ class Samples:
     name_sample: Callable[[int], str]
     #: The pipeline as ``index.json`` shows it.
     description: str
-    #: What tells these samples from all others: today, and then in earlier releases.
-    names: Sequence[tuple[str, ...]]
-    meta: dict[str, Any]
+    #: What tells these samples from all others.
+    name: tuple[str, ...]
+    #: The ``meta`` of the set that ends with them, given that of any set before them.
+    meta: Callable[[dict[str, Any] | None], dict[str, Any]]
+    modes: Modes
     #: False if a value may depend on its batch, as a model's output does in its last bits.
     row_wise: bool
     #: The package of each codec that comes from a plugin.
@@ -63,10 +66,6 @@ class FieldEncoder(Protocol):
     @property
     def spelling(self) -> str:
         """Its codec, with that codec's arguments."""
-
-    @property
-    def is_revised(self) -> bool:
-        """Whether an earlier version of its codec gave other bytes."""
 
     @property
     def follows_chunks(self) -> bool:
@@ -119,7 +118,7 @@ class Plan:
         fields = _first_values(read(pieces[0]), map(read, pieces[1:]))
         check_field_names(list(fields))
         if base:
-            check_append(base, samples.count, fields, samples.meta)
+            check_append(base, samples.count, fields)
             fields = {name: fields[name] for name in base.schema}
         with _naming_the_sample(look, samples):
             self._encoders = choose_encoders(fields)
@@ -129,40 +128,23 @@ class Plan:
         packed = [self._measure(read(piece), piece, samples) for piece in pieces]
         sample_bytes = sum(size for size, _ in packed) // len(look)
         # Not compared for a model's output, whose last bits may differ between machines.
-        self._first_checksums = [sums for _, sums in packed] if samples.row_wise else []
+        first_checksums = [sums for _, sums in packed] if samples.row_wise else []
         #: Bounded by memory, since each thread holds a few copies of its samples.
         self.most_threads = most_rows = max(1, 2 * _HELD_BYTES // weight)
         #: How many samples are best packed at once.
         self.chunk = max(1, min(_CHUNK_BYTES // sample_bytes, most_rows))
         self.per_shard = _shard_length(samples.count, sample_bytes, samples_per_shard)
-        settings = self._settings_text(samples.count)
-        #: Today's name, and then those that earlier releases gave the same plan.
-        self._names = [digest(*name, settings) for name in samples.names]
-        self.name = self._names[0]
-
-    def _settings_text(self, count: int) -> str:
-        """Sets store a digest of this text, so no character of it may change."""
         chosen = {name: encoder.spelling for name, encoder in self._encoders.items()}
-        # A revised codec changes the name, so that its bytes are never mixed with the earlier ones.
-        revised = [name for name, encoder in self._encoders.items() if encoder.is_revised]
-        settings = json.dumps([count, self.per_shard, chosen, *revised])
-        return f"{settings} after {self.base.fingerprint}" if self.base else settings
+        self.settings: list[Any] = [samples.count, self.per_shard, chosen]
+        #: A write that continues a set takes the name under which that was begun.
+        self.name = plan_name(samples.name, self.settings, base)
+        #: A digest of the plan and the first samples. Writers share a folder only if it agrees.
+        self.work = digest(self.name, str(first_checksums))
 
     def _measure(self, batch: Batch, positions: Indices, samples: Samples) -> tuple[int, list[int]]:
         """The size of these samples in a tar, and their members' checksums."""
         data, records = pack(self.encode(batch, positions, samples), positions, self.key_digits)
         return len(data), records["crc32c"].tolist()
-
-    @property
-    def work(self) -> str:
-        """A digest of the plan and the first samples. Writers share a folder only if it agrees."""
-        return digest(self._names[0], str(self._first_checksums))
-
-    def continues(self, name: str) -> bool:
-        """Whether a set that was begun under this name is ours. If so, we take the name."""
-        if name in self._names:
-            self.name = name
-        return self.name == name
 
     def encode(self, batch: Batch, positions: Indices, samples: Samples) -> dict[str, FieldMembers]:
         with _naming_the_sample(positions, samples):
@@ -174,8 +156,14 @@ class Plan:
             fields = {name: each.encode(batch[name]) for name, each in self._encoders.items()}
         if self.base:
             for name, members in fields.items():
-                check_field(name, self.base.schema[name], members.field)
+                check_field(name, self.base.schema[name], members.field, samples.modes)
         return fields
+
+
+def plan_name(pipeline: Sequence[str], settings: list[Any], base: Index | None) -> str:
+    """Sets store this digest, so no character of its text may change."""
+    text = json.dumps(settings)
+    return digest(*pipeline, f"{text} after {base.fingerprint}" if base else text)
 
 
 def _shard_length(count: int, sample_bytes: int, asked: int | None) -> int:
@@ -232,8 +220,7 @@ def recheck(
     pieces = np.split(spread, range(plan.chunk, len(spread), plan.chunk))
     for rows in pieces if fixed_chunk is None else [np.arange(fixed_chunk)]:
         positions = rows + shard.span.start
-        with place.refusals_as_differences(lambda: True):
-            fields = plan.encode(samples.read(positions), positions, samples)
+        fields = plan.encode(samples.read(positions), positions, samples)
         data, records = pack(fields, positions, plan.key_digits)
         stored = shard.sidecar.members[rows]
         for row, column in np.argwhere(records["crc32c"] != stored["crc32c"]):

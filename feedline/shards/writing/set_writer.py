@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -121,21 +122,26 @@ class SetWriter:
             self._destination.tidy()
         elif base and (found is None or found.shards != base.shards):
             raise self._destination.taken_over()
+        elif base:
+            meta, modes = self._samples.meta(base.meta), self._samples.modes
+            self._destination.publish_index(grown(base, index, meta, modes))
+        elif found and _is_by_another_version(found, index):
+            self._destination.tidy()
         else:
-            self._destination.publish_index(grown(base, index) if base else index)
+            self._destination.publish_index(index)
 
     def _index_of(self, shards: list[Written]) -> Index:
         """The index of this write alone, without any set that it is appended to."""
         samples = self._samples
         entries, schemas = zip(*shards, strict=True)
-        schema = functools.reduce(merge_schemas, schemas)
+        schema = functools.reduce(functools.partial(merge_schemas, modes=samples.modes), schemas)
         used = {
             part for each in schema.values() for codec in each.codecs for part in codec.split(".")
         }
         return Index(
             shards=list(entries),
             schema=schema,
-            meta=samples.meta,
+            meta=samples.meta(None),
             plan=self._plan.name,
             pipeline=samples.description,
             written_by=f"feedline {__version__}",
@@ -152,19 +158,9 @@ class SetWriter:
         if not (self._mark.is_there() or self._destination.lists(entry)):
             raise self._destination.taken_over()
 
-    def write_shard(
-        self, number: int, chunks: Iterable[tuple[Indices, Batch]], compare: bool = False
-    ) -> Written:
-        """With ``compare``, a shard that is there already must come out the same."""
-
-        def is_compared() -> bool:
-            return compare and self._stored(number) is not None
-
-        def encode(chunk: tuple[Indices, Batch]) -> _Chunk:
-            with self._destination.refusals_as_differences(is_compared):
-                return self._encoded(*chunk)
-
-        return self._write_encoded(number, map(encode, chunks), compare)
+    def write_shard(self, number: int, chunks: Iterable[tuple[Indices, Batch]]) -> Written:
+        """For a stream. A shard that is there already must come out the same."""
+        return self._write_encoded(number, itertools.starmap(self._encoded, chunks), compare=True)
 
     def _encoded(self, positions: Indices, batch: Batch) -> _Chunk:
         fields = self._plan.encode(batch, positions, self._samples)
@@ -173,7 +169,7 @@ class SetWriter:
     def _write_encoded(self, number: int, chunks: Iterable[_Chunk], compare: bool) -> Written:
         name = self._tar(number)
         with self._folder.publishing(name) as tar:
-            writer = ShardWriter(tar, self._plan.key_digits)
+            writer = ShardWriter(tar, self._plan.key_digits, self._samples.modes)
             for chunk in chunks:
                 writer.add(*chunk)
             sidecar = writer.finish(self._plan.name)
@@ -256,6 +252,12 @@ class SetWriter:
         else:
             sound = self._folder.stat(name)[0] == sidecar.tar_size
         return _written(name, sidecar) if sound else None
+
+
+def _is_by_another_version(found: Index, ours: Index) -> bool:
+    """Such an index of this very set stays, so that the set goes on reading as it did."""
+    is_same = (found.shards, found.plan, found.pipeline) == (ours.shards, ours.plan, ours.pipeline)
+    return is_same and found.written_by != ours.written_by
 
 
 def _written(name: str, sidecar: Sidecar) -> Written:

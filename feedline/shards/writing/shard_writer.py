@@ -9,7 +9,7 @@ from feedline.core import limits
 from feedline.core.batch import ORIGIN, Array
 from feedline.core.errors import UsageError
 from feedline.kernels.crc32c import crc32c
-from feedline.shards.format.schema import Schema
+from feedline.shards.format.schema import Modes, Schema
 from feedline.shards.format.sidecar import BLOCK, Sidecar
 from feedline.shards.writing.tar import END_OF_ARCHIVE, FieldMembers, merge_in_shard, pack
 from feedline.storage.cache.page_cache import HugePageWriter
@@ -20,9 +20,9 @@ _EXACT_CODECS = ("cls", "npy")
 
 
 class ShardWriter:
-    def __init__(self, file: BinaryIO, key_digits: int) -> None:
+    def __init__(self, file: BinaryIO, key_digits: int, modes: Modes) -> None:
         self._file = HugePageWriter(file)
-        self._key_digits = key_digits
+        self._key_digits, self._modes = key_digits, modes
         self._size = 0
         self._checksum = 0
         self._schema: Schema = {}
@@ -36,7 +36,7 @@ class ShardWriter:
             raise UsageError("a shard holds at most 2 TiB. Lower samples_per_shard.")
         schema = {name: members.field for name, members in fields.items()}
         earlier = self._schema or schema
-        self._schema = {name: merge_in_shard(name, earlier[name], schema[name]) for name in schema}
+        self._schema = {n: merge_in_shard(n, self._modes, earlier[n], schema[n]) for n in schema}
         self._check_layouts(fields)
         records["block"] += self._size // BLOCK
         for place, (name, field) in enumerate(self._schema.items()):

@@ -15,7 +15,7 @@ from feedline.kernels.crc32c import ALL_ONES, feed
 from feedline.kernels.intrinsics import copy_bytes, fill_bytes
 from feedline.kernels.jit import helper, i64, kernel
 from feedline.shards.format import npy
-from feedline.shards.format.schema import Field, dtype_name
+from feedline.shards.format.schema import Modes, StoredField, dtype_name
 from feedline.shards.format.sidecar import BLOCK, MEMBER
 from feedline.storage.members import Members, as_members
 
@@ -32,7 +32,7 @@ _TEMPLATE, _PREFIX_AT, _PREFIX_SIZE, _DATA_AT, _DATA_SIZE = range(5)
 class FieldMembers:
     """Member i is ``prefix + parts[i]``."""
 
-    field: Field
+    field: StoredField
     #: The values, as far as they are small enough to be repeated in the sidecar.
     values: Column
     #: For each sample, its place in ``field.codecs``.
@@ -44,7 +44,7 @@ class FieldMembers:
 
     @classmethod
     def as_npy(cls, column: Array) -> "FieldMembers":
-        field = Field(("npy",), dtype_name(column.dtype), column.shape[1:])
+        field = StoredField(("npy",), dtype_name(column.dtype), column.shape[1:])
         data = np.ascontiguousarray(column).reshape(-1).view(np.uint8)
         prefix = npy.header(column.dtype, column.shape[1:])
         parts = Members(data, np.full(len(column), column[0].nbytes))
@@ -53,15 +53,15 @@ class FieldMembers:
     @classmethod
     def as_decimals(cls, column: Array) -> "FieldMembers":
         rows, text = np.arange(len(column)), column.astype("S20")
-        field = Field(("cls",), dtype_name(column.dtype), ())
+        field = StoredField(("cls",), dtype_name(column.dtype), ())
         parts = Members(text.view(np.uint8), np.strings.str_len(text), rows * text.itemsize)
         return cls(field, column, rows * 0, b"", parts)
 
     @classmethod
     def in_one_codec(
-        cls, values: Column, fields: Iterable[Field], parts: Sequence[Any]
+        cls, values: Column, fields: Iterable[StoredField], parts: Sequence[Any]
     ) -> "FieldMembers":
-        field = functools.reduce(Field.merge, fields)
+        field = functools.reduce(StoredField.merge, fields)
         return cls(field, values, np.zeros(len(parts), int), b"", as_members(parts))
 
     @classmethod
@@ -69,23 +69,24 @@ class FieldMembers:
         cls,
         name: str,
         values: Column,
-        fields: Sequence[Field],
+        fields: Sequence[StoredField],
         parts: Sequence[Any],
         needs_layout: bool,
+        modes: Modes,
     ) -> "FieldMembers":
         """From each sample's own description and bytes."""
         distinct = {id(each): each for each in fields}.values()
-        field = functools.reduce(functools.partial(merge_in_shard, name), distinct)
+        field = functools.reduce(functools.partial(merge_in_shard, name, modes), distinct)
         codecs = np.array([field.codecs.index(each.codecs[0]) for each in fields])
         return cls(field, values, codecs, b"", as_members(parts), needs_layout)
 
 
-def merge_in_shard(name: str, left: Field, right: Field) -> Field:
-    """A shard has one mode for all the picture files of a field."""
-    merged = left.merge(right)
-    if merged.mode is None and (left.mode or right.mode):
+def merge_in_shard(name: str, modes: Modes, left: StoredField, right: StoredField) -> StoredField:
+    """A shard has one mode for all the files of a field."""
+    merged = left.merge(right, modes)
+    if merged.mode is None and (mode := left.mode or right.mode):
         raise UsageError(
-            f"field {name!r} holds picture files that are read as RGB, and others that are not. "
+            f"field {name!r} holds files that are read as {mode}, and others that are not. "
             "Leave it out of codecs=, or write its sources to sets of their own."
         )
     return merged

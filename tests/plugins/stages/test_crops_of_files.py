@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import feedline as fl
-from feedline.pipelines.nodes.fusion import unfused
+from feedline.pipelines.nodes.transform import unfused
 from feedline.plugins.codecs import images, picture_reading
 from feedline.plugins.stages.geometry import crop_kernels
 from tests.support import assert_same, ranks, seeded, whole

@@ -1,27 +1,29 @@
-"""Stages with several parents."""
+"""Pipelines one after another, and what that shares with a mix."""
 
 import dataclasses
 import itertools
+import json
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from feedline.contract.notes import FieldNotes
+from feedline.contract.codec_adapter import Codecs
+from feedline.contract.encoded import decoded
+from feedline.contract.facts import Facts
+from feedline.contract.fields import agree
 from feedline.contract.request import PLAIN, Request
 from feedline.core.batch import ORIGIN, Array, Batch, Column, Indices, interleave
-from feedline.core.errors import UsageError, in_rows, listing
+from feedline.core.errors import UsageError, in_rows, listing, warn
 from feedline.core.runs import locate_in_runs, run_starts
 from feedline.core.runtime.locks import cached_property
 from feedline.pipelines.nodes.select.subset import restricted
-from feedline.pipelines.plan.node import Node, Route, every_position
-from feedline.pipelines.plan.tree import (
-    key_of,
-    rekeyed,
-    walk,
-)
+from feedline.pipelines.plan.calls import Built, Lineage
+from feedline.pipelines.plan.node import Node, Route, SamePositions, every_position, walk
+from feedline.pipelines.plan.scanning import field_names
+from feedline.pipelines.plan.tree import key_of, rekeyed
 
 
 class Routing(Node):
@@ -83,14 +85,6 @@ class Combination(Routing):
     def with_parents(self, parents: tuple[Node, ...]) -> Self:
         return dataclasses.replace(self, parts=parents)
 
-    @cached_property
-    def meta(self) -> dict[str, Any]:
-        return undisputed([part.meta for part in self.parts])
-
-    @property
-    def notes(self) -> FieldNotes:
-        return FieldNotes.of_parts([part.notes for part in self.parts])
-
 
 @dataclass(frozen=True, eq=False)
 class Concat(Combination):
@@ -123,10 +117,16 @@ class Concat(Combination):
         return Concat(tuple(restricted(part, kept) for part, kept in pairs if kept.any()))
 
 
-def concatenated(parts: Sequence[Node]) -> Concat:
+def concatenated(*parts: Built[Node]) -> Built[Node]:
     """Flat, so that a concat may be built up in a loop."""
-    nested = (part.parts if isinstance(part, Concat) else [part] for part in parts)
-    return Concat(tuple(itertools.chain.from_iterable(nested)))
+    shared = numbered_alike("concat", parts)
+    nodes = independent([part.node for part in shared])
+    nested = (node.parts if isinstance(node, Concat) else [node] for node in nodes)
+    return Built(
+        Concat(tuple(itertools.chain.from_iterable(nested))),
+        Lineage.of_parts("concat", [part.lineage for part in parts]),
+        Facts.of_parts([part.facts for part in shared]),
+    )
 
 
 def independent(parts: list[Node]) -> tuple[Node, ...]:
@@ -148,6 +148,65 @@ def _keys_of(node: Node) -> set[int]:
     return {key for each in walk(node) if (key := key_of(each)) is not None}
 
 
-def undisputed(dicts: list[dict[str, Any]]) -> dict[str, Any]:
-    merged = {name: value for each in dicts for name, value in each.items()}
-    return {n: value for n, value in merged.items() if all(d.get(n, value) == value for d in dicts)}
+@dataclass(frozen=True, eq=False)
+class Renumbered(SamePositions):
+    field: str
+    #: The new number for each old one.
+    numbers: Indices
+
+    def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
+        batch = self.parent.read(positions, request)
+        if self.field in batch:
+            batch[self.field] = self.numbers[np.asarray(decoded(batch[self.field], Codecs()))]
+        return batch
+
+    def column(self, name: str, positions: Indices | None = None) -> Column:
+        column = self.parent.column(name, positions)
+        return self.numbers[np.asarray(column)] if name == self.field else column
+
+
+def numbered_alike(name: str, parts: Sequence[Built[Node]]) -> list[Built[Node]]:
+    """The parts, with one list for each field that points into one, where each counted its own."""
+    _warn_of_numberings(name, parts)
+    shared = list(parts)
+    for field, record in parts[0].facts.records.items():
+        if not record.lookup or any(p.facts.records[field].lookup != record.lookup for p in parts):
+            continue
+        lists = [part.facts.entries.get(record.lookup) for part in parts]
+        if None in lists or agree(lists):
+            continue
+        # A field that is gone cannot be renumbered, so its list must not be merged.
+        if all(field in field_names(part.node) for part in parts):
+            shared = _with_one_list(shared, field, record.lookup)
+    return shared
+
+
+def _with_one_list(parts: list[Built[Node]], field: str, lookup: str) -> list[Built[Node]]:
+    """An entry that several parts have gets one number."""
+    texts = [[json.dumps(e, sort_keys=True) for e in part.facts.entries[lookup]] for part in parts]
+    distinct = dict.fromkeys(text for each in texts for text in each)
+    places = {text: place for place, text in enumerate(distinct)}
+    entries = {lookup: [*map(json.loads, distinct)]}
+    return [
+        Built(
+            Renumbered(part.node, field, np.array([places[text] for text in own])),
+            part.lineage,
+            part.facts.given(entries),
+        )
+        for part, own in zip(parts, texts, strict=True)
+    ]
+
+
+def _warn_of_numberings(name: str, parts: Sequence[Built[Node]]) -> None:
+    numbers: dict[str, int] = {}
+    labels: dict[int, str] = {}
+    for part in parts:
+        for label, number in (part.facts.records.main("class_to_idx") or {}).items():
+            earlier = numbers.setdefault(label, number), labels.setdefault(number, label)
+            if earlier != (number, label):
+                return warn(
+                    f"{name}() joins pipelines that number their classes differently: {label!r} is "
+                    f"{number} in only some of them. Give their sources the same list of names, as "
+                    "classes= or class_names=, or renumber with map() and say so with "
+                    "with_meta(class_to_idx=...)."
+                )

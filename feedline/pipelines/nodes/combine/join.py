@@ -3,20 +3,19 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from feedline.contract.notes import FieldNotes
+from feedline.contract.facts import Facts
 from feedline.contract.request import PLAIN, Request
 from feedline.core.batch import Batch, Column, Indices, promoted
+from feedline.core.checking import field_name
 from feedline.core.columns import categories, id_text
 from feedline.core.errors import UnknownNameError, UsageError, listing, unknown, warn
-from feedline.core.runtime.locks import cached_property
-from feedline.pipelines.nodes.combine.concat import undisputed
-from feedline.pipelines.nodes.meta import renumbered_classes
 from feedline.pipelines.nodes.select.listed import Listed
-from feedline.pipelines.plan.node import Node, Route
+from feedline.pipelines.plan.calls import Built, Lineage
+from feedline.pipelines.plan.node import Node, NodeTraits, Order, Route
 from feedline.pipelines.plan.scanning import field_names
 from feedline.pipelines.plan.tree import origins, reordered_by
 
@@ -31,6 +30,8 @@ class Join(Node):
     #: The fields that each part gives. The field ``on`` counts as the first part's alone.
     fields: tuple[tuple[str, ...], ...]
     on: str | None
+
+    traits = NodeTraits(Order.KEPT)
 
     @property
     def size(self) -> int:
@@ -82,33 +83,16 @@ class Join(Node):
     def blocks(self) -> Indices:
         return self.parts[0].blocks
 
-    def group_runs(self) -> Indices | None:
-        return self.parts[0].group_runs()
 
-    @cached_property
-    def meta(self) -> dict[str, Any]:
-        """New labels come with their own numbering, unless they are bare numbers."""
-        metas, holders = [part.meta for part in self.parts], self._holders("label")
-        meta = undisputed(metas)
-        if len(holders) == 1:
-            named = [each for each in (holders[0].meta, *metas) if _class_names(each)]
-            own = named[0] if named else holders[0].meta
-            meta |= {name: own[name] for name in ("class_to_idx", "classes") if name in own}
-        return meta
-
-    @property
-    def notes(self) -> FieldNotes:
-        return FieldNotes.side_by_side([part.notes for part in self.parts], self.fields)
-
-
-def joined(parts: Sequence[Node], on: str | None) -> Join:
-    for part in parts:
-        if cause := reordered_by(part):
+def joined(*parts: Built[Node], on: str | None) -> Built[Node]:
+    on = None if on is None else field_name("on", on)
+    for each in parts:
+        if cause := reordered_by(each.node):
             raise UsageError(
                 f"a part of join() follows {cause}, so its rows do not stay in line with the "
                 "others. Join first, then do that to the result."
             )
-    first, *others = parts
+    first, *others = (each.node for each in parts)
     if on is None:
         for number, other in enumerate(others, 1):
             _check_rows(first, other, number)
@@ -119,20 +103,14 @@ def joined(parts: Sequence[Node], on: str | None) -> Join:
     for part in (first, *others):
         fields.append(tuple(name for name in field_names(part) if name != on or not fields))
         _refuse_shared({name for earlier in fields[:-1] for name in earlier} & set(fields[-1]), on)
-    node = Join((first, *others), tuple(fields), on)
-    old, new = _class_names(first.meta), _class_names(node.meta)
-    if moved := renumbered_classes(old, new):
+    facts = Facts.side_by_side([each.facts for each in parts], fields)
+    if moved := parts[0].facts.renumbered_in(facts):
         warn(
-            f"The joined labels number their classes anew: {moved[0]!r} is {new[moved[0]]}, and "
-            f"was {old[moved[0]]}. To keep the numbers, give that part's source classes=."
+            f"The joined labels number their classes anew: {moved[0]!r} is {moved[2]}, and was "
+            f"{moved[1]}. To keep the numbers, give that part's source classes=."
         )
-    return node
-
-
-def _class_names(meta: dict[str, Any]) -> dict[str, int]:
-    """Empty if the names are only the numbers themselves."""
-    names: dict[str, int] = meta.get("class_to_idx", {})
-    return names if any(name != str(number) for name, number in names.items()) else {}
+    lineage = Lineage.of_joined([p.lineage for p in parts], "" if on is None else f", on={on!r}")
+    return Built(Join((first, *others), tuple(fields), on), lineage, facts)
 
 
 def _refuse_shared(names: set[str], on: str | None) -> None:

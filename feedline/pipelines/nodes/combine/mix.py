@@ -7,20 +7,22 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from feedline.contract.facts import Facts
 from feedline.core import limits
 from feedline.core.batch import Array, Indices
 from feedline.core.checking import checked_weights, whole_number
-from feedline.core.digest import digest
+from feedline.core.digest import digest, literal
 from feedline.core.errors import UsageError
 from feedline.core.runtime.locks import cached_property
-from feedline.pipelines.nodes.combine.concat import Combination, independent
-from feedline.pipelines.nodes.draw.shuffle import windowed_orders
+from feedline.pipelines.nodes.combine.concat import Combination, independent, numbered_alike
 from feedline.pipelines.ordering.phases import Phase, Phases
-from feedline.pipelines.ordering.schedule import Schedule, forks
-from feedline.pipelines.plan.node import Node, NotFixedError
+from feedline.pipelines.ordering.schedule import Schedule, forks, has_rare_part
+from feedline.pipelines.plan.calls import Built, Lineage
+from feedline.pipelines.plan.node import Node, NodeTraits, Order
+from feedline.pipelines.plan.tree import windowed_orders
 
 #: The weights of all the pipelines from each position on, in order of position.
-Weights: TypeAlias = dict[int, Array]
+Weights: TypeAlias = Mapping[int, Array]
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,30 +51,39 @@ class Mix(Combination):
             return [0] * len(self.parts)
         return [*self._schedule.used_before(stop).stops.tolist()]
 
-    def unshuffled(self) -> Node:
-        raise NotFixedError("mix()")
+    @cached_property
+    def traits(self) -> NodeTraits:
+        remedy = "Put {chooser} on each part before mix(), or join the parts with concat()."
+        return NodeTraits(Order.DRAWN, "mix()", remedy, weights=self.weights)
 
 
-def arranged(
-    parts: Sequence[Node], weights: Weights, length: int, as_released: bool
-) -> tuple[tuple[Node, ...], tuple[Phase, ...]]:
-    """The parts that are drawn from, and the phases over those.
-
-    Parts stand in order of their first use, so that later weights change nothing before them.
-    """
-    used = [*dict.fromkeys(n for each in weights.values() for n in np.flatnonzero(each).tolist())]
-    drawn = independent([parts[number] for number in used])
-    phases = []
-    for start, each in weights.items():
-        is_released = as_released and start == 0
-        lanes = _common_lanes([drawn[n] for n in np.flatnonzero(each[used])], length)
-        phases.append(Phase(start, each[used], 1 if is_released else lanes, is_released))
-    return drawn, tuple(phases)
+def mixed(*parts: Built[Node], weights: Any, size: int | None) -> Built[Node]:
+    shared, changes = numbered_alike("mix", parts), checked_changes(weights, len(parts))
+    length = sum(part.node.size for part in parts) if size is None else whole_number("size", size)
+    # Parts stand in order of their first use, so that later weights change nothing before them.
+    used = [*dict.fromkeys(n for each in changes.values() for n in np.flatnonzero(each).tolist())]
+    drawn = independent([shared[number].node for number in used])
+    phases = tuple(
+        Phase(start, w[used], _common_lanes([drawn[n] for n in np.flatnonzero(w[used])], length))
+        for start, w in changes.items()
+    )
+    lists = ", ".join(f"{start}: {literal(each.tolist())}" for start, each in changes.items())
+    shown = f"{{{lists}}}" if len(changes) > 1 else literal(changes[0].tolist())
+    # Later weights are no part of the order's text, since a state may be given other ones.
+    stamp = weights_stamp(changes[0], str(length))
+    if phases[0].lanes > 1:
+        stamp += f" in {phases[0].lanes} lanes"
+    elif has_rare_part(changes[0][changes[0] > 0]):
+        stamp += " in tiers"
+    lineages, arguments = [part.lineage for part in parts], f", weights={shown}, size={length}"
+    lineage, key = Lineage.of_parts("mix", lineages, arguments, stamp).keyed("mix", None)
+    facts = Facts.of_parts([shared[number].facts for number in used])
+    return Built(Mix(drawn, phases, changes, length, key), lineage, facts)
 
 
 def lanes_of(parts: Sequence[Node]) -> int:
     """The least common multiple of the parts' ``lanes=``; 1 if none is windowed."""
-    return math.lcm(*(each.lanes for part in parts for each in windowed_orders(part)))
+    return math.lcm(*(lanes for part in parts for lanes in windowed_orders(part)))
 
 
 def _common_lanes(parts: Sequence[Node], length: int) -> int:

@@ -6,32 +6,38 @@ from typing import Any
 
 import numpy as np
 
+from feedline.contract.fields import Records
 from feedline.core.batch import Array, Column, Indices, promoted
 from feedline.core.checking import field_name, whole_number
-from feedline.core.digest import derive_key
+from feedline.core.digest import call_text, derive_key
 from feedline.core.errors import UsageError
 from feedline.core.runs import run_starts
 from feedline.core.runtime.locks import cached_property
 from feedline.pipelines.nodes.draw.classes import (
     Background,
     Classes,
+    Memberships,
     background_of,
-    class_numbers,
     drawn_classes,
     labelled_shares,
+    memberships,
     target_shares,
 )
-from feedline.pipelines.nodes.draw.drawing import beneath_shuffles
-from feedline.pipelines.nodes.draw.memberships import Memberships, memberships
-from feedline.pipelines.nodes.draw.shuffle import Windowed
+from feedline.pipelines.nodes.draw.shuffle import (
+    Windowed,
+    beneath_shuffles,
+    blocks_stamp,
+    checked_windowing,
+)
 from feedline.pipelines.nodes.draw.weighted import Weighted, weighted
-from feedline.pipelines.nodes.select.guard import guarded
+from feedline.pipelines.nodes.select.where import guarded
 from feedline.pipelines.ordering.fitting import fitted_weights
 from feedline.pipelines.ordering.members import class_members, members_in_tiers
 from feedline.pipelines.ordering.permutation import WindowedOrder
 from feedline.pipelines.ordering.schedule import Schedule, ShortRuns, has_rare_part
 from feedline.pipelines.ordering.tiers import Tiers
-from feedline.pipelines.plan.node import Node, NotFixedError, Wrapper, check_table_fits
+from feedline.pipelines.plan.calls import Built
+from feedline.pipelines.plan.node import Node, NodeTraits, Order, Wrapper, check_table_fits
 
 _PLANNED_AT_ONCE = 2**16
 _MAX_REPEATS = 20
@@ -72,8 +78,9 @@ class Balance(Wrapper):
         find = members_in_tiers if self.in_tiers else class_members
         return find(parts, counters, *pools, self._members_key)
 
-    def unshuffled(self) -> Node:
-        raise NotFixedError("balance()")
+    @property
+    def traits(self) -> NodeTraits:
+        return NodeTraits(Order.DRAWN, "balance()", forwards=True)
 
 
 @dataclass(frozen=True)
@@ -120,54 +127,73 @@ class WindowedBalance(Windowed, Balance):
         return _GroupedDraws(draws, WindowedOrder.plan(blocks, self.window, self.lanes, key))
 
 
-@dataclass(frozen=True)
-class Goal:
-    """The arguments of ``balance`` that say what to draw."""
-
-    fields: tuple[str, ...]
-    weights: Any
-    max_repeats: int | None
-    background: Any
-
-    @classmethod
-    def checked(cls, by: Any, weights: Any, max_repeats: Any, background: Any) -> "Goal":
-        given = by if isinstance(by, list | tuple) and by else [by]
-        remedy = " Give one name or a list of them. For a weight for each sample, use sample()."
-        fields = tuple(dict.fromkeys(field_name("by", each, remedy) for each in given))
-        most = None if max_repeats is None else whole_number("max_repeats", max_repeats)
-        return cls(fields, weights, most, background)
-
-
 def balance(
-    node: Node, goal: Goal, length: int, key: int, windowing: dict[str, int], is_twin: bool
-) -> tuple[Balance | Weighted, dict[str, Any]]:
-    """The node, and what it adds to ``meta``."""
-    fixed, key = beneath_shuffles(node, "balance()", key, bool(windowing))
-    columns = {field: promoted(fixed.column(field)) for field in goal.fields}
-    labelled = {
-        f: labelled_shares(each, f, fixed.meta, goal.weights) for f, each in columns.items()
-    }
-    found, shown = memberships(labelled), ", ".join(goal.fields)
-    shares = target_shares(found, goal.weights, shown, class_numbers(fixed.meta, shown))
-    # That samples of nothing but no data are left out needs no warning.
-    has_no_data = any(labelled[field] is not columns[field] for field in columns)
-    share = 0 if goal.background is None and has_no_data else goal.background
-    background = background_of(found, fixed.size, share, shown)
+    base: Built[Node],
+    by: Any,
+    weights: Any,
+    size: int | None,
+    seed: int | None,
+    window: int | None,
+    lanes: int,
+    max_repeats: int | None,
+    background: float | None,
+) -> Built[Node]:
+    lineage, key = base.lineage.keyed("balance", seed)
+    windowing, facts = checked_windowing(window, lanes), base.facts
+    length = base.node.size if size is None else whole_number("size", size)
+    cap = None if max_repeats is None else whole_number("max_repeats", max_repeats)
+    names = _field_names(by)
+    fixed, key = beneath_shuffles(base.node, "balance()", key, bool(windowing))
+    columns = {field: promoted(fixed.column(field)) for field in names}
+    found, shares, unclassed = _targets(columns, facts.records, weights, background)
     for field, column in columns.items():
         fixed = guarded(fixed, field, column, "balance()")
-    if found.amounts is not None or goal.max_repeats:
-        cap = goal.max_repeats or _MAX_REPEATS
-        weights, expected = _fitted(found, shares, background, fixed.size, cap)
+
+    node: Balance | Weighted
+    schedule = {}
+    if found.amounts is not None or cap:
+        draws, expected = _fitted(found, shares, unclassed, fixed.size, cap or _MAX_REPEATS)
         by_class = dict(zip(found.values, expected.tolist(), strict=True))
-        meta = {"expected_shares": _as_given(by_class, [*columns.values()])}
-        return weighted(fixed, weights, length, key, windowing, "balance()"), meta
-    if windowing:
-        check_table_fits(length, "Lower size=, or leave out window=.")
-    classes = drawn_classes(found, shares, background)
-    kind = WindowedBalance if windowing else Balance
-    # A window shuffles the draws of a whole epoch, so rare classes mix well without tiers.
-    in_tiers = has_rare_part(classes.weights) and not (windowing or is_twin)
-    return kind(fixed, classes, length, key, in_tiers, **windowing), {}
+        facts = facts.given({"expected_shares": _as_given(by_class, [*columns.values()])})
+        node = weighted(fixed, draws, length, key, windowing, "balance()")
+    else:
+        if windowing:
+            check_table_fits(length, "Lower size=, or leave out window=.")
+        classes = drawn_classes(found, shares, unclassed)
+        # A window shuffles the draws of a whole epoch, so rare classes mix well without tiers.
+        in_tiers = has_rare_part(classes.weights) and not windowing
+        schedule = {"schedule": "in tiers"} if in_tiers else {}
+        kind = WindowedBalance if windowing else Balance
+        node = kind(fixed, classes, length, key, in_tiers, **windowing)
+
+    settings = {"size": length, "seed": lineage.seed, **windowing}
+    extras = {"max_repeats": max_repeats, "background": background}
+    call = call_text("balance", by, weights=weights, **settings, **extras)
+    stamps = {"selection": node.stamp, **blocks_stamp(node), **schedule}
+    lineage = lineage.then_ordering(call, call_text("balance", by, **settings), **stamps)
+    return Built(node, lineage, facts)
+
+
+def _field_names(by: Any) -> list[str]:
+    remedy = " Give one name or a list of them. For a weight for each sample, use sample()."
+    given = by if isinstance(by, list | tuple) and by else [by]
+    return list(dict.fromkeys(field_name("by", each, remedy) for each in given))
+
+
+def _targets(
+    columns: dict[str, Column], records: Records, weights: Any, background: float | None
+) -> tuple[Memberships, Array, Background]:
+    """The classes, the share that each is to get, and the samples that have none."""
+    labelled = {f: labelled_shares(c, records.describing(f), weights) for f, c in columns.items()}
+    found, shown = memberships(labelled), ", ".join(columns)
+    # A field's own names come first, since another field may have the same ones.
+    names = records.describing(shown).classes or records.main("class_to_idx") or {}
+    shares = target_shares(found, weights, shown, names)
+    # That samples of nothing but no data are left out needs no warning.
+    if background is None and any(labelled[field] is not columns[field] for field in columns):
+        background = 0
+    size = len(next(iter(columns.values())))
+    return found, shares, background_of(found, size, background, shown)
 
 
 def _fitted(

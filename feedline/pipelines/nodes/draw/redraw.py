@@ -15,14 +15,14 @@ from feedline.contract.signatures import takes
 from feedline.contract.traits import RunTraits
 from feedline.contract.values.functions import for_each_sample
 from feedline.core.batch import ORIGIN, Array, Batch, Column, Indices, Keys, interleave, take
-from feedline.core.digest import derive_key
+from feedline.core.checking import whole_number
+from feedline.core.digest import call_text, derive_key
 from feedline.core.errors import SampleError, in_rows
 from feedline.core.runtime.locks import cached_property
 from feedline.kernels.random import row_keys
-from feedline.pipelines.nodes.source import SourceNode
-from feedline.pipelines.nodes.transform import Transform
 from feedline.pipelines.ordering.permutation import shuffled
-from feedline.pipelines.plan.node import Node, NotFixedError, Route, Wrapper
+from feedline.pipelines.plan.calls import Built
+from feedline.pipelines.plan.node import Node, NodeTraits, Order, Route, Wrapper
 from feedline.pipelines.plan.scanning import scanned, scanned_lengths
 from feedline.pipelines.plan.tree import name_sample, rekeyed
 
@@ -34,11 +34,12 @@ class Redraw(Wrapper):
     is_thread_safe: bool
     key: int
 
-    name_suffix = ", or its redraw"
-
-    @property
-    def code(self) -> RunTraits:
-        return RunTraits(self.is_thread_safe, objects=(self.predicate,))
+    @cached_property
+    def traits(self) -> NodeTraits:
+        code = RunTraits(self.is_thread_safe, objects=(self.predicate,))
+        return NodeTraits(
+            Order.DRAWN, "redraw()", code=code, augments=True, judges=True, substitutes=True
+        )
 
     @cached_property
     def _codecs(self) -> Codecs:
@@ -49,12 +50,10 @@ class Redraw(Wrapper):
         return {}
 
     def _substitutes(self, attempt: int, positions: Indices) -> tuple[Node, Indices]:
-        """Each attempt permutes the epoch and augments it afresh, so no two draws are twins."""
+        """Each attempt permutes the epoch and augments it afresh, so no two draws are alike."""
         if attempt not in self._pools:
             self._pools[attempt] = rekeyed(
-                self.parent,
-                f"redraw {self.key} {attempt}",
-                lambda node: isinstance(node, Transform | SourceNode | Redraw),
+                self.parent, f"redraw {self.key} {attempt}", lambda node: node.traits.augments
             )
         key = np.uint64(derive_key(self.key, "pick", attempt))
         return self._pools[attempt], shuffled(positions, self.size, key)
@@ -110,5 +109,15 @@ class Redraw(Wrapper):
     def lengths(self, name: str, positions: Indices | None = None) -> Indices:
         return scanned_lengths(self, name, positions)
 
-    def unshuffled(self) -> Node:
-        raise NotFixedError("redraw()")
+
+def redraw(
+    base: Built[Node],
+    predicate: Callable[..., Any],
+    seed: int | None,
+    max_tries: int,
+    thread_safe: bool,
+) -> Built[Node]:
+    takes(predicate, "rng")
+    lineage, key = base.lineage.keyed("redraw", seed)
+    node = Redraw(base.node, predicate, whole_number("max_tries", max_tries), thread_safe, key)
+    return base.then(node, lineage.then_ordering(call_text("redraw", predicate, seed=lineage.seed)))

@@ -6,16 +6,23 @@ from typing import Any
 import numpy as np
 
 from feedline.core.batch import Array, Indices, promoted
-from feedline.core.checking import checked_weights
-from feedline.core.digest import derive_key, digest
+from feedline.core.checking import checked_weights, whole_number
+from feedline.core.digest import call_text, derive_key, digest
 from feedline.core.errors import UsageError
 from feedline.core.runtime.locks import cached_property
-from feedline.pipelines.nodes.draw.drawing import Drawing, beneath_shuffles, refuse_shuffled
-from feedline.pipelines.nodes.draw.shuffle import Windowed
-from feedline.pipelines.nodes.select.guard import guarded
+from feedline.pipelines.nodes.draw.shuffle import (
+    Drawing,
+    Windowed,
+    beneath_shuffles,
+    blocks_stamp,
+    checked_windowing,
+    refuse_shuffled,
+)
+from feedline.pipelines.nodes.select.where import guarded
 from feedline.pipelines.ordering.permutation import WindowedOrder, shuffled
 from feedline.pipelines.ordering.weighted import Line, fraction_bits, widths_of
-from feedline.pipelines.plan.node import Node, NotFixedError, check_table_fits
+from feedline.pipelines.plan.calls import Built
+from feedline.pipelines.plan.node import Node, NodeTraits, Order, check_table_fits
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,8 +56,9 @@ class Weighted(Drawing):
     def locate(self, positions: Indices) -> Indices:
         return self.afresh(*self._line.draws(self._mixed(positions)))
 
-    def unshuffled(self) -> Node:
-        raise NotFixedError(self.chooser)
+    @property
+    def traits(self) -> NodeTraits:
+        return NodeTraits(Order.DRAWN, self.chooser, forwards=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +88,17 @@ def weighted(
     return kind(parent, widths, length, key, chooser, **windowing)
 
 
-def sample(node: Node, given: Any, length: int, key: int, windowing: dict[str, int]) -> Weighted:
+def sample(
+    base: Built[Node],
+    given: Any,
+    size: int | None,
+    seed: int | None,
+    window: int | None,
+    lanes: int,
+) -> Built[Node]:
+    lineage, key = base.lineage.keyed("sample", seed)
+    node, windowing = base.node, checked_windowing(window, lanes)
+    length = node.size if size is None else whole_number("size", size)
     check_table_fits(node.size)
     fixed, key = beneath_shuffles(node, "sample()", key, bool(windowing))
     if isinstance(given, str):
@@ -95,4 +113,9 @@ def sample(node: Node, given: Any, length: int, key: int, windowing: dict[str, i
             f"sample() got {len(weights):,} weights for {node.size:,} samples. Give one for each "
             "sample, or the name of a field. For a weight for each class, use balance()."
         )
-    return weighted(fixed, weights, length, key, windowing, "sample()")
+    drawn = weighted(fixed, weights, length, key, windowing, "sample()")
+    settings = {"size": length, "seed": lineage.seed, **windowing}
+    deciding = call_text("sample", **settings)
+    call = call_text("sample", given, **settings) if isinstance(given, str) else deciding
+    stamps = {"weights": drawn.stamp, **blocks_stamp(drawn)}
+    return base.then(drawn, lineage.then_ordering(call, deciding, **stamps))

@@ -8,13 +8,15 @@ import numpy as np
 
 from feedline.contract.traits import RunTraits
 from feedline.core.batch import Indices
-from feedline.core.digest import derive_key, digest
+from feedline.core.checking import whole_number
+from feedline.core.digest import call_text, derive_key, digest
 from feedline.core.errors import UsageError, explain, warn
 from feedline.core.runs import locate_in_runs, run_starts
 from feedline.core.runtime.locks import cached_property
-from feedline.pipelines.nodes.draw.drawing import Drawing, refuse_shuffled
+from feedline.pipelines.nodes.draw.shuffle import Drawing, refuse_shuffled
 from feedline.pipelines.ordering.epochs import EpochOrders, earlier_repeats
-from feedline.pipelines.plan.node import Node, NotFixedError, check_table_fits
+from feedline.pipelines.plan.calls import Built
+from feedline.pipelines.plan.node import Node, NodeTraits, Order, check_table_fits
 from feedline.pipelines.plan.tree import fixed_order
 
 Sampler = Callable[[int, np.random.Generator], Any]
@@ -29,13 +31,11 @@ class Listed(Drawing):
 
     indices: Indices
 
+    traits = NodeTraits(forwards=True)
+
     @property
     def size(self) -> int:
         return len(self.indices)
-
-    @property
-    def stamp(self) -> str:
-        return digest(self.indices)
 
     @cached_property
     def _repeats(self) -> Indices:
@@ -51,9 +51,9 @@ class Listed(Drawing):
         return np.diff(np.flatnonzero(np.diff(numbers, prepend=-1, append=-1)))
 
 
-def subset(node: Node, given: Any) -> Listed:
+def subset(base: Built[Node], given: Any) -> Built[Node]:
     """After a shuffle, the samples that stand at those indices in epoch 0."""
-    fixed = fixed_order(node, "subset()")
+    node, fixed = base.node, fixed_order(base.node, "subset()")
     indices = _as_array(given, "subset() takes")
     if indices.dtype == bool and indices.shape == (node.size,):
         indices = np.flatnonzero(indices)
@@ -62,7 +62,9 @@ def subset(node: Node, given: Any) -> Listed:
             "subset() takes these zeros and ones for indices, and so only the first two samples. "
             "For a mask, give booleans."
         )
-    return Listed(fixed, node.fixed_index(_checked(indices, node.size, "subset() got")))
+    indices = node.fixed_index(_checked(indices, node.size, "subset() got"))
+    lineage = base.lineage.part(f"subset(<{len(indices):,} indices>)", digest(indices))
+    return base.then(Listed(fixed, indices), lineage)
 
 
 @dataclass(frozen=True)
@@ -87,10 +89,11 @@ class Reorder(Drawing):
     def size(self) -> int:
         return self.length
 
-    @property
-    def code(self) -> RunTraits:
-        """Epochs are planned one at a time, so the sampler never runs beside itself."""
-        return RunTraits(objects=(self.sampler,))
+    @cached_property
+    def traits(self) -> NodeTraits:
+        # Epochs are planned one at a time, so the sampler never runs beside itself.
+        code = RunTraits(objects=(self.sampler,))
+        return NodeTraits(Order.DRAWN, "reorder()", forwards=True, code=code)
 
     @cached_property
     def _orders(self) -> EpochOrders:
@@ -104,12 +107,10 @@ class Reorder(Drawing):
         epochs = np.full_like(indices, epoch)
         return _Positions(self.afresh(epochs, indices, earlier_repeats(indices)))
 
-    def unshuffled(self) -> Node:
-        raise NotFixedError("reorder()")
 
-
-def reorder(node: Node, sampler: Sampler, length: int | None, key: int) -> tuple[Reorder, str]:
-    """The node, and a digest of its first epoch."""
+def reorder(base: Built[Node], sampler: Sampler, size: int | None, seed: int | None) -> Built[Node]:
+    lineage, key = base.lineage.keyed("reorder", seed)
+    node, length = base.node, None if size is None else whole_number("size", size)
     if not callable(sampler):
         raise UsageError(
             "reorder() takes a function of (epoch, rng). For one fixed order, use subset()."
@@ -121,7 +122,10 @@ def reorder(node: Node, sampler: Sampler, length: int | None, key: int) -> tuple
             "the function of reorder() gave two orders for epoch 0, so ranks would disagree. Draw "
             "only from its rng, or seed your sampler anew from the epoch in each call."
         )
-    return Reorder(node, sampler, len(first), key), digest(first)
+    settings = {"size": len(first), "seed": lineage.seed}
+    call, deciding = call_text("reorder", sampler, **settings), call_text("reorder", **settings)
+    lineage = lineage.then_ordering(call, deciding, first=digest(first))
+    return base.then(Reorder(node, sampler, len(first), key), lineage)
 
 
 def _sampled(sampler: Sampler, epoch: int, key: int, most: int, length: int | None) -> Indices:

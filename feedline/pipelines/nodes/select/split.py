@@ -9,17 +9,48 @@ import xxhash
 from feedline.core.batch import Array, promoted
 from feedline.core.checking import checked_weights, field_name
 from feedline.core.columns import categories, id_text
+from feedline.core.digest import call_text, derive_key
 from feedline.core.errors import UsageError, warn
 from feedline.core.runs import run_starts
 from feedline.pipelines.nodes.select.subset import Runs, Subset
 from feedline.pipelines.ordering.partition import partition
-from feedline.pipelines.plan.node import Node, every_position
-from feedline.pipelines.plan.tree import origins, reordered_by, sources_among, walk
+from feedline.pipelines.plan.calls import Built
+from feedline.pipelines.plan.node import Node, every_position, walk
+from feedline.pipelines.plan.tree import has_whole_blocks, origins, reordered_by, sources_among
 
 _ONE_FIELD = " Put such values into one field first, with map() or fl.join()."
 
 
 def split(
+    base: Built[Node],
+    fractions: Mapping[str, float],
+    seed: int | None,
+    stratify: str | None,
+    group: str | bool | None,
+    key: str | None,
+) -> dict[str, Built[Node]]:
+    lineage, draws = base.lineage.keyed("split", seed)
+    if has_whole_blocks(base.node):
+        # Such blocks are known by their content, so every source over them can rank them alike.
+        draws = derive_key(lineage.seed, "split")
+    used_seed = 0 if key is not None and seed is None else lineage.seed
+    if key is None:
+        parts = _by_groups(base.node, fractions, stratify, group, draws)
+    elif stratify is None and group is None:
+        parts = _by_key(base.node, fractions, key, derive_key(used_seed, "split by key"))
+    else:
+        raise UsageError(
+            "split() takes key= with neither stratify= nor group=, since a sample's part must "
+            "not depend on other samples. To keep groups together, make their field the key."
+        )
+    call = call_text("split", fractions, seed=used_seed, stratify=stratify, group=group, key=key)
+    return {
+        name: base.then(part, lineage.part(f"{call}[{name!r}]", part.stamp))
+        for name, part in parts.items()
+    }
+
+
+def _by_groups(
     node: Node,
     fractions: Mapping[str, float],
     stratify: str | None,
@@ -34,13 +65,14 @@ def split(
     for source in sources_among(walk(node)):
         if caveat := source.adapter.traits.split_caveat:
             warn(caveat)
-    runs = node.group_runs() if group is None and stratify is None else None
+    is_by_blocks = group is None and stratify is None and has_whole_blocks(node)
+    runs = node.blocks[node.blocks > 0] if is_by_blocks else None
     groups = _groups(node, group) if runs is None else origins(node, run_starts(runs)[:-1])
     if len(names) > (group_count := len(np.unique(groups))):
         which = "samples" if group_count == node.size else "groups of samples that stay together"
-        remedy = (
-            " To split a land-cover scene, give its source block=." if "tiles" in node.meta else ""
-        )
+        remedy = ""
+        if group is None and has_whole_blocks(node):
+            remedy = " Each block of its source is one group. Give it smaller ones, as with block=."
         raise UsageError(
             f"split() cannot make {len(names)} parts from {group_count} {which}.{remedy}"
         )
@@ -52,7 +84,7 @@ def split(
     return {name: Subset.of(node, parts == names.index(name)) for name in fractions}
 
 
-def split_by_key(
+def _by_key(
     node: Node, fractions: Mapping[str, float], field: str, key: int
 ) -> dict[str, Subset | Runs]:
     names, shares = _checked_shares(node, fractions)

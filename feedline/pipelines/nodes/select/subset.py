@@ -9,7 +9,7 @@ from feedline.core.digest import digest
 from feedline.core.errors import UsageError
 from feedline.core.runs import locate_in_runs, run_starts
 from feedline.core.runtime.locks import cached_property
-from feedline.pipelines.plan.node import Node, Wrapper
+from feedline.pipelines.plan.node import Node, NodeTraits, Wrapper
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +18,8 @@ class Subset(Wrapper):
 
     #: Ascending, so that the parent's blocks stay runs.
     indices: Array
+
+    traits = NodeTraits(forwards=True)
 
     @classmethod
     def of(cls, node: Node, keep: Array) -> "Subset":
@@ -53,6 +55,8 @@ class Runs(Wrapper):
     firsts: Indices
     sizes: Indices
 
+    traits = NodeTraits(forwards=True, whole_blocks=True)
+
     @cached_property
     def _starts(self) -> Indices:
         return run_starts(self.sizes)
@@ -74,15 +78,12 @@ class Runs(Wrapper):
     def blocks(self) -> Indices:
         return self.sizes
 
-    def group_runs(self) -> Indices:
-        return self.sizes
-
 
 def restricted(node: Node, keep: Array) -> Node:
-    """The samples that ``keep`` marks in ``node.unshuffled()``, still shuffled as they were."""
-    if node.unshuffled() is node:
+    """The samples that ``keep`` marks in ``unshuffled(node)``, still shuffled as they were."""
+    if node.is_fixed:
         return Subset.of(node, keep)
-    return node.restrict(keep)
+    return node.restrict(keep) or node.with_parents((restricted(node.parents[0], keep),))
 
 
 def restricted_in_all_repeats(node: Node, keep: Array, repeater: str) -> Node:

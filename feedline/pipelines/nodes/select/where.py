@@ -1,21 +1,84 @@
-"""Choosing samples by a column, beneath any shuffles."""
+"""Choosing samples by a column, and checking at each read that it has not changed since."""
 
+import dataclasses
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from feedline.core.batch import Array, Column, promoted, take
-from feedline.core.digest import digest
-from feedline.core.errors import UsageError, explain
-from feedline.pipelines.nodes.select.guard import guarded
+from feedline.contract.request import PLAIN, Request
+from feedline.core.batch import Array, Batch, Column, Indices, promoted, same_values, take
+from feedline.core.checking import field_name
+from feedline.core.digest import call_text, digest
+from feedline.core.errors import SampleError, UsageError, explain
 from feedline.pipelines.nodes.select.subset import restricted
-from feedline.pipelines.plan.node import Node
-from feedline.pipelines.plan.tree import fixed_order, rekeyed, walk
+from feedline.pipelines.plan.calls import Built
+from feedline.pipelines.plan.node import Node, SamePositions, every_position, walk
+from feedline.pipelines.plan.scanning import probed_positions, read_field
+from feedline.pipelines.plan.tree import fixed_order, name_sample, rekeyed
 
 
-def where(node: Node, field: str, predicate: Callable[[Array], Any]) -> tuple[Node, Array]:
-    """The matching samples, and which of the unshuffled ones they are."""
+@dataclass(frozen=True, eq=False)
+class Guard(SamePositions):
+    """Checks that a field by which samples were chosen is still what it was then.
+
+    A random stage that does not declare what it writes might change the field in any epoch.
+    """
+
+    field: str
+    #: By ``fixed_index``.
+    expected: Column
+    chooser: str
+
+    def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
+        checked = [self.field]
+        fields = request.fields if self.field in request.fields else request.fields.plus(checked)
+        forms = {name: form for name, form in request.forms.items() if name != self.field}
+        asked = request.asking(fields, request.encoded.minus(checked), forms)
+        batch = self.parent.read(positions, asked)
+        found = batch.get(self.field)
+        expected = self.column(self.field, positions)
+        if found is None or same_values(found, expected):
+            return request.narrowed(batch)
+        row = next(r for r in range(len(positions)) if not same_values(found[r], expected[r]))
+        reason = (
+            f"a random stage changes the field {self.field!r} from epoch to epoch, so samples "
+            f"cannot be chosen by it. Put {self.chooser} before that stage, or use redraw()."
+        )
+        raise SampleError(self.chooser, reason, row, name_sample(self, int(positions[row])))
+
+    def column(self, name: str, positions: Indices | None = None) -> Column:
+        if name != self.field:
+            return self.parent.column(name, positions)
+        return take(self.expected, self.fixed_index(every_position(self, positions)))
+
+    def varies(self, name: str | None) -> bool:
+        return name != self.field and self.parent.varies(name)
+
+    def restrict(self, keep: Array) -> Node:
+        expected = take(self.expected, np.flatnonzero(keep))
+        return dataclasses.replace(self, parent=restricted(self.parent, keep), expected=expected)
+
+
+def guarded(node: Node, field: str, expected: Column, chooser: str) -> Node:
+    """``node``, behind a guard if it needs one. A plain case of change is refused at once."""
+    if not node.varies(field):
+        return node
+    guard = Guard(node, field, expected, chooser)
+    try:
+        read_field(guard, field, node.size + probed_positions(node))
+    except SampleError as error:
+        if error.stage == chooser:
+            raise UsageError(error.reason) from None
+        raise
+    return guard
+
+
+def where(base: Built[Node], field: str, predicate: Callable[[Array], Any]) -> Built[Node]:
+    if not callable(predicate):
+        raise UsageError(f"where() takes a function, such as lambda v: v == {predicate!r}")
+    node, field = base.node, field_name("the field of where()", field)
     fixed = fixed_order(node, "where()")
     column = promoted(fixed.column(field))
     rule = (
@@ -35,7 +98,7 @@ def where(node: Node, field: str, predicate: Callable[[Array], Any]) -> tuple[No
     subset = rekeyed(restricted(node, keep), digest(keep), lambda each: each not in untouched)
     if subset.varies(field):
         subset = guarded(subset, field, take(column, np.flatnonzero(keep)), "where()")
-    return subset, keep
+    return base.then(subset, base.lineage.part(call_text("where", field), digest(keep)))
 
 
 def _as_array(column: Column) -> Array:

@@ -7,15 +7,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from feedline.contract.notes import FieldNotes
 from feedline.contract.request import NO_FIELDS, PLAIN, FieldSet, Request
 from feedline.contract.traits import Form
-from feedline.core.batch import ORIGIN, Batch, Column, Indices, promoted
+from feedline.core.batch import NUMBERS, ORIGIN, Array, Batch, Column, Indices, promoted
+from feedline.core.checking import field_name, fill_value, whole_number
 from feedline.core.compact import Ragged, as_ragged
-from feedline.core.digest import derive_key
-from feedline.core.errors import SampleError, UsageError, in_rows, unknown, warn
-from feedline.pipelines.nodes.draw.shuffle import Shuffle
-from feedline.pipelines.nodes.sequence.packed_rows import filled, numbered
+from feedline.core.digest import call_text, derive_key, digest
+from feedline.core.errors import SampleError, UsageError, in_rows, listing, unknown, warn
+from feedline.core.runtime import buffers
+from feedline.kernels.intrinsics import copy_bytes
+from feedline.kernels.jit import i64, kernel, u64
+from feedline.pipelines.nodes.draw.shuffle import shuffles_in
 from feedline.pipelines.ordering.packs import (
     BestFit,
     Documents,
@@ -24,9 +26,11 @@ from feedline.pipelines.ordering.packs import (
     Pieces,
     piece_counts,
 )
+from feedline.pipelines.plan.calls import Built
 from feedline.pipelines.plan.node import (
     Node,
-    NotFixedError,
+    NodeTraits,
+    Order,
     Route,
     check_table_fits,
     every_position,
@@ -37,10 +41,11 @@ from feedline.pipelines.plan.scanning import (
     scanned,
     scanned_lengths,
 )
-from feedline.pipelines.plan.tree import code_of, name_sample, origins, walk
+from feedline.pipelines.plan.tree import code_of, first_in_order, name_sample, origins, unshuffled
 
 NUMBERING = ("position_ids", "document_ids")
 _STAGE = "pack()"
+_LONGEST_ROW = 2**24
 _LONGEST_DOCUMENT = 2**31 - 1
 _WASTEFUL_READS = 100
 
@@ -54,6 +59,8 @@ class Pack(Node):
     documents: Documents
     packs: Packs
     key: int
+    #: Whether documents stay whole, and are not joined end to end.
+    whole: bool
 
     @property
     def size(self) -> int:
@@ -141,10 +148,6 @@ class Pack(Node):
         return np.full(len(every_position(self, positions)), self.row_length)
 
     @property
-    def notes(self) -> FieldNotes:
-        return FieldNotes()
-
-    @property
     def blocks(self) -> Indices:
         sizes = np.diff(self.packs.row_starts)
         return sizes[sizes > 0]
@@ -152,38 +155,69 @@ class Pack(Node):
     def varies(self, name: str | None) -> bool:
         return True
 
-    def unshuffled(self) -> Node:
-        raise NotFixedError(_STAGE)
+    @property
+    def traits(self) -> NodeTraits:
+        return NodeTraits(Order.DRAWN, _STAGE, continues=not self.whole)
 
 
 def pack(
-    node: Node, fills: Mapping[str, float], row_length: int, whole: bool, by: str | None, key: int
-) -> Pack:
-    fixed = _fixed_order(node)
-    lengths = _lengths(fixed, next(iter(fills)), by)
-    documents = Documents.grouped(lengths, fixed.blocks, row_length)
+    base: Built[Node],
+    field: Any,
+    length: int,
+    whole: bool,
+    pad: Any,
+    lengths: str | None,
+    seed: int | None,
+) -> Built[Node]:
+    fills = _fills(field, pad)
+    row_length = whole_number("the length of pack()", length, most=_LONGEST_ROW)
+    if not isinstance(whole, bool):
+        raise UsageError(f"the whole of pack() must be True or False, not {whole!r}")
+    by = None if lengths is None else field_name("the lengths of pack()", lengths)
+    lineage, key = base.lineage.keyed("pack", seed)
+    fixed = _fixed_order(base.node)
+    documents = Documents.grouped(_lengths(fixed, next(iter(fills)), by), fixed.blocks, row_length)
     _check_pieces(documents, row_length)
     packs = (BestFit if whole else EndToEnd).plan(documents, row_length)
-    return Pack(fixed, fills, row_length, documents, packs, key)
+    node: Node = Pack(fixed, fills, row_length, documents, packs, key, whole)
+    # A shuffle before pack() could not change the packs, so it shuffles their rows instead.
+    if shuffles := shuffles_in(base.node):
+        node = dataclasses.replace(shuffles[0], parent=node)
+
+    settings = {"length": row_length, "whole": whole, "seed": lineage.seed}
+    call = call_text("pack", field, **settings, pad=pad)
+    stamp = digest(documents.lengths, documents.group_starts)
+    lineage = lineage.then_ordering(call, call_text("pack", **settings), lengths=stamp)
+    return Built(node, lineage, base.facts.forgetting("codec", "derivation", "is_final"))
 
 
-def shuffled_as(node: Node, packed: Pack) -> Node:
-    """A shuffle before pack() could not change the packs, so it shuffles their rows instead."""
-    shuffles = [each for each in walk(node) if isinstance(each, Shuffle)]
-    return dataclasses.replace(shuffles[0], parent=packed) if packed.parent is not node else packed
+def _fills(field: Any, pad: Any) -> dict[str, float]:
+    given = field if isinstance(field, list | tuple) and field else [field]
+    names = [field_name("the field of pack()", name) for name in given]
+    if taken := [name for name in names if name in (*NUMBERING, "attention_mask")]:
+        raise UsageError(
+            f"pack() cannot pack {listing(taken)}. Leave that out: it makes position_ids and "
+            "document_ids itself, and with an attention_mask documents would see each other."
+        )
+    fills = dict(pad) if isinstance(pad, Mapping) else dict.fromkeys(names, pad)
+    if fills.keys() - set(names) or not all(isinstance(each, NUMBERS) for each in fills.values()):
+        raise UsageError(
+            f"the pad of pack() must be a number, or a dict of numbers for {listing(names)}, not "
+            f"{pad!r}"
+        )
+    return {name: fills.get(name, 0) for name in names}
 
 
 def _fixed_order(node: Node) -> Node:
     if code_of(node).follows_batch:
         raise UsageError("pack() follows pad, and would pack the padding. Leave that stage out.")
-    try:
-        return node.unshuffled()
-    except NotFixedError as error:
+    if drawn := first_in_order(node, Order.DRAWN):
         raise UsageError(
-            f"pack() follows {error}, which gives other samples in each epoch, so the number of "
-            "rows would change. Pack each part first, and then mix() or shuffle() the rows. To "
+            f"pack() follows {drawn.name}, which gives other samples in each epoch, so the number "
+            "of rows would change. Pack each part first, and then mix() or shuffle() the rows. To "
             "make parts, use where() or split()."
-        ) from None
+        )
+    return unshuffled(node)
 
 
 def _lengths(node: Node, field: str, by: str | None) -> Indices:
@@ -229,3 +263,53 @@ def _check_pieces(documents: Documents, row_length: int) -> None:
             f"epoch will read every token about {tokens_read / tokens:,.0f} times. Store them in "
             "pieces of a few rows each."
         )
+
+
+def filled(
+    documents: Ragged, pieces: Pieces, shape: tuple[int, int], fill: float, name: str
+) -> Array:
+    """``documents`` has a row for each piece."""
+    dtype, inner = documents.values.dtype, documents.shapes[0, 1:].tolist()
+    out = buffers.empty((*shape, *inner), dtype)
+    blank = np.full(out.shape[1:], fill_value(fill, dtype, name)[0], dtype)
+    token_bytes = blank.nbytes // shape[1]
+    sources = documents.starts * dtype.itemsize + pieces.starts * token_bytes
+    sources += documents.values.ctypes.data
+    runs = pieces.rows, sources, pieces.sizes * token_bytes
+    _fill(*runs, blank.ctypes.data, blank.nbytes, out.ctypes.data)
+    return out
+
+
+def numbered(pieces: Pieces, shape: tuple[int, int]) -> tuple[Array, Array]:
+    """Each token's place in its piece, and its piece's place in the row. Padding is piece -1."""
+    position_ids, document_ids = buffers.empty(shape, np.int64), buffers.empty(shape, np.int32)
+    _number(pieces.rows, pieces.sizes, position_ids, document_ids)
+    return position_ids, document_ids
+
+
+@kernel
+def _fill(
+    rows: Indices, sources: Indices, sizes: Indices, blank: int, row_bytes: int, out: int
+) -> None:
+    used = 0
+    for piece in range(len(rows)):
+        start = i64(out + rows[piece] * row_bytes)
+        copy_bytes(start + used, sources[piece], sizes[piece])
+        used += sizes[piece]
+        if piece + 1 == len(rows) or rows[piece + 1] != rows[piece]:
+            copy_bytes(start + used, blank, row_bytes - used)
+            used = 0
+
+
+@kernel
+def _number(rows: Indices, sizes: Indices, position_ids: Array, document_ids: Array) -> None:
+    used = number = 0
+    for piece in range(len(rows)):
+        positions, documents = position_ids[rows[piece]], document_ids[rows[piece]]
+        for place in range(sizes[piece]):
+            positions[u64(used + place)], documents[u64(used + place)] = place, number
+        used, number = used + sizes[piece], number + 1
+        if piece + 1 == len(rows) or rows[piece + 1] != rows[piece]:
+            for place in range(len(positions) - used):
+                positions[u64(used + place)], documents[u64(used + place)] = place, -1
+            used = number = 0

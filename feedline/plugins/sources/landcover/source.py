@@ -1,15 +1,13 @@
 """Land cover as a source."""
 
-import copy
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from feedline.contract.argument_types import Share, Size, as_pair
-from feedline.contract.protocols import Incidental
-from feedline.core.batch import Array, Batch, Indices
+from feedline.contract.argument_types import Incidental, Share, Size, as_pair
+from feedline.core.batch import Array, Batch, Indices, Keys
 from feedline.core.digest import digest
 from feedline.core.errors import UsageError, unknown, warn
 from feedline.plugins.sources.base import BuiltinSource, Wanted, those_wanted
@@ -165,27 +163,18 @@ class LandCover(BuiltinSource):
         self._added = {name: self._patches.column(name) for name in columns}
         self.blocks = self._patches.blocks
         self.feedline_store = self._patches.store()
-        self.feedline_origins = self._patches.origins
         self.feedline_columns = self._patches.derivations()
         self.feedline_size_remedy = TOO_MANY_PATCHES
         contents = *(tile.content for tile in tiles), remaps_text(remaps)
         self.fingerprint = digest(*contents, *([region.content] if region else []))
         others = [tile.others_content for tile in tiles]
-        if any(others):
-            self.feedline_evidence: str | None = digest(*others)
-            self.feedline_as_released = self._without_evidence
+        self.feedline_evidence = digest(*others) if any(others) else None
         self.feedline_details = _remap_details(remaps)
         schemes = {
             "mask": class_names if isinstance(class_names, str) else None,
             "coarse": None if path is None else "nlcd",
         }
         self.meta = meta_of(tiles, opener, grid.patch, schemes)
-
-    def _without_evidence(self) -> Self:
-        """The first release knew only the named files, and named its shard sets by those."""
-        earlier = copy.copy(self)
-        earlier.feedline_evidence = None
-        return earlier
 
     def __len__(self) -> int:
         return self._patches.size
@@ -202,6 +191,9 @@ class LandCover(BuiltinSource):
         if name in ("image", "mask", "coarse"):
             raise KeyError(name)
         return self._patches.column(name)
+
+    def feedline_origins(self, indices: Indices) -> Keys:
+        return self._patches.origins(indices)
 
     def name_sample(self, index: int) -> str:
         places = self._patches.places(np.array([index]))

@@ -81,28 +81,6 @@ class DatasetRows(HeldRows):
         return ObjectColumn(lambda rows: alone[rows][name])
 
 
-class FormattedDataset:
-    """A Dataset with a format or a transform, which only it can apply."""
-
-    def __init__(self, data: Any = None, **arguments: Any) -> None:
-        if arguments:
-            raise UsageError(
-                f"a Dataset with a format or a transform takes no {listing(arguments)}. Give "
-                "dataset.with_format(None): the loader makes tensors anyway."
-            )
-        self._data = data
-        self.feedline_evidence = DatasetRows(data).content() if len(data) else None
-
-    def __len__(self) -> int:
-        return len(self._data)
-
-    def __getitem__(self, index: int) -> Any:
-        return self._data[index]
-
-    def feedline_as_released(self) -> Any:
-        return self._data
-
-
 def is_formatted(dataset: Any) -> bool:
     return dataset.format["type"] is not None or dataset.format["columns"] != dataset.column_names
 

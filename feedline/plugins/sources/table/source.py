@@ -1,7 +1,5 @@
 """A table as a source."""
 
-import copy
-import functools
 import importlib.util
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -11,11 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import numpy as np
 from annotated_types import Ge, Len
 
-from feedline.contract.argument_types import Fields, as_dtype, as_optional_names
-from feedline.contract.protocols import Incidental
+from feedline.contract.argument_types import Fields, Incidental, as_dtype, as_optional_names
+from feedline.contract.bases import Source
 from feedline.core.batch import Batch, Column, Indices, Sample
 from feedline.core.digest import digest, literal
-from feedline.core.errors import StoreError, UsageError
+from feedline.core.errors import StoreError, UsageError, listing
 from feedline.core.runtime.locks import cached_property
 from feedline.plugins.sources.base import BuiltinSource, Wanted, scanned_column, those_wanted
 from feedline.plugins.sources.table.options import Choices, TextOptions, is_of, is_table
@@ -90,7 +88,7 @@ class Table(BuiltinSource):
         from feedline.storage.remote.stores import Stores
 
         fields = as_optional_names(columns), label, classes, files or {}, as_optional_names(masks)
-        self._choices = Choices(*fields, as_rgb, exif)
+        self.choices = Choices(*fields, as_rgb, exif)
         types = {name: _type_name(dtype) for name, dtype in (dtypes or {}).items()}
         self._options = TextOptions(encoding, delimiter, header, decimal, types)
         self._stores = Stores(storage_options, timeout)
@@ -98,7 +96,7 @@ class Table(BuiltinSource):
         if path is None and split is not None:
             raise UsageError("split= picks among a folder's files. Give data= the split itself.")
         self._found = Found([], []) if path is None else find_tables(path, split, self._stores)
-        self._data = data
+        self.data = data
         self._content: tuple[str, str] | None = None
         reader = self._reader
         self._size, self.blocks, self.meta = reader.size, reader.rows.counts, reader.meta
@@ -107,17 +105,14 @@ class Table(BuiltinSource):
         self.feedline_changes_unseen = bool(files)
         meaning = label, classes, files, masks, as_rgb, exif, types, decimal
         self.feedline_evidence = digest(values, named_files, literal(meaning))
-        if not is_of(data, "datasets", "Dataset"):
-            self.fingerprint = values
-        elif self._choices == Choices():
-            # The first release took a Dataset for any other object, and its orders stay.
-            self.feedline_as_released = functools.partial(copy.copy, data)
+        # Users' orders follow from a Dataset's length alone, as from any other object's.
+        self.fingerprint = None if is_of(data, "datasets", "Dataset") else values
 
     @staticmethod
     def feedline_adopts(value: Any) -> Callable[..., Any] | None:
         if not is_of(value, "datasets", "Dataset"):
             return Table if is_table(value) else None
-        from feedline.plugins.sources.table.objects import FormattedDataset, is_formatted
+        from feedline.plugins.sources.table.objects import is_formatted
 
         if type(value) is not sys.modules["datasets"].Dataset:
             return None  # A subclass may have any items, and traits of its own.
@@ -131,14 +126,14 @@ class Table(BuiltinSource):
         from feedline.plugins.sources.table.objects import rows_of
         from feedline.plugins.sources.table.reading import TableReader
 
-        if self._data is not None:
+        if self.data is not None:
             refuse_text_options(self._options, "this table")
-            reader = TableReader(rows_of(self._data), self._choices, [])
+            reader = TableReader(rows_of(self.data), self.choices, [])
         else:
-            spelled = [c for pair in self._choices.files.items() for c in Template(*pair).columns]
+            spelled = [c for pair in self.choices.files.items() for c in Template(*pair).columns]
             opening = self._stores, self._cache, self._options, spelled
             others = (open_rows(files, *opening) for files in self._found.others)
-            reader = TableReader(open_rows(self._found.files, *opening), self._choices, others)
+            reader = TableReader(open_rows(self._found.files, *opening), self.choices, others)
         if self._content is not None and self._content != self._content_of(reader):
             raise StoreError(f"{reader.rows} has changed since it was opened. Open it again.")
         return reader
@@ -168,6 +163,27 @@ class Table(BuiltinSource):
 
     def name_sample(self, index: int) -> str:
         return self._reader.name_sample(index)
+
+
+class FormattedDataset(Source):
+    """A Dataset with a format or a transform, which only it can apply."""
+
+    def __init__(self, data: Any = None, **arguments: Any) -> None:
+        from feedline.plugins.sources.table.objects import DatasetRows
+
+        if arguments:
+            raise UsageError(
+                f"a Dataset with a format or a transform takes no {listing(arguments)}. Give "
+                "dataset.with_format(None): the loader makes tensors anyway."
+            )
+        self.data = data
+        self.feedline_evidence = DatasetRows(data).content() if len(data) else None
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.data[index]
 
 
 def _type_name(dtype: Any) -> str:

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 
-from feedline.contract.argument_types import Side
-from feedline.contract.protocols import Incidental
+from feedline.contract.argument_types import Incidental, Side
 from feedline.core.batch import Array, Batch, Indices
 from feedline.core.digest import digest
 from feedline.core.errors import UsageError, warn
@@ -66,7 +66,7 @@ class WordPosition(BuiltinSource):
             adds the boolean field ``mask``, which is false on those.
     """
 
-    feedline_columns: ClassVar = {"sequence": None}
+    feedline_columns = MappingProxyType({"sequence": None})
 
     def __init__(
         self,
@@ -116,6 +116,8 @@ class WordPosition(BuiltinSource):
         _warn_if_mostly_unknown(words, self._corpus.counts, self._vocab)
         places = np.argsort(self._table, axis=None)[-size:][ids]
         self._cells = np.stack([ids, *np.divmod(places, len(self._table))], axis=1).astype(np.int32)
+        sizes = {"vocab_size": size, "side": len(self._table)}
+        self.meta = {**sizes, "eos": eos, "vocab": self._vocab, "table": self._table}
         whole = digest(self._corpus.content, "\n".join(self._vocab), self._table)
         if across_lines:
             self.fingerprint, self.feedline_evidence = self._corpus.content, whole
@@ -130,10 +132,6 @@ class WordPosition(BuiltinSource):
         if name != "sequence":
             raise KeyError(name)
         return np.arange(len(self))
-
-    def meta(self) -> dict[str, Any]:
-        sizes = {"vocab_size": len(self._vocab), "side": len(self._table)}
-        return {**sizes, "eos": self._eos, "vocab": self._vocab, "table": self._table}
 
     def read(self, indices: Indices) -> Batch:
         from feedline.plugins.sources.words.corpus import STREAMS

@@ -1,11 +1,12 @@
 """Running any chain of crops, flips and quarter turns, and a ``normalize``, as one copy."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.contract.traits import FusedPass
+from feedline.contract.bases import FusedPass
+from feedline.contract.fields import Records
 from feedline.core.batch import Array, Batch, Keys
 from feedline.core.checking import fill_value
 from feedline.plugins.stages.base import on_arrays
@@ -41,14 +42,14 @@ class Padding(NamedTuple):
     reflect: bool = False
     fill: float = 0
     mask_fill: float | None = None
-    #: For integer masks, where there is no ``mask_fill``.
-    nodata: Mapping[str, int] = {}
+    #: Their values for no data fill integer masks, where there is no ``mask_fill``.
+    records: Records = Records()
 
     def value_for(self, name: str, is_image: bool, dtype: np.dtype[Any]) -> Array:
         fill = self.fill if is_image else self.mask_fill
         if fill is None:
             # A mask whose dtype cannot hold the source's value has been recoded since.
-            fill = self.nodata.get(name, 0)
+            fill = self.records[name].label_nodata or 0
             if dtype.kind not in "iu" or not np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max:
                 fill = 0
         return fill_value(fill, dtype, name)

@@ -6,10 +6,10 @@ from typing import Any, Literal
 import numpy as np
 
 from feedline.contract.argument_types import Count, Fields, Share, Size, as_pair, as_range
-from feedline.contract.protocols import Upstream
+from feedline.contract.bases import Upstream
 from feedline.core.batch import Array, Batch, Keys
 from feedline.core.errors import UsageError
-from feedline.plugins.stages.base import chances, nodata_of, on_arrays, random_boxes
+from feedline.plugins.stages.base import chances, on_arrays, random_boxes
 from feedline.plugins.stages.geometry.crop_pass import Crops, CropStage, Padding
 from feedline.plugins.stages.geometry.targets import SpatialStage, by_kind
 from feedline.plugins.stages.geometry.windows import Resampler, WindowPass
@@ -63,7 +63,7 @@ class RandomCrop(CropStage):
 
     def prepare(self, upstream: Upstream) -> dict[str, Any]:
         if self.padding:
-            self.padding = self.padding._replace(nodata=nodata_of(upstream))
+            self.padding = self.padding._replace(records=upstream.records)
         meta = super().prepare(upstream)
         if self.padding and self.padding.reflect and self.declared.has_coordinates:
             raise UsageError(

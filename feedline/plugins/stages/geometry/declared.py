@@ -10,10 +10,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from feedline.contract.fields import BOXES, Records
 from feedline.contract.values.copies import as_array
 from feedline.core.batch import Array, Batch, Column, row_by_row, stack
 from feedline.core.errors import UsageError, unknown
-from feedline.core.kinds import BOXES, Path, as_nested, declared_kinds, shown
+from feedline.core.nested import Path, as_nested, shown
 from feedline.plugins.stages.geometry import coordinates
 
 #: Columns of N×steps×2×3 and N×steps×2: the map of each step, and the size that it gives.
@@ -31,11 +32,11 @@ class Declared:
     pairs: tuple[tuple[int, int], ...] | None = None
 
     @classmethod
-    def of(cls, meta: Mapping[str, Any]) -> "Declared":
-        pairs = meta.get("keypoint_pairs")
+    def of(cls, records: Records) -> "Declared":
+        pairs = records.main("keypoint_pairs")
         if pairs is not None:
             pairs = tuple(map(tuple, coordinates.checked_pairs(pairs).tolist()))
-        declared = cls(declared_kinds(meta), pairs)
+        declared = cls(records.kinds(), pairs)
         for path in declared.paths("per_box"):
             if declared.boxes_beside(path) is None:
                 raise UsageError(

@@ -7,14 +7,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from feedline.contract.argument_types import Fields, as_names
+from feedline.contract.argument_types import Fields, as_optional_names
+from feedline.contract.bases import Upstream
 from feedline.contract.encoded import Encoded
-from feedline.contract.protocols import Upstream
+from feedline.contract.facts import BY_FIELD
+from feedline.contract.fields import USUAL_MASKS, Records
 from feedline.contract.values.copies import as_array
 from feedline.contract.values.pictures import is_pil
 from feedline.core.batch import Array, Batch, Column, Keys, Sample, column_of, row_by_row
 from feedline.core.errors import UsageError, in_rows, warn
-from feedline.core.kinds import Path, as_nested, entries, shown
+from feedline.core.nested import Path, as_nested, entries, shown
 from feedline.plugins.stages.base import BuiltinStage, one_row, planes_of
 from feedline.plugins.stages.geometry.declared import MAPS, SIZES, Declared
 from feedline.plugins.stages.geometry.files import Pass, Picture, PictureFiles
@@ -30,7 +32,6 @@ Scaling: TypeAlias = Callable[[Array], tuple[Array, Array]]
 #: any others that a pass needs.
 Planner: TypeAlias = Callable[[Sequence[Keys], Array], Batch]
 
-USUAL_MASKS = ("mask", "coarse", "weight")
 _NAMES = {
     "boxes": re.compile(r"(^|[\W_]|bounding)b?box(es)?$", re.IGNORECASE),
     "keypoints": re.compile(r"(^|[\W_])(key_?points?|kpts?|landmarks?|joints)$", re.IGNORECASE),
@@ -43,19 +44,21 @@ class SpatialStage(BuiltinStage):
     feedline_keeps_meaning = True
 
     def __init__(self, field: str, masks: Fields | None) -> None:
-        self.field = field
+        self.field, self._named_masks = field, as_optional_names(masks)
         self._masks_are_named = masks is not None
-        names = USUAL_MASKS if masks is None else as_names(masks)
-        self._given_masks = tuple(name for name in names if name != field)
-        self._declare(Declared())
+        self._declare(Records())
 
     def prepare(self, upstream: Upstream) -> dict[str, Any]:
-        self._declare(Declared.of(upstream.meta))
-        # A patch no longer lies where its row and column say, which stitch() has to know.
-        return {"patch": None} if {"tiles", "patch"} <= upstream.meta.keys() else {}
+        self._declare(upstream.records)
+        return {BY_FIELD: {self.field: {"is_moved": True}}}
 
-    def _declare(self, declared: Declared) -> None:
-        named = (self.field, *self._given_masks) if self._masks_are_named else (self.field,)
+    def _declare(self, records: Records) -> None:
+        declared, self._usual_masks = Declared.of(records), records.playing(*USUAL_MASKS)
+        self._labels = [name for name in records.playing("label") if name not in self._usual_masks]
+        self._weights = records.playing("weight")
+        given = self._usual_masks if self._named_masks is None else self._named_masks
+        masks = [name for name in given if name != self.field]
+        named = (self.field, *masks) if self._masks_are_named else (self.field,)
         for name in named:
             if declared.kinds.get((name,), "image") not in ("image", "mask"):
                 raise UsageError(
@@ -66,7 +69,7 @@ class SpatialStage(BuiltinStage):
         if declared.boxes_beside((self.field,)):  # A stack that masks= names goes with its boxes.
             others = {(name,): "mask" for name in named[1:]} | others
         self.declared = declared = Declared(others, declared.pairs)
-        self.masks = tuple(name for name in self._given_masks if (name,) not in others)
+        self.masks = tuple(name for name in masks if (name,) not in others)
         #: The fields that are resampled and padded as pictures, not as classes.
         self.images = (self.field, *map(shown, declared.paths("image")))
         roots = tuple(dict.fromkeys(path[0] for path in declared.moving))
@@ -74,7 +77,7 @@ class SpatialStage(BuiltinStage):
         self.files = PictureFiles(self.field, self.writes)
         # Masks that are not named move if they are there. The label is only checked.
         self.feedline_reads = (
-            self.writes if self._masks_are_named else (self.field, "label", *roots)
+            self.writes if self._masks_are_named else (self.field, *self._labels, *roots)
         )
 
     def steps(self, keys: Keys, height: int, width: int) -> list[Step]:
@@ -88,7 +91,7 @@ class SpatialStage(BuiltinStage):
     def feedline_inspect(self, samples: list[Sample]) -> None:
         image = samples[0].get(self.field)
         size = (shape_of(image) or shape_of(self.files.picture(image)))[-2:]
-        known = self.field, "label", *USUAL_MASKS, *self.masks
+        known = self.field, *self._labels, *self._usual_masks, *self.masks
         warn_of_undeclared(samples, size if len(size) == 2 else (), self.declared, known)
 
     def moves_as(self, other: "SpatialStage") -> bool:
@@ -101,15 +104,19 @@ class SpatialStage(BuiltinStage):
         declared = [*self.images, *map(shown, self.declared.paths("mask"))]
         if self._masks_are_named:
             return [*declared, *self.masks]
-        is_settled = self.field == "label" or ("label",) in self.declared.kinds
-        if not is_settled and _is_map_of(batch.get("label"), batch.get(self.field)):
-            raise UsageError(
-                f"field 'label' has a value a pixel, and would not move with {self.field!r}. "
-                "List the fields to move, as in masks=['label']."
-            )
+        for label in self._labels:
+            is_settled = label == self.field or (label,) in self.declared.kinds
+            if not is_settled and _is_map_of(batch.get(label), batch.get(self.field)):
+                raise UsageError(
+                    f"field {label!r} has a value a pixel, and would not move with {self.field!r}. "
+                    f"List the fields to move, as in masks=[{label!r}]."
+                )
         # A weight may be a map, as weight_map makes, or one number for the whole sample.
         present = (name for name in self.masks if name in batch)
-        return [*declared, *(n for n in present if n != "weight" or np.ndim(batch[n][0]) > 1)]
+        maps = (
+            name for name in present if name not in self._weights or np.ndim(batch[name][0]) > 1
+        )
+        return [*declared, *maps]
 
     def planes(self, arrays: Batch) -> dict[str, Array]:
         images = planes_of(arrays[self.field], self.field)

@@ -8,11 +8,11 @@ import numpy as np
 from annotated_types import Gt, Lt
 
 from feedline.contract.argument_types import Fields, Share, as_range
-from feedline.contract.protocols import Stage, Upstream
+from feedline.contract.bases import Stage, Upstream
 from feedline.core.batch import Array, Batch, Indices, Keys
 from feedline.core.errors import PluginError, UsageError, unknown
 from feedline.core.runtime import buffers
-from feedline.plugins.stages.base import chances, highest_value, nodata_of, on_arrays, pixel_planes
+from feedline.plugins.stages.base import chances, highest_value, on_arrays, pixel_planes
 from feedline.plugins.stages.geometry.crop_pass import Crops, CropStage, Padding
 from feedline.plugins.stages.geometry.declared import MAPS, SIZES
 from feedline.plugins.stages.geometry.files import Pass
@@ -46,7 +46,7 @@ class Warping(SpatialStage):
         self._taps, self._padding = _TAPS[interpolation], Padding(False, fill, mask_fill)
 
     def prepare(self, upstream: Upstream) -> dict[str, Any]:
-        self._padding = self._padding._replace(nodata=nodata_of(upstream))
+        self._padding = self._padding._replace(records=upstream.records)
         return super().prepare(upstream)
 
     def warp(
@@ -90,6 +90,8 @@ def _inverted(maps: Array) -> Array:
 
 class Geometric(Warping):
     """One step, which a function gives."""
+
+    feedline_function: Callable[[Keys, int, int], Step]
 
     def __init__(self, function: Callable[[Keys, int, int], Step], *settings: Any) -> None:
         super().__init__(*settings)

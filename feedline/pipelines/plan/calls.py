@@ -1,18 +1,18 @@
-"""What a pipeline was built from: its text, its keys, and what decides its order."""
+"""What a pipeline was built from: its calls, their text, its keys, and what decides its order."""
 
 import functools
 import operator
-import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
+from feedline.contract.facts import Facts
 from feedline.contract.secrets import masked
 from feedline.core.checking import whole_number
 from feedline.core.digest import derive_key, digest
 
-_IDENTITY_STAMP = re.compile(r" \[identity [0-9a-f]{8}\]")
+Body = TypeVar("Body")
 
 
 @functools.lru_cache(maxsize=64)
@@ -30,22 +30,11 @@ class Lineage:
     order: tuple[str, ...]
     seed: int = 0
     kinds: tuple[str, ...] = ()
-    #: Builds the pipeline or stream as an earlier release did, if its order has been mended since.
-    #: States and half-written sets of that release go on with that one.
-    as_released: Callable[[], Any] | None = None
     #: What the sources say of their content beyond their identity. A state is held to it
     #: only if it has some too.
     evidence: str = ""
-    #: The ordering stages whose order the first release had otherwise, each as its fault.
-    mends: tuple[str, ...] = ()
-    #: Whether further stages are to keep the first release's orders, faults and all.
-    is_twin: bool = False
     #: What the sources want shown beside the text. It is no part of any name or order.
     details: tuple[str, ...] = ()
-
-    def __getstate__(self) -> dict[str, Any]:
-        # The arguments that it would be built from need not be picklable.
-        return vars(self) | {"as_released": None}
 
     @property
     def shown_text(self) -> str:
@@ -56,16 +45,9 @@ class Lineage:
         return _masked_order(self.order)
 
     @property
-    def released_order(self) -> tuple[str, ...]:
-        """As the first release stored it, secrets and all."""
-        return tuple(_IDENTITY_STAMP.sub("", stage) for stage in self.order)
-
-    @property
-    def names(self) -> list[tuple[str, ...]]:
-        """What a shard set knows its pipeline by: today, and then in the first release."""
-        if self.evidence:  # A set of the first release is then its twin's.
-            return [(masked(self.text), *self.shown_order, self.evidence)]
-        return [(masked(self.text), *self.shown_order), (self.text, *self.released_order)]
+    def name(self) -> tuple[str, ...]:
+        """What a shard set knows its pipeline by."""
+        return masked(self.text), *self.shown_order, *([self.evidence] if self.evidence else [])
 
     @classmethod
     def of_source(cls, call: str, length: int, fingerprint: str | None) -> "Lineage":
@@ -91,9 +73,7 @@ class Lineage:
             seed=seed,
             kinds=tuple(kind for part in parts for kind in part.kinds),
             evidence=digest(*evidence) if any(evidence := [p.evidence for p in parts]) else "",
-            mends=tuple(mend for part in parts for mend in part.mends),
             details=tuple(dict.fromkeys(each for part in parts for each in part.details)),
-            is_twin=any(part.is_twin for part in parts),
         )
 
     @classmethod
@@ -128,10 +108,53 @@ class Lineage:
         order = " ".join([deciding or call, *(f"[{name} {each}]" for name, each in stamps.items())])
         return replace(self.then(call), order=(*self.order, order))
 
-    def mended(self, fault: str) -> "Lineage":
-        return replace(self, mends=(*self.mends, fault))
-
     def part(self, call: str, selection: str) -> "Lineage":
         """A subset is a source of its own: its positions must not share keys with its sibling's."""
         subset = self.then_ordering(call, selection=selection)
         return replace(subset, identity=digest(self.identity, selection))
+
+
+class Call(NamedTuple):
+    """``build(*inputs, **arguments)``, as it was asked for, so that it can be made again."""
+
+    build: Callable[..., Any]
+    #: The calls that made what it builds on: none for a source, and several for a mix.
+    inputs: tuple["Call", ...]
+    arguments: Mapping[str, Any]
+    #: For a call that gives several parts, the name of this one.
+    part: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Built(Generic[Body]):
+    """All that a pipeline or stream is. A *builder* makes one from those before it."""
+
+    #: A tree of nodes, or a stream's chain.
+    node: Body
+    lineage: Lineage
+    facts: Facts
+    #: The last call. None after pickling, which the arguments need not survive.
+    call: Call | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Built, (self.node, self.lineage, self.facts)
+
+    def then(self, node: Body, lineage: Lineage) -> "Built[Body]":
+        return Built(node, lineage, self.facts)
+
+    @property
+    def last_call(self) -> Call:
+        return self.call or Call(_itself, (), {"built": self})
+
+
+def called(build: Callable[..., Any], /, *inputs: Built[Any], **arguments: Any) -> Any:
+    """Run a builder, and record the call on what it gives: a ``Built``, or a dict of parts."""
+    call = Call(build, tuple(each.last_call for each in inputs), arguments)
+    made = build(*inputs, **arguments)
+    if isinstance(made, dict):
+        return {name: replace(each, call=call._replace(part=name)) for name, each in made.items()}
+    return replace(made, call=call)
+
+
+def _itself(built: Built[Any]) -> Built[Any]:
+    return built

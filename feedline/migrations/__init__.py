@@ -1,0 +1,1 @@
+"""All that knows an earlier release. It is entered only when a stored thing does not match."""

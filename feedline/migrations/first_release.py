@@ -1,0 +1,123 @@
+"""How the first release, ae291b4, understood the calls that are understood otherwise now."""
+
+import copy
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from feedline.contract.values.pictures import PICTURE_MODES
+from feedline.core.batch import Array
+from feedline.core.digest import call_text
+from feedline.pipelines.nodes.combine.mix import mixed
+from feedline.pipelines.nodes.draw.balance import balance
+from feedline.pipelines.nodes.source import from_object, source_called
+from feedline.pipelines.ordering.phases import Phase
+from feedline.pipelines.ordering.schedule import Schedule, ShortRuns
+from feedline.pipelines.plan.calls import Built, Lineage
+from feedline.pipelines.streams.run import from_stream, stream_called
+from feedline.plugins.sources.image_folder import ImageFolder, Listing, choose_split, subfolders
+from feedline.plugins.sources.landcover.source import LandCover
+from feedline.plugins.sources.shards import Shards
+from feedline.plugins.sources.table.options import Choices, is_of
+from feedline.plugins.sources.table.source import FormattedDataset, Table
+from feedline.shards.foreign.headers import TarListing
+from feedline.shards.foreign.indexing import Rules
+
+_Builder = Callable[..., Built[Any]]
+_PICTURE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif"),
+    *(".tif", ".tiff", ".webp", ".ppm", ".pgm"),
+)
+_LATER_TAR_SUFFIXES = (".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst", ".tar.zstd", ".tzst")
+_IDENTITY_STAMP = re.compile(r" \[identity [0-9a-f]{8}\]")
+_SCHEDULE_STAMP = re.compile(r" \[schedule in tiers\]$| in (tiers|\d+ lanes)(?=\] \[seed -?\d+\]$)")
+
+
+def order_as_stored(lineage: Lineage) -> tuple[str, ...]:
+    """It hid no secrets, and so needed no stamp in their place."""
+    return tuple(_IDENTITY_STAMP.sub("", step) for step in lineage.order)
+
+
+class FirstRules(Rules):
+    """It knew fewer compressions, took litter in subfolders for samples, and told keys apart that
+    differ only in Unicode form."""
+
+    def tars_among(self, names: list[str]) -> list[bool]:
+        known = [not name.lower().endswith(_LATER_TAR_SUFFIXES) for name in names]
+        return known if any(known) else super().tars_among(names)
+
+    def is_litter(self, member: bytes) -> bool:
+        return False
+
+    def keys_of(self, members: TarListing) -> list[bytes]:
+        return members.keys
+
+
+def _pictures(root: Path, split: str | None) -> Listing:
+    """It knew fewer formats, and took each spelling and each folder for a class."""
+    folder, splits = choose_split(root, split)
+    found = Listing(folder, sorted({name for each in splits.values() for name in subfolders(each)}))
+    for label, name in enumerate(found.classes):
+        found.add(name, label, _PICTURE_SUFFIXES)
+    return found
+
+
+def _as_it_was(source: Any) -> Any:
+    if isinstance(source, ImageFolder):
+        return source.listed_by(_pictures)
+    if isinstance(source, Shards):
+        return source.indexed_by(FirstRules(PICTURE_MODES))
+    if isinstance(source, LandCover):  # It knew only the named files, and named its sets by those.
+        source = copy.copy(source)
+        source.feedline_evidence = None
+    is_plain_table = isinstance(source, Table) and source.choices == Choices()
+    if isinstance(source, FormattedDataset) or (
+        is_plain_table and is_of(source.data, "datasets", "Dataset")
+    ):
+        return source.data  # It took a Dataset for any other object.
+    return source
+
+
+def _source(
+    today: _Builder, name: str, made: Any, arguments: dict[str, Any], **options: Any
+) -> Built[Any]:
+    """Credentials among the arguments were part of the identity."""
+    return source_called(call_text("source", name, **arguments), name, _as_it_was(made), **options)
+
+
+def _stream(today: _Builder, source: Any, arguments: dict[str, Any]) -> Built[Any]:
+    return stream_called(call_text("stream", source.name, **arguments), source)
+
+
+class _ShortRunsPhase(Phase):
+    def schedule(self, size: int, key: int) -> Schedule:
+        weights: Array = self.weights[self.weights > 0]
+        return ShortRuns(weights, size, key)
+
+
+def _mix(today: _Builder, *parts: Built[Any], **arguments: Any) -> Built[Any]:
+    """It had neither lanes nor tiers. Nor had it later weights, so those get today's schedule."""
+    built = today(*parts, **arguments)
+    first, *later = built.node.phases
+    return _unscheduled(built, phases=(_ShortRunsPhase(*first), *later))
+
+
+def _balance(today: _Builder, base: Built[Any], **arguments: Any) -> Built[Any]:
+    built = today(base, **arguments)
+    return _unscheduled(built, in_tiers=False) if getattr(built.node, "in_tiers", False) else built
+
+
+def _unscheduled(built: Built[Any], **changes: Any) -> Built[Any]:
+    *earlier, last = built.lineage.order
+    lineage = replace(built.lineage, order=(*earlier, _SCHEDULE_STAMP.sub("", last)))
+    return built.then(replace(built.node, **changes), lineage)
+
+
+CHANGES: dict[Callable[..., Any], Callable[..., Any]] = {
+    from_object: _source,
+    from_stream: _stream,
+    mixed: _mix,
+    balance: _balance,
+}
