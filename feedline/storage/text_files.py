@@ -2,31 +2,33 @@
 
 import contextlib
 import io
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
 from feedline.core.errors import UsageError
 from feedline.storage import compressed
-from feedline.storage.file_kinds import Kind, kind_of
+from feedline.storage.file_kinds import TELLING_BYTES, kind_of
 
 _CHUNK_BYTES = 4 * 2**20
+# The encodings that have a byte-order mark. That of UTF-32 begins as that of UTF-16 does.
+_MARKED = ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
 _ENCODING_REMEDY = "Give its encoding, as in encoding='cp1252', or save it as UTF-8."
 
 
-def read_text(path: Path, *encodings: str, remedy: str = _ENCODING_REMEDY) -> str:
-    return "".join(text_chunks(path, *encodings, remedy=remedy))
+def read_text(path: Path, encoding: str | None = None, remedy: str = _ENCODING_REMEDY) -> str:
+    return "".join(text_chunks(path, encoding, remedy=remedy))
 
 
 def text_chunks(
     path: Path,
-    *encodings: str,
+    encoding: str | None = None,
     advance: Callable[[int], None] = lambda count: None,
     remedy: str = _ENCODING_REMEDY,
 ) -> Iterator[str]:
     """A file's text in pieces, with ``\\n`` for each line ending and no byte-order marks."""
     try:
-        with path.open("rb") as file, open_text(file, str(path), encodings, remedy) as text:
+        with path.open("rb") as file, open_text(file, str(path), encoding, remedy) as text:
             done = 0
             while chunk := text.read(_CHUNK_BYTES):
                 if "\0" in chunk:  # As in UTF-16 without a mark.
@@ -42,32 +44,27 @@ def text_chunks(
 def open_text(
     file: BinaryIO,
     shown: str,
-    encodings: Sequence[str] = (),
+    encoding: str | None = None,
     remedy: str = _ENCODING_REMEDY,
     newline: str | None = None,
 ) -> Iterator[TextIO]:
-    """In the encoding of its mark, else the first of ``encodings`` that fits, else UTF-8."""
+    """In the encoding of its mark, else in the one given, else UTF-8. Nothing is guessed."""
     try:
-        start = compressed.decompressed(file).read(_CHUNK_BYTES if len(encodings) > 1 else 512)
-        encoding = _encoding_of(start, encodings or ["utf-8"])
+        start = compressed.decompressed(file).read(TELLING_BYTES)
+        marked = (each for each in _MARKED if start.startswith("\ufeff".encode(each)))
+        encoding = next(marked, encoding or "utf-8")
         try:
             with _decoded(file, encoding, "strict", newline) as text:
                 yield text
         except UnicodeError as error:
-            line, kind = _first_bad_line(file, encoding), kind_of("", start)
-            raise _not_text(shown, line, encoding, kind, remedy) from error
+            if kind := kind_of("", start):
+                raise UsageError(f"{shown} is {kind.name}, not text. {kind.remedy}") from error
+            line = _first_bad_line(file, encoding)
+            raise UsageError(f"{shown}, line {line}, is not {encoding} text. {remedy}") from error
     except compressed.DAMAGE as error:
         raise UsageError(
             f"{shown} is a damaged gzip or other packed file ({error}). Restore it."
         ) from error
-
-
-def _encoding_of(start: bytes, encodings: Sequence[str]) -> str:
-    from bs4 import UnicodeDammit
-
-    verdict = UnicodeDammit(start + b"    ", user_encodings=encodings)
-    fitting = (each for each in encodings if each.lower() == verdict.original_encoding)
-    return verdict.detector.sniffed_encoding or next(fitting, encodings[-1])
 
 
 @contextlib.contextmanager
@@ -86,9 +83,3 @@ def _first_bad_line(file: BinaryIO, encoding: str) -> int:
     with contextlib.suppress(UnicodeError), _decoded(file, encoding, "replace", None) as text:
         return next((n for n, line in enumerate(text, 1) if "\ufffd" in line or "\0" in line), 1)
     return 1
-
-
-def _not_text(shown: str, line: int, encoding: str, kind: Kind | None, remedy: str) -> UsageError:
-    if kind:
-        return UsageError(f"{shown} is {kind.name}, not text. {kind.remedy}")
-    return UsageError(f"{shown}, line {line}, is not {encoding} text. {remedy}")

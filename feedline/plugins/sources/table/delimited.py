@@ -206,8 +206,8 @@ class DelimitedRows(StoredRows):
 
     @contextlib.contextmanager
     def _sheet(self, file: TableFile, quoted: bool) -> Iterator[Sheet]:
-        encodings = self._options.encodings
-        with file.opened() as raw, open_text(raw, str(file), encodings, newline="") as text:
+        encoding = self._options.encoding
+        with file.opened() as raw, open_text(raw, str(file), encoding, newline="") as text:
             yield read_sheet(text, str(file), self._options, quoted)
 
     def _survey(self, file: TableFile) -> dict[str, Any]:

@@ -34,7 +34,7 @@ _MOST_TYPE_CHARACTERS = 2**14
 
 class JsonRows(StoredRows):
     def __init__(self, files: Sequence[TableFile], options: TextOptions) -> None:
-        self._encodings = options.encodings
+        self._encoding = options.encoding
         super().__init__(files)
         self._types: dict[str, pa.DataType] = {}
         for survey in self._surveys:
@@ -61,7 +61,7 @@ class JsonRows(StoredRows):
                 "schema": schema,
             }
 
-        return file.facts(f"json survey {self._encodings}", survey)
+        return file.facts(f"json survey {self._encoding}", survey)
 
     def _chunks(self, number: int, name: str) -> list[pa.Array]:
         file = self._files[number]
@@ -77,14 +77,14 @@ class JsonRows(StoredRows):
                     }
                 )
 
-        batches = file.batches(f"json {self._encodings} {self._types}", convert)
+        batches = file.batches(f"json {self._encoding} {self._types}", convert)
         return [batch.column(name) for batch in batches]
 
     def _column_of(self, name: str, chunks: list[pa.Array]) -> TableColumn:
         return (JsonColumn if self._types[name] == _MIXED else ArrowColumn)(chunks)
 
     def _records(self, file: TableFile, content: Any = None) -> Iterator[list[dict[str, Any]]]:
-        with file.opened() as raw, open_text(raw, str(file), self._encodings) as text:
+        with file.opened() as raw, open_text(raw, str(file), self._encoding) as text:
             for numbered in _numbered_values(text, str(file), content):
                 for place, value in numbered:
                     if not isinstance(value, dict):

@@ -23,11 +23,6 @@ class TextOptions:
     decimal: str | None = None
     dtypes: Mapping[str, str] = field(default_factory=dict)
 
-    @property
-    def encodings(self) -> list[str]:
-        """The encoding as ``open_text`` takes it."""
-        return [self.encoding] if self.encoding else []
-
 
 @dataclass(frozen=True)
 class Choices:

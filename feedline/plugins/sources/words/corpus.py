@@ -241,7 +241,7 @@ def _token_chunks(
     """A chunk is held back until it is known whether its last token ends a line."""
     held = np.zeros(0, np.uint32)
     for path in files:
-        for text in _whole_words(path, text_chunks(path, encoding or "utf-8", advance=advance)):
+        for text in _whole_words(path, text_chunks(path, encoding, advance=advance)):
             tokens, line_ended = tokeniser.tokens(text)
             if line_ended:
                 held[-1:] |= ENDS_LINE

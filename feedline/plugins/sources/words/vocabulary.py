@@ -52,7 +52,10 @@ def given_vocabulary(given: Path | Sequence[str], encoding: str | None) -> list[
 
 def _vocabulary_text(path: Path, encoding: str | None) -> str:
     """LightRNN's files are UTF-8, whatever the corpus is; text that decodes as such surely is."""
-    return read_text(path, "utf-8", encoding or "utf-8")
+    try:
+        return read_text(path)
+    except UsageError:
+        return read_text(path, encoding)
 
 
 def allocated_table(size: int, seed: int) -> Array:
@@ -94,7 +97,7 @@ def check_built_vocabulary(given: Any, table: Array, vocab: list[str]) -> None:
     """A table holds only ids, so it fits any vocabulary of its size, whatever the words are."""
     remedy = "Give the vocab= that the table was made for."
     note = _note_of(given) if isinstance(given, str | os.PathLike) else None
-    noted = read_text(note, "utf-8").split() if note and note.is_file() else []
+    noted = read_text(note).split() if note and note.is_file() else []
     ours = _digests(table, vocab)
     if noted[:1] != ours[:1]:
         warn(
