@@ -1,6 +1,5 @@
 """Small tables of numbers, as people type them and as spreadsheets save them."""
 
-import csv
 import itertools
 import math
 import re
@@ -10,6 +9,7 @@ import numpy as np
 
 from feedline.core.batch import Array
 from feedline.core.errors import UsageError
+from feedline.storage.csv_rows import SNIFFED_LINES, find_delimiter, parser
 from feedline.storage.text_files import read_text
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -18,6 +18,12 @@ _COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A).*")
 _SPACED_NUMBERS = re.compile(r"[-+.,\deE]*\d\s+[-+.]?\d")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+")
 _NOT_A_ROW = re.compile(r"[\s,;\"\x1a]*|sep=.?")
+_QUOTED = re.compile(r'"[^"]*"')
+_BETWEEN_WORDS = re.compile(r"(?<=[^\W\d])[;\t|](?=[^\W\d])")
+# Beside any of these, a comma is a decimal mark or part of a name.
+_BEFORE_COMMAS = ";\t|"
+# The typographic one, and what Latin-1 makes of it in a file that is UTF-8.
+_MINUS = re.compile("−|" + "−".encode().decode("latin-1"))
 
 
 def read_table(path: Path, whole: bool = False) -> Array:
@@ -56,19 +62,20 @@ def _lines(path: Path) -> tuple[list[str], dict[int, list[str]]]:
 
     Only ASCII matters in a table, so Latin-1 reads every 8-bit encoding well enough.
     """
-    header: list[str] = []
-    lines: dict[int, list[str]] = {}
+    header = ""
+    rows: dict[int, str] = {}
     text = read_text(path, "latin-1", remedy="Save it as CSV or plain text.")
-    for number, line in enumerate(text.replace("−", "-").split("\n"), 1):
+    for number, line in enumerate(_MINUS.sub("-", text).split("\n"), 1):
         line = _COMMENT.sub("", line).strip()
         if _NOT_A_ROW.fullmatch(line):
             continue
-        cells = _cells(line)
-        if lines or any(map(_is_numeric, re.split(r"[\s,;|\"']+", line))):
-            lines[number] = cells
+        if rows or any(map(_is_numeric, re.split(r"[\s,;|\"']+", line))):
+            rows[number] = line
         else:
-            header = cells
-    return header, lines
+            header = line
+    head = [_without_names(line) + "\n" for line in [*rows.values()][:SNIFFED_LINES]]
+    usual = find_delimiter(head, _BEFORE_COMMAS)
+    return _cells(header, usual), {number: _cells(line, usual) for number, line in rows.items()}
 
 
 def _numbers(path: Path, lines: dict[int, list[str]], whole: bool) -> Array:
@@ -95,13 +102,20 @@ def _numbers(path: Path, lines: dict[int, list[str]], whole: bool) -> Array:
     return np.array(rows, np.int64 if whole else np.float64)
 
 
-def _cells(line: str) -> list[str]:
-    """A comma separates cells unless something else does, or it is in quotes."""
-    outside, line = re.sub(r'"[^"]*"', "", line), line.strip(",;| \t")
-    separator = next((each for each in ";\t|" if _separates(each, outside)), ",")
-    if separator == "," and ("," not in outside or _SPACED_NUMBERS.match(line)):
+def _without_names(line: str) -> str:
+    """Nothing in quotes parts cells, nor does a tab between two words in a line that has commas."""
+    line = _QUOTED.sub("name", line)
+    return _BETWEEN_WORDS.sub(" ", line) if "," in line else line
+
+
+def _cells(line: str, usual: str | None) -> list[str]:
+    """By the table's usual delimiter, else by the line's own, else by spaces."""
+    outside = _without_names(line)
+    separator = usual if usual and usual in outside else find_delimiter([outside], _BEFORE_COMMAS)
+    line = line.strip(",;| \t")
+    if not separator or (separator == "," and _SPACED_NUMBERS.match(line)):
         separator = " "
-    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    cells = next(parser.reader([line], delimiter=separator, skipinitialspace=True))
     cells = [cell.strip(" \t\"'") for cell in cells]
     if separator in "\t ":  # Columns may be lined up by several of these, and follow a comma.
         cells = [cell.rstrip(",'") for cell in cells if cell]
@@ -109,12 +123,6 @@ def _cells(line: str) -> list[str]:
     return [
         each for cell in cells for each in (cell.split() if _SPACED_NUMBERS.match(cell) else [cell])
     ]
-
-
-def _separates(character: str, line: str) -> bool:
-    """A tab between two words of a name does not, in a line that has commas."""
-    within_words = rf"(?<=[^\W\d]){re.escape(character)}(?=[^\W\d])"
-    return character in (re.sub(within_words, "", line) if "," in line else line)
 
 
 def _is_numeric(cell: str) -> bool:

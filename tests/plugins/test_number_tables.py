@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 import feedline as fl
@@ -79,3 +82,36 @@ def test_a_legend_with_only_names_is_refused(tmp_path):
     (tmp_path / "legend.csv").write_text("class 1,water\nclass 2,forest\n")
     with pytest.raises(fl.UsageError, match="no column of numbers alone"):
         as_remap(tmp_path / "legend.csv")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "11,1,Water; lakes\n21,2,Trees\n",
+        "11,1,Open\tWater\n21,2,Open\tSpace\n",
+        '11,1,"a;b"\n21,2,"c;d"\n',
+        "11,0\t1,0\n21,0\t2,0\n",
+        "11,0 1,0\n21,0 2,0\n",
+        "code|value\n11;1\n21\t2\n",
+    ],
+)
+def test_the_delimiter_is_not_a_decimal_mark_nor_part_of_a_name(text, tmp_path):
+    (tmp_path / "legend").write_text(text)
+    assert as_remap(tmp_path / "legend").table == {11: 1, 21: 2}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_typographic_minus(encoding, tmp_path):
+    (tmp_path / "table").write_text("1,−2\n", encoding)
+    assert read_table(tmp_path / "table").tolist() == [[1, -2]]
+
+
+def test_reading_loads_neither_pyarrow_nor_numba(tmp_path):
+    (tmp_path / "table").write_text("1;2\n")
+    program = """
+import pathlib, sys
+from feedline.plugins.number_tables import read_table
+assert read_table(pathlib.Path(sys.argv[1])).tolist() == [[1, 2]]
+assert not {"numba", "pyarrow"} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", program, tmp_path / "table"], check=True)

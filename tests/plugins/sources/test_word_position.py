@@ -157,6 +157,14 @@ def test_other_encodings_must_be_named(text, encoding, line):
     assert_same(whole(words(text, seq_len=2, encoding=encoding)), expected)
 
 
+@pytest.mark.parametrize("of_vocab", ["utf-8", "utf-16", "cp1252"])
+def test_a_vocabulary_is_in_unicode_or_in_the_texts_encoding(text, of_vocab, tmp_path):
+    text.write_text("café au lait", "cp1252")
+    (tmp_path / "vocab").write_text("lait\nau\ncafé\n", of_vocab)
+    source = words(text, seq_len=2, encoding="cp1252", vocab=tmp_path / "vocab")
+    assert source[0]["word1"].tolist() == [2, 1]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

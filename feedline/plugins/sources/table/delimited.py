@@ -1,4 +1,8 @@
-"""CSV and TSV files: read once to find the type of each column, and once to convert them."""
+"""CSV and TSV files: read once to find the type of each column, and once to convert them.
+
+Python's reader splits the rows. pyarrow's cannot skip a space before a quoted cell, and lets a
+stray quote swallow the rows after it.
+"""
 
 import contextlib
 import csv
@@ -19,24 +23,19 @@ from feedline.plugins.sources.table.cell_types import TEXT, Evidence, converted
 from feedline.plugins.sources.table.options import TextOptions, folded, spelling_of
 from feedline.plugins.sources.table.stored import StoredRows, TableFile
 from feedline.storage.compressed import plain_suffix
+from feedline.storage.csv_rows import SNIFFED_LINES, find_delimiter, parser
 from feedline.storage.text_files import open_text
 
-_DELIMITERS = ",\t;|"
-_SNIFFED_LINES, _SNIFFED_CHARACTERS = 40, 2**13
 _CHUNK_CHARACTERS, _FIRST_ROWS = 2**20, 64
-_LONGEST_CELL = 2**30
 _STATED_DELIMITER = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
-
-Row = tuple[int, list[str]]
 _TOTALS = ("total", "totals", "total:", "sum", "grand total")
 
-
-# The dialect, header and rows of a CSV or TSV file. Python's reader splits them. pyarrow's cannot
-# skip a space before a quoted cell, and lets a stray quote swallow the rows after it.
+#: The number of a row's first line, and its cells.
+Row = tuple[int, list[str]]
 
 
 @dataclass
-class Sheet:
+class _Sheet:
     """``rows`` gives those that are not blank, each with the number of its first line."""
 
     shown: str
@@ -74,16 +73,16 @@ class Sheet:
         )
 
 
-def read_sheet(text: TextIO, shown: str, options: TextOptions, quoted: bool) -> Sheet:
-    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
-    head = [line.lstrip("\ufeff") for line in itertools.islice(text, _SNIFFED_LINES)]
+def _read_sheet(text: TextIO, shown: str, options: TextOptions, quoted: bool) -> _Sheet:
+    head = [line.lstrip("\ufeff") for line in itertools.islice(text, SNIFFED_LINES)]
     delimiter = options.delimiter
     if head and (stated := _STATED_DELIMITER.fullmatch(head[0])):
         delimiter, head[0] = delimiter or stated[1], "\n"
     if isinstance(options.header, int):
         head += itertools.islice(text, options.header)
         head[: options.header - 1] = ["\n"] * min(options.header - 1, len(head))
-    delimiter = delimiter or _sniffed(head, shown)
+    of_suffix = "\t" if plain_suffix(shown) in (".tsv", ".tab") else ""
+    delimiter = delimiter or find_delimiter(head, preferred=of_suffix) or of_suffix or ","
     dialect = {
         "delimiter": delimiter,
         "skipinitialspace": _has_spaces_after(delimiter, head),
@@ -91,8 +90,8 @@ def read_sheet(text: TextIO, shown: str, options: TextOptions, quoted: bool) -> 
     }
     rows = _rows(itertools.chain(head, text), shown, dialect)
     if not isinstance(options.header, int | None):
-        return Sheet(shown, delimiter, list(options.header), rows, [])
-    first = list(itertools.islice(rows, _SNIFFED_LINES))
+        return _Sheet(shown, delimiter, list(options.header), rows, [])
+    first = list(itertools.islice(rows, SNIFFED_LINES))
     if not first:
         raise UsageError(f"{shown} is empty: it has no header and no rows")
     place = 0 if options.header else _header_among(first)
@@ -109,45 +108,25 @@ def read_sheet(text: TextIO, shown: str, options: TextOptions, quoted: bool) -> 
             f"{shown}, line {line}, names two columns {twice[0]!r}. Rename one, or give header= as "
             "the number of the header's line, or as a list of names if it has none."
         )
-    return Sheet(shown, delimiter, names, itertools.chain(first[place + 1 :], rows), doubts)
+    return _Sheet(shown, delimiter, names, itertools.chain(first[place + 1 :], rows), doubts)
 
 
-class QuotingError(UsageError):
+class _QuotingError(UsageError):
     """A quote is not closed where its cell ends."""
 
 
 def _rows(lines: Iterator[str], shown: str, dialect: dict[str, Any]) -> Iterator[Row]:
-    reader, line = csv.reader(lines, strict=True, **dialect), 1
+    reader, line = parser.reader(lines, strict=True, **dialect), 1
     try:
         for cells in reader:
             if cells and (cells[0].strip() or "".join(cells).strip()):
                 yield line, cells
             line = reader.line_num + 1
-    except csv.Error as error:
-        raise QuotingError(
+    except parser.Error as error:
+        raise _QuotingError(
             f"{shown}, line {line}, has a quote that does not end with its cell ({error}). Close "
             "it, and double any quote inside the cell."
         ) from None
-
-
-def _sniffed(head: list[str], shown: str) -> str:
-    """Of the sniffer's choice and the usual ones, the first that splits most lines alike."""
-    usual = "\t" if plain_suffix(shown) in (".tsv", ".tab") else ","
-    candidates = [usual, *_DELIMITERS]
-    with contextlib.suppress(csv.Error):
-        sample = "".join(line for line in head if line.strip())[:_SNIFFED_CHARACTERS]
-        candidates.insert(usual == "\t", csv.Sniffer().sniff(sample, _DELIMITERS).delimiter)
-
-    def agreement(delimiter: str) -> float:
-        rows = csv.reader(head, delimiter=delimiter, skipinitialspace=True)
-        widths = [len(cells) for cells in rows if "".join(cells).strip()]
-        # One column of sentences may have commas in most rows, but not in its header too.
-        is_split = widths and (widths[0] > 1 or len(set(widths[1:])) == 1 or delimiter != ",")
-        alike = max((widths.count(width) for width in widths if width > 1), default=0)
-        return alike / len(widths) if is_split and 2 * alike >= len(widths) else 0
-
-    best = max(candidates, key=agreement)
-    return best if agreement(best) else usual
 
 
 def _has_spaces_after(delimiter: str, head: list[str]) -> bool:
@@ -205,17 +184,17 @@ class DelimitedRows(StoredRows):
             warn(doubt)
 
     @contextlib.contextmanager
-    def _sheet(self, file: TableFile, quoted: bool) -> Iterator[Sheet]:
+    def _sheet(self, file: TableFile, quoted: bool) -> Iterator[_Sheet]:
         encoding = self._options.encoding
         with file.opened() as raw, open_text(raw, str(file), encoding, newline="") as text:
-            yield read_sheet(text, str(file), self._options, quoted)
+            yield _read_sheet(text, str(file), self._options, quoted)
 
     def _survey(self, file: TableFile) -> dict[str, Any]:
         def survey() -> dict[str, Any]:
             try:
                 with self._sheet(file, quoted=True) as sheet:
                     return _surveyed(sheet, self._options) | {"quoted": True}
-            except QuotingError:
+            except _QuotingError:
                 # Many TSV files quote nothing, and so may begin a cell with a quotation.
                 with self._sheet(file, quoted=False) as sheet, contextlib.suppress(UsageError):
                     if sheet.delimiter == "\t":
@@ -256,7 +235,7 @@ class DelimitedRows(StoredRows):
         return pa.concat_arrays([self._converted(file, name, cells[h], lines[h]) for h in halves])
 
 
-def _surveyed(sheet: Sheet, options: TextOptions) -> dict[str, Any]:
+def _surveyed(sheet: _Sheet, options: TextOptions) -> dict[str, Any]:
     evidence = [Evidence() for _ in sheet.names]
     hashes = [xxhash.xxh3_64() for _ in sheet.names]
     count, last_line, last_cell = 0, 0, ""
@@ -287,7 +266,7 @@ def _surveyed(sheet: Sheet, options: TextOptions) -> dict[str, Any]:
     }
 
 
-def _named_places(sheet: Sheet, evidence: list[Evidence]) -> dict[str, int]:
+def _named_places(sheet: _Sheet, evidence: list[Evidence]) -> dict[str, int]:
     """An empty column needs no name, and pandas leaves its index without one."""
     places = {}
     for place, name in enumerate(sheet.names):

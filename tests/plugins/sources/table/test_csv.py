@@ -2,6 +2,8 @@
 
 import csv
 import io
+import sys
+import threading
 
 import numpy as np
 import pytest
@@ -139,3 +141,25 @@ def test_an_encoding_and_a_dtype_that_are_given(tmp_path):
     path = put(tmp_path / "a.csv", CLEAN.encode("cp1252"))
     source = table(path, encoding="cp1252", dtypes={"weight": np.float32})
     assert_same(whole(source), VALUES | {"weight": np.float32(VALUES["weight"])})
+
+
+@pytest.mark.parametrize("marked", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("given", [None, "cp1252"])
+def test_a_byte_order_mark_decides_the_encoding(marked, given, tmp_path):
+    path = put(tmp_path / "a.csv", f"\ufeff{CLEAN}".encode(marked))
+    assert_same(whole(table(path, encoding=given)), VALUES)
+
+
+def test_long_cells_are_read_and_the_users_own_limit_never_changes(tmp_path):
+    path, limits = put(tmp_path / "a.csv", f"n,text\n1,{'a' * 200_000}\n"), set()
+    usual = csv.field_size_limit(1000)
+    # What another thread would see at any moment.
+    threading.setprofile(look := lambda *event: limits.add(csv.field_size_limit()))
+    sys.setprofile(look)
+    try:
+        assert table(path)[0]["text"] == "a" * 200_000
+    finally:
+        sys.setprofile(None)
+        threading.setprofile(None)
+        csv.field_size_limit(usual)
+    assert limits == {1000}
