@@ -164,6 +164,22 @@ def warn(message: str, category: type[FeedlineWarning] = FeedlineWarning) -> Non
     warnings.warn(message, category, stacklevel=level)
 
 
+@contextlib.contextmanager
+def ignoring_warnings(category: type[Warning]) -> Iterator[None]:
+    """Takes back only its own filter, so any thread may use it.
+
+    ``catch_warnings`` puts back the whole list that it found, which undoes what other threads have
+    changed meanwhile, or keeps a passing filter of theirs for good.
+    """
+    filters: Any = warnings.filters
+    filters.insert(0, own := ("ignore", None, category, None, 0))
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # The user has reset the filters.
+            filters.remove(own)
+
+
 def store_error_behind(error: BaseException | None) -> StoreError | None:
     while error is not None and not isinstance(error, StoreError):
         error = error.__cause__

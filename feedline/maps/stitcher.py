@@ -3,7 +3,6 @@
 import itertools
 import os
 import secrets
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,14 +14,14 @@ from PIL import ImageColor
 from rasterio.windows import Window
 
 from feedline.core.batch import VALID, Array
-from feedline.core.errors import FeedlineError, UsageError, explain, warn
+from feedline.core.errors import FeedlineError, UsageError, explain, ignoring_warnings, warn
 from feedline.core.legends import Legend
 from feedline.core.runtime.parallel import for_each
 from feedline.maps.canvas import SIDE, Canvas, Cell, RankGroup
+from feedline.plugins.sources.landcover.rasters import small_block_cache
 
 _SUFFIXES = (".tif", ".tiff")
 _FORM = {"tiled": True, "compress": "deflate", "bigtiff": "if_safer", "sparse_ok": True}
-_GDAL_CACHE_BYTES = 64 * 2**20
 _PLACES = ("tile", "row", "col")
 
 
@@ -67,8 +66,7 @@ def write_map(
     file.parent.mkdir(parents=True, exist_ok=True)
     part = file.with_name(f".{file.name}.{secrets.token_hex(8)}.part")
     try:
-        with rasterio.Env(GDAL_CACHEMAX=_GDAL_CACHE_BYTES), warnings.catch_warnings():
-            warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
+        with small_block_cache, ignoring_warnings(rasterio.errors.NotGeoreferencedWarning):
             sizes = width, height, form.bands
             with rasterio.open(part, "w", "GTiff", *sizes, dtype=form.dtype, **profile) as raster:
                 if form.colours and form.bands == 1 and form.dtype in (np.uint8, np.uint16):

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import io
 import re
-import warnings
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from feedline.contract.values.pictures import (
 )
 from feedline.core import limits
 from feedline.core.batch import Array
+from feedline.core.errors import ignoring_warnings
 from feedline.plugins.codecs.jpeg_reading import open_jpeg
 from feedline.plugins.codecs.orientation import AS_STORED, orientation_of, turned
 
@@ -96,9 +96,10 @@ def _by_gdal(data: bytes, driver: str) -> Array:
     from rasterio.errors import NotGeoreferencedWarning, RasterioError
     from rasterio.io import MemoryFile
 
-    warnings.filterwarnings("ignore", category=NotGeoreferencedWarning, module="rasterio.io")
     try:
-        with MemoryFile(data) as memory, memory.open(driver=driver) as raster:
+        with MemoryFile(data) as memory:
+            with ignoring_warnings(NotGeoreferencedWarning):
+                raster = memory.open(driver=driver)  # It closes with the memory.
             _check_size(raster.height, raster.width * max(raster.count // 4, 1))
             return raster.read()
     except RasterioError as error:

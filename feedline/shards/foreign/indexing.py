@@ -4,7 +4,6 @@ import ctypes
 import io
 import itertools
 import re
-import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
@@ -15,7 +14,7 @@ from numpy.lib import format as npy_format
 
 from feedline.core import limits
 from feedline.core.batch import KEY, Array
-from feedline.core.errors import ShardError, warn
+from feedline.core.errors import ShardError, ignoring_warnings, warn
 from feedline.kernels.crc32c import crc32c
 from feedline.kernels.intrinsics import load8
 from feedline.kernels.jit import kernel
@@ -149,7 +148,7 @@ def _describe(tar: Array, suffix: str, records: Array) -> tuple[Field, Array | N
 def _array_field(addresses: Array, size: int) -> Field:
     start = io.BytesIO(ctypes.string_at(int(addresses[0]), min(size, 4096)))
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with ignoring_warnings(Warning):
             if npy_format.read_magic(start) == (1, 0):
                 shape, fortran_order, dtype = npy_format.read_array_header_1_0(start)
             else:

@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import os
 import time
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +16,7 @@ from rasterio.windows import Window
 
 from feedline.core.batch import Array
 from feedline.core.digest import digest
-from feedline.core.errors import StoreError, UsageError
+from feedline.core.errors import StoreError, UsageError, ignoring_warnings
 from feedline.core.runtime.locks import Lock
 from feedline.core.runtime.parallel import in_order
 from feedline.plugins.sources.landcover.places import (
@@ -71,14 +70,13 @@ class _SmallBlockCache:
                 set_gdal_config("GDAL_CACHEMAX", self._usual)
 
 
-_small_block_cache = _SmallBlockCache()
+small_block_cache = _SmallBlockCache()
 
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Python's warning filters are shared, so only one thread at a time may change them."""
-    with _quiet, warnings.catch_warnings():
-        warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
+    """One thread at a time, since rasterio swaps the process's warning filters as it rasterises."""
+    with _quiet, ignoring_warnings(rasterio.errors.NotGeoreferencedWarning):
         yield
 
 
@@ -91,7 +89,7 @@ def opened(place: Place, stamp: str | None = None) -> Iterator[Any]:
     if not stamp:
         _close_idle(0)  # GDAL may lend an open VRT's sources to a new one, as they once were.
     try:
-        with _small_block_cache, rasterio.Env(**_SETTINGS), contextlib.ExitStack() as closing:
+        with small_block_cache, rasterio.Env(**_SETTINGS), contextlib.ExitStack() as closing:
             with serving_gdal():
                 dataset = _taken(key) or _opened(place, name)
                 closing.callback(_close, dataset)
