@@ -25,13 +25,12 @@ _CALLERS = (
     "cli/main.py",
     "contract/calling.py",
     "contract/codec_adapter.py",
-    "contract/functions.py",
     "contract/registry.py",
     "contract/source_adapter.py",
     "contract/stage_adapter.py",
+    "contract/values/functions.py",
     "nodes/starting.py",
     "pipelines/staging.py",
-    "streams/iteration.py",
     "streams/source.py",
 )
 

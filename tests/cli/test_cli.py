@@ -1,13 +1,14 @@
 import gc
 import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import feedline as fl
-from feedline.cli.main import main
+from feedline.cli.main import _CALLERS, main
 from feedline.pipelines import recipes
 from tests.support import assert_same, feedline, numbered, python, whole
 from tests.support.plugins import Bytes, Squares
@@ -222,3 +223,8 @@ def test_check_never_calls_a_skipped_check_ok(run, plugin):
     assert list(outcomes("broken").values()) == ["FAILED"] + ["skipped"] * 9
     report = json.loads(run("check", "plain", "--json")[1])
     assert (report["passed"], list(report["skipped"])) == (True, ["threads", "columns"])
+
+
+def test_the_files_that_are_said_to_call_plugins_exist():
+    files = [path.as_posix() for path in Path(fl.__file__).parent.rglob("*.py")]
+    assert [name for name in _CALLERS if not any(file.endswith(name) for file in files)] == []
