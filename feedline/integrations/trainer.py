@@ -40,7 +40,9 @@ class Inputs(dict[str, Any]):
     share: Share | None = None
 
 
-class TrainerBatches:
+class _TrainerBatches:
+    """A pipeline's loader in the shape that a ``Trainer`` expects of a data loader."""
+
     #: For Accelerate, which has no rows of its own adding to take off.
     remainder = -1
 
@@ -134,7 +136,7 @@ class PipelineTrainer(Trainer):  # type: ignore[misc]
         is_training = options.get("is_training", False)
         loader = dataset.loader(batch_size, **self._options_of_loader(is_training))
         collate = functools.partial(self._collated, description)
-        batches = TrainerBatches(dataset, loader, collate, self.accelerator)
+        batches = _TrainerBatches(dataset, loader, collate, self.accelerator)
         if is_training:
             self._check_order(dataset)
             self.pop_callback(_Checkpointing)
@@ -199,13 +201,13 @@ class PipelineTrainer(Trainer):  # type: ignore[misc]
         return batch
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if not isinstance(dataloader, TrainerBatches):
+        if not isinstance(dataloader, _TrainerBatches):
             return super().get_resumed_dataloader(dataloader, num_batches)
         dataloader.skip(num_batches)
         return dataloader
 
     def evaluation_loop(self, dataloader: Any, *more: Any, **options: Any) -> Any:
-        if not isinstance(dataloader, TrainerBatches):
+        if not isinstance(dataloader, _TrainerBatches):
             return super().evaluation_loop(dataloader, *more, **options)
         self.gather_function = dataloader.gather
         try:
@@ -271,7 +273,7 @@ def _without_labels(inputs: Inputs) -> dict[str, Any]:
 class _Checkpointing(TrainerCallback):  # type: ignore[misc]
     """The Trainer finds its place from its step alone, so this makes sure that it may."""
 
-    def __init__(self, batches: TrainerBatches, step_size: int) -> None:
+    def __init__(self, batches: _TrainerBatches, step_size: int) -> None:
         self._loader, self._step_size = batches.loader, step_size
 
     def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:

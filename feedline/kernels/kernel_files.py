@@ -1,8 +1,4 @@
-"""Where compiled kernels are kept: one sealed file for each kernel, signature and processor.
-
-numba's own files have no checksum, so a damaged one crashes every later run. Its index can also be
-mixed up by two processes that compile at once, and it passes over a folder that is read-only.
-"""
+"""Keeping compiled kernels, and saying why nothing seems to happen while they are compiled."""
 
 import contextlib
 import os
@@ -24,7 +20,7 @@ from feedline.core.seals import seal_for, unsealed
 _QUIET_SECONDS = 1.0
 
 
-def kernel_folders() -> list[Path]:
+def _kernel_folders() -> list[Path]:
     """All are read, and the first that can be is written."""
     import platformdirs
 
@@ -34,7 +30,11 @@ def kernel_folders() -> list[Path]:
 
 
 class KernelFiles:
-    """Stands in for the files behind one function's cache in numba."""
+    """Stands in for numba's cache of a function: a sealed file for each signature and processor.
+
+    numba's own files have no checksum, so a damaged one crashes every later run. Its index can also
+    be mixed up by two processes that compile at once, and it passes over a read-only folder.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -48,7 +48,7 @@ class KernelFiles:
 
     def load(self, key: Any) -> Any:
         name = self._file_name(key)
-        for folder in kernel_folders():
+        for folder in _kernel_folders():
             with contextlib.suppress(OSError):
                 if (content := unsealed(np.fromfile(folder / name, np.uint8), name)) is not None:
                     self.folder = folder
@@ -58,7 +58,7 @@ class KernelFiles:
     def save(self, key: Any, compiled: Any) -> None:
         """A full or read-only disk only means that the next run compiles again."""
         name, content = self._file_name(key), dumps(compiled)
-        for folder in kernel_folders():
+        for folder in _kernel_folders():
             part = folder / f".{secrets.token_hex(8)}.part"
             try:
                 folder.mkdir(parents=True, exist_ok=True)

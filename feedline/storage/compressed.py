@@ -13,7 +13,7 @@ import zstandard
 
 #: How many of a file's first bytes tell.
 SIGNATURE_BYTES = 10
-SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 #: What reading a damaged one raises. bz2 and gzip also raise an OSError that has no number.
 DAMAGE = (EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError, gzip.BadGzipFile)
 # What `zstd --long=31` writes.
@@ -80,4 +80,4 @@ def plain_suffix(name: str) -> str:
     stem, dot, last = name.lower().rpartition(".")
     if not dot:
         return ""
-    return plain_suffix(stem) if dot + last in SUFFIXES else dot + last
+    return plain_suffix(stem) if dot + last in _SUFFIXES else dot + last

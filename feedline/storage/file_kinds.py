@@ -8,6 +8,7 @@ from feedline.storage.compressed import plain_suffix
 #: How many of a file's first bytes tell.
 TELLING_BYTES = 512
 _TABLE = "fl.source('table', path=...)"
+_AS_TABLE = f"Read it with {_TABLE}."
 
 
 class Kind(NamedTuple):
@@ -18,25 +19,21 @@ class Kind(NamedTuple):
     remedy: str
 
 
-def _read_with(call: str) -> str:
-    return f"Read it with {call}."
-
-
-TAR = Kind("a tar", rb"(?s).{257}ustar", (".tar", ".tgz"), _read_with("fl.open(...)"))
-PARQUET = Kind("a Parquet file", rb"PAR1", (".parquet", ".parq", ".pq"), _read_with(_TABLE))
+TAR = Kind("a tar", rb"(?s).{257}ustar", (".tar", ".tgz"), "Read it with fl.open(...).")
+PARQUET = Kind("a Parquet file", rb"PAR1", (".parquet", ".parq", ".pq"), _AS_TABLE)
 ARROW = Kind(
     "an Arrow file",
     rb"(?s)ARROW1|\xff{4}..\0\0\x10\0\0\0",
     (".arrow", ".arrows", ".feather", ".ipc"),
-    _read_with(_TABLE),
+    _AS_TABLE,
 )
-DELIMITED = Kind("a CSV or TSV file", b"", (".csv", ".tsv", ".tab", ".psv"), _read_with(_TABLE))
-JSON = Kind("a JSON file", b"", (".jsonl", ".ndjson", ".json"), _read_with(_TABLE))
+DELIMITED = Kind("a CSV or TSV file", b"", (".csv", ".tsv", ".tab", ".psv"), _AS_TABLE)
+JSON = Kind("a JSON file", b"", (".jsonl", ".ndjson", ".json"), _AS_TABLE)
 NPY = Kind(
-    "a NumPy file", rb"\x93NUMPY", (".npy", ".npz"), _read_with("fl.source('arrays', path=...)")
+    "a NumPy file", rb"\x93NUMPY", (".npy", ".npz"), "Read it with fl.source('arrays', path=...)."
 )
 TEXT = Kind(
-    "a text file", b"", (".txt",), _read_with(f"fl.source('word_position', ...) or {_TABLE}")
+    "a text file", b"", (".txt",), f"Read it with fl.source('word_position', ...) or {_TABLE}."
 )
 _OTHERS = (
     Kind(
@@ -47,7 +44,7 @@ _OTHERS = (
         "fl.source('landcover', images=...).",
     ),
     Kind("a spreadsheet", b"", (".xlsx", ".xls", ".ods"), f"Save it as CSV, for {_TABLE}."),
-    Kind("a recipe", b"", (".toml",), _read_with("fl.load(...)")),
+    Kind("a recipe", b"", (".toml",), "Read it with fl.load(...)."),
     TEXT,
     Kind("a zip file", rb"PK\x03\x04", (".zip",), "Unpack it first."),
 )

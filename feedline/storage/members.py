@@ -1,7 +1,7 @@
 """Many byte strings at once, as codecs take and give them, with no object for each."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -64,7 +64,7 @@ class Members(Sequence[memoryview]):
             rows: An index, a slice or an array of indices.
         """
         if isinstance(rows, slice | np.ndarray):
-            return self._at(self.addresses[rows], self.sizes[rows], self._owners)
+            return members_at(self.addresses[rows], self.sizes[rows], self._owners)
         return self._views[rows]
 
     def __iter__(self) -> Iterator[memoryview]:
@@ -88,13 +88,6 @@ class Members(Sequence[memoryview]):
             out[ends[:-1]] = ord(separator)
         return out
 
-    @classmethod
-    def _at(cls, addresses: Array, sizes: Array, owners: Callable[[], Sequence[Array]]) -> Self:
-        members = object.__new__(cls)
-        members.addresses, members.sizes = map(np.ascontiguousarray, (addresses, sizes))
-        members._owners = owners
-        return members
-
     @cached_property
     def _views(self) -> list[memoryview]:
         owners = sorted(self._owners(), key=lambda owner: owner.ctypes.data)
@@ -108,7 +101,10 @@ class Members(Sequence[memoryview]):
 
 def members_at(addresses: Array, sizes: Array, owners: Callable[[], Sequence[Array]]) -> Members:
     """Within the arrays that ``owners`` gives, and that it must keep alive."""
-    return Members._at(addresses, sizes, owners)
+    members = object.__new__(Members)
+    members.addresses, members.sizes = map(np.ascontiguousarray, (addresses, sizes))
+    members._owners = owners
+    return members
 
 
 def as_members(values: Sequence[Buffer]) -> Members:

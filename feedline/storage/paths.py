@@ -25,12 +25,8 @@ def is_litter(name: str) -> bool:
 
 def matched_litter(pattern: str, match: str) -> bool:
     """Whether a glob has found litter, at any depth below the folder that it spells out."""
-    spelled = sum(1 for _ in itertools.takewhile(_is_plain, pattern.split("/")))
-    return any(is_litter(name) and name != ".." for name in match.split("/")[spelled:])
-
-
-def _is_plain(name: str) -> bool:
-    return not glob.has_magic(name)
+    spelled = [*itertools.takewhile(lambda name: not glob.has_magic(name), pattern.split("/"))]
+    return any(is_litter(name) and name != ".." for name in match.split("/")[len(spelled) :])
 
 
 def warn_of_left_out(place: object, names: Sequence[object], wanted: str) -> None:

@@ -1,4 +1,7 @@
-"""Running jobs on threads, with their results in order, and telling them to stop."""
+"""Running jobs on threads, with their results in order, and telling them to stop.
+
+Whatever may wait for long, on a store or a lock, waits through this module.
+"""
 
 import collections
 import contextvars
@@ -12,6 +15,7 @@ from typing import Any, TypeVar
 from feedline.core.runtime.machine import default_threads
 from feedline.core.terminal import progress
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 #: How often a wait looks up.
@@ -20,11 +24,6 @@ POLL_SECONDS = 0.05
 _events: contextvars.ContextVar[tuple[threading.Event, ...]] = contextvars.ContextVar(
     "stopping", default=()
 )
-Item = TypeVar("Item")
-
-
-# Telling work on other threads that its result is no longer wanted. Whatever may wait for long, on
-# a store or a lock, waits through this module.
 
 
 class Stopped(BaseException):

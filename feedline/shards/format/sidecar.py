@@ -1,5 +1,6 @@
 """The file beside each tar that says where its members lie. See ``docs/shard-format.md``."""
 
+import dataclasses
 import json
 import math
 import struct
@@ -33,16 +34,10 @@ class Sidecar:
     schema: Schema
     members: Array
     columns: dict[str, Array]
-    #: The file that it was read from, which its arrays are views of.
-    stored: Array | None = None
+    #: The file that it was read from, which its arrays are views of. Empty for a new one.
+    file_bytes: Array = dataclasses.field(default_factory=lambda: np.empty(0, np.uint8))
     #: The eight bytes at STAMP_AT, as they were when it was checked.
     stamp: int = 0
-
-    @property
-    def file_bytes(self) -> Array:
-        """``stored``, of a sidecar that is known to have it."""
-        assert self.stored is not None
-        return self.stored
 
     def to_bytes(self) -> bytes:
         columns = self.columns.items()

@@ -1,4 +1,4 @@
-"""Reading batches from a shard set by index."""
+"""Reading batches from a shard set by index, and getting its tars ahead of need."""
 
 import ctypes
 import functools
@@ -250,9 +250,13 @@ def stored_lengths(files: ShardFiles, name: str) -> Indices | None:
         return None
     if field.shape[0] is not None:
         return np.full(starts[-1], field.shape[0])
-    if (layout := _fixed_layout(field)) is None:
+    inner = tuple(side for side in field.shape[1:] if side)
+    if field.codecs != ("npy",) or field.dtype is None or (None, *inner) != field.shape:
         return None
-    header_bytes, item_bytes = layout
+    dtype = np.dtype(field.dtype)
+    # NumPy leaves room in a header for the first side to grow, so all are equally long.
+    header_bytes = len(npy.header(dtype, (0, *inner)))
+    item_bytes = dtype.itemsize * math.prod(inner)
     place, lengths = list(files.index.schema).index(name), np.empty(starts[-1], np.int64)
 
     def fill(number: int) -> None:
@@ -263,17 +267,9 @@ def stored_lengths(files: ShardFiles, name: str) -> Indices | None:
     return lengths
 
 
-def _fixed_layout(field: Field) -> tuple[int, int] | None:
-    """The bytes of a member's header, and of one step along its first axis."""
-    inner = tuple(side for side in (field.shape or ())[1:] if side)
-    if field.codecs != ("npy",) or field.dtype is None or (None, *inner) != field.shape:
-        return None
-    dtype = np.dtype(field.dtype)
-    # NumPy leaves room in a header for the first side to grow, so all are equally long.
-    return len(npy.header(dtype, (0, *inner))), dtype.itemsize * math.prod(inner)
-
-
 class ShardStore(BlockStore):
+    """Gets tars into the disk cache, or if they are local, into memory."""
+
     def __init__(self, reader: ShardReader) -> None:
         files = reader.files
         sizes = [entry.filesize for entry in files.index.shards]

@@ -181,7 +181,7 @@ class SetWriter:
             if compare and (found := self._stored(number)) and found.file_bytes.tobytes() != data:
                 raise self._destination.occupied(f"whose {name} differs from what this gives now")
             written = _written(
-                name, dataclasses.replace(sidecar, stored=np.frombuffer(data, np.uint8))
+                name, dataclasses.replace(sidecar, file_bytes=np.frombuffer(data, np.uint8))
             )
             self._check_folder_is_ours(written[0])
             # The sidecar appears first: it is what marks the tar as ours.

@@ -1,7 +1,8 @@
 """Files that are made once, shared by processes, memory-mapped, and evicted oldest first.
 
 Each ends in a seal, which is checked before it is used. A maker holds an exclusive lock on its
-``.part``; a map holds a shared one for as long as it exists, so that eviction passes over it.
+``.part``; a map holds a shared one for as long as it exists, so that eviction passes over it. The
+system releases both when a process dies.
 """
 
 import contextlib
@@ -27,7 +28,7 @@ from feedline.core.seals import SEAL_BYTES, seal_for, unsealed
 from feedline.storage.cache.mapping import map_open_file
 
 KINDS = ("indexes", "shards", "tables", "text", "tiles")
-DEFAULT_SIZE = "50GB"
+_DEFAULT_SIZE = "50GB"
 _ENTRY = re.compile(r"[0-9a-f]{32}\.feedline(\.part)?")
 _MOST_HELD = 12_000
 # The total size of the entries, as all processes have counted it.
@@ -39,6 +40,8 @@ _FEW_ENTRIES, _SPARE_SHARE = 100, 10
 _FORMAT = 2
 _FIRST_WAIT, _LONGEST_WAIT = 0.001, 0.1
 _ALIGNMENT = 64
+
+_all_caches: weakref.WeakSet["DiskCache"] = weakref.WeakSet()
 
 
 def cache_root(folder: Path | None = None) -> Path:
@@ -60,7 +63,7 @@ class DiskCache:
     def __init__(self, kind: str, root: Path | None = None, size: int | str | None = None) -> None:
         self._arguments = kind, root, size
         self.folder = cache_root(root) / kind
-        given = (os.environ.get("FEEDLINE_CACHE_SIZE") or DEFAULT_SIZE) if size is None else size
+        given = (os.environ.get("FEEDLINE_CACHE_SIZE") or _DEFAULT_SIZE) if size is None else size
         self.capacity = byte_size("cache_size", given)
         #: The maps that this process keeps.
         self._held: dict[str, _Held] = {}
@@ -138,7 +141,7 @@ class DiskCache:
         entries = [
             (path, status)
             for path, status in self.entries()
-            if not (path.suffix == ".part" and remove_unless_locked(path))
+            if not (path.suffix == ".part" and _remove_unless_locked(path))
         ]
         total = sum(status.st_size for _, status in entries)
         if total <= size and size:
@@ -151,7 +154,7 @@ class DiskCache:
             if cache.folder == self.folder:
                 cache.release()
         for path, status in self.entries():
-            if (total > goal or not size) and remove_unless_locked(path):
+            if (total > goal or not size) and _remove_unless_locked(path):
                 total -= status.st_size
         return min(total, goal)
 
@@ -161,12 +164,12 @@ class DiskCache:
         It may be wrong, so each user of the cache begins with a scan.
         """
         try:
-            tally = open_or_create(self.folder / _TALLY)
+            tally = _open_or_create(self.folder / _TALLY)
         except OSError:  # It is another user's.
             self.shrink(self.capacity)
             return
         with tally:
-            lock(tally, fcntl.LOCK_EX)
+            _lock(tally, fcntl.LOCK_EX)
             try:
                 known = unsealed(np.frombuffer(tally.read(_TALLY_BYTES), np.uint8), _TALLY)
                 total = None
@@ -198,7 +201,7 @@ class DiskCache:
         except (FileNotFoundError, NotADirectoryError):
             return None
         with file:
-            lock(file, fcntl.LOCK_SH)
+            _lock(file, fcntl.LOCK_SH)
             with contextlib.suppress(OSError):
                 os.utime(path)
             data = map_open_file(file)
@@ -208,7 +211,7 @@ class DiskCache:
                 return data[:-SEAL_BYTES]
             if (content := unsealed(data, path.name)) is not None:
                 self._note_sound(path, identity)
-            elif is_at(file, path):
+            elif _is_at(file, path):
                 with self._blaming_the_cache():
                     path.unlink(missing_ok=True)
             return content
@@ -245,14 +248,14 @@ class DiskCache:
         """None if another maker had the part, and has now finished or failed."""
         part = path.with_name(f"{path.name}.part")
         self.folder.mkdir(parents=True, exist_ok=True)
-        with open_or_create(part) as file:
-            if not (ours := try_lock(file, fcntl.LOCK_EX)):
+        with _open_or_create(part) as file:
+            if not (ours := _try_lock(file, fcntl.LOCK_EX)):
                 # Not exclusively: the part becomes the entry, which maps then hold for good.
-                lock(file, fcntl.LOCK_SH)
+                _lock(file, fcntl.LOCK_SH)
             try:
-                yield file if ours and is_at(file, part) else None
+                yield file if ours and _is_at(file, part) else None
             finally:
-                if ours and is_at(file, part):
+                if ours and _is_at(file, part):
                     part.unlink()
                 fcntl.flock(file, fcntl.LOCK_UN)  # A forked child may share the descriptor.
 
@@ -269,19 +272,16 @@ class DiskCache:
             ) from error
 
 
-_all_caches: weakref.WeakSet[DiskCache] = weakref.WeakSet()
-
-
 def _identity(file: BinaryIO, data: Array) -> tuple[Any, ...]:
     return os.fstat(file.fileno()).st_ino, len(data), data[-SEAL_BYTES:].tobytes()
 
 
-def open_or_create(path: Path) -> BinaryIO:
+def _open_or_create(path: Path) -> BinaryIO:
     flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
     return open(path, "r+b", opener=lambda name, _: os.open(name, flags, 0o666))
 
 
-def try_lock(file: BinaryIO, how: int) -> bool:
+def _try_lock(file: BinaryIO, how: int) -> bool:
     try:
         fcntl.flock(file, how | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -289,28 +289,28 @@ def try_lock(file: BinaryIO, how: int) -> bool:
     return True
 
 
-def lock(file: BinaryIO, how: int) -> None:
+def _lock(file: BinaryIO, how: int) -> None:
     """Its holder may be stuck in a download, so this wait can be stopped."""
     wait = _FIRST_WAIT
-    while not try_lock(file, how):
+    while not _try_lock(file, how):
         pause(wait)
         wait = min(2 * wait, _LONGEST_WAIT)
 
 
-def is_at(file: BinaryIO, path: Path) -> bool:
+def _is_at(file: BinaryIO, path: Path) -> bool:
     try:
         return os.path.samestat(os.fstat(file.fileno()), path.stat())
     except FileNotFoundError:
         return False
 
 
-def remove_unless_locked(path: Path) -> bool:
+def _remove_unless_locked(path: Path) -> bool:
     try:
         # On NFS an exclusive lock needs a file that is open for writing.
         with path.open("r+b" if os.access(path, os.W_OK) else "rb", buffering=0) as file:
-            if not try_lock(file, fcntl.LOCK_EX):
+            if not _try_lock(file, fcntl.LOCK_EX):
                 return False
-            if is_at(file, path):
+            if _is_at(file, path):
                 path.unlink()
     except FileNotFoundError:
         pass
@@ -320,6 +320,8 @@ def remove_unless_locked(path: Path) -> bool:
 
 
 class BundleWriter:
+    """Several arrays in one entry: their bytes, then a JSON table of them, then its length."""
+
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._table: dict[str, Any] = {}

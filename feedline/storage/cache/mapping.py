@@ -59,6 +59,8 @@ def map_open_file(file: BinaryIO) -> Array:
 
 
 class WatchedFile:
+    """Notices a write in place. A file that is replaced by renaming stays as it was."""
+
     def __init__(self, path: Path) -> None:
         self._path, self._descriptor = path, os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)

@@ -75,12 +75,12 @@ def ask_for(addresses: Array, sizes: Array) -> None:
         _libc.madvise(start, length, mmap.MADV_WILLNEED)
 
 
-# Writing a file in whole pieces of 2 MiB. A recent Linux caches such a piece as one huge page, and
-# a shuffled read of small samples from a set that was just written is then a quarter faster.
-
-
 class HugePageWriter:
-    """Holds on to the arrays that it is given, until it has written them to the descriptor."""
+    """Writes whole pieces of 2 MiB, and holds on to the arrays that it is given until then.
+
+    A recent Linux caches such a piece as one huge page, and a shuffled read of small samples from a
+    set that was just written is then a quarter faster.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
         self._descriptor = file.fileno()

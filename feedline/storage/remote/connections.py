@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from feedline.core.errors import UsageError
 from feedline.core.runtime.parallel import POLL_SECONDS, check_stopped
 from feedline.storage import urls
-from feedline.storage.remote.retrying import Deadline
+from feedline.storage.remote.retrying import Deadline, Retrier
 
 Result = TypeVar("Result")
 
@@ -67,7 +67,8 @@ class Connections:
     """Idle file systems, kept by process and host, since some take their host from the URL."""
 
     def __init__(self, options: Mapping[str, Any], timeout: float) -> None:
-        self._options, self._silent_seconds = options, timeout * _SILENT_SHARE
+        self.options, self._silent_seconds = options, timeout * _SILENT_SHARE
+        self.retrier = Retrier(timeout, options)
         self._idle: dict[tuple[int, str, str], list[Any]] = {}
 
     @contextlib.contextmanager
@@ -97,14 +98,14 @@ class Connections:
             package = _EXTRAS.get(scheme, "fsspec's package for it")
             raise UsageError(f"to use {scheme}:// URLs, install {package}") from None
         except (ValueError, TypeError) as error:
-            reason = urls.redacted(str(error), url, self._options)
+            reason = urls.redacted(str(error), url, self.options)
             raise UsageError(f"{urls.shown(url)} cannot be used: {reason}") from None
         if scheme.startswith("s3"):
             system.retries = 1
         return system
 
     def _options_for(self, scheme: str) -> dict[str, Any]:
-        options, seconds = dict(self._options), self._silent_seconds
+        options, seconds = dict(self.options), self._silent_seconds
         if scheme.startswith("http"):
             import aiohttp
 

@@ -5,7 +5,7 @@ import functools
 import secrets
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO, Protocol, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from feedline.core import limits
 from feedline.core.errors import FeedlineError, UsageError, warn
@@ -13,7 +13,7 @@ from feedline.core.runtime.locks import Lock
 from feedline.storage import urls
 from feedline.storage.folder import Folder, content_fault
 from feedline.storage.remote.connections import Connection, Connections
-from feedline.storage.remote.retrying import Deadline, Retrier, WrongContentError
+from feedline.storage.remote.retrying import Deadline, WrongContentError
 
 Result = TypeVar("Result")
 
@@ -26,14 +26,6 @@ _STAMPS = {
     *("blob_id", "xet_hash", "sha"),
     *("lastmodified", "last-modified", "last_modified", "updated", "mtime", "modify", "created"),
 }
-
-
-class _Stores(Protocol):
-    """What a folder uses of ``stores.Stores``, which imports this module."""
-
-    options: dict[str, Any]
-    connections: Connections
-    retrier: Retrier
 
 
 class _Sink:
@@ -73,10 +65,12 @@ class _Sink:
 class RemoteFolder(Folder):
     is_remote = True
 
-    def __init__(self, url: str, stores: _Stores, spelling: tuple[str, str] | None = None) -> None:
+    def __init__(
+        self, url: str, connections: Connections, spelling: tuple[str, str] | None = None
+    ) -> None:
         """``spelling`` pairs a file's name with that name as the user's URL escapes it."""
-        self.url, self._stores, self._spelling = url, stores, spelling
-        self.storage_options = stores.options
+        self.url, self._connections, self._spelling = url, connections, spelling
+        self.storage_options = connections.options
 
     def __str__(self) -> str:
         return urls.shown(self.url)
@@ -127,7 +121,7 @@ class RemoteFolder(Folder):
         """Whether the store sends parts of a file. If not, each ``read`` downloads all of it."""
 
         def attempt(connection: Connection, url: str, deadline: Deadline) -> bool:
-            headers = self._stores.options.get("headers", {}) | {"Range": "bytes=0-0"}
+            headers = self._connections.options.get("headers", {}) | {"Range": "bytes=0-0"}
             try:
                 connection.call("get_file", url, _Sink(None, 1, deadline), headers=headers)
             except WrongContentError:
@@ -202,10 +196,10 @@ class RemoteFolder(Folder):
         url = urls.as_sent(self._url(name))
 
         def attempt(deadline: Deadline) -> Result:
-            with self._stores.connections.to(url, deadline) as connection:
+            with self._connections.to(url, deadline) as connection:
                 return work(connection, url, deadline)
 
-        return self._stores.retrier.run(url, self.show(name), attempt)
+        return self._connections.retrier.run(url, self.show(name), attempt)
 
 
 def _is_marker(entry: dict[str, Any], folder: str) -> bool:

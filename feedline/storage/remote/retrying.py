@@ -19,9 +19,9 @@ from feedline.core.errors import (
 from feedline.core.runtime.parallel import pause
 from feedline.storage import urls
 
-_WORTH_A_RETRY = (408, 425, 429)
 Result = TypeVar("Result")
 
+_WORTH_A_RETRY = (408, 425, 429)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 15
 _WRONG_DOWNLOADS = 3
 _QUIET_SECONDS = 10
@@ -35,7 +35,9 @@ class WrongContentError(Exception):
 
 
 @dataclass(frozen=True)
-class Failure:
+class _Failure:
+    """What a store's exception means: absent, refused, or worth another try."""
+
     #: The exception that says the most.
     cause: BaseException
     status: int | None
@@ -43,7 +45,7 @@ class Failure:
     retry_after: float
 
     @classmethod
-    def of(cls, error: BaseException) -> "Failure":
+    def of(cls, error: BaseException) -> "_Failure":
         chain = list(_chain(error))
         # aiohttp gives a broken answer the status 400.
         if any(type(each).__module__ == "aiohttp.http_exceptions" for each in chain):
@@ -144,7 +146,7 @@ class Retrier:
             except FeedlineError:
                 raise
             except Exception as error:
-                failure = Failure.of(error)
+                failure = _Failure.of(error)
             attempts += 1
             wrong += isinstance(failure.cause, WrongContentError)
             reason = urls.redacted(explain(failure.cause), url, self._options).rstrip(": ")
@@ -171,7 +173,7 @@ class Retrier:
         )
 
 
-def _raise_if_absent_or_refused(failure: Failure, shown: str, reason: str) -> None:
+def _raise_if_absent_or_refused(failure: _Failure, shown: str, reason: str) -> None:
     if failure.is_absent:
         raise FileNotFoundError(2, "No such file", shown)
     if failure.is_refusal:

@@ -9,7 +9,6 @@ from feedline.storage import urls
 from feedline.storage.folder import Folder, LocalFolder
 from feedline.storage.remote.connections import Connections
 from feedline.storage.remote.folder import RemoteFolder
-from feedline.storage.remote.retrying import Retrier
 
 _DEFAULT_TIMEOUT = 60
 
@@ -17,8 +16,7 @@ _DEFAULT_TIMEOUT = 60
 class Stores:
     def __init__(self, options: Mapping[str, Any] | None = None, timeout: Any = None) -> None:
         self.options, self.timeout = dict(options or {}), _checked_timeout(timeout)
-        self.connections = Connections(self.options, self.timeout)
-        self.retrier = Retrier(self.timeout, self.options)
+        self._connections = Connections(self.options, self.timeout)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Stores, (self.options, self.timeout)
@@ -27,14 +25,14 @@ class Stores:
         return self.remote_folder(url) if urls.is_remote(url) else LocalFolder(url)
 
     def remote_folder(self, url: str) -> RemoteFolder:
-        return RemoteFolder(url, self)
+        return RemoteFolder(url, self._connections)
 
     def around(self, url: str) -> tuple[Folder, str]:
         """The folder and name of a file, which is asked for just as ``url`` spells it."""
         parent, name = urls.parent_and_name(url)
         if not urls.is_http(url):
             return self.folder(parent), name
-        return RemoteFolder(parent, self, (name, urls.spelled_name(url))), name
+        return RemoteFolder(parent, self._connections, (name, urls.spelled_name(url))), name
 
 
 def _checked_timeout(timeout: Any) -> float:

@@ -1,6 +1,7 @@
 """Random closed curves, their pixels, and how two of them relate.
 
-Only arithmetic and square roots are used, which round the same way on every machine.
+Only arithmetic and square roots are used, which round the same way on every machine. Where
+two shapes are compared, the anchor of ``a`` lies at (dx, dy) from that of ``b``.
 """
 
 from typing import Any
@@ -12,7 +13,7 @@ from feedline.kernels.jit import allocation_free, i64, inlined, u64
 from feedline.kernels.random import GOLDEN, scramble
 
 _MOST_POINTS, _MOST_PIXELS = 256, 1024
-GRID = 128
+_GRID = 128
 #: Coordinates are relative to the anchor, which lies at the middle of ``grid``.
 SHAPE = np.dtype(
     [
@@ -23,7 +24,7 @@ SHAPE = np.dtype(
         ("pixels", np.int64),
         *[(edge, np.int64) for edge in ("left", "right", "top", "bottom")],
         ("has_grid", np.int64),
-        ("grid", np.int8, (GRID, GRID)),
+        ("grid", np.int8, (_GRID, _GRID)),
     ],
     align=True,
 )
@@ -36,7 +37,7 @@ _COARSE_POINTS = 16
 # Fitted, so that wide rings give the original's rounder, larger shapes.
 _CORNER_OVER_INNER = 1.5
 _KEPT_ELBOWS = 4
-_MIDDLE = GRID // 2
+_MIDDLE = _GRID // 2
 # A cell of a shape's grid: enclosed or ink; ink or one of its eight neighbours; ink.
 # As int64, since numba compiles a function anew for each Python integer that it is given.
 _NONE, _FILLED, _NEAR_INK, _INK = i64(0), i64(1), i64(2), i64(4)

@@ -20,7 +20,7 @@ from feedline.storage.paths import file_stamp
 from feedline.storage.text_files import text_chunks
 
 #: Set in the last token of each line.
-ENDS_LINE = np.uint32(2**31)
+_ENDS_LINE = np.uint32(2**31)
 
 _OTHER_SPACES = re.compile("[\x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000]")
 _FNV_START, _FNV_PRIME = u64(0xCBF29CE484222325), u64(0x100000001B3)
@@ -36,8 +36,8 @@ _COPIED_BYTES = 2**22
 STREAMS = ("input1", "input2", "label1", "label2", "word1", "word2")
 
 
-class Tokeniser:
-    """A hash table over one buffer of words. Python's dict takes several times as long."""
+class _Tokeniser:
+    """Numbers words as they first appear. A dict takes several times as long as this hash table."""
 
     def __init__(self) -> None:
         self._sizes = np.zeros(2, np.int64)
@@ -70,18 +70,12 @@ class Tokeniser:
     def _make_room(self, text_bytes: int) -> None:
         words, used = self._sizes.tolist()
         if used + text_bytes > len(self._spellings):
-            self._spellings = _grown(self._spellings, 2 * used + text_bytes)
+            self._spellings = np.pad(self._spellings[:used], (0, used + text_bytes))
         if words == len(self._counts):
             room = max(2 * len(self._counts), 1024)
-            self._counts = _grown(self._counts, room)
-            self._starts = _grown(self._starts, room + 1)
+            self._counts = np.pad(self._counts, (0, room - words))
+            self._starts = np.pad(self._starts, (0, room - words))
             self._slots = _rehashed(self._slots, 2 * room)
-
-
-def _grown(array: Array, length: int) -> Array:
-    grown = np.zeros(length, array.dtype)
-    grown[: len(array)] = array
-    return grown
 
 
 @inlined
@@ -119,7 +113,7 @@ def _tokenise(
     while at < len(data) and sizes[_WORDS] < len(counts):
         if _is_space(data[u64(at)]):
             if data[u64(at)] == _NEWLINE:
-                out[count - 1] |= ENDS_LINE
+                out[count - 1] |= _ENDS_LINE
             at += 1
             continue
         start, hashed = at, _FNV_START
@@ -199,7 +193,7 @@ def _reopened(arguments: tuple[Any, ...], content: str) -> Corpus:
 
 
 def _write(files: list[Path], encoding: str | None, folder: Path, file: BinaryIO) -> None:
-    tokeniser = Tokeniser()
+    tokeniser = _Tokeniser()
     hasher = xxhash.xxh3_64()
     writer = BundleWriter(file)
     total = lines = 0
@@ -211,7 +205,7 @@ def _write(files: list[Path], encoding: str | None, folder: Path, file: BinaryIO
 
         def noted(tokens: Array) -> Array:
             nonlocal total, lines
-            starts = np.flatnonzero(tokens < ENDS_LINE)
+            starts = np.flatnonzero(tokens < _ENDS_LINE)
             marks.write((starts[(lines - total) % _PAIRS_A_MARK :: _PAIRS_A_MARK] + total).data)
             marked = np.arange(-total % _TOKENS_A_MARK, len(tokens), _TOKENS_A_MARK)
             lines_before = lines + marked - np.searchsorted(starts, marked)
@@ -236,7 +230,7 @@ def _read_back(file: IO[bytes]) -> Iterator[Array]:
 
 
 def _token_chunks(
-    files: list[Path], encoding: str | None, tokeniser: Tokeniser, advance: Callable[[int], None]
+    files: list[Path], encoding: str | None, tokeniser: _Tokeniser, advance: Callable[[int], None]
 ) -> Iterator[Array]:
     """A chunk is held back until it is known whether its last token ends a line."""
     held = np.zeros(0, np.uint32)
@@ -244,7 +238,7 @@ def _token_chunks(
         for text in _whole_words(path, text_chunks(path, encoding, advance=advance)):
             tokens, line_ended = tokeniser.tokens(text)
             if line_ended:
-                held[-1:] |= ENDS_LINE
+                held[-1:] |= _ENDS_LINE
             if len(tokens):
                 yield held
                 held = tokens
@@ -266,7 +260,7 @@ def _whole_words(path: Path, chunks: Iterator[str]) -> Iterator[str]:
 
 @inlined
 def _put(out: Array, row: int, place: int, cells: Array, first: int, second: int) -> None:
-    word, next_word = u64(first & (ENDS_LINE - 1)), u64(second & (ENDS_LINE - 1))
+    word, next_word = u64(first & (_ENDS_LINE - 1)), u64(second & (_ENDS_LINE - 1))
     out[0, row, place] = cells[word, 1]
     out[1, row, place] = out[2, row, place] = cells[word, 2]
     out[3, row, place] = cells[next_word, 1]
@@ -290,13 +284,13 @@ def _within(
             at = marks[first_pairs[row] // _PAIRS_A_MARK]
             for _ in range(first_pairs[row] % _PAIRS_A_MARK):
                 at += 1
-                while tokens[u64(at)] >= ENDS_LINE:
+                while tokens[u64(at)] >= _ENDS_LINE:
                     at += 1
         for place in range(counts[row]):
-            while not has_end_marker and tokens[u64(at)] >= ENDS_LINE:
+            while not has_end_marker and tokens[u64(at)] >= _ENDS_LINE:
                 at += 1
             token = tokens[u64(at)]
-            following = len(cells) - 1 if token >= ENDS_LINE else i64(tokens[u64(at + 1)])
+            following = len(cells) - 1 if token >= _ENDS_LINE else i64(tokens[u64(at + 1)])
             _put(out, row, place, cells, token, following)
             at += 1
 
@@ -318,7 +312,7 @@ def _across(
             at, place = mark * _TOKENS_A_MARK, marks[mark] - at
         word = i64(tokens[u64(at)])
         while place < counts[row]:
-            if has_end_marker and word >= ENDS_LINE:
+            if has_end_marker and word >= _ENDS_LINE:
                 following = len(cells) - 1
             else:
                 at += 1
