@@ -54,10 +54,8 @@ def build(source: str, words: list[str] | None) -> Any:
         return made
     if is_registered(source) or not (path.exists() or set(source) & set("/.*{")):
         return registered_source(source, arguments)
-    if kind_of(source) in (PARQUET, ARROW, DELIMITED) or plain_suffix(source) in (
-        ".jsonl",
-        ".ndjson",
-    ):
+    is_json_lines = plain_suffix(source) in (".jsonl", ".ndjson")
+    if is_json_lines or kind_of(source) in (PARQUET, ARROW, DELIMITED):
         return fl.source("table", **{"path": source, **arguments})
     try:
         return fl.source("shards", **{"path": source, **arguments})

@@ -15,7 +15,6 @@ from feedline.cli.compiling import compile_kernels
 from feedline.cli.info import info, preview
 from feedline.cli.output import complain
 from feedline.cli.plugins import new_plugin, plugins
-from feedline.cli.storage import write
 from feedline.contract.registry import register
 from feedline.core.errors import FeedlineError, UsageError, explain
 from feedline.core.version import __version__
@@ -44,7 +43,7 @@ app = typer.Typer(
 _COMMANDS: dict[str, Callable[..., None]] = {
     "info": info,
     "preview": preview,
-    "write": write,
+    "write": storage.write,
     "profile": diagnosis.profile,
     "check": diagnosis.check,
     "plugins": plugins,

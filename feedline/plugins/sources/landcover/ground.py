@@ -22,10 +22,6 @@ def affine(raster: Raster) -> Affine:
     return Affine(*raster.transform or ())
 
 
-def whole(raster: Raster) -> Window:
-    return Window(0, 0, raster.shape[1], raster.shape[0])
-
-
 def pixel_size(raster: Raster) -> float:
     return math.sqrt(abs(affine(raster).determinant))
 
@@ -44,7 +40,8 @@ def moved(by: Affine, xs: Array, ys: Array) -> tuple[Array, Array]:
 
 def bounds(raster: Raster, window: Window | None = None, crs: str | None = None) -> Array:
     """Left, bottom, right and top. Across the antimeridian, left is beyond right."""
-    rows, columns = np.array((window or whole(raster)).toranges())
+    whole = Window(0, 0, raster.shape[1], raster.shape[0])
+    rows, columns = np.array((window or whole).toranges())
     xs, ys = on_map(raster, columns, rows[:, None])
     found = xs.min(), ys.min(), xs.max(), ys.max()
     return np.array(transform_bounds(raster.crs, crs, *found) if differ(raster.crs, crs) else found)

@@ -20,9 +20,8 @@ from feedline.plugins.sources.landcover.places import Finder, Place, as_path
 from feedline.plugins.sources.landcover.polygons import (
     SHAPEFILE_PARTS,
     VECTOR_SUFFIXES,
-    Polygons,
     holds_polygons,
-    read_features,
+    read_polygons,
 )
 from feedline.plugins.sources.landcover.rasters import Raster
 from feedline.plugins.sources.landcover.remote_files import RemoteFiles
@@ -182,8 +181,7 @@ class Inspector:
     def labels(self, place: Place) -> Labels:
         if not holds_polygons(place):
             return rasters.inspect(place, self.remote)
-        features = read_features(place, self.attribute, self.layer, "Choose one with layer=.")
-        return Polygons.of(place, features)
+        return read_polygons(place, self.attribute, self.layer, "Choose one with layer=.")
 
     def headers(self, tile: TileFiles, labels: dict[str, Labels], shared: set[Place]) -> Headers:
         """``shared`` are the label files that several tiles have."""

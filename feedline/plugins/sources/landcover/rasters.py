@@ -38,16 +38,17 @@ _SETTINGS = {
 }
 _BLOCK_CACHE_BYTES = 64 * 2**20
 _MOST_IDLE = 16
-_quiet = Lock()
-_idle_lock = Lock()
-#: Opening a large VRT costs more than decoding a chunk of it. The oldest comes first.
-_idle: list[tuple[tuple[int, str, str], Any]] = []
 #: Requests wait for the network and not for a core.
 REMOTE_THREADS = 16
 _FEW_FILES = 8
 # Checking a mosaic of many files for changes may take at most 1/20 of the time.
 _CHECKING_SHARE = 20
 _MOST_COLOURS = 1024
+
+_quiet = Lock()
+_idle_lock = Lock()
+#: Opening a large VRT costs more than decoding a chunk of it. The oldest comes first.
+_idle: list[tuple[tuple[int, str, str], Any]] = []
 
 
 class _SmallBlockCache:

@@ -12,7 +12,7 @@ from feedline.plugins.sources.landcover import ground
 from feedline.plugins.sources.landcover.arguments import Roi
 from feedline.plugins.sources.landcover.grid import Panel
 from feedline.plugins.sources.landcover.places import Finder
-from feedline.plugins.sources.landcover.polygons import Polygons, read_features
+from feedline.plugins.sources.landcover.polygons import Polygons, read_polygons
 from feedline.plugins.sources.landcover.rasters import Raster
 from feedline.storage.urls import redacted
 
@@ -114,5 +114,4 @@ def as_region(given: Roi, finder: Finder) -> Region | None:
             f"{redacted(str(given))}."
         )
     (place,) = finder.find(given, ())
-    features = read_features(place, False, None, "Save the region as a file of its own.")
-    return Outline(Polygons.of(place, features))
+    return Outline(read_polygons(place, False, None, "Save the region as a file of its own."))

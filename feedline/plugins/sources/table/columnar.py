@@ -25,26 +25,23 @@ _BATCH_BYTES, _MOST_ROWS = 4 * 2**20, 2**16
 
 class ColumnarRows(StoredRows):
     def __init__(self, files: Sequence[TableFile]) -> None:
-        super().__init__(files)
+        super().__init__(files, "columnar survey")
         self._schemas = [schema_from_text(each["schema"]) for each in self._surveys]
         self.features = features_of(self._schemas[0])
         self.names = [name for name in self.names if not name.startswith("__index_level_")]
 
     def _survey(self, file: TableFile) -> dict[str, Any]:
-        def survey() -> dict[str, Any]:
-            with _opened(file) as (raw, reader):
-                if isinstance(reader, pq.ParquetFile):
-                    schema, rows = reader.schema_arrow, reader.metadata.num_rows
-                else:
-                    schema, rows = reader.schema, sum(map(len, _batches_of(reader)))
-                raw.seek(0)
-                content = hashlib.file_digest(raw, xxhash.xxh3_64).hexdigest()  # type: ignore[call-overload]
-            if twice := [name for name in schema.names if schema.names.count(name) > 1]:
-                raise UsageError(f"{file} has two columns named {twice[0]!r}. Rename one.")
-            text = schema_to_text(schema)
-            return {"rows": rows, "content": content, "names": schema.names, "schema": text}
-
-        return file.facts("columnar survey", survey)
+        with _opened(file) as (raw, reader):
+            if isinstance(reader, pq.ParquetFile):
+                schema, rows = reader.schema_arrow, reader.metadata.num_rows
+            else:
+                schema, rows = reader.schema, sum(map(len, _batches_of(reader)))
+            raw.seek(0)
+            content = hashlib.file_digest(raw, xxhash.xxh3_64).hexdigest()  # type: ignore[call-overload]
+        if twice := [name for name in schema.names if schema.names.count(name) > 1]:
+            raise UsageError(f"{file} has two columns named {twice[0]!r}. Rename one.")
+        text = schema_to_text(schema)
+        return {"rows": rows, "content": content, "names": schema.names, "schema": text}
 
     def check_use(self, names: Sequence[str]) -> None:
         super().check_use(names)

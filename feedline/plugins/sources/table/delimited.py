@@ -154,7 +154,7 @@ class DelimitedRows(StoredRows):
         """The cells of the ``spelled`` columns are parts of paths, so that 1.10 is not 1.1."""
         self._options = options
         self._layout = f"{options.encoding} {options.delimiter!r} {options.header}"
-        super().__init__(files)
+        super().__init__(files, f"delimited survey {self._layout}")
         self._types: dict[str, tuple[str, str | None]] = {}
         self._doubts: dict[str, str | None] = {}
         given = {self._known(name): dtype for name, dtype in options.dtypes.items()}
@@ -190,18 +190,15 @@ class DelimitedRows(StoredRows):
             yield _read_sheet(text, str(file), self._options, quoted)
 
     def _survey(self, file: TableFile) -> dict[str, Any]:
-        def survey() -> dict[str, Any]:
-            try:
-                with self._sheet(file, quoted=True) as sheet:
-                    return _surveyed(sheet, self._options) | {"quoted": True}
-            except _QuotingError:
-                # Many TSV files quote nothing, and so may begin a cell with a quotation.
-                with self._sheet(file, quoted=False) as sheet, contextlib.suppress(UsageError):
-                    if sheet.delimiter == "\t":
-                        return _surveyed(sheet, self._options) | {"quoted": False}
-                raise
-
-        return file.facts(f"delimited survey {self._layout}", survey)
+        try:
+            with self._sheet(file, quoted=True) as sheet:
+                return _surveyed(sheet, self._options) | {"quoted": True}
+        except _QuotingError:
+            # Many TSV files quote nothing, and so may begin a cell with a quotation.
+            with self._sheet(file, quoted=False) as sheet, contextlib.suppress(UsageError):
+                if sheet.delimiter == "\t":
+                    return _surveyed(sheet, self._options) | {"quoted": False}
+            raise
 
     def _chunks(self, number: int, name: str) -> list[pa.Array]:
         file, survey = self._files[number], self._surveys[number]

@@ -76,13 +76,13 @@ def read_named(folder: Folder, name: str, columns: list[str]) -> bytes:
     )
 
 
-def is_picture(name: str, data: bytes) -> bool:
+def _is_picture(name: str, data: bytes) -> bool:
     return bool(picture_extension(data)) or name.lower().endswith(picture_suffixes())
 
 
 def named_value(name: str, data: bytes, pictures: PictureField) -> Any:
     """A picture, or what the codec of its extension reads, or else bytes."""
-    if not is_picture(name, data):
+    if not _is_picture(name, data):
         codecs, suffixes = registry().names("codec"), os.path.basename(name).lower().split(".")[1:]
         known = suffixes[-2:] if suffixes[-1:] in (["gz"], ["zst"]) else suffixes[-1:]
         is_read = known and all(suffix in codecs for suffix in known)
@@ -101,6 +101,7 @@ def held_file(cell: dict[str, Any], folder: Callable[[], Folder], column: str) -
 
 
 def is_image(feature: Any) -> bool:
+    """Whether Hugging Face's description of a column, or of a part of one, is an ``Image``."""
     is_declared = isinstance(feature, dict) and feature.get("_type") == "Image"
     return is_declared and feature.get("decode", True)
 

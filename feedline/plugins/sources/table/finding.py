@@ -31,7 +31,7 @@ from feedline.storage.file_kinds import (
 from feedline.storage.paths import files_below, files_matching, warn_of_left_out
 from feedline.storage.remote.stores import Stores
 
-TABLE_KINDS = (PARQUET, ARROW, DELIMITED, JSON)
+_TABLE_KINDS = (PARQUET, ARROW, DELIMITED, JSON)
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("valid", "val", "validation", "dev"), "valid"),
@@ -67,23 +67,14 @@ def _find_one(url: str, split: str | None, stores: Stores) -> Found:
     if not (is_there or is_remote or is_pattern):
         raise UsageError(f"{shown} does not exist. Check the path.")
     root = re.sub(r"[^/]*[*?[].*", "", url) if is_pattern else url.rstrip("/") + "/"
-    every = _matching(url, stores) if is_pattern else _below(root, stores)
+    if is_remote:
+        every = remote_matches(url if is_pattern else f"{root}**", stores)
+    else:
+        every = list(map(str, files_matching(url) if is_pattern else files_below(Path(root))))
     names = _tables_among([each.removeprefix(root) for each in every], root, shown, stores)
     # A glob says by itself which files it means.
     groups = {"": names} if is_pattern and split is None else _by_split(names, split)
     return _chosen({key: [root + n for n in group] for key, group in groups.items()}, split, shown)
-
-
-def _matching(pattern: str, stores: Stores) -> list[str]:
-    if urls.is_remote(pattern):
-        return remote_matches(pattern, stores)
-    return list(map(str, files_matching(pattern)))
-
-
-def _below(root: str, stores: Stores) -> list[str]:
-    if urls.is_remote(root):
-        return remote_matches(f"{root}**", stores)
-    return list(map(str, files_below(Path(root))))
 
 
 def _tables_among(names: list[str], root: str, shown: str, stores: Stores) -> list[str]:
@@ -93,7 +84,7 @@ def _tables_among(names: list[str], root: str, shown: str, stores: Stores) -> li
     if saved := [file for name in states for file in _saved_files(root, name, stores)]:
         return saved
     names = [name for name in names if name.rpartition("/")[2] not in _DESCRIPTIONS]
-    tables = [name for name in names if kind_of(name) in TABLE_KINDS]
+    tables = [name for name in names if kind_of(name) in _TABLE_KINDS]
     # Beside other tables, a .json file is a description.
     tables = [name for name in tables if not name.lower().endswith(".json")] or tables
     if not tables:
@@ -173,10 +164,9 @@ def _reading_of(file: TableFile) -> Kind:
     kind = kind_of(file.name, start)
     if start.startswith(b"version https://git-lfs"):
         raise UsageError(f"{file} is only a pointer of Git LFS. Fetch its content: git lfs pull")
-    if kind in (None, TEXT):
+    if kind is None or kind == TEXT:
         return JSON if start.lstrip(b"\xef\xbb\xbf \r\n").startswith((b"{", b"[{")) else DELIMITED
-    assert kind is not None
-    if kind not in TABLE_KINDS:
+    if kind not in _TABLE_KINDS:
         raise UsageError(f"{file} is {kind.name}, not a table. {kind.remedy}")
     return PARQUET if kind == ARROW else kind
 

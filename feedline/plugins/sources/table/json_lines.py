@@ -35,7 +35,7 @@ _MOST_TYPE_CHARACTERS = 2**14
 class JsonRows(StoredRows):
     def __init__(self, files: Sequence[TableFile], options: TextOptions) -> None:
         self._encoding = options.encoding
-        super().__init__(files)
+        super().__init__(files, f"json survey {self._encoding}")
         self._types: dict[str, pa.DataType] = {}
         for survey in self._surveys:
             for each in schema_from_text(survey["schema"]):
@@ -45,23 +45,15 @@ class JsonRows(StoredRows):
         """A key that a line lacks is None there, in any file."""
 
     def _survey(self, file: TableFile) -> dict[str, Any]:
-        def survey() -> dict[str, Any]:
-            types: dict[str, pa.DataType] = {}
-            count, content = 0, xxhash.xxh3_64()
-            for records in self._records(file, content):
-                count += len(records)
-                for name in dict.fromkeys(name for record in records for name in record):
-                    kind = _type_of([record.get(name) for record in records])
-                    types[name] = _common(types.get(name), kind)
-            schema = schema_to_text(pa.schema(types))
-            return {
-                "rows": count,
-                "content": content.hexdigest(),
-                "names": [*types],
-                "schema": schema,
-            }
-
-        return file.facts(f"json survey {self._encoding}", survey)
+        types: dict[str, pa.DataType] = {}
+        count, content = 0, xxhash.xxh3_64()
+        for records in self._records(file, content):
+            count += len(records)
+            for name in dict.fromkeys(name for record in records for name in record):
+                kind = _type_of([record.get(name) for record in records])
+                types[name] = _common(types.get(name), kind)
+        schema = schema_to_text(pa.schema(types))
+        return {"rows": count, "content": content.hexdigest(), "names": [*types], "schema": schema}
 
     def _chunks(self, number: int, name: str) -> list[pa.Array]:
         file = self._files[number]

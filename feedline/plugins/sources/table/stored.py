@@ -27,6 +27,8 @@ _FORMAT = "table 1"
 
 
 class TableFile:
+    """One file of a table, and what the disk cache keeps of it."""
+
     def __init__(self, url: str, stores: Stores, cache: DiskCache) -> None:
         self.folder, self.name = stores.around(url)
         self._cache = cache
@@ -51,11 +53,8 @@ class TableFile:
         folder = self.folder
         with self._reading():
             if isinstance(folder, RemoteFolder):
-                key, download = (
-                    f"{_FORMAT} copy {self._stamp}",
-                    functools.partial(self._download, folder),
-                )
-                copy = self._cache.get(key, download, self._size or 0)
+                download = functools.partial(self._download, folder)
+                copy = self._cache.get(self._key("copy"), download, self._size or 0)
                 yield io.BufferedReader(pa.BufferReader(pa.py_buffer(copy)))
                 return
             assert isinstance(folder, LocalFolder)
@@ -67,10 +66,8 @@ class TableFile:
 
     def facts(self, what: str, find: Callable[[], Any]) -> Any:
         """What ``find`` gives, as JSON. It runs once for each state of the file."""
-        key = f"{_FORMAT} {what} {self._stamp}"
-        return json.loads(
-            bytes(self._cache.get(key, lambda f: f.write(json.dumps(find()).encode())))
-        )
+        data = self._cache.get(self._key(what), lambda f: f.write(json.dumps(find()).encode()))
+        return json.loads(bytes(data))
 
     def batches(self, what: str, convert: Callable[[], Iterator[Any]]) -> list[Any]:
         """The Arrow batches that ``convert`` gives, mapped from the cache."""
@@ -83,8 +80,11 @@ class TableFile:
             if writer:
                 writer.close()
 
-        data = self._cache.get(f"{_FORMAT} {what} {self._stamp}", make)
+        data = self._cache.get(self._key(what), make)
         return list(pa.ipc.open_stream(pa.py_buffer(data))) if len(data) else []
+
+    def _key(self, what: str) -> str:
+        return f"{_FORMAT} {what} {self._stamp}"
 
     def _download(self, folder: RemoteFolder, file: BinaryIO) -> None:
         folder.download(self.name, file, self._size)
@@ -134,10 +134,15 @@ class Rows(ABC):
 
 
 class StoredRows(Rows):
-    def __init__(self, files: Sequence[TableFile]) -> None:
+    def __init__(self, files: Sequence[TableFile], survey_name: str) -> None:
+        """Surveys are cached under ``survey_name``, so it has every option that they follow."""
+
+        def survey(file: TableFile) -> dict[str, Any]:
+            return file.facts(survey_name, lambda: self._survey(file))
+
         self._files = files
         #: Of each file: ``rows``, ``content``, ``names``, and what else its format needs.
-        self._surveys: list[dict[str, Any]] = for_each("Reading tables", self._survey, files)
+        self._surveys: list[dict[str, Any]] = for_each("Reading tables", survey, files)
         self.names = list(dict.fromkeys(name for each in self._surveys for name in each["names"]))
         self.counts = [each["rows"] for each in self._surveys]
         self.features = {}
