@@ -32,6 +32,8 @@ def pauses(monkeypatch):
     asked = []
 
     class Clock:
+        time = staticmethod(time.time)
+
         @staticmethod
         def monotonic():
             return time.monotonic() + sum(asked)
