@@ -34,8 +34,8 @@ _MOST_TYPE_CHARACTERS = 2**14
 
 class JsonRows(StoredRows):
     def __init__(self, files: Sequence[TableFile], options: TextOptions) -> None:
-        self._encodings = options.encodings
-        super().__init__(files)
+        self._encoding = options.encoding
+        super().__init__(files, f"json survey {self._encoding}")
         self._types: dict[str, pa.DataType] = {}
         for survey in self._surveys:
             for each in schema_from_text(survey["schema"]):
@@ -45,23 +45,15 @@ class JsonRows(StoredRows):
         """A key that a line lacks is None there, in any file."""
 
     def _survey(self, file: TableFile) -> dict[str, Any]:
-        def survey() -> dict[str, Any]:
-            types: dict[str, pa.DataType] = {}
-            count, content = 0, xxhash.xxh3_64()
-            for records in self._records(file, content):
-                count += len(records)
-                for name in dict.fromkeys(name for record in records for name in record):
-                    kind = _type_of([record.get(name) for record in records])
-                    types[name] = _common(types.get(name), kind)
-            schema = schema_to_text(pa.schema(types))
-            return {
-                "rows": count,
-                "content": content.hexdigest(),
-                "names": [*types],
-                "schema": schema,
-            }
-
-        return file.facts(f"json survey {self._encodings}", survey)
+        types: dict[str, pa.DataType] = {}
+        count, content = 0, xxhash.xxh3_64()
+        for records in self._records(file, content):
+            count += len(records)
+            for name in dict.fromkeys(name for record in records for name in record):
+                kind = _type_of([record.get(name) for record in records])
+                types[name] = _common(types.get(name), kind)
+        schema = schema_to_text(pa.schema(types))
+        return {"rows": count, "content": content.hexdigest(), "names": [*types], "schema": schema}
 
     def _chunks(self, number: int, name: str) -> list[pa.Array]:
         file = self._files[number]
@@ -77,14 +69,14 @@ class JsonRows(StoredRows):
                     }
                 )
 
-        batches = file.batches(f"json {self._encodings} {self._types}", convert)
+        batches = file.batches(f"json {self._encoding} {self._types}", convert)
         return [batch.column(name) for batch in batches]
 
     def _column_of(self, name: str, chunks: list[pa.Array]) -> TableColumn:
         return (JsonColumn if self._types[name] == _MIXED else ArrowColumn)(chunks)
 
     def _records(self, file: TableFile, content: Any = None) -> Iterator[list[dict[str, Any]]]:
-        with file.opened() as raw, open_text(raw, str(file), self._encodings) as text:
+        with file.opened() as raw, open_text(raw, str(file), self._encoding) as text:
             for numbered in _numbered_values(text, str(file), content):
                 for place, value in numbered:
                     if not isinstance(value, dict):
