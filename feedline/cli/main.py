@@ -28,7 +28,7 @@ _CALLERS = (
     "contract/source_adapter.py",
     "contract/stage_adapter.py",
     "contract/values/functions.py",
-    "nodes/starting.py",
+    "nodes/source.py",
     "pipelines/staging.py",
     "streams/source.py",
 )

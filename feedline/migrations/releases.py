@@ -6,11 +6,10 @@ To change an order, give the last release a module like ``first_release.py``, an
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from feedline.core.errors import FeedlineError, FeedlineWarning, warn
+from feedline.core.errors import FeedlineError, FeedlineWarning, ignoring_warnings, warn
 from feedline.migrations import first_release
 from feedline.pipelines.plan.calls import Built, Call, Lineage, called
 
@@ -33,10 +32,7 @@ def as_released(built: Built[Any], state_version: int | None = None) -> Iterator
             continue
         earlier = None
         # What cannot be built that way was not built by that release. Its warnings were given.
-        with (
-            contextlib.suppress(FeedlineError, RecursionError),
-            warnings.catch_warnings(action="ignore", category=FeedlineWarning),
-        ):
+        with contextlib.suppress(FeedlineError, RecursionError), ignoring_warnings(FeedlineWarning):
             earlier = _replayed(built.last_call, RELEASES[:count], {})
         if earlier:
             yield earlier

@@ -267,6 +267,8 @@ def second_rank(data, **options):
     state = json.loads(json.dumps(loader.state_dict()))
     # A mix notes its weights after the text of its order.
     state["fingerprint"] = state["fingerprint"].partition("\nweights ")[0]
+    # It is compared with the state that was stored, which says the same under the number 1.
+    state["version"] = 1
     return {"state": state, "next batch": sha(spelled(next(batches)))}
 
 
