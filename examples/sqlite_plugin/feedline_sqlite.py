@@ -21,10 +21,8 @@ import numpy as np
 
 import feedline as fl
 
-Batch = dict[str, Any]
 
-
-class Sqlite:
+class Sqlite(fl.Source):
     """The rows of a table. A column named like `wave.d16` holds files of that codec."""
 
     thread_safe = True  # Each thread has a connection of its own, from open().
@@ -41,7 +39,9 @@ class Sqlite:
             self._row_ids = np.array([row_id for (row_id,) in rows], np.int64)
         self._columns = {name.partition(".")[0]: name for name in names}
         self.split_group = group
-        self.preferred_codecs = dict(name.split(".", 1) for name in names if "." in name)
+        self.preferred_codecs: dict[str, str] = dict(
+            name.split(".", 1) for name in names if "." in name
+        )
         with path.open("rb") as file:
             self.fingerprint = hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -51,7 +51,7 @@ class Sqlite:
     def open(self) -> None:
         self._database = sqlite3.connect(self._uri, uri=True)
 
-    def read(self, indices: np.ndarray, fields: Collection[str] | None = None) -> Batch:
+    def read(self, indices: np.ndarray, fields: Collection[str] | None = None) -> fl.Batch:
         """Only the columns that are wanted are fetched, and Feedline decodes what it must."""
         wanted = [name for name in self._columns if fields is None or name in fields]
         selected = ", ".join(["rowid", *(_quoted(self._columns[name]) for name in wanted)])
@@ -82,7 +82,7 @@ def _quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
-class Roll:
+class Roll(fl.Stage):
     """Shift each clip around its end, by up to `most` samples either way."""
 
     thread_safe = True
@@ -100,32 +100,32 @@ class Roll:
         # A key is 64 random bits, which are the row's own.
         return (keys % np.uint64(2 * self.most + 1)).astype(np.int64) - self.most
 
-    def __call__(self, batch: Batch, keys: np.ndarray) -> Batch:
+    def __call__(self, batch: fl.Batch, keys: np.ndarray) -> fl.Batch:
         return self._rolled(batch, self.shifts(keys))
 
     @property
     def feedline_part(self) -> "Roll":
         return self
 
-    def feedline_fuse(self, earlier: list[Any]) -> Callable[..., Batch] | None:
+    def feedline_fuse(self, earlier: list[Any]) -> Callable[..., fl.Batch] | None:
         """Several rolls of one field are one roll, by the sum of their shifts."""
         if not all(isinstance(part, Roll) and part.field == self.field for part in earlier):
             return None
 
-        def one_pass(batch: Batch, keys: Sequence[np.ndarray]) -> Batch:
+        def one_pass(batch: fl.Batch, keys: Sequence[np.ndarray]) -> fl.Batch:
             pairs = zip([*earlier, self], keys, strict=True)
             return self._rolled(batch, sum(stage.shifts(own) for stage, own in pairs))
 
         return one_pass
 
-    def _rolled(self, batch: Batch, shifts: np.ndarray) -> Batch:
+    def _rolled(self, batch: fl.Batch, shifts: np.ndarray) -> fl.Batch:
         clips = batch[self.field]
         rolled = [np.roll(clip, shift) for clip, shift in zip(clips, shifts, strict=True)]
         # With returns_copies, a column must already be an array if its rows are alike.
         return {**batch, self.field: np.stack(rolled) if isinstance(clips, np.ndarray) else rolled}
 
 
-class Deltas:
+class Deltas(fl.Codec):
     """An int16 clip as the compressed differences between its samples."""
 
     thread_safe = True
@@ -147,7 +147,7 @@ class Deltas:
             return [self.encode(clip) for clip in column]
         return [self._packed(row) for row in _differences(column)]
 
-    def decode_batch(self, members: Sequence[memoryview]) -> np.ndarray | list[np.ndarray]:
+    def decode_batch(self, members: fl.Members) -> np.ndarray | list[np.ndarray]:
         rows = [_unpacked(member) for member in members]
         if len({len(row) for row in rows}) > 1:
             return [row.cumsum(dtype=np.int16) for row in rows]

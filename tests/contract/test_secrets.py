@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 import feedline as fl
+from feedline.migrations.releases import as_released
 from tests.stored import pinned
 from tests.stored.pinned import RESULTS
 from tests.support import STORED, contents, epoch, numbered
@@ -102,15 +103,15 @@ def test_a_released_state_resumes_with_a_warning_and_is_saved_without_its_secret
     assert next(iter(loader))["id"].tolist() == first_batch
 
 
-@pytest.mark.filterwarnings("ignore:.*was begun")
-@pytest.mark.parametrize("name", ["source", "partial"])
-def test_a_released_set_is_finished_without_its_secret(name, tmp_path):
-    shutil.copytree(STORED / "begun" / name, tmp_path / "set")
-    pinned.BEGUN[name](tmp_path).write(tmp_path / "set", 2)
+@pytest.mark.parametrize("state", ["begun/partial", "finished/partial", "finished/source"])
+def test_the_same_write_takes_the_secret_out_of_a_released_set(state, tmp_path):
+    shutil.copytree(STORED / state, tmp_path / "set")
+    pinned.BEGUN[state.partition("/")[2]](tmp_path).write(tmp_path / "set", 2)
     assert pinned.SECRET not in str(contents(tmp_path / "set"))
+    assert fl.verify(tmp_path / "set") == []
 
 
-@pytest.mark.parametrize("name", AS_RELEASED)
-def test_names_that_never_decided_an_order_need_no_twin(name):
-    assert fl.source(Anything, **{name: "hunter2"})._lineage.as_released is None
-    assert fl.source(Anything, hf_token="hunter2")._lineage.as_released is not None
+@pytest.mark.parametrize("name", [*AS_RELEASED, "hf_token"])
+def test_which_names_decided_an_order_in_the_first_release(name):
+    today, then = as_released(fl.source(Anything, **{name: "hunter2"})._built)
+    assert (today.lineage.identity == then.lineage.identity) == (name in AS_RELEASED)

@@ -18,6 +18,10 @@ from tests.support import ROOT
 
 # Users are handed these, so their constructors' parameters need no description.
 HANDED_OUT = [fl.Pipeline, fl.Stream, fl.Loader, StreamLoader, PipelineDataset, LoaderNode]
+HANDED_OUT += [fl.Field, fl.Upstream]
+# Users write these members, so a line says what each is for, and the guide has the rest.
+BASES = ("Source.", "Stage.", "Codec.")
+ALIASES = ("Batch", "Sample")
 SPECIAL_METHODS = ("__len__", "__iter__", "__getitem__")
 
 
@@ -36,7 +40,11 @@ def is_ours(function):
 
 
 def public_objects():
-    exported = [getattr(fl, name) for name in fl.__all__ if name not in ("__version__", "hookimpl")]
+    exported = [
+        getattr(fl, name)
+        for name in fl.__all__
+        if name not in ("__version__", "hookimpl", *ALIASES)
+    ]
     exported += [getattr(testing, name) for name in testing.__all__]
     exported += [getattr(hooks, name) for name in hooks.HOOKS.values()]
     found = {}
@@ -102,7 +110,8 @@ def test_docstring_names_every_parameter(name):
     # A dataclass without a docstring is given its signature as one.
     assert docstring, f"{name} has no docstring"
     assert not docstring.startswith(f"{PUBLIC[name].__name__}("), f"{name} has no docstring"
-    assert sorted(described_names(docstring)) == sorted(parameter_names(PUBLIC[name]))
+    if not name.startswith(BASES):
+        assert sorted(described_names(docstring)) == sorted(parameter_names(PUBLIC[name]))
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda each: each.name.removeprefix("feedline."))

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 
 import pytest
 
@@ -14,7 +15,8 @@ LAYERS = [
     ["cli"],
     ["testing"],
     [""],
-    ["sheets"],
+    ["sheets", "maps"],
+    ["integrations", "migrations"],
     ["pipelines", "plugins"],
     ["contract"],
     ["shards"],
@@ -22,6 +24,15 @@ LAYERS = [
     ["kernels"],
     ["core"],
 ]
+# The engine hands over to these, and only these, from above it.
+DOORS = {
+    ("feedline.pipelines.pipeline", "feedline.integrations.torch_data"),
+    ("feedline.pipelines.loader.loader", "feedline.integrations.lightning"),
+    ("feedline.pipelines.streams.loader", "feedline.integrations.lightning"),
+    ("feedline.pipelines.loader.passes", "feedline.migrations.states"),
+    ("feedline.pipelines.writing.claiming", "feedline.migrations.sets"),
+    ("feedline.pipelines.entry", "feedline.migrations.sets"),
+}
 DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
@@ -74,7 +85,56 @@ def test_imports_point_down(layer):
         if layer_of(module) == layer != layer_of(imported)
         and DEPTHS[layer_of(imported)] <= DEPTHS[layer]
     ]
-    assert upward == []
+    assert sorted(upward) == sorted(door for door in DOORS if layer_of(door[0]) == layer)
+
+
+def test_only_states_and_sets_reach_the_migrations():
+    users = {m for m in MODULES if any(layer_of(each) == "migrations" for each in IMPORTS[m])}
+    assert {user for user in users if layer_of(user) != "migrations"} == {
+        "feedline.pipelines.loader.passes",  # load_state_dict
+        "feedline.pipelines.writing.claiming",  # write, on a set that is there
+        "feedline.pipelines.entry",  # verify, on published indexes
+    }
+
+
+def test_what_matches_is_used_without_them(tmp_path):
+    code = f"""
+import sys, feedline as fl
+for _ in range(2):
+    loader = fl.source("arrays", data={{"x": [1, 2]}}).write({str(tmp_path)!r}).shuffle().loader(1)
+loader.load_state_dict(loader.state_dict() | {{"version": 1}})
+print(*sys.modules)
+"""
+    loaded = python("-c", code).stdout
+    assert "feedline.pipelines.loader.passes" in loaded
+    assert "feedline.migrations" not in loaded
+
+
+def modules_that_say(pattern):
+    return {name for name, path in MODULES.items() if re.search(pattern, path.read_text(), re.I)}
+
+
+def test_no_other_module_knows_a_release():
+    signs = r"ae291b4|4abc4dd|\b0\.1\.0|(first|earlier|last) release|as_released|twin\b"
+    knowing = modules_that_say(signs)
+    assert "feedline.migrations.first_release" in knowing
+    assert {name for name in knowing if layer_of(name) != "migrations"} == set()
+
+
+def test_shards_know_no_pictures_and_the_engine_no_land_cover():
+    pictures = modules_that_say(r"picture|\b(png|jpe?g|rgb)\b")
+    assert "plugins" in map(layer_of, pictures)
+    assert "shards" not in map(layer_of, pictures)
+    land_cover = modules_that_say(r"""["'](tiles?|patch)["']""")
+    assert {"plugins", "maps"} == set(map(layer_of, land_cover))
+    assert not any(".stages." in name for name in land_cover)
+
+
+def test_every_warning_has_our_category():
+    assert modules_that_say(r"warnings\.warn|from warnings import") == {"feedline.core.errors"}
+    with pytest.warns(fl.FeedlineWarning) as caught:
+        fl.source([{"x": 1}] * 3).subset([0, 1, 1])
+    assert [each.filename for each in caught] == [__file__]
 
 
 def test_imports_form_no_circle():

@@ -372,3 +372,41 @@ BEGUN = {
     "pictures-again": lambda folder: fl.open(STORED / "pictures").shuffle(),
 }
 BEGUN_CODECS = {"tuples-as-json": {"v": "json"}, "pictures-again": {"image": "npy"}}
+
+
+def unlabelled_test_folder(folder):
+    for number, name in enumerate(["train/cat", "train/cat", "train/pig", "test/images"]):
+        (folder / "in" / name).mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (4, 3), (number, 9, 9)).save(folder / "in" / name / f"{number}.bmp")
+    return fl.source("image_folder", path=folder / "in", split="train").shuffle()
+
+
+def small_dataset(folder):
+    import datasets
+
+    return fl.source(datasets.Dataset.from_dict({"x": [0.5, 1.5, 2.5], "n": [[1], [2, 3], [4]]}))
+
+
+def rare_classes(folder):
+    columns = {"id": np.arange(300), "label": np.arange(300) % 100}
+    return fl.source("arrays", data=columns).balance().take(4)
+
+
+def windowed_parts(folder):
+    shards = fl.open(STORED / "set", fields=["id"])
+    return fl.mix([shards.shuffle(seed, window=1, lanes=2) for seed in (1, 2)], size=6)
+
+
+#: ``stored/format-1/finished`` holds each as that release wrote it, with two samples a shard.
+FINISHED = BEGUN | {
+    "folder": unlabelled_test_folder,
+    "dataset": small_dataset,
+    "rare": rare_classes,
+    "windowed": windowed_parts,
+    "lossy": lambda folder: table().take(3).apply("select", fields=["image", "mask", "words"]),
+    "stream": lambda folder: fl.stream([{"x": np.full(99, n), "n": n} for n in range(5)]),
+}
+FINISHED_CODECS = BEGUN_CODECS | {
+    "lossy": {"image": "jpg", "mask": "png", "words": "npy.gz"},
+    "stream": {"x": "npy.gz"},
+}

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from tests.support import STORED, assert_same, whole
+from tests.support import STORED, assert_same, contents, whole
 
 COLUMNS = {
     "id": np.arange(10),
@@ -89,18 +89,17 @@ def windowed_mix():
 def test_a_windowed_mix_resumes_in_its_released_order():
     saved = json.loads((STORED / "windowed-mix" / "run.json").read_text())
     loader = windowed_mix().loader(2)
-    with pytest.warns(UserWarning, match="earlier release, whose mix"):
+    with pytest.warns(UserWarning, match="earlier release"):
         loader.load_state_dict(saved["state"])
     batches = [batch for _ in range(2) for batch in loader]
     assert [batch["image"][:, 0, 0, 0].tolist() for batch in batches] == saved["rest"]
 
 
-def test_a_half_written_windowed_mix_is_finished_in_its_released_order(tmp_path):
-    saved = json.loads((STORED / "windowed-mix" / "run.json").read_text())
-    shutil.copytree(STORED / "windowed-mix" / "begun", tmp_path / "set")
-    with pytest.warns(UserWarning, match="earlier release, whose mix"):
-        shards = windowed_mix().apply("select", fields=["id"]).write(tmp_path / "set", 12)
-    assert whole(shards)["id"].tolist() == saved["ids"] != whole(windowed_mix())["id"].tolist()
+def test_a_half_written_windowed_mix_is_refused_and_left_as_it_is(tmp_path):
+    begun = shutil.copytree(STORED / "windowed-mix" / "begun", tmp_path / "set")
+    with pytest.raises(fl.ShardError, match="unfinished.*overwrite=True"):
+        windowed_mix().apply("select", fields=["id"]).write(begun, 12)
+    assert contents(begun) == contents(STORED / "windowed-mix" / "begun")
 
 
 def classes():
@@ -137,7 +136,7 @@ def test_rare_shares_resume_in_their_released_order(name, recwarn):
         loader.load_state_dict(state)
         assert next_rows(loader) == expected
         state = loader.state_dict()
-    warned = [each for each in recwarn if "a share below 1/64" in str(each.message)]
+    warned = [each for each in recwarn if "earlier release" in str(each.message)]
     assert len(warned) == (0 if name == "windowed balance" else 2)
 
 
@@ -153,11 +152,10 @@ def test_a_released_mix_can_be_given_new_weights():
         noisy_loader(fl.mix(parts, [1, 1])).load_state_dict(saved["state"])
 
 
-def test_a_half_written_set_of_rare_classes_is_finished_in_its_released_order(tmp_path):
+def test_a_half_written_set_of_rare_classes_is_refused(tmp_path):
     shutil.copytree(STORED / "rare-shares" / "begun", tmp_path / "set")
-    with pytest.warns(UserWarning, match="a share below 1/64"):
-        shards = RARE["balance"]().take(8).write(tmp_path / "set", 4)
-    assert whole(shards)["id"].tolist() == rare_run()["ids"]
+    with pytest.raises(fl.ShardError, match="unfinished.*overwrite=True"):
+        RARE["balance"]().take(8).write(tmp_path / "set", 4)
 
 
 def test_a_grown_set():

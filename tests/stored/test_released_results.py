@@ -8,12 +8,21 @@ import pytest
 import feedline as fl
 from tests.stored import pinned
 from tests.stored.pinned import RESULTS
-from tests.support import STORED, assert_same, whole
+from tests.support import STORED, assert_same, contents
 
 
 @pytest.mark.parametrize("name", RESULTS["pipelines"])
 def test_samples_and_states(name, tmp_path):
     assert pinned.record_pipeline(pinned.PIPELINES[name](tmp_path)) == RESULTS["pipelines"][name]
+
+
+@pytest.mark.filterwarnings("error:.*earlier release")
+@pytest.mark.parametrize("name", RESULTS["pipelines"])
+def test_a_stored_state_resumes(name, tmp_path):
+    stored = RESULTS["pipelines"][name]
+    loader = pinned.PIPELINES[name](tmp_path).loader(2, rank=1, world_size=2, workers=0)
+    loader.load_state_dict(stored["state"])
+    assert pinned.sha(pinned.spelled(next(iter(loader)))) == stored["next batch"]
 
 
 @pytest.mark.parametrize("name", RESULTS["on real files"])
@@ -49,29 +58,29 @@ def test_written_bytes(name, tmp_path):
     assert pinned.record_set(tmp_path) == RESULTS["writes"][name]
 
 
-@pytest.mark.filterwarnings("ignore:.*was begun")
-@pytest.mark.parametrize("name", RESULTS["begun"])
-def test_a_half_written_set_continues_to_the_same_bytes(name, tmp_path):
-    shutil.copytree(STORED / "begun" / name, tmp_path / "own")
+def test_a_half_written_set_whose_samples_agree_continues_to_the_same_bytes(tmp_path):
+    shutil.copytree(STORED / "begun" / "partial", tmp_path / "own")
     for _ in range(2):  # The second finds it finished.
-        pinned.BEGUN[name](tmp_path).write(
-            tmp_path / "own", 2, codecs=pinned.BEGUN_CODECS.get(name)
-        )
-        assert pinned.record_set(tmp_path).items() > RESULTS["begun"][name].items()
+        pinned.BEGUN["partial"](tmp_path).write(tmp_path / "own", 2)
+        assert pinned.record_set(tmp_path).items() > RESULTS["begun"]["partial"].items()
 
 
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("part", [None, (1, 2)])
-def test_a_compressed_set_is_mended_in_the_bytes_that_it_had(part, tmp_path):
-    shutil.copytree(STORED / "drawings", tmp_path / "own")
-    for name in ("shard-000001.tar", "shard-000001.idx", "index.json"):
-        (tmp_path / "own" / name).unlink()
-    mended = fl.source("svrt", size=6).write(tmp_path / "own", 2, part=part)
-    assert mended._node.identity == fl.open(STORED / "drawings")._node.identity
-    assert_same(whole(mended), whole(fl.source("svrt", size=6).write(tmp_path / "anew", 2)))
+@pytest.mark.parametrize("name", sorted(RESULTS["begun"].keys() - {"partial"}))
+def test_any_other_is_refused_and_left_as_it_is(name, tmp_path):
+    begun = shutil.copytree(STORED / "begun" / name, tmp_path / "own")
+    with pytest.raises(fl.FeedlineError, match="overwrite=True|choose a codec"):
+        pinned.BEGUN[name](tmp_path).write(begun, 2, codecs=pinned.BEGUN_CODECS.get(name))
+    assert contents(begun) == contents(STORED / "begun" / name)
 
 
-@pytest.mark.filterwarnings("ignore:.*was saved")
+@pytest.mark.parametrize("name", RESULTS["begun"])
+def test_the_finished_sets_are_those_that_were_begun(name, tmp_path):
+    shutil.copytree(STORED / "finished" / name, tmp_path / "own")
+    assert fl.verify(tmp_path / "own") == []
+    assert pinned.record_set(tmp_path).items() > RESULTS["begun"][name].items()
+
+
+@pytest.mark.filterwarnings("ignore:.*earlier release")
 @pytest.mark.parametrize("name", RESULTS["with secrets"])
 def test_a_state_that_holds_a_secret_resumes_to_the_same_samples(name):
     def new_loader():

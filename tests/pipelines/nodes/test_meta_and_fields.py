@@ -39,6 +39,10 @@ def test_with_meta_in_a_stream_and_a_recipe(tmp_path):
         numbered(1).with_meta(a={1})
 
 
+def layouts(data):
+    return {name: (field.dtype, field.shape) for name, field in data.fields.items()}
+
+
 def test_fields(tmp_path):
     samples = [
         {
@@ -60,7 +64,7 @@ def test_fields(tmp_path):
         "mixed": (None, ()),
     }
     source = fl.source(samples)
-    assert source.fields == expected
+    assert layouts(source) == expected
     assert source.apply("pad", field="image", axis=2, length=9).fields["image"].shape == (3, 4, 9)
-    assert source.write(tmp_path, codecs={"mixed": "npy"}).fields == expected
+    assert layouts(source.write(tmp_path, codecs={"mixed": "npy"})) == expected
     assert fl.stream(samples).fields["label"].dtype == "int64"

@@ -175,6 +175,6 @@ def mended_sources(root):
 def test_a_state_of_a_source_that_has_been_mended_resumes(name, tmp_path):
     saved = json.loads((STORED / "mended-sources.json").read_text())[name]
     loader = mended_sources(tmp_path)[name].shuffle().loader(2)
-    with pytest.warns(UserWarning, match="earlier release, which read the source otherwise"):
+    with pytest.warns(UserWarning, match="earlier release"):
         loader.load_state_dict(saved["state"])
     assert [batch["label"].tolist() for batch in loader] == saved["rest"]

@@ -13,7 +13,7 @@ import feedline as fl
 from examples import landcover_readers
 from feedline.plugins.sources.landcover.scenes import Scene
 from feedline.plugins.sources.landcover.tiles import Tile
-from tests.support import assert_same, epoch, whole
+from tests.support import assert_same, contents, epoch, whole
 from tests.support.geodata import RNG, codes, cut, imagery, landcover, pixels_of, write
 
 pytestmark = [
@@ -459,14 +459,14 @@ def test_a_remap_shows_in_the_origin(folder, tmp_path):
     assert "[remap={1: 0, 2: 1}]" in repr(landcover(path=folder, patch=10, remap={2: 1, 1: 0}))
 
 
-def test_a_set_that_was_begun_without_evidence_of_further_files_continues(tmp_path, monkeypatch):
+def test_a_set_that_was_written_without_evidence_of_further_files_is_kept(tmp_path, monkeypatch):
     rasterio.shutil.copy(write(tmp_path / "a.tif", imagery()), tmp_path / "a.vrt", driver="VRT")
     arguments, folder = {"images": tmp_path / "a.vrt", "patch": 20}, tmp_path / "set"
     with monkeypatch.context() as as_released:
         as_released.setattr(Tile, "others_content", "")
+        as_released.setattr("feedline.shards.writing.set_writer.__version__", "0.1.0")
         expected = whole(landcover(**arguments).write(folder, 2))
-    for name in ("index.json", "shard-000002.tar", "shard-000002.idx"):
-        (folder / name).unlink()
+    before = contents(folder)
     assert_same(whole(pickle.loads(pickle.dumps(landcover(**arguments)))), expected)
-    with pytest.warns(UserWarning, match="begun by an earlier release"):
-        assert_same(whole(landcover(**arguments).write(folder, 2)), expected)
+    assert_same(whole(landcover(**arguments).write(folder, 2)), expected)
+    assert contents(folder) == before

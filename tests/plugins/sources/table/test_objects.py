@@ -106,7 +106,7 @@ def released_dataset():
     return fl.source(datasets.Dataset.from_dict(rows)).shuffle()
 
 
-def test_what_the_first_release_stored_of_a_dataset_goes_on(tmp_path):
+def test_a_state_of_the_first_release_resumes_on_a_dataset(tmp_path):
     saved = json.loads((DATASET / "run.json").read_text())
     loader = released_dataset().loader(2)
     loader.load_state_dict(saved["state"])
@@ -114,8 +114,8 @@ def test_what_the_first_release_stored_of_a_dataset_goes_on(tmp_path):
     assert [batch["x"].tolist() for batch in rest] == saved["rest"]
     assert {name: str(column.dtype) for name, column in rest[0].items()} == saved["dtypes"]
     shutil.copytree(DATASET / "begun", tmp_path / "set")
-    with pytest.warns(UserWarning, match="earlier release|are kept"):
-        assert_same(whole(released_dataset().write(tmp_path / "set", 4)), whole(released_dataset()))
+    with pytest.raises(fl.ShardError, match="unfinished"):  # It has no evidence of its content.
+        released_dataset().write(tmp_path / "set", 4)
 
 
 def test_a_data_frame(tmp_path):
