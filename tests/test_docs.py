@@ -1,4 +1,7 @@
-"""The manual's examples run, its links lead somewhere, and it names all that users can name."""
+"""The manual's examples run, its links lead somewhere, and it names all that users can name.
+
+The examples of the released manual run too, since users' programs follow them.
+"""
 
 import re
 from pathlib import Path
@@ -11,18 +14,28 @@ from feedline.contract import hooks
 from feedline.contract.hooks import KINDS
 from feedline.contract.registry import registry
 from tests.geodata import zion_as_delivered
-from tests.pages import BLOCK, run_page
+from tests.pages import Exemption, faults_of, manual_in, run_page, still_to_run
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+CURRENT = manual_in(ROOT)
+RELEASED = manual_in(ROOT / "tests" / "stored" / "4abc4dd" / "manual")
+#: Only for a break that users gain from, and whose upgrade step is in the changelog.
+EXEMPTIONS: list[Exemption] = []
+
+EXAMPLES = [pytest.param(page, blocks, id=page) for page, blocks in CURRENT.items()] + [
+    pytest.param(page, blocks, id=f"{page} of 4abc4dd")
+    for page, blocks in still_to_run(RELEASED, CURRENT, EXEMPTIONS).items()
+]
 
 
 def name_of(page):
     return str(page.relative_to(ROOT))
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=name_of)
-def test_examples_run(page, data, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("page", "blocks"), EXAMPLES)
+def test_examples_run(page, blocks, data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     texts = data / "text" / "wikitext-2"
     files = {
@@ -35,16 +48,63 @@ def test_examples_run(page, data, tmp_path, monkeypatch):
         files | {"train.txt": texts / "test.txt", "valid.txt": texts / "valid.txt"}
     ).items():
         Path(name).symlink_to(target)
-    if page.stem == "landcover":
+    if Path(page).stem == "landcover":
         zion_as_delivered(data, tmp_path)
-    if page.stem == "detection":
+    if Path(page).stem == "detection":
         Path("coco").mkdir()
         for file in (data / "coco" / "boxes").iterdir():
             Path("coco", "annotations.json" if file.suffix == ".json" else file.name).symlink_to(
                 file
             )
     monkeypatch.syspath_prepend(tmp_path)
-    run_page(page)
+    run_page(page, blocks)
+
+
+def test_the_changelog_explains_every_exemption():
+    changelog = (ROOT / "CHANGELOG.md").read_text() if EXEMPTIONS else ""
+    assert faults_of(EXEMPTIONS, RELEASED, changelog) == []
+
+
+@pytest.mark.parametrize(
+    ("exemption", "fault"),
+    [
+        (Exemption("README.md", 1, "Splits follow origins"), None),
+        (Exemption("README.md", 1, "Splits are gone"), "does not say"),
+        (Exemption("README.md", 1, " "), "does not say"),
+        (Exemption("README.md", 2, "Splits"), "has no block 2"),
+        (Exemption("docs/unreleased.md", 0, "Splits"), "has no block 0"),
+    ],
+)
+def test_an_exemption_needs_a_released_block_and_an_explanation(exemption, fault):
+    faults = faults_of([exemption], RELEASED, "## 0.2\n\nSplits follow\norigins.\n")
+    assert [fault in each for each in faults] == ([True] if fault else [])
+
+
+def python_page(*codes):
+    return {"page.md": [("python", code) for code in codes]}
+
+
+@pytest.mark.parametrize(
+    ("current", "covered"),
+    [
+        (python_page("a", "b"), True),
+        (python_page("a", "b", "c"), True),
+        (python_page("c", "a", "b"), False),
+        (python_page("b", "a"), False),
+        (python_page("a", "c"), False),
+        (python_page("a"), False),
+        ({"renamed.md": python_page("a", "b")["page.md"]}, False),
+    ],
+)
+def test_a_released_page_runs_unless_the_current_one_starts_with_its_blocks(current, covered):
+    released = python_page("a", "b")
+    assert still_to_run(released, current, []) == ({} if covered else released)
+
+
+def test_an_exemption_spares_its_own_block_only():
+    released = python_page("a", "b", "c") | {"other.md": [("sh", "a")]}
+    exemptions = [Exemption("page.md", 0, "why"), Exemption("page.md", 1, "why", instead="B")]
+    assert still_to_run(released, {}, exemptions) == released | python_page("B", "c")
 
 
 def test_every_registered_and_public_name_is_documented():
