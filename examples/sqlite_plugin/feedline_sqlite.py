@@ -114,7 +114,7 @@ class Roll(fl.Stage):
 
         def one_pass(batch: fl.Batch, keys: Sequence[np.ndarray]) -> fl.Batch:
             pairs = zip([*earlier, self], keys, strict=True)
-            return self._rolled(batch, sum(stage.shifts(own) for stage, own in pairs))
+            return self._rolled(batch, np.sum([stage.shifts(own) for stage, own in pairs], axis=0))
 
         return one_pass
 

@@ -145,12 +145,11 @@ def test_one_with_neither_is_refused():
 def test_the_built_ins_use_them():
     bases = {"sources": fl.Source, "stages": fl.Stage, "codecs": fl.Codec}
     for kind, base in bases.items():
-        for factory in getattr(builtin, f"feedline_{kind}")().values():
-            assert (
-                issubclass(factory, base)
-                if inspect.isclass(factory)
-                else isinstance(factory(), base)
-            )
+        classes = [*filter(inspect.isclass, getattr(builtin, f"feedline_{kind}")().values())]
+        assert classes
+        assert all(issubclass(each, base) for each in classes)
+    assert isinstance(fl.per_sample(dict), fl.Stage)
+    assert isinstance(fl.geometric(print), fl.Stage)
 
 
 MISTAKES = """

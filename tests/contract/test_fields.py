@@ -178,8 +178,8 @@ def test_a_rename_changes_nothing_but_the_name(source, sources, draws):
             assert_alike(ours, theirs, renames)
 
 
-def padding_of(data, field, **arguments):
-    return data.apply("random_crop", size=16, padding=2, **arguments)[0][field][0, 0]
+def padding_of(data, mask, **arguments):
+    return data.apply("random_crop", size=16, padding=2, **arguments)[0][mask][0, 0]
 
 
 ROUTES = {

@@ -58,6 +58,9 @@ def test_samples_repr_fields_meta_and_blocks(name):
     data = DATA[name]()
     assert_as_recorded(pinned.samples_of(data, tolerances_of(name)), name, "samples")
     found = pinned.described(data)
+    # That release blanked land cover's patch size to say that patches were moved. Records say so.
+    if "tiles" in found["meta"] and any(r.is_moved for r in data._built.facts.records.values()):
+        found["meta"]["patch"] = None
     assert found == with_near_floats({part: RECORDS[name][part] for part in found})
 
 

@@ -13,7 +13,7 @@ def extension_of(suffix: str) -> str:
 
 
 def stem_of(suffix: str) -> str:
-    """``seg`` of ``seg.png``, and ``txt`` of ``txt.gz``."""
+    """``seg`` of ``seg.npy``, and ``txt`` of ``txt.gz``."""
     extension = extension_of(suffix)
     return suffix.removesuffix(extension).rstrip(".") or extension.partition(".")[0]
 
