@@ -1,4 +1,4 @@
-"""What is pinned of the release 4abc4dd, beyond ``tests/pinned.py``, and how it is recorded.
+"""What is pinned of the release 4abc4dd, beyond ``pinned.py``, and how it is recorded.
 
 Nothing here may use more than that release's public names. The folder ``4abc4dd`` holds:
 
@@ -7,7 +7,7 @@ Nothing here may use more than that release's public names. The folder ``4abc4dd
 - ``sets``: finished shard sets, and other tools' tars with their published indexes.
 - ``records.jsonl``: a line for each pipeline, stream, split and map.
 - ``near.npz``: the arrays that may differ a little, which a hash could not tell.
-- ``manual``: the code blocks of the manual, which ``tests/test_docs.py`` runs.
+- ``manual``: the code blocks of the manual, which ``tests/manual/test_docs.py`` runs.
 
 To pin more, add to a table below, and run the release on it from the root of the repository::
 

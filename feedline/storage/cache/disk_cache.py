@@ -36,7 +36,7 @@ _TALLY, _TALLY_BYTES = ".size", 8 + SEAL_BYTES
 # Touched by a process that needs room, which asks the others to release their maps.
 _PRESSURE = ".pressure"
 _FEW_ENTRIES, _SPARE_SHARE = 100, 10
-# The first release's entries have no seal, and it may share the folder.
+# Part of each entry's name, since a Feedline with other entries may share the folder.
 _FORMAT = 2
 _FIRST_WAIT, _LONGEST_WAIT = 0.001, 0.1
 _ALIGNMENT = 64
