@@ -17,7 +17,7 @@ from tests.support import ROOT
 from tests.support.geodata import zion_as_delivered
 from tests.support.pages import Exemption, faults_of, manual_in, run_page, still_to_run
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 CURRENT = manual_in(ROOT)
 RELEASED = manual_in(ROOT / "tests" / "stored" / "4abc4dd" / "manual")
