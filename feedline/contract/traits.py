@@ -81,6 +81,13 @@ def _derivations(given: Any) -> dict[str, Derivation | None]:
     return {name: pair and Derivation(*pair) for name, pair in given.items()}
 
 
+@functools.cache
+def _member_near(name: str, base: type) -> str | None:
+    """The member of a base that a name narrowly misses, with or without its prefix."""
+    members = {each.removeprefix(PREFIX): each for each in vars(base) if not each.startswith("_")}
+    return None if name in vars(base) else members.get(near_miss(name, members) or "")
+
+
 @dataclass(frozen=True)
 class _Traits:
     base: ClassVar[type]
@@ -113,14 +120,12 @@ class _Traits:
     @classmethod
     def _refuse_near_misses(cls, plugin: Any, owner: str) -> None:
         """Only a value that would do for the member is taken for an attempt at it."""
-        usual = {name: each for name, each in vars(cls.base).items() if not name.startswith("_")}
-        short = {name.removeprefix(PREFIX): name for name in usual}
         for name in dir(plugin):
-            if name.startswith("_") or name in usual or not (near := near_miss(name, short)):
+            if name.startswith("_") or not (meant := _member_near(name, cls.base)):
                 continue
-            meant, value = short[near], inspect.getattr_static(plugin, name, None)
-            is_left_out = inspect.getattr_static(plugin, meant) is usual[meant]
-            if is_left_out and cls._would_do(value, meant, usual[meant]):
+            value, default = inspect.getattr_static(plugin, name, None), vars(cls.base)[meant]
+            is_left_out = inspect.getattr_static(plugin, meant) is default
+            if is_left_out and cls._would_do(value, meant, default):
                 raise PluginError(
                     f"{owner} has {name}, which Feedline would ignore. Did you mean {meant}? If "
                     f"not, give it another name, such as _{name}."
