@@ -19,7 +19,7 @@ from feedline.plugins.stages.base import (
     on_tensors,
     refuse_channels_last,
 )
-from feedline.plugins.stages.geometry.crop_pass import fused
+from feedline.plugins.stages.geometry.passes import fused
 
 Numbers = float | Sequence[float] | np.ndarray
 

@@ -11,8 +11,8 @@ from feedline.core.batch import Array, Batch, Indices, Keys
 from feedline.core.errors import UsageError
 from feedline.core.runtime import buffers
 from feedline.plugins.stages.base import chances, on_arrays
-from feedline.plugins.stages.geometry.crop_pass import Crops
 from feedline.plugins.stages.geometry.declared import MAPS, SIZES
+from feedline.plugins.stages.geometry.passes import Crops
 from feedline.plugins.stages.geometry.targets import alike, by_kind
 from feedline.plugins.stages.geometry.warping import Interpolation, Warping
 from feedline.plugins.stages.policy_operations import (
@@ -29,6 +29,7 @@ _OPERATIONS, _STRENGTHS = "__operations__", "__strengths__"
 
 class _Policy(Warping):
     random = True
+    feedline_part = None
 
     def __init__(self, picks: int, level: int | None, *settings: Any) -> None:
         """Without a level, each pick draws one."""

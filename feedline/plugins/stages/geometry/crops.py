@@ -1,4 +1,4 @@
-"""The stages that crop, flip and turn without resampling. ``crop_pass`` carries them out."""
+"""The stages that crop, flip, turn and resize. ``passes`` carries them out."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -10,11 +10,8 @@ from feedline.contract.bases import Upstream
 from feedline.core.batch import Array, Batch, Keys
 from feedline.core.errors import UsageError
 from feedline.plugins.stages.base import chances, on_arrays, random_boxes
-from feedline.plugins.stages.geometry.crop_pass import Crops, CropStage, Padding
+from feedline.plugins.stages.geometry.passes import Crops, CropStage, Filter, Resampler
 from feedline.plugins.stages.geometry.targets import SpatialStage, by_kind
-from feedline.plugins.stages.geometry.windows import Resampler, WindowPass
-
-_Filter = Literal["bilinear", "bicubic"]
 
 
 def _slack(size: tuple[int, int], height: int, width: int, remedy: str) -> tuple[int, int]:
@@ -57,15 +54,14 @@ class RandomCrop(CropStage):
         super().__init__(field, masks)
         self._size, self._margins = as_pair(size), as_pair(padding)
         if any(self._margins):
-            self.padding = Padding(padding_mode == "reflect", fill, mask_fill)
+            self.is_padded, self.reflects = True, padding_mode == "reflect"
+            self.fill, self.mask_fill = fill, mask_fill
         else:
             self.feedline_takes_encoded = (field,)
 
     def prepare(self, upstream: Upstream) -> dict[str, Any]:
-        if self.padding:
-            self.padding = self.padding._replace(records=upstream.records)
         meta = super().prepare(upstream)
-        if self.padding and self.padding.reflect and self.declared.has_coordinates:
+        if self.reflects and self.declared.has_coordinates:
             raise UsageError(
                 "reflecting would show objects again, without their boxes and keypoints. Use "
                 "padding_mode='constant'."
@@ -134,9 +130,6 @@ class Dihedral(CropStage):
     random = True
     may_turn = True
 
-    def __init__(self, field: str = "image", masks: Fields | None = None) -> None:
-        super().__init__(field, masks)
-
     def crops(self, keys: Keys, height: int, width: int) -> Crops:
         if height != width:
             raise UsageError(
@@ -160,6 +153,8 @@ class Multiview(SpatialStage):
         masks: The fields that move with the image. By default ``mask``, ``coarse`` and a ``weight``
             map, where they exist. A ``label`` with a value for each pixel must be listed.
     """
+
+    feedline_part = None
 
     def __init__(
         self, size: Size, mirrors: bool = True, field: str = "image", masks: Fields | None = None
@@ -195,25 +190,7 @@ class Multiview(SpatialStage):
         return result
 
 
-class _Resampling(Resampler):
-    feedline_shrinks = True
-
-    def __init__(
-        self, field: str, masks: Fields | None, draft: bool, interpolation: _Filter
-    ) -> None:
-        super().__init__(field, masks)
-        self.draft, self.is_cubic = draft, interpolation == "bicubic"
-        self.feedline_takes_encoded = (field,)
-
-    def __call__(self, batch: Batch, keys: Keys) -> Batch:
-        return WindowPass([self])(batch, [keys])
-
-    @property
-    def feedline_part(self) -> "_Resampling":
-        return self
-
-
-class Resize(_Resampling):
+class Resize(Resampler):
     """To size=(height, width); one number sets the shorter side and keeps the proportions.
 
     Images are resampled with an antialiased filter, and masks by nearest neighbour. Both
@@ -235,7 +212,7 @@ class Resize(_Resampling):
         field: str = "image",
         masks: Fields | None = None,
         draft: bool = False,
-        interpolation: _Filter = "bilinear",
+        interpolation: Filter = "bilinear",
     ) -> None:
         super().__init__(field, masks, draft, interpolation)
         self._size = size
@@ -247,7 +224,7 @@ class Resize(_Resampling):
         return whole, np.tile(self._size, (len(keys), 1))
 
 
-class RandomResizedCrop(_Resampling):
+class RandomResizedCrop(Resampler):
     """A box of random area (scale) and proportions (ratio), resized to size.
 
     If none of ten drawn boxes fits, the largest centred box of an allowed ratio is used. Images are
@@ -275,7 +252,7 @@ class RandomResizedCrop(_Resampling):
         field: str = "image",
         masks: Fields | None = None,
         draft: bool = False,
-        interpolation: _Filter = "bilinear",
+        interpolation: Filter = "bilinear",
     ) -> None:
         super().__init__(field, masks, draft, interpolation)
         self._size = as_pair(size)

@@ -1,11 +1,12 @@
 """Images that reach a crop still encoded."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
+from feedline.contract.bases import FusedPass
 from feedline.contract.codec_adapter import Codecs
 from feedline.contract.encoded import Encoded, EncodedColumn, decoded
 from feedline.contract.values.pictures import Box, OpenPicture, Region
@@ -23,8 +24,6 @@ from feedline.core.batch import (
 )
 from feedline.core.errors import PluginError, in_rows
 from feedline.core.runtime.chunks import ChunkSizer
-
-Pass: TypeAlias = Callable[[Batch, Sequence[Keys]], Batch]
 
 _FIRST_SLICE = 16
 _SLICE_BYTES = 6 * 2**20
@@ -65,7 +64,11 @@ class PictureFiles:
         self._slices = ChunkSizer(_FIRST_SLICE, most_bytes=_SLICE_BYTES, least_rows=2)
 
     def apply(
-        self, batch: Batch, keys: Sequence[Keys], on_pictures: Pass | None, on_decoded: Pass
+        self,
+        batch: Batch,
+        keys: Sequence[Keys],
+        on_pictures: FusedPass | None,
+        on_decoded: FusedPass,
     ) -> Batch:
         column: Any = column_of(batch, self._field)
         if isinstance(column, EncodedColumn):
@@ -104,7 +107,7 @@ class PictureFiles:
             return None
         return Picture(value, opened, (3 if value.mode else channels, height, width))
 
-    def _decoding(self, batch: Batch, keys: Sequence[Keys], on_decoded: Pass) -> Batch:
+    def _decoding(self, batch: Batch, keys: Sequence[Keys], on_decoded: FusedPass) -> Batch:
         parts = []
         for span in self._slices.spans(0, len(keys[0])):
             with in_rows(range(span.start, span.stop)):

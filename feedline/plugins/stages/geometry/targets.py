@@ -8,18 +8,19 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from feedline.contract.argument_types import Fields, as_optional_names
-from feedline.contract.bases import Upstream
+from feedline.contract.bases import FusedPass, Upstream
 from feedline.contract.encoded import Encoded
 from feedline.contract.facts import BY_FIELD
 from feedline.contract.fields import USUAL_MASKS, Records
 from feedline.contract.values.copies import as_array
 from feedline.contract.values.pictures import is_pil
 from feedline.core.batch import Array, Batch, Column, Keys, Sample, column_of, row_by_row
+from feedline.core.checking import fill_value
 from feedline.core.errors import UsageError, in_rows, warn
 from feedline.core.nested import Path, as_nested, entries, shown
 from feedline.plugins.stages.base import BuiltinStage, one_row, planes_of
 from feedline.plugins.stages.geometry.declared import MAPS, SIZES, Declared
-from feedline.plugins.stages.geometry.files import Pass, Picture, PictureFiles
+from feedline.plugins.stages.geometry.files import Picture, PictureFiles
 
 #: N×2×3 maps from input to output, as (x, y) from the top left pixel's outer corner, and the
 #: output's height and width.
@@ -30,7 +31,7 @@ Scaling: TypeAlias = Callable[[Array], tuple[Array, Array]]
 
 #: From each stage's keys and the N×2 sizes of the images, the columns ``MAPS`` and ``SIZES``, and
 #: any others that a pass needs.
-Planner: TypeAlias = Callable[[Sequence[Keys], Array], Batch]
+_Planner: TypeAlias = Callable[[Sequence[Keys], Array], Batch]
 
 _NAMES = {
     "boxes": re.compile(r"(^|[\W_]|bounding)b?box(es)?$", re.IGNORECASE),
@@ -42,8 +43,11 @@ class SpatialStage(BuiltinStage):
     """Moves an image, and every other field by its kind."""
 
     feedline_keeps_meaning = True
+    #: What images and masks hold where the input does not reach. None is a mask's no-data value.
+    fill: float = 0
+    mask_fill: float | None = 0
 
-    def __init__(self, field: str, masks: Fields | None) -> None:
+    def __init__(self, field: str = "image", masks: Fields | None = None) -> None:
         self.field, self._named_masks = field, as_optional_names(masks)
         self._masks_are_named = masks is not None
         self._declare(Records())
@@ -53,6 +57,7 @@ class SpatialStage(BuiltinStage):
         return {BY_FIELD: {self.field: {"is_moved": True}}}
 
     def _declare(self, records: Records) -> None:
+        self._records = records
         declared, self._usual_masks = Declared.of(records), records.playing(*USUAL_MASKS)
         self._labels = [name for name in records.playing("label") if name not in self._usual_masks]
         self._weights = records.playing("weight")
@@ -84,15 +89,23 @@ class SpatialStage(BuiltinStage):
         """What it does to images of this size. Most stages take one step."""
         raise NotImplementedError
 
-    def pass_with(self, later: Sequence[Any], scaling: Scaling | None) -> Pass | None:
-        """This stage, the unpadded crops in ``later`` and a scaling as one pass, if it can."""
-        return None
+    def pass_with(self, later: Sequence[Any], scaling: Scaling | None) -> FusedPass:
+        """This stage, the unpadded crops in ``later`` and a scaling as one pass."""
+        raise NotImplementedError
+
+    def __call__(self, batch: Batch, keys: Keys) -> Batch:
+        return self.pass_with([], None)(batch, [keys])
+
+    @property
+    def feedline_part(self) -> Any:
+        """A stage without ``pass_with`` sets this to None."""
+        return self
 
     def feedline_inspect(self, samples: list[Sample]) -> None:
         image = samples[0].get(self.field)
-        size = (shape_of(image) or shape_of(self.files.picture(image)))[-2:]
+        size = (_shape_of(image) or _shape_of(self.files.picture(image)))[-2:]
         known = self.field, *self._labels, *self._usual_masks, *self.masks
-        warn_of_undeclared(samples, size if len(size) == 2 else (), self.declared, known)
+        _warn_of_undeclared(samples, size if len(size) == 2 else (), self.declared, known)
 
     def moves_as(self, other: "SpatialStage") -> bool:
         """Whether both move the same fields, and so can share a pass."""
@@ -118,6 +131,15 @@ class SpatialStage(BuiltinStage):
         )
         return [*declared, *maps]
 
+    def fill_for(self, name: str, dtype: np.dtype[Any]) -> Array:
+        fill = self.fill if name in self.images else self.mask_fill
+        if fill is None:
+            # A mask whose dtype cannot hold the source's value has been recoded since.
+            fill = self._records[name].label_nodata or 0
+            if dtype.kind not in "iu" or not np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max:
+                fill = 0
+        return fill_value(fill, dtype, name)
+
     def planes(self, arrays: Batch) -> dict[str, Array]:
         images = planes_of(arrays[self.field], self.field)
         return {
@@ -137,7 +159,9 @@ class SpatialStage(BuiltinStage):
         return planes
 
 
-def by_kind(stages: Sequence[SpatialStage], on_pixels: Pass, plan: Planner | None = None) -> Pass:
+def by_kind(
+    stages: Sequence[SpatialStage], on_pixels: FusedPass, plan: _Planner | None = None
+) -> FusedPass:
     """Extend ``on_pixels``, which moves only images and masks, to nested fields and coordinates.
 
     The columns from ``plan`` are in the batch while ``on_pixels`` runs. Without a ``plan``, the
@@ -185,7 +209,7 @@ def _sizes(images: Column, name: str) -> Array:
 
 
 def plan_steps(stages: Sequence[SpatialStage], keys: Sequence[Keys], sizes: Array) -> Batch:
-    """The usual ``Planner``: the ``steps`` of these stages, one after the other."""
+    """The usual ``_Planner``: the ``steps`` of these stages, one after the other."""
     maps = results = np.empty(0)
     for size, rows in alike(sizes):
         steps: list[Step] = []
@@ -206,7 +230,7 @@ def _is_map_of(labels: Column | None, images: Column | None) -> bool:
     return len(sides) == 2 and sides == getattr(as_array(images[0]), "shape", ())[-2:]
 
 
-def warn_of_undeclared(
+def _warn_of_undeclared(
     samples: list[Sample], size: tuple[int, ...], declared: Declared, known: Collection[str]
 ) -> None:
     """``size`` is that of the first sample's image. The ``known`` fields need no kind."""
@@ -240,7 +264,7 @@ def warn_of_undeclared(
         )
 
 
-def shape_of(value: Any) -> tuple[int, ...]:
+def _shape_of(value: Any) -> tuple[int, ...]:
     """As far as it is known without decoding."""
     return (
         (value.height, value.width) if is_pil(value) else tuple(getattr(value, "shape", ()) or ())
@@ -261,7 +285,7 @@ def _is_stuck(path: Path, value: Any) -> bool:
 
 
 def _likely_kind(name: str, value: Any, size: tuple[int, ...]) -> str | None:
-    shape = shape_of(value)
+    shape = _shape_of(value)
     if size and shape[-2:] == size:
         is_picture = re.search("im(a?ge?)|rgb|date|frame", name) and "mask" not in name
         return "image" if is_picture else "mask"

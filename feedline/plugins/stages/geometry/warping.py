@@ -8,14 +8,13 @@ import numpy as np
 from annotated_types import Gt, Lt
 
 from feedline.contract.argument_types import Fields, Share, as_range
-from feedline.contract.bases import Stage, Upstream
+from feedline.contract.bases import FusedPass, Stage, Upstream
 from feedline.core.batch import Array, Batch, Indices, Keys
 from feedline.core.errors import PluginError, UsageError, unknown
 from feedline.core.runtime import buffers
-from feedline.plugins.stages.base import chances, highest_value, on_arrays, pixel_planes
-from feedline.plugins.stages.geometry.crop_pass import Crops, CropStage, Padding
+from feedline.plugins.stages.base import chances, highest_value, pixel_planes
 from feedline.plugins.stages.geometry.declared import MAPS, SIZES
-from feedline.plugins.stages.geometry.files import Pass
+from feedline.plugins.stages.geometry.passes import Crops, CropStage, SpatialPass, unscaled
 from feedline.plugins.stages.geometry.targets import (
     Scaling,
     SpatialStage,
@@ -23,7 +22,6 @@ from feedline.plugins.stages.geometry.targets import (
     by_kind,
     plan_steps,
 )
-from feedline.plugins.stages.geometry.windows import coefficients_of
 
 Interpolation: TypeAlias = Literal["nearest", "bilinear", "bicubic"]
 
@@ -43,11 +41,7 @@ class Warping(SpatialStage):
         super().__init__(field, masks)
         if interpolation not in _TAPS:
             raise unknown("interpolation", interpolation, _TAPS)
-        self._taps, self._padding = _TAPS[interpolation], Padding(False, fill, mask_fill)
-
-    def prepare(self, upstream: Upstream) -> dict[str, Any]:
-        self._padding = self._padding._replace(records=upstream.records)
-        return super().prepare(upstream)
+        self._taps, self.fill, self.mask_fill = _TAPS[interpolation], fill, mask_fill
 
     def warp(
         self,
@@ -62,10 +56,9 @@ class Warping(SpatialStage):
         """Some rows of a field. With ``coefficients``, ``out`` is float32."""
         from feedline.plugins.stages.geometry import crop_kernels, warp_kernels
 
-        is_image = name in self.images
-        fill, inverses = self._padding.value_for(name, is_image, planes.dtype), _inverted(maps)
-        if is_image and self._taps > 1:
-            scales = coefficients or coefficients_of(planes, planes.shape[1], None)
+        fill, inverses = self.fill_for(name, planes.dtype), _inverted(maps)
+        if name in self.images and self._taps > 1:
+            scales = coefficients or unscaled(planes.shape[1])
             settings = self._taps, np.float32(fill[0]), highest_value(planes), *scales
             warp_kernels.interpolate(
                 pixel_planes(planes, name), rows, inverses, crops, *settings, out
@@ -88,7 +81,7 @@ def _inverted(maps: Array) -> Array:
     return np.ascontiguousarray(rows.transpose(2, 0, 1))
 
 
-class Geometric(Warping):
+class _Geometric(Warping):
     """One step, which a function gives."""
 
     feedline_function: Callable[[Keys, int, int], Step]
@@ -125,47 +118,30 @@ class Geometric(Warping):
                 "a stage from fl.geometric() has not seen meta['kinds'], and would leave boxes "
                 "behind. Return it from a registered factory, and add it with apply()."
             )
-        return self.pass_with([], None)(batch, [keys])
+        return super().__call__(batch, keys)
 
-    @property
-    def feedline_part(self) -> "Geometric":
-        return self
-
-    def pass_with(self, later: Sequence[CropStage], scaling: Scaling | None) -> Pass:
-        return _WarpPass(self, later, scaling)
+    def pass_with(self, later: Sequence[CropStage], scaling: Scaling | None) -> FusedPass:
+        return _WarpPass([self, *later], scaling)
 
 
-class _WarpPass:
-    def __init__(
-        self, first: Geometric, later: Sequence[CropStage], scaling: Scaling | None
-    ) -> None:
-        self._first, self._later, self._scaling = first, later, scaling
+class _WarpPass(SpatialPass):
+    _first: _Geometric
+    _planned = MAPS, SIZES
 
     def __call__(self, batch: Batch, keys: Sequence[Keys]) -> Batch:
-        stages = [self._first, *self._later]
-        return by_kind(stages, self._of_pixels, functools.partial(plan_steps, stages))(batch, keys)
+        plan = functools.partial(plan_steps, self._stages)
+        return by_kind(self._stages, self._of_decoded, plan)(batch, keys)
 
-    def _of_pixels(self, batch: Batch, keys: Sequence[Keys]) -> Batch:
-        from feedline.plugins.stages.geometry.crop_kernels import compose
-
-        def move(arrays: Batch, rows: slice) -> Batch:
-            first, maps, moved = self._first, batch[MAPS][rows, 0], {}
-            size, crops = Crops.of(tuple(batch[SIZES][rows][0, 0].tolist()), len(maps))
-            for stage, own_keys in zip(self._later, keys[1:], strict=False):
-                size, further = stage.crops(own_keys[rows], *size)
-                compose(crops, further)
-            for name, planes in first.planes(arrays).items():
-                scales = (
-                    self._scaling(arrays[name]) if self._scaling and name == first.field else None
-                )
-                out = buffers.empty(
-                    (*planes.shape[:2], *size), np.float32 if scales else planes.dtype
-                )
-                first.warp(name, planes, np.arange(len(maps)), maps, crops, out, scales)
-                moved[name] = out.reshape(*arrays[name].shape[:-2], *size)
-            return moved
-
-        return on_arrays(move, batch, self._first.moved_fields(batch))
+    def _of_arrays(self, arrays: Batch, keys: Sequence[Keys]) -> Batch:
+        maps, sizes = arrays.pop(MAPS)[:, 0], arrays.pop(SIZES)[:, 0]
+        size, crops = self._with_later_crops(Crops.of(tuple(sizes[0].tolist()), len(maps)), keys)
+        moved = {}
+        for name, planes in self._first.planes(arrays).items():
+            scales = self._coefficients(name, arrays[name])
+            out = buffers.empty((*planes.shape[:2], *size), np.float32 if scales else planes.dtype)
+            self._first.warp(name, planes, np.arange(len(maps)), maps, crops, out, scales)
+            moved[name] = out.reshape(*arrays[name].shape[:-2], *size)
+        return moved
 
 
 def geometric(
@@ -212,7 +188,7 @@ def geometric(
     """
     if not callable(fn):
         raise UsageError(f"geometric() takes fn(keys, height, width), not {fn!r}")
-    stage = Geometric(fn, interpolation, fill, mask_fill, field, masks)
+    stage = _Geometric(fn, interpolation, fill, mask_fill, field, masks)
     stage.random, stage.thread_safe = random, thread_safe
     return stage
 
@@ -265,16 +241,9 @@ def affine(
         centre = width / 2, height / 2
         return affine_maps(turn, slope_x, slope_y, factor, centre, shift), (height, width)
 
-    return geometric(
-        maps,
-        interpolation=interpolation,
-        fill=fill,
-        mask_fill=mask_fill,
-        field=field,
-        masks=masks,
-        random=bool((ranges[:, 0] != ranges[:, 1]).any()),
-        thread_safe=True,
-    )
+    stage = _Geometric(maps, interpolation, fill, mask_fill, field, masks)
+    stage.random = bool((ranges[:, 0] != ranges[:, 1]).any())
+    return stage
 
 
 def _either_way(name: str, given: float | tuple[float, float]) -> tuple[float, float]:

@@ -1,25 +1,79 @@
-"""One pass from a picture, or its file, to a resized, cropped, mirrored and scaled window of it."""
+"""Running a chain of resizing, crops, flips, quarter turns and a ``normalize`` as one pass."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from feedline.contract.argument_types import Fields
+from feedline.contract.bases import FusedPass
 from feedline.core.batch import Array, Batch, Column, Keys, column_of, join, row_by_row, stack
 from feedline.core.runtime import buffers
 from feedline.plugins.stages.base import highest_value, on_arrays, one_row, pixel_planes
 from feedline.plugins.stages.geometry.files import Picture
 from feedline.plugins.stages.geometry.targets import Scaling, SpatialStage, Step, alike, by_kind
 
+Filter: TypeAlias = Literal["bilinear", "bicubic"]
+
 _UINT8_HIGHEST = np.float32(255)
 
 
-class Cropper(Protocol):
-    def crops(self, keys: Keys, height: int, width: int) -> Any: ...
+class Crops(NamedTuple):
+    """Output (y, x) is input (top + row_step·y, left + column_step·x), or with y and x swapped."""
+
+    size: tuple[int, int]
+    #: For each sample: top, left, row_step, column_step, swapped.
+    maps: Array
+
+    @classmethod
+    def of(cls, size: tuple[int, int], rows: int, *columns: Any) -> "Crops":
+        """``columns`` are the first columns of ``maps``. The rest are set to move nothing."""
+        maps = np.empty((rows, 5), np.int64)
+        for place, column in enumerate((*columns, *(0, 0, 1, 1, 0)[len(columns) :])):
+            maps[:, place] = column
+        return cls(size, maps)
+
+    def as_step(self) -> Step:
+        """The same crops as affine maps from input to output, for boxes and keypoints."""
+        top, left, row_step, column_step, swapped = self.maps.T
+        maps = np.zeros((len(top), 2, 3))
+        maps[:, 0, 0], maps[:, 0, 2] = column_step, (column_step < 0) - column_step * left
+        maps[:, 1, 1], maps[:, 1, 2] = row_step, (row_step < 0) - row_step * top
+        return np.where(swapped[:, None, None], maps[:, ::-1], maps), self.size
+
+
+class CropStage(SpatialStage):
+    """A stage that copies pixels without resampling. A subclass writes only ``crops``."""
+
+    #: Whether its crops may reach beyond the edges, and whether a mirror image lies there.
+    is_padded = reflects = False
+    #: Whether its crops may swap the axes, as a quarter turn does.
+    may_turn = False
+
+    def crops(self, keys: Keys, height: int, width: int) -> Crops:
+        raise NotImplementedError
+
+    def steps(self, keys: Keys, height: int, width: int) -> list[Step]:
+        return [self.crops(keys, height, width).as_step()]
+
+    def pass_with(self, later: Sequence["CropStage"], scaling: Scaling | None) -> FusedPass:
+        return _CropPass([self, *later], scaling)
+
+    def feedline_fuse(self, earlier: Sequence[Any]) -> FusedPass | None:
+        return fused([*earlier, self])
 
 
 class Resampler(SpatialStage):
-    draft = is_cubic = False
+    """A stage that resizes a box of each picture. A subclass writes only ``boxes``."""
+
+    feedline_shrinks = True
+
+    def __init__(
+        self, field: str, masks: Fields | None, draft: bool, interpolation: Filter
+    ) -> None:
+        super().__init__(field, masks)
+        self.draft, self.is_cubic = draft, interpolation == "bicubic"
+        self.feedline_takes_encoded = (field,)
 
     def boxes(self, keys: Keys, sizes: Array) -> tuple[Array, Array]:
         """For pictures of N×2 sizes: each box's top, left, height and width, and its new size."""
@@ -31,18 +85,94 @@ class Resampler(SpatialStage):
         maps[:, [0, 1], [0, 1]], maps[..., 2] = scales, -scales * boxes[:, 1::-1]
         return [(maps, (int(sizes[0, 0]), int(sizes[0, 1])))]
 
-    def pass_with(self, later: Sequence[Any], scaling: Scaling | None) -> "WindowPass | None":
-        return None if any(each.may_turn for each in later) else WindowPass([self, *later], scaling)
+    def pass_with(self, later: Sequence[CropStage], scaling: Scaling | None) -> FusedPass:
+        return _WindowPass([self, *later], scaling)
 
 
-class WindowPass:
-    """A ``Resampler`` or none, then crops that neither pad nor turn, then perhaps a scaling."""
+def fused(stages: Sequence[Any], scaling: Scaling | None = None) -> FusedPass | None:
+    """One pass for a geometric stage, the crops after it and a scaling; None if there is none."""
+    first, *later = stages
+    if not isinstance(first, SpatialStage):
+        return None
+    # A later stage's padding would uncover what an earlier one has cut away.
+    if not all(isinstance(s, CropStage) and not s.is_padded and s.moves_as(first) for s in later):
+        return None
+    if isinstance(first, Resampler) and any(each.may_turn for each in later):
+        return None
+    return first.pass_with(later, scaling)
 
-    def __init__(self, stages: Sequence[Any], scaling: Scaling | None = None) -> None:
-        self._first: SpatialStage = stages[0]
+
+class SpatialPass:
+    """A geometric stage, the unpadded crops after it, and perhaps a scaling of the main image."""
+
+    #: The columns from its plan that ``_of_arrays`` is given beside the moved fields.
+    _planned: tuple[str, ...] = ()
+
+    def __init__(self, stages: Sequence[Any], scaling: Scaling | None) -> None:
+        self._stages, self._first, self._scaling = stages, stages[0], scaling
+
+    def _of_decoded(self, batch: Batch, keys: Sequence[Keys]) -> Batch:
+        def move(arrays: Batch, rows: slice) -> Batch:
+            return self._of_arrays(arrays, [each[rows] for each in keys])
+
+        return on_arrays(move, batch, [*self._first.moved_fields(batch), *self._planned])
+
+    def _of_arrays(self, arrays: Batch, keys: Sequence[Keys]) -> Batch:
+        raise NotImplementedError
+
+    def _with_later_crops(self, crops: Crops, keys: Sequence[Keys]) -> Crops:
+        from feedline.plugins.stages.geometry.crop_kernels import compose
+
+        size, maps = crops
+        for stage, own_keys in zip(self._stages[1:], keys[1:], strict=False):
+            size, later = stage.crops(own_keys, *size)
+            compose(maps, later)
+        return Crops(size, maps)
+
+    def _coefficients(self, name: str, array: Array) -> tuple[Array, Array] | None:
+        return self._scaling(array) if self._scaling and name == self._first.field else None
+
+
+class _CropPass(SpatialPass):
+    """Composes the crops of several stages, so that each pixel is copied only once."""
+
+    _first: CropStage
+
+    def __call__(self, batch: Batch, keys: Sequence[Keys]) -> Batch:
+        stages, of_decoded = self._stages, by_kind(self._stages, self._of_decoded)
+        if isinstance(batch.get(self._first.field), np.ndarray):
+            return of_decoded(batch, keys)
+        is_window = not any(each.is_padded or each.may_turn for each in stages)
+        of_pictures = by_kind(stages, _WindowPass(stages, self._scaling).of_pictures)
+        return self._first.files.apply(batch, keys, of_pictures if is_window else None, of_decoded)
+
+    def _of_arrays(self, arrays: Batch, keys: Sequence[Keys]) -> Batch:
+        from feedline.plugins.stages.geometry import crop_kernels as kernels
+
+        first, moved = self._first, {}
+        planes = first.planes(arrays)
+        crops = first.crops(keys[0], *planes[first.field].shape[2:])
+        size, maps = self._with_later_crops(crops, keys)
+        for name, source in planes.items():
+            fill = first.fill_for(name, source.dtype)
+            scales = self._coefficients(name, arrays[name])
+            out = kernels.move(source, maps, size, fill, first.reflects, scales)
+            moved[name] = out.reshape(*arrays[name].shape[:-2], *size)
+        return moved
+
+
+class _WindowPass(SpatialPass):
+    """From a picture, or its file, to a resized, cropped, mirrored and scaled window of it.
+
+    Its stages are a ``Resampler`` or none, and then crops that neither pad nor turn.
+    """
+
+    _first: SpatialStage
+
+    def __init__(self, stages: Sequence[Any], scaling: Scaling | None) -> None:
+        super().__init__(stages, scaling)
         self._resampler = stages[0] if isinstance(stages[0], Resampler) else None
-        self._croppers: Sequence[Cropper] = stages[1:] if self._resampler else stages
-        self._stages, self._scaling = stages, scaling
+        self._croppers: Sequence[CropStage] = stages[1:] if self._resampler else stages
         self._is_cubic = bool(self._resampler and self._resampler.is_cubic)
 
     def __call__(self, batch: Batch, keys: Sequence[Keys]) -> Batch:
@@ -67,12 +197,6 @@ class WindowPass:
                 plans[rows, :, kernels.STEP] *= maps[:, 2:4]
         return plans, sizes
 
-    def _of_decoded(self, batch: Batch, keys: Sequence[Keys]) -> Batch:
-        def resample(arrays: Batch, rows: slice) -> Batch:
-            return self._of_arrays(arrays, [each[rows] for each in keys])
-
-        return on_arrays(resample, batch, self._first.moved_fields(batch))
-
     def _of_arrays(self, arrays: Batch, keys: Sequence[Keys]) -> Batch:
         planes = self._first.planes(arrays)
         count, _, *full_size = planes[self._first.field].shape
@@ -89,17 +213,14 @@ class WindowPass:
 
         if name != self._first.field and not (name in self._first.images and self._resampler):
             return _nearest(array, planes, plans, size)
-        source, scaling = pixel_planes(planes, name), self._scaling_of(name)
-        out = buffers.empty((*array.shape[:-2], *size), np.float32 if scaling else source.dtype)
+        source, scales = pixel_planes(planes, name), self._coefficients(name, array)
+        out = buffers.empty((*array.shape[:-2], *size), np.float32 if scales else source.dtype)
         resample(
             *(source.reshape(-1), (*source.shape[1:], 1), plans, 1, self._is_cubic),
-            *(highest_value(source), *coefficients_of(array, source.shape[1], scaling)),
+            *(highest_value(source), *(scales or unscaled(source.shape[1]))),
             *(out.reshape(-1), size),
         )
         return out
-
-    def _scaling_of(self, name: str) -> Scaling | None:
-        return self._scaling if name == self._first.field else None
 
     def of_pictures(self, batch: Batch, keys: Sequence[Keys]) -> Batch:
         """For a batch whose images are ``Picture``s. Each is resampled as soon as it is decoded."""
@@ -115,9 +236,8 @@ class WindowPass:
         else:
             images = [np.empty(shape, dtype) for shape in shapes.tolist()]
         coefficients = {
-            channels: coefficients_of(
-                np.empty((1, channels, 1, 1), np.uint8), channels, self._scaling
-            )
+            channels: self._coefficients(field, np.empty((1, channels, 1, 1), np.uint8))
+            or unscaled(channels)
             for channels in set(shapes[:, 0].tolist())
         }
         boxes, reductions = self._needed(plans, sizes)
@@ -158,8 +278,9 @@ class WindowPass:
         return join(row_by_row(move, range(len(plans))), name)
 
 
-def coefficients_of(images: Array, planes: int, scaling: Scaling | None) -> tuple[Array, Array]:
-    return scaling(images) if scaling else (np.ones(planes, "f4"), np.zeros(planes, "f4"))
+def unscaled(planes: int) -> tuple[Array, Array]:
+    """The factors and offsets that change nothing."""
+    return np.ones(planes, "f4"), np.zeros(planes, "f4")
 
 
 def _draw(
