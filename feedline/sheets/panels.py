@@ -12,7 +12,7 @@ from feedline.contract.values.pictures import from_pil, is_pil
 from feedline.core.batch import Array, Sample
 from feedline.core.errors import UsageError
 from feedline.core.nested import Path, entries, shown
-from feedline.plugins.stages.geometry.coordinates import as_coordinates
+from feedline.plugins.stages.geometry.declared import as_coordinates
 
 _MASKS = ("mask", "coarse", "seg")
 _IMAGES = ("image", "jpg", "jpeg", "png", "webp", "x", "npy")

@@ -13,14 +13,14 @@ import numpy as np
 from feedline.contract.fields import BOXES, Records
 from feedline.contract.values.copies import as_array
 from feedline.core.batch import Array, Batch, Column, row_by_row, stack
-from feedline.core.errors import UsageError, unknown
+from feedline.core.errors import UsageError, unknown, warn
 from feedline.core.nested import Path, as_nested, shown
-from feedline.plugins.stages.geometry import coordinates
 
 #: Columns of N×steps×2×3 and N×steps×2: the map of each step, and the size that it gives.
 MAPS, SIZES = "__maps__", "__sizes__"
 #: For one sample: the 2×3 map of each step, and the height and width that it gives.
 _Steps: TypeAlias = list[tuple[Array, list[int]]]
+_Pairs: TypeAlias = list[list[int]]
 
 _FORMATS = {"XYXY": "boxes", "XYWH": "boxes_xywh"}
 
@@ -29,13 +29,12 @@ _FORMATS = {"XYXY": "boxes", "XYWH": "boxes_xywh"}
 class Declared:
     kinds: Mapping[Path, str] = field(default_factory=dict)
     #: None if meta does not say which keypoints a mirror exchanges.
-    pairs: tuple[tuple[int, int], ...] | None = None
+    pairs: _Pairs | None = None
 
     @classmethod
     def of(cls, records: Records) -> "Declared":
         pairs = records.main("keypoint_pairs")
-        if pairs is not None:
-            pairs = tuple(map(tuple, coordinates.checked_pairs(pairs).tolist()))
+        pairs = None if pairs is None else _checked_pairs(pairs)
         declared = cls(records.kinds(), pairs)
         for path in declared.paths("per_box"):
             if declared.boxes_beside(path) is None:
@@ -104,17 +103,13 @@ class Declared:
             if values[path] is None:
                 continue
             kind, name = self.kinds[path], shown(path)
-            values[path] = coordinates.as_coordinates(values[path], name, kind)
+            values[path] = as_coordinates(values[path], name, kind)
             if kind == "keypoints":
-                self._move_keypoints(values[path], steps)
+                for by, size in steps:
+                    _move_keypoints(values[path], by, size, self.pairs)
             else:
                 emptied[path] = _move_boxes(values[path], name, kind == "boxes_xywh", steps)
         return self._without_emptied(values, emptied)
-
-    def _move_keypoints(self, points: Array, steps: _Steps) -> None:
-        pairs = None if self.pairs is None else np.array(self.pairs, np.int64)
-        for by, size in steps:
-            coordinates.move_keypoints(points, by, size, pairs)
 
     def _without_emptied(
         self, values: dict[Path, Any], emptied: dict[Path, Array]
@@ -131,15 +126,6 @@ class Declared:
         """Masks and keypoints have an entry for each object only if they have three axes."""
         is_stack = self.kinds[path] not in ("mask", "keypoints") or np.ndim(value) == 3
         return value is not None and is_stack
-
-
-def _move_boxes(boxes: Array, name: str, is_xywh: bool, steps: _Steps) -> Array:
-    """In place. Returns which boxes lost their area at some step."""
-    coordinates.check_boxes(boxes, name, is_xywh)
-    emptied: Any = False
-    for by, size in steps:
-        emptied = coordinates.move_boxes(boxes, is_xywh, by, size) | emptied
-    return emptied
 
 
 def _getter(path: Path, kind: str) -> Callable[[Any], Any]:
@@ -188,3 +174,96 @@ def _kept(value: Any, kept: Array, path: Path, boxes: Path) -> Any:
     return (
         [e for e, stays in zip(value, kept, strict=True) if stays] if is_sequence else value[kept]
     )
+
+
+def as_coordinates(value: Any, name: str, kind: str) -> Array:
+    """A copy, in float32 unless it is an array of float64."""
+    value = as_array(value)
+    is_double = isinstance(value, np.ndarray) and value.dtype == np.float64
+    try:
+        array = np.array(value, np.float64 if is_double else np.float32)
+    except (TypeError, ValueError):
+        array = np.zeros(())
+    if array.shape == (0,):
+        return array.reshape((0, 0, 3) if kind == "keypoints" else (0, 4))
+    if kind == "keypoints" and not (array.ndim in (1, 2, 3) and array.shape[-1] in (2, 3)):
+        wanted = "K×2 or N×K×2, or with visibility as a third number"
+    elif kind != "keypoints" and not (array.ndim in (1, 2) and array.shape[-1] >= 4):
+        wanted = "N×4, or one box of 4"
+    else:
+        return array
+    raise UsageError(
+        f"field {name!r} is declared as {kind}, which are numbers of {wanted}, but it is a "
+        f"{type(value).__name__} of shape {array.shape}. Reshape it with map()."
+    )
+
+
+def _check_boxes(boxes: Array, name: str, is_xywh: bool) -> None:
+    """Moving would make boxes of another format look sound."""
+    sides = boxes[..., 2:4] - (0 if is_xywh else boxes[..., :2])
+    # Rows of -1 are padding.
+    if (reversed_ := (sides < 0).any(axis=-1) & (boxes[..., :4] >= 0).any(axis=-1)).any():
+        raise UsageError(
+            f"the box {boxes[reversed_][0, :4].tolist()} of field {name!r} ends before it begins. "
+            "'boxes' are x1, y1, x2, y2, and 'boxes_xywh' are x, y, width, height, as in COCO."
+        )
+    if boxes[..., :4].max(initial=0) <= 1 and ((sides > 0) & (sides < 1)).all(axis=-1).any():
+        warn(
+            f"The boxes of field {name!r} lie between 0 and 1, but geometric stages take pixels. "
+            "Multiply them by the picture's size with map()."
+        )
+
+
+def _move_boxes(boxes: Array, name: str, is_xywh: bool, steps: _Steps) -> Array:
+    """In place, to the upright hull of the moved corners, clipped. Gives which were emptied."""
+    _check_boxes(boxes, name, is_xywh)
+    emptied: Any = False
+    for by, size in steps:
+        lows = boxes[..., :2].astype(np.float64)
+        highs = boxes[..., 2:4] + (lows if is_xywh else 0.0)
+        was_empty = (highs <= lows).any(axis=-1)
+        # Each of x and y adds its least to the low corner, and its greatest to the high one.
+        parts = np.stack([lows, highs])[..., None, :] * by[:, :2]
+        hull = np.stack([parts.min(axis=0), parts.max(axis=0)]).sum(axis=-1) + by[:, 2]
+        lows, highs = hull.clip(0, size[::-1]).astype(boxes.dtype)
+        boxes[..., :2], boxes[..., 2:4] = lows, highs - lows if is_xywh else highs
+        emptied |= (highs <= lows).any(axis=-1) & ~was_empty
+    return emptied
+
+
+def _move_keypoints(points: Array, by: Array, size: list[int], pairs: _Pairs | None) -> None:
+    """In place. They count pixels, so (0, 0) is the middle of the first."""
+    moved = ((points[..., None, :2].astype(np.float64) + 0.5) * by[:, :2]).sum(axis=-1) + by[:, 2]
+    if points.shape[-1] == 3:
+        is_placed = points[..., 2:] > 0
+        points[..., 2] *= ((moved >= 0) & (moved <= size[::-1])).all(axis=-1)
+        moved = np.where(is_placed, moved, points[..., :2] + 0.5)
+    points[..., :2] = moved - 0.5
+    if not (points.size and by[0, 0] * by[1, 1] < by[0, 1] * by[1, 0]):
+        return
+    if pairs is None and points.ndim > 1 and points.shape[-2] > 1:
+        warn(
+            "Keypoints are mirrored, and left and right ones not exchanged. List those, as in "
+            "with_meta(keypoint_pairs=[[1, 2], [3, 4]]), or give [] if there are none."
+        )
+    if pairs:
+        sides = np.array(pairs)
+        if points.ndim < 2 or sides.max() >= points.shape[-2]:
+            raise UsageError(
+                f"meta['keypoint_pairs'] names point {sides.max()}, counted from 0, but the "
+                f"keypoints have the shape {points.shape}."
+            )
+        points[..., sides.ravel(), :] = points[..., sides[:, ::-1].ravel(), :]
+
+
+def _checked_pairs(given: Any) -> _Pairs:
+    try:
+        pairs = np.array(given, np.int64).reshape(len(given), 2)
+    except (TypeError, ValueError):
+        pairs = np.array([-1])
+    if (pairs < 0).any() or len(np.unique(pairs)) < pairs.size:
+        raise UsageError(
+            "meta['keypoint_pairs'] must list pairs of point numbers, each point once, as in "
+            f"[[1, 2], [3, 4]]. It is {given!r}."
+        )
+    return pairs.tolist()
