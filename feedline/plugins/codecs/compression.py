@@ -39,13 +39,14 @@ class Gzip(BytesCodec):
 
     def decode(self, data: bytes) -> bytes:
         parts: list[bytes] = []
-        room = limits.DECOMPRESSED_MEMBER_BYTES
+        size = 0
         while data or not parts:  # A file may be several gzip streams, end to end.
             inflater = zlib.decompressobj(_GZIP_WINDOW)
-            parts.append(inflater.decompress(data, room + 1))
-            room -= len(parts[-1])
-            if not inflater.eof or room < 0:
-                raise _too_large() if room < 0 else ValueError("its gzip stream is cut short")
+            parts.append(inflater.decompress(data, limits.DECOMPRESSED_MEMBER_BYTES - size + 1))
+            size += len(parts[-1])
+            _check_size(size)
+            if not inflater.eof:
+                raise ValueError("its gzip stream is cut short")
             data = inflater.unused_data.lstrip(b"\0")
         return b"".join(parts)
 
@@ -72,7 +73,9 @@ class Zstd(BytesCodec):
     def encode(self, value: Any) -> bytes:
         import zstandard
 
-        return zstandard.compress(_within_limit(need_bytes(value)), level=self._level)
+        data = need_bytes(value)
+        _check_size(len(data))
+        return zstandard.compress(data, level=self._level)
 
     def encode_batch(self, column: Any) -> Sequence[Buffer]:
         from feedline.plugins.codecs.compressors import zstd_compressed
@@ -82,13 +85,11 @@ class Zstd(BytesCodec):
     def decode(self, data: bytes) -> bytes:
         import zstandard
 
-        if zstandard.frame_content_size(data) > limits.DECOMPRESSED_MEMBER_BYTES:
-            raise _too_large()
+        _check_size(zstandard.frame_content_size(data))
         # A member may be several frames, which need not state their sizes.
         stream, content = open_zstd(io.BytesIO(data)), io.BytesIO()
         while piece := stream.read(_PIECE_BYTES):
-            if content.tell() + len(piece) > limits.DECOMPRESSED_MEMBER_BYTES:
-                raise _too_large()
+            _check_size(content.tell() + len(piece))
             content.write(piece)
         return content.getvalue()
 
@@ -101,16 +102,10 @@ class Zstd(BytesCodec):
 
 def _to_compress(column: Any) -> Members:
     members = as_members(column if isinstance(column, Members) else list(map(need_bytes, column)))
-    if (members.sizes > limits.DECOMPRESSED_MEMBER_BYTES).any():
-        raise _too_large()
+    _check_size(members.sizes.max(initial=0))
     return members
 
 
-def _within_limit(data: bytes) -> bytes:
-    if len(data) > limits.DECOMPRESSED_MEMBER_BYTES:
-        raise _too_large()
-    return data
-
-
-def _too_large() -> ValueError:
-    return ValueError("it is more than 1 GiB uncompressed, the limit for a compressed member")
+def _check_size(size: int) -> None:
+    if size > limits.DECOMPRESSED_MEMBER_BYTES:
+        raise ValueError("it is more than 1 GiB uncompressed, the limit for a compressed member")

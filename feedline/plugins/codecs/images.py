@@ -6,17 +6,15 @@ from typing import Annotated, Any
 import numpy as np
 from annotated_types import Ge, Le
 
-from feedline.contract.bases import Codec
 from feedline.contract.values.pictures import from_pil, is_pil, picture_extension
 from feedline.core.batch import Array
 from feedline.core.compact import Ragged, as_ragged
-from feedline.plugins.codecs.jpeg_reading import JpegFile, open_jpeg
-from feedline.plugins.codecs.picture_reading import decode_image
-from feedline.plugins.codecs.plain import with_the_rest
+from feedline.plugins.codecs.picture_reading import JpegFile, decode_image, open_jpeg
+from feedline.plugins.codecs.plain import BuiltinCodec, with_the_rest
 from feedline.storage.members import Members
 
 
-class Png(Codec):
+class Png(BuiltinCodec):
     """A lossless picture: uint8 with 1 to 4 channels, or uint16 with one.
 
     It takes arrays of C×H×W or H×W, Pillow images, and the bytes of PNG files, which are stored as
@@ -26,9 +24,6 @@ class Png(Codec):
         level: From 0, for no compression, to 9, for the smallest and slowest. It is given as in
             ``"png(level=9)"``.
     """
-
-    thread_safe = True
-    returns_copies = True
 
     def __init__(self, level: Annotated[int, Ge(0), Le(9)] = 6) -> None:
         self._level = level
@@ -69,7 +64,7 @@ class Png(Codec):
         return pictures.expanded() if (pictures.shapes == pictures.shapes[:1]).all() else pictures
 
 
-class Jpeg(Codec):
+class Jpeg(BuiltinCodec):
     """A lossy picture: uint8 with 1 or 3 channels.
 
     It takes arrays of C×H×W or H×W, Pillow images, and the bytes of JPEG files, which are stored as
@@ -80,7 +75,6 @@ class Jpeg(Codec):
             ``"jpg(quality=90)"``. Colour is never subsampled.
     """
 
-    thread_safe = True
     feedline_lossy = True
 
     def __init__(self, quality: Annotated[int, Ge(1), Le(100)] = 95) -> None:

@@ -21,11 +21,15 @@ from feedline.storage.members import Buffer, Members
 _JSON_SCALARS = (str, int, float, type(None), np.int64, np.bool_, os.PathLike)
 
 
-class Npy(Codec):
-    """A NumPy array of any shape. Never pickles."""
+class BuiltinCodec(Codec):
+    """The traits that all of them have."""
 
     thread_safe = True
     returns_copies = True
+
+
+class Npy(BuiltinCodec):
+    """A NumPy array of any shape. Never pickles."""
 
     def feedline_holds(self, value: Any) -> bool:
         if isinstance(value, np.ndarray | np.generic):
@@ -41,25 +45,20 @@ class Npy(Codec):
     def encode_batch(self, column: Any) -> Sequence[Buffer]:
         from feedline.plugins.codecs.npy_batches import members_of
 
-        if (
-            isinstance(column, np.ndarray)
-            and column.dtype.kind in "biufc"
-            and column.dtype.isnative
-        ):
+        is_numeric = isinstance(column, np.ndarray) and column.dtype.kind in "biufc"
+        if is_numeric and column.dtype.isnative:
             return members_of(column)
-        return list(map(self.encode, column))
+        return super().encode_batch(column)
 
     def decode_batch(self, members: Members) -> Any:
         from feedline.plugins.codecs.npy_batches import arrays_in
 
         column = arrays_in(members)
-        return [self.decode(bytes(member)) for member in members] if column is None else column
+        return super().decode_batch(members) if column is None else column
 
 
-class Integer(Codec):
+class Integer(BuiltinCodec):
     """An integer as decimal text."""
-
-    thread_safe = True
 
     def feedline_holds(self, value: Any) -> bool:
         return isinstance(value, int | np.integer)
@@ -71,11 +70,8 @@ class Integer(Codec):
         return int(data)
 
 
-class Text(Codec):
+class Text(BuiltinCodec):
     """Text as UTF-8."""
-
-    thread_safe = True
-    returns_copies = True
 
     def feedline_holds(self, value: Any) -> bool:
         return isinstance(value, str)
@@ -96,11 +92,8 @@ class Text(Codec):
         return texts if len(texts) == len(members) else [str(each, "utf-8") for each in members]
 
 
-class Json(Codec):
+class Json(BuiltinCodec):
     """Dicts, lists and whatever else JSON holds."""
-
-    thread_safe = True
-    returns_copies = True
 
     def feedline_holds(self, value: Any) -> bool:
         if isinstance(value, _JSON_SCALARS):
@@ -127,11 +120,8 @@ class Json(Codec):
             return list(map(self.decode, texts))
 
 
-class BytesCodec(Codec):
+class BytesCodec(BuiltinCodec):
     """The base of codecs that take bytes."""
-
-    thread_safe = True
-    returns_copies = True
 
     def feedline_holds(self, value: Any) -> bool:
         return isinstance(value, bytes)

@@ -1,4 +1,8 @@
-"""Decoding and encoding many PNG files at once, as channels-first arrays."""
+"""Decoding and encoding many PNG files at once, as channels-first arrays.
+
+Only common, sound files are decoded: not interlaced, animated or tagged with an orientation,
+without a transparent colour, and with 16 bits only if grey. The others are left to Pillow.
+"""
 
 import struct
 import zlib
@@ -16,40 +20,17 @@ from feedline.kernels.jit import helper, i32, i64, inlined, kernel, u64
 from feedline.plugins.codecs.compressors import deflated, inflated
 from feedline.storage.members import Buffer, Members
 
-SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_SIGNATURE = np.frombuffer(b"\x89PNG\r\n\x1a\n", np.uint8).copy()
 # What is found out about each file. A height of 0 means that it is not taken.
 _HEIGHT, _WIDTH, _DEPTH, _SAMPLES, _PALETTE_AT, _COLOURS, _STREAM_SIZE = range(7)
 _PALETTE = 3
 #: For each colour type, the samples in a pixel.
 _SAMPLES_OF = np.array([1, 0, 3, 1, 2, 0, 4])
 _FRAME_BYTES = 12
-_SIGNATURE = np.frombuffer(SIGNATURE, np.uint8).copy()
 _COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}
-
-
-@inlined
-def predicted(kind: int, left: Any, up: Any, corner: Any) -> Any:
-    """What a filter from 1 to 4 expects a byte to be, from those of the neighbouring pixels."""
-    if kind < 4:
-        return i32(left if kind == 1 else up if kind == 2 else (i32(left) + i32(up)) >> 1)
-    from_left, from_up = abs(i32(up) - i32(corner)), abs(i32(left) - i32(corner))
-    from_corner = abs(i32(left) + i32(up) - 2 * i32(corner))
-    nearer = left if from_left <= from_up else up
-    return i32(nearer if min(from_left, from_up) <= from_corner else corner)
-
-
-# Decoding many PNG files at once, straight into channels-first arrays. Only common, sound files are
-# taken: not interlaced, animated or tagged with an orientation, without a transparent colour, and
-# with 16 bits only if grey. The others are left to Pillow.
-
-
-def _kinds(names: bytes) -> Array:
-    return np.array([int.from_bytes(name) for name in names.split()])
-
-
-_IHDR, _PLTE, _IDAT, _IEND = _kinds(b"IHDR PLTE IDAT IEND").tolist()
-_HARMLESS = _kinds(b"bKGD cHRM gAMA iCCP pHYs sBIT sRGB tIME")
-_TEXTS = _kinds(b"iTXt tEXt zTXt")
+_IHDR, _PLTE, _IDAT, _IEND = map(int.from_bytes, b"IHDR PLTE IDAT IEND".split())
+_HARMLESS = np.array([*map(int.from_bytes, b"bKGD cHRM gAMA iCCP pHYs sBIT sRGB tIME".split())])
+_TEXTS = np.array([*map(int.from_bytes, b"iTXt tEXt zTXt".split())])
 # Pillow acts on "exif", "Raw profile type exif", "XML:com.adobe.xmp" and other lower-case keys.
 _HARMLESS_INITIALS = np.array([chr(code) in "ABCDEFGHIJKLMNOPQSTUVWYZ" for code in range(256)])
 _DATE = int.from_bytes(b"date")
@@ -139,6 +120,17 @@ def _read_chunks(files: Array, starts: Array, sizes: Array, streams: Array, fact
 
 
 @inlined
+def _predicted(kind: int, left: Any, up: Any, corner: Any) -> Any:
+    """What a filter from 1 to 4 expects a byte to be, from those of the neighbouring pixels."""
+    if kind < 4:
+        return i32(left if kind == 1 else up if kind == 2 else (i32(left) + i32(up)) >> 1)
+    from_left, from_up = abs(i32(up) - i32(corner)), abs(i32(left) - i32(corner))
+    from_corner = abs(i32(left) + i32(up) - 2 * i32(corner))
+    nearer = left if from_left <= from_up else up
+    return i32(nearer if min(from_left, from_up) <= from_corner else corner)
+
+
+@inlined
 def _unfilter(kind: int, line: Array, above: Array, length: int, step: int) -> None:
     """Both lines begin with a pixel of zeros, ``step`` bytes long."""
     if kind == 2:
@@ -147,7 +139,7 @@ def _unfilter(kind: int, line: Array, above: Array, length: int, step: int) -> N
     elif kind:
         for at in range(step, step + length):
             left, up, corner = line[u64(at - step)], above[u64(at)], above[u64(at - step)]
-            line[u64(at)] += predicted(kind, left, up, corner)
+            line[u64(at)] += _predicted(kind, left, up, corner)
 
 
 @kernel
@@ -210,7 +202,7 @@ def _file(shape: Sequence[int], depth: int, stream: Buffer) -> bytes:
     channels, height, width = shape
     header = struct.pack(">IIBB3x", width, height, depth, _COLOUR_TYPES[channels])
     chunks = _chunk(b"IHDR", header), _chunk(b"IDAT", stream), _chunk(b"IEND", b"")
-    return b"".join([SIGNATURE, *chunks])
+    return b"".join([_SIGNATURE.tobytes(), *chunks])
 
 
 def _chunk(kind: bytes, body: Buffer) -> bytes:
@@ -221,7 +213,7 @@ def _chunk(kind: bytes, body: Buffer) -> bytes:
 @inlined
 def _residue(kind: int, line: Array, above: Array, at: int, step: int) -> int:
     """As a signed byte."""
-    guess = predicted(kind, line[u64(at - step)], above[u64(at)], above[u64(at - step)])
+    guess = _predicted(kind, line[u64(at - step)], above[u64(at)], above[u64(at - step)])
     return ((line[u64(at)] - guess * (kind > 0) + 128) & 255) - 128
 
 

@@ -9,10 +9,10 @@ from uuid import UUID
 
 import numpy as np
 
-from feedline.contract.bases import Codec
 from feedline.contract.values.copies import as_array, in_native_order, is_plain_array, is_tensor
 from feedline.contract.values.pictures import is_pil
 from feedline.core.batch import Array
+from feedline.plugins.codecs.plain import BuiltinCodec
 from feedline.shards.format import npy
 
 # MessagePack's extension types.
@@ -34,10 +34,8 @@ _TORCHVISION_KINDS = ("Image", "Video", "Mask", "BoundingBoxes", "KeyPoints")
 _ATTRIBUTES = ("format", "canvas_size", "clamping_mode")
 
 
-class Tree(Codec):
+class Tree(BuiltinCodec):
     """Dicts, lists and tuples of arrays, bytes, text and numbers, such as detection targets."""
-
-    thread_safe = True
 
     def feedline_holds(self, value: Any) -> bool:
         if isinstance(value, dict):
@@ -68,7 +66,7 @@ def _packable(value: Any) -> Any:
     from msgpack import ExtType
 
     if is_tensor(value):
-        return ExtType(_TENSOR, Tree().encode([as_array(value), *kind_of(value)]))
+        return ExtType(_TENSOR, Tree().encode([as_array(value), *_kind_of(value)]))
     value = as_array(value)
     if isinstance(value, tuple):
         return [ExtType(_TUPLE, b""), *value]
@@ -97,7 +95,7 @@ def _unpacked(code: int, data: bytes) -> Any:
     if code == _LONG_INTEGER:
         return int(data)
     if code == _TENSOR:
-        return as_kind(*Tree().decode(data))
+        return _as_kind(*Tree().decode(data))
     if code == _SPELLED:
         name, plain = Tree().decode(data)
         return {kind.__name__: pair[1] for kind, pair in _SPELLINGS.items()}[name](plain)
@@ -111,7 +109,7 @@ def _sequence(items: list[Any]) -> Any:
     return tuple(items[1:]) if items and items[0] is _STARTS_A_TUPLE else items
 
 
-def kind_of(tensor: Any) -> tuple[str, dict[str, Any]]:
+def _kind_of(tensor: Any) -> tuple[str, dict[str, Any]]:
     """Its kind's name, and the arguments that make such a tensor of an array."""
     for kind in type(tensor).__mro__:
         if kind.__module__.startswith("torchvision.") and kind.__name__ in _TORCHVISION_KINDS:
@@ -124,7 +122,7 @@ def kind_of(tensor: Any) -> tuple[str, dict[str, Any]]:
     return "Tensor", {}
 
 
-def as_kind(array: Array, kind: str, arguments: dict[str, Any]) -> Any:
+def _as_kind(array: Array, kind: str, arguments: dict[str, Any]) -> Any:
     import torch
 
     # By its spelling: NumPy has two types for uint64, and torch takes only one of them.

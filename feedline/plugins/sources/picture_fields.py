@@ -21,9 +21,16 @@ from feedline.contract.values.pictures import (
 )
 from feedline.core.batch import Array
 from feedline.core.errors import unknown, warn
-from feedline.plugins.codecs.jpeg_reading import jpeg_orientation, without_orientation
-from feedline.plugins.codecs.orientation import AS_STORED, Turn, orientation_of
-from feedline.plugins.codecs.picture_reading import decode_image, is_tiff, opened
+from feedline.plugins.codecs.picture_reading import (
+    AS_STORED,
+    Turn,
+    decode_image,
+    is_tiff,
+    jpeg_orientation,
+    opened,
+    orientation_of,
+    without_orientation,
+)
 
 _PNG_WITH_ALPHA = (b"\4", b"\6")
 

@@ -15,7 +15,7 @@ from feedline.contract.encoded import expanded
 from feedline.contract.values.pictures import JPEG_SUFFIXES, PICTURE_MODES, codec_for_new_values
 from feedline.core.batch import KEY, ORIGIN, Batch, Column, Indices, Keys
 from feedline.core.errors import RowError, ShardError, UsageError, unknown
-from feedline.plugins.codecs.orientation import AS_STORED
+from feedline.plugins.codecs.picture_reading import AS_STORED
 from feedline.plugins.sources.base import (
     BuiltinSource,
     Wanted,

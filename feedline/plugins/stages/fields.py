@@ -10,7 +10,7 @@ from feedline.contract.argument_types import Fields, as_names
 from feedline.contract.encoded import Encoded
 from feedline.core.batch import Batch, Column, Keys, column_of, row_by_row, stack
 from feedline.core.errors import RowError, UsageError
-from feedline.plugins.codecs.jpeg_reading import open_jpeg
+from feedline.plugins.codecs.picture_reading import open_jpeg
 from feedline.plugins.stages.base import BuiltinStage
 
 

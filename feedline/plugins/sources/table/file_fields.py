@@ -11,9 +11,7 @@ from feedline.contract.registry import registry
 from feedline.contract.values.masks import with_class_numbers
 from feedline.contract.values.pictures import as_rgb, from_pil, picture_extension
 from feedline.core.errors import UsageError
-from feedline.plugins.codecs.jpeg_reading import open_jpeg
-from feedline.plugins.codecs.orientation import turned
-from feedline.plugins.codecs.picture_reading import opened, picture_suffixes
+from feedline.plugins.codecs.picture_reading import open_jpeg, opened, picture_suffixes, turned
 from feedline.plugins.sources.picture_fields import PictureField, turn_of
 from feedline.storage import urls
 from feedline.storage.folder import Folder

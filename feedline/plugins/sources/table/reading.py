@@ -16,7 +16,7 @@ from feedline.core.batch import Array, Indices, row_by_row, stack
 from feedline.core.digest import digest
 from feedline.core.errors import FeedlineError, UsageError, listing, unknown, warn
 from feedline.core.runtime.locks import Lock
-from feedline.plugins.codecs.orientation import AS_STORED
+from feedline.plugins.codecs.picture_reading import AS_STORED
 from feedline.plugins.sources.picture_fields import picture_fields, turn_of, warn_if_parted
 from feedline.plugins.sources.table import file_fields
 from feedline.plugins.sources.table.columnar import class_names
