@@ -23,7 +23,7 @@ _ROWS = 8
 
 def compile_kernels(as_json: AsJson = False) -> None:
     """Fill the kernel cache, as for a container image or before a cluster's first job."""
-    from feedline.kernels.kernel_files import keep_quiet
+    from feedline.kernels.jit import keep_quiet
 
     keep_quiet()
     with tempfile.TemporaryDirectory() as scratch, progress("Compiling", len(_JOBS)) as advance:

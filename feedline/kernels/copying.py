@@ -1,11 +1,31 @@
-"""Copying runs of bytes between addresses, whose memory the caller keeps alive."""
+"""Copying runs of bytes. The caller keeps alive the memory of any address that it gives."""
 
 from feedline.core.batch import Array
 from feedline.kernels.intrinsics import copy_bytes
-from feedline.kernels.jit import kernel
+from feedline.kernels.jit import i64, kernel
 
 
 @kernel
 def copy_runs(targets: Array, sources: Array, sizes: Array) -> None:
     for row in range(len(sizes)):
         copy_bytes(targets[row], sources[row], sizes[row])
+
+
+@kernel
+def fill_rows(
+    values: Array,
+    starts: Array,
+    sizes: Array,
+    rooms: Array,
+    is_left: bool,
+    blank: Array,
+    out: Array,
+) -> None:
+    """Each room takes what fits of its run of ``values``, and ``blank`` beside it. All in bytes."""
+    target = i64(out.ctypes.data)
+    for row in range(len(starts)):
+        kept = min(sizes[row], rooms[row])
+        own_at, blank_at = (rooms[row] - kept, 0) if is_left else (0, kept)
+        copy_bytes(target + own_at, i64(values.ctypes.data) + starts[row], kept)
+        copy_bytes(target + blank_at, i64(blank.ctypes.data), rooms[row] - kept)
+        target += rooms[row]

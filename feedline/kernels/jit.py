@@ -1,18 +1,25 @@
-"""The decorators for compiled kernels. Import this lazily: it loads numba."""
+"""Compiling kernels, keeping them on disk, and saying so. Import this lazily: it loads numba."""
 
+import contextlib
 import functools
 import inspect
 import os
+import pickle
+import secrets
+import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
 import numpy as np
+from numba.core import event
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.serialize import dumps
 
 from feedline.core.digest import digest
-from feedline.kernels.kernel_files import KernelFiles, watch_compilation
+from feedline.core.seals import seal_for, unsealed
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -28,8 +35,8 @@ f32: Any = np.float32
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
 # Nothing takes a kernel's address, and each wrapper takes time to compile.
 _ENTRY_OPTIONS = {**_OPTIONS, "no_cfunc_wrapper": True}
+_QUIET_SECONDS = 1.0
 
-watch_compilation()
 # A fork waits for any compilation, whose lock the child would otherwise inherit held.
 os.register_at_fork(
     before=global_compiler_lock.acquire,
@@ -60,7 +67,7 @@ def _cached(function: Function, options: dict[str, Any]) -> Function:
     except RuntimeError:  # Neither the package's folder nor the user's cache can be written.
         return cast(Function, numba.njit(**options)(function))
     name = f"{function.__module__}.{function.__qualname__}"
-    dispatcher.files = dispatcher._cache._cache_file = KernelFiles(name)
+    dispatcher.files = dispatcher._cache._cache_file = _KernelFiles(name)
     return cast(Function, dispatcher)
 
 
@@ -92,3 +99,105 @@ def _source_stamp(module_name: str) -> str:
     source = Path(module.__file__ or "")
     text = source.read_bytes() if source.is_file() else b""
     return digest(text, *map(_source_stamp, imported))[:8]
+
+
+def _kernel_folders() -> list[Path]:
+    """All are read, and the first that can be is written."""
+    import platformdirs
+
+    chosen = [Path(numba.config.CACHE_DIR) / "feedline"] if numba.config.CACHE_DIR else []
+    beside = Path(__file__).parent / "__pycache__" / "compiled"
+    return chosen or [beside, Path(platformdirs.user_cache_dir("feedline")) / "kernels"]
+
+
+class _KernelFiles:
+    """Stands in for numba's cache of a function: a sealed file for each signature and processor.
+
+    numba's own files have no checksum, so a damaged one crashes every later run. Its index can also
+    be mixed up by two processes that compile at once, and it passes over a read-only folder.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        #: Where its latest signature was found or put; None if no folder could be written.
+        self.folder: Path | None = None
+
+    def _file_name(self, key: Any) -> str:
+        versions = numba.__version__, np.__version__, sys.implementation.cache_tag
+        options = numba.config.BOUNDSCHECK, numba.config.OPT
+        return f"{self._name}-{digest(repr((key, versions, options)))}.nbc"
+
+    def load(self, key: Any) -> Any:
+        name = self._file_name(key)
+        for folder in _kernel_folders():
+            with contextlib.suppress(OSError):
+                if (content := unsealed(np.fromfile(folder / name, np.uint8), name)) is not None:
+                    self.folder = folder
+                    return pickle.loads(content.data)
+        return None
+
+    def save(self, key: Any, compiled: Any) -> None:
+        """A full or read-only disk only means that the next run compiles again."""
+        name, content = self._file_name(key), dumps(compiled)
+        for folder in _kernel_folders():
+            part = folder / f".{secrets.token_hex(8)}.part"
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                part.write_bytes(content + seal_for(content, name))
+                os.replace(part, folder / name)
+            except OSError:
+                with contextlib.suppress(OSError):
+                    part.unlink()
+            else:
+                self.folder = folder
+                return
+
+    def flush(self) -> None:
+        """Files are named by all that they follow from, so none is ever out of date."""
+
+
+class _Announcer(event.Listener):  # type: ignore[misc]
+    """Says why nothing seems to happen while kernels are compiled.
+
+    It hears of each compilation and of each of its passes. numba's lock lets one run at a time.
+    """
+
+    def __init__(self) -> None:
+        self.is_wanted = True
+        self._depth = 0
+        #: While one of our kernels compiles, when it began.
+        self._began: float | None = None
+        self._earlier_seconds = 0.0
+
+    def on_start(self, news: Any) -> None:
+        if news.kind != "numba:compile":
+            return
+        home = news.data["dispatcher"].py_func.__module__ or ""
+        if not self._depth and home.startswith("feedline."):
+            self._began = time.perf_counter()
+        self._depth += 1
+
+    def on_end(self, news: Any) -> None:
+        if news.kind == "numba:compile":
+            self._depth = max(self._depth - 1, 0)
+        if self._began is None:
+            return
+        seconds = self._earlier_seconds + time.perf_counter() - self._began
+        if not self._depth:
+            self._began, self._earlier_seconds = None, seconds
+        if self.is_wanted and seconds > _QUIET_SECONDS:
+            self.is_wanted = False
+            print(
+                "Feedline is compiling kernels, which later runs load. `feedline compile` does "
+                "this ahead of time.",
+                file=sys.stderr,
+            )
+
+
+_announcer = _Announcer()
+event.register("numba:compile", _announcer)
+event.register("numba:run_pass", _announcer)
+
+
+def keep_quiet() -> None:
+    _announcer.is_wanted = False

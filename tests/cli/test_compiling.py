@@ -13,10 +13,10 @@ print(json.dumps([name for name, each in compiling.loaded_kernels().items() if e
 """
 FIRST_RUN = """
 import sys, numba
-from feedline.kernels import kernel_files
+from feedline.kernels import jit
 from feedline.kernels.random import row_keys
 from feedline.kernels.crc32c import crc32c
-kernel_files._QUIET_SECONDS = float(sys.argv[1])
+jit._QUIET_SECONDS = float(sys.argv[1])
 numba.njit(lambda: 1)()
 print("theirs is done", file=sys.stderr)
 row_keys(0, [1]), crc32c(b"a")

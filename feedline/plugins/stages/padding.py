@@ -101,7 +101,7 @@ class Pad(BuiltinStage):
 
     def _pad_ends(self, rows: Any, name: str, step_rows: int) -> list[Batch] | None:
         """For each step. None but in the usual case, in which each row is one run of memory."""
-        from feedline.plugins.stages.padding_kernels import fill_rows
+        from feedline.kernels.copying import fill_rows
 
         if not isinstance(rows, Ragged):
             return None
