@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from feedline.pipelines.stream import Stream, stream
     from feedline.plugins.sources.words.vocabulary import save_word_positions
     from feedline.plugins.stages.geometry.warping import geometric
-    from feedline.sheets.preview import preview
+    from feedline.sheets import preview
     from feedline.storage.blocks import BlockStore
     from feedline.storage.members import Members
 
@@ -102,7 +102,7 @@ _HOMES = {
     "contract.registry": ("register", "unregister"),
     "plugins.sources.words.vocabulary": ("save_word_positions",),
     "plugins.stages.geometry.warping": ("geometric",),
-    "sheets.preview": ("preview",),
+    "sheets": ("preview",),
     "storage.blocks": ("BlockStore",),
     "storage.members": ("Members",),
     "core.compact": ("Ragged",),

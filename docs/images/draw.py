@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 import feedline as fl
-from feedline.sheets.preview import draw_sheet
+from feedline.sheets import draw_sheet
 
 HERE = Path(__file__).parent
 _MARGIN, _CELL = 40, 132

@@ -137,9 +137,3 @@ def like(tensor: Any) -> Array:
     """One row of its shape and dtype, which takes no memory."""
     dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
     return np.broadcast_to(np.zeros((), dtype), (1, *tensor.shape[1:]))
-
-
-def torch_dtype(dtype: np.dtype[Any]) -> Any:
-    import torch
-
-    return getattr(torch, dtype.name)

@@ -11,14 +11,7 @@ from feedline.contract.argument_types import Fields, Side, as_dtype, as_names
 from feedline.core.batch import Array, Batch, Keys, column_of
 from feedline.core.errors import UsageError
 from feedline.plugins.codecs.images import to_pil
-from feedline.plugins.stages.base import (
-    BuiltinStage,
-    OnDevice,
-    like,
-    on_arrays,
-    on_tensors,
-    torch_dtype,
-)
+from feedline.plugins.stages.base import BuiltinStage, OnDevice, like, on_arrays, on_tensors
 
 # Up to here float64 holds every whole number.
 _EXACT = 2**53 - 1
@@ -83,13 +76,13 @@ class Cast(_EachField):
     def _convert_tensor(self, values: Any) -> tuple[Any, Any]:
         dtype, given = self._dtype, like(values).dtype
         if self._scale == 1 and np.can_cast(given, dtype):
-            return values.to(torch_dtype(dtype)), True
+            return values.to(_torch_dtype(dtype)), True
         wide = values.float() if dtype == "f4" else values.double()
         wide = wide if self._scale == 1 else wide * self._scale
         if dtype.kind == "b" or not wide.numel():
-            return wide.to(torch_dtype(dtype)), True
+            return wide.to(_torch_dtype(dtype)), True
         if dtype.kind == "f":
-            result = wide.to(torch_dtype(dtype))
+            result = wide.to(_torch_dtype(dtype))
             # Looking makes the host wait for the device, so only where there may be a fault.
             fits = given.kind in "iu" and np.iinfo(given).max * abs(self._scale) < float(
                 np.finfo(dtype).max
@@ -97,7 +90,7 @@ class Cast(_EachField):
             return result, fits or not result.isinf().any()
         wide, limits = wide.round(), np.iinfo(dtype)
         low, high = max(limits.min, -_EXACT), min(limits.max, _EXACT)
-        return wide.to(torch_dtype(dtype)), ((wide >= low) & (wide <= high)).all()
+        return wide.to(_torch_dtype(dtype)), ((wide >= low) & (wide <= high)).all()
 
     def _convert(self, values: Array, name: str) -> Array:
         dtype = self._dtype
@@ -159,7 +152,7 @@ class OneHot(_EachField):
         classes = classes.reshape(-1, *[1] * (values.ndim - axis))
         hot = values.masked_fill(ignored, -1).unsqueeze(axis) == classes
         is_sound = (ignored | ((values >= 0) & (values < self._classes))).all()
-        return hot.to(torch_dtype(self._dtype)), is_sound
+        return hot.to(_torch_dtype(self._dtype)), is_sound
 
     def _convert(self, values: Array, name: str) -> Array:
         if values.dtype.kind not in "biu":
@@ -180,6 +173,12 @@ class OneHot(_EachField):
             )
         counted = known & ~ignored if len(self._ignore) else None
         return one_hot(values, self._classes, self._axis % values.ndim + 1, self._dtype, counted)
+
+
+def _torch_dtype(dtype: np.dtype[Any]) -> Any:
+    import torch
+
+    return getattr(torch, dtype.name)
 
 
 def one_hot(values: Array, classes: int, axis: int, dtype: Any, counted: Any = None) -> Array:

@@ -21,7 +21,7 @@ from feedline.plugins.stages.base import (
 )
 from feedline.plugins.stages.geometry.passes import fused
 
-Numbers = float | Sequence[float] | np.ndarray
+_Numbers = float | Sequence[float] | np.ndarray
 
 
 class Normalize(BuiltinStage):
@@ -50,8 +50,8 @@ class Normalize(BuiltinStage):
 
     def __init__(
         self,
-        mean: Numbers | None = None,
-        std: Numbers | None = None,
+        mean: _Numbers | None = None,
+        std: _Numbers | None = None,
         scale: float | None = None,
         per_channel: bool = True,
         max_samples: Side = 10_000,
@@ -71,8 +71,8 @@ class Normalize(BuiltinStage):
 
     def prepare(self, upstream: Upstream) -> dict[str, Any]:
         if self._statistics is None:
-            self._statistics = self._measure(upstream)
             self._scale = 1.0 if self._scale is None else self._scale
+            self._statistics = self._measure(upstream, self._scale)
         mean, std = (each.tolist() for each in self._statistics)
         given = {"scale": self._scale, "field": self._field, "axis": self._axis}
         arguments = {"mean": mean, "std": std} | {k: v for k, v in given.items() if v is not None}
@@ -172,8 +172,8 @@ class Normalize(BuiltinStage):
         factors, offsets = (np.resize(each, channels).astype(np.float32) for each in coefficients)
         return factors, offsets
 
-    def _measure(self, upstream: Upstream) -> tuple[Array, Array]:
-        moments = Moments()
+    def _measure(self, upstream: Upstream, scale: float) -> tuple[Array, Array]:
+        moments = _Moments()
 
         def add(arrays: Batch, rows: slice) -> Batch:
             ((name, column),) = arrays.items()
@@ -189,7 +189,6 @@ class Normalize(BuiltinStage):
         except RowError as failure:
             raise failure.__cause__ or failure from None
         mean, std = moments.result()
-        scale = 1.0 if self._scale is None else self._scale
         # A constant channel is only centred.
         return mean * scale, np.where(std > 0, std * abs(scale), 1.0)
 
@@ -219,7 +218,7 @@ def _checked(mean: Any, std: Any) -> tuple[Array, Array]:
     return means, stds
 
 
-class Moments:
+class _Moments:
     """Chan's merging of means and squared deviations, which a large offset does not upset."""
 
     def __init__(self) -> None:

@@ -16,7 +16,7 @@ from torchvision.transforms.v2 import functional as tv
 
 import feedline as fl
 from feedline.pipelines.nodes.transform import unfused
-from feedline.sheets.panels import BOX_COLOUR, POINT_COLOUR
+from feedline.sheets import BOX_COLOUR, POINT_COLOUR
 from feedline.testing import check_stage
 from tests.support import assert_same, feedline, whole
 
