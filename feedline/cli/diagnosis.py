@@ -50,8 +50,7 @@ def _throughput(loader: "fl.Loader", seconds: float) -> float:
 
 def check(source: Source, arguments: Arguments = None, as_json: AsJson = False) -> None:
     """Check that a source, or a whole recipe, gives the same samples however it is read."""
-    from feedline.testing.findings import Skipped
-    from feedline.testing.sources import source_findings
+    from feedline.testing import Skipped, source_findings
 
     data = _pipeline(build(source, arguments), "checked")
     findings = (
