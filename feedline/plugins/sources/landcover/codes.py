@@ -70,9 +70,11 @@ def remap_name(remap: Remap | None) -> str | None:
     return next((name for name, each in _NAMED.items() if each is remap), None)
 
 
-def remap_text(remap: Remap) -> str:
-    """As a user would give it."""
-    return repr(remap_name(remap) or remap.table)
+def remaps_as_given(remaps: Mapping[str, Remap | None]) -> str | None:
+    """The remaps in force, written as the arguments that would give them."""
+    arguments = {"remap": remaps["mask"], "coarse_remap": remaps["coarse"]}
+    given = {name: remap_name(each) or each.table for name, each in arguments.items() if each}
+    return ", ".join(f"{name}={value!r}" for name, value in given.items()) or None
 
 
 def as_remap(given: RemapArgument) -> Remap | None:

@@ -1,6 +1,5 @@
-"""Which files make up each tile, and checking that they go together."""
+"""Which files make up each tile, by their names or as the user lists them."""
 
-import dataclasses
 import functools
 import itertools
 import os
@@ -8,30 +7,20 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
-
-import numpy as np
 
 from feedline.core.errors import UsageError
-from feedline.plugins.sources.landcover import rasters
 from feedline.plugins.sources.landcover.arguments import Given, Images, LabelFiles
-from feedline.plugins.sources.landcover.legends import Labels
 from feedline.plugins.sources.landcover.places import Finder, Place, as_path
 from feedline.plugins.sources.landcover.polygons import (
     SHAPEFILE_PARTS,
     VECTOR_SUFFIXES,
     holds_polygons,
-    read_polygons,
 )
-from feedline.plugins.sources.landcover.rasters import Raster
-from feedline.plugins.sources.landcover.remote_files import RemoteFiles
-from feedline.plugins.sources.landcover.scenes import Scene, check_labels
 from feedline.storage.urls import redacted
 
 _SUFFIXES = (".tif", ".tiff")
 _IMAGERY = ("naip", "naip-new")
 _ROLES = {"landcover": "mask", "lc": "mask", "nlcd": "coarse"}
-LABEL_FIELDS = ("mask", "coarse")
 
 
 @dataclass(frozen=True)
@@ -111,7 +100,11 @@ def _short_names(paths: list[Path]) -> list[str]:
 
 
 def _pair(
-    finder: Finder, images: list[Path], labels: LabelFiles, argument: str, suffixes: tuple[str, ...]
+    finder: Finder,
+    images: list[Path],
+    labels: LabelFiles,
+    argument: str,
+    suffixes: tuple[str, ...],
 ) -> Sequence[Place | None]:
     """A list goes by order, one file serves every image, and a glob or folder goes by name."""
 
@@ -160,56 +153,3 @@ def _name_keys(images: list[Path], labels: list[Path]) -> list[list[tuple[str, .
     somewhere = [set().union(*group) for group in groups]
     telling = (everywhere[0] - somewhere[1]) | (everywhere[1] - somewhere[0])
     return [[tuple(word for word in words if word not in telling) for words in g] for g in groups]
-
-
-@dataclass(frozen=True)
-class Headers:
-    name: str
-    scene: Scene
-    labels: dict[str, Labels]
-
-
-@dataclass(frozen=True)
-class Inspector:
-    remote: RemoteFiles
-    patch: tuple[int, int]
-    image_nodata: float | None
-    scaled: bool
-    attribute: str | Literal[False] | None
-    layer: str | None
-
-    def labels(self, place: Place) -> Labels:
-        if not holds_polygons(place):
-            return rasters.inspect(place, self.remote)
-        return read_polygons(place, self.attribute, self.layer, "Choose one with layer=.")
-
-    def headers(self, tile: TileFiles, labels: dict[str, Labels], shared: set[Place]) -> Headers:
-        """``shared`` are the label files that several tiles have."""
-        scene = Scene.of([self._image(place) for place in tile.images], self.scaled)
-        image = scene.grid
-        if image.shape[0] < self.patch[0] or image.shape[1] < self.patch[1]:
-            raise UsageError(
-                f"{image.path} is {image.shape}, smaller than a patch of {self.patch}. Lower patch."
-            )
-        for each in labels.values():
-            if isinstance(each, Raster):
-                check_labels(each, image)
-                if each.path in shared and not (each.transform and image.transform):
-                    raise UsageError(
-                        f"{each.path} is given for several images, which takes georeferencing."
-                    )
-        return Headers(tile.name, scene, labels)
-
-    def _image(self, place: Place) -> Raster:
-        if holds_polygons(place):
-            raise UsageError(f"{place} holds polygons, not pixels. Give it as masks= or roi=.")
-        image = rasters.inspect(place, self.remote)
-        if (given := self.image_nodata) is None:
-            return image
-        if (dtype := np.dtype(image.dtype)).kind == "f":
-            given = float(dtype.type(given))
-        elif not (
-            float(given).is_integer() and np.iinfo(dtype).min <= given <= np.iinfo(dtype).max
-        ):
-            raise UsageError(f"{image.path} is {dtype}, which cannot hold image_nodata={given:g}.")
-        return dataclasses.replace(image, nodata=given)

@@ -53,6 +53,17 @@ _CHESAPEAKE_MERGED = {4: ["barren", "impervious"]}
 
 
 @dataclass(frozen=True)
+class LabelChoices:
+    """What the user has said of one label field."""
+
+    remap: Remap | None
+    nodata: int | None
+    names: dict[str, int] | None
+    #: The name of the known codes that its files have.
+    scheme: str | None
+
+
+@dataclass(frozen=True)
 class Labelling:
     """What the label files of one field have in common."""
 
@@ -61,9 +72,13 @@ class Labelling:
     #: False if nothing says what no data is, so that 0 may be a class as well.
     nodata_is_declared: bool
     dtype: np.dtype[Any]
+    #: The names that the user or the polygons give to its values.
+    names: dict[str, int] | None
+    scheme: str | None
 
     @classmethod
-    def of(cls, files: Sequence[Labels], remap: Remap | None, nodata: int | None) -> "Labelling":
+    def of(cls, files: Sequence[Labels], choices: LabelChoices) -> "Labelling":
+        remap, nodata = choices.remap, choices.nodata
         rasters = [file for file in files if isinstance(file, Raster)]
         with_gaps = [f for f in files if isinstance(f, Polygons) and f.classes is not None]
         tags = [file.nodata for file in rasters if file.nodata is not None]
@@ -91,7 +106,7 @@ class Labelling:
         dtype = np.result_type(*kinds or [np.dtype(np.uint8)])
         if dtype.kind == "f" or not np.iinfo(dtype).min <= nodata <= np.iinfo(dtype).max:
             dtype = np.dtype(np.int64)
-        return cls(remap, nodata, declared, dtype)
+        return cls(remap, nodata, declared, dtype, choices.names, choices.scheme)
 
 
 def _check_unused(nodata: int, polygons: Polygons, remap: Remap | None) -> None:
@@ -122,20 +137,18 @@ def spelled_out(given: Names, remap: Remap | None) -> dict[str, int] | None:
     return values
 
 
-def text_classes(
-    files: Sequence[Polygons], names: dict[str, int] | None, remap: Remap | None, nodata: int | None
-) -> dict[str, int] | None:
+def text_classes(files: Sequence[Polygons], choices: LabelChoices) -> dict[str, int] | None:
     """Numbers for the classes that polygons give as text: the user's, else from 1 in order."""
     texts = sorted(set().union(*(file.texts for file in files)))
     if not texts:
-        return names
-    if remap:
+        return choices.names
+    if choices.remap:
         raise UsageError(
             f"remap= takes numbers, but the classes are text, such as {texts[0]!r}. Number them "
             "with class_names= alone, which also merges them: {1: ['forest', 'shrub']}."
         )
-    if names:
-        return names
+    if choices.names:
+        return choices.names
     spellings: dict[str, str] = {}
     for text in texts:
         if (other := spellings.setdefault(text.casefold(), text)) != text:
@@ -143,22 +156,20 @@ def text_classes(
                 f"the polygons have both {other!r} and {text!r}. Spell them alike, or list both in "
                 "class_names= if they are two classes."
             )
-    numbers = (number for number in range(1, len(texts) + 2) if number != nodata)
+    numbers = (number for number in range(1, len(texts) + 2) if number != choices.nodata)
     return dict(zip(texts, numbers, strict=False))
 
 
-def legend(
-    files: Sequence[Labels], labelling: Labelling, names: dict[str, int] | None, scheme: str | None
-) -> dict[str, Any]:
+def legend(files: Sequence[Labels], labelling: Labelling) -> dict[str, Any]:
     """Names and colours by value, after remap. A file's own palette overrides a known one."""
     remap = labelling.remap
-    known = _KNOWN.get(scheme or remap_name(remap) or "", {})
+    known = _KNOWN.get(labelling.scheme or remap_name(remap) or "", {})
     palette = next((f.palette for f in files if isinstance(f, Raster) and f.palette), {})
     colours = {code: bytes(rgb).hex() for code, rgb in palette.items()}
     colours = colours or {code: colour for code, (_, colour) in known.items()}
     by_value = _by_value({code: name for code, (name, _) in known.items()}, remap)
     by_value |= _CHESAPEAKE_MERGED if remap_name(remap) == "chesapeake" else {}
-    if names:
+    if names := labelling.names:
         by_value = {value: [n for n in names if names[n] == value] for value in names.values()}
     found = {
         "names": {str(value): " or ".join(each) for value, each in by_value.items()},

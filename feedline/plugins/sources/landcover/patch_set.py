@@ -1,9 +1,9 @@
-"""The patches of some opened tiles: reading them, and their columns."""
+"""The patches of some opened tiles: which are kept, where they lie, and what they hold."""
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -11,51 +11,39 @@ from feedline.core.batch import Array, Batch, Indices, Keys
 from feedline.core.digest import derive_key
 from feedline.core.errors import UsageError
 from feedline.core.runs import run_starts
-from feedline.core.runtime import buffers
 from feedline.core.runtime.locks import cached_property
+from feedline.core.runtime.machine import default_threads
+from feedline.core.runtime.parallel import in_order
+from feedline.core.terminal import progress
+from feedline.kernels.jit import kernel, u64
 from feedline.kernels.random import row_keys
-from feedline.plugins.sources.base import Wanted, those_wanted, value_shares
-from feedline.plugins.sources.landcover.chunks import Chunks
-from feedline.plugins.sources.landcover.counting import Survey
-from feedline.plugins.sources.landcover.grid import Grid, Kept, Squares
-from feedline.plugins.sources.landcover.layers import ValidLayer
-from feedline.plugins.sources.landcover.legends import Labelling, legend
+from feedline.plugins.sources.base import value_shares
+from feedline.plugins.sources.landcover.grid import Grid, Kept, Panel, Squares, joined
+from feedline.plugins.sources.landcover.legends import Labels
 from feedline.plugins.sources.landcover.polygons import Polygons
 from feedline.plugins.sources.landcover.regions import Region
-from feedline.plugins.sources.landcover.tiles import Tile, TileOpener, all_fit
+from feedline.plugins.sources.landcover.tiles import CLASS_COLUMNS, TileSet
 from feedline.storage.blocks import BlockStore
-from feedline.storage.cache.disk_cache import DiskCache
+from feedline.storage.cache.disk_cache import read_bundle, write_bundle
 
 TOO_MANY_PATCHES = "Use a coarser grid of larger patches, then apply('random_crop')."
-#: The columns with an entry for each value of a label field.
-CLASS_COLUMNS = {"mask": ["classes", "shares"], "coarse": ["coarse_classes", "coarse_shares"]}
-_MOST_CELLS = 2**26
 _PLACES = ("tile", "row", "col")
+_MOST_CELLS = 2**26
+_HIGHEST_CLASS = 2**16 - 1
+# A panel's pixels take tens of megabytes.
+_MOST_THREADS = 8
 
 
 class PatchSet:
-    def __init__(
-        self,
-        tiles: list[Tile],
-        labellings: dict[str, Labelling],
-        cache: DiskCache,
-        grid: Grid,
-        region: Region | None,
-        min_valid: float,
-    ) -> None:
-        self.tiles, self._labellings, self._cache, self._grid = tiles, labellings, cache, grid
-        fit = all_fit(tiles, cache)
-        self._chunks = {"image": Chunks(cache, [tile.image for tile in tiles], fit)}
-        for field in labellings:
-            self._chunks[field] = Chunks(cache, [tile.labels.get(field) for tile in tiles], fit)
-        self._squares = Squares(grid, [tile.grid.shape for tile in tiles])
-        self._survey = Survey([tile.grid for tile in tiles], grid, region, cache.sibling("indexes"))
+    def __init__(self, tiles: TileSet, grid: Grid, region: Region | None, min_valid: float) -> None:
+        self._tile_set, self._tiles, self._grid, self._region = tiles, tiles.tiles, grid, region
+        # Not the chunks' cache, out of which a large tile would push its own results.
+        self._results = tiles.cache.sibling("indexes")
+        self._squares = Squares(grid, [tile.grid.shape for tile in self._tiles])
         firsts = self._squares.tile_starts
         self._runs = [np.array([[0, count]]) for count in np.diff(firsts)]
         if min_valid or region:
-            valid = [ValidLayer(t.image.scene, 1, np.dtype("u1"), t.image.bands) for t in tiles]
-            chunks = Chunks(cache, valid, fit) if min_valid else None
-            self._runs = self._survey.kept_runs(chunks, min_valid)
+            self._runs = self._kept_runs(min_valid)
         shifted = (
             np.add(runs, (first, 0)) for runs, first in zip(self._runs, firsts, strict=False)
         )
@@ -63,16 +51,38 @@ class PatchSet:
         self.size = self._kept.count
         #: How many patches each square has.
         self.blocks = np.diff(self._kept.before(self._squares.starts))
-        self.fields = ["image", *labellings, *_PLACES]
-        self.extra_columns = [
-            *([*CLASS_COLUMNS["mask"], "labelled"] if "mask" in labellings else []),
-            *(CLASS_COLUMNS["coarse"] if "coarse" in labellings else []),
-        ]
+        self.fields = [*tiles.chunks, *_PLACES]
         self._columns: dict[str, Array] = {}
 
+    def _kept_runs(self, least_share: float) -> list[Array]:
+        """For each tile, the runs of places that are in the region and valid enough."""
+        valid = self._tile_set.valid_pixels() if least_share else None
+
+        def runs_in(tile: int, panel: Panel) -> Array:
+            kept = np.ones(panel.shape, bool)
+            if self._region:
+                kept = self._region.holds(self._tiles[tile].grid, panel)
+            if valid and kept.any():
+                counts = _counts(valid.window(tile, panel.window), np.arange(2), panel)
+                kept &= counts[..., 1] / math.prod(panel.patch) >= least_share
+            numbers = panel.numbers()[kept]
+            return joined(np.stack([numbers, np.ones_like(numbers)], axis=1))
+
+        def combined(tile: int, runs: list[Array]) -> dict[str, Array]:
+            return {"runs": joined(np.vstack([np.empty((0, 2), np.int64), *runs]))}
+
+        layers = valid.layers if valid else [None] * len(self._tiles)
+        keys = {n: f"runs {each and each.key} {least_share}" for n, each in enumerate(layers)}
+        found = self._survey("Choosing patches", keys, runs_in, combined)
+        return [each["runs"] for each in found.values()]
+
+    def places(self, indices: Indices) -> Batch:
+        squares, tops, lefts = self._squares.locate(self._kept.numbers(indices))
+        return dict(zip(_PLACES, (self._squares.tiles[squares], tops, lefts), strict=True))
+
     def store(self) -> BlockStore:
-        squares, capacity = self._squares, self._cache.capacity
-        pixel_bytes = np.array([tile.nbytes / math.prod(tile.grid.shape) for tile in self.tiles])
+        squares, capacity = self._squares, self._tile_set.cache.capacity
+        pixel_bytes = np.array([tile.nbytes / math.prod(tile.grid.shape) for tile in self._tiles])
         sizes = np.rint(pixel_bytes[squares.tiles] * squares.heights * squares.widths).astype(int)
         # No order keeps a square in a cache that is too small for it. It is read by the chunk.
         return BlockStore(
@@ -86,10 +96,10 @@ class PatchSet:
     def _square_keys(self) -> Keys:
         """A split key for each square. It ignores patch and stride, and with ``block`` the date."""
         squares = self._squares
-        keys = [int(tile.image.scene.content, 16) for tile in self.tiles]
+        keys = [int(tile.scene.content, 16) for tile in self._tiles]
         if self._grid.block is None:
             return np.array(keys, np.uint64)
-        places = (tile.grid.transform for tile in self.tiles)
+        places = (tile.grid.transform for tile in self._tiles)
         keys = [
             derive_key(str(place)) if place else key
             for key, place in zip(keys, places, strict=True)
@@ -100,32 +110,13 @@ class PatchSet:
     def derivations(self) -> dict[str, tuple[str, Callable[[Array], Any]] | None]:
         """For each extra column, its label field, and what of a patch's labels it follows from."""
         found: dict[str, tuple[str, Callable[[Array], Any]] | None] = {}
-        for name in self.extra_columns:
-            field = _label_field_of(name)
-            labelling = self._labellings[field]
-            if name != "labelled":
-                found[name] = field, value_shares if name.endswith("shares") else np.unique
-            elif labelling.nodata_is_declared:
-                found[name] = field, functools.partial(_has_labels, labelling.nodata)
-            else:
-                found[name] = None
+        for field, labelling in self._tile_set.labellings.items():
+            classes, shares = CLASS_COLUMNS[field]
+            found |= {classes: (field, np.unique), shares: (field, value_shares)}
+            if field == "mask":
+                has_labels = functools.partial(_has_labels, labelling.nodata)
+                found["labelled"] = (field, has_labels) if labelling.nodata_is_declared else None
         return found
-
-    def places(self, indices: Indices) -> Batch:
-        squares, tops, lefts = self._squares.locate(self._kept.numbers(indices))
-        return dict(zip(_PLACES, (self._squares.tiles[squares], tops, lefts), strict=True))
-
-    def read(self, indices: Indices, fields: Wanted) -> Batch:
-        places, batch, image = self.places(indices), {}, self.tiles[0].image
-        for field in those_wanted(self._chunks, fields):
-            chunks, labelling = self._chunks[field], self._labellings.get(field)
-            planes, dtype = (1, labelling.dtype) if labelling else (image.planes, image.dtype)
-            out = buffers.empty((len(indices), planes, *self._grid.patch), dtype)
-            if labelling and not chunks.is_everywhere:
-                out[:] = labelling.nodata
-            chunks.crop(places["tile"], places["row"], places["col"], out)
-            batch[field] = out[:, 0] if labelling else out
-        return batch | places
 
     def column(self, name: str) -> Array:
         if name not in self._columns:
@@ -136,11 +127,10 @@ class PatchSet:
     def _compute(self, name: str) -> Array:
         if name in _PLACES:
             return self.places(np.arange(self.size))[name]
-        field = _label_field_of(name)
         if name != "labelled":
-            return self._by_class(name, field)
-        labelling = self._labellings[field]
-        has_file = np.array([field in t.labels for t in self.tiles])
+            return self._by_class(name, "coarse" if name in CLASS_COLUMNS["coarse"] else "mask")
+        labelling = self._tile_set.labellings["mask"]
+        has_file = np.array(["mask" in tile.labels for tile in self._tiles])
         labelled = has_file[self.column("tile")]
         if labelling.nodata_is_declared:
             classes = self.column("classes")
@@ -148,11 +138,8 @@ class PatchSet:
         return labelled
 
     def _by_class(self, name: str, field: str) -> Array:
-        labelling, chunks = self._labellings[field], self._chunks[field]
-        has_gaps = any(
-            each is None or isinstance(each.labels, Polygons)
-            for each in (t.labels.get(field) for t in self.tiles)
-        )
+        labelling = self._tile_set.labellings[field]
+        has_gaps = any(isinstance(tile.labels.get(field), Polygons | None) for tile in self._tiles)
         if labelling.nodata < 0 and has_gaps:
             raise UsageError(
                 f"no data is {labelling.nodata}, which cannot number a class. Give nodata= a "
@@ -161,7 +148,7 @@ class PatchSet:
         highest = max(labelling.remap.table.values()) if labelling.remap else 1
         self._check_fits(name, highest + 1)
         kept, area = [Kept(runs) for runs in self._runs], math.prod(self._grid.patch)
-        found = self._survey.class_counts(chunks, kept, functools.partial(self._check_fits, name))
+        found = self._class_counts(name, field, kept)
         nothing = {"values": np.array([labelling.nodata]), "counts": np.array([[area]])}
         counted = [found.get(tile, nothing) for tile in range(len(kept))]
         width = int(max(each["values"].max(initial=highest) for each in counted)) + 1
@@ -172,6 +159,31 @@ class PatchSet:
             column[start:stop, each["values"]] = each["counts"] / area
         return column
 
+    def _class_counts(self, name: str, field: str, kept: list[Kept]) -> dict[int, dict[str, Array]]:
+        """For each tile with labels: its ``values``, and each kept patch's ``counts`` of them."""
+        labels = self._tile_set.chunks[field]
+
+        def count(tile: int, panel: Panel) -> tuple[Indices, Array, Array]:
+            plane = labels.window(tile, panel.window)
+            values = _values_in(plane, self._tiles[tile].labels[field])
+            self._check_fits(name, int(values[-1]) + 1)
+            numbers = panel.numbers()
+            rows = kept[tile].before(numbers)
+            is_kept = kept[tile].before(numbers + 1) > rows
+            return rows[is_kept], values, _counts(plane, values, panel)[is_kept]
+
+        def combined(tile: int, parts: list[Any]) -> dict[str, Array]:
+            values = functools.reduce(np.union1d, (part[1] for part in parts), np.empty(0, np.intp))
+            counts = np.zeros((kept[tile].count, len(values)), np.uint32)
+            for rows, own, found in parts:
+                counts[rows[:, None], np.searchsorted(values, own)] = found
+            return {"values": values, "counts": counts}
+
+        keys = {
+            n: f"counts {each.key} {kept[n].key}" for n, each in enumerate(labels.layers) if each
+        }
+        return self._survey("Counting pixels", keys, count, combined)
+
     def _check_fits(self, name: str, width: int) -> None:
         if self.size * width > _MOST_CELLS:
             raise UsageError(
@@ -179,38 +191,90 @@ class PatchSet:
                 + TOO_MANY_PATCHES
             )
 
+    def _survey(
+        self,
+        what: str,
+        keys: dict[int, str],
+        look: Callable[[int, Panel], Any],
+        combined: Callable[[int, list[Any]], dict[str, Array]],
+    ) -> dict[int, dict[str, Array]]:
+        """Looks over whole tiles, a panel at a time. The result is cached under the tile's key."""
+        threads, region = min(default_threads(), _MOST_THREADS), self._region
+        for_panels = threads // max(len(keys), 1)
 
-def _label_field_of(column: str) -> str:
-    return "coarse" if column in CLASS_COLUMNS["coarse"] else "mask"
+        def for_tile(tile: int) -> dict[str, Array]:
+            image, done = self._tiles[tile].grid, 0
+
+            def make(file: BinaryIO) -> None:
+                nonlocal done
+                panels = self._grid.panels(image.shape)
+                panels = [p for p in panels if not region or region.reaches(image, p.window)]
+                parts, work = [], functools.partial(look, tile)
+                for part in in_order(work, panels, for_panels if for_panels > 1 else 0):
+                    parts.append(part)
+                    done += (step := math.prod(image.shape) // len(panels))
+                    advance(step)
+                write_bundle(file, **combined(tile, parts))
+
+            place = image.shape, image.crs, image.transform, self._grid, region and region.content
+            found = read_bundle(self._results.get(f"{keys[tile]} {place}", make))
+            advance(math.prod(image.shape) - done)
+            return found
+
+        pixels = sum(math.prod(self._tiles[tile].grid.shape) for tile in keys)
+        with progress(what, pixels) as advance:
+            return dict(zip(keys, in_order(for_tile, keys, threads), strict=True))
 
 
 def _has_labels(nodata: int, labels: Array) -> bool:
     return bool((labels != nodata).any())
 
 
-def meta_of(
-    tiles: list[Tile], opener: TileOpener, patch: tuple[int, int], schemes: dict[str, str | None]
-) -> dict[str, Any]:
-    """``schemes`` names the known codes that each label field's files have."""
-    meta: dict[str, Any] = {
-        "tiles": [tile.meta for tile in tiles],
-        "patch": patch,
-        "nodata": {field: each.nodata for field, each in opener.labellings.items()},
-        "skipped": sorted(opener.skipped),
-        "lookups": {"tile": "tiles"},
-    }
-    by_tile = [[*tile.image.scene.nodata_by_file(tile.image.bands)] for tile in tiles]
-    if values := {value for files in by_tile for file in files for value in file["values"]}:
-        meta["image_nodata"] = sorted(values)
-        if len(tiles[0].image.scene.rasters) > 1 and all(each == by_tile[0] for each in by_tile):
-            meta["image_nodata_by_file"] = by_tile[0]
-    for field, labelling in opener.labellings.items():
-        files = [tile.labels[field].labels for tile in tiles if field in tile.labels]
-        entry = legend(files, labelling, opener.names[field], schemes[field])
-        if labelling.nodata_is_declared:
-            entry["unlabelled"] = labelling.nodata
-        if entry:
-            meta.setdefault("legends", {})[field] = entry | {"columns": CLASS_COLUMNS[field]}
-    if names := opener.names.get("mask"):
-        meta["class_to_idx"] = names
-    return meta
+def _values_in(plane: Array, labels: Labels) -> Array:
+    if not 0 <= plane.min() <= plane.max() <= _HIGHEST_CLASS:
+        raise UsageError(
+            f"{labels.path} has values outside 0 to {_HIGHEST_CLASS}, which cannot number "
+            "the classes of a column. Give remap= or nodata=."
+        )
+    is_there = np.zeros(_HIGHEST_CLASS + 1, bool)
+    is_there[plane] = True
+    return np.flatnonzero(is_there)
+
+
+def _counts(plane: Array, values: Array, panel: Panel) -> Array:
+    """For each patch of the panel, how many of its pixels hold each of ``values``."""
+    slots = np.zeros(values[-1] + 1, np.int64)
+    slots[values] = np.arange(len(values))
+    counts = np.empty((*panel.shape, len(values)), np.uint32)
+    tops, lefts = panel.tops - panel.window.row_off, panel.lefts - panel.window.col_off
+    _count_values(plane, slots, tops, lefts, panel.patch, counts)
+    return counts
+
+
+@kernel
+def _count_values(
+    plane: Array, slots: Array, tops: Indices, lefts: Indices, size: tuple[int, int], counts: Array
+) -> None:
+    """``counts[i, j, slots[value]]`` for the patch at ``tops[i]`` and ``lefts[j]``.
+
+    Counts per column slide down the plane and their sums across, so overlap costs nothing.
+    """
+    height, width = size
+    columns = np.zeros((plane.shape[1], counts.shape[2]), np.int32)
+    sums = np.zeros((len(columns) + 1, counts.shape[2]), np.int64)
+    start = stop = 0
+    for i in range(len(tops)):
+        if tops[i] >= stop:
+            columns[:] = 0
+            start = stop = tops[i]
+        for first, last, change in ((start, tops[i], -1), (stop, tops[i] + height, 1)):
+            for y in range(first, last):
+                for x in range(len(columns)):
+                    columns[x, slots[u64(plane[y, x])]] += change
+        start, stop = tops[i], tops[i] + height
+        for x in range(len(columns)):
+            for slot in range(counts.shape[2]):
+                sums[x + 1, slot] = sums[x, slot] + columns[x, slot]
+        for j in range(len(lefts)):
+            for slot in range(counts.shape[2]):
+                counts[i, j, slot] = sums[lefts[j] + width, slot] - sums[lefts[j], slot]

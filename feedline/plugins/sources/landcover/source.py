@@ -13,10 +13,9 @@ from feedline.core.errors import UsageError, unknown, warn
 from feedline.plugins.sources.base import BuiltinSource, Wanted, those_wanted
 from feedline.plugins.sources.landcover.arguments import Given, Images, LabelFiles, Names, Roi
 from feedline.plugins.sources.landcover.codes import (
-    Remap,
     RemapArgument,
     as_remap,
-    remap_text,
+    remaps_as_given,
     remaps_text,
 )
 from feedline.storage.cache.disk_cache import DiskCache
@@ -117,13 +116,12 @@ class LandCover(BuiltinSource):
     ) -> None:
         from feedline.plugins.sources.landcover import layout
         from feedline.plugins.sources.landcover.grid import Grid
-        from feedline.plugins.sources.landcover.layout import Inspector
-        from feedline.plugins.sources.landcover.legends import spelled_out
-        from feedline.plugins.sources.landcover.patch_set import TOO_MANY_PATCHES, PatchSet, meta_of
+        from feedline.plugins.sources.landcover.legends import LabelChoices, spelled_out
+        from feedline.plugins.sources.landcover.patch_set import TOO_MANY_PATCHES, PatchSet
         from feedline.plugins.sources.landcover.places import Finder
         from feedline.plugins.sources.landcover.regions import as_region
         from feedline.plugins.sources.landcover.remote_files import RemoteFiles
-        from feedline.plugins.sources.landcover.tiles import LabelChoices, TileOpener
+        from feedline.plugins.sources.landcover.tiles import Inspector, TileSet
         from feedline.storage.remote.stores import Stores
 
         grid = Grid(as_pair(patch), as_pair(stride or patch), as_pair(block) if block else None)
@@ -138,15 +136,18 @@ class LandCover(BuiltinSource):
         if remap == "nlcd" and coarse_remap is None and any(tile.coarse for tile in files):
             remap, coarse_remap = None, remap
         remaps = {"mask": as_remap(remap), "coarse": as_remap(coarse_remap)}
+        names = spelled_out(class_names, remaps["mask"])
+        scheme = class_names if isinstance(class_names, str) else None
+        coarse_scheme = None if path is None else "nlcd"
         choices = {
-            "mask": LabelChoices(remaps["mask"], nodata, spelled_out(class_names, remaps["mask"])),
-            "coarse": LabelChoices(remaps["coarse"], coarse_nodata, None),
+            "mask": LabelChoices(remaps["mask"], nodata, names, scheme),
+            "coarse": LabelChoices(remaps["coarse"], coarse_nodata, None, coarse_scheme),
         }
         cache = DiskCache("tiles", cache_dir, cache_size)
         inspector = Inspector(finder.files, grid.patch, image_nodata, scaled, attribute, layer)
-        opener = TileOpener(cache, inspector, on_error == "skip")
-        tiles = opener.open(files, bands, choices)
-        if min_valid and not any(tile.image.scene.may_lack_data for tile in tiles):
+        self._tile_set = TileSet(files, inspector, bands, choices, cache, on_error == "skip")
+        tiles = self._tile_set.tiles
+        if min_valid and not any(tile.scene.may_lack_data for tile in tiles):
             warn(
                 "min_valid keeps every patch, since the imagery declares no value for no data. "
                 "Give one with image_nodata=; nodata= is for the labels."
@@ -154,41 +155,38 @@ class LandCover(BuiltinSource):
         if region := as_region(roi, finder):
             region.check([tile.grid for tile in tiles])
 
-        self._patches = PatchSet(tiles, opener.labellings, cache, grid, region, min_valid)
+        self._patches = PatchSet(self._tile_set, grid, region, min_valid)
         if not self._patches.size:
             raise _no_patches(region is not None, min_valid)
+        self.feedline_columns = self._patches.derivations()
         for name in columns:
-            if name not in self._patches.extra_columns:
-                raise unknown("column", name, self._patches.extra_columns, "columns=")
+            if name not in self.feedline_columns:
+                raise unknown("column", name, self.feedline_columns, "columns=")
         self._added = {name: self._patches.column(name) for name in columns}
         self.blocks = self._patches.blocks
         self.feedline_store = self._patches.store()
-        self.feedline_columns = self._patches.derivations()
         self.feedline_size_remedy = TOO_MANY_PATCHES
         contents = *(tile.content for tile in tiles), remaps_text(remaps)
         self.fingerprint = digest(*contents, *([region.content] if region else []))
         others = [tile.others_content for tile in tiles]
         self.feedline_evidence = digest(*others) if any(others) else None
-        self.feedline_details = _remap_details(remaps)
-        schemes = {
-            "mask": class_names if isinstance(class_names, str) else None,
-            "coarse": None if path is None else "nlcd",
-        }
-        self.meta = meta_of(tiles, opener, grid.patch, schemes)
+        self.feedline_details = remaps_as_given(remaps)
+        self.meta = self._tile_set.meta()
 
     def __len__(self) -> int:
         return self._patches.size
 
     def read(self, indices: Indices, fields: Wanted = None) -> Batch:
         added = {name: self._added[name][indices] for name in those_wanted(self._added, fields)}
-        return self._patches.read(indices, fields) | added
+        places = self._patches.places(indices)
+        return self._tile_set.crop(places, fields) | places | added
 
     def column(self, name: str) -> Array:
-        known = [*self._patches.fields, *self._patches.extra_columns]
+        known = [*self._patches.fields, *(self.feedline_columns or ())]
         if name not in known:
             advice = "Patches have no label, so balance by 'shares'." if name == "label" else ""
             raise unknown("field", name, known, advice=advice)
-        if name in ("image", "mask", "coarse"):
+        if name in self._tile_set.chunks:
             raise KeyError(name)
         return self._patches.column(name)
 
@@ -198,14 +196,7 @@ class LandCover(BuiltinSource):
     def name_sample(self, index: int) -> str:
         places = self._patches.places(np.array([index]))
         tile, row, column = (int(each[0]) for each in places.values())
-        return f"row {row}, column {column} of {self._patches.tiles[tile].grid.path}"
-
-
-def _remap_details(remaps: dict[str, Remap | None]) -> str | None:
-    """The remaps in force, written as the arguments that would give them."""
-    arguments = {"remap": remaps["mask"], "coarse_remap": remaps["coarse"]}
-    given = [f"{name}={remap_text(each)}" for name, each in arguments.items() if each]
-    return ", ".join(given) or None
+        return f"row {row}, column {column} of {self._tile_set.tiles[tile].grid.path}"
 
 
 def _no_patches(has_region: bool, min_valid: float) -> UsageError:
