@@ -39,9 +39,13 @@ class PictureField:
     _warned: set[str] = field(default_factory=set)
 
     @property
+    def may_be_mask(self) -> bool:
+        return self.is_mask or self.is_in_doubt
+
+    @property
     def is_plain(self) -> bool:
         """Whether the codecs read its files rightly by themselves."""
-        return self.exif and not (self.is_mask or self.is_in_doubt)
+        return self.exif and not self.may_be_mask
 
     def value(self, data: bytes) -> Encoded | Array:
         """The file, still encoded, if plain decoding gives the right pixels; else those pixels."""
@@ -69,7 +73,7 @@ class PictureField:
         if extension == "jpg":
             return False
         if not self.as_rgb:
-            return (self.is_mask or self.is_in_doubt) and is_palette_png(data)
+            return self.may_be_mask and is_palette_png(data)
         depth, colour = (data[at : at + 1] for at in (PNG_DEPTH_AT, PNG_COLOUR_AT))
         return depth == b"\x10" or (colour in _PNG_WITH_ALPHA and "loss" not in self._warned)
 

@@ -72,16 +72,14 @@ class ColumnarRows(StoredRows):
     def _chunks(self, number: int, name: str) -> list[pa.Array]:
         file, kind = self._files[number], self._common_type(name)
 
-        def convert() -> Iterator[pa.RecordBatch]:
+        def convert() -> Iterator[dict[str, pa.Array]]:
             with _opened(file) as (_, reader):
                 for batch in _batches_of(reader, name):
                     column = batch.column(name)
                     column.validate(full=True)  # Its offsets are then trusted.
-                    yield pa.record_batch(
-                        {name: column if column.type == kind else column.cast(kind)}
-                    )
+                    yield {name: column if column.type == kind else column.cast(kind)}
 
-        return [batch.column(0) for batch in file.batches(f"column {name!r} {kind}", convert)]
+        return file.chunks(name, f"column {name!r} {kind}", convert)
 
 
 def features_of(schema: pa.Schema) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Any rows of a column, as Feedline's values."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, timedelta
@@ -32,6 +31,9 @@ class TableColumn(ABC):
 
     def distinct(self, size: int) -> Iterator[Any]:
         """Each value at least once."""
+        return self.all_cells(size)
+
+    def all_cells(self, size: int) -> Iterator[Any]:
         for start in range(0, size, _SCANNED_ROWS):
             yield from self.cells(np.arange(start, min(start + _SCANNED_ROWS, size)))
 
@@ -76,7 +78,7 @@ class ArrowColumn(TableColumn):
 
     def distinct(self, size: int) -> Iterator[Any]:
         if self._order is not None or types.is_nested(self._type):
-            return super().distinct(size)
+            return self.all_cells(size)
         return (value for chunk in self._chunks for value in chunk.unique().to_pylist())
 
     def read(self, indices: Indices) -> Any:
@@ -111,19 +113,6 @@ class ArrowColumn(TableColumn):
             return np.array(cell, self._dtype)
         except ValueError:  # It is ragged inside.
             return cell
-
-
-class JsonColumn(ArrowColumn):
-    """Values of several types, each kept as its JSON text."""
-
-    def cells(self, indices: Indices) -> list[Any]:
-        return [None if text is None else json.loads(text) for text in super().cells(indices)]
-
-    def read(self, indices: Indices) -> Any:
-        return TableColumn.read(self, indices)
-
-    def distinct(self, size: int) -> Iterator[Any]:
-        return TableColumn.distinct(self, size)
 
 
 def _stored(chunk: pa.Array) -> pa.Array:

@@ -18,7 +18,7 @@ from unicodedata import normalize
 import pyarrow as pa
 import xxhash
 
-from feedline.core.errors import UsageError, unknown, warn
+from feedline.core.errors import UsageError, warn
 from feedline.plugins.sources.table.cell_types import TEXT, Evidence, converted
 from feedline.plugins.sources.table.options import TextOptions, folded, spelling_of
 from feedline.plugins.sources.table.stored import StoredRows, TableFile
@@ -157,7 +157,7 @@ class DelimitedRows(StoredRows):
         super().__init__(files, f"delimited survey {self._layout}")
         self._types: dict[str, tuple[str, str | None]] = {}
         self._doubts: dict[str, str | None] = {}
-        given = {self._known(name): dtype for name, dtype in options.dtypes.items()}
+        given = {self.column_for(name, "dtypes="): dtype for name, dtype in options.dtypes.items()}
         in_paths = {spelling_of(name, self.names) for name in spelled}
         has_semicolons = any(survey["delimiter"] == ";" for survey in self._surveys)
         for name in self.names:
@@ -171,11 +171,6 @@ class DelimitedRows(StoredRows):
             elif dtype == TEXT:
                 self._doubts[name] = evidence.doubt(name, str(self))
             self._types[name] = dtype, decimal
-
-    def _known(self, name: str) -> str:
-        if (found := spelling_of(name, self.names)) is None:
-            raise unknown("column", name, self.names, "dtypes=")
-        return found
 
     def check_use(self, names: Sequence[str]) -> None:
         super().check_use(names)
@@ -202,19 +197,17 @@ class DelimitedRows(StoredRows):
 
     def _chunks(self, number: int, name: str) -> list[pa.Array]:
         file, survey = self._files[number], self._surveys[number]
+        places = dict(zip(survey["names"], survey["places"], strict=True))
 
-        def convert() -> Iterator[pa.RecordBatch]:
+        def convert() -> Iterator[dict[str, pa.Array]]:
             with self._sheet(file, survey["quoted"]) as sheet:
                 for lines, columns in sheet.chunks():
-                    yield pa.record_batch(
-                        {
-                            each: self._converted(file, each, columns[place], lines)
-                            for each, place in zip(survey["names"], survey["places"], strict=True)
-                        }
-                    )
+                    yield {
+                        each: self._converted(file, each, columns[place], lines)
+                        for each, place in places.items()
+                    }
 
-        batches = file.batches(f"delimited {self._layout} {self._types}", convert)
-        return [batch.column(name) for batch in batches]
+        return file.chunks(name, f"delimited {self._layout} {self._types}", convert)
 
     def _converted(
         self, file: TableFile, name: str, cells: Sequence[str], lines: Sequence[int]

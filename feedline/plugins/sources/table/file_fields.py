@@ -54,13 +54,13 @@ class Template:
         return "".join(pieces)
 
 
-def read_named(folder: Folder, name: str, columns: list[str]) -> bytes:
+def read_named(folder: Folder, name: str, column: str) -> bytes:
     """Also if the table spells it in another Unicode form, or as Windows does."""
     if urls.is_remote(name) or (
         folder.is_remote and (os.path.isabs(name) or ".." in name.split("/"))
     ):
         raise UsageError(
-            f"its column {columns[0]!r} names {urls.redacted(name)}, which is not below the "
+            f"its column {column!r} names {urls.redacted(name)}, which is not below the "
             "table's folder. Download such files first."
         )
     try:
@@ -71,7 +71,7 @@ def read_named(folder: Folder, name: str, columns: list[str]) -> bytes:
             if folder.exists(spelling):
                 return folder.read(spelling)
     raise UsageError(
-        f"its column {columns[0]!r} names the file {folder.show(name)}, which is missing. Paths in "
+        f"its column {column!r} names the file {folder.show(name)}, which is missing. Paths in "
         "files= start at the table's folder."
     )
 
@@ -94,10 +94,6 @@ def named_value(name: str, data: bytes, pictures: PictureField) -> Any:
         if file is None or file.channels != 3:
             return as_rgb(value.decode() if isinstance(value, Encoded) else value)
     return value
-
-
-def held_file(cell: dict[str, Any], folder: Callable[[], Folder], column: str) -> bytes:
-    return cell["bytes"] or read_named(folder(), cell["path"] or "", [column])
 
 
 def is_image(feature: Any) -> bool:
@@ -131,7 +127,6 @@ def in_mode(data: bytes, mode: str, pictures: PictureField) -> Any:
     """For an Image that names one of Pillow's modes."""
     if (image := opened(data)) is None or image.mode == mode:
         return pictures.value(data)
-    pixels = from_pil(
-        with_class_numbers("mask", image.convert(mode)) if pictures.is_mask else image.convert(mode)
-    )
+    image = image.convert(mode)
+    pixels = from_pil(with_class_numbers("mask", image) if pictures.is_mask else image)
     return turned(pixels, turn_of(data)) if pictures.exif else pixels

@@ -11,9 +11,10 @@ from typing import Any, TextIO
 import pyarrow as pa
 import xxhash
 
+from feedline.core.batch import Indices
 from feedline.core.errors import UsageError
 from feedline.core.nested import leaf_types
-from feedline.plugins.sources.table.columns import ArrowColumn, JsonColumn, TableColumn
+from feedline.plugins.sources.table.columns import TableColumn
 from feedline.plugins.sources.table.options import TextOptions
 from feedline.plugins.sources.table.stored import (
     StoredRows,
@@ -58,22 +59,25 @@ class JsonRows(StoredRows):
     def _chunks(self, number: int, name: str) -> list[pa.Array]:
         file = self._files[number]
 
-        def convert() -> Iterator[pa.RecordBatch]:
+        def convert() -> Iterator[dict[str, pa.Array]]:
             for records in self._records(file):
-                yield pa.record_batch(
-                    {
-                        each: _as_array(
-                            [r.get(each) for r in records], kind, f"{file}, column {each!r},"
-                        )
-                        for each, kind in self._types.items()
-                    }
-                )
+                yield {each: self._as_array(file, each, records) for each in self._types}
 
-        batches = file.batches(f"json {self._encoding} {self._types}", convert)
-        return [batch.column(name) for batch in batches]
+        return file.chunks(name, f"json {self._encoding} {self._types}", convert)
 
-    def _column_of(self, name: str, chunks: list[pa.Array]) -> TableColumn:
-        return (JsonColumn if self._types[name] == _MIXED else ArrowColumn)(chunks)
+    def _as_array(self, file: TableFile, name: str, records: list[dict[str, Any]]) -> pa.Array:
+        values, kind = [record.get(name) for record in records], self._types[name]
+        try:
+            return pa.array([*map(json.dumps, values)] if kind == _MIXED else values, kind)
+        except pa.ArrowInvalid as error:
+            raise UsageError(
+                f"{file}, column {name!r}, has fractions, and an integer that no float holds "
+                f"({error}). Quote it."
+            ) from None
+
+    def column(self, name: str) -> TableColumn:
+        column = super().column(name)
+        return _MixedColumn(column) if self._types[name] == _MIXED else column
 
     def _records(self, file: TableFile, content: Any = None) -> Iterator[list[dict[str, Any]]]:
         with file.opened() as raw, open_text(raw, str(file), self._encoding) as text:
@@ -85,6 +89,16 @@ class JsonRows(StoredRows):
                             '{"column": value, ...}, on a line of its own.'
                         )
                 yield [value for _, value in numbered]
+
+
+class _MixedColumn(TableColumn):
+    """Values of several types, each kept as its JSON text."""
+
+    def __init__(self, texts: TableColumn) -> None:
+        self._texts = texts
+
+    def cells(self, indices: Indices) -> list[Any]:
+        return [None if text is None else json.loads(text) for text in self._texts.cells(indices)]
 
 
 def _numbered_values(text: TextIO, shown: str, content: Any) -> Iterator[list[tuple[str, Any]]]:
@@ -136,12 +150,3 @@ def _common(earlier: pa.DataType | None, kind: pa.DataType) -> pa.DataType:
     except pa.ArrowException:
         return _MIXED
     return common if len(str(common)) <= _MOST_TYPE_CHARACTERS else _MIXED
-
-
-def _as_array(values: list[Any], kind: pa.DataType, shown: str) -> pa.Array:
-    try:
-        return pa.array([*map(json.dumps, values)] if kind == _MIXED else values, kind)
-    except pa.ArrowInvalid as error:
-        raise UsageError(
-            f"{shown} has fractions, and an integer that no float holds ({error}). Quote it."
-        ) from None

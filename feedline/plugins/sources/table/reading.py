@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 from unicodedata import normalize
@@ -14,19 +13,18 @@ from feedline.contract.values.pictures import is_pil
 from feedline.contract.values.returned import as_sample
 from feedline.core.batch import Array, Indices, row_by_row, stack
 from feedline.core.digest import digest
-from feedline.core.errors import FeedlineError, UsageError, listing, unknown, warn
+from feedline.core.errors import FeedlineError, UsageError, listing, warn
 from feedline.core.runtime.locks import Lock
 from feedline.plugins.codecs.orientation import AS_STORED
 from feedline.plugins.sources.picture_fields import picture_fields, turn_of, warn_if_parted
 from feedline.plugins.sources.table import file_fields
 from feedline.plugins.sources.table.columnar import class_names
 from feedline.plugins.sources.table.columns import ArrowColumn, ObjectColumn, TableColumn
-from feedline.plugins.sources.table.file_fields import Template
+from feedline.plugins.sources.table.file_fields import Template, read_named
 from feedline.plugins.sources.table.options import Choices, folded, spelling_of
 from feedline.plugins.sources.table.stored import Rows
 
-LABEL = "label"
-_SEARCHED_ROWS = 2**16
+_LABEL = "label"
 _HASHED_FILES = 16
 
 
@@ -41,37 +39,33 @@ class TableReader:
         self._in_paths = {name: self._column_for(name, "files=") for name in in_paths}
         #: For each field that is a column as it stands, that column.
         self._plain = self._plain_fields(choices, label)
-        self.fields = [*self._templates, *self._plain, *([] if label is None else [LABEL])]
+        self.fields = [*self._templates, *self._plain, *([] if label is None else [_LABEL])]
         used = [*self._plain.values(), *self._in_paths.values(), label]
         rows.check_use([name for name in dict.fromkeys(used) if name is not None])
         self._columns: dict[str, TableColumn] = {}
         self._lock = Lock()
         self._labels = None if label is None else Labels(rows, label, choices.classes, other_splits)
 
-        held = [
-            n
-            for n, each in self._plain.items()
-            if file_fields.holds_images(rows.features.get(each))
-        ]
+        #: Hugging Face's description of each field that is a column, if it has one.
+        self._features = {name: rows.features.get(column) for name, column in self._plain.items()}
+        held = [name for name, each in self._features.items() if file_fields.holds_images(each)]
         self.pictures = picture_fields([*self._templates, *held], choices.masks, choices.exif)
         for each in self.pictures.values():
             each.as_rgb = choices.as_rgb and not each.is_mask
-        maybe_masks = [n for n, each in self.pictures.items() if each.is_mask or each.is_in_doubt]
+        maybe_masks = [n for n, each in self.pictures.items() if each.may_be_mask]
         #: The masks to compare with pictures that EXIF turns. Emptied after the first warning.
         self._masks = maybe_masks if choices.exif and len(self.pictures) > 1 else []
 
     def _column_for(self, name: str, argument: str) -> str:
-        if (found := spelling_of(name, self.rows.names)) is None:
-            raise unknown("column", name, self.rows.names, f"{argument} of {self.rows}")
-        return found
+        return self.rows.column_for(name, f"{argument} of {self.rows}")
 
     def _plain_fields(self, choices: Choices, label: str | None) -> dict[str, str]:
         made = {
             name: {self._in_paths[c] for c in each.columns}
             for name, each in self._templates.items()
         }
-        made |= {} if label is None else {LABEL: {label}}
-        if label is not None and LABEL in self._templates:
+        made |= {} if label is None else {_LABEL: {label}}
+        if label is not None and _LABEL in self._templates:
             raise UsageError(
                 "files= and label= would both give the field 'label'. Rename the first."
             )
@@ -86,16 +80,20 @@ class TableReader:
 
     @property
     def meta(self) -> dict[str, Any]:
-        declared = {n: class_names(self.rows.features.get(each)) for n, each in self._plain.items()}
+        declared = {name: class_names(feature) for name, feature in self._features.items()}
         named = {name: classes for name, classes in declared.items() if classes}
         meta: dict[str, Any] = {"class_names": named} if named else {}
         if self._labels:
             return meta | {"class_to_idx": self._labels.class_to_idx}
-        if only := named.get(LABEL) or (len(named) == 1 and next(iter(named.values()))):
+        if only := named.get(_LABEL) or (len(named) == 1 and next(iter(named.values()))):
             meta["class_to_idx"] = {name: number for number, name in enumerate(only)}
         return meta
 
-    def files_content(self) -> list[str]:
+    def content(self) -> tuple[str, str]:
+        """Digests of its values, and of some of the files that its rows name."""
+        return self.rows.content(), digest(*self._files_content())
+
+    def _files_content(self) -> list[str]:
         """Digests of up to 16 files for each template. It is an error if none of them exists."""
         found = []
         spread = np.arange(0, self.size, -(-self.size // _HASHED_FILES))
@@ -111,7 +109,7 @@ class TableReader:
         return found
 
     def read(self, name: str, indices: Indices) -> Any:
-        if name == LABEL and self._labels:
+        if name == _LABEL and self._labels:
             return self._labels.read(indices)
         if name not in self._templates:
             column = self._column(self._plain[name])
@@ -145,11 +143,12 @@ class TableReader:
 
     def _file(self, name: str, index: int, cells: Any) -> tuple[str, bytes]:
         if name not in self._templates:
-            folder = functools.partial(self.rows.folder_of, index)
-            return "", file_fields.held_file(cells, folder, name)
+            if data := cells["bytes"]:
+                return "", data
+            return "", read_named(self.rows.folder_of(index), cells["path"] or "", name)
         template = self._templates[name]
         path = template.filled(cells)
-        return path, file_fields.read_named(self.rows.folder_of(index), path, template.columns)
+        return path, read_named(self.rows.folder_of(index), path, template.columns[0])
 
     def _value(self, name: str, index: int, cells: Any) -> Any:
         pictures = self.pictures[name]
@@ -166,22 +165,18 @@ class TableReader:
             # Only a field's own value may stay a file.
             return value.decode() if isinstance(value, Encoded) and cell is not cells else value
 
-        return file_fields.with_pictures(cells, self.rows.features[self._plain[name]], decode)
+        return file_fields.with_pictures(cells, self._features[name], decode)
 
     def _check_masks(self, name: str, index: int, data: bytes) -> None:
         if not self._masks or turn_of(data) == AS_STORED:
             return
         for mask in self._masks:
             (cells,) = self._cells(mask, np.array([index]))
-            is_one_file = mask in self._templates or file_fields.is_image(
-                self.rows.features[self._plain[mask]]
-            )
+            is_one_file = mask in self._templates or file_fields.is_image(self._features[mask])
+            if not (cells and is_one_file):
+                continue
             with contextlib.suppress(UsageError):  # The mask's own read says what is wrong.
-                if (
-                    cells
-                    and is_one_file
-                    and warn_if_parted(name, mask, data, self._file(mask, index, cells)[1])
-                ):
+                if warn_if_parted(name, mask, data, self._file(mask, index, cells)[1]):
                     self._masks = []
 
 
@@ -247,18 +242,15 @@ class Labels:
         return int(value)
 
     def _refuse_first_without_number(self) -> None:
-        size = sum(self._rows.counts)
-        for start in range(0, size, _SEARCHED_ROWS):
-            cells = self._column.cells(np.arange(start, min(start + _SEARCHED_ROWS, size)))
-            for index, cell in enumerate(cells, start):
-                if self._numbers[self._cell(cell)] is not None:
-                    continue
-                place = f"{self._rows.name_row(index)}, column {self._name!r},"
-                if self._class_of(cell) is None:
-                    raise UsageError(
-                        f"{place} has an empty label. Fill it in, drop the row, or omit label=."
-                    )
-                raise UsageError(f"{place} holds {cell!r}, which is not in classes=. Add it there.")
+        for index, cell in enumerate(self._column.all_cells(sum(self._rows.counts))):
+            if self._numbers[self._cell(cell)] is not None:
+                continue
+            place = f"{self._rows.name_row(index)}, column {self._name!r},"
+            if self._class_of(cell) is None:
+                raise UsageError(
+                    f"{place} has an empty label. Fill it in, drop the row, or omit label=."
+                )
+            raise UsageError(f"{place} holds {cell!r}, which is not in classes=. Add it there.")
 
     def read(self, indices: Indices) -> Array:
         return np.array([self._numbers[cell] for cell in self._column.cells(indices)], np.int64)

@@ -101,7 +101,7 @@ class Table(BuiltinSource):
         reader = self._reader
         self._size, self.blocks, self.meta = reader.size, reader.rows.counts, reader.meta
         self.preferred_codecs = {n: "png" for n in reader.pictures if reader.pictures[n].is_mask}
-        self._content = values, named_files = self._content_of(reader)
+        self._content = values, named_files = reader.content()
         self.feedline_changes_unseen = bool(files)
         meaning = label, classes, files, masks, as_rgb, exif, types, decimal
         self.feedline_evidence = digest(values, named_files, literal(meaning))
@@ -134,13 +134,9 @@ class Table(BuiltinSource):
             opening = self._stores, self._cache, self._options, spelled
             others = (open_rows(files, *opening) for files in self._found.others)
             reader = TableReader(open_rows(self._found.files, *opening), self.choices, others)
-        if self._content is not None and self._content != self._content_of(reader):
+        if self._content is not None and self._content != reader.content():
             raise StoreError(f"{reader.rows} has changed since it was opened. Open it again.")
         return reader
-
-    @staticmethod
-    def _content_of(reader: "TableReader") -> tuple[str, str]:
-        return reader.rows.content(), digest(*reader.files_content())
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_reader"}

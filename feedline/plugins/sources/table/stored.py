@@ -12,10 +12,11 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.core.digest import digest
-from feedline.core.errors import StoreError, UsageError, listing
+from feedline.core.errors import StoreError, UsageError, listing, unknown
 from feedline.core.runs import locate_in_runs, run_starts
 from feedline.core.runtime.parallel import for_each
 from feedline.plugins.sources.table.columns import ArrowColumn, TableColumn
+from feedline.plugins.sources.table.options import spelling_of
 from feedline.storage.cache.disk_cache import DiskCache
 from feedline.storage.compressed import DAMAGE, decompressed
 from feedline.storage.file_kinds import TELLING_BYTES
@@ -69,19 +70,22 @@ class TableFile:
         data = self._cache.get(self._key(what), lambda f: f.write(json.dumps(find()).encode()))
         return json.loads(bytes(data))
 
-    def batches(self, what: str, convert: Callable[[], Iterator[Any]]) -> list[Any]:
-        """The Arrow batches that ``convert`` gives, mapped from the cache."""
+    def chunks(
+        self, name: str, what: str, convert: Callable[[], Iterator[dict[str, pa.Array]]]
+    ) -> list[pa.Array]:
+        """One of the columns that ``convert`` gives piece by piece, mapped from the cache."""
 
         def make(file: BinaryIO) -> None:
             writer = None
-            for batch in convert():
+            for batch in map(pa.record_batch, convert()):
                 writer = writer or pa.ipc.new_stream(file, batch.schema)
                 writer.write_batch(batch)
             if writer:
                 writer.close()
 
         data = self._cache.get(self._key(what), make)
-        return list(pa.ipc.open_stream(pa.py_buffer(data))) if len(data) else []
+        batches = pa.ipc.open_stream(pa.py_buffer(data)) if len(data) else []
+        return [batch.column(name) for batch in batches]
 
     def _key(self, what: str) -> str:
         return f"{_FORMAT} {what} {self._stamp}"
@@ -132,6 +136,12 @@ class Rows(ABC):
     def check_use(self, names: Sequence[str]) -> None:  # noqa: B027
         """Refuse or warn of what is wrong with these columns."""
 
+    def column_for(self, name: str, owner: str) -> str:
+        """The table's own spelling of a name that the argument ``owner`` gives."""
+        if (found := spelling_of(name, self.names)) is None:
+            raise unknown("column", name, self.names, owner)
+        return found
+
 
 class StoredRows(Rows):
     def __init__(self, files: Sequence[TableFile], survey_name: str) -> None:
@@ -165,10 +175,7 @@ class StoredRows(Rows):
     def column(self, name: str) -> TableColumn:
         numbers = np.flatnonzero(self.counts).tolist()
         parts = for_each(f"Reading column {name!r}", lambda n: self._chunks(n, name), numbers)
-        return self._column_of(name, [chunk for chunks in parts for chunk in chunks])
-
-    def _column_of(self, name: str, chunks: list[pa.Array]) -> TableColumn:
-        return ArrowColumn(chunks)
+        return ArrowColumn([chunk for chunks in parts for chunk in chunks])
 
     def check_use(self, names: Sequence[str]) -> None:
         for file, survey in zip(self._files, self._surveys, strict=True):
