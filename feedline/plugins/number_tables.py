@@ -34,8 +34,6 @@ def read_table(path: Path, whole: bool = False) -> Array:
 def read_legend(path: Path) -> tuple[Array, list[str] | None]:
     """A table of whole numbers, less its columns of names, and the titles of the others."""
     header, lines = _lines(path)
-    if not lines:
-        raise UsageError(f"{path} holds no rows of numbers")
     first = next(iter(lines.values()))
     columns = itertools.zip_longest(*lines.values(), fillvalue="")
     is_name = [any(each) and not any(map(_is_numeric, each)) for each in columns][: len(first)]
@@ -73,6 +71,8 @@ def _lines(path: Path) -> tuple[list[str], dict[int, list[str]]]:
             rows[number] = line
         else:
             header = line
+    if not rows:
+        raise UsageError(f"{path} holds no rows of numbers")
     head = [_without_names(line) + "\n" for line in [*rows.values()][:SNIFFED_LINES]]
     usual = find_delimiter(head, _BEFORE_COMMAS)
     return _cells(header, usual), {number: _cells(line, usual) for number, line in rows.items()}
@@ -97,8 +97,6 @@ def _numbers(path: Path, lines: dict[int, list[str]], whole: bool) -> Array:
                 f"{len(rows[0])}. Give every row as many."
             )
         rows.append([float(cell.replace(",", ".")) for cell in cells])
-    if not rows:
-        raise UsageError(f"{path} holds no rows of numbers")
     return np.array(rows, np.int64 if whole else np.float64)
 
 

@@ -47,7 +47,7 @@ class Arrays(BuiltinSource):
         if (data is None) == (path is None):
             raise UsageError("source 'arrays' needs either data={name: array} or path=, not both")
         self._path = None if path is None else Path(path).expanduser().absolute()
-        columns, self._mapped = load_arrays(self._path) if self._path else (data or {}, [])
+        columns, self._mapped = _load_arrays(self._path) if self._path else (data or {}, [])
         self._columns = {name: _as_column(name, values) for name, values in columns.items()}
         lengths = {name: len(column) for name, column in self._columns.items()}
         if len(set(lengths.values())) > 1:
@@ -139,7 +139,7 @@ def _stamp(column: Column) -> str:
     return digest(str(column.shape), *runs)
 
 
-def load_arrays(path: Path) -> tuple[dict[str, Array], list[WatchedFile]]:
+def _load_arrays(path: Path) -> tuple[dict[str, Array], list[WatchedFile]]:
     """The columns, and the files that some of them are maps of."""
     if not path.exists():
         raise UsageError(f"{path} does not exist")

@@ -22,7 +22,7 @@ from feedline.plugins.sources.picture_fields import PictureField
 from feedline.storage.file_kinds import advice_for, kind_of
 from feedline.storage.paths import is_litter, warn_of_left_out
 
-NO_LABEL = -1
+_NO_LABEL = -1
 _SPLIT_FOLDERS = {
     "train": ("train", "training"),
     "valid": ("valid", "val", "validation"),
@@ -58,14 +58,14 @@ class Listing:
             self.sizes.append(entry.stat().st_size)
 
 
-def composed(name: str) -> str:
+def _composed(name: str) -> str:
     return normalize("NFC", name)
 
 
-def list_pictures(root: Path, split: str | None) -> Listing:
+def _list_pictures(root: Path, split: str | None) -> Listing:
     folder, splits = choose_split(root, split)
     labelled = _with_classes(splits)
-    spellings = {composed(name): name for each in labelled for name in subfolders(each)}
+    spellings = {_composed(name): name for each in labelled for name in subfolders(each)}
     found = Listing(folder, [spellings[name] for name in sorted(spellings)])
     if found.classes != sorted(found.classes):
         warn(
@@ -74,12 +74,12 @@ def list_pictures(root: Path, split: str | None) -> Listing:
             "them here: see meta['class_to_idx'], or rename the folders."
         )
     if folder in labelled:
-        labels = {composed(name): label for label, name in enumerate(found.classes)}
-        for name in sorted(subfolders(folder), key=composed):
-            found.add(name, labels[composed(name)], picture_suffixes())
+        labels = {_composed(name): label for label, name in enumerate(found.classes)}
+        for name in sorted(subfolders(folder), key=_composed):
+            found.add(name, labels[_composed(name)], picture_suffixes())
         found.left_out += [entry.name for entry in _visible(folder) if not entry.is_dir()]
     else:
-        found.add("", NO_LABEL, picture_suffixes())
+        found.add("", _NO_LABEL, picture_suffixes())
         warn(f"{folder} has no class folders, so its labels are -1.")
     if not found.names:
         tables = [name for name in found.left_out if not name.lower().endswith(picture_suffixes())]
@@ -92,11 +92,11 @@ def list_pictures(root: Path, split: str | None) -> Listing:
 
 
 def _with_classes(splits: dict[str, Path]) -> list[Path]:
-    trained = set(map(composed, subfolders(splits["train"]))) if "train" in splits else set()
+    trained = set(map(_composed, subfolders(splits["train"]))) if "train" in splits else set()
     labelled = []
     for split, folder in splits.items():
         names = subfolders(folder)
-        is_apart = split != "train" and bool(trained) and trained.isdisjoint(map(composed, names))
+        is_apart = split != "train" and bool(trained) and trained.isdisjoint(map(_composed, names))
         if is_apart and len(names) <= 1 and _NO_CLASS.issuperset(map(str.lower, names)):
             continue
         if is_apart and len(names) == 1:
@@ -194,15 +194,15 @@ class ImageFolder(BuiltinSource):
             )
         self._pictures, self._with_names = PictureField("image", as_rgb, exif), names
         self.feedline_evidence = None if as_rgb and exif else f"as_rgb={as_rgb} exif={exif}"
-        self._classes = None if classes is None else [*map(composed, classes)]
-        self._take(list_pictures(self._root, split))
+        self._classes = None if classes is None else [*map(_composed, classes)]
+        self._take(_list_pictures(self._root, split))
 
     def _take(self, found: Listing) -> None:
         self._folder = found.folder
         # One array of bytes, so that forked workers share it and no object is kept per sample.
         self._names = np.array([os.fsencode(name) for name in found.names])
         self._labels = np.array(found.labels, np.int64)
-        numbers = {composed(name): label for label, name in enumerate(found.classes)}
+        numbers = {_composed(name): label for label, name in enumerate(found.classes)}
         if self._classes is not None:
             numbers = self._renumbered(numbers, self._classes)
         self.meta = {"class_to_idx": numbers}
@@ -218,7 +218,7 @@ class ImageFolder(BuiltinSource):
             if name not in numbers:
                 raise unknown("class", name, numbers, f"the folders of {self._root} under classes=")
         # The last entry is for the label -1.
-        self._labels = np.array([*map(numbers.get, found), -1])[self._labels]
+        self._labels = np.array([*map(numbers.get, found), _NO_LABEL])[self._labels]
         return numbers
 
     def listed_by(self, list_files: Callable[[Path, str | None], Listing]) -> Self:

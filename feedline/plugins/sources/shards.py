@@ -86,32 +86,26 @@ class Shards(BuiltinSource):
 
         cache = DiskCache("shards", cache_dir, cache_size)
         self._opening = functools.partial(open_files, path, Stores(storage_options, timeout), cache)
-        self._reading = fields, verify, decode or {}, as_optional_names(masks), exif
-        self._start(self._opening(Rules(PICTURE_MODES, unclosed), version), *self._reading)
+        self._given_fields, self._verify, self._decode = fields, verify, decode or {}
+        self._masks, self._exif = as_optional_names(masks), exif
+        self._start(self._opening(Rules(PICTURE_MODES, unclosed), version))
 
     def indexed_by(self, rules: "Rules") -> Self:
         """A copy that reads other tools' tars by other rules."""
         other = copy.copy(self)
         if self._reader.files.is_foreign:
-            other._start(self._opening(rules), *self._reading)
+            other._start(self._opening(rules))
         return other
 
-    def _start(
-        self,
-        files: "ShardFiles",
-        fields: Sequence[str] | str | None,
-        verify: bool,
-        decode: Mapping[str, Callable[[bytes], Any]],
-        masks: Sequence[str] | None,
-        exif: bool,
-    ) -> None:
+    def _start(self, files: "ShardFiles") -> None:
         from feedline.shards.reading.reader import ShardReader, ShardStore
 
+        masks, exif = self._masks, self._exif
         self.index = index = files.index
-        self._decoder = MemberDecoder(index, files.is_foreign, decode, masks, exif)
+        self._decoder = MemberDecoder(index, files.is_foreign, self._decode, masks, exif)
         self.feedline_evidence = None if exif and masks is None else f"masks={masks} exif={exif}"
-        self._reader = ShardReader(files, self._decoder, verify)
-        wanted = dict.fromkeys(as_names(fields or index.schema))
+        self._reader = ShardReader(files, self._decoder, self._verify)
+        wanted = dict.fromkeys(as_names(self._given_fields or index.schema))
         for name in wanted:
             if name not in index.schema and name != KEY:
                 raise unknown("field", name, index.schema, "fields=")
@@ -124,7 +118,7 @@ class Shards(BuiltinSource):
             (photo, mask)
             for photo, mask in itertools.permutations(pictures, 2)
             if exif
-            and (pictures[mask].is_mask or pictures[mask].is_in_doubt)
+            and pictures[mask].may_be_mask
             and not set(index.schema[photo].codecs).isdisjoint(JPEG_SUFFIXES)
         ]
         self.blocks = np.diff(index.starts)

@@ -1,6 +1,5 @@
 """The one kernel that carries out the steps of every problem."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,35 +19,26 @@ _FIRST, _LAST = 1, SIDE - 2
 _SHAPE, _X, _Y = range(3)
 
 
-@dataclass(frozen=True)
 class Programs:
     """Scenes as arrays, with a row for each."""
 
-    steps: Array
-    #: The number of outline steps, and of all steps.
-    lengths: Array
-    registers: Array
-    most_shapes: int
-    most_pieces: int
-
-    @classmethod
-    def of(cls, scenes: list[Scene]) -> "Programs":
-        lengths = np.cumsum([[len(s.outline_steps), len(s.steps)] for s in scenes], axis=1)
-        steps = np.zeros((len(scenes), lengths.max(), 5), np.int64)
-        registers = np.zeros((len(scenes), max(len(s.registers) for s in scenes)), complex)
+    def __init__(self, scenes: list[Scene]) -> None:
+        #: The number of outline steps, and of all steps.
+        self._lengths = np.cumsum([[len(s.outline_steps), len(s.steps)] for s in scenes], axis=1)
+        self._steps = np.zeros((len(scenes), self._lengths.max(), 5), np.int64)
+        self._registers = np.zeros((len(scenes), max(len(s.registers) for s in scenes)), complex)
         for row, scene in enumerate(scenes):
-            steps[row, : lengths[row, 1]] = scene.outline_steps + scene.steps
-            registers[row, : len(scene.registers)] = scene.registers
-        shapes = max(len(s.shapes) for s in scenes)
-        pieces = max(len(s.pieces) for s in scenes)
-        return cls(steps, lengths, registers, shapes, pieces)
+            self._steps[row, : self._lengths[row, 1]] = scene.outline_steps + scene.steps
+            self._registers[row, : len(scene.registers)] = scene.registers
+        self._most_shapes = max(len(s.shapes) for s in scenes)
+        self._most_pieces = max(len(s.pieces) for s in scenes)
 
     def draw(self, scenes: Array, keys: Keys, images: Array) -> int:
         """Fill the images. Returns the first row for which no layout was found, or -1."""
-        shapes = np.empty(self.most_shapes, outlines.SHAPE)
-        pieces = np.empty((self.most_pieces, 3), np.int64)
+        shapes = np.empty(self._most_shapes, outlines.SHAPE)
+        pieces = np.empty((self._most_pieces, 3), np.int64)
         rng_state = np.empty(1, np.uint64)
-        program = self.steps, self.lengths, self.registers.copy()
+        program = self._steps, self._lengths, self._registers.copy()
         return _draw(*program, shapes, pieces, rng_state, scenes, keys, images)
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from feedline.contract.argument_types import Count
-from feedline.core.batch import Array, Batch, Indices
+from feedline.core.batch import Batch, Column, Indices
 from feedline.core.digest import derive_key
 from feedline.core.errors import RowError, UsageError
 from feedline.core.runtime import buffers
@@ -55,7 +55,12 @@ class Svrt(BuiltinSource):
         return self._size
 
     def read(self, indices: Indices, fields: Wanted = None) -> Batch:
-        places, keys, labels = self._decide(indices)
+        from feedline.kernels.random import row_keys
+
+        # Problems take turns, and a problem has the same pictures in any mix of them.
+        turns, places = np.divmod(indices, len(self._problems))
+        keys = row_keys(self._key, turns * 1024 + self._problems[places])
+        labels = (keys & np.uint64(1)).astype(np.int64)
         facts = {"label": labels, "problem": self._problems[places]}
         if not is_wanted("image", fields):
             return facts
@@ -70,22 +75,10 @@ class Svrt(BuiltinSource):
             raise RowError(failed) from UsageError(f"no layout meets the rule of problem {number}")
         return {"image": images, **facts}
 
-    def column(self, name: str) -> Array:
+    def column(self, name: str) -> Column:
         if name not in ("label", "problem"):
             raise KeyError(name)
-        places, _, labels = self._decide(np.arange(self._size))
-        return labels if name == "label" else self._problems[places]
-
-    def _decide(self, indices: Indices) -> tuple[Indices, Array, Array]:
-        """Each sample's place among the problems, its key and its label.
-
-        Problems take turns, and a problem has the same pictures in any mix of them.
-        """
-        from feedline.kernels.random import row_keys
-
-        turns, places = np.divmod(indices, len(self._problems))
-        keys = row_keys(self._key, turns * 1024 + self._problems[places])
-        return places, keys, (keys & np.uint64(1)).astype(np.int64)
+        return self.read(np.arange(self._size), [name])[name]
 
 
 @functools.cache
@@ -98,7 +91,7 @@ def _programs(numbers: tuple[int, ...]) -> "Programs":
         for label, options in ((0, {}), (1, {}), (0, rare)):
             scenes.append(Scene())
             problem.rule(scenes[-1], label, **options)
-    return Programs.of(scenes)
+    return Programs(scenes)
 
 
 def _problem_numbers(problem: Any) -> list[int]:
