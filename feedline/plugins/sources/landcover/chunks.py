@@ -8,28 +8,143 @@ import bisect
 import functools
 import math
 from collections.abc import Generator, Sequence
-from typing import BinaryIO
+from dataclasses import dataclass
+from typing import Any, BinaryIO
 
 import numpy as np
 from rasterio.windows import Window
 
 from feedline.core.batch import Array, Indices
-from feedline.core.errors import FeedlineError, RowError
+from feedline.core.digest import digest
+from feedline.core.errors import FeedlineError, RowError, UsageError
 from feedline.core.runs import run_starts
+from feedline.core.runtime.locks import cached_property
 from feedline.core.runtime.machine import default_threads
 from feedline.core.runtime.parallel import in_order
 from feedline.kernels.intrinsics import copy_bytes
 from feedline.kernels.jit import brief_kernel, i64, kernel
-from feedline.plugins.sources.landcover.layers import STRIP, Layer
-from feedline.plugins.sources.landcover.rasters import REMOTE_THREADS
+from feedline.plugins.sources.landcover.legends import Labelling, Labels
+from feedline.plugins.sources.landcover.polygons import Polygons
+from feedline.plugins.sources.landcover.rasters import REMOTE_THREADS, Raster
+from feedline.plugins.sources.landcover.scenes import Scene, read_labels, warp_shape
 from feedline.storage.cache.disk_cache import DiskCache
 
+#: A decoded chunk is kept in strips of this many columns.
+_STRIP = 256
+_FORMAT = "chunks 1"
+_FEWEST_ROWS = 32
+# Rounding follows the window, so polygons are always burnt in the same ones.
+_BURNT_SIDE = 1024
 # Small chunks keep the cost of a patch near that of its own pixels. Large ones are quicker to
 # read once they are cached, so they are for local tiles that will all stay in the cache.
 _REMOTE_SIDE, _SMALL_SIDE, _LARGE_SIDE = 256, 512, 2048
 _LARGEST_TILE = 2**27
 # Chunks in use cannot be evicted, so one read holds no more than this part of the cache.
 _HELD_SHARE, _MOST_HELD = 16, 1024
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One field of one tile."""
+
+    scene: Scene
+    planes: int
+    dtype: np.dtype[Any]
+
+    def _recipe(self) -> str:
+        raise NotImplementedError
+
+    def decode(self, window: Window) -> Array:
+        """Planes × rows × columns."""
+        raise NotImplementedError
+
+    def chunk_shape(self, side: int) -> tuple[int, int]:
+        """About as large as a square of this side."""
+        raise NotImplementedError
+
+    @property
+    def is_remote(self) -> bool:
+        raise NotImplementedError
+
+    @cached_property
+    def key(self) -> str:
+        return digest(_FORMAT, type(self).__name__, str(self.dtype), self._recipe())
+
+    def nbytes(self, height: int, width: int) -> int:
+        strips = -(-width // _STRIP)
+        return self.planes * strips * height * _STRIP * self.dtype.itemsize
+
+
+def _of_whole_blocks(raster: Raster, side: int) -> tuple[int, int]:
+    """So that no block is decoded twice. In a file without tiles, blocks are as wide as it is."""
+    block_height, block_width = raster.block_shape
+    width = min(max(side // block_width, 1) * block_width, raster.shape[1])
+    height = max(side**2 // max(width, side), _FEWEST_ROWS)
+    if block_height > 4 * height:  # It may be the whole file, and a chunk must fit the cache.
+        return height, width
+    return max(height // block_height, 1) * block_height, width
+
+
+@dataclass(frozen=True)
+class ImageLayer(Layer):
+    bands: Sequence[int]
+
+    def _recipe(self) -> str:
+        files = [(raster.stamp, raster.nodata) for raster in self.scene.rasters]
+        return f"{files} {list(self.bands)} {self.scene.scaling}"
+
+    def decode(self, window: Window) -> Array:
+        return self.scene.read(self.bands, window)
+
+    def chunk_shape(self, side: int) -> tuple[int, int]:
+        return _of_whole_blocks(self.scene.grid, side)
+
+    @property
+    def is_remote(self) -> bool:
+        return any(raster.is_remote for raster in self.scene.rasters)
+
+
+class ValidLayer(ImageLayer):
+    def decode(self, window: Window) -> Array:
+        return self.scene.valid(self.bands, window).view(np.uint8)
+
+
+@dataclass(frozen=True)
+class LabelLayer(Layer):
+    labels: Labels
+    labelling: Labelling
+
+    def _recipe(self) -> str:
+        image, labels = self.scene.grid, self.labels
+        stamp = labels.content if isinstance(labels, Polygons) else labels.stamp
+        grid = image.shape, image.crs, image.transform
+        return f"{stamp} {grid} {self.labelling.remap} {self.labelling.nodata}"
+
+    def decode(self, window: Window) -> Array:
+        image, labels, remap = self.scene.grid, self.labels, self.labelling.remap
+        if isinstance(labels, Polygons):
+            codes, missing = labels.burn(image, window)
+        else:
+            codes, missing = read_labels(labels, image, window)
+        present = ~missing if missing.any() else slice(None)
+        values = np.full(codes.shape, self.labelling.nodata, self.dtype)
+        codes = codes[present]
+        if codes.dtype.kind == "f" and (codes != np.rint(codes)).any():
+            raise UsageError(f"{labels.path} holds fractions, not class codes. Round it.")
+        values[present] = remap.apply(codes, labels.path) if remap else codes
+        return values[None]
+
+    def chunk_shape(self, side: int) -> tuple[int, int]:
+        if isinstance(self.labels, Polygons):
+            return _BURNT_SIDE, _BURNT_SIDE
+        if self.labels.lies_on(self.scene.grid):
+            return _of_whole_blocks(self.labels, side)
+        height, width = warp_shape(self.scene.grid)
+        return height * max(side**2 // (height * width), 1), width
+
+    @property
+    def is_remote(self) -> bool:
+        return isinstance(self.labels, Raster) and self.labels.is_remote
 
 
 def _chunk_side(layer: Layer, all_fit: bool) -> int:
@@ -111,11 +226,11 @@ class Chunks:
 def _write_strips(layer: Layer, window: Window, file: BinaryIO) -> None:
     pixels = layer.decode(window)
     _, height, width = pixels.shape
-    full, rest = divmod(width, STRIP)
-    strips = np.zeros((full + bool(rest), height, STRIP), pixels.dtype)
+    full, rest = divmod(width, _STRIP)
+    strips = np.zeros((full + bool(rest), height, _STRIP), pixels.dtype)
     for plane in pixels:
-        strips[:full] = plane[:, : full * STRIP].reshape(height, full, STRIP).swapaxes(0, 1)
-        strips[full:, :, :rest] = plane[:, full * STRIP :]
+        strips[:full] = plane[:, : full * _STRIP].reshape(height, full, _STRIP).swapaxes(0, 1)
+        strips[full:, :, :rest] = plane[:, full * _STRIP :]
         file.write(strips.data)
 
 
@@ -146,7 +261,7 @@ def _cut_into_pieces(
                 across, x = divmod(lefts[patch] + column, chunk_width)
                 columns = min(chunk_width - x, width - column)
                 chunk = first + down * -(-layer_width // chunk_width) + across
-                strips = -(-min(chunk_width, layer_width - across * chunk_width) // STRIP)
+                strips = -(-min(chunk_width, layer_width - across * chunk_width) // _STRIP)
                 own_height = min(chunk_height, layer_height - down * chunk_height)
                 piece = chunk, patch, strips, own_height, y, x, row, column, rows, columns
                 for place in range(10):
@@ -162,7 +277,7 @@ def _copy_pieces(
 ) -> None:
     """Copy the pieces that lie in the sorted ``chunks`` into ``out``, the patches as bytes."""
     _, planes, out_rows, row_bytes = out.shape
-    strip_bytes = STRIP * itemsize
+    strip_bytes = _STRIP * itemsize
     for number in range(len(pieces)):
         chunk, patch, strips, height, y, x, top, left, rows, columns = pieces[number]
         if not chunks[0] <= chunk <= chunks[-1]:

@@ -22,11 +22,12 @@ from feedline.core.runtime.parallel import in_order
 from feedline.plugins.sources.landcover.places import (
     Place,
     Remote,
+    RemoteFiles,
     as_path,
     sampled_digest,
+    serving_gdal,
     stamp_of,
 )
-from feedline.plugins.sources.landcover.remote_files import RemoteFiles, serving_gdal
 from feedline.storage import urls
 from feedline.storage.paths import is_litter
 

@@ -118,9 +118,8 @@ class LandCover(BuiltinSource):
         from feedline.plugins.sources.landcover.grid import Grid
         from feedline.plugins.sources.landcover.legends import LabelChoices, spelled_out
         from feedline.plugins.sources.landcover.patch_set import TOO_MANY_PATCHES, PatchSet
-        from feedline.plugins.sources.landcover.places import Finder
+        from feedline.plugins.sources.landcover.places import Finder, RemoteFiles
         from feedline.plugins.sources.landcover.regions import as_region
-        from feedline.plugins.sources.landcover.remote_files import RemoteFiles
         from feedline.plugins.sources.landcover.tiles import Inspector, TileSet
         from feedline.storage.remote.stores import Stores
 

@@ -16,8 +16,13 @@ from feedline.core.runtime.machine import default_threads
 from feedline.core.runtime.parallel import for_each
 from feedline.plugins.sources.base import Wanted, those_wanted
 from feedline.plugins.sources.landcover import ground, rasters
-from feedline.plugins.sources.landcover.chunks import Chunks
-from feedline.plugins.sources.landcover.layers import ImageLayer, LabelLayer, Layer, ValidLayer
+from feedline.plugins.sources.landcover.chunks import (
+    Chunks,
+    ImageLayer,
+    LabelLayer,
+    Layer,
+    ValidLayer,
+)
 from feedline.plugins.sources.landcover.layout import TileFiles
 from feedline.plugins.sources.landcover.legends import (
     LabelChoices,
@@ -26,10 +31,9 @@ from feedline.plugins.sources.landcover.legends import (
     legend,
     text_classes,
 )
-from feedline.plugins.sources.landcover.places import Place, Remote
+from feedline.plugins.sources.landcover.places import Place, Remote, RemoteFiles
 from feedline.plugins.sources.landcover.polygons import Polygons, holds_polygons, read_polygons
 from feedline.plugins.sources.landcover.rasters import REMOTE_THREADS, Raster
-from feedline.plugins.sources.landcover.remote_files import RemoteFiles
 from feedline.plugins.sources.landcover.scenes import Scene, check_labels
 from feedline.storage.cache.disk_cache import DiskCache
 

@@ -2,27 +2,38 @@
 
 import collections
 import contextlib
-from collections.abc import Iterable, Sequence
+import os
+import string
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 from unicodedata import normalize
 
 import numpy as np
 
 from feedline.contract.encoded import Encoded
-from feedline.contract.values.pictures import is_pil
+from feedline.contract.registry import registry
+from feedline.contract.values.masks import with_class_numbers
+from feedline.contract.values.pictures import as_rgb, from_pil, is_pil, picture_extension
 from feedline.contract.values.returned import as_sample
 from feedline.core.batch import Array, Indices, row_by_row, stack
 from feedline.core.digest import digest
 from feedline.core.errors import FeedlineError, UsageError, listing, warn
 from feedline.core.runtime.locks import Lock
-from feedline.plugins.codecs.orientation import AS_STORED
-from feedline.plugins.sources.picture_fields import picture_fields, turn_of, warn_if_parted
-from feedline.plugins.sources.table import file_fields
+from feedline.plugins.codecs.jpeg_reading import open_jpeg
+from feedline.plugins.codecs.orientation import AS_STORED, turned
+from feedline.plugins.codecs.picture_reading import opened, picture_suffixes
+from feedline.plugins.sources.picture_fields import (
+    PictureField,
+    picture_fields,
+    turn_of,
+    warn_if_parted,
+)
 from feedline.plugins.sources.table.columnar import class_names
 from feedline.plugins.sources.table.columns import ArrowColumn, ObjectColumn, TableColumn
-from feedline.plugins.sources.table.file_fields import Template, read_named
 from feedline.plugins.sources.table.options import Choices, folded, spelling_of
 from feedline.plugins.sources.table.stored import Rows
+from feedline.storage import urls
+from feedline.storage.folder import Folder
 
 _LABEL = "label"
 _HASHED_FILES = 16
@@ -44,11 +55,13 @@ class TableReader:
         rows.check_use([name for name in dict.fromkeys(used) if name is not None])
         self._columns: dict[str, TableColumn] = {}
         self._lock = Lock()
-        self._labels = None if label is None else Labels(rows, label, choices.classes, other_splits)
+        self._labels = (
+            None if label is None else _Labels(rows, label, choices.classes, other_splits)
+        )
 
         #: Hugging Face's description of each field that is a column, if it has one.
         self._features = {name: rows.features.get(column) for name, column in self._plain.items()}
-        held = [name for name, each in self._features.items() if file_fields.holds_images(each)]
+        held = [name for name, each in self._features.items() if _holds_images(each)]
         self.pictures = picture_fields([*self._templates, *held], choices.masks, choices.exif)
         for each in self.pictures.values():
             each.as_rgb = choices.as_rgb and not each.is_mask
@@ -145,34 +158,34 @@ class TableReader:
         if name not in self._templates:
             if data := cells["bytes"]:
                 return "", data
-            return "", read_named(self.rows.folder_of(index), cells["path"] or "", name)
+            return "", _read_named(self.rows.folder_of(index), cells["path"] or "", name)
         template = self._templates[name]
         path = template.filled(cells)
-        return path, read_named(self.rows.folder_of(index), path, template.columns[0])
+        return path, _read_named(self.rows.folder_of(index), path, template.columns[0])
 
     def _value(self, name: str, index: int, cells: Any) -> Any:
         pictures = self.pictures[name]
         if name in self._templates:
             path, data = self._file(name, index, cells)
             self._check_masks(name, index, data)
-            return file_fields.named_value(path, data, pictures)
+            return _named_value(path, data, pictures)
 
         def decode(cell: Any, feature: Any) -> Any:
             data = self._file(name, index, cell)[1]
             self._check_masks(name, index, data)
             mode = None if pictures.as_rgb else feature.get("mode")
-            value = file_fields.in_mode(data, mode, pictures) if mode else pictures.value(data)
+            value = _in_mode(data, mode, pictures) if mode else pictures.value(data)
             # Only a field's own value may stay a file.
             return value.decode() if isinstance(value, Encoded) and cell is not cells else value
 
-        return file_fields.with_pictures(cells, self._features[name], decode)
+        return _with_pictures(cells, self._features[name], decode)
 
     def _check_masks(self, name: str, index: int, data: bytes) -> None:
         if not self._masks or turn_of(data) == AS_STORED:
             return
         for mask in self._masks:
             (cells,) = self._cells(mask, np.array([index]))
-            is_one_file = mask in self._templates or file_fields.is_image(self._features[mask])
+            is_one_file = mask in self._templates or _is_image(self._features[mask])
             if not (cells and is_one_file):
                 continue
             with contextlib.suppress(UsageError):  # The mask's own read says what is wrong.
@@ -188,7 +201,120 @@ def _plain_values(name: str, column: TableColumn, indices: Indices) -> Any:
     return values
 
 
-class Labels:
+class Template:
+    """A path such as ``train/{id}.jpg``."""
+
+    def __init__(self, field: str, text: str) -> None:
+        try:
+            self._parts = list(string.Formatter().parse(text))
+        except ValueError as error:
+            raise UsageError(f"files= cannot take {text!r} for {field!r}: {error}") from None
+        self.columns = list(
+            dict.fromkeys(name for _, name, _, _ in self._parts if name is not None)
+        )
+        if not self.columns or "" in self.columns:
+            raise UsageError(
+                f"files= needs a column's name in braces, as in {{{field!r}: 'train/{{id}}.jpg'}}, "
+                f"not {text!r}"
+            )
+
+    def filled(self, cells: dict[str, Any]) -> str:
+        pieces = []
+        for text, name, form, _ in self._parts:
+            pieces.append(text)
+            if name is not None:
+                cell = cells[name].strip() if isinstance(cells[name], str) else cells[name]
+                if cell is None or cell == "":
+                    raise UsageError(f"its column {name!r} is empty, and so names no file")
+                try:
+                    pieces.append(format(cell, form or ""))
+                except (ValueError, TypeError):
+                    raise UsageError(
+                        f"its column {name!r} holds {cell!r}, which the format {form!r} in files= "
+                        f"does not take. Write just {{{name}}} to use it as it is."
+                    ) from None
+        return "".join(pieces)
+
+
+def _read_named(folder: Folder, name: str, column: str) -> bytes:
+    """Also if the table spells it in another Unicode form, or as Windows does."""
+    if urls.is_remote(name) or (
+        folder.is_remote and (os.path.isabs(name) or ".." in name.split("/"))
+    ):
+        raise UsageError(
+            f"its column {column!r} names {urls.redacted(name)}, which is not below the "
+            "table's folder. Download such files first."
+        )
+    try:
+        return folder.read(name)
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        slashed = name.replace("\\", "/")
+        for spelling in {normalize("NFC", slashed), normalize("NFD", slashed)} - {name}:
+            if folder.exists(spelling):
+                return folder.read(spelling)
+    raise UsageError(
+        f"its column {column!r} names the file {folder.show(name)}, which is missing. Paths in "
+        "files= start at the table's folder."
+    )
+
+
+def _is_picture(name: str, data: bytes) -> bool:
+    return bool(picture_extension(data)) or name.lower().endswith(picture_suffixes())
+
+
+def _named_value(name: str, data: bytes, pictures: PictureField) -> Any:
+    """A picture, or what the codec of its extension reads, or else bytes."""
+    if not _is_picture(name, data):
+        codecs, suffixes = registry().names("codec"), os.path.basename(name).lower().split(".")[1:]
+        known = suffixes[-2:] if suffixes[-1:] in (["gz"], ["zst"]) else suffixes[-1:]
+        is_read = known and all(suffix in codecs for suffix in known)
+        return Encoded(".".join(known), data) if is_read else data
+    value = pictures.value(data)
+    # As in tars, photos are RGB even where a few are grey.
+    if picture_extension(data) == "jpg" and not (pictures.as_rgb or pictures.is_mask):
+        file = open_jpeg(data)
+        if file is None or file.channels != 3:
+            return as_rgb(value.decode() if isinstance(value, Encoded) else value)
+    return value
+
+
+def _is_image(feature: Any) -> bool:
+    """Whether Hugging Face's description of a column, or of a part of one, is an ``Image``."""
+    is_declared = isinstance(feature, dict) and feature.get("_type") == "Image"
+    return is_declared and feature.get("decode", True)
+
+
+def _holds_images(feature: Any) -> bool:
+    """Whether it is an image, or has one at any depth."""
+    if isinstance(feature, dict):
+        return _is_image(feature) or any(map(_holds_images, feature.values()))
+    return isinstance(feature, list) and any(map(_holds_images, feature))
+
+
+def _with_pictures(cell: Any, feature: Any, decode: Callable[[Any, Any], Any]) -> Any:
+    """A cell in which ``decode(cell, feature)`` has replaced each image, however deep."""
+    if cell is None or not _holds_images(feature):
+        return cell
+    if _is_image(feature):
+        return decode(cell, feature)
+    if isinstance(feature, list) or "_type" in feature:
+        item = feature[0] if isinstance(feature, list) else feature["feature"]
+        if isinstance(cell, dict):  # The older Sequence of a dict is stored as a dict of lists.
+            return {key: _with_pictures(cell[key], [item[key]], decode) for key in cell}
+        return [_with_pictures(each, item, decode) for each in cell]
+    return {key: _with_pictures(each, feature.get(key), decode) for key, each in cell.items()}
+
+
+def _in_mode(data: bytes, mode: str, pictures: PictureField) -> Any:
+    """For an Image that names one of Pillow's modes."""
+    if (image := opened(data)) is None or image.mode == mode:
+        return pictures.value(data)
+    image = image.convert(mode)
+    pixels = from_pil(with_class_numbers("mask", image) if pictures.is_mask else image)
+    return turned(pixels, turn_of(data)) if pictures.exif else pixels
+
+
+class _Labels:
     """A column of class names or numbers as int64 labels."""
 
     def __init__(

@@ -121,10 +121,9 @@ class Table(BuiltinSource):
     @cached_property
     def _reader(self) -> "TableReader":
         """Made again in a process that this was sent to."""
-        from feedline.plugins.sources.table.file_fields import Template
         from feedline.plugins.sources.table.finding import open_rows, refuse_text_options
         from feedline.plugins.sources.table.objects import rows_of
-        from feedline.plugins.sources.table.reading import TableReader
+        from feedline.plugins.sources.table.reading import TableReader, Template
 
         if self.data is not None:
             refuse_text_options(self._options, "this table")

@@ -12,7 +12,7 @@ import shapely
 from PIL import Image
 
 import feedline as fl
-from feedline.plugins.sources.landcover import layers
+from feedline.plugins.sources.landcover import chunks
 from tests.support import assert_same, feedline, whole
 from tests.support.geodata import (
     ORIGIN,
@@ -41,7 +41,7 @@ def mask_of(image, masks, **arguments):
 @pytest.mark.parametrize("suffix", ["geojson", "gpkg", "shp"])
 @pytest.mark.parametrize("crs", ["EPSG:32617", "EPSG:4326", "EPSG:5070"])
 def test_a_pixel_gets_the_last_polygon_around_its_centre(suffix, crs, image, tmp_path, monkeypatch):
-    monkeypatch.setattr(layers, "_BURNT_SIDE", 16)
+    monkeypatch.setattr(chunks, "_BURNT_SIDE", 16)
     rng = np.random.default_rng(1)
     centres = shapely.points(ORIGIN + rng.random((12, 2)) * (50, -40))
     shapes = [each.buffer(9).difference(each.buffer(2)) for each in centres]
