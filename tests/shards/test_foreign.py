@@ -12,9 +12,10 @@ import webdataset
 import zstandard
 
 import feedline as fl
+from feedline.contract.values.pictures import PICTURE_MODES
 from feedline.core import limits
 from feedline.kernels.crc32c import crc32c
-from feedline.shards.foreign.indexing import index_tar
+from feedline.shards.foreign.indexing import Rules, index_tar
 from feedline.shards.format import npy
 from feedline.shards.format.sidecar import parse_sidecar
 from tests.support import assert_same, contents, epoch, feedline, whole
@@ -28,6 +29,9 @@ def folder(tmp_path):
     for number in range(3):
         make(tmp_path / f"part-{number:02d}.tar", counting(5 * number, 5 * number + 5))
     return tmp_path
+
+
+RULES = Rules(PICTURE_MODES)
 
 
 def test_real_shards_give_what_webdataset_gives(data):
@@ -175,7 +179,7 @@ def test_a_tar_cut_anywhere_is_seen():
     end = -(-len(data.rstrip(b"\0")) // 512) * 512 + 1024
     for size in {*range(0, end, 512), *range(1, end, 37), end - 1}:
         with pytest.raises(fl.ShardError, match="a.tar is damaged"):
-            index_tar(np.frombuffer(data[:size], np.uint8), "a.tar", "")
+            index_tar(np.frombuffer(data[:size], np.uint8), "a.tar", "", RULES)
 
 
 def mutated_tar(rng, data):
@@ -195,7 +199,7 @@ def fuzz(rounds, seed=0):
     rng, parsed = np.random.default_rng(seed), 0
     members = counting(0, 2) | {"ü" * 60 + ".txt": b"x"}
     tars = [tar_bytes(members, form) for form in (tarfile.PAX_FORMAT, tarfile.GNU_FORMAT)]
-    sound = index_tar(np.frombuffer(tars[0], np.uint8), "", "").to_bytes()
+    sound = index_tar(np.frombuffer(tars[0], np.uint8), "", "", RULES).to_bytes()
     for number in range(rounds):
         sidecar = bytearray(sound)
         for at in rng.integers(12, len(sidecar), 2):
@@ -203,7 +207,7 @@ def fuzz(rounds, seed=0):
         sidecar[8:12] = crc32c(bytes(sidecar[12:])).to_bytes(4, "little")
         tar = mutated_tar(rng, tars[number % 2])
         for parse, arguments in (
-            (index_tar, (tar, "", "")),
+            (index_tar, (tar, "", "", RULES)),
             (parse_sidecar, [np.frombuffer(sidecar, "u1")]),
         ):
             refusal = fl.ShardError if parse is index_tar else ValueError

@@ -235,7 +235,9 @@ def test_one_mean_suits_any_layout():
 
 def test_a_label_for_each_pixel_is_not_left_behind():
     source = coordinates(3, 4, 4).apply("select", fields=["image", "mask"])
-    source = source.apply("rename", mask="label")
+    renamed = source.apply("rename", mask="label")
+    assert_same(renamed.apply("flip", p=1)[0]["label"], source[0]["mask"][:, ::-1])
+    source = fl.source(list(renamed))  # Nothing says now that it is a mask.
     with pytest.raises(fl.SampleError, match=r"masks=\['label'\]"):
         source.apply("flip")[0]
     flipped = source.apply("flip", p=1, masks=["label"])

@@ -72,7 +72,7 @@ def _by_groups(
         which = "samples" if group_count == node.size else "groups of samples that stay together"
         remedy = ""
         if group is None and has_whole_blocks(node):
-            remedy = " Each block of its source is one group. Give it smaller ones, as with block=."
+            remedy = " Each block is one group, so give its source block= or the like to make more."
         raise UsageError(
             f"split() cannot make {len(names)} parts from {group_count} {which}.{remedy}"
         )
