@@ -53,8 +53,8 @@ from feedline.pipelines.plan.tree import (
     true_names,
 )
 from feedline.pipelines.staging import EXAMPLES, Staging
-from feedline.pipelines.writing.claiming import destination
-from feedline.pipelines.writing.job import Division, write_pipeline
+from feedline.pipelines.writing.claiming import Write, destination
+from feedline.pipelines.writing.job import folders_read_by, write_pipeline
 from feedline.storage.blocks import BlockStore
 
 if TYPE_CHECKING:
@@ -771,12 +771,9 @@ class Pipeline(Staging[Node]):
             >>> len(shards), shards[0]["image"].shape
             (10, (3, 32, 32))
         """
-        folder, division = (
-            destination(dest, storage_options, timeout),
-            Division(part, executor, workers, ray_options),
-        )
-        settings = samples_per_shard, codecs or {}, overwrite, append, division
-        if (version := write_pipeline(self._built, folder, *settings)) is None:
+        read_from, folder = folders_read_by(self._node), destination(dest, storage_options, timeout)
+        write = Write(self._built, read_from, folder, samples_per_shard, codecs or {}, overwrite)
+        if (version := write_pipeline(write, append, part, executor, workers, ray_options)) is None:
             return None
         arguments = {"path": dest, "storage_options": storage_options, "timeout": timeout}
         return type(self)(from_name("shards", arguments | {"version": version}))

@@ -31,7 +31,7 @@ from feedline.pipelines.streams.operators import (
 from feedline.pipelines.streams.run import StreamChain, from_stream
 from feedline.pipelines.streams.source import GIVEN_TO_FACTORIES, StreamSource, state_of
 from feedline.pipelines.streams.web_dataset import folders_of, is_web_dataset
-from feedline.pipelines.writing.claiming import Settings, destination, refuse_to_replace_input
+from feedline.pipelines.writing.claiming import Write, destination
 from feedline.pipelines.writing.job import folders_read_by
 from feedline.pipelines.writing.streams import write_stream
 
@@ -243,9 +243,8 @@ class Stream(Staging[StreamChain]):
         folder = destination(dest, storage_options, timeout)
         what = self._chain.source.what
         read_from = folders_read_by(what._node) if isinstance(what, Pipeline) else folders_of(what)
-        refuse_to_replace_input(read_from, folder)
-        settings = Settings(samples_per_shard, overwrite, read_from)
-        write_stream(self._built, folder, codecs or {}, settings)
+        write = Write(self._built, read_from, folder, samples_per_shard, codecs or {}, overwrite)
+        write_stream(write)
         return open_shards(dest, storage_options=storage_options, timeout=timeout)
 
     @with_advice_on_arguments

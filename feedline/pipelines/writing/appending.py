@@ -14,11 +14,11 @@ from feedline.shards.writing.growing import refused_append
 from feedline.storage.folder import Folder
 
 #: Writes after that set, or as the first write. Gives the set's version, if it is whole then.
-Write = Callable[[CodecChoice, Index | None], int | None]
+_WriteAfter = Callable[[CodecChoice, Index | None], int | None]
 
 
 def append_to(
-    index: Index, write: Write, choice: CodecChoice, count: int, folder: Folder
+    index: Index, write: _WriteAfter, choice: CodecChoice, count: int, folder: Folder
 ) -> int | None:
     """Each earlier write of as many samples is tried first, as if to continue it."""
     like_set = _with_codecs_of(index.at(1), choice)

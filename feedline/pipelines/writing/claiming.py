@@ -1,6 +1,7 @@
 """Settling the plan of a write with what its folder holds already."""
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -10,15 +11,17 @@ from typing import Any, TypeAlias
 from feedline.contract.hooks import PROJECT
 from feedline.contract.registry import registry
 from feedline.contract.secrets import masked
+from feedline.contract.values.pictures import PICTURE_MODES
 from feedline.core.errors import RefusedError, SampleError, ShardError, UnreachableError, UsageError
 from feedline.core.runtime.parallel import Stopped, stoppable
-from feedline.pipelines.plan.calls import Built, Lineage
+from feedline.pipelines.plan.calls import Built
+from feedline.pipelines.writing.appending import meta_to_store
 from feedline.pipelines.writing.codec_choice import CodecChoice
 from feedline.shards.format.index import Index
 from feedline.shards.format.sidecar import Sidecar
 from feedline.shards.writing.destination import BusyError, Destination, Mark, OtherSetError
 from feedline.shards.writing.planning import Plan, Samples
-from feedline.shards.writing.set_writer import explaining_failures
+from feedline.shards.writing.set_writer import SetWriter, explaining_failures
 from feedline.storage import urls
 from feedline.storage.folder import Folder
 from feedline.storage.remote.stores import Stores
@@ -34,12 +37,99 @@ def destination(
     return Stores(storage_options, timeout).folder(urls.checked(dest))
 
 
-def refuse_to_replace_input(inputs: Inputs, folder: Folder) -> None:
-    def place(url: str) -> str:
-        return urls.shown(url).rstrip("/") if urls.is_remote(url) else os.path.realpath(url)
+@dataclass(frozen=True)
+class Write:
+    """What a pipeline's call of ``write`` and a stream's have in common."""
 
-    if place(folder.url) in map(place, inputs):
-        raise _is_input(folder)
+    built: Built[Any]
+    inputs: Inputs
+    folder: Folder
+    samples_per_shard: int | None
+    codecs: Mapping[str, str]
+    overwrite: bool
+
+    def refuse_to_replace_input(self) -> None:
+        def place(url: str) -> str:
+            return urls.shown(url).rstrip("/") if urls.is_remote(url) else os.path.realpath(url)
+
+        if place(self.folder.url) in map(place, self.inputs):
+            raise _is_input(self.folder)
+
+    def samples(self, **reading: Any) -> Samples:
+        """``reading`` has those members of ``Samples`` that differ for a stream."""
+        lineage, facts = self.built.lineage, self.built.facts
+        codecs = registry().entries("codec")
+        return Samples(
+            **reading,
+            description=lineage.shown_text,
+            name=lineage.name,
+            meta=functools.partial(meta_to_store, facts),
+            modes=PICTURE_MODES,
+            plugins={each.name: each.package for each in codecs if each.package != PROJECT},
+            derived={name: each.field for name, each in facts.records.derivations().items()},
+        )
+
+    def unless_there(self, attempt: Callable[[], int | None]) -> int | None:
+        """The version that a set's first write gives. It may be there already, in other bytes."""
+        try:
+            return attempt()
+        except (OtherSetError, SampleError):  # Its values may be ones that are refused today.
+            from feedline.migrations.sets import was_written
+
+            call = self.built, self.folder, self.samples_per_shard, self.codecs
+            if self.overwrite or not was_written(*call):
+                raise
+        return 1
+
+    @contextlib.contextmanager
+    def claimed(
+        self, samples: Samples, choice: CodecChoice, base: Index | None = None
+    ) -> Iterator[SetWriter]:
+        """A writer that has the folder. Nothing is touched until the first samples are encoded.
+
+        For an append, ``base`` is the set as it stood before.
+        """
+        folder, place, overwrite = self.folder, Destination(self.folder), self.overwrite
+        with explaining_failures(folder):
+            plan = Plan(samples, choice, self.samples_per_shard, base)
+            self._check_contents(place, plan)
+            mark = Mark(folder, plan.work)
+            try:
+                if not mark.take_folder(overwrite):
+                    raise place.occupied(
+                        "that another process is writing, or was killed while writing", BusyError
+                    )
+                # A rival may have come and gone meanwhile.
+                continues = self._check_contents(place, plan)
+                if overwrite and place.names():
+                    if _mark_appears_in(self.inputs, mark):
+                        raise _is_input(folder)
+                    place.clear()
+                yield SetWriter(plan, folder, mark, continues)
+            except BaseException as error:
+                # Leaving the mark behind costs less than waiting again for a store that is down.
+                if not (folder.is_remote and isinstance(error, UnreachableError)):
+                    _remove_briefly(mark)
+                raise
+            mark.remove()
+
+    def _check_contents(self, place: Destination, plan: Plan) -> bool:
+        """Refuses a folder with another set. Returns whether it has a part of this one to keep."""
+        found = place.inspect(self.overwrite)
+        if self.overwrite:
+            return False
+        if isinstance(found, Index):
+            if found.earlier and not plan.samples.count:  # A stream might run on into later shards.
+                raise place.occupied("that has been appended to")
+            is_listed = found.version >= plan.version
+            found = found.at(plan.version) if is_listed else place.unlisted(found)
+        if found is not None and found.plan != plan.name:
+            from feedline.migrations.sets import earlier_plan_names
+
+            if found.plan not in earlier_plan_names(self.built.lineage, plan.settings, plan.base):
+                raise place.occupied(_which_set(found, plan.samples.description))
+            plan.name = found.plan
+        return found is not None
 
 
 def _is_input(folder: Folder) -> ShardError:
@@ -56,93 +146,6 @@ def _mark_appears_in(inputs: Inputs, mark: Mark) -> bool:
             if Stores(options).folder(url).exists(mark.name):
                 return True
     return False
-
-
-def codec_packages() -> dict[str, str]:
-    return {e.name: e.package for e in registry().entries("codec") if e.package != PROJECT}
-
-
-@dataclass(frozen=True)
-class Settings:
-    samples_per_shard: int | None
-    overwrite: bool
-    inputs: Inputs
-    #: For an append, the set as it stood before.
-    base: Index | None = None
-
-
-@dataclass(frozen=True)
-class Claim:
-    folder: Folder
-    plan: Plan
-    mark: Mark
-    #: Whether the folder held a part of this set already.
-    continues: bool
-
-
-@contextlib.contextmanager
-def claimed(
-    folder: Folder, lineage: Lineage, samples: Samples, choice: CodecChoice, settings: Settings
-) -> Iterator[Claim]:
-    """The folder and the plan. Nothing is touched until the first samples have been encoded."""
-    place, overwrite = Destination(folder), settings.overwrite
-
-    def check_contents() -> Index | Sidecar | None:
-        found = place.inspect(overwrite)
-        if isinstance(found, Index) and not overwrite:
-            if found.earlier and not samples.count:  # A stream might run on into later shards.
-                raise place.occupied("that has been appended to")
-            found = (
-                found.at(plan.version) if found.version >= plan.version else place.unlisted(found)
-            )
-        if found is not None and not overwrite and found.plan != plan.name:
-            from feedline.migrations.sets import earlier_plan_names
-
-            if found.plan not in earlier_plan_names(lineage, plan.settings, plan.base):
-                raise place.occupied(_which_set(found, samples.description))
-            plan.name = found.plan
-        return found
-
-    with explaining_failures(folder):
-        plan = Plan(samples, choice, settings.samples_per_shard, settings.base)
-        check_contents()
-        mark = Mark(folder, plan.work)
-        try:
-            if not mark.take_folder(overwrite):
-                raise place.occupied(
-                    "that another process is writing, or was killed while writing", BusyError
-                )
-            # A rival may have come and gone meanwhile.
-            found = check_contents()
-            if overwrite and place.names():
-                if _mark_appears_in(settings.inputs, mark):
-                    raise _is_input(folder)
-                place.clear()
-            yield Claim(folder, plan, mark, found is not None and not overwrite)
-        except BaseException as error:
-            # Leaving the mark behind costs less than waiting again for a store that is down.
-            if not (folder.is_remote and isinstance(error, UnreachableError)):
-                _remove_briefly(mark)
-            raise
-        mark.remove()
-
-
-def written_unless_there(
-    write: Callable[[], int | None],
-    built: Built[Any],
-    folder: Folder,
-    codecs: Mapping[str, str],
-    settings: Settings,
-) -> int | None:
-    """The version that a set's first write gives. It may be there already, in other bytes."""
-    try:
-        return write()
-    except (OtherSetError, SampleError):  # Its values may be ones that are refused today.
-        from feedline.migrations.sets import was_written
-
-        if settings.overwrite or not was_written(built, folder, settings.samples_per_shard, codecs):
-            raise
-    return 1
 
 
 def _remove_briefly(mark: Mark) -> None:

@@ -21,6 +21,7 @@ from feedline.core.errors import FeedlineError, ShardError, UsageError
 from feedline.core.serialising import pickled_with_code
 from feedline.core.terminal import progress
 from feedline.pipelines.plan.node import Node, walk
+from feedline.shards.writing.set_writer import SetWriter, explaining_failures
 
 _MOST_TASKS = 1024
 # What says how to reach the data. Those that describe one machine, such as its cache, stay behind.
@@ -31,11 +32,11 @@ _CARRIED_VARIABLES = re.compile(
 
 
 def write_on_ray(
-    job: Any, node: Node, shard_count: int, workers: int | None, options: Mapping[str, Any]
+    writer: SetWriter, node: Node, workers: int | None, options: Mapping[str, Any]
 ) -> None:
     """A task that Ray runs again, after its worker has died, continues from its finished shards.
 
-    ``job.writer()`` gives each task its writer, and ``node`` is the pipeline that it writes.
+    Each task gets a copy of ``writer``, and ``node`` is the pipeline that it writes.
     """
     try:
         import ray
@@ -46,8 +47,8 @@ def write_on_ray(
     except (TypeError, ValueError) as error:
         raise UsageError(f"Ray does not take these ray_options: {error}") from None
     # Not as a runtime_env, which Ray shows on its dashboard and in its logs.
-    payload = ray.put((_variables_beside(options), _with_user_code(job, node)))
-    parts = min(workers or _MOST_TASKS, shard_count)
+    payload = ray.put((_variables_beside(options), _with_user_code(writer, node)))
+    parts = min(workers or _MOST_TASKS, writer.shard_count)
     pending = [task.remote(payload, part, parts) for part in range(parts)]
     try:
         with progress("Writing parts on Ray", parts) as advance:
@@ -70,10 +71,12 @@ def write_on_ray(
 
 
 def _write_part(payload: tuple[dict[str, str], bytes], part: int, parts: int) -> None:
-    variables, job = payload
+    variables, pickled = payload
     # Ray gives this process other tasks afterwards.
-    with mock.patch.dict(os.environ, variables), pickle.loads(job).writer() as writer:
-        writer.write_part(part, parts, workers=0)
+    with mock.patch.dict(os.environ, variables):
+        writer = pickle.loads(pickled)
+        with explaining_failures(writer.folder):
+            writer.write_part(part, parts, workers=0)
 
 
 def _variables_beside(options: Mapping[str, Any]) -> dict[str, str]:
@@ -82,17 +85,17 @@ def _variables_beside(options: Mapping[str, Any]) -> dict[str, str]:
     return {name: os.environ[name] for name in carried if name not in given}
 
 
-def _with_user_code(job: Any, root: Node) -> bytes:
+def _with_user_code(writer: SetWriter, root: Node) -> bytes:
     """Workers have the installed packages, but not the modules that lie beside a user's script."""
     modules = _uninstalled_modules()
     try:
-        return _pickled(job, modules.values())
+        return _pickled(writer, modules.values())
     except (TypeError, pickle.PicklingError):
         # A helper holds something like a lock, so the workers must import the helpers themselves.
         things: list[Any] = [each.factory for kind in KINDS for each in registry().entries(kind)]
         things += [each for node in walk(root) for each in node.traits.code.objects]
         homes = {getattr(each, "__module__", None) for each in things}
-        return _pickled(job, [module for name, module in modules.items() if name in homes])
+        return _pickled(writer, [module for name, module in modules.items() if name in homes])
 
 
 def _uninstalled_modules() -> dict[str, ModuleType]:
@@ -114,10 +117,10 @@ def _uninstalled_modules() -> dict[str, ModuleType]:
     }
 
 
-def _pickled(job: Any, by_value: Iterable[ModuleType]) -> bytes:
+def _pickled(writer: SetWriter, by_value: Iterable[ModuleType]) -> bytes:
     with contextlib.ExitStack() as undo:
         for module in by_value:
             if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
                 cloudpickle.register_pickle_by_value(module)
                 undo.callback(cloudpickle.unregister_pickle_by_value, module)
-        return pickled_with_code(job)
+        return pickled_with_code(writer)

@@ -20,20 +20,20 @@ from feedline.shards.format.index import (
 from feedline.shards.format.sidecar import Sidecar, is_sidecar, parse_sidecar
 from feedline.storage.folder import Folder
 
-MARK = re.compile(r"\.writing-(\w+)-[0-9a-f]{16}")
-
 _TRIES, _LONGEST_PAUSE = 8, 0.3
+_MARK = re.compile(r"\.writing-(\w+)-[0-9a-f]{16}")
 _TEMPORARY = re.compile(rf"\.({SHARD_FILE.pattern}|{re.escape(INDEX_NAME)})\.[0-9a-f]{{16}}\.part")
 # File managers and file systems leave these in any folder.
 _LITTER = re.compile(r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini|lost\+found|\.nfs[0-9a-f]+")
 
 
-# Settling which of several writers gets a folder, with nothing but listing, writing and removing.
-# Each writer puts an empty mark there, named for what it writes, and then looks for marks of other
-# work. Of two that meet, at least one sees the other, and steps back for a random while.
-
-
 class Mark:
+    """Settles which of several writers gets a folder, with only listing, writing and removing.
+
+    Each writer puts an empty mark there, named for what it writes, and then looks for marks of
+    other work. Of two that meet, at least one sees the other, and steps back for a random while.
+    """
+
     def __init__(self, folder: Folder, work: str) -> None:
         """Writers of the same ``work`` make the same bytes, and so may share a folder."""
         self._folder, self._work = folder, work
@@ -60,7 +60,7 @@ class Mark:
         self._folder.remove(self.name)
 
     def _rivals(self) -> list[str]:
-        marks = filter(None, map(MARK.fullmatch, self._folder.names()))
+        marks = filter(None, map(_MARK.fullmatch, self._folder.names()))
         return [mark[0] for mark in marks if mark[1] != self._work]
 
 
@@ -81,7 +81,7 @@ class Destination:
             names = self.folder.names()
         except FileNotFoundError:
             return []
-        return [name for name in names if not (_LITTER.fullmatch(name) or MARK.fullmatch(name))]
+        return [name for name in names if not (_LITTER.fullmatch(name) or _MARK.fullmatch(name))]
 
     def inspect(self, overwrite: bool) -> Index | Sidecar | None:
         """Refuses a folder that cannot take a set, and touches nothing in it.
@@ -155,7 +155,7 @@ class Destination:
     def tidy(self) -> None:
         """Remove what killed writers have left."""
         for name in self.folder.names():
-            if _TEMPORARY.fullmatch(name) or MARK.fullmatch(name):
+            if _TEMPORARY.fullmatch(name) or _MARK.fullmatch(name):
                 self.folder.remove(name)
         self.folder.sync()
 

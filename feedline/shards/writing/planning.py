@@ -1,26 +1,23 @@
 """Planning a set from its first samples, so that every process arrives at the same plan."""
 
 import contextlib
-import functools
+import itertools
 import json
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
-from feedline.core.batch import ORIGIN, Array, Batch, Column, Indices, stack
+from feedline.core.batch import ORIGIN, Batch, Column, Indices, stack
 from feedline.core.checking import whole_number
 from feedline.core.digest import digest
 from feedline.core.errors import RowError, SampleError, UsageError, explain, listing
 from feedline.core.nested import leaves
-from feedline.shards.format import npy
 from feedline.shards.format.index import Index, key_width
 from feedline.shards.format.schema import Modes
-from feedline.shards.format.sidecar import BLOCK, Sidecar
-from feedline.shards.writing.destination import Destination
 from feedline.shards.writing.growing import check_append, check_field
 from feedline.shards.writing.tar import FieldMembers, check_field_names, pack
 
@@ -29,9 +26,6 @@ _SHARD_BYTES = 128 * 2**20
 _CHUNK_BYTES = 2 * 2**20
 #: Of samples as they are read, which may be far larger than their members.
 _HELD_BYTES = 32 * 2**20
-_RECHECKED = 16
-# As a share of the largest value. Half precision may differ this much between two kinds of GPU.
-_MODEL_TOLERANCE = 0.01
 
 
 @dataclass(frozen=True)
@@ -102,7 +96,7 @@ class Plan:
         base: Index | None = None,
     ) -> None:
         """``base`` is the set that these samples are appended to, as it stood before them."""
-        self.base = base
+        self.samples, self.base = samples, base
         self.first_shard, self.first_key = (
             (len(base.shards), int(base.starts[-1])) if base else (0, 0)
         )
@@ -114,18 +108,19 @@ class Plan:
         weight = _weight(samples.read(look[:1]))
         at_once = max(1, _HELD_BYTES // weight)
         pieces = np.split(look, look[at_once::at_once])
-        read = functools.partial(_read_piece, samples, samples.read(pieces[0]))
-        fields = _first_values(read(pieces[0]), map(read, pieces[1:]))
+        first = samples.read(pieces[0])
+        fields = _first_values(first, map(samples.read, pieces[1:]))
         check_field_names(list(fields))
         if base:
             check_append(base, samples.count, fields)
             fields = {name: fields[name] for name in base.schema}
-        with _naming_the_sample(look, samples):
+        with self._naming_the_sample(look):
             self._encoders = choose_encoders(fields)
         self.needs_fixed_chunks = not samples.row_wise or any(
             encoder.follows_chunks for encoder in self._encoders.values()
         )
-        packed = [self._measure(read(piece), piece, samples) for piece in pieces]
+        batches = itertools.chain([first], map(samples.read, pieces[1:]))
+        packed = list(map(self._measure, batches, pieces))
         sample_bytes = sum(size for size, _ in packed) // len(look)
         # Not compared for a model's output, whose last bits may differ between machines.
         first_checksums = [sums for _, sums in packed] if samples.row_wise else []
@@ -141,13 +136,13 @@ class Plan:
         #: A digest of the plan and the first samples. Writers share a folder only if it agrees.
         self.work = digest(self.name, str(first_checksums))
 
-    def _measure(self, batch: Batch, positions: Indices, samples: Samples) -> tuple[int, list[int]]:
+    def _measure(self, batch: Batch, positions: Indices) -> tuple[int, list[int]]:
         """The size of these samples in a tar, and their members' checksums."""
-        data, records = pack(self.encode(batch, positions, samples), positions, self.key_digits)
+        data, records = pack(self.encode(batch, positions), positions, self.key_digits)
         return len(data), records["crc32c"].tolist()
 
-    def encode(self, batch: Batch, positions: Indices, samples: Samples) -> dict[str, FieldMembers]:
-        with _naming_the_sample(positions, samples):
+    def encode(self, batch: Batch, positions: Indices) -> dict[str, FieldMembers]:
+        with self._naming_the_sample(positions):
             if (names := batch.keys() - {ORIGIN}) != self._encoders.keys():
                 raise RowError(0) from UsageError(
                     f"this sample has the fields {listing(sorted(names))}, but the first has "
@@ -156,8 +151,20 @@ class Plan:
             fields = {name: each.encode(batch[name]) for name, each in self._encoders.items()}
         if self.base:
             for name, members in fields.items():
-                check_field(name, self.base.schema[name], members.field, samples.modes)
+                check_field(name, self.base.schema[name], members.field, self.samples.modes)
         return fields
+
+    @contextlib.contextmanager
+    def _naming_the_sample(self, positions: Indices) -> Iterator[None]:
+        try:
+            yield
+        except RowError as failure:
+            cause = failure.__cause__ or failure
+            position = int(positions[failure.row])
+            sample = self.samples.name_sample(position)
+            error = SampleError("write", explain(cause), failure.row, sample)
+            error.position = position
+            raise error from cause
 
 
 def plan_name(pipeline: Sequence[str], settings: list[Any], base: Index | None) -> str:
@@ -176,10 +183,6 @@ def _shard_length(count: int, sample_bytes: int, asked: int | None) -> int:
     return -(-count // shard_count)
 
 
-def _read_piece(samples: Samples, first: Batch, positions: Indices) -> Batch:
-    return first if positions[0] == 0 else samples.read(positions)
-
-
 def _first_values(first: Batch, later: Iterable[Batch]) -> Batch:
     """What codecs are chosen by. Of a large field, only the values of the first batch."""
     fields = {name: column for name, column in first.items() if name != ORIGIN}
@@ -188,65 +191,3 @@ def _first_values(first: Batch, later: Iterable[Batch]) -> Batch:
         for name in filter(batch.__contains__, small):
             fields[name] = stack([*fields[name], *batch[name]])
     return fields
-
-
-@contextlib.contextmanager
-def _naming_the_sample(positions: Indices, samples: Samples) -> Iterator[None]:
-    try:
-        yield
-    except RowError as failure:
-        cause = failure.__cause__ or failure
-        position = int(positions[failure.row])
-        error = SampleError("write", explain(cause), failure.row, samples.name_sample(position))
-        error.position = position
-        raise error from cause
-
-
-class Stored(NamedTuple):
-    tar: str
-    span: range
-    sidecar: Sidecar
-
-
-def recheck(
-    samples: Samples, plan: Plan, place: Destination, shard: Stored, fixed_chunk: int | None
-) -> None:
-    """Encode some of a shard's samples again, and raise if they differ from those stored.
-
-    They are rows from all over the shard. If bytes depend on how rows are chunked, they are its
-    first chunk instead, whose length is ``fixed_chunk``.
-    """
-    spread = np.unique(np.linspace(0, len(shard.span) - 1, _RECHECKED).astype(np.int64))
-    pieces = np.split(spread, range(plan.chunk, len(spread), plan.chunk))
-    for rows in pieces if fixed_chunk is None else [np.arange(fixed_chunk)]:
-        positions = rows + shard.span.start
-        fields = plan.encode(samples.read(positions), positions, samples)
-        data, records = pack(fields, positions, plan.key_digits)
-        stored = shard.sidecar.members[rows]
-        for row, column in np.argwhere(records["crc32c"] != stored["crc32c"]):
-            name = list(fields)[column]
-            if not samples.row_wise and fields[name].field.codecs == ("npy",):
-                theirs = place.folder.read(shard.tar, *_bytes_of(stored[row, column]))
-                if _are_close(data[slice(*_bytes_of(records[row, column]))].tobytes(), theirs):
-                    continue
-            raise place.occupied(
-                f"in which field {name!r} of sample {positions[row]} differs from what this "
-                "pipeline gives now (has a function or the data changed?)"
-            )
-
-
-def _bytes_of(record: Array) -> tuple[int, int]:
-    start = int(record["block"]) * BLOCK
-    return start, start + int(record["size"])
-
-
-def _are_close(ours: bytes, theirs: bytes) -> bool:
-    """A model's output differs in its last bits from one machine to another."""
-    try:
-        new, old = npy.loads(ours), npy.loads(theirs)
-    except ValueError:
-        return False
-    if new.dtype.kind != "f" or (new.dtype, new.shape) != (old.dtype, old.shape):
-        return False
-    largest = np.abs(new[np.isfinite(new)]).max(initial=0)
-    return np.allclose(new, old, 0, _MODEL_TOLERANCE * largest, equal_nan=True)

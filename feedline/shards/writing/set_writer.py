@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,21 +18,31 @@ from feedline.core.runtime.chunks import ChunkSizer
 from feedline.core.runtime.parallel import Stopped, in_order, stoppable
 from feedline.core.terminal import progress
 from feedline.core.version import __version__
+from feedline.shards.format import npy
 from feedline.shards.format.index import INDEX_NAME, Index, ShardEntry, sidecar_name, tar_name
 from feedline.shards.format.schema import Schema, merge_schemas
-from feedline.shards.format.sidecar import PREAMBLE_BYTES, Sidecar, column_places, stated_checksum
+from feedline.shards.format.sidecar import (
+    BLOCK,
+    PREAMBLE_BYTES,
+    Sidecar,
+    column_places,
+    stated_checksum,
+)
 from feedline.shards.writing.destination import Destination, Mark
 from feedline.shards.writing.growing import grown
-from feedline.shards.writing.planning import Plan, Samples, Stored, recheck
+from feedline.shards.writing.planning import Plan
 from feedline.shards.writing.shard_writer import ShardWriter
-from feedline.shards.writing.tar import FieldMembers
+from feedline.shards.writing.tar import FieldMembers, pack
 from feedline.storage.folder import Folder
 
-Written = tuple[ShardEntry, Schema]
+_Written = tuple[ShardEntry, Schema]
 
 _CHUNK_SECONDS = 0.25
 _SHORT_CHUNK = 128
 _RECHECKED_SHARDS = 64
+_RECHECKED_ROWS = 16
+# As a share of the largest value. Half precision may differ this much between two kinds of GPU.
+_MODEL_TOLERANCE = 0.01
 
 
 @contextlib.contextmanager
@@ -53,23 +63,28 @@ class _Chunk(NamedTuple):
 
 
 class SetWriter:
-    def __init__(self, samples: Samples, plan: Plan, folder: Folder, mark: Mark) -> None:
-        self._samples, self._plan, self._mark = samples, plan, mark
+    """All that a machine needs to write any part of a set, so it can be pickled."""
+
+    def __init__(self, plan: Plan, folder: Folder, mark: Mark, continues: bool) -> None:
+        self.plan, self._samples, self._mark = plan, plan.samples, mark
+        self._destination, self.folder = Destination(folder), folder
+        #: Reads a batch. To be replaced if the plan's way is not safe on several threads.
+        self.read = plan.samples.read
+        #: Whether the folder held a part of this set already.
+        self.continues = continues
         self.kept_shards = 0
-        self._destination, self._folder = Destination(folder), folder
-        self._cancelled = threading.Event()
         #: The shards that this writer has written, or has found finished.
-        self._known: dict[int, Written] = {}
+        self._known: dict[int, _Written] = {}
 
     @property
     def shard_count(self) -> int:
-        return -(-self._samples.count // self._plan.per_shard)
+        return -(-self._samples.count // self.plan.per_shard)
 
     def write_part(self, part: int, parts: int, workers: int) -> None:
         numbers = range(part, self.shard_count, parts)
         names = set(self._destination.names())
         # Fetching every shard again is worth it to repair a remote set, but not to continue one.
-        thorough = not self._folder.is_remote or INDEX_NAME in names
+        thorough = not self.folder.is_remote or INDEX_NAME in names
         # All finished shards are checked first, so that a refusal leaves the folder as it was.
         for number in numbers:
             if self._tar(number) in names and (shard := self._finished(number, thorough)):
@@ -79,8 +94,18 @@ class SetWriter:
         with progress("Writing shards", sum(len(self._span(n)) for n in missing)) as advance:
             # With fewer shards than workers, the workers share the encoding of each.
             share = workers // max(len(missing), 1)
-            write = functools.partial(self._write_numbered, advance, share if share > 1 else 0)
-            self._run(write, missing, workers)
+            threads, cancelled = share if share > 1 else 0, threading.Event()
+            write = functools.partial(self._write_numbered, advance, threads, cancelled)
+            _run(write, missing, workers, cancelled)
+
+    def write_stream(self, shards: Iterable[Iterable[tuple[Indices, Batch]]]) -> None:
+        """Write and publish the chunks of each shard. One that is there must come out the same."""
+        for number, chunks in enumerate(shards):
+            self._write_encoded(number, itertools.starmap(self._encoded, chunks), compare=True)
+        # A stream's length only shows at its end.
+        if tar_name(len(self._known)) in self._destination.names():
+            raise self._destination.occupied("that is longer than what this gives now")
+        self._publish_known()
 
     def publish(self, parts: int) -> bool:
         """Publish the index if every shard is there, whoever wrote it.
@@ -98,26 +123,21 @@ class SetWriter:
                 if parts and number < max(parts, _RECHECKED_SHARDS):
                     self._recheck(number, sidecar)
                 self._known[number] = _written(self._tar(number), sidecar)
-        self.publish_shards([self._known[number] for number in numbers])
+        self._publish_known()
         return True
 
-    def refuse_leftovers(self, count: int) -> None:
-        """For a stream, whose length only shows at its end."""
-        if tar_name(count) in self._destination.names():
-            raise self._destination.occupied("that is longer than what this gives now")
-
-    def publish_shards(self, shards: list[Written]) -> None:
-        """Publish the index of these shards, unless another write has changed the folder."""
-        index = self._index_of(shards)
+    def _publish_known(self) -> None:
+        """Publish the index of the known shards, unless another write has changed the folder."""
+        index = self._index_of([self._known[number] for number in sorted(self._known)])
         for entry in index.shards:
-            start = self._folder.read(sidecar_name(entry.url), 0, PREAMBLE_BYTES)
+            start = self.folder.read(sidecar_name(entry.url), 0, PREAMBLE_BYTES)
             if len(start) < PREAMBLE_BYTES or stated_checksum(start) != entry.sidecar_crc32c:
                 raise self._destination.taken_over()
         self._check_folder_is_ours(index.shards[0])
-        base, version, found = self._plan.base, self._plan.version, self._destination.index()
+        base, version, found = self.plan.base, self.plan.version, self._destination.index()
         if found and found.earlier and found.version >= version:
             # The index lists this write already. Publishing again would drop any later appends.
-            if found.at(version).shards[self._plan.first_shard :] != index.shards:
+            if found.at(version).shards[self.plan.first_shard :] != index.shards:
                 raise self._destination.taken_over()
             self._destination.tidy()
         elif base and (found is None or found.shards != base.shards):
@@ -130,7 +150,7 @@ class SetWriter:
         else:
             self._destination.publish_index(index)
 
-    def _index_of(self, shards: list[Written]) -> Index:
+    def _index_of(self, shards: list[_Written]) -> Index:
         """The index of this write alone, without any set that it is appended to."""
         samples = self._samples
         entries, schemas = zip(*shards, strict=True)
@@ -142,7 +162,7 @@ class SetWriter:
             shards=list(entries),
             schema=schema,
             meta=samples.meta(None),
-            plan=self._plan.name,
+            plan=self.plan.name,
             pipeline=samples.description,
             written_by=f"feedline {__version__}",
             plugins={name: package for name, package in samples.plugins.items() if name in used},
@@ -158,21 +178,17 @@ class SetWriter:
         if not (self._mark.is_there() or self._destination.lists(entry)):
             raise self._destination.taken_over()
 
-    def write_shard(self, number: int, chunks: Iterable[tuple[Indices, Batch]]) -> Written:
-        """For a stream. A shard that is there already must come out the same."""
-        return self._write_encoded(number, itertools.starmap(self._encoded, chunks), compare=True)
-
     def _encoded(self, positions: Indices, batch: Batch) -> _Chunk:
-        fields = self._plan.encode(batch, positions, self._samples)
-        return _Chunk(batch[ORIGIN], fields, self._plan.first_key + positions)
+        fields = self.plan.encode(batch, positions)
+        return _Chunk(batch[ORIGIN], fields, self.plan.first_key + positions)
 
-    def _write_encoded(self, number: int, chunks: Iterable[_Chunk], compare: bool) -> Written:
+    def _write_encoded(self, number: int, chunks: Iterable[_Chunk], compare: bool) -> None:
         name = self._tar(number)
-        with self._folder.publishing(name) as tar:
-            writer = ShardWriter(tar, self._plan.key_digits, self._samples.modes)
+        with self.folder.publishing(name) as tar:
+            writer = ShardWriter(tar, self.plan.key_digits, self._samples.modes)
             for chunk in chunks:
                 writer.add(*chunk)
-            sidecar = writer.finish(self._plan.name)
+            sidecar = writer.finish(self.plan.name)
             data = sidecar.to_bytes()
             if compare and (found := self._stored(number)) and found.file_bytes.tobytes() != data:
                 raise self._destination.occupied(f"whose {name} differs from what this gives now")
@@ -181,77 +197,104 @@ class SetWriter:
             )
             self._check_folder_is_ours(written[0])
             # The sidecar appears first: it is what marks the tar as ours.
-            with self._folder.publishing(sidecar_name(name)) as file:
+            with self.folder.publishing(sidecar_name(name)) as file:
                 file.write(data)
-        return written
-
-    def _run(self, write: Callable[[int], Any], numbers: list[int], workers: int) -> None:
-        if workers == 0:
-            for number in numbers:
-                write(number)
-            return
-        pool = ThreadPoolExecutor(workers, thread_name_prefix="feedline-write")
-        try:
-            futures = [pool.submit(stoppable(write, self._cancelled), number) for number in numbers]
-            done, _ = wait(futures, return_when=FIRST_EXCEPTION)
-            for future in filter(done.__contains__, futures):
-                future.result()
-        finally:
-            self._cancelled.set()
-            pool.shutdown(cancel_futures=True)
+        self._known[number] = written
 
     def _tar(self, number: int) -> str:
         """The name of this write's shard ``number``. An append's names go on from its set's."""
-        return tar_name(self._plan.first_shard + number)
+        return tar_name(self.plan.first_shard + number)
 
     def _span(self, number: int) -> range:
-        start = number * self._plan.per_shard
-        return range(start, min(start + self._plan.per_shard, self._samples.count))
+        start = number * self.plan.per_shard
+        return range(start, min(start + self.plan.per_shard, self._samples.count))
 
     def _sizer(self) -> ChunkSizer:
         """Small samples may be made from large ones, so chunks grow only while they are quick."""
-        longest = self._plan.chunk
+        longest = self.plan.chunk
         return ChunkSizer(min(longest, _SHORT_CHUNK), longest, most_seconds=_CHUNK_SECONDS)
 
-    def _write_numbered(self, advance: Callable[[int], None], threads: int, number: int) -> None:
+    def _write_numbered(
+        self, advance: Callable[[int], None], threads: int, cancelled: threading.Event, number: int
+    ) -> None:
         sizer, span = self._sizer(), self._span(number)
 
         def make(rows: slice) -> _Chunk:
-            if self._cancelled.is_set():
+            if cancelled.is_set():
                 raise Stopped
             positions, began = np.arange(rows.start, rows.stop), time.perf_counter()
-            chunk = self._encoded(positions, self._samples.read(positions))
-            if not self._plan.needs_fixed_chunks:
+            chunk = self._encoded(positions, self.read(positions))
+            if not self.plan.needs_fixed_chunks:
                 sizer.learn(len(positions), seconds=time.perf_counter() - began)
             advance(len(positions))
             return chunk
 
         chunks = in_order(make, sizer.spans(span.start, span.stop), threads)
         with contextlib.closing(chunks):
-            self._known[number] = self._write_encoded(number, chunks, compare=False)
+            self._write_encoded(number, chunks, compare=False)
 
     def _stored(self, number: int) -> Sidecar | None:
         """A shard's sidecar, if the folder has a sound one that was written under our plan."""
         sidecar = self._destination.sidecar(sidecar_name(self._tar(number)))
-        return sidecar if sidecar and sidecar.plan == self._plan.name else None
+        return sidecar if sidecar and sidecar.plan == self.plan.name else None
 
-    def _recheck(self, number: int, sidecar: Sidecar) -> None:
-        span = self._span(number)
-        fixed = min(self._sizer().rows, len(span)) if self._plan.needs_fixed_chunks else None
-        stored = Stored(self._tar(number), span, sidecar)
-        recheck(self._samples, self._plan, self._destination, stored, fixed)
-
-    def _finished(self, number: int, thorough: bool) -> Written | None:
+    def _finished(self, number: int, thorough: bool) -> _Written | None:
         """A sound shard from an earlier run, after recomputing a few of its samples."""
         span, name = self._span(number), self._tar(number)
         if (sidecar := self._stored(number)) is None or len(sidecar.members) != len(span):
             return None
         self._recheck(number, sidecar)
         if thorough:
-            sound = not self._folder.fault_in(name, sidecar.tar_size, sidecar.tar_crc32c)
+            sound = not self.folder.fault_in(name, sidecar.tar_size, sidecar.tar_crc32c)
         else:
-            sound = self._folder.stat(name)[0] == sidecar.tar_size
+            sound = self.folder.stat(name)[0] == sidecar.tar_size
         return _written(name, sidecar) if sound else None
+
+    def _recheck(self, number: int, sidecar: Sidecar) -> None:
+        """Encode some of a shard's samples again, and raise if they differ from those stored.
+
+        They are rows from all over the shard. If bytes depend on how rows are chunked, they are its
+        first chunk instead.
+        """
+        plan, span = self.plan, self._span(number)
+        if plan.needs_fixed_chunks:
+            pieces = [np.arange(min(self._sizer().rows, len(span)))]
+        else:
+            spread = np.unique(np.linspace(0, len(span) - 1, _RECHECKED_ROWS).astype(np.int64))
+            pieces = np.split(spread, range(plan.chunk, len(spread), plan.chunk))
+        for rows in pieces:
+            positions = rows + span.start
+            fields = plan.encode(self.read(positions), positions)
+            data, records = pack(fields, positions, plan.key_digits)
+            stored = sidecar.members[rows]
+            for row, column in np.argwhere(records["crc32c"] != stored["crc32c"]):
+                name = list(fields)[column]
+                if not self._samples.row_wise and fields[name].field.codecs == ("npy",):
+                    theirs = self.folder.read(self._tar(number), *_bytes_of(stored[row, column]))
+                    if _are_close(data[slice(*_bytes_of(records[row, column]))].tobytes(), theirs):
+                        continue
+                raise self._destination.occupied(
+                    f"in which field {name!r} of sample {positions[row]} differs from what this "
+                    "pipeline gives now (has a function or the data changed?)"
+                )
+
+
+def _run(
+    write: Callable[[int], None], numbers: list[int], workers: int, cancelled: threading.Event
+) -> None:
+    if workers == 0:
+        for number in numbers:
+            write(number)
+        return
+    pool = ThreadPoolExecutor(workers, thread_name_prefix="feedline-write")
+    try:
+        futures = [pool.submit(stoppable(write, cancelled), number) for number in numbers]
+        done, _ = wait(futures, return_when=FIRST_EXCEPTION)
+        for future in filter(done.__contains__, futures):
+            future.result()
+    finally:
+        cancelled.set()
+        pool.shutdown(cancel_futures=True)
 
 
 def _is_by_another_version(found: Index, ours: Index) -> bool:
@@ -260,8 +303,25 @@ def _is_by_another_version(found: Index, ours: Index) -> bool:
     return is_same and found.written_by != ours.written_by
 
 
-def _written(name: str, sidecar: Sidecar) -> Written:
+def _written(name: str, sidecar: Sidecar) -> _Written:
     """A shard's entry for the index, and its schema."""
     data = sidecar.file_bytes
     facts = len(sidecar.members), sidecar.tar_size, sidecar.tar_crc32c, stated_checksum(data)
     return ShardEntry(name, *facts, column_places(sidecar, len(data))), sidecar.schema
+
+
+def _bytes_of(record: Array) -> tuple[int, int]:
+    start = int(record["block"]) * BLOCK
+    return start, start + int(record["size"])
+
+
+def _are_close(ours: bytes, theirs: bytes) -> bool:
+    """A model's output differs in its last bits from one machine to another."""
+    try:
+        new, old = npy.loads(ours), npy.loads(theirs)
+    except ValueError:
+        return False
+    if new.dtype.kind != "f" or (new.dtype, new.shape) != (old.dtype, old.shape):
+        return False
+    largest = np.abs(new[np.isfinite(new)]).max(initial=0)
+    return np.allclose(new, old, 0, _MODEL_TOLERANCE * largest, equal_nan=True)
