@@ -7,7 +7,7 @@ from typing import Any
 from feedline.contract.facts import Facts
 from feedline.contract.values.pictures import codec_for_new_values
 from feedline.core.errors import ShardError, listing, warn
-from feedline.pipelines.writing.codec_choice import CodecChoice
+from feedline.pipelines.writing.encoding import CodecChoice
 from feedline.shards.format.index import Index, tar_name
 from feedline.shards.writing.destination import BusyError, OtherSetError
 from feedline.shards.writing.growing import refused_append

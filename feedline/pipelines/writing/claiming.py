@@ -16,7 +16,7 @@ from feedline.core.errors import RefusedError, SampleError, ShardError, Unreacha
 from feedline.core.runtime.parallel import Stopped, stoppable
 from feedline.pipelines.plan.calls import Built
 from feedline.pipelines.writing.appending import meta_to_store
-from feedline.pipelines.writing.codec_choice import CodecChoice
+from feedline.pipelines.writing.encoding import CodecChoice
 from feedline.shards.format.index import Index
 from feedline.shards.format.sidecar import Sidecar
 from feedline.shards.writing.destination import BusyError, Destination, Mark, OtherSetError

@@ -1,9 +1,11 @@
-"""Turning the values of one field into the bytes of tar members, and losing nothing."""
+"""Choosing each field's codec, and turning its values into tar members without losing anything."""
 
 import contextlib
+import dataclasses
 import enum
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeGuard
 
@@ -14,12 +16,20 @@ from feedline.contract.encoded import Encoded, decoded, restored
 from feedline.contract.values.copies import is_identical
 from feedline.contract.values.pictures import PICTURE_CODECS, PICTURE_MODES, is_pil
 from feedline.core import limits
-from feedline.core.batch import NUMBERS, Array, Column, exact_array, promoted, row_by_row, stack
-from feedline.core.errors import RowError, UsageError, in_rows
+from feedline.core.batch import (
+    NUMBERS,
+    Array,
+    Batch,
+    Column,
+    exact_array,
+    promoted,
+    row_by_row,
+    stack,
+)
+from feedline.core.errors import RowError, UsageError, in_rows, unknown, warn
 from feedline.shards.format.schema import StoredField, dtype_name
-from feedline.shards.writing.shard_writer import SMALL_COLUMN_BYTES
-from feedline.shards.writing.tar import FieldMembers
-from feedline.storage.members import Buffer, Members
+from feedline.shards.writing.shard_writer import SMALL_COLUMN_BYTES, FieldMembers, merge_in_shard
+from feedline.storage.members import Buffer, Members, as_members
 
 # In order of preference: other tools read all but the last.
 _EXACT_CODECS = ("txt", "bin", "npy", "json", "tree")
@@ -43,22 +53,22 @@ class _Member(NamedTuple):
     needs_layout: bool = False
 
 
-def natural_codec(value: Any, codecs: Codecs) -> CodecChain | None:
+def _natural_codec(value: Any, codecs: Codecs) -> CodecChain | None:
     """The built-in codec that holds a value exactly, if one does."""
     extensions = ("png", "npy") if is_pil(value) else _EXACT_CODECS
     return next((codec for codec in map(codecs, extensions) if codec.holds(value)), None)
 
 
-def is_file(value: Any) -> TypeGuard[Encoded]:
+def _is_file(value: Any) -> TypeGuard[Encoded]:
     """Whether a value came as a file, and not as an array that a codec has stored."""
     return isinstance(value, Encoded) and value.extension is not None and value.shape is None
 
 
-def is_scalars(column: Any) -> TypeGuard[Array]:
+def _is_scalars(column: Any) -> TypeGuard[Array]:
     return isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype.kind in "biufc"
 
 
-def survives(value: Any, codec: CodecChain) -> bool:
+def _survives(value: Any, codec: CodecChain) -> bool:
     """Whether a value comes back unchanged: the codec says so, or a round trip shows it."""
     if codec.holds(value):
         return True
@@ -93,7 +103,7 @@ class Encoder:
         if any(kept):
             return self._with_files(list(column), np.array(kept))
         values = promoted(decoded(column, self.codecs))
-        if self.scalar_dtype and is_scalars(values) and values.dtype != self.scalar_dtype:
+        if self.scalar_dtype and _is_scalars(values) and values.dtype != self.scalar_dtype:
             values = _by_value(values, np.dtype(self.scalar_dtype))
         if isinstance(values, np.ndarray) and dtype_name(values.dtype):
             if self.spelling == "npy" and values[0].nbytes < limits.MEMBER_BYTES // 2:
@@ -109,7 +119,8 @@ class Encoder:
         parts = _within_limit(self.codec.encode(values))
         layouts = map(_layout, values[:1] if isinstance(values, np.ndarray) else values)
         fields = (StoredField((self.codec.extension,), *each) for each in dict.fromkeys(layouts))
-        return FieldMembers.in_one_codec(values, fields, parts)
+        field = functools.reduce(StoredField.merge, fields)
+        return FieldMembers(field, values, np.zeros(len(parts), int), b"", as_members(parts))
 
     def _keeps(self, value: Any) -> bool:
         """Whether a value that is still encoded goes into the shard as it is."""
@@ -117,7 +128,7 @@ class Encoder:
             return False
         if value.extension == self.spelling:
             return True
-        return is_file(value) and self.choice is not Choice.CHOSEN
+        return _is_file(value) and self.choice is not Choice.CHOSEN
 
     def _with_files(self, column: list[Any], kept: Array) -> FieldMembers:
         found: dict[int, tuple[Any, _Member]] = {}
@@ -168,12 +179,12 @@ class Encoder:
             if self.choice is not Choice.PREFERRED:
                 raise
             for row, value in enumerate(values):
-                if not survives(value, codecs[row]):
-                    codecs[row] = natural_codec(value, self.codecs) or codecs[row]
+                if not _survives(value, codecs[row]):
+                    codecs[row] = _natural_codec(value, self.codecs) or codecs[row]
             members = self._encoded(values, codecs, all_held=False)
         for row, file in enumerate(given if isinstance(given, list) else []):
             # Such a picture shares its shard's mode with the files that went in as they were.
-            if is_file(file) and file.mode and codecs[row].extension in PICTURE_CODECS:
+            if _is_file(file) and file.mode and codecs[row].extension in PICTURE_CODECS:
                 field = StoredField((codecs[row].extension,), mode=file.mode)
                 members[row] = _Member(field, members[row].data)
         return members
@@ -186,7 +197,7 @@ class Encoder:
             return codec
         if self.choice is Choice.PREFERRED and not codec.is_lossy:
             return codec
-        return natural_codec(value, self.codecs) or codec
+        return _natural_codec(value, self.codecs) or codec
 
     def _encoded(self, values: Column, codecs: list[CodecChain], all_held: bool) -> list[_Member]:
         members: dict[int, _Member] = {}
@@ -225,7 +236,7 @@ class Encoder:
             backs = codec.decode([members[row].data for row in doubtful]) if doubtful else []
         for row, back in zip(doubtful, backs, strict=True):
             if (needs_layout := _needs_layout(values[row], back)) is None:
-                exact = natural_codec(values[row], self.codecs)
+                exact = _natural_codec(values[row], self.codecs)
                 advice = f", which {exact.extension} would not" if exact else ""
                 raise RowError(row) from ValueError(f"that would change its value{advice}")
             # Whoever chooses JSON for lists of numbers, which are arrays here, expects lists.
@@ -242,8 +253,13 @@ class Encoder:
         return self.choice is not Choice.CHOSEN if holds is None else not holds
 
     def _joined(self, values: Column, members: Sequence[_Member]) -> FieldMembers:
+        """From each sample's own description and bytes."""
         fields, parts, needs = zip(*members, strict=True)
-        return FieldMembers.of_parts(self.name, values, fields, parts, any(needs), PICTURE_MODES)
+        distinct = {id(each): each for each in fields}.values()
+        merge = functools.partial(merge_in_shard, self.name, PICTURE_MODES)
+        field = functools.reduce(merge, distinct)
+        codecs = np.array([field.codecs.index(each.codecs[0]) for each in fields])
+        return FieldMembers(field, values, codecs, b"", as_members(parts), any(needs))
 
 
 def _within_limit(parts: Sequence[Buffer]) -> Sequence[Buffer]:
@@ -282,3 +298,97 @@ def _by_value(numbers: Array, usual: np.dtype[Any]) -> Column:
             if value == new or (value != value and new != new):
                 stored[row] = converted[row]
     return converted if all(value.dtype == usual for value in stored) else stored
+
+
+@dataclass(frozen=True)
+class CodecChoice:
+    """Called with the first samples, it gives an encoder for each field."""
+
+    chosen: Mapping[str, str]
+    preferred: Mapping[str, str]
+    codecs: Codecs = dataclasses.field(default_factory=Codecs)
+
+    def __call__(self, first: Batch) -> dict[str, Encoder]:
+        if not isinstance(self.chosen, Mapping):
+            raise UsageError(
+                f"codecs= takes a dict such as {{'image': 'png'}}, not {self.chosen!r}"
+            )
+        if absent := self.chosen.keys() - first.keys():
+            raise unknown("field", next(iter(absent)), first, "codecs=")
+        return {name: self._encoder(name, column) for name, column in first.items()}
+
+    def _encoder(self, name: str, column: Column) -> Encoder:
+        files = [value for value in column if _is_file(value)]
+        # The other values decide the codec.
+        rows = [row for row, value in enumerate(column) if not _is_file(value)]
+        others = [column[row] for row in rows] if files else column
+        with in_rows(rows):
+            values = promoted(decoded(others, self.codecs))
+        if name in self.chosen:
+            codec, choice = self.codecs(self.chosen[name]), Choice.CHOSEN
+            _warn_if_changed(name, codec, values)
+        else:
+            codec, choice = self._unchosen(name, values, others, files)
+        scalar_dtype = dtype_name(values.dtype) if _is_scalars(values) else None
+        return Encoder(name, codec, choice, scalar_dtype, self.codecs)
+
+    def _unchosen(
+        self, name: str, values: Column, given: Column, files: list[Encoded]
+    ) -> tuple[CodecChain, Choice]:
+        default = self.codecs(self._default_extension(values, files))
+        if name not in self.preferred:
+            return default, Choice.DEFAULT
+        codec = self.codecs(self.preferred[name])
+        to_encode = [
+            value
+            for value, before in zip(values, given, strict=True)
+            if not (isinstance(before, Encoded) and before.extension == codec.spelling)
+        ]
+        if not all(_natural_codec(value, self.codecs) for value in to_encode):
+            return codec, Choice.CHOSEN  # Nothing else can store them.
+        changed = [value for value in to_encode if not _survives(value, codec)]
+        if not changed:
+            return codec, Choice.PREFERRED
+        if codec.is_lossy or codec.holds(changed[0]) is None:
+            warn(
+                f"Field {name!r} is stored as {default.extension}, since {codec.extension}, which "
+                f"its source prefers, would change its values. To accept that, give "
+                f"codecs={{{name!r}: {codec.spelling!r}}}."
+            )
+        return default, Choice.DEFAULT
+
+    def _default_extension(self, values: Column, files: list[Encoded]) -> str:
+        """For the values that are no files, or if there are none, for those that may follow."""
+        if not len(values):
+            return "npy" if files[0].extension in PICTURE_CODECS else files[0].extension or ""
+        extension, tree = _plain_extension(values), self.codecs("tree")
+        if extension == "json" and any(_natural_codec(v, self.codecs) is tree for v in values):
+            return "tree"
+        return extension
+
+
+def _plain_extension(values: Column) -> str:
+    """Of the codecs that other tools read too, the one for such values."""
+    if isinstance(values, np.ndarray):
+        fits_int64 = values.dtype.kind in "iu" and values.dtype != np.uint64
+        return "cls" if values.ndim == 1 and fits_int64 else "npy"
+    kinds: list[tuple[Any, str]] = [(np.ndarray, "npy"), (str, "txt"), (bytes, "bin")]
+    for kind, extension in kinds:
+        if all(isinstance(value, kind) for value in values):
+            return extension
+    return "png" if all(map(is_pil, values)) else "json"
+
+
+def _warn_if_changed(name: str, codec: CodecChain, values: Column) -> None:
+    """For a codec that says neither what it holds nor that it is lossy."""
+    if codec.is_lossy or not len(values) or codec.holds(values[0]) is not None:
+        return
+    try:
+        codec.encode(values[:1])
+    except RowError:
+        return  # The write is about to say so.
+    if not _survives(values[0], codec):
+        warn(
+            f"Field {name!r} does not come back from codec {codec.extension!r} as it was written. "
+            "If that is meant, set feedline_lossy = True on the codec."
+        )

@@ -15,7 +15,7 @@ from feedline.pipelines.plan.reading import read_at, shared_request, thread_coun
 from feedline.pipelines.plan.tree import code_of, name_sample, sources_among
 from feedline.pipelines.writing.appending import append_to, check_classes
 from feedline.pipelines.writing.claiming import Inputs, Write
-from feedline.pipelines.writing.codec_choice import CodecChoice
+from feedline.pipelines.writing.encoding import CodecChoice
 from feedline.pipelines.writing.on_ray import write_on_ray
 from feedline.shards.format.index import Index
 from feedline.shards.writing.destination import Destination

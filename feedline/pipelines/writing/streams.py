@@ -15,7 +15,7 @@ from feedline.pipelines.streams.operators import on_batch
 from feedline.pipelines.streams.run import Bookmark, Run, StreamChain
 from feedline.pipelines.streams.source import Row
 from feedline.pipelines.writing.claiming import Write
-from feedline.pipelines.writing.codec_choice import CodecChoice
+from feedline.pipelines.writing.encoding import CodecChoice
 from feedline.shards.writing.planning import FIRST_LOOK, rows_at_once
 
 

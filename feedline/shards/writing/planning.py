@@ -19,7 +19,7 @@ from feedline.core.nested import leaves
 from feedline.shards.format.index import Index, key_width
 from feedline.shards.format.schema import Modes
 from feedline.shards.writing.growing import check_append, check_field
-from feedline.shards.writing.tar import FieldMembers, check_field_names, pack
+from feedline.shards.writing.shard_writer import FieldMembers, check_field_names, pack
 
 FIRST_LOOK = 32
 _SHARD_BYTES = 128 * 2**20

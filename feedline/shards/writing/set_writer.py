@@ -31,8 +31,7 @@ from feedline.shards.format.sidecar import (
 from feedline.shards.writing.destination import Destination, Mark
 from feedline.shards.writing.growing import grown
 from feedline.shards.writing.planning import Plan
-from feedline.shards.writing.shard_writer import ShardWriter
-from feedline.shards.writing.tar import FieldMembers, pack
+from feedline.shards.writing.shard_writer import FieldMembers, ShardWriter, pack
 from feedline.storage.folder import Folder
 
 _Written = tuple[ShardEntry, Schema]
