@@ -4,8 +4,9 @@ import contextlib
 import glob
 import itertools
 import os
+import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -16,7 +17,6 @@ from feedline.core.runtime.parallel import for_each
 from feedline.shards.foreign.files import ForeignFiles, Listed, each_tar
 from feedline.shards.foreign.indexing import Rules
 from feedline.shards.foreign.tars import PUBLISHED
-from feedline.shards.foreign.wids import listed_by
 from feedline.shards.format.index import (
     INDEX_NAME,
     SHARD_FILE,
@@ -26,8 +26,7 @@ from feedline.shards.format.index import (
     sidecar_name,
 )
 from feedline.shards.format.sidecar import is_sidecar
-from feedline.shards.reading.files import ShardFiles
-from feedline.shards.reading.own_files import OwnFiles
+from feedline.shards.reading.files import OwnFiles, ShardFiles
 from feedline.storage import urls
 from feedline.storage.cache.disk_cache import DiskCache
 from feedline.storage.file_kinds import TAR, advice_for, kind_of
@@ -43,6 +42,7 @@ _TAR_SUFFIXES = (
 )
 _NOTES = (".md", ".log", ".md5", ".sha256", ".yaml", ".yml")
 _BRACES = re.compile(r"\{[^{}]*(\.\.|,)[^{}]*\}")
+_DEEPEST_WIDS_INDEX = 8
 
 
 class NoTarsError(ShardError):
@@ -244,7 +244,53 @@ def _from_index(folder: Folder, name: str, stores: Stores) -> OwnSet | list[List
             f"{folder.show(name)} is neither Feedline's index nor one of wids. A table is read "
             "with fl.source('table', path=...)."
         )
-    return listed_by(document, name, folder, stores)
+    return _listed_by_wids(document, name, folder, stores)
+
+
+def _listed_by_wids(document: Any, name: str, folder: Folder, stores: Stores) -> list[Listed]:
+    try:
+        listed = list(itertools.islice(_wids_entries(document, folder, stores, 0), limits.SHARDS))
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ShardError(f"{folder.show(name)} is not a sound wids index ({error!r}).") from None
+    if not 0 < len(listed) < limits.SHARDS:
+        raise ShardError(f"{folder.show(name)} must list between 1 and {limits.SHARDS:,} shards.")
+    return listed
+
+
+def _wids_entries(document: Any, folder: Folder, stores: Stores, depth: int) -> Iterator[Listed]:
+    if depth > _DEEPEST_WIDS_INDEX:
+        raise ShardError(f"the wids indexes in {folder} include each other without end.")
+    base = _resolved(document["base"], folder) if document.get("base") else folder.url
+    for entry in document.get("shardlist", ()):
+        url = _resolved(entry["url"], stores.folder(base))
+        yield Listed.at(url, _stores_for(url, folder, stores), entry.get("nsamples"))
+    for part in document.get("datasets", ()):
+        if "source_url" not in part:
+            own = _stores_for(base, folder, stores)
+            yield from _wids_entries(part, own.folder(base), own, depth + 1)
+            continue
+        url = _resolved(part["source_url"], folder)
+        own = _stores_for(url, folder, stores)
+        there, name = own.around(url)
+        yield from _wids_entries(read_document(there, name), there, own, depth + 1)
+
+
+def _resolved(entry: str, folder: Folder) -> str:
+    if urls.is_remote(entry) or entry.startswith(("/", "pipe:")):
+        url = urls.checked(entry)
+        if folder.is_remote and not urls.is_remote(url):
+            raise ShardError(f"the index in {folder} names a local file, which it may not.")
+        return url
+    path, query = urls.split_query(folder.url)
+    scheme, mark, rest = path.rpartition("://")
+    url = scheme + mark + posixpath.normpath(f"{rest}/{entry}")
+    return url if "?" in entry else url + query
+
+
+def _stores_for(url: str, folder: Folder, stores: Stores) -> Stores:
+    """A remote index must not lead the user's credentials to another host."""
+    same_host = url.split("/")[:3] == folder.url.split("/")[:3]
+    return stores if same_host or not folder.is_remote else Stores(timeout=stores.timeout)
 
 
 def open_files(

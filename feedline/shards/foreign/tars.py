@@ -86,15 +86,14 @@ class ForeignTar:
                 indexes.discard(self.index_key)
         raise ShardError(f"the index of {self} cannot be kept in {indexes.folder}")
 
-    def publish(self, cache: DiskCache) -> Sidecar:
-        sidecar = self.index_afresh(cache)
+    def publish(self, cache: DiskCache) -> None:
+        sidecar = self._index_afresh(cache)
         with self.folder.publishing(self.name + PUBLISHED) as file:
             file.write(sidecar.to_bytes())
-        return sidecar
 
     def check(self, cache: DiskCache, others: Iterable[Rules]) -> None:
         """Its published index may also have been made by ``others`` than its own rules."""
-        sidecar, published = self.index_afresh(cache), self._published()
+        sidecar, published = self._index_afresh(cache), self._published()
         # The plan holds a size that a server may not tell.
         found = published and replace(
             parse_sidecar(np.frombuffer(published, np.uint8)), plan=sidecar.plan
@@ -105,7 +104,7 @@ class ForeignTar:
         if found.to_bytes() not in indexes:
             raise ShardError(f"{self} differs from its published index. {REINDEX}")
 
-    def index_afresh(self, cache: DiskCache) -> Sidecar:
+    def _index_afresh(self, cache: DiskCache) -> Sidecar:
         cache.discard(self.cache_key)
         return self._index(cache)
 

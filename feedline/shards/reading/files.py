@@ -1,18 +1,29 @@
-"""What a reader needs of a set, whoever wrote it and wherever it lies."""
+"""The files of a set as a reader needs them, and those of a set that Feedline wrote."""
 
 import contextlib
+import dataclasses
+import functools
+import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, BinaryIO
+
+import numpy as np
 
 from feedline.core.batch import Array
-from feedline.core.errors import ShardError, StoreError
+from feedline.core.errors import ShardError, StoreError, UnreachableError
 from feedline.core.runtime.parallel import for_each
-from feedline.shards.format.index import Index
-from feedline.shards.format.sidecar import Sidecar
+from feedline.kernels.crc32c import crc32c
+from feedline.shards.format.index import Index, ShardEntry, key_width, sidecar_name
+from feedline.shards.format.schema import StoredField
+from feedline.shards.format.sidecar import Sidecar, parse_sidecar, stated_checksum
 from feedline.storage.cache.disk_cache import DiskCache
-from feedline.storage.folder import Folder
+from feedline.storage.cache.mapping import map_file
+from feedline.storage.folder import Folder, LocalFolder
+from feedline.storage.remote.folder import RemoteFolder
 
 _REMOTE_THREADS = 8
+_ORIGINS = StoredField((), "uint64", ())
+_WATCHED_AT_ONCE = 64
 
 
 def overwritten(shown: str) -> StoreError:
@@ -23,6 +34,8 @@ def overwritten(shown: str) -> StoreError:
 
 
 class ShardFiles:
+    """What a reader needs of a set, whoever wrote it and wherever it lies."""
+
     index: Index
     cache: DiskCache
     #: Whether its tars are entries of the cache, which must be free to evict them.
@@ -78,3 +91,164 @@ class ShardFiles:
             raise ShardError(f"{shown} is missing. {self.repair}") from None
         except OSError as error:  # Such as a denial, or a file server that has gone away.
             raise StoreError(f"{shown} cannot be read: {error.strerror}.") from error
+
+
+class OwnFiles(ShardFiles):
+    """Its tars and sidecars are checked as they open."""
+
+    repair = "Restore it from a copy, or run the same write again, which repairs it."
+
+    def __init__(
+        self, folder: Folder, index: Index, chosen: list[int] | None, cache: DiskCache
+    ) -> None:
+        self._folder, self.cache = folder, cache
+        places = list(range(len(index.shards))) if chosen is None else chosen
+        self.index = dataclasses.replace(index, shards=[index.shards[place] for place in places])
+        self._first_keys = index.starts[places]
+        self._key_digits = key_width(int(index.starts[-1]))
+        self._sidecar_cache = cache.sibling("indexes")
+        self.are_cached = self.is_remote = folder.is_remote
+        #: The inode and time of each local sidecar as it was checked, and whose turn is next.
+        self._mapped: dict[int, tuple[int, int]] = {}
+        self._next_watched = 0
+
+    def folders(self) -> list[Folder]:
+        return [self._folder]
+
+    def show(self, number: int) -> str:
+        return self._folder.show(self.index.shards[number].url)
+
+    def key(self, number: int, row: int) -> str:
+        return f"{self._first_keys[number] + row:0{self._key_digits}d}"
+
+    def cache_key(self, number: int) -> str | None:
+        if not self.is_remote:
+            return None
+        entry = self.index.shards[number]
+        content = f"{entry.filesize} {entry.crc32c} {entry.sidecar_crc32c}"
+        return f"{self._folder.url} {entry.url} {content}"
+
+    def discard_copies(self, number: int) -> None:
+        self.cache.discard(self.cache_key(number) or "")
+        self._sidecar_cache.discard(self._sidecar_key(number))
+
+    def _sidecar_key(self, number: int) -> str:
+        return f"sidecar {self.cache_key(number)}"
+
+    def sidecar(self, number: int) -> Sidecar:
+        entry, folder = self.index.shards[number], self._folder
+        name = sidecar_name(entry.url)
+        key = self._sidecar_key(number)
+        with self.reading(folder.show(name)):
+            if isinstance(folder, LocalFolder):
+                status = os.stat(folder.path / name)
+                sidecar = self._parse(map_file(folder.path / name), entry)
+                self._mapped[number] = status.st_ino, status.st_mtime_ns
+                return sidecar
+            try:
+                data = self._sidecar_cache.get(key, lambda file: file.write(folder.read(name)))
+                return self._parse(data, entry)
+            except ShardError:
+                self._sidecar_cache.discard(key)
+                raise
+
+    def check_unchanged(self) -> None:
+        """Look for sidecars that were overwritten in place, a few shards on each call.
+
+        The members' checksums would not show it, since a moved record still matches its member.
+        """
+        first, shards = self._next_watched, self.index.shards
+        numbers = range(first, min(first + _WATCHED_AT_ONCE, len(shards)))
+        for number in filter(self._mapped.__contains__, numbers):
+            path = f"{self._folder.url}/{sidecar_name(shards[number].url)}"
+            try:
+                status, (inode, written) = os.stat(path), self._mapped[number]
+                # Another inode is a replacement, which leaves our map as it was.
+                if status.st_ino == inode and status.st_mtime_ns != written:
+                    self._parse(np.fromfile(path, np.uint8), shards[number])
+                    self._mapped[number] = inode, status.st_mtime_ns  # It was only touched.
+            except OSError:
+                continue
+            except ShardError:
+                raise overwritten(path) from None
+        self._next_watched = numbers.stop % len(shards)
+
+    def _parse(self, data: Array, entry: ShardEntry) -> Sidecar:
+        shown = self._folder.show(sidecar_name(entry.url))
+        schema = self.index.schema
+        try:
+            sidecar = parse_sidecar(data)
+        except ValueError as error:
+            raise ShardError(f"{shown} is damaged: {error}. {self.repair}") from error
+        if not (
+            stated_checksum(data) == entry.sidecar_crc32c
+            and len(sidecar.members) == entry.nsamples
+            and (sidecar.tar_size, sidecar.tar_crc32c) == (entry.filesize, entry.crc32c)
+            and list(sidecar.schema) == list(schema)
+            and all(field.covers(sidecar.schema[name]) for name, field in schema.items())
+        ):
+            raise ShardError(
+                f"{shown} is not the sidecar that index.json lists for {entry.url}. If the set "
+                f"was replaced, open it again. Otherwise: {self.repair}"
+            )
+        return sidecar
+
+    def column(self, number: int, name: str) -> Array | None:
+        """Just its bytes are fetched, since every rank needs the labels of every shard."""
+        entry = self.index.shards[number]
+        field = self.index.schema.get(name, _ORIGINS)
+        dtype, shape = np.dtype(field.dtype), field.fixed_shape
+        if name not in entry.columns or shape is None:
+            return None
+        start, checksum = entry.columns[name]
+        stop = start + entry.nsamples * dtype.itemsize * int(np.prod(shape))
+        sidecar = sidecar_name(entry.url)
+        read = functools.partial(self._folder.read, sidecar, start, stop)
+        with self.reading(self._folder.show(sidecar)):
+            if self.is_remote and stop > start:
+                key = f"column {name} {self.cache_key(number)}"
+                data = self._sidecar_cache.get(key, lambda file: file.write(read())).tobytes()
+                if crc32c(data) != checksum:
+                    self._sidecar_cache.discard(key)
+            else:
+                data = read() if stop > start else b""
+        if len(data) == stop - start and crc32c(data) == checksum:
+            return np.frombuffer(data, dtype).reshape(entry.nsamples, *shape)
+        return self.sidecar(number).columns.get(name)  # Which says what is wrong.
+
+    def tar(self, number: int) -> Array:
+        entry, folder = self.index.shards[number], self._folder
+        with self.reading(self.show(number)):
+            if isinstance(folder, RemoteFolder):
+
+                def download(file: BinaryIO) -> None:
+                    folder.download(entry.url, file, entry.filesize, entry.crc32c)
+
+                return self.cache.get(self.cache_key(number) or "", download, entry.filesize)
+            assert isinstance(folder, LocalFolder)
+            return map_file(folder.path / entry.url)
+
+    def faults(self, number: int) -> list[str]:
+        """What is wrong with a shard, after reading all of it where it is stored."""
+        faults = []
+        for check in (self._check_sidecar, self._check_tar):
+            try:
+                check(number)
+            except UnreachableError:
+                raise
+            except ShardError as error:
+                faults.append(str(error))
+        return faults
+
+    def _check_sidecar(self, number: int) -> None:
+        entry = self.index.shards[number]
+        name = sidecar_name(entry.url)
+        with self.reading(self._folder.show(name)):
+            self._parse(np.frombuffer(self._folder.read(name), np.uint8), entry)
+
+    def _check_tar(self, number: int) -> None:
+        entry = self.index.shards[number]
+        with self.reading(self.show(number)):
+            fault = self._folder.fault_in(entry.url, entry.filesize, entry.crc32c)
+        if fault:
+            raise ShardError(f"{self.show(number)} is damaged: {fault}. {self.repair}")
