@@ -13,7 +13,7 @@ import pytest
 import feedline as fl
 from feedline.storage.cache import page_cache
 from feedline.storage.cache.disk_cache import DiskCache
-from feedline.storage.cache.mapping import map_file
+from feedline.storage.cache.page_cache import map_file
 from tests.support import ROOT, numbered, python, whole
 from tests.support.faults import SCENES
 
@@ -64,9 +64,10 @@ def test_a_file_is_not_taken_for_resident_when_the_system_says_so_of_every_page(
             return 0
 
     (tmp_path / "a").write_bytes(bytes(10**5))
-    assert page_cache.is_resident(map_file(tmp_path / "a"))
+    data = map_file(tmp_path / "a")
+    assert page_cache.is_resident(data)
     monkeypatch.setattr(page_cache, "_libc", AnotherUsers)
-    assert not page_cache.is_resident(map_file(tmp_path / "a"))
+    assert not page_cache.is_resident(data)
 
 
 def constant(value):

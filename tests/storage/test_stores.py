@@ -13,7 +13,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import feedline as fl
 from feedline.core import limits
-from feedline.storage.remote import folder, retrying
+from feedline.storage.remote import retrying, stores
 from tests.support import epoch, feedline, numbered, whole
 from tests.support.servers import web_server
 from tests.support.tars import tar_bytes
@@ -237,6 +237,6 @@ def test_a_folder_marker_is_no_file(marker, monkeypatch):
 
 
 def test_the_largest_shard_fits_the_parts_that_s3_takes():
-    part = folder.part_bytes(limits.SHARD_BYTES)
+    part = stores.part_bytes(limits.SHARD_BYTES)
     assert limits.SHARD_BYTES / part <= 10_000
-    assert 5 * 2**20 <= folder.part_bytes(1) <= part <= 5 * 2**30
+    assert 5 * 2**20 <= stores.part_bytes(1) <= part <= 5 * 2**30

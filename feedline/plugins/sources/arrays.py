@@ -17,7 +17,7 @@ from feedline.core.columns import lengths_of
 from feedline.core.digest import digest, literal
 from feedline.core.errors import StoreError, UsageError, explain, listing
 from feedline.plugins.sources.base import BuiltinSource, Wanted, those_wanted
-from feedline.storage.cache.mapping import WatchedFile
+from feedline.storage.cache.page_cache import WatchedFile
 from feedline.storage.file_kinds import NPY, advice_for, wrong_kind
 from feedline.storage.paths import is_litter, warn_of_left_out
 

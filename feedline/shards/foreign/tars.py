@@ -14,10 +14,10 @@ from feedline.shards.foreign.headers import CutShortError, walk
 from feedline.shards.foreign.indexing import Rules, damaged_or_no_tar, index_tar
 from feedline.shards.format.sidecar import BLOCK, Sidecar, parse_sidecar
 from feedline.storage.cache.disk_cache import DiskCache
-from feedline.storage.cache.mapping import map_file, map_open_file
+from feedline.storage.cache.page_cache import map_file, map_open_file
 from feedline.storage.compressed import DAMAGE, SIGNATURE_BYTES, decompressed, opener_for
 from feedline.storage.folder import Folder, LocalFolder
-from feedline.storage.remote.folder import RemoteFolder
+from feedline.storage.remote.stores import RemoteFolder
 
 PUBLISHED = ".feedline-idx"
 REINDEX = "If it was changed on purpose, run `feedline index` on it; otherwise restore it."

@@ -17,9 +17,9 @@ from feedline.shards.format.index import Index, ShardEntry, key_width, sidecar_n
 from feedline.shards.format.schema import StoredField
 from feedline.shards.format.sidecar import Sidecar, parse_sidecar, stated_checksum
 from feedline.storage.cache.disk_cache import DiskCache
-from feedline.storage.cache.mapping import map_file
+from feedline.storage.cache.page_cache import map_file
 from feedline.storage.folder import Folder, LocalFolder
-from feedline.storage.remote.folder import RemoteFolder
+from feedline.storage.remote.stores import RemoteFolder
 
 _REMOTE_THREADS = 8
 _ORIGINS = StoredField((), "uint64", ())

@@ -25,7 +25,7 @@ from feedline.core.checking import byte_size
 from feedline.core.errors import StoreError
 from feedline.core.runtime.parallel import pause
 from feedline.core.seals import SEAL_BYTES, seal_for, unsealed
-from feedline.storage.cache.mapping import map_open_file
+from feedline.storage.cache.page_cache import map_open_file
 
 KINDS = ("indexes", "shards", "tables", "text", "tiles")
 _DEFAULT_SIZE = "50GB"

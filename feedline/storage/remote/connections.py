@@ -2,10 +2,10 @@
 
 import asyncio
 import concurrent.futures
-import contextlib
+import functools
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from feedline.core.errors import UsageError
@@ -23,14 +23,17 @@ _SLOWEST_BYTES_A_SECOND = 2**20
 
 
 class Connection:
-    """One attempt's use of a file system."""
+    """One attempt's use of a file system, for one URL."""
 
-    def __init__(self, system: Any, deadline: Deadline | None) -> None:
-        self.system, self._deadline = system, deadline
+    def __init__(self, url: str, deadline: Deadline) -> None:
+        self.url, self.deadline = url, deadline
+        self.scheme = url.partition("://")[0].lower()
+        #: Set by ``Connections``, since even connecting may have to be given up.
+        self.system: Any = None
 
-    def call(self, method: str, *arguments: Any, nbytes: int = 0, **options: Any) -> Any:
-        """``nbytes`` is how much it may transfer."""
-        system = self.system
+    def call(self, method: str, *more: Any, nbytes: int = 0, **options: Any) -> Any:
+        """The method is given the URL first. ``nbytes`` is how much it may transfer."""
+        system, arguments = self.system, (self.url, *more)
         if not system.async_impl:
             return self.run(lambda: getattr(system, method)(*arguments, **options), nbytes)
         # As a coroutine it really ends when it is given up.
@@ -55,8 +58,8 @@ class Connection:
         try:
             while not concurrent.futures.wait([future], POLL_SECONDS).done:
                 check_stopped()
-                deadline = self._deadline
-                if deadline and deadline.seconds_left < -1 - nbytes / _SLOWEST_BYTES_A_SECOND:
+                is_late = self.deadline.seconds_left < -1 - nbytes / _SLOWEST_BYTES_A_SECOND
+                if is_late and self.scheme not in _TIME_OUT_THEMSELVES:
                     raise TimeoutError("no answer")
             return future.result()
         finally:
@@ -68,25 +71,31 @@ class Connections:
 
     def __init__(self, options: Mapping[str, Any], timeout: float) -> None:
         self.options, self._silent_seconds = options, timeout * _SILENT_SHARE
-        self.retrier = Retrier(timeout, options)
+        self._retrier = Retrier(timeout, options)
         self._idle: dict[tuple[int, str, str], list[Any]] = {}
 
-    @contextlib.contextmanager
-    def to(self, url: str, deadline: Deadline) -> Iterator[Connection]:
-        scheme, _, rest = url.partition("://")
-        scheme = scheme.lower()
-        idle = self._idle.setdefault((os.getpid(), scheme, rest.partition("/")[0]), [])
-        enforced = None if scheme in _TIME_OUT_THEMSELVES else deadline
+    def request(self, url: str, shown: str, work: Callable[[Connection], Result]) -> Result:
+        """``work`` is called again, with another connection, after a failure that may pass."""
+        return self._retrier.run(url, shown, functools.partial(self._attempt, url, work))
+
+    def _attempt(
+        self, url: str, work: Callable[[Connection], Result], deadline: Deadline
+    ) -> Result:
+        connection = Connection(url, deadline)
+        scheme, host = connection.scheme, url.partition("://")[2].partition("/")[0]
+        idle = self._idle.setdefault((os.getpid(), scheme, host), [])
         try:
             system = idle.pop()
         except IndexError:
-            system = Connection(None, enforced).run(lambda: self._connect(scheme, url))
+            system = connection.run(lambda: self._connect(scheme, url))
+        connection.system = system
         # Other file systems, such as FTP's, serve one thread, and are of no use after a failure.
         if system.async_impl and not idle:
             idle.append(system)
-        yield Connection(system, enforced)
+        result = work(connection)
         if not system.async_impl:
             idle.append(system)
+        return result
 
     def _connect(self, scheme: str, url: str) -> Any:
         import fsspec

@@ -1,16 +1,239 @@
-"""From a URL to its folder, with the options, connections and retries that folders share."""
+"""Folders behind fsspec, and from a URL to its folder, with the connections that they share."""
 
+import contextlib
+import functools
 import os
-from collections.abc import Mapping
-from typing import Any
+import secrets
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, BinaryIO, TypeVar
 
-from feedline.core.errors import UsageError
+from feedline.core import limits
+from feedline.core.errors import FeedlineError, UsageError, warn
+from feedline.core.runtime.locks import Lock
 from feedline.storage import urls
-from feedline.storage.folder import Folder, LocalFolder
-from feedline.storage.remote.connections import Connections
-from feedline.storage.remote.folder import RemoteFolder
+from feedline.storage.folder import Folder, LocalFolder, content_fault
+from feedline.storage.remote.connections import Connection, Connections
+from feedline.storage.remote.retrying import Deadline, WrongContentError
+
+Result = TypeVar("Result")
 
 _DEFAULT_TIMEOUT = 60
+_PIECE_BYTES = 32 * 2**20
+# S3 takes an object in at most 10,000 parts.
+_MOST_PARTS = 9000
+# What HTTP, S3, Google, Azure, Hugging Face, FTP and others call a file's version, in lower case.
+_STAMPS = {
+    *("etag", "digest", "content-md5", "md5hash", "crc32c", "generation", "versionid"),
+    *("blob_id", "xet_hash", "sha"),
+    *("lastmodified", "last-modified", "last_modified", "updated", "mtime", "modify", "created"),
+}
+
+
+class _Sink:
+    """Passes a download on to a file, until it is too long or has been given up."""
+
+    def __init__(self, file: BinaryIO | None, most_bytes: int, deadline: Deadline) -> None:
+        self.size = self.checksum = 0
+        self._file, self._most, self._deadline = file, most_bytes, deadline
+        self._lock = Lock()
+        #: Of our own disk: no fault of the store's, and not worth a retry.
+        self.failure: OSError | None = None
+
+    def write(self, data: bytes) -> None:
+        from feedline.kernels.crc32c import crc32c
+
+        self.size += len(data)
+        self.checksum = crc32c(data, self.checksum)
+        self._deadline.reached(self.size)
+        if self.size > self._most:
+            raise WrongContentError(f"it has more than the expected {self._most:,} bytes")
+        try:
+            with self._lock:
+                if self._file:
+                    self._file.write(data)
+        except OSError as error:
+            self.failure = error
+            raise FeedlineError from error
+
+    def detach(self) -> None:
+        with self._lock:
+            self._file = None
+
+    # fsspec takes whatever has these three for a file.
+    read = close = tell = None
+
+
+class RemoteFolder(Folder):
+    is_remote = True
+
+    def __init__(
+        self, url: str, connections: Connections, spelling: tuple[str, str] | None = None
+    ) -> None:
+        """``spelling`` pairs a file's name with that name as the user's URL escapes it."""
+        self.url, self._connections, self._spelling = url, connections, spelling
+        self.storage_options = connections.options
+
+    def __str__(self) -> str:
+        return urls.shown(self.url)
+
+    def names(self) -> list[str]:
+        if urls.is_http(self.url):
+            raise FileNotFoundError(str(self))  # A web server has no listing to rely on.
+        listed = self._call("", "ls", detail=True, nbytes=_PIECE_BYTES)
+        # Consoles mark an empty folder with an object of its own name.
+        own = self._path().strip("/")
+        paths = (each["name"].strip("/") for each in listed if not _is_marker(each, own))
+        return sorted(path.rpartition("/")[2] for path in paths)
+
+    def matches(self) -> list[str]:
+        """The files that match, when the URL is a glob."""
+        entries = self._call("", "glob", detail=True, nbytes=_PIECE_BYTES)
+        found = [name for name, entry in entries.items() if entry["type"] != "directory"]
+        path = self._path().lstrip("/")
+        scheme = self.url.partition("://")[0]
+        root = self.url.removesuffix(path) if self.url.endswith(path) else f"{scheme}://"
+        return sorted(root + each.lstrip("/") for each in found)
+
+    def stat(self, name: str) -> tuple[int | None, str]:
+        info = self._call(name, "info")
+        version = sorted((k, str(v)) for k, v in info.items() if v and k.lower() in _STAMPS)
+        if not version:
+            warn(
+                f"The store at {self} gives its files no version or time, so they are downloaded "
+                "again whenever they are opened. Copy them here, or write a Feedline set there."
+            )
+        facts = [self._url(name), info.get("size"), version or secrets.token_hex()]
+        return info.get("size"), repr(facts)
+
+    def exists(self, name: str) -> bool:
+        try:
+            return bool(self._call(name, "info"))
+        except FileNotFoundError:
+            return False
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
+        span = {"start": start, "end": stop} if start or stop is not None else {}
+        size = _PIECE_BYTES if stop is None else stop - start
+        data: bytes = self._call(name, "cat_file", nbytes=size, **span)
+        # A web server may answer a request for a range with the whole file.
+        return data[start:stop] if stop is not None and len(data) > stop - start else data
+
+    def serves_ranges(self, name: str) -> bool:
+        """Whether the store sends parts of a file. If not, each ``read`` downloads all of it."""
+
+        def attempt(connection: Connection) -> bool:
+            headers = self._connections.options.get("headers", {}) | {"Range": "bytes=0-0"}
+            try:
+                connection.call("get_file", _Sink(None, 1, connection.deadline), headers=headers)
+            except WrongContentError:
+                return False
+            return True
+
+        return not urls.is_http(self.url) or self._retrying(name, attempt)
+
+    def measure(self, name: str) -> tuple[int, int]:
+        size = None if urls.is_http(self.url) else self._call(name, "info")["size"]
+        return self.download(name, None, size)
+
+    def download(
+        self, name: str, file: BinaryIO | None, size: int | None, checksum: int | None = None
+    ) -> tuple[int, int]:
+        """Gives its size and checksum. Only a web server's file may be of unknown size."""
+
+        def attempt(connection: Connection) -> _Sink:
+            if file:
+                file.seek(0)
+            sink = _Sink(file, limits.SHARD_BYTES if size is None else size, connection.deadline)
+            try:
+                _copy(connection, sink, size or 0)
+            except FeedlineError:
+                if sink.failure:
+                    return sink
+                raise
+            finally:
+                sink.detach()
+            if fault := content_fault((sink.size, sink.checksum), size, checksum):
+                raise WrongContentError(fault)
+            return sink
+
+        if (sink := self._retrying(name, attempt)).failure:
+            raise sink.failure
+        return sink.size, sink.checksum
+
+    @contextlib.contextmanager
+    def publishing(self, name: str) -> Iterator[BinaryIO]:
+        """Spooled to a nameless file: an upload can be tried again, and a kill leaves none."""
+        with tempfile.TemporaryFile() as file:
+            yield file
+            self._retrying(name, functools.partial(_upload, file, file.seek(0, 2)))
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._call(name, "rm_file")
+
+    def create(self) -> None:
+        if urls.is_http(self.url):
+            raise UsageError(f"{self} can only be read. Write to a folder or an object store.")
+
+    def _path(self) -> str:
+        import fsspec
+
+        return str(fsspec.core.strip_protocol(self.url))
+
+    def _url(self, name: str) -> str:
+        if not name:
+            return self.url
+        known, spelled = self._spelling or ("", "")
+        if not name.startswith(known):
+            known = spelled = ""
+        return urls.join(self.url, name.removeprefix(known), spelled)
+
+    def _call(self, name: str, method: str, **options: Any) -> Any:
+        return self._retrying(name, lambda connection: connection.call(method, **options))
+
+    def _retrying(self, name: str, work: Callable[[Connection], Result]) -> Result:
+        return self._connections.request(urls.as_sent(self._url(name)), self.show(name), work)
+
+
+def _is_marker(entry: dict[str, Any], folder: str) -> bool:
+    name = entry["name"]
+    return not entry["size"] and (name.endswith("/") or name.strip("/") == folder)
+
+
+def _copy(connection: Connection, sink: _Sink, size: int) -> None:
+    if urls.is_http(connection.url):
+        connection.call("get_file", sink, chunk_size=2**20)
+        return
+    while sink.size < size:
+        # One byte more at the end shows a file that is too long.
+        length = min(_PIECE_BYTES, size + 1 - sink.size)
+        span = {"start": sink.size, "end": sink.size + length}
+        sink.write(piece := connection.call("cat_file", nbytes=length, **span))
+        if len(piece) < length:
+            return
+
+
+def part_bytes(size: int) -> int:
+    return max(_PIECE_BYTES, -(-size // _MOST_PARTS))
+
+
+def _upload(file: BinaryIO, size: int, connection: Connection) -> None:
+    length = part_bytes(size)
+    target = connection.run(lambda: connection.system.open(connection.url, "wb", block_size=length))
+    try:
+        file.seek(0)
+        while piece := file.read(length):
+            connection.run(functools.partial(target.write, piece), len(piece))
+            connection.deadline.reached(file.tell())
+        connection.run(target.close, min(size, length))
+    except BaseException as error:
+        with contextlib.suppress(Exception):
+            # Or the collector would close it, which publishes the part that was sent.
+            target.closed = True
+            if isinstance(error, Exception):
+                connection.run(target.discard)
+        raise
 
 
 class Stores:

@@ -33,8 +33,7 @@ from feedline.plugins.sources.landcover.arguments import Given
 from feedline.storage import urls
 from feedline.storage.folder import LocalFolder
 from feedline.storage.paths import file_stamp, find_files, warn_of_left_out
-from feedline.storage.remote.folder import RemoteFolder
-from feedline.storage.remote.stores import Stores
+from feedline.storage.remote.stores import RemoteFolder, Stores
 
 Result = TypeVar("Result")
 

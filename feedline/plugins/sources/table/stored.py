@@ -21,8 +21,7 @@ from feedline.storage.cache.disk_cache import DiskCache
 from feedline.storage.compressed import DAMAGE, decompressed
 from feedline.storage.file_kinds import TELLING_BYTES
 from feedline.storage.folder import Folder, LocalFolder
-from feedline.storage.remote.folder import RemoteFolder
-from feedline.storage.remote.stores import Stores
+from feedline.storage.remote.stores import RemoteFolder, Stores
 
 _FORMAT = "table 1"
 
