@@ -22,13 +22,14 @@ from feedline.pipelines.plan.calls import Built, called
 from feedline.pipelines.plan.node import check_limits
 from feedline.pipelines.staging import EXAMPLES, Staging
 from feedline.pipelines.streams.loader import StreamLoader
-from feedline.pipelines.streams.operators import (
+from feedline.pipelines.streams.run import (
     Apply,
     BalanceByRejection,
     BufferedShuffle,
     Filter,
+    StreamChain,
+    from_stream,
 )
-from feedline.pipelines.streams.run import StreamChain, from_stream
 from feedline.pipelines.streams.source import GIVEN_TO_FACTORIES, StreamSource, state_of
 from feedline.pipelines.streams.web_dataset import folders_of, is_web_dataset
 from feedline.pipelines.writing.claiming import Write, destination

@@ -6,7 +6,7 @@ read. The number of rows is the same in every epoch, and the documents in them a
 
 import itertools
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -69,22 +69,15 @@ def _spans(blocks: Indices) -> list[tuple[int, int]]:
     ]
 
 
-class Packs(Protocol):
-    @property
-    def row_starts(self) -> Indices:
-        """The first row of each group, and then the number of rows."""
-
-    def pieces(self, rows: Indices, key: int) -> Pieces:
-        """Those of some rows in the epoch that has this key. They count ``rows`` from 0."""
-
-
-# Rows of whole documents. The sizes are packed once, by best fit, which gives slots. In each epoch
-# the pieces of one size are dealt among the slots of that size by a keyed permutation, so no epoch
-# needs a plan of its own.
-
-
 @dataclass(frozen=True)
 class BestFit:
+    """Rows of whole documents.
+
+    The sizes are packed once, by best fit, which gives slots. In each epoch the pieces of one size
+    are dealt among the slots of that size by a keyed permutation, so no epoch needs its own plan.
+    """
+
+    #: The first row of each group, and then the number of rows.
     row_starts: Indices
     #: The first piece of each group, and then the number of pieces.
     piece_starts: Indices
@@ -114,6 +107,7 @@ class BestFit:
         return cls(row_starts, piece_starts, table, slots, ends)
 
     def pieces(self, rows: Indices, key: int) -> Pieces:
+        """Those of some rows in the epoch that has this key. They count ``rows`` from 0."""
         plan = self.piece_starts, self.table, self.slots, self.slot_starts
         return Pieces(*_dealt(rows, u64(key), *plan))
 
@@ -222,6 +216,9 @@ class EndToEnd:
         line = u64(key), self.documents.lengths, self.documents.group_starts
         marks = self._marks.get(key, lambda _: _marked(*line))
         return Pieces(*_cut_into_rows(rows, self.row_length, marks, *line))
+
+
+Packs = BestFit | EndToEnd
 
 
 @inlined

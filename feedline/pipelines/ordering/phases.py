@@ -14,20 +14,19 @@ from feedline.core.digest import derive_key
 from feedline.core.runs import locate_in_runs, run_starts
 from feedline.kernels.jit import u64
 from feedline.pipelines.ordering.permutation import shuffled
-from feedline.pipelines.ordering.schedule import Schedule, Used
-from feedline.pipelines.ordering.tiers import schedule_for
+from feedline.pipelines.ordering.schedule import Schedule, Used, schedule_for
 
 _KEPT_EPOCHS = 256
 
 
-# A mix in which every lane of a windowed order keeps to its own blocks. An epoch has the very draws
-# that a plain schedule gives it, in another order. Each part's draws are cut into rows of one draw
-# a lane, and each lane interleaves the parts' rows by itself. What is left over of the parts makes
-# rows too, which is all that a lane reads of other lanes' blocks.
+class _Laned:
+    """For windowed parts: position p reads the same lane of each as position p + lanes.
 
-
-class Laned:
-    """For windowed parts: position p reads the same lane of each as position p + lanes."""
+    So every lane keeps to its own blocks. An epoch has the very draws that a plain schedule gives
+    it, in another order. Each part's draws are cut into rows of one draw a lane, and each lane
+    interleaves the parts' rows by itself. What is left over of the parts makes rows too, which is
+    all that a lane reads of other lanes' blocks.
+    """
 
     def __init__(self, weights: Array, size: int, key: int, lanes: int) -> None:
         plain = schedule_for(weights, size, key)
@@ -115,7 +114,7 @@ class Phase(NamedTuple):
     def schedule(self, size: int, key: int) -> Schedule:
         weights = self.weights[self.weights > 0]
         if 1 < self.lanes <= size:
-            return Laned(weights, size, key, self.lanes)
+            return _Laned(weights, size, key, self.lanes)
         return schedule_for(weights, size, key)
 
 

@@ -17,8 +17,7 @@ from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.loader.state import checked_cursor, to_state
 from feedline.pipelines.plan.calls import Built
 from feedline.pipelines.plan.reading import thread_count
-from feedline.pipelines.streams.operators import on_batch
-from feedline.pipelines.streams.run import Bookmark, Run, StreamChain
+from feedline.pipelines.streams.run import Bookmark, Run, StreamChain, on_batch
 from feedline.pipelines.streams.source import Row
 
 _REPLAYED_AT_ONCE = 256

@@ -11,8 +11,7 @@ from feedline.core.batch import KEY, ORIGIN, Batch, Indices
 from feedline.core.errors import UsageError
 from feedline.core.terminal import progress
 from feedline.kernels.random import row_keys
-from feedline.pipelines.streams.operators import on_batch
-from feedline.pipelines.streams.run import Bookmark, Run, StreamChain
+from feedline.pipelines.streams.run import Bookmark, Run, StreamChain, on_batch
 from feedline.pipelines.streams.source import Row
 from feedline.pipelines.writing.claiming import Write
 from feedline.pipelines.writing.encoding import CodecChoice

@@ -34,8 +34,7 @@ from feedline.pipelines.nodes.select.where import guarded
 from feedline.pipelines.ordering.fitting import fitted_weights
 from feedline.pipelines.ordering.members import class_members, members_in_tiers
 from feedline.pipelines.ordering.permutation import WindowedOrder
-from feedline.pipelines.ordering.schedule import Schedule, ShortRuns, has_rare_part
-from feedline.pipelines.ordering.tiers import Tiers
+from feedline.pipelines.ordering.schedule import Schedule, ShortRuns, Tiers, has_rare_part
 from feedline.pipelines.plan.calls import Built
 from feedline.pipelines.plan.node import Node, NodeTraits, Order, Wrapper, check_table_fits
 
