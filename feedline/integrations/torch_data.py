@@ -42,7 +42,7 @@ class PipelineDataset(torch.utils.data.Dataset[Sample]):
         self._node = node
         # Shared, so that workers that persist between epochs see it change.
         self._epoch = torch.zeros(1, dtype=torch.int64, device="cpu").share_memory_()
-        self._watch = RepeatWatch(node.size) if is_random(node) else None
+        self._watch = _RepeatWatch(node.size) if _is_random(node) else None
         #: The epoch that the user has set, until one of Accelerate's passes has begun with it.
         self._chosen: int | None = None
         self._ahead_of_accelerate = 0
@@ -94,7 +94,7 @@ class PipelineDataset(torch.utils.data.Dataset[Sample]):
     def _look_for_accelerate(self) -> None:
         if (
             torch.utils.data.get_worker_info() is None
-            and (passes := accelerate_pass(self)) is not None
+            and (passes := _accelerate_pass(self)) is not None
         ):
             self._follow(passes)
 
@@ -199,11 +199,11 @@ class LoaderNode(BaseNode):  # type: ignore[misc]
         return self.loader.state_dict()
 
 
-def is_random(node: Node) -> bool:
+def _is_random(node: Node) -> bool:
     return node.varies(None) or not node.is_fixed
 
 
-def accelerate_pass(dataset: Any) -> int | None:
+def _accelerate_pass(dataset: Any) -> int | None:
     """The number of the pass in which a loader that Accelerate has prepared is reading this.
 
     It tells a dataset that number only in some setups, and never on several processes.
@@ -221,9 +221,9 @@ def accelerate_pass(dataset: Any) -> int | None:
 
 def epoch_of_bare(pipeline: Any, node: Node) -> int:
     """For a pipeline that was given to a ``DataLoader`` as it is, and so has no ``set_epoch``."""
-    if (passes := accelerate_pass(pipeline)) is not None:
+    if (passes := _accelerate_pass(pipeline)) is not None:
         return passes
-    if is_random(node):
+    if _is_random(node):
         warn(
             "A DataLoader reads epoch 0 of a pipeline in every pass, so its random draws never "
             "change. Use pipeline.loader(), fl.make_trainer(), or pipeline.dataset() and its "
@@ -232,7 +232,7 @@ def epoch_of_bare(pipeline: Any, node: Node) -> int:
     return 0
 
 
-class RepeatWatch:
+class _RepeatWatch:
     """Warns once if an epoch is served again. Worker processes share its memory."""
 
     def __init__(self, size: int) -> None:

@@ -26,7 +26,6 @@ from feedline.pipelines.plan.reading import thread_count
 from feedline.pipelines.plan.tree import code_of
 
 _TAILS = ("keep", "pad", "drop")
-__all__ = ["Loader", "Options"]
 
 
 @dataclass(frozen=True)

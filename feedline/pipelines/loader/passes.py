@@ -5,6 +5,7 @@ import pickle
 import time
 import weakref
 from collections.abc import Generator, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
 
 from feedline.core.batch import Batch
@@ -30,6 +31,8 @@ class Passes:
 
     #: Lightning expects one of whatever has a ``sampler``.
     batch_sampler = None
+    #: The attributes that cannot be pickled.
+    _left_out_of_copies: tuple[str, ...] = ("_passes",)
 
     def __init__(
         self,
@@ -59,14 +62,10 @@ class Passes:
 
     def __getstate__(self) -> bytes:
         """A copy has this loader's place, and none of its passes, threads or processes."""
-        return pickled_with_code(vars(self) | self._at_rest())
+        return pickled_with_code(vars(self) | dict.fromkeys(self._left_out_of_copies))
 
     def __setstate__(self, state: bytes) -> None:
         vars(self).update(pickle.loads(state), _passes=weakref.WeakSet())
-
-    def _at_rest(self) -> dict[str, Any]:
-        """The attributes that cannot be pickled, each with what a copy gets in its place."""
-        return {"_passes": None}
 
     def __iter__(self) -> Iterator[Any]:
         """Yield the batches of the next pass, which begins at the first ``next()``."""
@@ -91,9 +90,9 @@ class Passes:
                 batches.close()
 
     @property
-    def sampler(self) -> "_Sampler":
+    def sampler(self) -> SimpleNamespace:
         """An object with this loader's ``set_epoch``, where trainers like Lightning look for it."""
-        return _Sampler(self)
+        return SimpleNamespace(set_epoch=self.set_epoch)
 
     @property
     def epoch(self) -> int:
@@ -180,8 +179,3 @@ def _as_tuple(batch: Batch, fields: tuple[str, ...]) -> tuple[Any, ...]:
         return tuple(batch[name] for name in fields)
     except KeyError as error:
         raise unknown("field", error.args[0], batch, "as_tuple") from None
-
-
-class _Sampler:
-    def __init__(self, loader: Passes) -> None:
-        self.set_epoch = loader.set_epoch

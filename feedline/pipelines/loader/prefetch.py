@@ -39,11 +39,6 @@ _MOST_STEPS = 48
 _LIGHT_SECONDS = 15e-6
 
 
-# Finding out whether threads deliver steps faster than the caller's own thread does. Work that
-# holds the interpreter's lock gains nothing from threads, and pays for handing it over. Yet beside
-# a busy training loop they still hide it. Only a trial can tell.
-
-
 @dataclass
 class _Stint:
     """Consecutive reads that are timed together, all with threads or all without."""
@@ -55,7 +50,12 @@ class _Stint:
 
 
 class Pacer:
-    """Sets ``uses_threads``. Now and then it tries the other way for one stint, and compares."""
+    """Sets ``uses_threads``: whether threads deliver steps faster than the caller's own thread.
+
+    Work that holds the interpreter's lock gains nothing from threads, and pays for handing it over.
+    Yet beside a busy training loop they still hide it. Only a trial can tell, so now and then this
+    tries the other way for one stint, and compares.
+    """
 
     def __init__(self) -> None:
         self.uses_threads = True

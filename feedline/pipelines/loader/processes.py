@@ -43,7 +43,7 @@ def _close_our_ends() -> None:
 os.register_at_fork(after_in_child=_close_our_ends)
 
 
-class ProcessPool:
+class _ProcessPool:
     """Any thread may call ``read``, which takes a free worker."""
 
     def __init__(self, reader: StepReader, count: int, context: Any) -> None:
@@ -121,12 +121,12 @@ class WorkerProcesses:
             raise unknown("processes", start_method, valid)
         self._reader, self._count = reader, count
         self._method = start_method if isinstance(start_method, str) else None
-        self._idle: ProcessPool | None = None
+        self._idle: _ProcessPool | None = None
 
     @contextlib.contextmanager
-    def lent(self) -> Iterator[ProcessPool]:
+    def lent(self) -> Iterator[_ProcessPool]:
         pool, self._idle = self._idle, None
-        pool = pool or ProcessPool(
+        pool = pool or _ProcessPool(
             self._reader, self._count, multiprocessing.get_context(self._method)
         )
         try:

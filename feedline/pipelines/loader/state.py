@@ -71,7 +71,7 @@ def order_and_weights(state: Mapping[str, Any]) -> tuple[str, str]:
 def checked_cursor(state: Mapping[str, Any], lineage: Lineage, node: Node | None = None) -> Cursor:
     order, weights = order_and_weights(state)
     if node is not None:
-        check_weights(weights, node, _count(state, "position"))
+        _check_weights(weights, node, _count(state, "position"))
     if not belongs_to(state, lineage):
         raise _mismatch(masked(order), fingerprint(lineage.shown_order))
     if lineage.evidence and state.get("evidence", lineage.evidence) != lineage.evidence:
@@ -140,7 +140,7 @@ def weights_note(node: Node) -> str:
     return json.dumps(mixes) if mixes else ""
 
 
-def check_weights(note: str, node: Node, position: int) -> None:
+def _check_weights(note: str, node: Node, position: int) -> None:
     """A mix that the note does not list had no weights but its first."""
     if note == weights_note(node):
         return

@@ -47,6 +47,8 @@ class StreamLoader(Passes):
         [tensor([0, 1]), tensor([2, 3])]
     """
 
+    _left_out_of_copies = ("_passes", "_run")
+
     def __init__(
         self,
         built: Built[StreamChain],
@@ -63,9 +65,6 @@ class StreamLoader(Passes):
         self._threads = min(1, thread_count(built.node.code, workers))
         self._place = _Place(Bookmark(0))
         self._run: Run | None = None
-
-    def _at_rest(self) -> dict[str, Any]:
-        return super()._at_rest() | {"_run": None}
 
     def __len__(self) -> int:
         """The batches in a whole pass. A pass that resumes a state yields only the rest."""
@@ -175,11 +174,7 @@ class StreamLoader(Passes):
                 self._drop_run()
 
     def _read(self, step: int) -> tuple[Batch, _Place]:
-        try:
-            rows = self._take(self.batch_size)
-        except BaseException:
-            self._drop_run()
-            raise
+        rows = self._take(self.batch_size)
         batch = on_batch("loader", rows, lambda batch, positions: batch | {VALID: positions >= 0})
         assert self._run is not None
         place = _Place(self._run.bookmark(), rows[-1][1])
@@ -188,16 +183,21 @@ class StreamLoader(Passes):
     def _take(self, wanted: int) -> list[Row]:
         if self._run is None:
             raise FeedlineError("this stream has failed")
-        rows = self._run.take(wanted)
-        while len(rows) < wanted:
-            if self._run.done < self._steps * self.batch_size:
-                raise FeedlineError(
-                    f"the stream ended after {self._run.done:,} samples on rank "
-                    f"{self._placement.resolve()[0]}, but a pass of {self._steps:,} steps needs "
-                    f"{self._steps * self.batch_size:,}. Lower steps=, or make the stream longer."
-                )
-            self._start(Bookmark(self._run.bookmark().run + 1), follows_on=True)
-            rows += self._run.take(wanted - len(rows))
+        needed = self._steps * self.batch_size
+        try:
+            rows = self._run.take(wanted)
+            while len(rows) < wanted:
+                if self._run.done < needed:
+                    raise FeedlineError(
+                        f"the stream ended after {self._run.done:,} samples on rank "
+                        f"{self._placement.resolve()[0]}, but a pass of {self._steps:,} steps "
+                        f"needs {needed:,}. Lower steps=, or make the stream longer."
+                    )
+                self._start(Bookmark(self._run.bookmark().run + 1), follows_on=True)
+                rows += self._run.take(wanted - len(rows))
+        except BaseException:
+            self._drop_run()
+            raise
         return rows
 
     def _start(self, bookmark: Bookmark, follows_on: bool = False) -> None:
@@ -215,13 +215,9 @@ class StreamLoader(Passes):
         self._start(bookmark or Bookmark(0))
         left = bookmark.done - bookmark.done_then if bookmark else self._epochs.cursor.position
         rows = []
-        try:
-            while left:
-                rows = self._take(min(left, _REPLAYED_AT_ONCE))
-                left -= len(rows)
-        except BaseException:
-            self._drop_run()
-            raise
+        while left:
+            rows = self._take(min(left, _REPLAYED_AT_ONCE))
+            left -= len(rows)
         if rows and latest and _digest(rows[-1][1]) != _digest(latest):
             warn(
                 "This stream came out differently when it was replayed, so samples may be repeated "

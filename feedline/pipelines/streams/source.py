@@ -84,13 +84,13 @@ def _seems_to_split(made: Any) -> bool:
     return wraps_web_dataset or any(type(w) is str and w in _SIGNS_OF_SPLITTING for w in words)
 
 
-def is_node(made: Any) -> bool:
+def _is_node(made: Any) -> bool:
     return isinstance(made, getattr(sys.modules.get("torchdata.nodes"), "BaseNode", ()))
 
 
 def state_of(made: Any) -> Any:
     """None if it cannot save and load one."""
-    has_state = is_node(made) or (hasattr(made, "state_dict") and hasattr(made, "load_state_dict"))
+    has_state = _is_node(made) or (hasattr(made, "state_dict") and hasattr(made, "load_state_dict"))
     return copy.deepcopy(made.state_dict()) if has_state else None
 
 
@@ -98,13 +98,7 @@ class SourceIteration:
     """One run through the source. It never reads beyond the samples that were asked for."""
 
     def __init__(
-        self,
-        source: StreamSource,
-        run: int,
-        rank: int,
-        world_size: int,
-        state: Any = None,
-        count: int = 0,
+        self, source: StreamSource, run: int, rank: int, world_size: int, state: Any, count: int
     ) -> None:
         self._source, self._run, self._rank, self._world_size = source, run, rank, world_size
         #: Items taken from the source, other ranks' included.
@@ -119,7 +113,7 @@ class SourceIteration:
 
     def _started(self, state: Any) -> Iterator[Any]:
         made = self._made
-        if is_node(made):
+        if _is_node(made):
             made.reset(copy.deepcopy(state))
             return made
         if state is not None:
