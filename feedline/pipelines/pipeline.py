@@ -878,9 +878,9 @@ class Pipeline(Staging[Node]):
             tensor([5, 3]) tensor([ True, False])
         """
         placement = Placement(rank, world_size, group)
-        delivery = Delivery(device, channels_last, as_tuple)
+        delivery = Delivery(batch_size, placement, device, channels_last, as_tuple)
         options = Options(workers, processes, tail, steps, on_error, max_errors)
-        return Loader(self._built, batch_size, placement, delivery, options)
+        return Loader(self._built, delivery, options)
 
     def dataset(self) -> "PipelineDataset":
         """Wrap this pipeline as a map-style torch dataset, for use with a ``DataLoader``.

@@ -308,8 +308,8 @@ class Stream(Staging[StreamChain]):
                 "a stream has no length, so its loader needs steps= for ranks to agree on"
             )
         placement = Placement(rank, world_size, group)
-        delivery = Delivery(device, channels_last, as_tuple)
-        return StreamLoader(self._built, batch_size, placement, delivery, steps, workers)
+        delivery = Delivery(batch_size, placement, device, channels_last, as_tuple)
+        return StreamLoader(self._built, delivery, steps, workers)
 
     def _examples(self) -> list[Sample]:
         rows = (rows[0] for rows in self._chain.chunks(1, EXAMPLES))

@@ -15,7 +15,6 @@ from feedline.pipelines.loader.device_stages import split_pipeline
 from feedline.pipelines.loader.epochs import Cursor, EpochKeeper
 from feedline.pipelines.loader.passes import Delivery, Passes
 from feedline.pipelines.loader.prefetch import Prefetcher
-from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.loader.state import from_state, to_state, weights_note
 from feedline.pipelines.loader.step_reader import StepReader
 from feedline.pipelines.loader.steps import Steps
@@ -78,19 +77,12 @@ class Loader(Passes):
         1 [4, 4, 2]
     """
 
-    def __init__(
-        self,
-        built: Built[Node],
-        batch_size: int,
-        placement: Placement,
-        delivery: Delivery,
-        options: Options,
-    ) -> None:
-        whole_number("batch_size", batch_size, most=limits.COUNT)
+    def __init__(self, built: Built[Node], delivery: Delivery, options: Options) -> None:
+        whole_number("batch_size", delivery.batch_size, most=limits.COUNT)
         steps = options.steps
         self._steps = None if steps is None else whole_number("steps", steps, most=limits.POSITION)
         epochs = EpochKeeper(built.node.size, self._steps)
-        super().__init__(built, batch_size, placement, delivery, epochs)
+        super().__init__(built, delivery, epochs)
         #: How many samples ``on_error="skip"`` has replaced on this rank, over all passes.
         self.skipped = 0
         self._options = options

@@ -19,8 +19,10 @@ from feedline.pipelines.plan.calls import Built
 
 
 class Delivery(NamedTuple):
-    """The arguments of a loader that say in what form its batches arrive."""
+    """The arguments of a loader that say which rank gets its batches, and in what form."""
 
+    batch_size: int
+    placement: Placement
     device: Any
     channels_last: bool
     as_tuple: str | Sequence[str] | None
@@ -34,23 +36,16 @@ class Passes:
     #: The attributes that cannot be pickled.
     _left_out_of_copies: tuple[str, ...] = ("_passes",)
 
-    def __init__(
-        self,
-        built: Built[Any],
-        batch_size: int,
-        placement: Placement,
-        delivery: Delivery,
-        epochs: EpochKeeper,
-    ) -> None:
+    def __init__(self, built: Built[Any], delivery: Delivery, epochs: EpochKeeper) -> None:
         from feedline.pipelines.loader.handover import Handover
 
-        self.batch_size = whole_number("batch_size", batch_size)
+        self.batch_size = whole_number("batch_size", delivery.batch_size)
         #: How long the training loop has waited for batches, over all passes.
         self.waited_seconds = 0.0
         #: What it was made from, and what it reads: an older state may have asked for its order.
         self._own = self._built = built
         self._version = STATE_VERSION
-        self._placement = placement
+        self._placement = delivery.placement
         self._epochs = epochs
         final = {name for name, record in built.facts.records.items() if record.is_final}
         self._handover = Handover(delivery.device, delivery.channels_last, final)

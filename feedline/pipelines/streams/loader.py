@@ -13,7 +13,6 @@ from feedline.integrations.lightning import steps_withheld
 from feedline.pipelines.loader.device_stages import split_stream
 from feedline.pipelines.loader.epochs import Cursor, EpochKeeper
 from feedline.pipelines.loader.passes import Delivery, Passes
-from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.loader.state import checked_cursor, to_state
 from feedline.pipelines.plan.calls import Built
 from feedline.pipelines.plan.reading import thread_count
@@ -50,17 +49,11 @@ class StreamLoader(Passes):
     _left_out_of_copies = ("_passes", "_run")
 
     def __init__(
-        self,
-        built: Built[StreamChain],
-        batch_size: int,
-        placement: Placement,
-        delivery: Delivery,
-        steps: int,
-        workers: int | None,
+        self, built: Built[StreamChain], delivery: Delivery, steps: int, workers: int | None
     ) -> None:
         self._steps = whole_number("steps", steps)
         epochs = EpochKeeper(None, self._steps)
-        super().__init__(built, batch_size, placement, delivery, epochs)
+        super().__init__(built, delivery, epochs)
         self._chain, self._handover.stages = split_stream(built.node)
         self._threads = min(1, thread_count(built.node.code, workers))
         self._place = _Place(Bookmark(0))
