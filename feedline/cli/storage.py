@@ -102,8 +102,8 @@ def index(
 ) -> None:
     """Index other tools' tars, and put each index beside its tar for every reader to use."""
     from feedline.shards.finding import OwnSet, find
-    from feedline.shards.foreign.files import each_tar
     from feedline.shards.foreign.indexing import Rules
+    from feedline.shards.foreign.tars import each_tar
     from feedline.storage.remote.stores import Stores
 
     found, cache = find(shards, Stores()), DiskCache("shards")

@@ -14,9 +14,8 @@ from feedline.core import limits
 from feedline.core.checking import whole_number
 from feedline.core.errors import RefusedError, ShardError, StoreError, UsageError, warn
 from feedline.core.runtime.parallel import for_each
-from feedline.shards.foreign.files import ForeignFiles, Listed, each_tar
 from feedline.shards.foreign.indexing import Rules
-from feedline.shards.foreign.tars import PUBLISHED
+from feedline.shards.foreign.tars import PUBLISHED, ForeignFiles, Listed, each_tar
 from feedline.shards.format.index import (
     INDEX_NAME,
     SHARD_FILE,

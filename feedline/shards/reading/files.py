@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
@@ -31,6 +31,17 @@ def overwritten(shown: str) -> StoreError:
         f"{shown} has been overwritten or cut short since it was opened. Open the set again, and "
         "replace files only by renaming them."
     )
+
+
+def fault_of(check: Callable[[], object]) -> str:
+    """Empty if there is none. An outage is raised, since it says nothing about a file."""
+    try:
+        check()
+    except UnreachableError:
+        raise
+    except (ShardError, OSError) as error:
+        return str(error)
+    return ""
 
 
 class ShardFiles:
@@ -219,26 +230,18 @@ class OwnFiles(ShardFiles):
     def tar(self, number: int) -> Array:
         entry, folder = self.index.shards[number], self._folder
         with self.reading(self.show(number)):
-            if isinstance(folder, RemoteFolder):
-
-                def download(file: BinaryIO) -> None:
-                    folder.download(entry.url, file, entry.filesize, entry.crc32c)
-
-                return self.cache.get(self.cache_key(number) or "", download, entry.filesize)
-            assert isinstance(folder, LocalFolder)
-            return map_file(folder.path / entry.url)
+            if isinstance(folder, LocalFolder):
+                return map_file(folder.path / entry.url)
+            assert isinstance(folder, RemoteFolder)
+            size, checksum = entry.filesize, entry.crc32c
+            download = functools.partial(folder.download, entry.url, size=size, checksum=checksum)
+            return self.cache.get(self.cache_key(number) or "", download, size)
 
     def faults(self, number: int) -> list[str]:
         """What is wrong with a shard, after reading all of it where it is stored."""
-        faults = []
-        for check in (self._check_sidecar, self._check_tar):
-            try:
-                check(number)
-            except UnreachableError:
-                raise
-            except ShardError as error:
-                faults.append(str(error))
-        return faults
+        checks = self._check_sidecar, self._check_tar
+        faults = [fault_of(functools.partial(check, number)) for check in checks]
+        return [fault for fault in faults if fault]
 
     def _check_sidecar(self, number: int) -> None:
         entry = self.index.shards[number]
