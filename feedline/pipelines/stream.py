@@ -33,8 +33,7 @@ from feedline.pipelines.streams.run import (
 from feedline.pipelines.streams.source import GIVEN_TO_FACTORIES, StreamSource, state_of
 from feedline.pipelines.streams.web_dataset import folders_of, is_web_dataset
 from feedline.pipelines.writing.claiming import Write, destination
-from feedline.pipelines.writing.job import folders_read_by
-from feedline.pipelines.writing.streams import write_stream
+from feedline.pipelines.writing.job import folders_read_by, write_stream
 
 
 def stream(

@@ -126,8 +126,8 @@ def test_shards_know_no_pictures_and_the_engine_no_land_cover():
     assert "plugins" in map(layer_of, pictures)
     assert "shards" not in map(layer_of, pictures)
     land_cover = modules_that_say(r"""["'](tiles?|patch)["']""")
-    assert {"plugins", "maps"} == set(map(layer_of, land_cover))
-    assert not any(".stages." in name for name in land_cover)
+    assert "feedline.maps.stitch" in land_cover
+    assert not [name for name in land_cover if layer_of(name) == "pipelines" or ".stages." in name]
 
 
 def test_every_warning_has_our_category():

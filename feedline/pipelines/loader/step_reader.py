@@ -54,7 +54,7 @@ class StepReader:
             else:
                 starts = range(0, len(positions), steps.batch_size)
                 spans = [slice(start, start + steps.batch_size) for start in starts]
-                batches = _read_steps(self.node, positions, spans, request)
+                batches = read_steps(self.node, positions, spans, request)
         except Exception as error:
             return self._read_singly(steps, range(step, step + count), request, error)
         rows = len(positions) if len(batches) == 1 else steps.batch_size
@@ -109,9 +109,7 @@ def may_read_ahead(node: Node) -> bool:
     return all(code.row_wise or code.thread_safe for code in codes)
 
 
-def _read_steps(
-    node: Node, positions: Indices, spans: list[slice], request: Request
-) -> list[Batch]:
+def read_steps(node: Node, positions: Indices, spans: list[slice], request: Request) -> list[Batch]:
     """A batch for each span of rows, as separate reads would give them.
 
     Stages that are not row-wise run once for each step. All that comes before them is read at once.
@@ -125,7 +123,7 @@ def _read_steps(
         return _through_stage(node, positions, spans, request)
     if node.traits.forwards:
         (route,) = node.route(positions)
-        return _read_steps(route.parent, route.positions, spans, request)
+        return read_steps(route.parent, route.positions, spans, request)
     return [node.read(positions[span], request) for span in spans]
 
 
@@ -144,5 +142,5 @@ def _through_stage(
             return [order | cut(others, s) | new for s, new in zip(spans, written, strict=True)]
         parts = [cut(batch, span) for span in spans]
     else:
-        parts = _read_steps(parent, positions, spans, needed)
+        parts = read_steps(parent, positions, spans, needed)
     return [node.finish(b, positions[s], request) for b, s in zip(parts, spans, strict=True)]

@@ -111,7 +111,7 @@ class ArrayColumn(_Rows):
         rows = np.require(column, requirements=["C", "W"]).reshape(len(column), -1).view(np.uint8)
         out = np.empty((len(rows), int(rows.shape[1] * _SPARSE)), np.uint8)
         sizes = np.empty(len(rows), np.int64)
-        pack(rows, out, sizes)
+        _pack_sparse(rows, out, sizes)
         packed = {row: out[row, :size].data for row, size in enumerate(sizes.tolist()) if size}
         self._append_each((row.data for row in rows), packed)
 
@@ -120,7 +120,7 @@ class ArrayColumn(_Rows):
         out = column.reshape(len(indices), -1).view(np.uint8)
         data, starts, stops, forms = self._locate(indices)
         _copy_rows(data, starts, np.flatnonzero(forms == _Form.RAW.value), out)
-        unpack(data, starts, stops, np.flatnonzero(forms == _Form.SPARSE.value), out)
+        _unpack_sparse(data, starts, stops, np.flatnonzero(forms == _Form.SPARSE.value), out)
         if compressed := np.flatnonzero(forms == _Form.ZSTD.value).tolist():
             decompress = zstandard.ZstdDecompressor().decompress
             for row in compressed:
@@ -189,7 +189,7 @@ def _copy_rows(data: Array, starts: Array, rows: Array, out: Array) -> None:
 
 
 @kernel
-def pack(rows: Array, out: Array, sizes: Array) -> None:
+def _pack_sparse(rows: Array, out: Array, sizes: Array) -> None:
     """Pack each row into its row of ``out``. Its size is 0 if it has a third value or no room."""
     width, room = rows.shape[1], out.shape[1] - _LONGEST_GAP
     for row in range(len(rows)):
@@ -218,7 +218,7 @@ def pack(rows: Array, out: Array, sizes: Array) -> None:
 
 
 @kernel
-def unpack(data: Array, starts: Array, stops: Array, rows: Array, out: Array) -> None:
+def _unpack_sparse(data: Array, starts: Array, stops: Array, rows: Array, out: Array) -> None:
     for row in rows:
         values, background, foreground = out[row], data[starts[row]], data[starts[row] + 1]
         for at in range(len(values)):

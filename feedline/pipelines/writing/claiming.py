@@ -73,11 +73,13 @@ class Write:
         """The version that a set's first write gives. It may be there already, in other bytes."""
         try:
             return attempt()
-        except (OtherSetError, SampleError):  # Its values may be ones that are refused today.
+        except (OtherSetError, SampleError) as error:
+            # The set may hold values that cannot be stored today, but none that cannot be read.
+            if self.overwrite or (isinstance(error, SampleError) and error.stage != "write"):
+                raise
             from feedline.migrations.sets import was_written
 
-            call = self.built, self.folder, self.samples_per_shard, self.codecs
-            if self.overwrite or not was_written(*call):
+            if not was_written(self.built, self.folder, self.samples_per_shard, self.codecs):
                 raise
         return 1
 

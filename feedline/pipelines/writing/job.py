@@ -1,24 +1,33 @@
-"""Handing a pipeline to the shard writer: here, as one part of many, or on Ray."""
+"""Handing a pipeline or a stream to the shard writer: here, as one part of many, or on Ray."""
 
+import contextlib
 import functools
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from feedline.contract.request import FOR_STORAGE
-from feedline.core.batch import Batch, Indices
+from feedline.core.batch import KEY, ORIGIN, Batch, Indices
 from feedline.core.checking import whole_number
 from feedline.core.errors import ShardError, UsageError, unknown, warn
 from feedline.core.runtime.launchers import array_launch, number_in, task_launch, training_launch
+from feedline.core.terminal import progress
+from feedline.kernels.random import row_keys
 from feedline.pipelines.plan.derived import warn_of_stale_fields
 from feedline.pipelines.plan.node import Node, walk
 from feedline.pipelines.plan.reading import read_at, shared_request, thread_count
 from feedline.pipelines.plan.tree import code_of, name_sample, sources_among
+from feedline.pipelines.streams.run import Bookmark, Run, StreamChain, on_batch
+from feedline.pipelines.streams.source import Row
 from feedline.pipelines.writing.appending import append_to, check_classes
 from feedline.pipelines.writing.claiming import Inputs, Write
 from feedline.pipelines.writing.encoding import CodecChoice
 from feedline.pipelines.writing.on_ray import write_on_ray
 from feedline.shards.format.index import Index
 from feedline.shards.writing.destination import Destination
+from feedline.shards.writing.planning import FIRST_LOOK, rows_at_once
 from feedline.shards.writing.set_writer import explaining_failures
 from feedline.storage.folder import Folder
 
@@ -156,3 +165,56 @@ def _launched_part() -> tuple[int | None, int]:
             "part='auto' needs torchrun, srun, mpirun or a Slurm array. Give part=(i, n)."
         )
     return 0, 1
+
+
+def write_stream(write: Write) -> None:
+    write.refuse_to_replace_input()
+    write.unless_there(functools.partial(_write_shards, write))
+
+
+def _write_shards(write: Write) -> None:
+    """A stream cannot skip, so continuing makes finished shards again and compares them."""
+    chain: StreamChain = write.built.node
+
+    def stored(batch: Batch, positions: Indices) -> Batch:
+        fields = {name: column for name, column in batch.items() if name != KEY}
+        return fields | {ORIGIN: row_keys(chain.source.key, positions)}
+
+    def batch_of(rows: list[Row]) -> Batch:
+        return dict(on_batch("write", rows, stored))
+
+    rows = _rows_of(chain)
+    if not (first := list(itertools.islice(rows, 1))):
+        raise UsageError(f"stream {chain.source.name!r} is empty: it has no samples.")
+    first += itertools.islice(rows, rows_at_once(first[0][1], FIRST_LOOK) - 1)
+    samples = write.samples(
+        count=0,
+        read=lambda positions: batch_of([first[position] for position in positions.tolist()]),
+        first_count=len(first),
+        name_sample="sample {}".format,
+        row_wise=True,
+    )
+    rows = itertools.chain(first, rows)
+
+    def chunks(number: int, first_row: Row) -> Iterator[tuple[Indices, Batch]]:
+        own = itertools.chain([first_row], itertools.islice(rows, writer.plan.per_shard - 1))
+        start = number * writer.plan.per_shard
+        while chunk := list(itertools.islice(own, writer.plan.chunk)):
+            yield np.arange(start, start := start + len(chunk)), batch_of(chunk)
+            advance(len(chunk))
+
+    with (
+        write.claimed(samples, CodecChoice(write.codecs, {})) as writer,
+        progress("Writing shards", 0) as advance,
+    ):
+        writer.write_stream(chunks(number, row) for number, row in enumerate(rows))
+
+
+def _rows_of(chain: StreamChain) -> Iterator[Row]:
+    """Stages that are not row-wise get batches of a fixed size, since their results follow it."""
+    length = 1 if chain.code.row_wise else FIRST_LOOK
+    with contextlib.closing(Run(chain, Bookmark(0), 0, 1)) as run:
+        while rows := run.take(length):
+            if chain.code.row_wise:
+                length = rows_at_once(rows[0][1], FIRST_LOOK)
+            yield from rows

@@ -150,6 +150,8 @@ def _keys_of(node: Node) -> set[int]:
 
 @dataclass(frozen=True, eq=False)
 class Renumbered(SamePositions):
+    """A part whose field points into the list that it now shares with the other parts."""
+
     field: str
     #: The new number for each old one.
     numbers: Indices

@@ -100,9 +100,9 @@ class Pack(Node):
             with in_rows(pieces.rows[firsts]):
                 columns = self._read_documents(wanted, names, request)
             for name, column in columns.items():
-                batch[name] = filled(column[places], pieces, shape, self.fills[name], name)
+                batch[name] = _filled(column[places], pieces, shape, self.fills[name], name)
         if any(name in request.fields for name in NUMBERING):
-            batch |= zip(NUMBERING, numbered(pieces, shape), strict=True)
+            batch |= zip(NUMBERING, _numbered(pieces, shape), strict=True)
         if request.origins:
             batch[ORIGIN] = origins(self, positions)
         return request.narrowed(batch)
@@ -265,7 +265,7 @@ def _check_pieces(documents: Documents, row_length: int) -> None:
         )
 
 
-def filled(
+def _filled(
     documents: Ragged, pieces: Pieces, shape: tuple[int, int], fill: float, name: str
 ) -> Array:
     """``documents`` has a row for each piece."""
@@ -280,7 +280,7 @@ def filled(
     return out
 
 
-def numbered(pieces: Pieces, shape: tuple[int, int]) -> tuple[Array, Array]:
+def _numbered(pieces: Pieces, shape: tuple[int, int]) -> tuple[Array, Array]:
     """Each token's place in its piece, and its piece's place in the row. Padding is piece -1."""
     position_ids, document_ids = buffers.empty(shape, np.int64), buffers.empty(shape, np.int32)
     _number(pieces.rows, pieces.sizes, position_ids, document_ids)
