@@ -1,5 +1,7 @@
 import os
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -51,6 +53,16 @@ def _no_ranks_from_outside(monkeypatch):
     launchers = ("RANK", "WORLD_SIZE", "LOCAL_", "NODE_RANK", "SLURM_", "OMPI_", "PMI_", "MPI_")
     for name in [name for name in os.environ if name.startswith(launchers)]:
         monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The waits between attempts to reach a store, which pass on a clock of their own."""
+    asked = []
+    clock = SimpleNamespace(time=time.time, monotonic=lambda: time.monotonic() + sum(asked))
+    monkeypatch.setattr("feedline.storage.remote.retrying.pause", asked.append)
+    monkeypatch.setattr("feedline.storage.remote.retrying.time", clock)
+    return asked
 
 
 @pytest.fixture

@@ -73,6 +73,7 @@ def test_a_server_that_cuts_responses_and_answers_503(server):
 @pytest.mark.parametrize(
     ("status", "message"), [(404, "is missing"), (403, "is refused"), (503, "cannot be reached")]
 )
+@pytest.mark.usefixtures("pauses")
 def test_errors_name_the_shard_and_hold_no_credentials(server, status, message, cache_dir):
     server.fault = lambda name: status if name == "shard-000001.tar" else None
     url = server.url.replace("://", "://someone:pass" + "word1@") + "?token=s3cr" + "et-token"

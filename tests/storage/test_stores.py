@@ -13,7 +13,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import feedline as fl
 from feedline.core import limits
-from feedline.storage.remote import folder, retrying
+from feedline.storage.remote import folder
 from tests.support import epoch, feedline, numbered, whole
 from tests.support.servers import web_server
 from tests.support.tars import tar_bytes
@@ -24,21 +24,6 @@ def server(tmp_path):
     (tmp_path / "served").mkdir()
     with web_server(tmp_path / "served") as server:
         yield server
-
-
-@pytest.fixture
-def pauses(monkeypatch):
-    """The waits between attempts, which pass on a clock of their own."""
-    asked = []
-
-    class Clock:
-        @staticmethod
-        def monotonic():
-            return time.monotonic() + sum(asked)
-
-    monkeypatch.setattr(retrying, "pause", asked.append)
-    monkeypatch.setattr(retrying, "time", Clock)
-    return asked
 
 
 def labelled(label):

@@ -122,5 +122,5 @@ def test_every_lock_is_one_that_survives_a_fork():
     files = (ROOT / "feedline").rglob("*.py")
     assert {path.name for path in files if unsafe.search(path.read_text())} == {
         "locks.py",
-        "progress.py",
+        "terminal.py",
     }

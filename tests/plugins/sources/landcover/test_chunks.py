@@ -152,6 +152,7 @@ def test_a_replaced_remote_file_is_never_served_stale(name, tmp_path, server):
     assert_same(landcover(images=f"{server.url}/{name}", patch=600)[0]["image"], after)
 
 
+@pytest.mark.usefixtures("pauses")
 def test_absent_refused_and_unreachable_are_not_damage(tmp_path, server):
     image, url = imagery(1, 600, 600), f"{server.url}/a.tif"
     with pytest.raises(fl.UsageError, match="a.tif does not exist. Check the URL"):
