@@ -127,18 +127,17 @@ def test_installed_plugins(tmp_path):
     install(tmp_path, "apples", offering("apple", "fruit"))
     install(tmp_path, "pears", offering("fruit"))
     install(tmp_path, "rotten", "import a_module_that_is_missing")
-    env = {"PYTHONPATH": str(tmp_path)}
 
-    used = python("-c", "import feedline as fl; print(fl.source('apple')[0]['x'])", env=env)
+    used = python("-c", "import feedline as fl; print(fl.source('apple')[0]['x'])", path=[tmp_path])
     assert used.stdout == "41\n"
     assert "rotten (package rotten) failed to load" in used.stderr
     assert "a_module_that_is_missing" in used.stderr
 
-    clash = feedline("write", "fruit", tmp_path / "out", env=env, check=False)
+    clash = feedline("write", "fruit", tmp_path / "out", path=[tmp_path], check=False)
     assert clash.returncode == 1
     assert "both apples and pears" in clash.stderr or "both pears and apples" in clash.stderr
 
-    listed = feedline("plugins", env=env)
+    listed = feedline("plugins", path=[tmp_path])
     assert ["source", "apple", "apples"] in [line.split() for line in listed.stdout.splitlines()]
     assert "rotten" in listed.stderr
 

@@ -17,7 +17,7 @@ def under_torchrun(*arguments):
 
 def launching_itself(*arguments):
     address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    python(JOB, *arguments, env=ON_LOOPBACK | address | {"PYTHONPATH": str(ROOT)})
+    python(JOB, *arguments, env=ON_LOOPBACK | address)
 
 
 def steps_of(folder, run):

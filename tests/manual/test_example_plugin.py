@@ -22,7 +22,7 @@ def test_it_installs_and_passes_the_checks(tmp_path):
     python(copy / "feedline_sqlite.py", copy / "clips.db")
 
     def run(*words):
-        return feedline(*words, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")}).stdout
+        return feedline(*words, cwd=tmp_path, path=[tmp_path / "site"]).stdout
 
     source = json.loads(run("check", "sqlite", "path=plugin/clips.db", "table=clips", "--json"))
     assert (source["passed"], source["skipped"], "fields" in source["checks"]) == (True, {}, True)

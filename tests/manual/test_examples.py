@@ -1,6 +1,7 @@
 import re
 
 import numpy as np
+import pytest
 import rasterio
 import torch
 
@@ -9,6 +10,13 @@ from tests.support import JOBS, ROOT, feedline, python, torchrun
 from tests.support.geodata import landcover, pixels_in, zion_as_delivered
 
 EXAMPLES = ROOT / "examples"
+
+
+@pytest.fixture(autouse=True)
+def _fewer_page_faults(monkeypatch):
+    """glibc would give each step's tensors back to the system, for a fifth of a training's time."""
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(2**30))
+    monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", str(2**30))
 
 
 def test_photos_to_shards_to_two_ranks_and_a_resume_on_one(data, tmp_path):

@@ -101,13 +101,16 @@ def put(path, content):
     return path
 
 
-def python(*arguments, check=True, env=None, **options):
+def python(*arguments, check=True, env=None, path=(), **options):
+    """``path`` has more folders to import from."""
+    folders = [*path, Path(__file__).with_name("startup"), os.environ["PYTHONPATH"]]
+    usual = {"COLUMNS": "200", "PYTHONPATH": os.pathsep.join(map(str, folders))}
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         capture_output=True,
         text=True,
         timeout=280,
-        env={**os.environ, "COLUMNS": "200", **(env or {})},
+        env=os.environ | usual | (env or {}),
         **options,
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
