@@ -103,7 +103,7 @@ def put(path, content):
 
 def python(*arguments, check=True, env=None, path=(), **options):
     """``path`` has more folders to import from."""
-    folders = [*path, Path(__file__).with_name("startup"), os.environ["PYTHONPATH"]]
+    folders = [*path, Path(__file__).with_name("startup"), os.getenv("PYTHONPATH", ROOT)]
     usual = {"COLUMNS": "200", "PYTHONPATH": os.pathsep.join(map(str, folders))}
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
