@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 from tests.support import ROOT, python
 
@@ -44,3 +45,17 @@ def test_a_long_compilation_is_announced_once(tmp_path):
 
     assert said("a", 0) == ["theirs is done", "Feedline is compiling"]
     assert said("a", 0) == said("b", 1000) == ["theirs is done"]
+
+
+def test_compiling_is_announced_once_even_where_the_package_cannot_be_written(tmp_path):
+    package = tmp_path / "feedline"
+    shutil.copytree(ROOT / "feedline", package, ignore=shutil.ignore_patterns("__pycache__"))
+    # Permissions would not stop root, but a file in the way of each cache folder does.
+    for init in package.rglob("__init__.py"):
+        init.with_name("__pycache__").touch()
+    code = "import feedline as fl; print(fl.__file__, fl.source('svrt')[0]['image'].sum())"
+    env = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "NUMBA_CACHE_DIR": ""}
+    first, second = (python("-c", code, cwd=tmp_path, env=env) for _ in range(2))
+    assert first.stdout == second.stdout
+    assert first.stdout.startswith(str(package))
+    assert ("compiling" in first.stderr, second.stderr) == (True, "")

@@ -1,5 +1,4 @@
 import csv
-import shutil
 
 import numpy as np
 import pytest
@@ -13,7 +12,7 @@ from sklearn.preprocessing import PolynomialFeatures, StandardScaler
 import feedline as fl
 from feedline.core.digest import digest
 from feedline.plugins.sources.svrt import problems
-from tests.support import ROOT, assert_same, python, whole
+from tests.support import assert_same, whole
 from tests.support.svrt_judges import EIGHT, JUDGES, pieces_of
 
 pytestmark = pytest.mark.kernels
@@ -119,17 +118,3 @@ def test_shards_are_small_and_stock_webdataset_decodes_them(tmp_path):
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) / 460 < 3300
     stored = webdataset.WebDataset(str(tmp_path / "shard-000000.tar"), shardshuffle=False).decode()
     assert_same(np.stack([sample["image.npy.gz"] for sample in stored]), whole(source)["image"])
-
-
-def test_compiling_is_announced_once_even_where_the_package_cannot_be_written(tmp_path):
-    package = tmp_path / "feedline"
-    shutil.copytree(ROOT / "feedline", package, ignore=shutil.ignore_patterns("__pycache__"))
-    # Permissions would not stop root, but a file in the way of each cache folder does.
-    for init in package.rglob("__init__.py"):
-        init.with_name("__pycache__").touch()
-    code = "import feedline as fl; print(fl.__file__, fl.source('svrt')[0]['image'].sum())"
-    env = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "NUMBA_CACHE_DIR": ""}
-    first, second = (python("-c", code, cwd=tmp_path, env=env) for _ in range(2))
-    assert first.stdout == second.stdout
-    assert first.stdout.startswith(str(package))
-    assert ("compiling" in first.stderr, second.stderr) == (True, "")
