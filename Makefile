@@ -1,18 +1,26 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses=2
 
-.PHONY: demo test test-bounds lint bench gpu clean
+# Container images often set this. Each interpreter that a test starts would compile Feedline anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo quick test test-bounds lint bench gpu clean
 
 demo: .venv/.has-base
 	$(BIN)/python examples/demo.py
 
+quick: .venv/.has-dev
+	$(PYTEST) --dist=worksteal -m "not slow"
+
+# Slow tests come first, and are dealt one at a time unless they share an `xdist_group`.
 test: .venv/.has-dev
-	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal
+	$(PYTEST) --dist=loadgroup
 
 # Cached kernels do not know how they were compiled, so these get a cache of their own.
 test-bounds: .venv/.has-dev
 	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$(CURDIR)/.venv/checked-kernels \
-		$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal -m kernels
+		$(PYTEST) --dist=worksteal -m kernels
 
 lint: .venv/.has-dev
 	$(BIN)/ruff check .

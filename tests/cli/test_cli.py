@@ -152,6 +152,7 @@ def feedline_stages(): return {"slow": lambda: fl.per_sample(lambda s: time.slee
 """
 
 
+@pytest.mark.slow
 def test_a_plugin_file_its_profile_and_its_authors_frame(tmp_path):
     (tmp_path / "mine.py").write_text(PLUGIN)
     (tmp_path / "r.toml").write_text('source = "rows"\nstages = ["shuffle", "slow"]')
@@ -179,6 +180,7 @@ def test_cache_shows_and_clears(run, data):
         ] == expected
 
 
+@pytest.mark.slow
 def test_a_new_plugin_passes_its_own_tests_and_the_checks(run, tmp_path):
     assert run("new-plugin", "my-data")[0] == 0
     assert "3 passed" in python("-m", "pytest", "-q", cwd=tmp_path / "my-data").stdout

@@ -4,7 +4,11 @@ import json
 import re
 import shutil
 
+import pytest
+
 from tests.support import ROOT, python
+
+pytestmark = pytest.mark.slow
 
 TOUR = """
 import json

@@ -123,6 +123,7 @@ def offering(*names):
     return f"import feedline as fl\n@fl.hookimpl\ndef feedline_sources(): return {{{table}}}\n"
 
 
+@pytest.mark.slow
 def test_installed_plugins(tmp_path):
     install(tmp_path, "apples", offering("apple", "fruit"))
     install(tmp_path, "pears", offering("fruit"))

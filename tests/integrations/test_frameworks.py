@@ -8,6 +8,8 @@ import pytest
 from tests.support import JOBS, ON_LOOPBACK, ROOT, free_port, python, torchrun
 from tests.support.jobs.frameworks import EPOCHS, data
 
+pytestmark = pytest.mark.slow
+
 JOB = JOBS / "frameworks.py"
 
 

@@ -103,6 +103,7 @@ def test_an_epoch_that_is_served_again_is_warned_of_once(ranks, monkeypatch, rec
     ]
 
 
+@pytest.mark.slow
 def test_workers_that_live_for_one_pass_notice_it_too():
     script = """if True:
         import torch, feedline as fl

@@ -31,6 +31,7 @@ def arguments(tmp_path):
     return make
 
 
+@pytest.mark.slow
 def test_two_processes_have_the_losses_and_weights_of_one(tmp_path):
     job = JOBS / "trainer_losses.py"
     one, two = (

@@ -17,6 +17,7 @@ def test_crc32c_equals_googles_at_every_length_and_alignment():
     assert crc32c(DATA[777:], crc32c(DATA[:777])) == google_crc32c.value(DATA)
 
 
+@pytest.mark.slow
 def test_a_processor_without_the_instruction_agrees(tmp_path):
     code = (
         "import sys; from feedline.kernels import crc32c as c;"

@@ -15,6 +15,7 @@ from tests.support import ROOT, assert_same, feedline, python, whole
 FOLDER = ROOT / "examples" / "sqlite_plugin"
 
 
+@pytest.mark.slow
 def test_it_installs_and_passes_the_checks(tmp_path):
     copy = shutil.copytree(FOLDER, tmp_path / "plugin")
     offline = ["--no-deps", "--no-index", "--no-build-isolation", "--disable-pip-version-check"]

@@ -9,6 +9,8 @@ import feedline as fl
 from tests.support import JOBS, ROOT, feedline, python, torchrun
 from tests.support.geodata import landcover, pixels_in, zion_as_delivered
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = ROOT / "examples"
 
 

@@ -117,6 +117,7 @@ def test_what_would_misplace_or_miss_patches_is_said(patches, tmp_path):
         stitched(fl.source("gaussian"), tmp_path / "o.tif", marked)
 
 
+@pytest.mark.slow
 def test_three_ranks_make_the_map_of_one(tmp_path):
     write(tmp_path / "a.tif", imagery(2, 500, 560))
     torchrun(3, JOBS / "stitch.py", tmp_path)

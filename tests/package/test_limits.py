@@ -50,6 +50,7 @@ def test_normalizing_samples_without_values():
         fl.source("arrays", data={"image": np.zeros((5, 0, 7, 5))}).apply("normalize")
 
 
+@pytest.mark.slow
 def test_a_concat_built_up_in_a_loop(tmp_path):
     whole = numbered(2)
     for start in range(2, 2000, 2):

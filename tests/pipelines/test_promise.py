@@ -154,6 +154,7 @@ def resumed(pipeline, state, world_size, batch_size, **options):
     return loaders
 
 
+@pytest.mark.slow
 @seeded
 @given(pipelines, worlds, st.integers(3, 9), worlds, st.integers(1, 9), workers)
 def test_resuming_at_any_step_equals_the_unbroken_run(

@@ -24,6 +24,7 @@ def expected(tmp_path_factory):
     return contents(folder)
 
 
+@pytest.mark.slow
 def test_six_hundred_cuts_and_bit_flips(tmp_path):
     rng, source = np.random.default_rng(0), data().take(12)
     source.write(tmp_path, 4)
@@ -77,6 +78,7 @@ def write_until_killed(folder, calls):
     data().write(folder, 20, workers=calls % 3)
 
 
+@pytest.mark.slow
 def test_twenty_kills_of_a_writer(expected, tmp_path):
     for number, calls in enumerate(np.random.default_rng(0).permutation(51)[:20].tolist()):
         folder = tmp_path / str(number)

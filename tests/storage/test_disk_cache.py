@@ -20,6 +20,7 @@ from tests.support.faults import SCENES
 needs_probe = pytest.mark.skipif(not page_cache.page_probe()[0], reason="needs Linux 5.14")
 
 
+@pytest.mark.slow
 @needs_probe
 def test_a_quick_part_of_the_fault_suite():
     lines = python("-m", "tests.support.faults", 30 * len(SCENES), cwd=ROOT).stdout.splitlines()

@@ -95,6 +95,7 @@ def test_a_damaged_copy_in_the_cache_is_fetched_again(server, cache_dir):
     assert_same(fl.open(server.url)[0], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["shuffle", "balance"])
 def test_four_ranks_with_small_caches_download_the_set_about_once(server, stage, tmp_path):
     seen = []
@@ -143,6 +144,7 @@ def read_epoch(url, cache_size, seed):
     return sorted(int(x[0]) // 900 for batch in batches for x in batch["x"])
 
 
+@pytest.mark.slow
 def test_four_processes_share_a_cache_of_a_few_shards(server, cache_dir):
     (cache_dir / "shards").mkdir()
     mine = cache_dir / "shards" / "thesis.tar"
@@ -179,6 +181,7 @@ def test_foreign_tars_over_http(tmp_path):
         assert_same(whole(fl.open(f"{server.url}/é {{0..1}}.tar")), whole(fl.open(tmp_path)))
 
 
+@pytest.mark.slow
 def test_s3_write_in_parts_read_verify_and_repair(bucket, tmp_path):
     (url, options, system), data = bucket, source(5)
     url, expected = f"{url}/set", contents(data.write(tmp_path, PER_SHARD) and tmp_path)
@@ -207,6 +210,7 @@ def test_s3_write_in_parts_read_verify_and_repair(bucket, tmp_path):
     assert len(numbered(3).write(url, overwrite=True, storage_options=options)) == len(objects())
 
 
+@pytest.mark.slow
 def test_s3_append(bucket):
     url, options = f"{bucket[0]}/grown", {"storage_options": bucket[1]}
     for first in (0, 5, 5, 10):

@@ -138,6 +138,7 @@ def test_a_file_is_known_by_whatever_its_store_offers(fact, recwarn):
     assert not [each for each in recwarn if "no version" in str(each.message)]
 
 
+@pytest.mark.slow
 def test_a_republished_index_reaches_a_reader_that_cached_the_old_one(server):
     tar, url = server.folder / "a.tar", f"{server.url}/a.tar"
     tar.write_bytes(labelled(1)), feedline("index", tar), tar.write_bytes(labelled(7))

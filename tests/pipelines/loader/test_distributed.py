@@ -4,8 +4,11 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 
 from tests.support import JOBS, free_port, numbered, torchrun
+
+pytestmark = pytest.mark.slow
 
 GLOO = JOBS / "gloo.py"
 

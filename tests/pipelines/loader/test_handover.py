@@ -48,6 +48,7 @@ def test_torchs_default_device_is_ignored():
     assert_same(batch["image"], images)
 
 
+@pytest.mark.slow
 def test_workers_start_no_threads_of_torchs():
     code = """
 import os, torch, feedline as fl

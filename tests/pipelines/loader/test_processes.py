@@ -37,6 +37,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_every_start_method_gives_the_same_batches(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     lines = python(tmp_path / "script.py", tmp_path / "set").stdout.splitlines()
@@ -60,6 +61,7 @@ def test_a_dead_worker_raises():
     assert not multiprocessing.active_children()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [False, "fork"])
 def test_thirty_abandoned_epochs_leave_nothing(processes, tmp_path):
     def held():
@@ -79,6 +81,7 @@ def test_thirty_abandoned_epochs_leave_nothing(processes, tmp_path):
     assert history[-1][1] - history[4][1] < 60_000  # kB; an epoch's first reads are 20 MB.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_no_worker_outlives_its_parent(how):
     code = """

@@ -50,6 +50,7 @@ def server(tmp_path):
         yield server
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("job", "sent"), [*((job, signal.SIGINT) for job in JOBS), ("processes", signal.SIGTERM)]
 )

@@ -52,6 +52,7 @@ def test_each_of_1024_ranks_gets_every_class_at_its_share():
     assert 0.9 < counts.var() / 25 < 1.1  # As for independent draws.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("window", [None, 1])
 def test_each_of_1024_ranks_gets_the_rare_part_at_its_share(window):
     both = [part.shuffle(window=window) for part in parts(2)]

@@ -31,6 +31,7 @@ def server(stored):
         yield server
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", [[1, 1], [3, 1]])
 def test_eight_ranks_download_a_mix_about_once(server, stored, weights, tmp_path):
     def mixed(root, **options):

@@ -129,6 +129,7 @@ rows(10, 90).map(fatal).write(sys.argv[1], 20, append=True)
 """
 
 
+@pytest.mark.slow
 def test_a_kill_leaves_the_old_set_whole_and_the_same_call_continues(folder):
     assert python("-c", KILLED, folder, "die", check=False, cwd=ROOT).returncode == -signal.SIGKILL
     assert_same(whole(fl.open(folder)), whole(rows(0, 10)))
@@ -216,6 +217,7 @@ def test_damaged_versions_are_noticed(damage, folder):
         fl.open(folder, version=1)
 
 
+@pytest.mark.slow
 def test_the_command_line(tmp_path):
     fl.source("gaussian", size=6).write(tmp_path)
     done = feedline("write", "gaussian", tmp_path, "size=4", "seed=1", "--append")

@@ -8,6 +8,9 @@ import pytest
 import feedline as fl
 from tests.support import contents, numbered, with_noise
 
+# One worker runs them all, and so starts one cluster.
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
+
 DYING_PLUGIN = """
 import os, pathlib, feedline as fl
 

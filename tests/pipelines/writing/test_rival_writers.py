@@ -47,6 +47,7 @@ def test_of_two_different_writers_one_wins(differing, tmp_path):
         assert contents(folder) == contents(tmp_path / "alone")
 
 
+@pytest.mark.slow
 def test_of_two_different_writers_one_wins_on_s3(bucket):
     url, options, _ = bucket
     (winner,) = race([times(1), times(2)], f"{url}/race", storage_options=options)
@@ -86,6 +87,7 @@ def test_a_set_is_known_as_the_input_however_it_is_spelled(tmp_path):
     assert contents(folder) == before
 
 
+@pytest.mark.slow
 def test_an_s3_set_is_known_as_the_input_under_another_scheme(bucket):
     url, options, _ = bucket
     shards = numbered(20).write(f"{url}/in", storage_options=options)
@@ -103,6 +105,7 @@ def test_keeping_a_set_that_users_code_made_is_warned_of(tmp_path):
         times(1).write(tmp_path / "own")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [fl.source, fl.stream])
 def test_memory_stays_within_a_few_large_samples(start, tmp_path):
     class Volumes:

@@ -258,6 +258,7 @@ def test_members_and_rows_must_lie_within_their_memory(sizes, starts):
         fl.Ragged(np.zeros(4), [sizes], starts)
 
 
+@pytest.mark.slow
 def test_fuzzing_under_a_cap_on_memory_and_time():
     decoded = json.loads(python("-m", "tests.support.mutations", 1200, cwd=ROOT).stdout)
     assert all(0 < count < 1200 for count in decoded.values()), decoded

@@ -24,6 +24,7 @@ def svrt(problem, size, **arguments):
     return fl.source("svrt", problem=problem, size=size, **arguments)
 
 
+@pytest.mark.slow
 @every_problem
 def test_labels_can_be_judged_from_the_pixels(problem):
     judge, required = JUDGES[problem]
@@ -42,6 +43,7 @@ def cue_accuracy(ink, labels):
     return cross_val_score(model, np.stack([count, *features], axis=1), labels, cv=5).mean()
 
 
+@pytest.mark.slow
 @every_problem
 def test_statistics_match_the_originals(problem, shared):
     with open(shared / "specs" / "svrt-statistics.csv") as file:

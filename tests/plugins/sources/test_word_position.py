@@ -44,6 +44,7 @@ def text(tmp_path):
     return tmp_path / "clean.txt"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("eos", [None, "</s>"])
 @pytest.mark.parametrize("lightrnn", [False, True])
 def test_wikitext_equals_the_reference_directly_and_through_shards(data, eos, lightrnn, tmp_path):

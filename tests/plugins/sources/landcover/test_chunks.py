@@ -37,6 +37,7 @@ def assert_windows_of(path, samples):
             assert_same(sample["image"], dataset.read(window=window))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [TILED, {"blockysize": 3}, {"blockysize": 700}])
 @pytest.mark.parametrize("dtype", ["u1", "f4"])
 @pytest.mark.parametrize("cache_size", ["1GB", "3MB"])
@@ -52,6 +53,7 @@ def test_patches_across_chunks_are_whole(form, dtype, cache_size, tmp_path, monk
             assert_same([sample["image"], sample["mask"]], [cut(image, sample), cut(mask, sample)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_remote", [False, True])
 def test_a_mosaic_costs_what_is_read(is_remote, tmp_path, server, cache_dir):
     mosaic, size = write_mosaic(tmp_path)
@@ -100,6 +102,7 @@ def test_warped_labels_do_not_depend_on_the_cache(data):
     assert_same(whole(landcover(**files, cache_size="1MB")), whole(landcover(**files)))
 
 
+@pytest.mark.slow
 def test_real_files_are_the_same_over_http(data):
     with web_server(data / "geotiff") as server:
         for file in sorted((data / "geotiff").iterdir()):
@@ -111,6 +114,7 @@ def test_real_files_are_the_same_over_http(data):
             assert there.loader(1).state_dict() == here.loader(1).state_dict()
 
 
+@pytest.mark.slow
 def test_a_bucket_is_searched_by_name_and_by_glob(tmp_path):
     for name in "ab":
         write(tmp_path / "tiles" / f"{name}_NAIP.tif", imagery(), **TILED)

@@ -198,6 +198,7 @@ def test_each_field_has_its_own_names(data):
         assert raw.balance(column, {"barren": 1}, size=20).column(column)[:, value].all()
 
 
+@pytest.mark.slow
 def test_info_shows_the_pixels_that_are_delivered(data, tmp_path):
     patches = landcover(path=data / "landcover" / "naip_1m", patch=32, remap="chesapeake")
     stored = (
@@ -210,6 +211,7 @@ def test_info_shows_the_pixels_that_are_delivered(data, tmp_path):
     assert f"{counts[4] / counts.sum():.1%}" in printed.partition("4 barren or impervious")[2]
 
 
+@pytest.mark.slow
 def test_a_preview_shows_the_chosen_bands_in_the_files_palette(tmp_path):
     image = write(
         tmp_path / "a.tif", np.uint8([10, 20, 30, 200])[:, None, None] * np.ones((8, 8), "u1")

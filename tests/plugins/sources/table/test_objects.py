@@ -146,6 +146,7 @@ def test_a_data_frame(tmp_path):
     assert fl.source(pd.Series([4, 5]), fields="x")[1] == {"x": 5}
 
 
+@pytest.mark.slow
 def test_a_dataset_in_spawned_workers():
     loader = fl.source(numbers().select(range(3, 9))).loader(3, processes="spawn", workers=1)
     assert [batch["x"].tolist() for batch in loader] == [[3, 4, 5], [6, 7, 8]]

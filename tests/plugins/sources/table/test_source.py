@@ -40,6 +40,7 @@ def by_pyarrow(path):
     return pyarrow.json.read_json(path) if path.suffix == ".jsonl" else pq.read_table(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -246,6 +247,7 @@ def test_other_readers_name_the_call_that_reads_a_table(suffix, tmp_path):
             assert "damaged" not in str(caught.value)
 
 
+@pytest.mark.slow
 def test_recipes_and_the_command_line(tmp_path):
     path = save(FLOWERS, tmp_path / "a.csv")
     recipe = put(tmp_path / "a.toml", '[source]\nname = "table"\npath = "a.csv"\nlabel = "species"')
