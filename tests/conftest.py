@@ -1,12 +1,17 @@
+import gc
 import os
-from pathlib import Path
+import time
+from types import SimpleNamespace
 
 import pytest
 
 import feedline as fl
+from tests.support import ROOT
 
-SHARED = Path(__file__).resolve().parents[2] / "shared"
+SHARED = ROOT.parent / "shared"
 
+# Other interpreters must import this checkout, even where another one is installed.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Despite its name: loopback only, anywhere.
@@ -14,6 +19,23 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HUB_OFFLINE"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the test files import lasts, and would cost every search for garbage a second."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    """Slow tests go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
 
 
 def pytest_runtest_setup(item):
@@ -51,6 +73,16 @@ def _no_ranks_from_outside(monkeypatch):
     launchers = ("RANK", "WORLD_SIZE", "LOCAL_", "NODE_RANK", "SLURM_", "OMPI_", "PMI_", "MPI_")
     for name in [name for name in os.environ if name.startswith(launchers)]:
         monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The waits between attempts to reach a store, which pass on a clock of their own."""
+    asked = []
+    clock = SimpleNamespace(time=time.time, monotonic=lambda: time.monotonic() + sum(asked))
+    monkeypatch.setattr("feedline.storage.remote.retrying.pause", asked.append)
+    monkeypatch.setattr("feedline.storage.remote.retrying.time", clock)
+    return asked
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from tests.support import ROOT, assert_same, feedline, python, whole
 FOLDER = ROOT / "examples" / "sqlite_plugin"
 
 
+@pytest.mark.slow
 def test_it_installs_and_passes_the_checks(tmp_path):
     copy = shutil.copytree(FOLDER, tmp_path / "plugin")
     offline = ["--no-deps", "--no-index", "--no-build-isolation", "--disable-pip-version-check"]
@@ -22,7 +23,7 @@ def test_it_installs_and_passes_the_checks(tmp_path):
     python(copy / "feedline_sqlite.py", copy / "clips.db")
 
     def run(*words):
-        return feedline(*words, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")}).stdout
+        return feedline(*words, cwd=tmp_path, path=[tmp_path / "site"]).stdout
 
     source = json.loads(run("check", "sqlite", "path=plugin/clips.db", "table=clips", "--json"))
     assert (source["passed"], source["skipped"], "fields" in source["checks"]) == (True, {}, True)

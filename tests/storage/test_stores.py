@@ -13,7 +13,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import feedline as fl
 from feedline.core import limits
-from feedline.storage.remote import retrying, stores
+from feedline.storage.remote import stores
 from tests.support import epoch, feedline, numbered, whole
 from tests.support.servers import web_server
 from tests.support.tars import tar_bytes
@@ -24,23 +24,6 @@ def server(tmp_path):
     (tmp_path / "served").mkdir()
     with web_server(tmp_path / "served") as server:
         yield server
-
-
-@pytest.fixture
-def pauses(monkeypatch):
-    """The waits between attempts, which pass on a clock of their own."""
-    asked = []
-
-    class Clock:
-        time = staticmethod(time.time)
-
-        @staticmethod
-        def monotonic():
-            return time.monotonic() + sum(asked)
-
-    monkeypatch.setattr(retrying, "pause", asked.append)
-    monkeypatch.setattr(retrying, "time", Clock)
-    return asked
 
 
 def labelled(label):
@@ -155,6 +138,7 @@ def test_a_file_is_known_by_whatever_its_store_offers(fact, recwarn):
     assert not [each for each in recwarn if "no version" in str(each.message)]
 
 
+@pytest.mark.slow
 def test_a_republished_index_reaches_a_reader_that_cached_the_old_one(server):
     tar, url = server.folder / "a.tar", f"{server.url}/a.tar"
     tar.write_bytes(labelled(1)), feedline("index", tar), tar.write_bytes(labelled(7))
