@@ -12,19 +12,28 @@ from feedline.contract.fields import (
     Records,
     agree,
     known_facts,
+    left_behind,
     merged,
     succeeded,
 )
-from feedline.core.errors import PluginError, unknown
+from feedline.core.errors import PluginError, UsageError, unknown
 
 #: ``{field: {fact: value}}``, for what the other entries cannot say. ``meta`` does not show it.
 BY_FIELD = "feedline_fields"
 _FACT_OF = {entry.name: fact for fact, entry in ENTRIES.items()}
-_STORED_FACTS = (*ENTRIES, "role", "is_moved")
+#: The type of each fact that may stand there.
+_TYPES = {fact: entry.type for fact, entry in ENTRIES.items()}
+_TYPES |= {"role": str, "is_left": bool, "is_moved": bool}
+#: Those that say which field the other entries are about.
+_PLACING = ("role", "is_left")
 
 
 class _Recorded:
     """Keeps the place of an entry whose value has gone into a record."""
+
+
+class _Disputed:
+    """Keeps the place of an entry on which parts disagreed, so that no further one revives it."""
 
 
 @dataclass(frozen=True)
@@ -37,17 +46,13 @@ class Facts:
 
     def given(self, meta: Mapping[str, Any]) -> "Facts":
         """With these entries, each of which replaces an earlier one of its name whole."""
-        by_field = meta.get(BY_FIELD, {})
-        # Roles come first, since they say which field the other entries are about.
-        facts = self.stating({n: {"role": f["role"]} for n, f in by_field.items() if "role" in f})
+        by_field = _checked(meta.get(BY_FIELD, {}))
+        facts = self.stating(_placing(by_field))
         for name, value in meta.items():
             facts = facts if name == BY_FIELD else facts._with_entry(name, value)
         return facts.stating(by_field)
 
     def stating(self, by_field: Mapping[str, Mapping[str, Any]]) -> "Facts":
-        for name, facts in by_field.items():
-            if strange := facts.keys() - vars(Field()).keys():
-                raise unknown("fact", min(strange), _STORED_FACTS, f"field {name!r} in {BY_FIELD}")
         changed = {name: replace(self.records[name], **facts) for name, facts in by_field.items()}
         return replace(self, records=Records(self.records | changed))
 
@@ -68,7 +73,7 @@ class Facts:
                 stated |= {field: each for field, each in value.items() if isinstance(each, kind)}
                 value = {field: each for field, each in value.items() if not isinstance(each, kind)}
         facts = self.stating({field: {fact: each} for field, each in stated.items()})
-        facts = facts.forgetting("is_dropped", of=lambda field: stated.get(field) is not None)
+        facts = facts.forgetting("is_left", of=lambda field: stated.get(field) is not None)
         return replace(facts, entries={**self.entries, name: value})
 
     @property
@@ -76,22 +81,20 @@ class Facts:
         """The entries as users see them."""
         if self.fault:
             raise PluginError(self.fault)
-        meta = dict(self.entries)
+        meta, records = dict(self.entries), self.records.current
         for fact, (name, kind, about) in ENTRIES.items():
-            by_field = {
-                n: getattr(r, fact) for n, r in self.records.items() if fact in known_facts(r)
-            }
+            by_field = {n: getattr(r, fact) for n, r in records.items() if fact in known_facts(r)}
             if by_field and about:
                 meta[name] = self.records.main(fact)
             elif by_field:
                 own = meta[name] if isinstance(meta.get(name), dict) else {}
                 meta[name] = list(by_field) if kind is bool else own | by_field
-        return {name: value for name, value in meta.items() if value is not _Recorded}
+        return {name: value for name, value in meta.items() if value not in (_Recorded, _Disputed)}
 
     def stored(self) -> dict[str, Any]:
         """The ``meta`` of a shard set, from which ``given`` makes these records again."""
         meta = self.meta
-        by_field = {n: {"role": record.role} for n, record in self.records.items() if record.role}
+        by_field = _placing({name: known_facts(record) for name, record in self.records.items()})
         read = Facts().given(meta | {BY_FIELD: by_field}).records
         # Being moved matters only to samples that say where they lie, which takes a look-up.
         has_places = any(record.lookup for record in self.records.values())
@@ -115,13 +118,15 @@ class Facts:
             record = records.pop(old, Field())
             role = record.role or (old if old in ROLES else None)
             arrivals.setdefault(new, []).append(replace(record, role=None if role == new else role))
-        records |= {name: succeeded(records[name], merged(each)) for name, each in arrivals.items()}
+        present = records.current
+        records |= {name: succeeded(present[name], merged(each)) for name, each in arrivals.items()}
+        vacated = renames.keys() - arrivals.keys()
+        records |= {name: left_behind(r) for name, r in self.records.items() if name in vacated}
         # The order of declared kinds is that of the fields which geometric stages move.
         order = dict.fromkeys([*(renames.get(name, name) for name in self.records), *records])
         facts = replace(self, records=Records({name: records[name] for name in order}))
-        dropped = [name for name in order if keeps is not None and name not in keeps]
-        facts = facts.forgetting("is_dropped", of=(keeps or ()).__contains__)
-        return facts.stating({name: {"kind": None, "is_dropped": True} for name in dropped})
+        # ``meta`` goes on showing what else was known of a dropped field.
+        return facts.forgetting("kind", of=lambda name: keeps is not None and name not in keeps)
 
     @classmethod
     def of_parts(cls, parts: Sequence["Facts"]) -> "Facts":
@@ -131,8 +136,7 @@ class Facts:
         entries = {}
         for name in _union(part.entries for part in parts):
             values = [part.entries[name] for part in parts if name in part.entries]
-            if agree(values):
-                entries[name] = values[0]
+            entries[name] = values[0] if agree(values) else _Disputed
         return cls(records, entries, next((part.fault for part in parts if part.fault), None))
 
     @classmethod
@@ -143,8 +147,13 @@ class Facts:
             for name in (name for name in own if name in every.records or name in ROLES):
                 others = [e.records[name] for e in parts if e is not part and name in e.records]
                 record = succeeded(merged(others), part.records[name])
-                every.records[name] = replace(record, is_dropped=None)
+                every.records[name] = replace(record, is_left=None)
         return every
+
+    def roles_in_doubt(self, meta: Mapping[str, Any]) -> set[str]:
+        """The usual names that some entries speak of, although their fields have been renamed."""
+        roles = {entry.about for entry in ENTRIES.values() if entry.name in meta}
+        return {role for role in roles if role and self.records.holder(role) != role}
 
     def renumbered_in(self, later: "Facts") -> tuple[str, int, int] | None:
         """A class that has another number later on, with its old and its new one."""
@@ -154,11 +163,30 @@ class Facts:
 
     def lost_in(self, whole: "Facts") -> list[str]:
         """The entries of ``meta`` on which this part disagrees with another part of the whole."""
-        lost = [name for name in self.entries if name not in whole.entries]
+        lost = [name for name in self.entries if whole.entries[name] is _Disputed]
         for name, record in self.records.items():
             gone = known_facts(record).keys() - known_facts(whole.records[name]).keys()
             lost += [entry.name for fact, entry in ENTRIES.items() if fact in gone]
         return _union([lost])
+
+
+def _checked(by_field: Any) -> Mapping[str, Mapping[str, Any]]:
+    if not (isinstance(by_field, dict) and all(isinstance(f, dict) for f in by_field.values())):
+        raise UsageError(f"{BY_FIELD} must be {{field: {{fact: value}}}}, not {by_field!r}")
+    for name, facts in by_field.items():
+        for fact, value in facts.items():
+            if fact not in _TYPES:
+                raise unknown("fact", fact, _TYPES, f"field {name!r} in {BY_FIELD}")
+            if fact == "role" and value not in (None, *ROLES):
+                raise unknown("role", value, ROLES, f"field {name!r} in {BY_FIELD}")
+            if not (value is None or isinstance(value, _TYPES[fact])):
+                raise UsageError(f"the {fact} of field {name!r} in {BY_FIELD} cannot be {value!r}")
+    return by_field
+
+
+def _placing(by_field: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+    placing = {n: {f: each[f] for f in _PLACING if f in each} for n, each in by_field.items()}
+    return {name: facts for name, facts in placing.items() if facts}
 
 
 def _pointing_to(renames: Mapping[str, str], record: Field) -> Field:

@@ -79,13 +79,18 @@ class Field:
     role: str | None = None
     #: Whether a geometric stage has moved its pixels from where its source had them.
     is_moved: bool | None = None
-    #: Whether ``select`` has left it out. ``meta`` goes on showing what was known of it.
-    is_dropped: bool | None = None
+    #: Whether its field has been renamed, and left this behind for any that is made in its place.
+    is_left: bool | None = None
+    #: The facts on which its parts disagreed. A further part does not bring them back.
+    disputed: frozenset[str] | None = None
     #: Whether its Pillow images were asked for, so that the loader delivers them as they are.
     is_final: bool | None = None
     #: The codec that its source prefers.
     codec: str | None = None
     derivation: Derivation | None = None
+
+    def __hash__(self) -> int:
+        return hash((self.dtype, self.shape))
 
     def __repr__(self) -> str:
         known = (name for name in ("kind", "nodata", "classes") if getattr(self, name) is not None)
@@ -129,6 +134,11 @@ class Field:
 _ATTRIBUTES = dataclasses.fields(Field)
 #: For each fact that ``meta`` shows, its entry.
 ENTRIES: dict[str, Entry] = {f.name: f.metadata["entry"] for f in _ATTRIBUTES if f.metadata}
+#: The facts that say what a field's values mean.
+_MEANINGS = (
+    *("label_nodata", "image_nodata", "image_nodata_by_file"),
+    *("legend", "class_to_idx", "class_count", "class_names"),
+)
 _UNKNOWN = Field()
 
 
@@ -144,26 +154,32 @@ def agree(values: list[Any]) -> bool:
 def merged(records: Sequence[Field]) -> Field:
     """For a field whose values come from any of several. What they dispute is no longer known."""
     facts: dict[str, Any] = {}
-    for name in {name for record in records for name in known_facts(record)}:
+    disputed = {name for r in records for name in r.disputed or () if getattr(r, name) is None}
+    for name in {name for r in records for name in known_facts(r)} - {"disputed", *disputed}:
         values = [getattr(record, name) for record in records]
-        if name not in ("codec", "is_final", "is_dropped"):  # Those must hold for every part.
+        if name not in ("codec", "is_final"):  # Those must hold for every part.
             values = [value for value in values if value is not None]
         # Functions cannot be compared, and any of them shows whether a column has gone stale.
         if name == "derivation" or agree(values):
             facts[name] = values[-1]
-    return Field(**facts)
+        else:
+            disputed.add(name)
+    return Field(**facts, disputed=frozenset(disputed) or None)
+
+
+def left_behind(record: Field) -> Field:
+    """What stays under a field's old name, since a new field of that name is usually its like."""
+    return Field(**{name: getattr(record, name) for name in _MEANINGS}, is_left=True)
 
 
 def succeeded(old: Field, new: Field) -> Field:
     """For a field that takes a name under which something is known already.
 
-    That was declared ahead of it, or was left by a dropped field. Of the latter only what numbers
-    mean still counts, since corrected labels often come as bare numbers.
+    That was declared ahead of it, or was known of a field that it replaces, as corrected labels do.
     """
-    facts = {name: getattr(old, name) for name in ENTRIES}
-    if old.is_dropped:
-        facts = {name: facts[name] for name in ("class_to_idx", "class_count", "keypoint_pairs")}
-    facts |= known_facts(new)
+    if new.nodata is not None or new.classes:  # Its values have a meaning of their own.
+        old = replace(old, legend=None, class_names=None)
+    facts = {name: getattr(old, name) for name in ENTRIES} | known_facts(new)
     if old.class_to_idx and (new.classes or old.classes):
         facts["class_to_idx"] = new.classes or old.class_to_idx
     return Field(**facts)
@@ -175,6 +191,11 @@ class Records(dict[str, Field]):
     def __missing__(self, name: str) -> Field:
         return _UNKNOWN
 
+    @property
+    def current(self) -> "Records":
+        """Without those that renamed fields have left behind."""
+        return Records({name: record for name, record in self.items() if not record.is_left})
+
     def playing(self, *roles: str) -> list[str]:
         """Those names, and then the fields that had them before they were renamed."""
         renamed = (name for name, record in self.items() if record.role in roles)
@@ -182,16 +203,16 @@ class Records(dict[str, Field]):
 
     def holder(self, role: str) -> str:
         """The field that an entry about the ``label`` or the ``image`` speaks of."""
-        return next((name for name in self.playing(role) if name in self), role)
+        return next((name for name in self.playing(role) if name in self.current), role)
 
     def main(self, fact: str) -> Any:
         """A fact as its entry of ``meta`` shows it: its holder's, or else any other field's."""
-        records = self[self.holder(ENTRIES[fact].about or "")], *self.values()
+        records = self[self.holder(ENTRIES[fact].about or "")], *self.current.values()
         return next((getattr(each, fact) for each in records if fact in known_facts(each)), None)
 
     def describing(self, name: str) -> Field:
         """The record of a field or, for a column that counts a field's values, of that field."""
-        counted = (r for r in self.values() if r.legend and name in r.legend.get("columns", ()))
+        counted = (r for r in self.current.values() if name in (r.legend or {}).get("columns", ()))
         return next(counted, self[name])
 
     def kinds(self) -> dict[Path, str]:

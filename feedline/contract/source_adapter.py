@@ -21,7 +21,7 @@ from feedline.contract.values.copies import own_column
 from feedline.contract.values.global_seeds import GlobalSeeds
 from feedline.contract.values.returned import as_sample, checked_batch
 from feedline.core.batch import Batch, Column, Indices, Keys, collate, row_by_row
-from feedline.core.errors import FeedlineError, PluginError, RowError
+from feedline.core.errors import FeedlineError, PluginError, RowError, UsageError
 from feedline.core.serialising import as_plain_json
 
 _METHODS = ("__len__", "__getitem__", "__iter__", "read", "column", "open", "name_sample")
@@ -134,6 +134,8 @@ class SourceAdapter:
         try:
             if isinstance(meta := self.stated("meta"), Mapping):
                 facts = facts.given(as_plain_json(dict(meta)))
+        except UsageError:
+            raise
         except (TypeError, ValueError) as error:
             facts = Facts(fault=f"the meta of source {self.name!r} must be JSON: {error}")
         facts = facts.stating({n: {"codec": c} for n, c in (traits.preferred_codecs or {}).items()})

@@ -18,10 +18,11 @@ from feedline.contract.bases import Codec, FusedPass, Source, Stage, offered
 from feedline.contract.fields import Derivation
 from feedline.contract.hooks import HOOKS
 from feedline.core.batch import Batch, Indices, Keys, Sample
-from feedline.core.errors import PluginError, near_miss, unknown
+from feedline.core.errors import PluginError, near_miss, spelling, unknown
 from feedline.storage.blocks import BlockStore
 
 PREFIX = "feedline_"
+_LONG_NAME = 8
 
 
 class Form(enum.Enum):
@@ -85,7 +86,12 @@ def _derivations(given: Any) -> dict[str, Derivation | None]:
 def _member_near(name: str, base: type) -> str | None:
     """The member of a base that a name narrowly misses, with or without its prefix."""
     members = {each.removeprefix(PREFIX): each for each in vars(base) if not each.startswith("_")}
-    return None if name in vars(base) else members.get(near_miss(name, members) or "")
+    if name in vars(base) or (near := near_miss(name, members)) is None:
+        return None
+    # A reader is no attempt at read, nor a writer at writes.
+    given, meant = spelling(name), spelling(near)
+    is_slip = abs(len(given) - len(meant)) == 1 or given == meant or len(meant) >= _LONG_NAME
+    return members[near] if is_slip else None
 
 
 @dataclass(frozen=True)

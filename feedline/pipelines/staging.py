@@ -232,10 +232,19 @@ class Staging(Generic[Body]):
 
     @classmethod
     def _with_meta(cls, base: Built[Body], entries: dict[str, Any]) -> Built[Body]:
-        facts, label = base.facts.given(entries), base.facts.records.holder("label")
+        def may_be_written(*names: str) -> bool:
+            return any(
+                each.traits.may_write(n) for each in cls._stages_of(base.node) for n in names
+            )
+
+        # An entry about the label is for a renamed one, unless a stage has made a new label since.
+        facts = base.facts
+        for role in filter(may_be_written, facts.roles_in_doubt(entries)):
+            if role in next(cls._fair_sample(base.node, 1), ()):
+                facts = facts.stating({role: {"is_left": None}})
+        facts = facts.given(entries)
         moved = base.facts.renumbered_in(facts)
-        stages = cls._stages_of(base.node) if moved else []
-        if moved and not any(each.traits.may_write(n) for each in stages for n in ("label", label)):
+        if moved and not may_be_written("label", facts.records.holder("label")):
             warn(
                 f"with_meta() says that {moved[0]!r} is {moved[2]}, but it changes no sample, and "
                 f"those still have {moved[1]}. Give the source classes=, or renumber with map()."

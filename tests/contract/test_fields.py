@@ -224,12 +224,89 @@ def test_fields_that_swap_names_swap_records():
     assert (swapped.fields["coarse"].nodata, swapped.fields["mask"].nodata) == (7, None)
 
 
-def test_a_field_takes_over_nothing_but_the_classes_from_one_that_was_dropped():
-    data = numbered(2, mask=np.zeros((2, 4, 4)), new=np.zeros((2, 4, 4)))
-    data = data.with_meta(nodata={"mask": 7}, **CLASSES).apply("select", fields=["id", "new"])
-    assert data.meta == {"nodata": {"mask": 7}, **CLASSES}
-    fields = data.apply("rename", new="mask", id="label").fields
-    assert (fields["mask"].nodata, fields["label"].classes) == (None, CLASSES["class_to_idx"])
+def masks(**meta):
+    rows = [{"image": np.zeros((3, 12, 12), "u1"), "mask": np.ones((12, 12), "u1")}] * 2
+    return fl.source(rows).with_meta(**meta)
+
+
+def remade(sample):
+    return {"image": sample["image"], "mask": sample["old"]}
+
+
+REPLACEMENTS = {
+    "select and join": lambda data: fl.join(
+        [data.apply("select", fields="image"), masks().apply("select", fields="mask")]
+    ),
+    "rename and join": lambda data: fl.join(
+        [data.apply("rename", mask="old"), masks().apply("select", fields="mask")]
+    ),
+    "rename and map": lambda data: data.apply("rename", mask="old").map(remade),
+    "select and rename": lambda data: (
+        data.map(lambda sample: {**sample, "new": sample["mask"]})
+        .apply("select", fields=["image", "new"])
+        .apply("rename", new="mask")
+    ),
+}
+
+
+@pytest.mark.parametrize("how", REPLACEMENTS)
+def test_a_mask_that_replaces_another_has_its_value_for_no_data(how, tmp_path):
+    data = REPLACEMENTS[how](masks(nodata={"mask": 255}))
+    assert padding_of(data, "mask") == padding_of(data.write(tmp_path), "mask") == 255
+
+
+def test_but_not_its_classes_if_it_has_a_meaning_of_its_own():
+    legends = {"mask": {"names": {"1": "water"}}}
+    data = masks(nodata={"mask": 255, "coarse": 9}, legends=legends)
+    data = data.map(lambda sample: {"coarse": sample["mask"]}).apply("select", fields="coarse")
+    record = data.apply("rename", coarse="mask").fields["mask"]
+    assert (record.nodata, record.classes) == (9, None)
+
+
+def test_nor_what_a_renamed_field_has_left_if_it_only_takes_the_name():
+    data = masks(nodata={"mask": 255}).apply("rename", mask="old").apply("rename", image="mask")
+    assert (data.fields["mask"].nodata, data.meta) == (None, {"nodata": {"old": 255}})
+
+
+@pytest.mark.filterwarnings("error")
+def test_classes_that_are_given_for_a_new_label_leave_the_old_ones_alone(tmp_path):
+    data = numbered(9).with_meta(**CLASSES).apply("rename", label="species")
+    data = data.map(lambda sample: {**sample, "label": 0}).with_meta(class_to_idx={"any": 0})
+    for each in (data, data.write(tmp_path)):
+        assert each.fields["label"].classes == each.meta["class_to_idx"] == {"any": 0}
+        assert each.fields["species"].classes == CLASSES["class_to_idx"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("value", [3, np.ones(5)])
+def test_what_is_no_picture_stays_still_once_it_is_renamed(value):
+    data = fl.source([{"image": np.eye(2), "coarse": value}]).apply("rename", coarse="label")
+    assert_same(data.apply("flip", p=1)[0]["label"], value)
+
+
+@pytest.mark.parametrize("combine", [fl.concat, fl.mix])
+def test_a_further_part_revives_nothing_that_was_disputed(combine):
+    first, second = (masks(nodata={"mask": n}, unit=n) for n in (1, 2))
+    nested = combine([combine([first, second]), first])
+    assert (nested.fields["mask"].nodata, nested.meta) == (None, {"nodata": {}})
+    settled = combine([first, second]).with_meta(**first.meta)
+    assert combine([settled, first]).meta == first.meta
+
+
+@pytest.mark.parametrize(
+    ("facts", "message"),
+    [
+        ({"mask": "image"}, "must be {field: {fact: value}}"),
+        ({"mask": {"nodata": 7}}, "unknown fact 'nodata'.*label_nodata"),
+        ({"mask": {"label_nodata": "7"}}, "label_nodata of field 'mask'"),
+        ({"mask": {"role": "maks"}}, "Did you mean 'mask'"),
+    ],
+)
+def test_facts_by_field_are_checked(facts, message):
+    with pytest.raises(fl.UsageError, match=message):
+        masks(feedline_fields=facts)
+    with pytest.raises(fl.UsageError, match=message):
+        fl.source(type("Rows", (list,), {"meta": {"feedline_fields": facts}})([{"x": 1}]))
 
 
 def test_facts_may_be_given_ahead_of_their_field():
@@ -307,6 +384,7 @@ def test_changing_a_record_changes_no_pipeline(tmp_path):
     data.fields["target"].kind.clear()
     data.fields["label"].classes.clear()
     assert data.meta == before
+    assert len({*data.fields.values(), *data.fields.values()}) == len(data.fields)
 
 
 def test_a_meta_that_is_no_json_fails_only_those_who_need_it(tmp_path):

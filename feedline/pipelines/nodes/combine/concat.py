@@ -175,7 +175,7 @@ def numbered_alike(name: str, parts: Sequence[Built[Node]]) -> list[Built[Node]]
         if not record.lookup or any(p.facts.records[field].lookup != record.lookup for p in parts):
             continue
         lists = [part.facts.entries.get(record.lookup) for part in parts]
-        if None in lists or agree(lists):
+        if not all(isinstance(each, list) for each in lists) or agree(lists):
             continue
         # A field that is gone cannot be renumbered, so its list must not be merged.
         if all(field in field_names(part.node) for part in parts):

@@ -60,7 +60,6 @@ class SpatialStage(BuiltinStage):
         self._records = records
         declared, self._usual_masks = Declared.of(records), records.playing(*USUAL_MASKS)
         self._labels = [name for name in records.playing("label") if name not in self._usual_masks]
-        self._weights = records.playing("weight")
         given = self._usual_masks if self._named_masks is None else self._named_masks
         masks = [name for name in given if name != self.field]
         named = (self.field, *masks) if self._masks_are_named else (self.field,)
@@ -124,12 +123,9 @@ class SpatialStage(BuiltinStage):
                     f"field {label!r} has a value a pixel, and would not move with {self.field!r}. "
                     f"List the fields to move, as in masks=[{label!r}]."
                 )
-        # A weight may be a map, as weight_map makes, or one number for the whole sample.
+        # A weight may be one number for the whole sample. So may what was renamed to keep it still.
         present = (name for name in self.masks if name in batch)
-        maps = (
-            name for name in present if name not in self._weights or np.ndim(batch[name][0]) > 1
-        )
-        return [*declared, *maps]
+        return [*declared, *(n for n in present if n in ("mask", "coarse") or _has_maps(batch[n]))]
 
     def fill_for(self, name: str, dtype: np.dtype[Any]) -> Array:
         fill = self.fill if name in self.images else self.mask_fill
@@ -154,7 +150,8 @@ class SpatialStage(BuiltinStage):
         if planes.shape[2:] != size:
             raise UsageError(
                 f"field {name!r} is {planes.shape[2:]} and {self.field!r} is {size}, so they "
-                "cannot move together. Give them one size, or list the fields to move in masks=."
+                "cannot move together. Give them one size, list the fields to move in masks=, or "
+                f"keep it still with with_meta(kinds={{{name!r}: 'fixed'}})."
             )
         return planes
 
@@ -221,6 +218,11 @@ def plan_steps(stages: Sequence[SpatialStage], keys: Sequence[Keys], sizes: Arra
             results = np.empty((len(sizes), len(steps), 2), np.int64)
         maps[rows], results[rows] = np.stack([m for m, _ in steps], 1), [s for _, s in steps]
     return {MAPS: maps, SIZES: results}
+
+
+def _has_maps(column: Column) -> bool:
+    values = column[:1] if isinstance(column, np.ndarray) else column
+    return any(len(_shape_of(value)) > 1 for value in values)
 
 
 def _is_map_of(labels: Column | None, images: Column | None) -> bool:
