@@ -1,6 +1,7 @@
 """Writing on a real Ray cluster on loopback."""
 
 import importlib
+import signal
 import time
 
 import pytest
@@ -54,11 +55,14 @@ def on_workers(sample):
 def _cluster():
     import ray
 
+    handler = signal.getsignal(signal.SIGTERM)
     ray.init(
         num_cpus=2, include_dashboard=False, object_store_memory=10**8, _node_ip_address="127.0.0.1"
     )
     yield
     ray.shutdown()
+    # Ray leaves a handler in Python, with which a later test's forked pool can miss its signal.
+    signal.signal(signal.SIGTERM, handler)
 
 
 def test_a_users_plugin_and_a_killed_worker(tmp_path, monkeypatch, request):
