@@ -191,6 +191,7 @@ def test_a_new_plugin_passes_its_own_tests_and_the_checks(run, tmp_path):
     assert "not empty" in run("new-plugin", "my-data")[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", [["--help"], ["plugins"], ["write", "svrt", "set", "size=9"]])
 def test_commands_that_need_no_torch_do_not_import_it(words, tmp_path):
     imports = python("-X", "importtime", "-m", "feedline", *words, cwd=tmp_path).stderr.split()

@@ -140,6 +140,7 @@ def attempt(step, data, now):
     return data
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::feedline.FeedlineWarning")
 @pytest.mark.parametrize("source", SOURCES)
 @settings(seeded, max_examples=12)

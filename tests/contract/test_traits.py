@@ -81,6 +81,7 @@ def as_strangers(plugin):
         registry().add(builtin, "feedline")
 
 
+@pytest.mark.slow
 def test_proxies_give_the_released_values(as_strangers, data, tmp_path):
     resampled = {name: whole(build()) for name, build in pinned.RESAMPLED.items()}
     as_strangers()

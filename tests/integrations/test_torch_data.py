@@ -66,6 +66,7 @@ def epochs_served(batches):
     return {epochs[value] for value in noise(batches)}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:Epoch . of this pipeline")
 @pytest.mark.parametrize("processes", [1, 2])
 @pytest.mark.parametrize(

@@ -97,6 +97,7 @@ def test_only_states_and_sets_reach_the_migrations():
     }
 
 
+@pytest.mark.slow
 def test_what_matches_is_used_without_them(tmp_path):
     code = f"""
 import sys, feedline as fl

@@ -39,6 +39,7 @@ PAST_A_LIMIT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PAST_A_LIMIT)
 def test_past_a_limit(name):
     with pytest.raises(fl.UsageError, match=r"limit|at most|more than|whole numbers"):

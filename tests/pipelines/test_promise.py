@@ -172,6 +172,7 @@ def test_resuming_at_any_step_equals_the_unbroken_run(
         assert flat(one_pass(loaders)) == everything[stop : stop + len(pipeline)]
 
 
+@pytest.mark.slow
 @seeded
 @given(pipelines, st.lists(st.tuples(worlds, st.integers(1, 9)), min_size=2, max_size=12))
 def test_resuming_after_every_single_step(pipeline, layouts):
@@ -184,6 +185,7 @@ def test_resuming_after_every_single_step(pipeline, layouts):
     assert seen == rows_at(pipeline, 0, len(seen))
 
 
+@pytest.mark.slow
 @seeded
 @given(pipelines, worlds, st.integers(1, 6), st.integers(1, 5))
 def test_steps_run_on_across_epochs_and_resume(pipeline, world_size, batch_size, steps):

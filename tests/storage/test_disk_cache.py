@@ -33,6 +33,7 @@ def fill(cache, count, size):
         cache.get(str(number), lambda file: file.write(bytes(size)), size)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capacity", [10**9, 200_000])
 def test_adding_an_entry_seldom_scans_the_cache(capacity, monkeypatch):
     scans, scan = [], DiskCache.entries

@@ -44,6 +44,7 @@ def ids(loader):
     return [index for batch in loader for (index,) in rows_of(batch, ["id"])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranges", [True, False])
 def test_http_equals_the_folder_and_downloads_once(server, stored, ranges):
     server.ranges = ranges
@@ -54,6 +55,7 @@ def test_http_equals_the_folder_and_downloads_once(server, stored, ranges):
     assert list(server.sent) == ["index.json"]
 
 
+@pytest.mark.slow
 def test_a_server_that_cuts_responses_and_answers_503(server):
     rng = np.random.default_rng(0)
     faults = {}
@@ -220,6 +222,7 @@ def test_s3_append(bucket):
     assert fl.verify(url, **options) == []
 
 
+@pytest.mark.slow
 def test_s3_foreign_tars(bucket):
     url, options, system = bucket
     for number in range(2):

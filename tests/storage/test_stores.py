@@ -85,6 +85,7 @@ def test_a_wait_beyond_the_deadline_is_refused_at_once(server, pauses):
     assert pauses == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["http", "s3"])
 def test_a_silent_server_gets_one_layer_of_retries(server, scheme, monkeypatch):
     monkeypatch.setenv("FEEDLINE_TIMEOUT", "1")

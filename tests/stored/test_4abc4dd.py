@@ -64,6 +64,7 @@ def test_samples_repr_fields_meta_and_blocks(name):
     assert found == with_near_floats({part: RECORDS[name][part] for part in found})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DATA)
 def test_a_state_resumes(name):
     assert_resumes(lambda: pinned.new_loader(DATA[name]()), name)

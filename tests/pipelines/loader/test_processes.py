@@ -44,6 +44,7 @@ def test_every_start_method_gives_the_same_batches(tmp_path):
     assert lines == [lines[-1]] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])
 def test_an_error_in_a_worker_keeps_its_place_and_cause(start_method):
     pipeline = numbered(50).map(lambda sample: {"x": 1 / int(sample["id"] - 33)})

@@ -45,6 +45,7 @@ def test_seeds_give_other_classes_in_a_batch(size):
     assert len(first & second) < 100
 
 
+@pytest.mark.slow
 def test_each_of_1024_ranks_gets_every_class_at_its_share():
     balanced, steps = classes(1000, 64).balance(), np.arange(25_000) * 1024
     counts = np.array([np.bincount(balanced.read(steps + r)["label"]) for r in range(1024)])

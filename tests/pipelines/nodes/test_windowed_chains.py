@@ -84,6 +84,7 @@ COSTLY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("message", COSTLY)
 def test_a_chain_that_fetches_everything_says_so(server, message):
     with pytest.warns(UserWarning, match=message):

@@ -123,6 +123,7 @@ def stored(tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 @seeded
 @given(
     st.lists(st.sampled_from(sorted(STEPS)), max_size=5),
@@ -252,6 +253,7 @@ def other_mask(pipeline):
     return pipeline.map(lambda s: {"other": np.minimum(s.pop("mask"), 2), **s})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("columns", [[], ["classes"]])
 @pytest.mark.parametrize(
     "change",

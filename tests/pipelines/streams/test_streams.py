@@ -82,6 +82,7 @@ CHAINS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chain", CHAINS)
 @pytest.mark.parametrize("name", list(SOURCES)[:5])
 def test_resuming_from_any_step_and_any_ranks_state(name, chain):
@@ -137,6 +138,7 @@ def test_a_stream_that_ends_early_is_an_error():
             list(loader)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("weights", "expected"), [(None, 300), ({0: 3, 1: 1}, 900), ({"0": 3, "1": 1}, 900)]
 )

@@ -38,6 +38,7 @@ def race(rivals, place, **options):
         return list(filter(None, pool.map(write, rivals)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("differing", ["seed", "code"])
 def test_of_two_different_writers_one_wins(differing, tmp_path):
     rivals = [numbered(80).shuffle(n) if differing == "seed" else times(n) for n in (1, 2)]

@@ -99,6 +99,7 @@ documents = st.recursive(
 )
 
 
+@pytest.mark.slow
 @seeded
 @given(st.lists(documents, min_size=1), st.booleans())
 def test_json_agrees_with_the_standard_library(values, ascii_only):

@@ -60,6 +60,7 @@ def test_statistics_match_the_originals(problem, shared):
     assert cue_accuracy(ink, labels) <= float(originals[0]["simple_cue_accuracy"]) + 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("problem", "share"), [(8, 0.17), (23, 0.28)])
 def test_the_rarer_kind_of_label_0(problem, share):
     images = whole(svrt(problem, 1200).where("label", lambda label: label == 0))["image"]
@@ -108,6 +109,7 @@ def test_an_impossible_rule_is_an_error_not_a_hang(monkeypatch):
         svrt(24, 1)[0]
 
 
+@pytest.mark.slow
 def test_a_cached_vignette_takes_at_most_257_bytes():
     source = svrt("all", 4600)
     cached = source.cache(budget=257 * 4600)

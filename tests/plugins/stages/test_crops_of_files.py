@@ -92,6 +92,7 @@ def sources(tmp_path_factory):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chain", CHAINS, ids=lambda chain: "+".join(name for name, _ in chain))
 def test_equal_to_separate_stages_on_decoded_pictures(sources, chain):
     for source in sources.values():

@@ -90,6 +90,7 @@ def assert_in_place(sample):
             assert around.max() > 60
 
 
+@pytest.mark.slow
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(
     st.lists(st.sampled_from(sorted(STAGES)), min_size=1, max_size=4),

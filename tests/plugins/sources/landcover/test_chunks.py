@@ -144,6 +144,7 @@ def test_side_files_signatures_and_processes(tmp_path, server):
     assert "secret123" not in f"{source!r} {source.meta} {source.names([0])}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.tif", "a.vrt"])
 def test_a_replaced_remote_file_is_never_served_stale(name, tmp_path, server):
     path = write(tmp_path / "a.tif", before := imagery(1, 600, 600), tiled=True)

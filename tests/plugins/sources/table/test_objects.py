@@ -77,6 +77,7 @@ def numbers(changed=()):
     return datasets.Dataset.from_dict({"x": range(2000), "label": labels})
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The shards that were")
 @pytest.mark.parametrize("form", [None, "torch"])
 def test_a_changed_dataset_is_noticed_and_an_equal_one_is_not(form, tmp_path):

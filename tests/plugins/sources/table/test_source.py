@@ -106,6 +106,7 @@ def ids(pipeline):
     return list(whole(pipeline)["id"])
 
 
+@pytest.mark.slow
 def test_on_s3(tmp_path):
     with s3_bucket() as (url, options, system):
         for split, start in (("train", 0), ("test", 2)):
