@@ -90,6 +90,7 @@ class NodeTraits:
 
 
 _PLAIN = NodeTraits()
+_KEPT = NodeTraits(Order.KEPT)
 
 
 @dataclass(frozen=True, eq=False)
@@ -218,7 +219,7 @@ class SamePositions(Wrapper):
 
     @property
     def traits(self) -> NodeTraits:
-        return NodeTraits(Order.KEPT)
+        return _KEPT
 
     @property
     def blocks(self) -> Indices:

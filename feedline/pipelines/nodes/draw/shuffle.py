@@ -16,6 +16,8 @@ from feedline.pipelines.plan.calls import Built
 from feedline.pipelines.plan.node import Node, NodeTraits, Order, Wrapper, walk
 from feedline.pipelines.plan.tree import fixed_order, running, sources_among
 
+_SHUFFLED = NodeTraits(Order.SHUFFLED, "shuffle()", forwards=True)
+
 
 @dataclass(frozen=True, eq=False)
 class Shuffle(Wrapper):
@@ -23,7 +25,7 @@ class Shuffle(Wrapper):
 
     @property
     def traits(self) -> NodeTraits:
-        return NodeTraits(Order.SHUFFLED, "shuffle()", forwards=True)
+        return _SHUFFLED
 
     def locate(self, positions: Indices) -> Indices:
         return shuffled(positions, self.size, np.uint64(self.key))
