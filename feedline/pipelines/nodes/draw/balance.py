@@ -41,6 +41,8 @@ from feedline.pipelines.plan.node import Node, NodeTraits, Order, Wrapper, check
 _PLANNED_AT_ONCE = 2**16
 _MAX_REPEATS = 20
 
+_DRAWN = NodeTraits(Order.DRAWN, "balance()", forwards=True)
+
 
 @dataclass(frozen=True, eq=False)
 class Balance(Wrapper):
@@ -79,7 +81,7 @@ class Balance(Wrapper):
 
     @property
     def traits(self) -> NodeTraits:
-        return NodeTraits(Order.DRAWN, "balance()", forwards=True)
+        return _DRAWN
 
 
 @dataclass(frozen=True)
