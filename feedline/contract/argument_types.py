@@ -1,7 +1,7 @@
 """The types of the built-ins' arguments, and their plain forms."""
 
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from annotated_types import Ge, Le
@@ -20,6 +20,16 @@ Fields: TypeAlias = str | Sequence[str]
 
 class Incidental:
     """In ``Annotated[T, Incidental]``, marks a source argument that is no part of its identity."""
+
+
+class Unspoken(NamedTuple):
+    """In ``Annotated[T, Unspoken(value)]``, a value that the identity leaves out, as a default."""
+
+    value: Any
+
+
+#: Of generated samples. Without one they follow their number, which the source says itself.
+Seed: TypeAlias = Annotated[int | None, Unspoken(0)]
 
 
 def as_pair(size: int | Sequence[int]) -> tuple[int, int]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.contract.argument_types import Incidental
+from feedline.contract.argument_types import Incidental, Unspoken
 from feedline.contract.secrets import masked
 from feedline.contract.signatures import (
     PATH_NAME,
@@ -76,7 +76,9 @@ def bind(
 
 
 def _is_default(value: Any, parameter: inspect.Parameter) -> bool:
-    default = parameter.default
+    default, marks = parameter.default, getattr(parameter.annotation, "__metadata__", ())
+    if any(isinstance(mark, Unspoken) and mark.value == value for mark in marks):
+        return True
     if isinstance(value, float) and isinstance(default, int):
         return value == default
     return default is not _EMPTY and literal(value) == literal(default)

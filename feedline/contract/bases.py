@@ -1,5 +1,6 @@
 """Optional bases for plugins, which spell out every member that Feedline looks for."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -67,7 +68,7 @@ class Source(ABC):
     meta: Mapping[str, Any] | None = None
     """Facts about the data that JSON can hold, such as ``class_to_idx``."""
     fingerprint: str | None = None
-    """Text made from its content, never from paths or file times. It decides orders and splits."""
+    """Text that changes with any of its content, never with paths or times. It decides orders."""
     blocks: Sequence[int] | Array | None = None
     """The sizes of the runs of indices that are cheap to read together."""
     thread_safe: bool = False
@@ -93,7 +94,9 @@ class Source(ABC):
     feedline_details: str | None = None
     """Settings that are left out of its identity, to show beside the pipeline."""
     feedline_changes_unseen: bool = False
-    """Whether some of its data can change without its fingerprint or evidence."""
+    """Whether some of its data can change without its fingerprint, evidence or inputs."""
+    feedline_families: Mapping[int, int] | None = None
+    """For a store of pipelines' samples, whose ``feedline_origins`` also gives each one's lot."""
     feedline_split_caveat: str | None = None
     """A warning for whoever splits it without ``key=``."""
     feedline_size_remedy: str | None = None
@@ -125,7 +128,18 @@ class Source(ABC):
         raise NotImplementedError
 
     def feedline_origins(self, indices: Indices, /) -> Array:
-        """One integer an index, equal for samples made from one original, in any source."""
+        """One lasting integer an index, equal for samples made from one original, in any source."""
+        raise NotImplementedError
+
+    def feedline_files(self, indices: Indices, /) -> Sequence[str | os.PathLike[str] | None]:
+        """The local file of each sample, so that copies stay together and changes are seen."""
+        raise NotImplementedError
+
+    def feedline_inputs(self, portable: bool, /) -> Iterable[Any]:
+        """The paths and values that its samples follow from, and that its fingerprint may miss.
+
+        With ``portable``, only those that stay the same wherever the data is copied.
+        """
         raise NotImplementedError
 
     def feedline_lengths(self, field: str, /) -> Array | None:

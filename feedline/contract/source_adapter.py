@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from feedline.contract.traits import SourceTraits
 from feedline.contract.values.copies import own_column
 from feedline.contract.values.global_seeds import GlobalSeeds
 from feedline.contract.values.returned import as_sample, checked_batch
-from feedline.core.batch import Batch, Column, Indices, Keys, collate, row_by_row
+from feedline.core.batch import Array, Batch, Column, Indices, Keys, collate, row_by_row
 from feedline.core.errors import FeedlineError, PluginError, RowError, UsageError
 from feedline.core.serialising import as_plain_json
 
@@ -144,14 +145,34 @@ class SourceAdapter:
     def field_lengths(self, name: str) -> Any:
         return self._opened().feedline_lengths(name) if self.traits.lengths else None
 
-    def origins(self, indices: Indices) -> Keys:
+    def origins(self, indices: Indices) -> Array:
         """What ``feedline_origins`` gives, checked. Only for a source that has it."""
+        from feedline.kernels.origins import named
+
         found = np.asarray(self._opened().feedline_origins(indices.copy()))
+        if self.traits.families is not None and found.shape == (len(indices), 2):
+            return found
         if found.dtype.kind not in "iu" or found.shape != indices.shape:
             raise PluginError(
                 f"the feedline_origins of source {self.name!r} must give one integer an index"
             )
-        return found.astype(np.uint64)
+        return named(found.astype(np.uint64))
+
+    def files(self, indices: Indices) -> list[str]:
+        """What ``feedline_files`` gives, with "" for a sample that has none."""
+        found = [os.fsdecode(each or "") for each in self._opened().feedline_files(indices.copy())]
+        if len(found) != len(indices):
+            raise PluginError(
+                f"the feedline_files of source {self.name!r} must give one path, or None, an index"
+            )
+        return found
+
+    def inputs(self, portable: bool) -> Iterable[Any]:
+        """What ``feedline_inputs`` gives, or else the files of all its samples."""
+        if self.traits.inputs:
+            return self._opened().feedline_inputs(portable)
+        files = self.files(np.arange(len(self.source))) if self.traits.files else []
+        return map(Path, filter(None, files))
 
     def _opened(self) -> Any:
         """Each thread opens a shallow copy, so handles are never shared, forked or pickled."""

@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from enum import Enum
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -14,6 +14,14 @@ import xxhash
 from feedline.core.batch import Array
 
 _LONGEST_LITERAL = 120
+#: No literal holds these, since ``repr`` escapes them.
+PRIVATE_START, PRIVATE_END = "\x01", "\x02"
+
+
+class Private(NamedTuple):
+    """What was given to a user's own code, and so may be a secret whatever it is called."""
+
+    value: Any
 
 
 def derive_key(*parts: int | str) -> int:
@@ -37,6 +45,8 @@ def digest(*parts: str | bytes | Array) -> str:
 
 def literal(value: Any) -> str:
     """A short text for an argument, free of memory addresses and hash order."""
+    if isinstance(value, Private):
+        return f"{PRIVATE_START}{literal(value.value)}{PRIVATE_END}"
     text = _spell(value)
     if len(text) > _LONGEST_LITERAL:
         return f"<{type(value).__name__} {digest(text)}>"

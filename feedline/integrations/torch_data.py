@@ -18,6 +18,7 @@ from feedline.core.serialising import pickled_with_code
 from feedline.integrations.lightning import caller_in
 from feedline.pipelines.loader.loader import Loader
 from feedline.pipelines.loader.ranks import Placement
+from feedline.pipelines.plan.calls import HOLDERS, Built
 from feedline.pipelines.plan.node import Node
 from feedline.pipelines.plan.reading import read_at
 
@@ -38,17 +39,21 @@ class PipelineDataset(torch.utils.data.Dataset[Sample]):
         (2, {'word': 'b'})
     """
 
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(self, built: Built[Node]) -> None:
+        self._rebuilt(built)
+        HOLDERS.add(self)
         # Shared, so that workers that persist between epochs see it change.
         self._epoch = torch.zeros(1, dtype=torch.int64, device="cpu").share_memory_()
-        self._watch = _RepeatWatch(node.size) if _is_random(node) else None
         #: The epoch that the user has set, until one of Accelerate's passes has begun with it.
         self._chosen: int | None = None
         self._ahead_of_accelerate = 0
 
+    def _rebuilt(self, built: Built[Node]) -> None:
+        self._built, self._node = built, built.node
+        self._watch = _RepeatWatch(built.node.size) if _is_random(built.node) else None
+
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_node": pickled_with_code(self._node)}
+        return vars(self) | {"_node": pickled_with_code(self._node), "_built": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _node=pickle.loads(state["_node"]))

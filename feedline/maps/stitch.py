@@ -16,6 +16,7 @@ from PIL import ImageColor
 from rasterio.windows import Window
 
 from feedline.core.batch import VALID, Array
+from feedline.core.digest import digest
 from feedline.core.errors import FeedlineError, UsageError, explain, ignoring_warnings, warn
 from feedline.core.runtime.parallel import for_each
 from feedline.maps.canvas import SIDE, Canvas, Cell, RankGroup
@@ -145,6 +146,7 @@ def _write_map(
     profile = {"crs": tile["crs"], "transform": transform, "nodata": form.nodata, **_FORM}
     file.parent.mkdir(parents=True, exist_ok=True)
     part = file.with_name(f".{file.name}.{secrets.token_hex(8)}.part")
+    written = {}
     try:
         with small_block_cache, ignoring_warnings(rasterio.errors.NotGeoreferencedWarning):
             sizes = width, height, form.bands
@@ -157,10 +159,22 @@ def _write_map(
                     pixels = pixels[:, : height - row * SIDE, : width - column * SIDE]
                     window = Window(column * SIDE, row * SIDE, pixels.shape[2], pixels.shape[1])
                     raster.write(pixels, window=window)
+                    written[window] = digest(pixels)
+            # GDAL writes its last blocks as it closes the file, and only logs a failure then.
+            with rasterio.open(part) as raster:
+                if any(digest(raster.read(window=each)) != written[each] for each in written):
+                    raise rasterio.errors.RasterioIOError("it came back with other values")
+        with part.open("rb") as whole:
+            os.fsync(whole.fileno())
         # What GIS programs put beside an earlier map would be shown in place of this one.
         for ending in (".aux.xml", ".ovr"):
             file.with_name(file.name + ending).unlink(missing_ok=True)
         os.replace(part, file)
+    except rasterio.errors.RasterioIOError as error:
+        raise FeedlineError(
+            f"writing {file} failed, as it does on a full disk ({error.__cause__ or error}). Any "
+            "earlier map of that name is unchanged. Make room, and stitch again."
+        ) from error
     finally:
         part.unlink(missing_ok=True)
 

@@ -7,9 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from feedline.contract.secrets import as_given, as_private, is_built_in
 from feedline.contract.values.pictures import PICTURE_MODES
 from feedline.core.batch import Array
 from feedline.core.digest import call_text
+from feedline.migrations import second_release
 from feedline.pipelines.nodes.combine.mix import mixed
 from feedline.pipelines.nodes.draw.balance import balance
 from feedline.pipelines.nodes.source import from_object, source_called
@@ -37,7 +39,7 @@ _SCHEDULE_STAMP = re.compile(r" \[schedule in tiers\]$| in (tiers|\d+ lanes)(?=\
 
 def order_as_stored(lineage: Lineage) -> tuple[str, ...]:
     """It hid no secrets, and so needed no stamp in their place."""
-    return tuple(_IDENTITY_STAMP.sub("", step) for step in lineage.order)
+    return tuple(_IDENTITY_STAMP.sub("", as_given(step)) for step in lineage.order)
 
 
 class FirstRules(Rules):
@@ -65,6 +67,7 @@ def _pictures(root: Path, split: str | None) -> Listing:
 
 
 def _as_it_was(source: Any) -> Any:
+    source = second_release.as_it_was(source)
     if isinstance(source, ImageFolder):
         return source.listed_by(_pictures)
     if isinstance(source, Shards):
@@ -84,11 +87,12 @@ def _source(
     today: _Builder, name: str, made: Any, arguments: dict[str, Any], **options: Any
 ) -> Built[Any]:
     """Credentials among the arguments were part of the identity."""
-    return source_called(call_text("source", name, **arguments), name, _as_it_was(made), **options)
+    given = arguments if is_built_in(type(made)) else as_private(arguments)
+    return source_called(call_text("source", name, **given), name, _as_it_was(made), **options)
 
 
 def _stream(today: _Builder, source: Any, arguments: dict[str, Any]) -> Built[Any]:
-    return stream_called(call_text("stream", source.name, **arguments), source)
+    return stream_called(call_text("stream", source.name, **as_private(arguments)), source)
 
 
 class _ShortRunsPhase(Phase):

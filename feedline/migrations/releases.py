@@ -7,11 +7,12 @@ To change an order, give the last release a module like ``first_release.py``, an
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from feedline.core.errors import FeedlineError, FeedlineWarning, ignoring_warnings, warn
-from feedline.migrations import first_release
-from feedline.pipelines.plan.calls import Built, Call, Lineage, called
+from feedline.migrations import first_release, second_release
+from feedline.pipelines.plan.calls import HOLDERS, Built, Call, called
 
 
 class Release(NamedTuple):
@@ -21,40 +22,60 @@ class Release(NamedTuple):
 
 
 #: Newest first.
-RELEASES = [Release(1, first_release.CHANGES)]
+RELEASES = [Release(1, second_release.CHANGES), Release(1, first_release.CHANGES)]
 
 
-def as_released(built: Built[Any], state_version: int | None = None) -> Iterator[Built[Any]]:
+class Replay:
+    """A pipeline or stream as the last of some releases built it. With none, as it is."""
+
+    def __init__(self, today: Built[Any], releases: Sequence[Release]) -> None:
+        self._today, self._releases = today, releases
+        #: By the id of its arguments, which the parts of a split share: each call and its result.
+        self._done: dict[int, tuple[Call, Any]] = {}
+        self.built = self._replayed(today.last_call) if releases else today
+
+    def _replayed(self, call: Call) -> Built[Any]:
+        if id(call.arguments) not in self._done:
+            build = call.build
+            for changes in (each.changes for each in self._releases if call.build in each.changes):
+                build = functools.partial(changes[call.build], build)
+            inputs = [self._replayed(each) for each in call.inputs]
+            with ignoring_warnings(FeedlineWarning):  # They were given when it was first built.
+                self._done[id(call.arguments)] = call, called(build, *inputs, **call.arguments)
+        made = self._done[id(call.arguments)][1]
+        made = made if call.part is None else made[call.part]
+        version = self._releases[-1].state_version
+        return replace(made, lineage=replace(made.lineage, state_version=version))
+
+    def adopt(self, subject: str) -> None:
+        """A stored thing goes on as this. All that builds on the same splits must do so too."""
+        if self.built.lineage.order == self._today.lineage.order:
+            return
+        splits = {key for key, (call, _) in self._done.items() if call.part is not None}
+        for holder in list(HOLDERS) if splits else ():
+            if _builds_on(call := holder._built.last_call, splits):
+                holder._rebuilt(self._replayed(call))
+        message = f"{subject} by an earlier release, and keeps the samples and order that it had."
+        if splits:
+            message += (
+                " The other parts of the same split() call follow it. Evaluate only on those, "
+                "since any other call is split otherwise."
+            )
+        warn(message)
+
+
+def _builds_on(call: Call, splits: set[int]) -> bool:
+    return id(call.arguments) in splits or any(_builds_on(each, splits) for each in call.inputs)
+
+
+def as_released(built: Built[Any], state_version: int | None = None) -> Iterator[Replay]:
     """The pipeline or stream as it is, and then as each release with such states built it."""
-    yield built
+    yield Replay(built, [])
     for count, release in enumerate(RELEASES, 1):
-        if state_version not in (None, release.state_version):
-            continue
-        earlier = None
-        # What cannot be built that way was not built by that release. Its warnings were given.
-        with contextlib.suppress(FeedlineError, RecursionError), ignoring_warnings(FeedlineWarning):
-            earlier = _replayed(built.last_call, RELEASES[:count], {})
-        if earlier:
-            yield earlier
-
-
-def _replayed(call: Call, releases: Sequence[Release], done: dict[int, Built[Any]]) -> Built[Any]:
-    """``done`` keeps a pipeline that several calls build on from being built twice."""
-    if id(call) not in done:
-        build = call.build
-        for change in (each.changes[call.build] for each in releases if call.build in each.changes):
-            build = functools.partial(change, build)
-        inputs = [_replayed(each, releases, done) for each in call.inputs]
-        made = called(build, *inputs, **call.arguments)
-        done[id(call)] = made if call.part is None else made[call.part]
-    return done[id(call)]
-
-
-def warn_of_earlier_order(subject: str, then: Lineage, today: Lineage) -> None:
-    message = f"{subject} by an earlier release, which ordered it otherwise, and keeps that order."
-    if then.identity != today.identity and "split" in then.kinds:
-        message += (
-            " New pipelines are split otherwise now, so their parts overlap this one: do not "
-            "evaluate this run on them."
-        )
-    warn(message)
+        replay = None
+        # What cannot be built that way was not built by that release.
+        with contextlib.suppress(FeedlineError, RecursionError):
+            if state_version in (None, release.state_version):
+                replay = Replay(built, RELEASES[:count])
+        if replay:
+            yield replay

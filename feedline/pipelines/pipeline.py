@@ -247,40 +247,51 @@ class Pipeline(Staging[Node]):
         stratify: str | None = None,
         group: str | Literal[False] | None = None,
         key: str | None = None,
+        contiguous: bool = False,
+        gap: int = 0,
     ) -> dict[str, Self]:
-        """Divide the samples at random into disjoint parts, which are the same in every epoch.
+        """Divide the samples into disjoint parts, which are the same in every epoch.
 
-        Without ``key``, take all the parts from one call. A source with other arguments or content,
-        or another seed, is divided differently, so its parts may overlap these.
+        A sample's rank follows from ``seed`` and its origin alone: its file's name, its place on
+        the ground, its tar and key, or else its row's number. So parts last through corrections
+        and a trip through shards, and growth moves only the few samples that exact sizes force.
 
         Args:
             fractions: ``{name: share}``. The shares add up to 1, or are counts that add up to the
                 length. Sizes are approximate where samples must stay together.
-            seed: Seeds the division. By default, the last seed given earlier in the chain, else 0.
+            seed: Seeds the division. By default 0, whatever seeds came before.
             stratify: A field whose classes are each divided in those shares.
-            group: A field whose samples stay in one part if they have the same value. By default,
-                samples made from one original stay together, such as repeats or the patches of a
-                tile. False keeps none together.
+            group: A field whose samples stay in one part if they have the same value. Relatives do
+                so anyway: repeats, copies of a file, patches that overlap, and the groups of an
+                earlier split. False keeps none together.
             key: A field of ids, such as file names or patients. A sample's part then follows from
-                its id, ``fractions`` and ``seed`` alone, so it stays as the data grows or changes.
-                Sizes are approximate, ``seed`` is not inherited, and ``stratify``, ``group`` and
-                counts cannot be given.
+                its id, so no sample moves as the data grows or is sorted anew. Sizes are
+                approximate, and ``stratify``, a field for ``group`` and counts cannot be given.
+            contiguous: Whether the parts are unbroken runs, in the order of ``fractions``, as for
+                a time series or for ``tracks``.
+            gap: With ``contiguous``, how many samples to leave out between two parts. The
+                fractions divide the rest.
 
         Returns:
             ``{name: pipeline}``. Each part keeps its samples in their present order.
 
         Raises:
-            UsageError: If the shares do not add up, there are fewer groups than parts, or this
-                follows ``shuffle`` or another random order, where samples would leak between the
-                parts.
+            UsageError: If the shares do not add up, or there are fewer groups than parts. Also if
+                samples would leak between the parts: after ``shuffle`` or another random order,
+                or on stored rows that each mix several samples.
 
         Example:
             >>> parts = fl.source("gaussian", size=100).split({"train": 0.8, "valid": 0.2})
             >>> len(parts["train"]), len(parts["valid"])
             (80, 20)
+            >>> days = fl.source("arrays", data={"day": np.arange(6)})
+            >>> days.split({"past": 3, "future": 2}, contiguous=True, gap=1)["future"].column("day")
+            array([4, 5])
         """
         settings = {"seed": seed, "stratify": stratify, "group": group, "key": key}
-        parts = called(split, self._built, fractions=fractions, **settings)
+        parts = called(
+            split, self._built, fractions=fractions, **settings, contiguous=contiguous, gap=gap
+        )
         return {name: type(self)(part) for name, part in parts.items()}
 
     def subset(self, indices: Sequence[int] | Array) -> Self:
@@ -901,7 +912,7 @@ class Pipeline(Staging[Node]):
         """
         from feedline.integrations.torch_data import PipelineDataset
 
-        return PipelineDataset(self._node)
+        return PipelineDataset(self._built)
 
     def node(self, batch_size: int, **options: Any) -> "LoaderNode":
         """Wrap this rank's batches as a node of a ``torchdata.nodes`` graph.

@@ -203,6 +203,8 @@ def _split(
     stratify: str | None = None,
     group: Any = None,
     key: str | None = None,
+    contiguous: bool = False,
+    gap: int = 0,
 ) -> Pipeline | dict[str, Pipeline]:
     """Divide the samples into parts that are the same in every epoch.
 
@@ -213,8 +215,18 @@ def _split(
         stratify: A field whose classes get the same shares in every part.
         group: A field whose equal values stay together, or false to keep nothing together.
         key: A field of lasting ids. A sample's part then stays the same when the data changes.
+        contiguous: Whether the parts are unbroken runs, in the order of the fractions.
+        gap: With ``contiguous``, how many samples to leave out between two parts.
     """
-    parts = data.split(fractions, seed=seed, stratify=stratify, group=group, key=key)
+    parts = data.split(
+        fractions,
+        seed=seed,
+        stratify=stratify,
+        group=group,
+        key=key,
+        contiguous=contiguous,
+        gap=gap,
+    )
     if part is not None and part not in parts:
         raise unknown("part", part, parts)
     return parts if part is None else parts[part]

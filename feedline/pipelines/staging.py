@@ -8,16 +8,16 @@ from feedline.contract.arguments import bind
 from feedline.contract.bases import Stage
 from feedline.contract.fields import Field
 from feedline.contract.registry import registry
-from feedline.contract.secrets import masked
+from feedline.contract.secrets import as_private, is_built_in, masked
 from feedline.contract.signatures import parameters_of
 from feedline.contract.stage_adapter import StageAdapter, adapted
 from feedline.contract.usual_names import advice_on_method, with_advice_on_arguments
 from feedline.contract.values.functions import PerBatch, per_sample
 from feedline.core.batch import Batch, Sample
-from feedline.core.digest import call_text
+from feedline.core.digest import Private, call_text
 from feedline.core.errors import PluginError, UsageError, warn
 from feedline.core.serialising import as_plain_json
-from feedline.pipelines.plan.calls import Body, Built, called
+from feedline.pipelines.plan.calls import HOLDERS, Body, Built, called
 
 Fields = str | Iterable[str] | None
 #: How many samples ``fields`` looks at.
@@ -25,9 +25,13 @@ EXAMPLES = 32
 
 
 class Staging(Generic[Body]):
-    __slots__ = ("_built",)
+    __slots__ = ("__weakref__", "_built")
 
     def __init__(self, built: Built[Body]) -> None:
+        self._built = built
+        HOLDERS.add(self)
+
+    def _rebuilt(self, built: Built[Body]) -> None:
         self._built = built
 
     if not TYPE_CHECKING:  # A type checker would let every misspelled method through.
@@ -264,12 +268,15 @@ class Staging(Generic[Body]):
         bound = bind(f"stage {name!r}", factory, arguments | own_seed)
         if not callable(stage := factory(**bound.values)):
             raise PluginError(f"the factory of stage {name!r} must return fn(batch, keys)")
-        call = call_text("apply", name, **bound.identifying | {"seed": seed})
+        given = bound.identifying if is_built_in(factory) else as_private(bound.identifying)
+        call = call_text("apply", name, **given | {"seed": seed})
         return cls._staged(base, stage, name, f"stage {name!r}", call, seed)
 
     @classmethod
     def _map(cls, base: Built[Body], kind: str, stage: Stage, seed: int | None) -> Built[Body]:
-        name, call = (call_text(kind, stage.feedline_function, seed=each) for each in (None, seed))
+        name, call = (
+            call_text(kind, Private(stage.feedline_function), seed=each) for each in (None, seed)
+        )
         return cls._staged(base, stage, kind, name, call, seed)
 
     @classmethod

@@ -12,7 +12,7 @@ from feedline.contract.stage_adapter import StageAdapter
 from feedline.contract.usual_names import with_advice_on_arguments
 from feedline.core.batch import Batch, Sample, collate, samples_of
 from feedline.core.checking import checked_weights, whole_number
-from feedline.core.digest import call_text
+from feedline.core.digest import Private, call_text
 from feedline.core.errors import UsageError
 from feedline.pipelines.entry import open as open_shards
 from feedline.pipelines.loader.passes import Delivery
@@ -338,7 +338,7 @@ def _filter(
 ) -> Built[StreamChain]:
     takes(predicate, "rng")
     lineage, key = base.lineage.keyed("filter", seed)
-    call = call_text("filter", predicate, seed=lineage.seed)
+    call = call_text("filter", Private(predicate), seed=lineage.seed)
     return base.then(base.node.then(Filter(predicate, key)), lineage.then_ordering(call))
 
 

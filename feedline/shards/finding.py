@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from feedline.core import limits
 from feedline.core.checking import whole_number
-from feedline.core.errors import RefusedError, ShardError, StoreError, UsageError, warn
+from feedline.core.errors import RefusedError, ShardError, StoreError, UsageError
 from feedline.core.runtime.parallel import for_each
 from feedline.shards.foreign.indexing import Rules
 from feedline.shards.foreign.tars import PUBLISHED, ForeignFiles, Listed, each_tar
@@ -20,6 +20,7 @@ from feedline.shards.format.index import (
     INDEX_NAME,
     SHARD_FILE,
     Index,
+    is_own_tar,
     parse_index,
     read_document,
     sidecar_name,
@@ -116,11 +117,12 @@ def _set_around(tar: Listed) -> OwnSet | None:
                 return own
     except (RefusedError, PermissionError):
         # Stores also answer "forbidden" for what they lack, and signatures cover single files.
-        warn(
-            f"Access to {tar.folder.show(INDEX_NAME)} is refused, so the tars there are read as "
-            "another tool's. If Feedline wrote them, that changes their dtypes, meta and splits: "
-            "get access to the whole folder."
-        )
+        if is_own_tar(tar.folder, tar.name):
+            raise ShardError(
+                f"Feedline wrote {tar.folder.show(tar.name)}, but access to the {INDEX_NAME} "
+                "beside it is refused. Without that, its dtypes, meta and splits would differ. Get "
+                "access to the whole folder."
+            ) from None
     except StoreError:
         raise
     except ShardError:

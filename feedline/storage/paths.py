@@ -5,6 +5,7 @@ import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from feedline.core.errors import UsageError, warn
 from feedline.storage.file_kinds import advice_for
@@ -80,6 +81,21 @@ def _with_suffixes(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
         )
     warn_of_left_out(folder, others, f"ending in {kinds}")
     return [file for file in every if file.name.lower().endswith(suffixes)]
+
+
+class FileTimes(NamedTuple):
+    size: int
+    written: int
+    changed: int
+
+
+def file_times(path: str | os.PathLike[str]) -> FileTimes | None:
+    """None if it cannot be had, which is for whoever reads the file to report."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return FileTimes(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def file_stamp(path: Path) -> str:

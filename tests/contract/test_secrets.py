@@ -7,10 +7,9 @@ import shutil
 import pytest
 
 import feedline as fl
-from feedline.migrations.releases import as_released
 from tests.stored import pinned
 from tests.stored.pinned import RESULTS
-from tests.support import STORED, contents, epoch, numbered
+from tests.support import STORED, as_released, contents, epoch, numbered
 
 
 class Anything(pinned.Remote):
@@ -95,12 +94,12 @@ def test_a_streams_secret_decides_nothing():
 
 def test_a_released_state_resumes_with_a_warning_and_is_saved_without_its_secret():
     loader = pinned.WITH_SECRETS["split in a mix"](pinned.SECRET).loader(4)
-    fresh, first_batch = loader.state_dict(), next(iter(loader))["id"].tolist()
+    fresh = loader.state_dict()
     with pytest.warns(UserWarning, match="earlier release.*split otherwise"):
         loader.load_state_dict(RESULTS["with secrets"]["split in a mix"]["state"])
     assert pinned.SECRET not in json.dumps(loader.state_dict())
-    loader.load_state_dict(fresh)
-    assert next(iter(loader))["id"].tolist() == first_batch
+    with pytest.raises(fl.CheckpointError, match="another pipeline"):  # It has another split.
+        loader.load_state_dict(fresh)
 
 
 @pytest.mark.parametrize("state", ["begun/partial", "finished/partial", "finished/source"])
@@ -113,5 +112,38 @@ def test_the_same_write_takes_the_secret_out_of_a_released_set(state, tmp_path):
 
 @pytest.mark.parametrize("name", [*AS_RELEASED, "hf_token"])
 def test_which_names_decided_an_order_in_the_first_release(name):
-    today, then = as_released(fl.source(Anything, **{name: "hunter2"})._built)
-    assert (today.lineage.identity == then.lineage.identity) == (name in AS_RELEASED)
+    today = fl.source(Anything, **{name: "hunter2"})
+    identities = {each._built.lineage.identity for each in (today, as_released(today, "ae291b4"))}
+    assert (len(identities) == 1) == (name in AS_RELEASED)
+
+
+def unchanged(*values, **more):
+    return values[-1]
+
+
+FREE_TEXT = {
+    "source": lambda text: fl.source(Anything, key=text),
+    "nested": lambda text: fl.source(Anything, login=("me", text), headers={text: text.encode()}),
+    "partial": lambda text: fl.source(Anything).map(functools.partial(unchanged, text)),
+    "predicate": lambda text: fl.source(Anything).redraw(functools.partial(unchanged, text)),
+    "sampler": lambda text: fl.source(Anything).reorder(functools.partial(lambda *_: [0], text)),
+    "stage": lambda text: fl.source(Anything).apply("own", pwd=text),
+    "mix": lambda text: fl.mix([fl.source(Anything, key=text)] * 2),
+    "stream": lambda text: fl.stream(lambda key: [{"x": 1}], key=text),
+    "filter": lambda text: fl.stream([{"x": 1}]).filter(functools.partial(unchanged, text)),
+}
+
+
+@pytest.mark.parametrize("name", FREE_TEXT)
+def test_no_text_that_was_given_to_own_code_is_stored(name, plugin, tmp_path):
+    plugin(stages={"own": lambda pwd: lambda batch, keys: batch})
+    data = FREE_TEXT[name]("made-up-4711")
+    state = data.loader(1, steps=1).state_dict()
+    data.write(tmp_path)
+    stored = [json.dumps(state).encode(), *(file.read_bytes() for file in tmp_path.iterdir())]
+    assert not any(b"4711" in each and b"made-up" in each for each in stored)
+    assert "\x01" not in repr(data)
+    FREE_TEXT[name]("made-up-4711").loader(1, steps=1).load_state_dict(state)
+    if name not in ("partial", "stage", "sampler"):  # For the others it may decide the order.
+        with pytest.raises(fl.CheckpointError):
+            FREE_TEXT[name]("another").loader(1, steps=1).load_state_dict(state)

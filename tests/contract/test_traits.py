@@ -130,7 +130,7 @@ def paths_taken(data, folder, calls):
     note("look-ahead", len(next(iter(arrays.loader(60, workers=0)))))
 
     every_offset = fl.source("landcover", path=data / "landcover" / "naip_1m", patch=64, stride=1)
-    taken["split"] = type(every_offset.split({"a": 0.5, "b": 0.5})["a"]._node).__name__
+    taken["split"] = type(every_offset.split({"a": 0.5, "b": 0.5})["a"]._node.parent).__name__
     fl.source("svrt", size=2).apply("flip").write(folder / "svrt")
     taken["codec"] = b".npy.gz" in (folder / "svrt" / "shard-000000.tar").read_bytes()
     return taken
@@ -152,7 +152,7 @@ def test_proxies_take_the_same_fast_paths(as_strangers, data, tmp_path, monkeypa
         (ShardStore, "missing"),
     ]:
         count(owner, name)
-    monkeypatch.setattr("feedline.shards.writing.set_writer._CHUNK_SECONDS", 1000)
+    monkeypatch.setattr("feedline.shards.writing.planning._CHUNK_SECONDS", 1000)
     monkeypatch.setattr("feedline.pipelines.plan.reading.default_threads", lambda: 0)
     ours = paths_taken(data, tmp_path / "ours", calls)
     calls.clear()

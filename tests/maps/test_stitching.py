@@ -5,7 +5,7 @@ import torch
 
 import feedline as fl
 from feedline.maps import canvas
-from tests.support import JOBS, assert_same, torchrun
+from tests.support import JOBS, assert_same, contents, python, torchrun, whole
 from tests.support.geodata import codes, cut, imagery, landcover, pixels_of, write
 
 
@@ -123,3 +123,31 @@ def test_three_ranks_make_the_map_of_one(tmp_path):
     torchrun(3, JOBS / "stitch.py", tmp_path)
     for name in ["together.tif", "again.tif"]:
         assert_same(pixels_of(tmp_path / name), pixels_of(tmp_path / "alone.tif"))
+
+
+ON_A_FULL_DISK = """
+import resource, signal, sys, numpy as np, feedline as fl
+
+patches = fl.source("landcover", images="scene.tif", patch=100)
+batch = patches.read(np.arange(len(patches)))
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+for room in map(int, sys.argv[1:]):
+    try:
+        with fl.stitch(patches, "map.tif", overwrite=True) as maps:
+            maps.add(batch, batch["image"] // 2)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (room, resource.RLIM_INFINITY))
+    except fl.FeedlineError as error:
+        print(error)
+"""
+
+
+@pytest.mark.slow
+def test_a_full_disk_is_an_error_and_leaves_the_earlier_map(tmp_path):
+    patches = landcover(images=write(tmp_path / "scene.tif", imagery(1, 300, 300)), patch=100)
+    with fl.stitch(patches, tmp_path / "map.tif") as maps:
+        maps.add(whole(patches), whole(patches)["image"] // 2)
+    before = contents(tmp_path)
+    rooms = np.linspace(0, len(before["map.tif"]) - 1, 9).astype(int)
+    said = python("-c", ON_A_FULL_DISK, *rooms, cwd=tmp_path).stdout
+    assert said.count("as it does on a full disk") == len(rooms)
+    assert contents(tmp_path) == before

@@ -16,8 +16,8 @@ from tests.support import assert_same, epoch, numbered, whole, with_noise
 def replayed(data, monkeypatch):
     monkeypatch.setattr(releases, "RELEASES", [releases.Release(1, {})])
     _, again = releases.as_released(data._built)
-    assert again.node is not data._built.node
-    return type(data)(again)
+    assert again.built.node is not data._built.node
+    return type(data)(again.built)
 
 
 def words():

@@ -10,7 +10,7 @@ from tests.stored import pinned
 from tests.support import STORED, assert_same, contents, whole
 
 WITH_SECRETS = {"source", "partial"}
-REORDERED = {"source", "folder", "rare", "windowed"}
+REORDERED = {"source", "folder", "rare", "windowed", "flipped"}
 
 
 def write_again(name, folder, per_shard=2, data=None, **options):
@@ -35,7 +35,7 @@ def test_the_same_write_is_a_no_op(name, tmp_path, recwarn):
 @pytest.mark.parametrize("options", [{}, {"part": (1, 2)}, {"append": True}])
 def test_compressed_members_are_known_by_their_values(options, tmp_path):
     folder = shutil.copytree(STORED / "drawings", tmp_path / "set")
-    assert len(fl.source("svrt", size=6).write(folder, 2, **options)) == 6
+    assert len(fl.source("svrt", size=6, seed=0).write(folder, 2, **options)) == 6
     assert contents(folder) == contents(STORED / "drawings")
 
 

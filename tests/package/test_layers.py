@@ -32,6 +32,7 @@ DOORS = {
     ("feedline.pipelines.loader.passes", "feedline.migrations.states"),
     ("feedline.pipelines.writing.claiming", "feedline.migrations.sets"),
     ("feedline.pipelines.entry", "feedline.migrations.sets"),
+    ("feedline.plugins.sources.shards", "feedline.migrations.lots"),
 }
 DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 MODULES = {
@@ -94,6 +95,7 @@ def test_only_states_and_sets_reach_the_migrations():
         "feedline.pipelines.loader.passes",  # load_state_dict
         "feedline.pipelines.writing.claiming",  # write, on a set that is there
         "feedline.pipelines.entry",  # verify, on published indexes
+        "feedline.plugins.sources.shards",  # the origins of a set that has no lots
     }
 
 

@@ -1,11 +1,12 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 
 import feedline as fl
 from feedline.shards.reading import mapped, reader
-from tests.support import assert_same, contents, whole
+from tests.support import assert_same, contents, epoch, numbered, whole
 
 
 def source(seed=0):
@@ -36,8 +37,13 @@ def test_a_flipped_bit_names_the_shard_and_sample(folder, offset):
 def test_a_short_or_missing_file_is_named_and_rewritten(folder, name, kept):
     before = contents(folder)
     (folder / name).unlink() if kept is None else (folder / name).write_bytes(before[name][:kept])
-    with pytest.raises(fl.ShardError, match=name):
-        whole(fl.open(folder))
+    assert name in fl.verify(folder)[0]
+    if name.endswith(".idx"):
+        with pytest.warns(fl.FeedlineWarning, match="indexed anew"):
+            assert_same(whole(fl.open(folder)), whole(source()))
+    else:
+        with pytest.raises(fl.ShardError, match=name):
+            whole(fl.open(folder))
     source().write(folder, 10)
     assert contents(folder) == before
 
@@ -72,3 +78,44 @@ def test_open_maps_are_bounded(tmp_path, monkeypatch):
     assert_same(whole(shards), whole(source()))
     with open("/proc/self/maps") as maps:
         assert 0 < sum(str(tmp_path) in line for line in maps) <= 2 * 4
+
+
+@pytest.mark.filterwarnings("ignore:.*indexed anew")
+def test_a_set_outlives_another_tools_index_in_place_of_its_sidecars(tmp_path):
+    def valid(data, **options):
+        return epoch(data.split({"train": 0.5, "valid": 0.5}, **options)["valid"])
+
+    values = numbered(30, note=[{"a": n} if n % 2 else str(n) for n in range(30)])
+    for name, data in {"in order": values, "shuffled": values.shuffle()}.items():
+        expected = valid(data.write(tmp_path / name, 8))
+        for file in (tmp_path / name).glob("*.idx"):
+            file.write_text("v1.2 8\n")
+        stored = fl.open(tmp_path / name)
+        assert_same(whole(stored), whole(data))
+        assert_same(stored.column("label"), data.column("label"))
+        assert valid(stored, key="id") == valid(data.write(tmp_path / f"{name} 2"), key="id")
+        if name == "shuffled":
+            with pytest.raises(fl.UsageError, match="cannot tell what.*same write again"):
+                valid(stored)
+            stored = data.write(tmp_path / name, 8)
+        assert valid(stored) == expected
+
+
+def test_a_sidecar_is_not_rebuilt_from_a_damaged_tar_or_by_a_guess(tmp_path):
+    numbered(30).write(tmp_path / "a", 8)
+    (tmp_path / "a" / "shard-000001.tar").write_bytes(bytes(1024))
+    widths = fl.source([{"x": np.int8(1) if n < 32 else 1000} for n in range(64)])
+    widths.write(tmp_path / "b", 32)
+    for name in "ab":
+        (tmp_path / name / "shard-000001.idx").unlink()
+        with pytest.raises(fl.ShardError, match="shard-000001.idx is missing"):
+            whole(fl.open(tmp_path / name))
+
+
+def test_own_tars_without_their_set_read_but_are_not_split_as_strangers(tmp_path):
+    numbered(9).repeat(2).write(tmp_path)
+    for name in ("index.json", "shard-000000.idx"):
+        (tmp_path / name).unlink()
+    assert epoch(fl.open(tmp_path)) == [*range(9)] * 2
+    with pytest.raises(fl.UsageError, match="Feedline wrote their tars"):
+        fl.open(tmp_path).split({"train": 0.5, "valid": 0.5})

@@ -44,11 +44,14 @@ def test_an_outage_does_not_make_our_set_foreign(server, pauses, failing):
     assert sum(pauses) == pytest.approx(60, abs=5)
 
 
-def test_a_forbidden_index_is_warned_of(server):
+@pytest.mark.filterwarnings("error")
+def test_without_access_to_an_index_only_other_tools_tars_are_read(server):
+    fl.source([{"x": 1}]).write(server.folder / "own")
     (server.folder / "shard-000000.tar").write_bytes(labelled(1))
     server.fault = lambda name: None if name.endswith(".tar") else 403
-    with pytest.warns(UserWarning, match="index.json is refused"):
-        assert label_at(f"{server.url}/shard-000000.tar") == 1
+    assert label_at(f"{server.url}/shard-000000.tar") == 1
+    with pytest.raises(fl.ShardError, match="Feedline wrote .*index.json beside it is refused"):
+        fl.open(f"{server.url}/own/shard-000000.tar")
 
 
 @pytest.mark.parametrize(("status", "message"), [(503, "cannot be reached"), (403, "is refused")])

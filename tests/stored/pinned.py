@@ -265,8 +265,8 @@ def second_rank(data, **options):
     batches = iter(loader)
     next(batches)
     state = json.loads(json.dumps(loader.state_dict()))
-    # A mix notes its weights after the text of its order.
-    state["fingerprint"] = state["fingerprint"].partition("\nweights ")[0]
+    # Weights and contents are noted after the text of its order.
+    state["fingerprint"] = state["fingerprint"].partition("\n")[0]
     # It is compared with the state that was stored, which says the same under the number 1.
     state["version"] = 1
     return {"state": state, "next batch": sha(spelled(next(batches)))}
@@ -305,7 +305,7 @@ def record_set(folder):
 
 
 def measured_statistics():
-    source = fl.source("gaussian", size=700, shape=(3, 40, 40), kind="separable")
+    source = fl.source("gaussian", size=700, shape=(3, 40, 40), kind="separable", seed=0)
     return source.apply("normalize", max_samples=500).meta["normalize"]
 
 

@@ -5,6 +5,7 @@ Nothing here may use more than that release's public names. The folder ``4abc4dd
 - ``inputs``: the files that the pipelines read. They are stored because identities follow their
   bytes, and those follow the library that wrote them.
 - ``sets``: finished shard sets, and other tools' tars with their published indexes.
+- ``training part``: one part of a split, as a set.
 - ``records.jsonl``: a line for each pipeline, stream, split and map.
 - ``near.npz``: the arrays that may differ a little, which a hash could not tell.
 - ``manual``: the code blocks of the manual, which ``tests/manual/test_docs.py`` runs.
@@ -998,6 +999,7 @@ FOLDERS = {
     SETS / "foreign": make_foreign,
     **{SETS / name: write for name, write in WRITES.items()},
     STORED / "manual": make_manual,
+    STORED / "training part": lambda to: rows(20).split(HALVES)["train"].write(to),
 }
 
 

@@ -1,5 +1,6 @@
 """What the release 4abc4dd gave and stored still holds. The records must never be rewritten."""
 
+import re
 import shutil
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 import feedline as fl
 from tests.stored import pinned_4abc4dd as pinned
-from tests.support import assert_same, contents, whole
+from tests.support import as_released, assert_same, contents, whole
 
 RECORDS = pinned.read_records()
 DATA = {f"pipeline: {name}": build for name, build in pinned.PIPELINES.items()} | {
@@ -56,6 +57,8 @@ def test_all_that_is_pinned_is_recorded_and_nothing_recorded_is_dropped():
 @pytest.mark.parametrize("name", DATA)
 def test_samples_repr_fields_meta_and_blocks(name):
     data = DATA[name]()
+    if re.search(r"source\('(gaussian|svrt)'", RECORDS[name]["repr"]):  # None of them has a seed.
+        data = as_released(data, "4abc4dd")
     assert_as_recorded(pinned.samples_of(data, tolerances_of(name)), name, "samples")
     found = pinned.described(data)
     # That release blanked land cover's patch size to say that patches were moved. Records say so.
@@ -81,7 +84,11 @@ def samples_in(parts):
 
 @pytest.mark.parametrize("name", pinned.SPLITS)
 def test_the_parts_of_a_split(name):
-    assert samples_in(pinned.SPLITS[name]()) == RECORDS[f"split: {name}"]["parts"]
+    """A split by a key is as it was. The migrations still have to give the others."""
+    parts = pinned.SPLITS[name]()
+    if "key" not in name:
+        parts = {part: as_released(each, "4abc4dd") for part, each in parts.items()}
+    assert samples_in(parts) == RECORDS[f"split: {name}"]["parts"]
 
 
 @pytest.mark.parametrize("name", pinned.SPLITS)

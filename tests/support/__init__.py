@@ -92,7 +92,17 @@ def whole(pipeline):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())}
+    """Without the notes of what a set was made from, which follow the times of files."""
+    paths = (path for path in sorted(Path(folder).iterdir()) if not path.name.startswith(".made-"))
+    return {path.name: path.read_bytes() for path in paths}
+
+
+def as_released(data, commit):
+    """The pipeline or stream as that release built it."""
+    from feedline.migrations.releases import RELEASES, Replay
+
+    count = ("4abc4dd", "ae291b4").index(commit) + 1
+    return type(data)(Replay(data._built, RELEASES[:count]).built)
 
 
 def put(path, content):

@@ -9,17 +9,18 @@ from feedline.core import limits
 from feedline.core.batch import SKIPPED, VALID, Batch, Indices
 from feedline.core.checking import whole_number
 from feedline.core.errors import SampleError, UsageError, unknown, warn
+from feedline.core.runtime.locks import cached_property
 from feedline.core.runtime.machine import default_threads
 from feedline.integrations.lightning import warn_if_epoch_is_cut
 from feedline.pipelines.loader.device_stages import split_pipeline
 from feedline.pipelines.loader.epochs import Cursor, EpochKeeper
 from feedline.pipelines.loader.passes import Delivery, Passes
 from feedline.pipelines.loader.prefetch import Prefetcher
-from feedline.pipelines.loader.state import from_state, to_state, weights_note
+from feedline.pipelines.loader.state import from_state, notes_on, to_state
 from feedline.pipelines.loader.step_reader import StepReader
 from feedline.pipelines.loader.steps import Steps
 from feedline.pipelines.nodes.sequence.steps import warn_if_out_of_step
-from feedline.pipelines.plan.calls import Built
+from feedline.pipelines.plan.calls import HOLDERS, Built
 from feedline.pipelines.plan.node import Node
 from feedline.pipelines.plan.reading import thread_count
 from feedline.pipelines.plan.tree import code_of
@@ -90,16 +91,33 @@ class Loader(Passes):
         #: The world size and the answer when ``len`` was first asked, until a pass checks them.
         self._first_length: tuple[int, int] | None = None
         self._read_from(built.node)
+        HOLDERS.add(self)
 
     def _read_from(self, node: Node) -> None:
         options = self._options
         self._node, self._size = node, node.size
-        self._weights = weights_note(node)
         on_host, self._handover.stages = split_pipeline(node)
         reader = StepReader(on_host, options.on_error == "skip")
         self._prefetcher = Prefetcher(
             reader, options.worker_count(node), options.processes, options.workers is None
         )
+
+    def _switch_to(self, built: Built[Node]) -> None:
+        self.close()
+        self._built, self._epochs = built, EpochKeeper(built.node.size, self._steps)
+        vars(self).pop("_notes", None)
+        self._read_from(built.node)
+
+    def _rebuilt(self, built: Built[Node]) -> None:
+        epoch = self.epoch
+        self._own = built
+        self._switch_to(built)
+        if epoch:
+            self.set_epoch(epoch)
+
+    @cached_property
+    def _notes(self) -> str:
+        return notes_on(self._node)
 
     def __len__(self) -> int:
         """The batches in a whole pass. A pass that resumes a state yields only the rest."""
@@ -142,7 +160,7 @@ class Loader(Passes):
             (0, 4)
         """
         cursor, lineage = self._epochs.cursor, self._built.lineage
-        return to_state(cursor, self._steps, lineage, self._version, self._weights)
+        return to_state(cursor, self._steps, lineage, self._notes)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume from a saved state, under any world size, worker count and batch size.
@@ -157,8 +175,8 @@ class Loader(Passes):
             state: What ``state_dict`` returned, on any rank.
 
         Raises:
-            CheckpointError: If the state is damaged or from a newer release, or the source, the
-                steps that decide the order or their seeds have changed. It says what differs.
+            CheckpointError: If the state is damaged or from a newer release, or the source, its
+                data, the steps that decide the order or their seeds have changed.
 
         Example:
             >>> data = fl.source("arrays", data={"x": np.arange(6)})
@@ -168,14 +186,12 @@ class Loader(Passes):
             >>> [batch["x"] for batch in resumed]
             [tensor([2, 3, 4]), tensor([5])]
         """
-        built, state, version = self._owner_of(state)
-        cursor = from_state(state, self._steps, built.lineage, built.node)
+        with self._loading(state) as (built, state):
+            notes = self._notes if built is self._built else notes_on(built.node)
+            cursor = from_state(state, self._steps, built.lineage, built.node, notes)
         self._end_passes()
         if built is not self._built:
-            self.close()
-            self._read_from(built.node)
-            self._epochs = EpochKeeper(built.node.size, self._steps)
-        self._built, self._version = built, version
+            self._switch_to(built)
         self._epochs.load(cursor)
         self._resumed_at = cursor
         if self._steps is None:

@@ -1,5 +1,6 @@
 """What the loaders of pipelines and of streams share."""
 
+import contextlib
 import inspect
 import pickle
 import time
@@ -44,7 +45,6 @@ class Passes:
         self.waited_seconds = 0.0
         #: What it was made from, and what it reads: an older state may have asked for its order.
         self._own = self._built = built
-        self._version = STATE_VERSION
         self._placement = delivery.placement
         self._epochs = epochs
         final = {name for name, record in built.facts.records.items() if record.is_final}
@@ -129,14 +129,16 @@ class Passes:
     def _catch_up(self, epoch: int) -> None:
         """For a loader that cannot tell its place from the epoch alone."""
 
-    def _owner_of(self, state: Any) -> tuple[Built[Any], Mapping[str, Any], int]:
-        """What a state belongs to, the state as it is written today, and the version to save."""
+    @contextlib.contextmanager
+    def _loading(self, state: Any) -> Iterator[tuple[Built[Any], Mapping[str, Any]]]:
+        """Gives what a state belongs to, and the state as it is written today."""
         if version_of(state) < STATE_VERSION and not belongs_to(state, self._own.lineage):
-            from feedline.migrations.states import migrated
+            from feedline.migrations.states import migrating
 
-            if found := migrated(state, self._own):
-                return found
-        return self._own, state, STATE_VERSION
+            with migrating(state, self._own) as found:
+                yield found
+        else:
+            yield self._own, state
 
     def _step_width(self) -> int:
         return self._placement.count() * self.batch_size

@@ -15,6 +15,7 @@ from feedline.core.errors import CheckpointError
 from feedline.pipelines.loader.epochs import Cursor
 from feedline.pipelines.nodes.combine.mix import Weights, weights_stamp
 from feedline.pipelines.plan.calls import Lineage
+from feedline.pipelines.plan.evidence import contents_of
 from feedline.pipelines.plan.node import Node
 
 #: A run that began under an earlier version, and still has an order of that one, keeps its number.
@@ -23,19 +24,19 @@ _SEPARATOR = " -> "
 _LONGEST_STAGE = 240
 # In the fingerprint and not under a key, since torch's distributed checkpoints load only into a
 # state that has the very keys that were saved.
-_WEIGHTS = "\nweights "
+_WEIGHTS, _CONTENTS = "\nweights ", "\ncontents "
 _SHARES = re.compile(r"\[shares [^]]*\]")
 _LONGEST_LIST = 12
 
 
 def to_state(
-    cursor: Cursor, steps: int | None, lineage: Lineage, version: int, weights: str = ""
+    cursor: Cursor, steps: int | None, lineage: Lineage, notes: str = ""
 ) -> dict[str, Any]:
     return {
-        "version": version,
+        "version": lineage.state_version or STATE_VERSION,
         **cursor._asdict(),
         "steps": steps or 0,
-        "fingerprint": fingerprint(lineage.shown_order) + (weights and _WEIGHTS + weights),
+        "fingerprint": fingerprint(lineage.stored_order) + notes,
         **({"evidence": lineage.evidence} if lineage.evidence else {}),
     }
 
@@ -55,35 +56,53 @@ def version_of(state: Any) -> int:
 
 
 def belongs_to(state: Mapping[str, Any], lineage: Lineage) -> bool:
-    return order_and_weights(state)[0] == fingerprint(lineage.shown_order)
+    return order_of(state) == fingerprint(lineage.stored_order)
 
 
 def with_order_of(state: Mapping[str, Any], lineage: Lineage) -> dict[str, Any]:
-    weights = order_and_weights(state)[1]
-    return {**state, "fingerprint": fingerprint(lineage.shown_order) + _WEIGHTS + weights}
+    notes = str(state["fingerprint"]).removeprefix(order_of(state))
+    return {**state, "fingerprint": fingerprint(lineage.stored_order) + notes}
 
 
-def order_and_weights(state: Mapping[str, Any]) -> tuple[str, str]:
-    order, _, weights = str(state.get("fingerprint")).partition(_WEIGHTS)
-    return order, weights
+def order_of(state: Mapping[str, Any]) -> str:
+    return str(state.get("fingerprint")).partition(_CONTENTS)[0].partition(_WEIGHTS)[0]
 
 
-def checked_cursor(state: Mapping[str, Any], lineage: Lineage, node: Node | None = None) -> Cursor:
-    order, weights = order_and_weights(state)
-    if node is not None:
-        _check_weights(weights, node, _count(state, "position"))
+def notes_on(node: Node) -> str:
+    """What a state says of a pipeline beside its order."""
+    weights, contents = _weights_note(node), contents_of(node)
+    listed = " ".join(f"{name}:{each}" for name, each in contents.items())
+    return (weights and _WEIGHTS + weights) + (listed and _CONTENTS + listed)
+
+
+def _contents_in(text: str) -> dict[str, str]:
+    return dict(re.findall(r"(\w+):(\w+)", text.partition(_CONTENTS)[2]))
+
+
+def checked_cursor(state: Mapping[str, Any], lineage: Lineage) -> Cursor:
     if not belongs_to(state, lineage):
-        raise _mismatch(masked(order), fingerprint(lineage.shown_order))
+        raise _mismatch(masked(order_of(state)), fingerprint(lineage.stored_order))
     if lineage.evidence and state.get("evidence", lineage.evidence) != lineage.evidence:
-        raise CheckpointError(
-            "this state belongs to other data: the content or order of a source has changed since "
-            "it was saved. Restore the data, or start without the state."
-        )
+        raise _other_data()
     return Cursor(_count(state, "epoch"), _count(state, "position"), _count(state, "step"))
 
 
-def from_state(state: Any, steps: int | None, lineage: Lineage, node: Node) -> Cursor:
-    epoch, position, step = checked_cursor(state, lineage, node)
+def _other_data() -> CheckpointError:
+    return CheckpointError(
+        "this state belongs to other data: the content or order of a source, or a function that "
+        "chooses samples, has changed since it was saved. Restore that, and sort any list that "
+        "comes from os.listdir, glob or a set. Or start without the state."
+    )
+
+
+def from_state(state: Any, steps: int | None, lineage: Lineage, node: Node, notes: str) -> Cursor:
+    saved = str(state["fingerprint"])
+    weights = saved.partition(_CONTENTS)[0].partition(_WEIGHTS)[2]
+    _check_weights(weights, node, _count(state, "position"))
+    epoch, position, step = checked_cursor(state, lineage)
+    then, now = _contents_in(saved), _contents_in(notes)
+    if any(then[name] != now[name] for name in then.keys() & now.keys()):
+        raise _other_data()
     saved_steps, size = _count(state, "steps"), node.size
     if not saved_steps and not epoch * size <= position <= (epoch + 1) * size:
         raise CheckpointError(
@@ -131,7 +150,7 @@ def _mismatch(saved: str, current: str) -> CheckpointError:
     )
 
 
-def weights_note(node: Node) -> str:
+def _weights_note(node: Node) -> str:
     """Empty for a pipeline without a mix."""
     mixes = {
         place: {start: each.tolist() for start, each in weights.items()}
@@ -142,7 +161,7 @@ def weights_note(node: Node) -> str:
 
 def _check_weights(note: str, node: Node, position: int) -> None:
     """A mix that the note does not list had no weights but its first."""
-    if note == weights_note(node):
+    if note == _weights_note(node):
         return
     saved = _parsed(note)
     for place, now, stop in _mixes(node, position):

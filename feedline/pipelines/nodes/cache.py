@@ -13,9 +13,10 @@ from feedline.core.terminal import progress
 from feedline.pipelines.nodes.held import HeldColumn
 from feedline.pipelines.plan.calls import Built
 from feedline.pipelines.plan.node import Node, NodeTraits, Order, SamePositions
+from feedline.pipelines.plan.origins import origins
 from feedline.pipelines.plan.reading import read_at, read_in_chunks
 from feedline.pipelines.plan.scanning import scanned, scanned_lengths
-from feedline.pipelines.plan.tree import code_of, origins, reordered_by, running, stages_among
+from feedline.pipelines.plan.tree import code_of, reordered_by, running, stages_among
 
 # The first samples may be unlike the rest, so they must promise far too much to be refused.
 _SURELY_TOO_MUCH = 4

@@ -15,17 +15,19 @@ from feedline.contract.calling import located, run_user_code
 from feedline.contract.encoded import decoded
 from feedline.contract.registry import registry
 from feedline.contract.request import PLAIN, Request
-from feedline.contract.secrets import without_credentials
+from feedline.contract.secrets import as_private, is_built_in, without_credentials
 from feedline.contract.signatures import parameters_of
 from feedline.contract.source_adapter import SourceAdapter, is_torch_dataset
 from feedline.contract.traits import RunTraits
+from feedline.contract.values.digests import settings_of, tables_of
 from feedline.contract.values.returned import FIELDS_REMEDY
-from feedline.core.batch import ORIGIN, Batch, Column, Indices, Keys, promoted, take
-from feedline.core.digest import call_text, derive_key, digest, literal
+from feedline.core.batch import ORIGIN, Batch, Column, Indices, promoted, take
+from feedline.core.digest import call_text, digest, literal
 from feedline.core.errors import PluginError, UsageError
 from feedline.core.runtime.locks import cached_property
 from feedline.kernels.intrinsics import quotient
 from feedline.kernels.jit import brief_kernel
+from feedline.kernels.origins import Families, Origins, family_of, id_keys, named, numbered
 from feedline.kernels.random import row_keys
 from feedline.pipelines.plan.calls import Built, Lineage, called
 from feedline.pipelines.plan.node import LONGEST_EPOCH, Node, NodeTraits, Route, check_table_fits
@@ -42,6 +44,10 @@ class SourceNode(Node):
     length: int
     #: For a source that draws from the global generators, as torch Datasets often do.
     key: int | None
+    #: For an object that says nothing of its content: a digest of each table that it came with.
+    tables: Mapping[str, str]
+    #: Tells its rows from those of unrelated sources.
+    family: int
 
     @property
     def name(self) -> str:
@@ -132,19 +138,25 @@ class SourceNode(Node):
     def _in_turn(self, call: Callable[[], Any]) -> Any:
         return run_user_code(self.adapter.source, self.adapter.traits.thread_safe, PLAIN, call)
 
-    def origins(self, indices: Indices, batch: Batch | None = None) -> Keys:
+    @property
+    def families(self) -> Families:
+        traits = self.adapter.traits
+        if traits.origins or traits.split_group:
+            return traits.families or {}
+        return {self.family: 1}
+
+    def origins(self, indices: Indices, batch: Batch | None = None) -> Origins:
         """``batch``, if it holds these samples, spares reading their group again."""
         adapter, group = self.adapter, self.adapter.traits.split_group
         if adapter.traits.origins:
             return self._in_turn(functools.partial(adapter.origins, indices))
-        key = derive_key(self.identity, "origin")
         if group is None:
-            return row_keys(key, indices)
+            return numbered(indices, self.family)
         groups = batch[group] if batch and group in batch else self.column(group, indices)
         groups = promoted(decoded(groups, adapter.codecs))
-        if isinstance(groups, np.ndarray) and groups.dtype.kind in "iu" and groups.ndim == 1:
-            return row_keys(key, groups)
-        return np.array([derive_key(key, literal(each)) for each in groups], np.uint64)
+        if not (isinstance(groups, np.ndarray) and groups.dtype.kind in "iu" and groups.ndim == 1):
+            groups = [each if isinstance(each, str) else literal(each) for each in groups]
+        return named(id_keys(groups, group))
 
     def name_sample(self, position: int) -> str:
         index = position % self.length
@@ -224,7 +236,8 @@ def from_given(given: Any, arguments: dict[str, Any]) -> Built[Node]:
 
 def from_object(name: str, made: Any, arguments: dict[str, Any], **options: Any) -> Built[Node]:
     """``arguments`` are those that say what the data is."""
-    text = call_text("source", name, **without_credentials(arguments))
+    given = without_credentials(arguments)
+    text = call_text("source", name, **(given if is_built_in(type(made)) else as_private(given)))
     return source_called(text, name, made, **options)
 
 
@@ -257,8 +270,15 @@ def source_called(
     if seed_globals is None:
         seed_globals = is_torch_dataset(made) and "read" not in adapter.methods
     lineage, key = lineage.keyed("source", seed)
-    node = SourceNode(adapter, lineage.identity, length, key if seed_globals else None)
-    if evidence := adapter.traits.evidence:
+    evidence, traits = adapter.traits.evidence, adapter.traits
+    tables = {} if fingerprint is not None or traits.inputs else tables_of(made)
+    content = [] if fingerprint is not None else [evidence or "", *tables.values()]
+    if not (fingerprint is not None or traits.inputs or any(content)):
+        content = [settings_of(made)]
+    family = family_of(digest(lineage.identity, *content))
+    draws = key if seed_globals else None
+    node = SourceNode(adapter, lineage.identity, length, draws, tables, family)
+    if evidence:
         lineage = dataclasses.replace(lineage, evidence=digest(evidence))
     if details := adapter.traits.details:
         lineage = dataclasses.replace(lineage, details=(details,))

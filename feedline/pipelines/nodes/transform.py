@@ -30,6 +30,7 @@ from feedline.core.errors import RowError, UnknownNameError, UsageError, in_rows
 from feedline.core.runtime import buffers
 from feedline.core.runtime.chunks import ChunkSizer
 from feedline.core.runtime.locks import cached_property
+from feedline.kernels.origins import MIXED, Origins, with_marks
 from feedline.kernels.random import row_keys
 from feedline.pipelines.plan.calls import Built
 from feedline.pipelines.plan.derived import check_derived_column
@@ -189,7 +190,9 @@ class Partnered(Transform):
     @cached_property
     def traits(self) -> NodeTraits:
         stage = self.stage
-        return NodeTraits(Order.DRAWN, stage.name, code=stage.code, stage=stage, augments=True)
+        return NodeTraits(
+            Order.DRAWN, stage.name, code=stage.code, stage=stage, augments=True, descent=_mixed
+        )
 
     @cached_property
     def _is_shuffled(self) -> bool:
@@ -221,6 +224,8 @@ class Partnered(Transform):
         if request.scan and not self.stage.affects(request.fields):
             return self.parent.read(positions, request)
         own, partners = self._inputs(positions, request)
+        if request.origins:
+            own[ORIGIN] = _mixed(np.asarray(own[ORIGIN]), positions)
         try:
             return self._applied(own, partners, positions, request)
         except Exception as error:
@@ -259,6 +264,10 @@ class Partnered(Transform):
 
     def varies(self, name: str | None) -> bool:
         return self.stage.traits.may_write(name) or super().varies(name)
+
+
+def _mixed(origins: Origins, positions: Indices) -> Origins:
+    return with_marks(origins, MIXED)
 
 
 def _take_into_buffer(column: Column, rows: Indices) -> Column:

@@ -2,13 +2,14 @@
 
 import functools
 import operator
+import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from feedline.contract.facts import Facts
-from feedline.contract.secrets import masked
+from feedline.contract.secrets import as_given, for_storage, masked
 from feedline.core.checking import whole_number
 from feedline.core.digest import derive_key, digest
 
@@ -16,15 +17,15 @@ Body = TypeVar("Body")
 
 
 @functools.lru_cache(maxsize=64)
-def _masked_order(order: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(map(masked, order))
+def _stored_order(order: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(for_storage(step, is_stamped=True) for step in order)
 
 
 @dataclass(frozen=True)
 class Lineage:
     #: Stands for the source, or for all the sources of a mix.
     identity: str
-    #: The pipeline as one would type it, without paths. Show and store only ``shown_text``.
+    #: The pipeline as one would type it, without paths. Show and store only the forms below.
     text: str
     #: The source and the ordering stages, each with all that its order depends on.
     order: tuple[str, ...]
@@ -35,14 +36,28 @@ class Lineage:
     evidence: str = ""
     #: What the sources want shown beside the text. It is no part of any name or order.
     details: tuple[str, ...] = ()
+    #: Of its loaders' states, if it was built as for a state of an earlier version.
+    state_version: int | None = None
+
+    @property
+    def _detailed(self) -> str:
+        return self.text + "".join(f" [{each}]" for each in self.details)
 
     @property
     def shown_text(self) -> str:
-        return masked(self.text + "".join(f" [{each}]" for each in self.details))
+        return masked(self._detailed)
 
     @property
     def shown_order(self) -> tuple[str, ...]:
-        return _masked_order(self.order)
+        return tuple(map(masked, self.order))
+
+    @property
+    def stored_text(self) -> str:
+        return for_storage(self._detailed)
+
+    @property
+    def stored_order(self) -> tuple[str, ...]:
+        return _stored_order(self.order)
 
     @property
     def name(self) -> tuple[str, ...]:
@@ -53,8 +68,10 @@ class Lineage:
     def of_source(cls, call: str, length: int, fingerprint: str | None) -> "Lineage":
         content = "" if fingerprint is None else f", content {digest(fingerprint)}"
         order = f"{call} [{length:,} samples{content}]" if length else call
-        identity = digest(order)
-        if masked(call) != call:  # A value that will be hidden decides the order all the same.
+        identity = digest(as_given(order))
+        if masked(call) != as_given(
+            call
+        ):  # A value that will be hidden decides the order all the same.
             order += f" [identity {identity[:8]}]"
         return cls(identity, call, (order,))
 
@@ -74,6 +91,7 @@ class Lineage:
             kinds=tuple(kind for part in parts for kind in part.kinds),
             evidence=digest(*evidence) if any(evidence := [p.evidence for p in parts]) else "",
             details=tuple(dict.fromkeys(each for part in parts for each in part.details)),
+            state_version=min(filter(None, (part.state_version for part in parts)), default=None),
         )
 
     @classmethod
@@ -145,6 +163,19 @@ class Built(Generic[Body]):
     @property
     def last_call(self) -> Call:
         return self.call or Call(_itself, (), {"built": self})
+
+
+class Holder(Protocol):
+    """What users have in their hands: a pipeline, a loader or a dataset."""
+
+    _built: Built[Any]
+
+    def _rebuilt(self, built: Built[Any]) -> None:
+        """Go on with another pipeline in place of its own."""
+
+
+#: If a stored thing turns out to have another split, these must not keep the other parts of ours.
+HOLDERS: weakref.WeakSet[Holder] = weakref.WeakSet()
 
 
 def called(build: Callable[..., Any], /, *inputs: Built[Any], **arguments: Any) -> Any:

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -78,6 +78,8 @@ class NodeTraits:
     judges: bool = False
     #: Whether a row may be another sample than ``route`` says.
     substitutes: bool = False
+    #: The origins of its rows, from those of their main samples and from their positions.
+    descent: Callable[[Array, Indices], Array] | None = None
     #: Whether each row continues the one before, although its order is drawn.
     continues: bool = False
     #: Whether each of its blocks has one origin, so that ``split`` needs no table.

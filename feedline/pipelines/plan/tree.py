@@ -7,7 +7,7 @@ import numpy as np
 
 from feedline.contract.stage_adapter import StageAdapter
 from feedline.contract.traits import RunTraits
-from feedline.core.batch import Indices, Keys
+from feedline.core.batch import Indices
 from feedline.core.digest import derive_key
 from feedline.core.errors import UsageError, listing
 from feedline.core.runs import locate_in_runs, run_starts
@@ -104,16 +104,6 @@ def traced(
         for source in sources_among([node]):
             yield source, rows, positions
         pending += [r._replace(rows=rows[r.rows]) for r in reversed(route(node, positions))]
-
-
-def origins(node: Node, positions: Indices) -> Keys:
-    """Equal for samples that ``split`` must keep together. A row has its main sample's."""
-    if sources := sources_among([node]):
-        return sources[0].origins(positions % node.size)
-    found = np.empty(len(positions), np.uint64)
-    for route in reversed(node.route(positions)):
-        found[route.rows] = origins(route.parent, route.positions)
-    return found
 
 
 def name_sample(node: Node, position: int) -> str:

@@ -92,7 +92,7 @@ class StreamLoader(Passes):
         bookmark, latest = self._place
         # A tuple, which torch.distributed.checkpoint keeps whole whatever the source put in it.
         own = (rank, _digest(latest), *bookmark) if bookmark else ()
-        state = to_state(self._epochs.cursor, self._steps, self._built.lineage, self._version)
+        state = to_state(self._epochs.cursor, self._steps, self._built.lineage)
         return state | {"world_size": world_size, "own": own}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -119,8 +119,8 @@ class StreamLoader(Passes):
             >>> [batch["x"] for batch in resumed]
             [tensor([2, 3]), tensor([4, 5])]
         """
-        built, state, version = self._owner_of(state)
-        cursor = checked_cursor(state, built.lineage)
+        with self._loading(state) as (built, state):
+            cursor = checked_cursor(state, built.lineage)
         rank, world_size = self._placement.resolve()
         if state.get("world_size") != world_size and cursor.position:
             raise CheckpointError(
@@ -128,7 +128,7 @@ class StreamLoader(Passes):
                 f"no other number. Write the stream to shards to resume on {world_size}."
             )
         self.close()
-        self._chain, self._built, self._version = split_stream(built.node)[0], built, version
+        self._chain, self._built = split_stream(built.node)[0], built
         own: Any = state.get("own") or (None,)
         self._place = _Place(Bookmark(*own[2:]), own[1]) if own[0] == rank else _Place(None)
         self._epochs.load(cursor)

@@ -11,7 +11,7 @@ import numpy as np
 
 from feedline.contract.calling import located
 from feedline.contract.facts import Facts
-from feedline.contract.secrets import without_credentials
+from feedline.contract.secrets import as_private, without_credentials
 from feedline.contract.signatures import takes
 from feedline.contract.stage_adapter import StageAdapter
 from feedline.contract.traits import RunTraits
@@ -201,7 +201,8 @@ class StreamChain:
 
 def from_stream(source: StreamSource, arguments: dict[str, Any]) -> Built[StreamChain]:
     """``arguments`` are those that say what the data is."""
-    return stream_called(call_text("stream", source.name, **without_credentials(arguments)), source)
+    given = as_private(without_credentials(arguments))
+    return stream_called(call_text("stream", source.name, **given), source)
 
 
 def stream_called(text: str, source: StreamSource) -> Built[StreamChain]:

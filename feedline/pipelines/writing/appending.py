@@ -1,41 +1,35 @@
-"""Adding a pipeline's samples to a finished set, unless an earlier write has added them."""
+"""Adding a pipeline's samples to a finished set, except those that it holds already."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
 
 from feedline.contract.facts import Facts
 from feedline.contract.values.pictures import codec_for_new_values
-from feedline.core.errors import ShardError, listing, warn
+from feedline.core.errors import ShardError
+from feedline.core.runtime.machine import default_threads
+from feedline.kernels.origins import LOT_COLUMN, place_of
+from feedline.pipelines.plan.node import every_position
+from feedline.pipelines.plan.origins import origins
+from feedline.pipelines.plan.tree import code_of
 from feedline.pipelines.writing.encoding import CodecChoice
+from feedline.pipelines.writing.samples import NewSamples
 from feedline.shards.format.index import Index, tar_name
 from feedline.shards.writing.destination import BusyError, OtherSetError
 from feedline.shards.writing.growing import refused_append
-from feedline.storage.folder import Folder
+from feedline.shards.writing.holdings import Held, Holdings
+from feedline.shards.writing.notes import notes_among
+from feedline.shards.writing.planning import Plan
+from feedline.shards.writing.set_writer import explaining_failures
 
 #: Writes after that set, or as the first write. Gives the set's version, if it is whole then.
-_WriteAfter = Callable[[CodecChoice, Index | None], int | None]
+_WriteAfter = Callable[[NewSamples, CodecChoice, Index | None], int | None]
 
 
-def append_to(
-    index: Index, write: _WriteAfter, choice: CodecChoice, count: int, folder: Folder
-) -> int | None:
-    """Each earlier write of as many samples is tried first, as if to continue it."""
-    like_set = _with_codecs_of(index.at(1), choice)
-    stops = [int(index.starts[each.shard_count]) for each in index.earlier] + [index.starts[-1]]
+def append_to(index: Index, write: _WriteAfter, new: NewSamples, choice: CodecChoice) -> int | None:
+    folder = new.write.folder
     try:
-        for version, (start, stop) in enumerate(zip([0, *stops], stops, strict=False), 1):
-            if stop - start != count:
-                continue
-            try:
-                return (
-                    write(like_set, index.at(version - 1)) if version > 1 else write(choice, None)
-                )
-            except BusyError:
-                raise
-            except OtherSetError:
-                continue
-        return write(like_set, index)
+        with explaining_failures(folder):
+            return _Append(index, write, choice).of(new)
     except OtherSetError as error:
         raise ShardError(
             f"another append to {folder} is under way, or was left unfinished. Let it end, or run "
@@ -45,6 +39,67 @@ def append_to(
         ) from error
 
 
+class _Append:
+    def __init__(self, index: Index, write: _WriteAfter, choice: CodecChoice) -> None:
+        self._index, self._write, self._first_choice = index, write, choice
+        self._choice = _with_codecs_of(index.at(1), choice)
+        self._sizes = [index.starts[each.stop] - index.starts[each.start] for each in index.writes]
+
+    def of(self, new: NewSamples) -> int | None:
+        """An earlier write that may have been this one is run again, which also repairs it."""
+        index, folder, count = self._index, new.write.folder, new.write.built.node.size
+        notes = notes_among(folder.names())
+        noted = {note.first_shard for note in notes if note.whole == new.write.grounds.whole}
+        for version, shards in enumerate(index.writes, 1):
+            if shards.start in noted and self._ran_again(version, new):
+                return version
+        holdings = Holdings(folder, index)
+        for version, shards in enumerate(index.writes, 1):
+            # A first write that has no lots may have stored the same samples in other bytes.
+            is_other_kind = version == 1 and LOT_COLUMN not in index.shards[0].columns
+            is_unknown = is_other_kind or not holdings.damaged.isdisjoint(shards)
+            if is_unknown and self._sizes[version - 1] == count and self._ran_again(version, new):
+                return version
+        new, held = self._without_held(new, index, holdings)
+        if not held.rows.all():
+            return self._write(new, self._choice, index)
+        if held.are_its_own:
+            grounds = new.write.grounds._replace(are_compared=True)
+            self._ran_again(held.version, new._replace(write=replace(new.write, grounds=grounds)))
+        return held.version
+
+    def _ran_again(self, version: int, new: NewSamples) -> bool:
+        base = self._index.at(version - 1) if version > 1 else None
+        if base and self._sizes[version - 1] != new.write.built.node.size:
+            new, _ = self._without_held(new, base, Holdings(new.write.folder, base))
+        try:
+            choice = self._choice if base else self._first_choice
+            self._write(new.after(self._index.families), choice, base)
+        except BusyError:
+            raise
+        except OtherSetError:
+            return False
+        return True
+
+    def _without_held(
+        self, given: NewSamples, base: Index, holdings: Holdings
+    ) -> tuple[NewSamples, Held]:
+        """The samples to add after ``base``; all of them if it holds them all."""
+        write, node, new = given.write, given.write.built.node, given.after(base.families)
+        plan = Plan(new.samples(), self._choice, write.samples_per_shard, base)
+        check_classes(base, write.built.facts)
+        own = origins(node, every_position(node))
+        threads = default_threads() if code_of(node).thread_safe else 0
+        held = holdings.among(plan, new.kinship.settled(own)[0], min(threads, plan.most_threads))
+        if held.start is not None and len(given.kinship.families) == 1:
+            # A list that has grown goes on counting its rows, so that the set is split as it is.
+            place = place_of(holdings.lots[held.start])
+            grown = given.after(dict.fromkeys(given.kinship.families, place) | base.families)
+            if place and grown.kinship.settled(own[:1])[0] == holdings.names[held.start]:
+                new = grown
+        return new if held.rows.all() else new.only(~held.rows), held
+
+
 def _with_codecs_of(first: Index, choice: CodecChoice) -> CodecChoice:
     """Always those of the first write, so that a repeated append comes to the same plan."""
     preferred = dict(choice.preferred)
@@ -52,7 +107,7 @@ def _with_codecs_of(first: Index, choice: CodecChoice) -> CodecChoice:
         codec = codec_for_new_values(field)
         if codec and not (name in preferred and choice.codecs(preferred[name]).extension == codec):
             preferred[name] = codec
-    return dataclasses.replace(choice, preferred=preferred)
+    return replace(choice, preferred=preferred)
 
 
 def check_classes(base: Index, facts: Facts) -> None:
@@ -74,18 +129,3 @@ def check_classes(base: Index, facts: Facts) -> None:
     for field, record in facts.records.items():
         if record.class_names and stored[field].class_names not in (None, record.class_names):
             raise refused_append(f"field {field!r} has other class names in the new samples")
-
-
-def meta_to_store(facts: Facts, before: dict[str, Any] | None) -> dict[str, Any]:
-    """For a set that ends with some samples. ``before`` is its ``meta`` without them."""
-    if before is None:
-        return facts.stored()
-    # The new samples may have only some of the set's classes.
-    parts = Facts().given(before), facts.forgetting("class_to_idx")
-    whole = Facts.of_parts(parts)
-    if disputed := parts[1].lost_in(whole):
-        warn(
-            f"The appended samples have other {listing(disputed)} in their meta than the set, so "
-            "the grown set has none. Say what holds for all with with_meta()."
-        )
-    return whole.stored()

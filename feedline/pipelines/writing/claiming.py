@@ -8,18 +8,28 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from feedline.contract.facts import Facts
 from feedline.contract.hooks import PROJECT
 from feedline.contract.registry import registry
 from feedline.contract.secrets import masked
 from feedline.contract.values.pictures import PICTURE_MODES
-from feedline.core.errors import RefusedError, SampleError, ShardError, UnreachableError, UsageError
+from feedline.core.errors import (
+    RefusedError,
+    SampleError,
+    ShardError,
+    UnreachableError,
+    UsageError,
+    listing,
+    warn,
+)
 from feedline.core.runtime.parallel import Stopped, stoppable
-from feedline.pipelines.plan.calls import Built
-from feedline.pipelines.writing.appending import meta_to_store
+from feedline.kernels.origins import LOT_COLUMN
+from feedline.pipelines.plan.calls import Built, Lineage
 from feedline.pipelines.writing.encoding import CodecChoice
 from feedline.shards.format.index import Index
 from feedline.shards.format.sidecar import Sidecar
 from feedline.shards.writing.destination import BusyError, Destination, Mark, OtherSetError
+from feedline.shards.writing.notes import Grounds
 from feedline.shards.writing.planning import Plan, Samples
 from feedline.shards.writing.set_writer import SetWriter, explaining_failures
 from feedline.storage import urls
@@ -47,6 +57,8 @@ class Write:
     samples_per_shard: int | None
     codecs: Mapping[str, str]
     overwrite: bool
+    #: A stream has none, and is always compared.
+    grounds: Grounds = Grounds("", None)  # noqa: RUF009
 
     def refuse_to_replace_input(self) -> None:
         def place(url: str) -> str:
@@ -61,9 +73,10 @@ class Write:
         codecs = registry().entries("codec")
         return Samples(
             **reading,
-            description=lineage.shown_text,
+            description=lineage.stored_text,
+            grounds=self.grounds,
             name=lineage.name,
-            meta=functools.partial(meta_to_store, facts),
+            meta=functools.partial(_meta_to_store, facts),
             modes=PICTURE_MODES,
             plugins={each.name: each.package for each in codecs if each.package != PROJECT},
             derived={name: each.field for name, each in facts.records.derivations().items()},
@@ -79,7 +92,8 @@ class Write:
                 raise
             from feedline.migrations.sets import was_written
 
-            if not was_written(self.built, self.folder, self.samples_per_shard, self.codecs):
+            settings = self.samples_per_shard, self.codecs, self.grounds
+            if not was_written(self.built, self.folder, *settings):
                 raise
         return 1
 
@@ -94,20 +108,20 @@ class Write:
         folder, place, overwrite = self.folder, Destination(self.folder), self.overwrite
         with explaining_failures(folder):
             plan = Plan(samples, choice, self.samples_per_shard, base)
-            self._check_contents(place, plan)
-            mark = Mark(folder, plan.work)
+            finished = self._check_contents(place, plan)
+            mark = Mark(folder, plan.name, plan.work, finished)
             try:
                 if not mark.take_folder(overwrite):
                     raise place.occupied(
                         "that another process is writing, or was killed while writing", BusyError
                     )
                 # A rival may have come and gone meanwhile.
-                continues = self._check_contents(place, plan)
+                self._check_contents(place, plan)
                 if overwrite and place.names():
                     if _mark_appears_in(self.inputs, mark):
                         raise _is_input(folder)
                     place.clear()
-                yield SetWriter(plan, folder, mark, continues)
+                yield SetWriter(plan, folder, mark)
             except BaseException as error:
                 # Leaving the mark behind costs less than waiting again for a store that is down.
                 if not (folder.is_remote and isinstance(error, UnreachableError)):
@@ -115,12 +129,13 @@ class Write:
                 raise
             mark.remove()
 
-    def _check_contents(self, place: Destination, plan: Plan) -> bool:
-        """Refuses a folder with another set. Returns whether it has a part of this one to keep."""
-        found = place.inspect(self.overwrite)
+    def _check_contents(self, place: Destination, plan: Plan) -> set[str]:
+        """Refuses a folder with another set. Returns the plans of the finished writes there."""
+        found, finished = place.inspect(self.overwrite), set()
         if self.overwrite:
-            return False
+            return set()
         if isinstance(found, Index):
+            finished = {found.plan, *(each.plan for each in found.earlier)}
             if found.earlier and not plan.samples.count:  # A stream might run on into later shards.
                 raise place.occupied("that has been appended to")
             is_listed = found.version >= plan.version
@@ -129,9 +144,13 @@ class Write:
             from feedline.migrations.sets import earlier_plan_names
 
             if found.plan not in earlier_plan_names(self.built.lineage, plan.settings, plan.base):
-                raise place.occupied(_which_set(found, plan.samples.description))
+                raise place.occupied(_which_set(found, self.built.lineage))
             plan.name = found.plan
-        return found is not None
+        if isinstance(found, Index) and LOT_COLUMN not in found.shards[-1].columns:
+            from feedline.migrations.sets import earlier_origin_columns
+
+            plan.origin_columns = earlier_origin_columns(self.built)
+        return finished
 
 
 def _is_input(folder: Folder) -> ShardError:
@@ -161,9 +180,24 @@ def _remove_briefly(mark: Mark) -> None:
         timer.cancel()
 
 
-def _which_set(found: Index | Sidecar, description: str) -> str:
+def _which_set(found: Index | Sidecar, lineage: Lineage) -> str:
     if isinstance(found, Sidecar):
         return "that is unfinished"
-    if masked(found.pipeline) == description:
+    if masked(found.pipeline) in (lineage.stored_text, lineage.shown_text):
         return "written with other data, codecs or samples_per_shard"
     return f"written by {masked(found.pipeline)}"
+
+
+def _meta_to_store(facts: Facts, before: dict[str, Any] | None) -> dict[str, Any]:
+    """For a set that ends with some samples. ``before`` is its ``meta`` without them."""
+    if before is None:
+        return facts.stored()
+    # The new samples may have only some of the set's classes.
+    parts = Facts().given(before), facts.forgetting("class_to_idx")
+    whole = Facts.of_parts(parts)
+    if disputed := parts[1].lost_in(whole):
+        warn(
+            f"The appended samples have other {listing(disputed)} in their meta than the set, so "
+            "the grown set has none. Say what holds for all with with_meta()."
+        )
+    return whole.stored()

@@ -3,33 +3,39 @@
 import contextlib
 import functools
 import itertools
+import json
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from feedline.contract.request import FOR_STORAGE
-from feedline.core.batch import KEY, ORIGIN, Batch, Indices
+from feedline.contract.values.digests import tables_of
+from feedline.core.batch import KEY, ORIGIN, Array, Batch, Indices
 from feedline.core.checking import whole_number
+from feedline.core.digest import digest, literal
 from feedline.core.errors import ShardError, UsageError, unknown, warn
 from feedline.core.runtime.launchers import array_launch, number_in, task_launch, training_launch
 from feedline.core.terminal import progress
-from feedline.kernels.random import row_keys
+from feedline.kernels.origins import LOT_COLUMN, family_of, numbered, settled
 from feedline.pipelines.plan.derived import warn_of_stale_fields
+from feedline.pipelines.plan.evidence import grounds_of
 from feedline.pipelines.plan.node import Node, walk
+from feedline.pipelines.plan.origins import Kinship
 from feedline.pipelines.plan.reading import read_at, shared_request, thread_count
-from feedline.pipelines.plan.tree import code_of, name_sample, sources_among
+from feedline.pipelines.plan.tree import code_of, sources_among
 from feedline.pipelines.streams.run import Bookmark, Run, StreamChain, on_batch
 from feedline.pipelines.streams.source import Row
-from feedline.pipelines.writing.appending import append_to, check_classes
+from feedline.pipelines.writing.appending import append_to
 from feedline.pipelines.writing.claiming import Inputs, Write
 from feedline.pipelines.writing.encoding import CodecChoice
 from feedline.pipelines.writing.on_ray import write_on_ray
+from feedline.pipelines.writing.samples import NewSamples
 from feedline.shards.format.index import Index
 from feedline.shards.writing.destination import Destination
 from feedline.shards.writing.planning import FIRST_LOOK, rows_at_once
 from feedline.shards.writing.set_writer import explaining_failures
-from feedline.storage.folder import Folder
 
 
 def write_pipeline(
@@ -57,73 +63,43 @@ def write_pipeline(
         whole_number("workers", workers, least=0)
     node, facts, folder = write.built.node, write.built.facts, write.folder
     write.refuse_to_replace_input()
-    facts.stored()  # A meta that cannot be stored should not wait for the last shard.
+    settings = literal((write.samples_per_shard, write.codecs)), json.dumps(facts.stored())
+    write = replace(write, grounds=grounds_of(node, (*write.built.lineage.name, *settings)))
     warn_of_stale_fields(node, facts.records.derivations())
-    code = code_of(node)
-    samples = write.samples(
-        count=node.size,
-        read=functools.partial(_read_for_storage, node),
-        name_sample=functools.partial(name_sample, node),
-        row_wise=code.row_wise,
-    )
+    threads = 0 if executor else thread_count(code_of(node), workers)
 
-    def write_after(choice: CodecChoice, base: Index | None) -> int | None:
-        attempt = functools.partial(write_shards, choice, base)
+    def write_after(batch: NewSamples, choice: CodecChoice, base: Index | None) -> int | None:
+        attempt = functools.partial(write_shards, batch, choice, base)
         return attempt() if base else write.unless_there(attempt)
 
-    def write_shards(choice: CodecChoice, base: Index | None) -> int | None:
-        threads = 0 if executor else thread_count(code, workers)
+    def write_shards(batch: NewSamples, choice: CodecChoice, base: Index | None) -> int | None:
+        node = batch.write.built.node
         with (
-            write.claimed(samples, choice, base) as writer,
-            shared_request(code, threads, FOR_STORAGE) as request,
+            batch.write.claimed(batch.samples(), choice, base) as writer,
+            shared_request(code_of(node), threads, FOR_STORAGE) as request,
         ):
-            if base:
-                check_classes(base, facts)
             if executor:
                 write_on_ray(writer, node, workers, ray_options or {})
             else:
-                writer.read = functools.partial(read_at, node, request=request)
+                writer.plan.read = functools.partial(read_at, node, request=request)
                 most = writer.plan.most_threads if workers is None else threads
                 writer.write_part(number, parts, min(threads, most))
             is_whole = writer.publish(parts if part is not None else 0)
-        if writer.kept_shards or (executor and writer.continues):
-            _warn_if_code_may_have_changed(node, folder, append)
         return writer.plan.version if is_whole else None
 
     preferred = {name: record.codec for name, record in facts.records.items() if record.codec}
-    choice = CodecChoice(write.codecs, preferred)
+    choice, batch = CodecChoice(write.codecs, preferred), NewSamples(write, Kinship.of(node))
     with explaining_failures(folder):
         index = Destination(folder).index() if append else None
-    if index:
-        version = append_to(index, write_after, choice, node.size, folder)
-    else:
-        version = write_after(choice, None)
+    version = (
+        append_to(index, write_after, batch, choice) if index else write_after(batch, choice, None)
+    )
     if version is None and part is None:
         raise ShardError(
             f"shards are missing from {folder} after writing them. Every worker must see the same "
             "folder: use a shared file system or an object store."
         )
     return version
-
-
-def _read_for_storage(node: Node, positions: Indices) -> Batch:
-    """The request must not be pickled for Ray, since nodes know ALL_FIELDS by its identity."""
-    return read_at(node, positions, FOR_STORAGE)
-
-
-def _warn_if_code_may_have_changed(node: Node, folder: Folder, append: bool) -> None:
-    """Only a few samples of each shard that was kept have been made again."""
-    objects = (each for part in walk(node) for each in part.traits.code.objects if each is not None)
-    homes = (getattr(each, "__module__", None) or "" for each in objects)
-    may_differ = any(each.adapter.traits.changes_unseen for each in sources_among(walk(node)))
-    if may_differ or not all(home.startswith("feedline.") for home in homes):
-        remedy = "give overwrite=True (--overwrite)"
-        if append:
-            remedy = "write a new set: these samples are not appended a second time"
-        warn(
-            f"The shards that were in {folder} already are kept. Feedline cannot tell whether your "
-            f"own code or data has changed since they were written. If it has, {remedy}."
-        )
 
 
 def folders_read_by(node: Node) -> Inputs:
@@ -178,7 +154,13 @@ def _write_shards(write: Write) -> None:
 
     def stored(batch: Batch, positions: Indices) -> Batch:
         fields = {name: column for name, column in batch.items() if name != KEY}
-        return fields | {ORIGIN: row_keys(chain.source.key, positions)}
+        return fields | {ORIGIN: positions}
+
+    family = family_of(digest(write.built.lineage.identity, *tables_of(chain.source.what).values()))
+
+    def origin_columns(batch: Batch, positions: Indices) -> dict[str, Array]:
+        names, lots = settled(numbered(np.asarray(batch[ORIGIN]), family), {family: 1})
+        return {ORIGIN: names, LOT_COLUMN: lots}
 
     def batch_of(rows: list[Row]) -> Batch:
         return dict(on_batch("write", rows, stored))
@@ -193,6 +175,8 @@ def _write_shards(write: Write) -> None:
         first_count=len(first),
         name_sample="sample {}".format,
         row_wise=True,
+        origin_columns=origin_columns,
+        families={family: 1},
     )
     rows = itertools.chain(first, rows)
 

@@ -48,7 +48,7 @@ def write_on_ray(
         raise UsageError(f"Ray does not take these ray_options: {error}") from None
     # Not as a runtime_env, which Ray shows on its dashboard and in its logs.
     payload = ray.put((_variables_beside(options), _with_user_code(writer, node)))
-    parts = min(workers or _MOST_TASKS, writer.shard_count)
+    parts = min(workers or _MOST_TASKS, writer.plan.shard_count)
     pending = [task.remote(payload, part, parts) for part in range(parts)]
     try:
         with progress("Writing parts on Ray", parts) as advance:

@@ -2,7 +2,7 @@
 
 import struct
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -86,6 +86,13 @@ class Arrays(BuiltinSource):
         if column is None or any(isinstance(value, Encoded) for value in column[:1]):
             return None
         return lengths_of(column, name)
+
+    def feedline_inputs(self, portable: bool) -> Iterator[Any]:
+        """The fingerprint has only runs of a large column, and of an object only its type."""
+        if self._path and not portable:
+            yield from sorted(self._path.iterdir()) if self._path.is_dir() else [self._path]
+        else:
+            yield from (self._columns[name] for name in sorted(self._columns))
 
     def _check_files(self) -> None:
         for file in self._mapped:

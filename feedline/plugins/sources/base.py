@@ -1,7 +1,8 @@
 """What the built-in sources share."""
 
+import copy
 from collections.abc import Callable, Collection, Iterable
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 
@@ -23,6 +24,27 @@ class BuiltinSource(Source):
 
     thread_safe = True
     returns_copies = True
+
+    def feedline_inputs(self, portable: bool) -> Iterable[Any]:
+        return ()
+
+
+class GeneratedSource(BuiltinSource):
+    """Without a seed each size has its own samples, or a test set would begin its training set."""
+
+    def __init__(self, size: int, seed: int | None) -> None:
+        self._size, self._seed = size, f"size {size}" if seed is None else seed
+        self.fingerprint = "no seed" if seed is None else None
+
+    def __len__(self) -> int:
+        return self._size
+
+    def seeded_by_default(self, seed: int) -> Self:
+        """A copy that has this seed, unless it was given one."""
+        other = copy.copy(self)
+        if self.fingerprint:
+            GeneratedSource.__init__(other, self._size, seed)
+        return other
 
 
 def is_wanted(name: str, fields: Wanted) -> bool:

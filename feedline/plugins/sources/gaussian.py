@@ -6,21 +6,21 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from feedline.contract.argument_types import Count, Incidental, Side
+from feedline.contract.argument_types import Count, Incidental, Seed, Side
 from feedline.core.batch import Array, Batch, Indices
 from feedline.core.checking import checked_weights
 from feedline.core.digest import derive_key, dtype_text
 from feedline.core.errors import UsageError
 from feedline.core.runtime import buffers
 from feedline.core.runtime.locks import cached_property
-from feedline.plugins.sources.base import BuiltinSource
+from feedline.plugins.sources.base import GeneratedSource
 
 _CLASS_SPACING = 6.0
 _IMAGE_MARGIN = 3.0
-_REBUILT = ("_pool", "_device_pools")
+_REBUILT = ("_keys", "_pool", "_device_pools")
 
 
-class Gaussian(BuiltinSource):
+class Gaussian(GeneratedSource):
     """Normal noise with labels; with kind="separable", around a mean for each class.
 
     It is for tests and profiling. Samples have ``x``, with a standard deviation of 1, and an int64
@@ -33,7 +33,8 @@ class Gaussian(BuiltinSource):
         classes: The number of classes. By default 2, or the length of ``class_weights``.
         class_weights: How likely each class is. By default they are equally likely.
         dtype: That of ``x``: float16, float32 or float64.
-        seed: Seeds the labels and the noise.
+        seed: Seeds the labels and the noise. With one, a smaller size is the start of a larger.
+            Without, each size has other samples.
         kind: With ``"gaussian"`` every mean is 0, so labels cannot be learnt. With ``"separable"``
             two classes have the means -3 and 3, and more are at least as far apart.
         unique: Generates only this many samples, holds them in memory and cycles through them, so
@@ -53,7 +54,7 @@ class Gaussian(BuiltinSource):
         classes: Side | None = None,
         class_weights: Sequence[float] | None = None,
         dtype: Any = "float32",
-        seed: int = 0,
+        seed: Seed = None,
         kind: Literal["gaussian", "separable"] = "gaussian",
         unique: Side | None = None,
         one_hot: bool = False,
@@ -61,7 +62,7 @@ class Gaussian(BuiltinSource):
         as_image: bool = False,
         on_device: Annotated[bool, Incidental] = False,
     ) -> None:
-        self._size = size
+        super().__init__(size, seed)
         self._shape = _as_shape(((3, 32, 32) if as_image else 64) if shape is None else shape)
         self._label_shape = _as_shape(label_shape)
         self._classes = classes or (2 if class_weights is None else len(class_weights))
@@ -69,7 +70,6 @@ class Gaussian(BuiltinSource):
         self._unique = unique if unique is not None and unique < size else None
         self._one_hot = one_hot
         self._as_image = as_image
-        self._keys = [np.uint64(derive_key("gaussian", part, seed)) for part in ("label", "x")]
 
         weights = np.ones(self._classes) if class_weights is None else class_weights
         if len(weights) != self._classes:
@@ -81,9 +81,6 @@ class Gaussian(BuiltinSource):
         if on_device and unique is None:
             raise UsageError("on_device=True needs unique=, the number of samples to keep there")
         self.feedline_on_device = self._read_on_device if on_device else None
-
-    def __len__(self) -> int:
-        return self._size
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _REBUILT}
@@ -99,6 +96,10 @@ class Gaussian(BuiltinSource):
             raise KeyError(name)
         indices = np.arange(self._size)
         return self._shaped(self._labels(indices % self._unique if self._unique else indices))
+
+    @cached_property
+    def _keys(self) -> list[np.uint64]:
+        return [np.uint64(derive_key("gaussian", part, self._seed)) for part in ("label", "x")]
 
     @cached_property
     def _pool(self) -> Batch:

@@ -12,7 +12,7 @@ import numpy as np
 
 from feedline.contract.argument_types import Incidental
 from feedline.contract.encoded import Encoded
-from feedline.core.batch import Array, Batch, Column, Indices, row_by_row, stack
+from feedline.core.batch import Array, Batch, Column, Indices, Keys, row_by_row, stack
 from feedline.core.digest import digest
 from feedline.core.errors import UsageError, listing, unknown, warn
 from feedline.plugins.codecs.images import saved
@@ -250,6 +250,17 @@ class ImageFolder(BuiltinSource):
         if name == "file" and self._with_names:
             return self._relative_paths(np.arange(len(self)))
         return {"label": self._labels}[name]
+
+    def feedline_origins(self, indices: Indices) -> Keys:
+        from feedline.kernels.origins import file_names
+
+        return file_names(map(os.fsdecode, self._names[indices]))
+
+    def feedline_files(self, indices: Indices) -> list[str]:
+        return [f"{self._folder}/{os.fsdecode(name)}" for name in self._names[indices]]
+
+    def feedline_inputs(self, portable: bool) -> Iterator[Path]:
+        return map(self._file, range(len(self)))
 
     def name_sample(self, index: int) -> str:
         return f"file {self._file(index)}"

@@ -6,7 +6,7 @@ import functools
 import io
 import itertools
 import zipfile
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
@@ -24,7 +24,7 @@ from feedline.contract.values.pictures import (
     picture_extension,
 )
 from feedline.core import limits
-from feedline.core.batch import KEY, ORIGIN, Batch, Column, Indices, Keys, row_by_row, stack
+from feedline.core.batch import KEY, Array, Batch, Column, Indices, row_by_row, stack
 from feedline.core.errors import RowError, ShardError, UsageError, listing, unknown, warn
 from feedline.plugins.codecs.picture_reading import AS_STORED, picture_suffixes
 from feedline.plugins.codecs.plain import Raw
@@ -123,6 +123,7 @@ class Shards(BuiltinSource):
         return other
 
     def _start(self, files: "ShardFiles") -> None:
+        from feedline.shards.reading.origins import StoredOrigins
         from feedline.shards.reading.reader import ShardReader, ShardStore
 
         masks, exif = self._masks, self._exif
@@ -136,7 +137,10 @@ class Shards(BuiltinSource):
                 raise unknown("field", name, index.schema, "fields=")
         self.fields = [name for name in wanted if name != KEY]
         self._with_keys = KEY in wanted
-        self._origins: Keys | None = None
+        self.is_foreign, self.feedline_families = files.is_foreign, index.families
+        photos = (n for n, each in sorted(self._decoder.pictures.items()) if not each.may_be_mask)
+        main_field = next(photos, None) if files.is_foreign else None
+        self.origins = StoredOrigins(files, main_field, functools.partial(_usual_lot, index))
         pictures = {n: each for n, each in self._decoder.pictures.items() if n in self.fields}
         #: The (JPEG field, mask) pairs that EXIF might turn apart. Emptied after the first warning.
         self._may_be_parted = [
@@ -207,12 +211,13 @@ class Shards(BuiltinSource):
                     reasons[name] = str(error)
         return reasons
 
-    def feedline_origins(self, indices: Indices) -> Keys:
-        if self._origins is None:
-            self._origins = self._reader.stored_column(ORIGIN)
-        if self._origins is None:
-            raise ShardError(f"the sidecar of {self._reader.files.show(0)} has no origins")
-        return self._origins[indices]
+    def feedline_origins(self, indices: Indices) -> Array:
+        from feedline.kernels.origins import unsettled
+
+        return unsettled(*self.origins.at(indices), self.index.families)
+
+    def feedline_inputs(self, portable: bool) -> Iterable[Any]:
+        return () if portable else (self.fields, self._with_keys, self.index.checksum, self._decode)
 
     def name_sample(self, index: int) -> str:
         name = f"sample {self._reader.name_sample(index)}"
@@ -222,6 +227,12 @@ class Shards(BuiltinSource):
                 (file,) = expanded(self._reader.read(np.array([index]), ["file"])["file"])
                 return f"file {file} ({name})" if isinstance(file, str) else name
         return name
+
+
+def _usual_lot(index: Index) -> int:
+    from feedline.migrations.lots import lot_of
+
+    return lot_of(index)
 
 
 def _shares(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Other tools' tars: fetching, unzipping and indexing each, and reading all as one set."""
 
 import collections
+import re
 import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -9,15 +10,14 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from feedline.core import limits
-from feedline.core.batch import KEY, ORIGIN, Array
-from feedline.core.digest import derive_key, digest
+from feedline.core.batch import KEY, Array
 from feedline.core.errors import RefusedError, ShardError, warn
 from feedline.core.runtime.parallel import for_each
-from feedline.kernels.random import row_keys
+from feedline.kernels.origins import LOST, file_names
 from feedline.shards.foreign.headers import CutShortError, walk
 from feedline.shards.foreign.indexing import Rules, damaged_or_no_tar, index_tar
 from feedline.shards.foreign.suffixes import field_names, parts_of_keys, stem_of
-from feedline.shards.format.index import Index, ShardEntry
+from feedline.shards.format.index import Index, ShardEntry, is_own_tar
 from feedline.shards.format.schema import Schema, StoredField
 from feedline.shards.format.sidecar import BLOCK, MEMBER, Sidecar, parse_sidecar
 from feedline.shards.reading.files import ShardFiles, fault_of
@@ -30,6 +30,7 @@ from feedline.storage.remote.stores import RemoteFolder, Stores
 PUBLISHED = ".feedline-idx"
 _REINDEX = "If it was changed on purpose, run `feedline index` on it; otherwise restore it."
 _PIECE_BYTES = 2**22
+_TAR_ENDING = re.compile(r"\.(tar(\.\w+)?|t[gbx]z2?|tzst)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -313,10 +314,17 @@ class ForeignFiles(ShardFiles):
             members["codec"][rows, column] = codecs.index(field.codecs[0]) if len(codecs) > 1 else 0
         return replace(own, schema=schema, members=members)
 
+    def origins(self, number: int) -> tuple[Array, Array | None]:
+        tar, keys = self._tars[number], self._own_sidecar(number).columns[KEY]
+        stem = _TAR_ENDING.sub("", tar.name)
+        texts = (
+            key.decode(errors="surrogateescape") for key in keys.view(f"S{keys.shape[1]}").flat
+        )
+        is_ours = self.key(number, 0).isdecimal() and is_own_tar(tar.folder, tar.name)
+        lots = np.full(len(keys), LOST if is_ours else 0, np.uint32)
+        return file_names(f"{stem}/{text}" for text in texts), lots
+
     def column(self, number: int, name: str) -> Array | None:
-        entry = self.index.shards[number]
-        if name == ORIGIN:
-            return row_keys(_origin_key(entry), np.arange(entry.nsamples))
         if self.index.schema[name].fixed_shape is None:
             return None
         columns = self._own_sidecar(number).columns.items()
@@ -334,15 +342,6 @@ def _warn_of_dotted_keys(found: list[_Summary]) -> None:
             f"make {sample_count:,} samples with {len(suffixes):,} fields such as {suffixes[0]!r} "
             f"and {suffixes[1]!r}. If each file is a sample, replace the dots within its name."
         )
-
-
-def _origin_key(entry: ShardEntry) -> int:
-    """Users' splits follow from every character of this text, so it can never change."""
-    text = (
-        f"ShardEntry(url={entry.url!r}, nsamples={entry.nsamples}, filesize={entry.filesize}, "
-        f"crc32c={entry.crc32c}, sidecar_crc32c=0, columns={{}})"
-    )
-    return derive_key(digest(text))
 
 
 def each_tar(

@@ -20,6 +20,7 @@ from feedline.storage.folder import Folder
 INDEX_NAME = "index.json"
 FORMAT_VERSION = 1
 SHARD_FILE = re.compile(r"shard-(\d{6,})\.(tar|idx)")
+_OWN_HEADER = re.compile(rb"(?=\d{9,}\.[^\0]+\.\w).{136}0{11}", re.DOTALL)
 
 
 def tar_name(number: int) -> str:
@@ -28,6 +29,12 @@ def tar_name(number: int) -> str:
 
 def sidecar_name(tar: str) -> str:
     return tar.removesuffix(".tar") + ".idx"
+
+
+def is_own_tar(folder: Folder, name: str) -> bool:
+    """By its name, and that of a first member with no time and no owner."""
+    header = folder.read(name, 0, 512) if SHARD_FILE.fullmatch(name) else b""
+    return bool(_OWN_HEADER.match(header)) and not any(header[265:329])
 
 
 def key_width(sample_count: int) -> int:
@@ -71,6 +78,10 @@ class Index:
     derived: dict[str, str] = dataclasses.field(default_factory=dict)
     #: Oldest first. ``plan`` and ``pipeline`` are those of the latest write.
     earlier: tuple[Version, ...] = ()
+    #: The place of each family of rows that its origins count in, through all versions.
+    families: dict[int, int] = dataclasses.field(default_factory=dict)
+    #: The identity of the source of its first write, if that had just one, and no other set.
+    source: str | None = None
 
     @property
     def version(self) -> int:
@@ -96,6 +107,12 @@ class Index:
     def starts(self) -> Indices:
         """The index of each shard's first sample, and then the number of samples."""
         return run_starts([entry.nsamples for entry in self.shards])
+
+    @property
+    def writes(self) -> list[range]:
+        """The shards that each version has added."""
+        counts = [0, *(each.shard_count for each in self.earlier), len(self.shards)]
+        return list(map(range, counts, counts[1:]))
 
     @property
     def tar_bytes(self) -> int:
@@ -128,7 +145,9 @@ class Index:
                 "meta": self.meta,
                 **({"plugins": self.plugins} if self.plugins else {}),
                 **({"derived": self.derived} if self.derived else {}),
+                **({"source": self.source} if self.source else {}),
                 **_earlier_to_json(self),
+                **_families_to_json(self.families),
                 "checksum": self.checksum,
             },
             "shardlist": [asdict(entry) for entry in self.shards],
@@ -154,9 +173,12 @@ def parse_index(document: Any, shown: str) -> Index:
             dict(own.get("plugins", {})),
             dict(own.get("derived", {})),
             _earlier_from_json(own, schema),
+            {int(family, 16): place for family, place in own.get("families", [])},
+            own.get("source"),
         )
-        stated = own["checksum"], own.get("earlier_checksum")
-        if stated != (index.checksum, _earlier_checksum(index)):
+        stated = own["checksum"], own.get("earlier_checksum"), own.get("families_checksum")
+        of_families = _families_to_json(index.families).get("families_checksum")
+        if stated != (index.checksum, _earlier_checksum(index), of_families):
             raise ValueError("its checksum does not match")
         return index
     except (KeyError, TypeError, ValueError, AttributeError, SyntaxError) as error:
@@ -164,6 +186,11 @@ def parse_index(document: Any, shown: str) -> Index:
             f"{shown} is damaged ({error!r}). Restore it from a copy, or delete it and run the "
             "same write again."
         ) from error
+
+
+def _families_to_json(families: dict[int, int]) -> dict[str, Any]:
+    rows = [[f"{family:x}", place] for family, place in families.items()]
+    return {"families": rows, "families_checksum": _checksum_of(rows)} if rows else {}
 
 
 def _earlier_to_json(index: Index) -> dict[str, Any]:

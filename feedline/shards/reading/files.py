@@ -4,25 +4,28 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from feedline.core.batch import Array
-from feedline.core.errors import ShardError, StoreError, UnreachableError
+from feedline.core.batch import ORIGIN, Array
+from feedline.core.errors import ShardError, StoreError, UnreachableError, warn
 from feedline.core.runtime.parallel import for_each
 from feedline.kernels.crc32c import crc32c
+from feedline.kernels.origins import LOST, LOT_COLUMN
+from feedline.kernels.random import row_keys
 from feedline.shards.format.index import Index, ShardEntry, key_width, sidecar_name
 from feedline.shards.format.schema import StoredField
 from feedline.shards.format.sidecar import Sidecar, parse_sidecar, stated_checksum
+from feedline.shards.reading.rebuilding import can_rebuild, rebuilt
 from feedline.storage.cache.disk_cache import DiskCache
 from feedline.storage.cache.page_cache import map_file
 from feedline.storage.folder import Folder, LocalFolder
 from feedline.storage.remote.stores import RemoteFolder
 
 _REMOTE_THREADS = 8
-_ORIGINS = StoredField((), "uint64", ())
+_ORIGINS = {ORIGIN: StoredField((), "uint64", ()), LOT_COLUMN: StoredField((), "uint32", ())}
 _WATCHED_AT_ONCE = 64
 
 
@@ -73,6 +76,10 @@ class ShardFiles:
         """A small field of one shard, if it can be had without the tar."""
         raise NotImplementedError
 
+    def origins(self, number: int) -> tuple[Array, Array | None]:
+        """One shard's settled names, and their lots if it has any."""
+        raise NotImplementedError
+
     def tar(self, number: int) -> Array:
         raise NotImplementedError
 
@@ -90,9 +97,12 @@ class ShardFiles:
     def folders(self) -> list[Folder]:
         raise NotImplementedError
 
-    def for_each_shard(self, title: str, work: Callable[[int], Any]) -> list[Any]:
+    def for_each_shard(
+        self, title: str, work: Callable[[int], Any], numbers: Sequence[int] = ()
+    ) -> list[Any]:
+        """Or for just some."""
         threads = _REMOTE_THREADS if self.is_remote else 1
-        return for_each(title, work, range(len(self.index.shards)), threads)
+        return for_each(title, work, numbers or range(len(self.index.shards)), threads)
 
     @contextlib.contextmanager
     def reading(self, shown: str) -> Iterator[None]:
@@ -115,7 +125,7 @@ class OwnFiles(ShardFiles):
         self._folder, self.cache = folder, cache
         places = list(range(len(index.shards))) if chosen is None else chosen
         self.index = dataclasses.replace(index, shards=[index.shards[place] for place in places])
-        self._first_keys = index.starts[places]
+        self._whole, self._places, self._first_keys = index, places, index.starts[places]
         self._key_digits = key_width(int(index.starts[-1]))
         self._sidecar_cache = cache.sibling("indexes")
         self.are_cached = self.is_remote = folder.is_remote
@@ -147,6 +157,33 @@ class OwnFiles(ShardFiles):
         return f"sidecar {self.cache_key(number)}"
 
     def sidecar(self, number: int) -> Sidecar:
+        try:
+            return self._stored_sidecar(number)
+        except StoreError:
+            raise
+        except ShardError as fault:
+            if not can_rebuild(self._whole):
+                raise
+            key = f"rebuilt {self._whole.checksum} {self._places[number]}"
+            make = functools.partial(self._rebuild, number, fault)
+            return parse_sidecar(self._sidecar_cache.get(key, make))
+
+    def _rebuild(self, number: int, fault: ShardError, file: BinaryIO) -> None:
+        if (sidecar := rebuilt(self._whole, self._places[number], self.tar(number))) is None:
+            raise fault
+        file.write(sidecar.to_bytes())
+        warn(
+            f"Some .idx file of {self._folder} is missing, or is not the set's own, so its tar is "
+            f"indexed anew on each machine. {self.repair}"
+        )
+
+    def origins(self, number: int) -> tuple[Array, Array | None]:
+        if (names := self.column(number, ORIGIN)) is not None:
+            return names, self.column(number, LOT_COLUMN)
+        rows = self._first_keys[number] + np.arange(self.index.shards[number].nsamples)
+        return row_keys(0, rows), np.full(len(rows), LOST, np.uint32)
+
+    def _stored_sidecar(self, number: int) -> Sidecar:
         entry, folder = self.index.shards[number], self._folder
         name = sidecar_name(entry.url)
         key = self._sidecar_key(number)
@@ -207,7 +244,7 @@ class OwnFiles(ShardFiles):
     def column(self, number: int, name: str) -> Array | None:
         """Just its bytes are fetched, since every rank needs the labels of every shard."""
         entry = self.index.shards[number]
-        field = self.index.schema.get(name, _ORIGINS)
+        field = self.index.schema.get(name) or _ORIGINS[name]
         dtype, shape = np.dtype(field.dtype), field.fixed_shape
         if name not in entry.columns or shape is None:
             return None
@@ -215,14 +252,15 @@ class OwnFiles(ShardFiles):
         stop = start + entry.nsamples * dtype.itemsize * int(np.prod(shape))
         sidecar = sidecar_name(entry.url)
         read = functools.partial(self._folder.read, sidecar, start, stop)
-        with self.reading(self._folder.show(sidecar)):
+        data = b""
+        with self.reading(self._folder.show(sidecar)), contextlib.suppress(FileNotFoundError):
             if self.is_remote and stop > start:
                 key = f"column {name} {self.cache_key(number)}"
                 data = self._sidecar_cache.get(key, lambda file: file.write(read())).tobytes()
                 if crc32c(data) != checksum:
                     self._sidecar_cache.discard(key)
-            else:
-                data = read() if stop > start else b""
+            elif stop > start:
+                data = read()
         if len(data) == stop - start and crc32c(data) == checksum:
             return np.frombuffer(data, dtype).reshape(entry.nsamples, *shape)
         return self.sidecar(number).columns.get(name)  # Which says what is wrong.

@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from feedline.shards.format.index import (
     sidecar_name,
 )
 from feedline.shards.format.sidecar import Sidecar, is_sidecar, parse_sidecar
+from feedline.shards.writing.notes import NOTE
 from feedline.storage.folder import Folder
 
 _TRIES, _LONGEST_PAUSE = 8, 0.3
@@ -34,10 +35,13 @@ class Mark:
     other work. Of two that meet, at least one sees the other, and steps back for a random while.
     """
 
-    def __init__(self, folder: Folder, work: str) -> None:
-        """Writers of the same ``work`` make the same bytes, and so may share a folder."""
-        self._folder, self._work = folder, work
-        self.name = f".writing-{work}-{secrets.token_hex(8)}"
+    def __init__(self, folder: Folder, plan: str, work: str, finished: Container[str]) -> None:
+        """Writers of the same ``work`` make the same bytes, and so may share a folder.
+
+        A mark of a plan that is ``finished`` is no rival's: its writer was killed as it ended.
+        """
+        self._folder, self._work, self._finished = folder, f"{plan}_{work}", finished
+        self.name = f".writing-{self._work}-{secrets.token_hex(8)}"
 
     def take_folder(self, by_force: bool) -> bool:
         """Force removes the marks of others, who notice that before their next shard."""
@@ -61,7 +65,8 @@ class Mark:
 
     def _rivals(self) -> list[str]:
         marks = filter(None, map(_MARK.fullmatch, self._folder.names()))
-        return [mark[0] for mark in marks if mark[1] != self._work]
+        others = (mark for mark in marks if mark[1] != self._work)
+        return [mark[0] for mark in others if mark[1].partition("_")[0] not in self._finished]
 
 
 class OtherSetError(ShardError):
@@ -81,7 +86,7 @@ class Destination:
             names = self.folder.names()
         except FileNotFoundError:
             return []
-        return [name for name in names if not (_LITTER.fullmatch(name) or _MARK.fullmatch(name))]
+        return [n for n in names if not any(each.fullmatch(n) for each in (_LITTER, _MARK, NOTE))]
 
     def inspect(self, overwrite: bool) -> Index | Sidecar | None:
         """Refuses a folder that cannot take a set, and touches nothing in it.
@@ -104,6 +109,8 @@ class Destination:
     def clear(self) -> None:
         names = self.names()
         own = self._own_files(names, self._index_among(names))
+        for name in filter(NOTE.fullmatch, self.folder.names()):
+            self.folder.remove(name)
         # In this order, what a kill leaves behind is still recognised as an unfinished set.
         for name in sorted(own, key=lambda name: (name != INDEX_NAME, name.endswith(".idx"))):
             self.folder.remove(name)

@@ -41,6 +41,7 @@ def grown(base: Index, added: Index, meta: dict[str, Any], modes: Modes) -> Inde
         meta=meta,
         plugins=base.plugins | added.plugins,
         derived=base.derived | added.derived,
+        source=base.source,
         earlier=(*base.earlier, before),
     )
 

@@ -5,20 +5,25 @@ import itertools
 import json
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from feedline.core.batch import ORIGIN, Batch, Column, Indices, stack
+from feedline.core.batch import ORIGIN, Array, Batch, Column, Indices, stack
 from feedline.core.checking import whole_number
 from feedline.core.digest import digest
 from feedline.core.errors import RowError, SampleError, UsageError, explain, listing
 from feedline.core.nested import leaves
+from feedline.core.runtime.chunks import ChunkSizer
+from feedline.core.runtime.parallel import in_order
+from feedline.kernels.origins import Families
 from feedline.shards.format.index import Index, key_width
 from feedline.shards.format.schema import Modes
 from feedline.shards.writing.growing import check_append, check_field
+from feedline.shards.writing.notes import Grounds
 from feedline.shards.writing.shard_writer import FieldMembers, check_field_names, pack
 
 FIRST_LOOK = 32
@@ -26,6 +31,8 @@ _SHARD_BYTES = 128 * 2**20
 _CHUNK_BYTES = 2 * 2**20
 #: Of samples as they are read, which may be far larger than their members.
 _HELD_BYTES = 32 * 2**20
+_CHUNK_SECONDS = 0.25
+_SHORT_CHUNK = 128
 
 
 @dataclass(frozen=True)
@@ -50,8 +57,22 @@ class Samples:
     plugins: Mapping[str, str]
     #: For each column that describes a field, that field.
     derived: Mapping[str, str]
+    #: The sidecar's columns of origins, for a batch at some positions.
+    origin_columns: Callable[[Batch, Indices], dict[str, Array]]
+    #: Of the set that ends with them.
+    families: Families
+    grounds: Grounds
+    #: As ``Index.source``.
+    source: str | None = None
     #: For a stream, how many of its first samples can be read.
     first_count: int = FIRST_LOOK
+
+
+class Chunk(NamedTuple):
+    origins: dict[str, Array]
+    fields: dict[str, FieldMembers]
+    #: In the whole set.
+    keys: Indices
 
 
 class FieldEncoder(Protocol):
@@ -97,6 +118,9 @@ class Plan:
     ) -> None:
         """``base`` is the set that these samples are appended to, as it stood before them."""
         self.samples, self.base = samples, base
+        #: To be replaced if the samples' own way is not safe on several threads.
+        self.read = samples.read
+        self.origin_columns = samples.origin_columns
         self.first_shard, self.first_key = (
             (len(base.shards), int(base.starts[-1])) if base else (0, 0)
         )
@@ -135,6 +159,41 @@ class Plan:
         self.name = plan_name(samples.name, self.settings, base)
         #: A digest of the plan and the first samples. Writers share a folder only if it agrees.
         self.work = digest(self.name, str(first_checksums))
+
+    @property
+    def shard_count(self) -> int:
+        return -(-self.samples.count // self.per_shard)
+
+    @property
+    def first_chunk(self) -> int:
+        """Small samples may be made from large ones, so chunks grow only while they are quick."""
+        return min(self.chunk, _SHORT_CHUNK, self.per_shard)
+
+    def span(self, number: int) -> range:
+        start = number * self.per_shard
+        return range(start, min(start + self.per_shard, self.samples.count))
+
+    def chunks(self, number: int, threads: int) -> Generator[Chunk, None, None]:
+        """All of one shard, in order."""
+        sizer = ChunkSizer(self.first_chunk, self.chunk, most_seconds=_CHUNK_SECONDS)
+
+        def make(rows: slice) -> Chunk:
+            positions, began = np.arange(rows.start, rows.stop), time.perf_counter()
+            chunk = self.chunk_of(positions, self.read(positions))
+            if not self.needs_fixed_chunks:
+                sizer.learn(len(positions), seconds=time.perf_counter() - began)
+            return chunk
+
+        span = self.span(number)
+        return in_order(make, sizer.spans(span.start, span.stop), threads)
+
+    def chunks_at(self, positions: Indices) -> Iterator[Chunk]:
+        pieces = np.split(positions, range(self.chunk, len(positions), self.chunk))
+        return (self.chunk_of(each, self.read(each)) for each in pieces)
+
+    def chunk_of(self, positions: Indices, batch: Batch) -> Chunk:
+        fields = self.encode(batch, positions)
+        return Chunk(self.origin_columns(batch, positions), fields, self.first_key + positions)
 
     def _measure(self, batch: Batch, positions: Indices) -> tuple[int, list[int]]:
         """The size of these samples in a tar, and their members' checksums."""

@@ -5,19 +5,17 @@ import dataclasses
 import functools
 import itertools
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from typing import NamedTuple
 
 import numpy as np
 
-from feedline.core.batch import ORIGIN, Array, Batch, Indices
+from feedline.core.batch import Array, Batch, Indices
 from feedline.core.errors import ShardError
-from feedline.core.runtime.chunks import ChunkSizer
-from feedline.core.runtime.parallel import Stopped, in_order, stoppable
+from feedline.core.runtime.parallel import Stopped, stoppable
 from feedline.core.terminal import progress
 from feedline.core.version import __version__
+from feedline.kernels.origins import LOT_COLUMN
 from feedline.shards.format import npy
 from feedline.shards.format.index import INDEX_NAME, Index, ShardEntry, sidecar_name, tar_name
 from feedline.shards.format.schema import Schema, merge_schemas
@@ -30,14 +28,13 @@ from feedline.shards.format.sidecar import (
 )
 from feedline.shards.writing.destination import Destination, Mark
 from feedline.shards.writing.growing import grown
-from feedline.shards.writing.planning import Plan
-from feedline.shards.writing.shard_writer import FieldMembers, ShardWriter, pack
+from feedline.shards.writing.notes import Notes, unless_done
+from feedline.shards.writing.planning import Chunk, Plan
+from feedline.shards.writing.shard_writer import ShardWriter, pack
 from feedline.storage.folder import Folder
 
 _Written = tuple[ShardEntry, Schema]
 
-_CHUNK_SECONDS = 0.25
-_SHORT_CHUNK = 128
 _RECHECKED_SHARDS = 64
 _RECHECKED_ROWS = 16
 # As a share of the largest value. Half precision may differ this much between two kinds of GPU.
@@ -55,52 +52,35 @@ def explaining_failures(folder: Folder) -> Iterator[None]:
         ) from error
 
 
-class _Chunk(NamedTuple):
-    origins: Array
-    fields: dict[str, FieldMembers]
-    keys: Indices
-
-
 class SetWriter:
     """All that a machine needs to write any part of a set, so it can be pickled."""
 
-    def __init__(self, plan: Plan, folder: Folder, mark: Mark, continues: bool) -> None:
+    def __init__(self, plan: Plan, folder: Folder, mark: Mark) -> None:
         self.plan, self._samples, self._mark = plan, plan.samples, mark
         self._destination, self.folder = Destination(folder), folder
-        #: Reads a batch. To be replaced if the plan's way is not safe on several threads.
-        self.read = plan.samples.read
-        #: Whether the folder held a part of this set already.
-        self.continues = continues
-        self.kept_shards = 0
         #: The shards that this writer has written, or has found finished.
         self._known: dict[int, _Written] = {}
 
-    @property
-    def shard_count(self) -> int:
-        return -(-self._samples.count // self.plan.per_shard)
-
     def write_part(self, part: int, parts: int, workers: int) -> None:
-        numbers = range(part, self.shard_count, parts)
-        names = set(self._destination.names())
-        # Fetching every shard again is worth it to repair a remote set, but not to continue one.
-        thorough = not self.folder.is_remote or INDEX_NAME in names
+        numbers = range(part, self.plan.shard_count, parts)
+        names, notes = set(self._destination.names()), self._notes()
+        index = self._destination.index() if INDEX_NAME in names else None
+        is_listed = index is not None and index.version >= self.plan.version
+        there = [number for number in numbers if self._tar(number) in names]
         # All finished shards are checked first, so that a refusal leaves the folder as it was.
-        for number in numbers:
-            if self._tar(number) in names and (shard := self._finished(number, thorough)):
+        self._compare_all([n for n in there if not notes.vouch_for(n)], workers)
+        for number in there:
+            if shard := self._finished(number, is_listed, notes.vouch_for(number)):
                 self._known[number] = shard
-        self.kept_shards = len(self._known)
         missing = [number for number in numbers if number not in self._known]
-        with progress("Writing shards", sum(len(self._span(n)) for n in missing)) as advance:
-            # With fewer shards than workers, the workers share the encoding of each.
-            share = workers // max(len(missing), 1)
-            threads, cancelled = share if share > 1 else 0, threading.Event()
-            write = functools.partial(self._write_numbered, advance, threads, cancelled)
-            _run(write, missing, workers, cancelled)
+        if missing or (numbers and not is_listed):
+            notes.claim(part, parts)
+        self._go_through("Writing shards", missing, workers, self._write_encoded)
 
     def write_stream(self, shards: Iterable[Iterable[tuple[Indices, Batch]]]) -> None:
         """Write and publish the chunks of each shard. One that is there must come out the same."""
         for number, chunks in enumerate(shards):
-            self._write_encoded(number, itertools.starmap(self._encoded, chunks), compare=True)
+            self._write_encoded(number, itertools.starmap(self.plan.chunk_of, chunks), compare=True)
         # A stream's length only shows at its end.
         if tar_name(len(self._known)) in self._destination.names():
             raise self._destination.occupied("that is longer than what this gives now")
@@ -111,10 +91,15 @@ class SetWriter:
 
         ``parts`` is the number of writers that may have run other code, each of which is checked.
         """
-        numbers = range(self.shard_count)
-        names = set(self._destination.names())
+        numbers = range(self.plan.shard_count)
+        names, notes = set(self._destination.names()), self._notes()
         if not names.issuperset(map(self._tar, numbers)):
             return False
+        if parts and notes.show_other_code():
+            others = [n for n in numbers if n not in self._known]
+            self._go_through(
+                "Comparing shards", others, 0, functools.partial(self._compare, is_exact=False)
+            )
         for number in numbers:
             if number not in self._known:
                 if (sidecar := self._stored(number)) is None:
@@ -123,7 +108,11 @@ class SetWriter:
                     self._recheck(number, sidecar)
                 self._known[number] = _written(self._tar(number), sidecar)
         self._publish_known()
+        notes.join(len(numbers))
         return True
+
+    def _notes(self) -> Notes:
+        return Notes(self.folder, self.plan.first_shard, self._samples.grounds)
 
     def _publish_known(self) -> None:
         """Publish the index of the known shards, unless another write has changed the folder."""
@@ -164,6 +153,8 @@ class SetWriter:
             plan=self.plan.name,
             pipeline=samples.description,
             written_by=f"feedline {__version__}",
+            families=dict(samples.families),
+            source=samples.source,
             plugins={name: package for name, package in samples.plugins.items() if name in used},
             derived={
                 name: field
@@ -177,11 +168,7 @@ class SetWriter:
         if not (self._mark.is_there() or self._destination.lists(entry)):
             raise self._destination.taken_over()
 
-    def _encoded(self, positions: Indices, batch: Batch) -> _Chunk:
-        fields = self.plan.encode(batch, positions)
-        return _Chunk(batch[ORIGIN], fields, self.plan.first_key + positions)
-
-    def _write_encoded(self, number: int, chunks: Iterable[_Chunk], compare: bool) -> None:
+    def _write_encoded(self, number: int, chunks: Iterable[Chunk], compare: bool = False) -> None:
         name = self._tar(number)
         with self.folder.publishing(name) as tar:
             writer = ShardWriter(tar, self.plan.key_digits, self._samples.modes)
@@ -189,7 +176,11 @@ class SetWriter:
                 writer.add(*chunk)
             sidecar = writer.finish(self.plan.name)
             data = sidecar.to_bytes()
-            if compare and (found := self._stored(number)) and found.file_bytes.tobytes() != data:
+            if (
+                compare
+                and (found := self._stored(number))
+                and found.tar_crc32c != sidecar.tar_crc32c
+            ):
                 raise self._destination.occupied(f"whose {name} differs from what this gives now")
             written = _written(
                 name, dataclasses.replace(sidecar, file_bytes=np.frombuffer(data, np.uint8))
@@ -204,71 +195,90 @@ class SetWriter:
         """The name of this write's shard ``number``. An append's names go on from its set's."""
         return tar_name(self.plan.first_shard + number)
 
-    def _span(self, number: int) -> range:
-        start = number * self.plan.per_shard
-        return range(start, min(start + self.plan.per_shard, self._samples.count))
-
-    def _sizer(self) -> ChunkSizer:
-        """Small samples may be made from large ones, so chunks grow only while they are quick."""
-        longest = self.plan.chunk
-        return ChunkSizer(min(longest, _SHORT_CHUNK), longest, most_seconds=_CHUNK_SECONDS)
-
-    def _write_numbered(
-        self, advance: Callable[[int], None], threads: int, cancelled: threading.Event, number: int
+    def _go_through(
+        self,
+        what: str,
+        numbers: list[int],
+        workers: int,
+        work: Callable[[int, Iterable[Chunk]], None],
     ) -> None:
-        sizer, span = self._sizer(), self._span(number)
+        """Make the samples of some shards, and hand each shard's chunks to ``work``."""
+        # With fewer shards than workers, the workers share the encoding of each.
+        share, cancelled = workers // max(len(numbers), 1), threading.Event()
 
-        def make(rows: slice) -> _Chunk:
-            if cancelled.is_set():
-                raise Stopped
-            positions, began = np.arange(rows.start, rows.stop), time.perf_counter()
-            chunk = self._encoded(positions, self.read(positions))
-            if not self.plan.needs_fixed_chunks:
-                sizer.learn(len(positions), seconds=time.perf_counter() - began)
-            advance(len(positions))
-            return chunk
+        def counted(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+            for chunk in chunks:
+                if cancelled.is_set():
+                    raise Stopped
+                advance(len(chunk.keys))
+                yield chunk
 
-        chunks = in_order(make, sizer.spans(span.start, span.stop), threads)
-        with contextlib.closing(chunks):
-            self._write_encoded(number, chunks, compare=False)
+        def do(number: int) -> None:
+            with contextlib.closing(self.plan.chunks(number, share if share > 1 else 0)) as chunks:
+                work(number, counted(chunks))
+
+        with progress(what, sum(len(self.plan.span(n)) for n in numbers)) as advance:
+            _run(do, numbers, workers, cancelled)
 
     def _stored(self, number: int) -> Sidecar | None:
         """A shard's sidecar, if the folder has a sound one that was written under our plan."""
         sidecar = self._destination.sidecar(sidecar_name(self._tar(number)))
         return sidecar if sidecar and sidecar.plan == self.plan.name else None
 
-    def _finished(self, number: int, thorough: bool) -> _Written | None:
-        """A sound shard from an earlier run, after recomputing a few of its samples."""
-        span, name = self._span(number), self._tar(number)
+    def _finished(self, number: int, is_listed: bool, is_unchecked: bool) -> _Written | None:
+        """A sound shard from an earlier run."""
+        span, name = self.plan.span(number), self._tar(number)
         if (sidecar := self._stored(number)) is None or len(sidecar.members) != len(span):
             return None
-        self._recheck(number, sidecar)
-        if thorough:
+        if is_unchecked:
+            self._recheck(number, sidecar)
+        if not (is_listed or LOT_COLUMN in sidecar.columns):
+            return None  # Its origins would not go with those of the shards that are still to come.
+        # Fetching every shard again is worth it to repair a remote set, but not to continue one.
+        if is_listed or not self.folder.is_remote:
             sound = not self.folder.fault_in(name, sidecar.tar_size, sidecar.tar_crc32c)
         else:
             sound = self.folder.stat(name)[0] == sidecar.tar_size
         return _written(name, sidecar) if sound else None
 
-    def _recheck(self, number: int, sidecar: Sidecar) -> None:
-        """Encode some of a shard's samples again, and raise if they differ from those stored.
+    def _compare_all(self, numbers: list[int], workers: int) -> None:
+        """For shards that nothing vouches for. The disk cache remembers, as the set must not."""
+        stamps = {n: each.tar_crc32c for n in numbers if (each := self._stored(n))}
+        compare = functools.partial(self._go_through, "Comparing shards", [*stamps], workers)
+        if stamps:
+            unless_done(
+                self._samples.grounds, f"{self.plan.name} {stamps}", lambda: compare(self._compare)
+            )
 
-        They are rows from all over the shard. If bytes depend on how rows are chunked, they are its
-        first chunk instead.
-        """
-        plan, span = self.plan, self._span(number)
-        if plan.needs_fixed_chunks:
-            pieces = [np.arange(min(self._sizer().rows, len(span)))]
-        else:
-            spread = np.unique(np.linspace(0, len(span) - 1, _RECHECKED_ROWS).astype(np.int64))
-            pieces = np.split(spread, range(plan.chunk, len(spread), plan.chunk))
-        for rows in pieces:
-            positions = rows + span.start
-            fields = plan.encode(self.read(positions), positions)
-            data, records = pack(fields, positions, plan.key_digits)
-            stored = sidecar.members[rows]
-            for row, column in np.argwhere(records["crc32c"] != stored["crc32c"]):
+    def _recheck(self, number: int, sidecar: Sidecar) -> None:
+        """Compare rows from all over a shard or, if bytes follow the chunks, its first chunk."""
+        span = self.plan.span(number)
+        rows = np.unique(np.linspace(0, len(span) - 1, _RECHECKED_ROWS).astype(np.int64))
+        if self.plan.needs_fixed_chunks:
+            rows = np.arange(min(self.plan.first_chunk, len(span)))
+        self._compare(number, self.plan.chunks_at(rows + span.start), False, sidecar)
+
+    def _compare(
+        self,
+        number: int,
+        chunks: Iterable[Chunk],
+        is_exact: bool = True,
+        sidecar: Sidecar | None = None,
+    ) -> None:
+        """Raise if samples differ from those stored. Inexactly, a model's last bits may."""
+        plan, span = self.plan, self.plan.span(number)
+        if (sidecar := sidecar or self._stored(number)) is None or len(sidecar.members) != len(
+            span
+        ):
+            return
+        for _, fields, keys in chunks:
+            data, records = pack(fields, keys, plan.key_digits)
+            stored = sidecar.members[(positions := keys - plan.first_key) - span.start]
+            differ = (records["crc32c"] != stored["crc32c"]) | (records["size"] != stored["size"])
+            for row, column in np.argwhere(differ):
                 name = list(fields)[column]
-                if not self._samples.row_wise and fields[name].field.codecs == ("npy",):
+                may_differ = not (is_exact or self._samples.row_wise)
+                if may_differ and fields[name].field.codecs == ("npy",):
                     theirs = self.folder.read(self._tar(number), *_bytes_of(stored[row, column]))
                     if _are_close(data[slice(*_bytes_of(records[row, column]))].tobytes(), theirs):
                         continue

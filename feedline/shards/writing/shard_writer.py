@@ -9,7 +9,7 @@ from typing import BinaryIO
 import numpy as np
 
 from feedline.core import limits
-from feedline.core.batch import ORIGIN, Array, Column
+from feedline.core.batch import Array, Column
 from feedline.core.errors import UsageError
 from feedline.core.runtime import buffers
 from feedline.kernels.crc32c import ALL_ONES, crc32c, feed
@@ -177,7 +177,9 @@ class ShardWriter:
         self._records: list[Array] = []
         self._columns: dict[str, list[Array]] = {}
 
-    def add(self, origins: Array, fields: Mapping[str, FieldMembers], keys: Array) -> None:
+    def add(
+        self, origins: Mapping[str, Array], fields: Mapping[str, FieldMembers], keys: Array
+    ) -> None:
         data, records = pack(fields, keys, self._key_digits)
         if self._size + len(data) >= limits.SHARD_BYTES:
             raise UsageError("a shard holds at most 2 TiB. Lower samples_per_shard.")
@@ -194,7 +196,8 @@ class ShardWriter:
                 self._columns.setdefault(name, []).append(
                     np.array(fields[name].values, field.dtype)
                 )
-        self._columns.setdefault(ORIGIN, []).append(origins)
+        for name, column in origins.items():
+            self._columns.setdefault(name, []).append(column)
         self._records.append(records)
         self._write(data)
 
@@ -204,7 +207,7 @@ class ShardWriter:
         columns = {
             name: np.concatenate(parts)
             for name, parts in self._columns.items()
-            if name == ORIGIN or self._is_small(name)
+            if name not in self._schema or self._is_small(name)
         }
         records = np.concatenate(self._records)
         return Sidecar(plan, self._size, self._checksum, self._schema, records, columns)

@@ -167,8 +167,6 @@ def test_files_that_rows_name(tmp_path):
     assert_same(whole(source), expected)
     assert_same(whole(source.write(tmp_path / "set")), expected)
     assert photo("JPEG") in (tmp_path / "set" / "shard-000000.tar").read_bytes()
-    with pytest.warns(UserWarning, match="are kept.*overwrite=True"):
-        source.write(tmp_path / "set")
     with pytest.raises(fl.UsageError, match="'007', which the format '03d'"):
         table(path, files={"image": "train/{id:03d}.jpg"})
 

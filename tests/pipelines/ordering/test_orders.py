@@ -12,7 +12,7 @@ import feedline as fl
 from feedline.kernels.random import row_keys
 from feedline.pipelines.ordering.permutation import WindowedOrder, shuffled
 from feedline.pipelines.ordering.schedule import RUN_LENGTH, forks, schedule
-from tests.support import epoch, numbered, seeded, with_noise
+from tests.support import as_released, epoch, numbered, seeded, with_noise
 
 pytestmark = pytest.mark.kernels
 
@@ -164,6 +164,7 @@ PINNED = {
     "windowed balance": (lambda p: p.balance(seed=2, window=2, lanes=2), "id"),
     "mix": (lambda p: fl.mix([p, p.shuffle()], [1, 2]), "id"),
     "split": (lambda p: p.split({"a": 0.9, "b": 0.1}, seed=3)["b"], "id"),
+    "split of 0.1": (lambda p: as_released(PINNED["split"][0](p), "4abc4dd"), "id"),
     "redraw": (lambda p: p.redraw(lambda sample: sample["label"] == 1), "id"),
     "keys": (lambda p: p.map(with_noise), "noise"),
 }
@@ -173,7 +174,8 @@ EXPECTED = {
     "balance": [458, 611, 113, 1845, 107, 143, 93],
     "windowed balance": [284, 39, 255, 461, 743, 45, 435],
     "mix": [1143, 31, 215, 13, 493, 406, 261],
-    "split": [3, 14, 17, 30, 1994, 3, 226],
+    "split": [17, 28, 34, 36, 1980, 17, 238],
+    "split of 0.1": [3, 14, 17, 30, 1994, 3, 226],
     "redraw": [63, 207, 807, 3, 735, 879, 1221],
     "keys": [214148, 804868, 446847, 305824, 57315, 847165, 181932],
 }

@@ -12,6 +12,7 @@ from PIL import Image
 
 import feedline as fl
 from tests.support import ROOT, STORED, assert_same, contents, epoch, feedline, python, whole
+from tests.support.editions import MAKERS, ids_in, records
 from tests.support.sources import NAMES, rows
 
 
@@ -81,8 +82,7 @@ class Batch:
 def test_sources_that_look_alike_are_told_apart(tmp_path):
     for first in (0, 3, 6):
         fl.source(Batch(first)).write(tmp_path, append=True)
-    with pytest.warns(UserWarning, match="not appended a second time"):
-        fl.source(Batch(3)).write(tmp_path, append=True)
+    assert len(fl.source(Batch(3)).write(tmp_path, append=True)) == 6
     assert epoch(fl.open(tmp_path)) == list(range(9))
 
 
@@ -110,7 +110,9 @@ def test_a_version_is_the_set_as_it_stood(folder):
 def test_a_released_set_grows(tmp_path):
     shutil.copytree(STORED / "set", tmp_path / "set")
     old = fl.open(tmp_path / "set")
-    more = fl.open(STORED / "set").subset([3, 1])
+    held = fl.open(STORED / "set").subset([3, 1])
+    assert len(held.write(tmp_path / "set", append=True)) == len(old)
+    more = held.map(lambda sample: {**sample, "id": sample["id"] + 10})
     assert_same(whole(more.write(tmp_path / "set", append=True)), whole(fl.concat([old, more])))
     then = fl.open(tmp_path / "set", version=1)
     assert then.loader(1).state_dict() == old.loader(1).state_dict()
@@ -121,7 +123,7 @@ import os, signal, sys
 from tests.support.sources import rows
 
 def fatal(sample):
-    if sample["id"] == 70 and sys.argv[2] == "die":
+    if sample["id"] == 71 and sys.argv[2] == "die":
         os.kill(os.getpid(), signal.SIGKILL)
     return sample
 
@@ -140,7 +142,7 @@ def test_a_kill_leaves_the_old_set_whole_and_the_same_call_continues(folder):
     python("-c", KILLED, folder, "live", cwd=ROOT)
     assert_same(whole(fl.open(folder)), whole(rows(0, 90)))
     assert begun.items() <= shards_of(folder).items()
-    assert not list(folder.glob(".*"))
+    assert not list(folder.glob(".[!m]*"))
 
 
 def test_parts_share_an_append(folder):
@@ -169,9 +171,9 @@ def test_what_disagrees_is_refused_and_changes_nothing(make, message, folder):
 
 
 def test_a_folder_with_some_of_the_classes(tmp_path):
-    for name in ("old/cat", "old/dog", "old/eel", "new/eel"):
+    for shade, name in enumerate(("old/cat", "old/dog", "old/eel", "new/eel")):
         (tmp_path / name).mkdir(parents=True)
-        Image.new("RGB", (2, 2)).save(tmp_path / name / "0.jpg")
+        Image.new("RGB", (2, 2), 50 * shade).save(tmp_path / name / "0.jpg")
     names = fl.source("image_folder", path=tmp_path / "old").write(tmp_path / "set").meta
     new = fl.source("image_folder", path=tmp_path / "new")
     with pytest.raises(fl.ShardError, match="as classes="):
@@ -223,3 +225,75 @@ def test_the_command_line(tmp_path):
     done = feedline("write", "gaussian", tmp_path, "size=4", "seed=1", "--append")
     assert "ends with these 4 samples, and has 10 in all" in done.stdout
     assert json.loads(feedline("info", tmp_path, "--json").stdout)["version"] == 2
+
+
+def readings(alarms, count=1_000):
+    return fl.source([{"sensor": number, "alarm": number in alarms} for number in range(count)])
+
+
+def test_a_new_list_of_equal_length_is_added_and_the_same_one_is_not(tmp_path):
+    for alarms in ({5}, {77, 512}, {999}, {77, 512}, {5}):
+        readings(alarms).write(tmp_path, append=True)
+    assert np.flatnonzero(fl.open(tmp_path).column("alarm")).tolist() == [5, 1077, 1512, 2999]
+
+
+def test_rows_that_are_equal_by_chance_are_all_added(tmp_path):
+    rng, total = np.random.default_rng(0), 0
+    for _ in range(12):
+        total += (count := int(rng.integers(20, 40)))
+        day = fl.source("arrays", data={"x": rng.integers(0, 50, count)})
+        assert len(day.write(tmp_path, append=True)) == total
+
+
+@pytest.mark.filterwarnings("error::feedline.FeedlineWarning")
+@pytest.mark.parametrize(
+    "kind", ["list", "Dataset", "csv", "object over a file", "table of files", "image_folder"]
+)
+def test_of_a_source_that_has_grown_only_the_new_samples_are_added(kind, tmp_path):
+    def valid(data):
+        return sorted(ids_in(data.split({"train": 0.8, "valid": 0.2})["valid"]))
+
+    for count in (40, 45, 45, 60, 60):
+        data = MAKERS[kind](records(count), tmp_path)
+        grown = data.write(tmp_path / "set", append=True)
+        assert sorted(ids_in(grown)) == list(range(count))
+        assert valid(grown) == valid(data)
+    assert fl.verify(tmp_path / "set") == []
+
+
+@pytest.mark.parametrize("text", ["", "words " * 20])
+def test_an_overlap_that_no_name_explains_is_refused(text, tmp_path):
+    def window(first, stop):
+        return fl.source([{"id": n, "text": text} for n in range(first, stop)])
+
+    window(0, 100).write(tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(fl.ShardError, match="already has samples equal.*Append only the new"):
+        window(20, 130).write(tmp_path, append=True)
+    assert contents(tmp_path) == before
+
+
+def test_the_eightieth_append_makes_as_many_samples_as_the_second(tmp_path):
+    calls = []
+
+    def counted(sample):
+        calls[-1] += 1
+        return sample
+
+    for day in range(80):
+        calls.append(0)
+        rows(50 * day, 50 * day + 50).map(counted).write(tmp_path, append=True)
+    assert calls[-1] == calls[1]
+    assert len(fl.open(tmp_path)) == 4_000
+
+
+@pytest.mark.parametrize("options", [{"append": True}, {"overwrite": True}])
+def test_a_kill_just_after_publishing_blocks_no_append(options, tmp_path, monkeypatch):
+    rows(0, 4).write(tmp_path)
+    with monkeypatch.context() as killed:
+        killed.setattr("feedline.shards.writing.destination.Destination.tidy", lambda _: None)
+        killed.setattr("feedline.shards.writing.destination.Mark.remove", lambda _: None)
+        count = len(rows(4, 8).write(tmp_path, **options))
+    assert len([*tmp_path.glob(".writing-*")]) == 1
+    assert len(rows(8, 11).write(tmp_path, append=True)) == count + 3
+    assert not [*tmp_path.glob(".writing-*")]

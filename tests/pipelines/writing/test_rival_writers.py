@@ -2,7 +2,6 @@
 
 import threading
 import tracemalloc
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -95,15 +94,6 @@ def test_an_s3_set_is_known_as_the_input_under_another_scheme(bucket):
     with pytest.raises(fl.ShardError, match="that this pipeline reads"):
         shards.write(f"{url}/in".replace("s3:", "s3a:"), overwrite=True, storage_options=options)
     assert fl.verify(f"{url}/in", storage_options=options) == []
-
-
-def test_keeping_a_set_that_users_code_made_is_warned_of(tmp_path):
-    built_in = fl.source("gaussian", size=8, shape=(3, 4, 4), as_image=True).apply("flip")
-    with warnings.catch_warnings(action="error"):
-        times(1).write(tmp_path / "own")
-        built_in.write(tmp_path / "built in"), built_in.write(tmp_path / "built in")
-    with pytest.warns(UserWarning, match="are kept.*overwrite=True"):
-        times(1).write(tmp_path / "own")
 
 
 @pytest.mark.slow

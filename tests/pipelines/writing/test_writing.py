@@ -85,6 +85,8 @@ def test_what_cannot_be_stored_is_refused(columns, codecs, message, tmp_path):
 class Interruptible:
     """Stands for a database, which may fail or change between runs."""
 
+    fingerprint = "edition 1"
+
     def __init__(self, fails_at=None, offset=0):
         self.fails_at, self.offset, self.reads = fails_at, offset, 0
 
@@ -181,7 +183,7 @@ def test_numbers_that_the_first_dtype_cannot_hold_are_kept(first, later, tmp_pat
 def test_json_numbers_do_not_follow_the_clock(tmp_path, monkeypatch):
     source = fl.source([{"v": None if n % 300 == 0 else n % 2 / 2 or 1} for n in range(1000)])
     source.write(tmp_path / "quick")
-    monkeypatch.setattr("feedline.shards.writing.set_writer._CHUNK_SECONDS", 0)
+    monkeypatch.setattr("feedline.shards.writing.planning._CHUNK_SECONDS", 0)
     source.write(tmp_path / "slow")
     source.write(tmp_path / "quick")
     assert contents(tmp_path / "slow") == contents(tmp_path / "quick")

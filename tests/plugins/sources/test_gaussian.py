@@ -21,8 +21,10 @@ def test_values_are_independent_standard_normals():
 
 
 def test_a_sample_depends_on_seed_and_index_alone():
-    huge = gaussian(size=10**12, shape=(2, 3))
-    assert_same(huge.read([7, 10**12 - 1, 7])["x"][2], gaussian(size=8, shape=(2, 3))[7]["x"])
+    huge = gaussian(size=10**12, shape=(2, 3), seed=0)
+    assert_same(
+        huge.read([7, 10**12 - 1, 7])["x"][2], gaussian(size=8, shape=(2, 3), seed=0)[7]["x"]
+    )
     assert not np.array_equal(huge[7]["x"], gaussian(shape=(2, 3), seed=1)[7]["x"])
     assert next(iter(huge.shuffle().loader(4)))["x"].shape == (4, 2, 3)
 

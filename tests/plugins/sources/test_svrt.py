@@ -78,14 +78,14 @@ def test_labels_are_fair_and_known_without_drawing(monkeypatch):
 
 
 def test_a_sample_depends_on_seed_problem_and_turn_alone():
-    mixed = svrt([3, 20], 10**12).read([7, 0, 7])
+    mixed = svrt([3, 20], 10**12, seed=0).read([7, 0, 7])
     assert mixed["problem"].tolist() == [20, 3, 20]
-    assert_same(mixed["image"][2], svrt(20, 4)[3]["image"])
+    assert_same(mixed["image"][2], svrt(20, 4, seed=0)[3]["image"])
     assert not np.array_equal(mixed["image"][2], svrt(20, 4, seed=1)[3]["image"])
 
 
 def test_known_pictures_never_change():
-    assert digest(whole(svrt("all", 230))["image"]) == "8a28d271319c1401"
+    assert digest(whole(svrt("all", 230, seed=0))["image"]) == "8a28d271319c1401"
 
 
 def test_families():

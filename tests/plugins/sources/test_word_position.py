@@ -244,14 +244,6 @@ def test_a_split_holds_under_a_new_table(text, across_lines, key):
         second.loader(1).load_state_dict(first.loader(1).state_dict())
 
 
-def test_a_split_that_follows_the_table_warns(text):
-    meta = words(text, seq_len=1).meta
-    with pytest.warns(UserWarning, match="From the first round on"):
-        words(text, seq_len=1).split({"a": 0.5, "b": 0.5})
-    with pytest.warns(UserWarning, match="key='sequence'"):
-        words(text, seq_len=1, vocab=meta["vocab"], table=meta["table"]).split({"a": 0.5, "b": 0.5})
-
-
 def test_a_table_without_its_vocabulary(text, tmp_path):
     source, table = words(text, seq_len=2, seed=4), tmp_path / "saved.location"
     fl.save_word_positions(source, table=table)

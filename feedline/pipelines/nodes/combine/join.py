@@ -9,15 +9,18 @@ import numpy as np
 
 from feedline.contract.facts import Facts
 from feedline.contract.request import PLAIN, Request
-from feedline.core.batch import Batch, Column, Indices, promoted
+from feedline.core.batch import Batch, Column, Indices, Keys, promoted
 from feedline.core.checking import field_name
-from feedline.core.columns import categories, id_text
+from feedline.core.columns import id_text
 from feedline.core.errors import UnknownNameError, UsageError, listing, unknown, warn
+from feedline.core.relatives import has_repeats, neighbours_alike, places_among
+from feedline.kernels.origins import LOT, MARKS, NAME, id_keys
 from feedline.pipelines.nodes.select.listed import Listed
 from feedline.pipelines.plan.calls import Built, Lineage
 from feedline.pipelines.plan.node import Node, NodeTraits, Order, Route
+from feedline.pipelines.plan.origins import origins
 from feedline.pipelines.plan.scanning import field_names
-from feedline.pipelines.plan.tree import origins, reordered_by
+from feedline.pipelines.plan.tree import reordered_by
 
 _COMPARED_ORIGINS = 2**20
 
@@ -97,8 +100,8 @@ def joined(*parts: Built[Node], on: str | None) -> Built[Node]:
         for number, other in enumerate(others, 1):
             _check_rows(first, other, number)
     else:
-        ids, codes = _ids(first, 0, on)
-        others = [_lined_up(other, n, on, ids, codes) for n, other in enumerate(others, 1)]
+        ids = _ids(first, 0, on)
+        others = [_lined_up(other, n, on, ids) for n, other in enumerate(others, 1)]
     fields: list[tuple[str, ...]] = []
     for part in (first, *others):
         fields.append(tuple(name for name in field_names(part) if name != on or not fields))
@@ -133,8 +136,14 @@ def _check_rows(first: Node, other: Node, number: int) -> None:
         )
     # Parts that were made from the same samples show whether they still have the same order.
     rows = np.arange(min(first.size, _COMPARED_ORIGINS))
-    ours, theirs = origins(first, rows), origins(other, rows)
-    if (is_moved := (ours != theirs) & np.isin(theirs, ours)).any():
+    ours, theirs = (
+        o[:, NAME] ^ o[:, LOT] & ~MARKS for o in (origins(n, rows) for n in (first, other))
+    )
+    if not (is_moved := ours != theirs).any() or not has_repeats(np.append(ours, theirs)):
+        return
+    # Shards know a copy of a file by its original, so one row that differs is no sign.
+    is_moved &= np.isin(theirs, ours) & np.isin(ours, theirs)
+    if is_moved.any():
         raise UsageError(
             f"join() goes row by row, but part {number} was made from the samples of part 0 in "
             f"another order: row {is_moved.argmax():,} is the first that differs. Name a key field "
@@ -142,37 +151,46 @@ def _check_rows(first: Node, other: Node, number: int) -> None:
         )
 
 
-def _ids(node: Node, number: int, on: str) -> tuple[list[str], Indices]:
+def _ids(node: Node, number: int, on: str) -> Column:
     try:
-        column = node.column(on)
+        return promoted(node.column(on))
     except UnknownNameError as error:
         raise UsageError(
             f"join() needs on={on!r} in every part, and part {number} has an {error}"
         ) from None
-    values, codes = categories(promoted(column), on)
-    return [*map(id_text, values)], codes
 
 
-def _lined_up(other: Node, number: int, on: str, ids: list[str], codes: Indices) -> Node:
+def _comparable(columns: tuple[Column, Column], on: str) -> list[Keys]:
+    """Numbers that are equal where the ids are."""
+    arrays = [each for each in columns if isinstance(each, np.ndarray) and each.ndim == 1]
+    if len(arrays) == 2 and np.result_type(*arrays).kind in "iu":
+        return [each.astype(np.uint64) for each in arrays]
+    return [id_keys(each, on) for each in columns]
+
+
+def _lined_up(other: Node, number: int, on: str, ids: Column) -> Node:
     """An id may come several times in the first part, as for the augmented copies of a sample."""
-    own_ids, own_codes = _ids(other, number, on)
-    rows: dict[str, int] = {}
-    for row, code in enumerate(own_codes.tolist()):
-        if rows.setdefault(own_ids[code], row) != row:
-            raise UsageError(
-                f"join() found {on} {own_ids[code]!r} in several rows of part {number}, so it "
-                "cannot tell which is meant. Keep one of them."
-            )
-    for lacking, having, missing in (
-        (number, 0, set(ids) - rows.keys()),
-        (0, number, rows.keys() - set(ids)),
+    own_ids = _ids(other, number, on)
+    wanted, own = _comparable((ids, own_ids), on)
+    if has_repeats(own):
+        twice = id_text(np.ravel(own_ids[neighbours_alike(own)[0][0]])[0])
+        raise UsageError(
+            f"join() found {on} {twice!r} in several rows of part {number}, so it cannot tell "
+            "which is meant. Keep one of them."
+        )
+    if np.array_equal(wanted, own):
+        return other
+    indices = places_among(wanted, own)
+    is_wanted = np.zeros(len(own) + 1, bool)
+    is_wanted[indices] = True
+    for lacking, having, column, rows in (
+        (number, 0, ids, np.flatnonzero(indices < 0)),
+        (0, number, own_ids, np.flatnonzero(~is_wanted[:-1])),
     ):
-        if missing:
+        if missing := {id_text(np.ravel(column[row])[0]) for row in rows.tolist()}:
             raise UsageError(
                 f"join() found {len(missing):,} values of {on} in part {having} that part "
                 f"{lacking} lacks, such as {min(missing)!r}. Add them there, or keep the common "
                 f"ones with where({on!r}, lambda ids: np.isin(ids, common))."
             )
-    indices = np.array([rows[each] for each in ids])[codes]
-    is_in_line = len(indices) == other.size and (indices == np.arange(other.size)).all()
-    return other if is_in_line else Listed(other, indices)
+    return Listed(other, indices)

@@ -16,7 +16,7 @@ from feedline.contract.traits import RunTraits
 from feedline.contract.values.functions import for_each_sample
 from feedline.core.batch import ORIGIN, Array, Batch, Column, Indices, Keys, interleave, take
 from feedline.core.checking import whole_number
-from feedline.core.digest import call_text, derive_key
+from feedline.core.digest import Private, call_text, derive_key
 from feedline.core.errors import SampleError, in_rows
 from feedline.core.runtime.locks import cached_property
 from feedline.kernels.random import row_keys
@@ -120,4 +120,6 @@ def redraw(
     takes(predicate, "rng")
     lineage, key = base.lineage.keyed("redraw", seed)
     node = Redraw(base.node, predicate, whole_number("max_tries", max_tries), thread_safe, key)
-    return base.then(node, lineage.then_ordering(call_text("redraw", predicate, seed=lineage.seed)))
+    return base.then(
+        node, lineage.then_ordering(call_text("redraw", Private(predicate), seed=lineage.seed))
+    )

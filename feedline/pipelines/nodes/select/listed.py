@@ -9,7 +9,7 @@ import numpy as np
 from feedline.contract.traits import RunTraits
 from feedline.core.batch import Indices
 from feedline.core.checking import whole_number
-from feedline.core.digest import call_text, derive_key, digest
+from feedline.core.digest import Private, call_text, derive_key, digest
 from feedline.core.errors import UsageError, explain, warn
 from feedline.core.runs import locate_in_runs, run_starts
 from feedline.core.runtime.locks import cached_property
@@ -123,7 +123,10 @@ def reorder(base: Built[Node], sampler: Sampler, size: int | None, seed: int | N
             "only from its rng, or seed your sampler anew from the epoch in each call."
         )
     settings = {"size": len(first), "seed": lineage.seed}
-    call, deciding = call_text("reorder", sampler, **settings), call_text("reorder", **settings)
+    call, deciding = (
+        call_text("reorder", Private(sampler), **settings),
+        call_text("reorder", **settings),
+    )
     lineage = lineage.then_ordering(call, deciding, first=digest(first))
     return base.then(Reorder(node, sampler, len(first), key), lineage)
 

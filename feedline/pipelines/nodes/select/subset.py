@@ -79,6 +79,33 @@ class Runs(Wrapper):
         return self.sizes
 
 
+@dataclass(frozen=True, eq=False)
+class Span(Wrapper):
+    """One unbroken run."""
+
+    first: int
+    count: int
+
+    traits = NodeTraits(forwards=True)
+
+    @property
+    def size(self) -> int:
+        return self.count
+
+    @property
+    def stamp(self) -> str:
+        return digest(np.array([self.first, self.count]))
+
+    def locate(self, positions: Indices) -> Indices:
+        epochs, indices = np.divmod(positions, self.count)
+        return epochs * self.parent.size + self.first + indices
+
+    @property
+    def blocks(self) -> Indices:
+        sizes = np.diff(run_starts(self.parent.blocks).clip(self.first, self.first + self.count))
+        return sizes[sizes > 0]
+
+
 def restricted(node: Node, keep: Array) -> Node:
     """The samples that ``keep`` marks in ``unshuffled(node)``, still shuffled as they were."""
     if node.is_fixed:

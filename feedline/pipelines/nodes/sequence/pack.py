@@ -17,6 +17,7 @@ from feedline.core.errors import SampleError, UsageError, in_rows, listing, unkn
 from feedline.core.runtime import buffers
 from feedline.kernels.intrinsics import copy_bytes
 from feedline.kernels.jit import i64, kernel, u64
+from feedline.kernels.origins import MIXED, SCATTERED, Origins, with_marks
 from feedline.pipelines.nodes.draw.shuffle import shuffles_in
 from feedline.pipelines.ordering.packs import (
     BestFit,
@@ -35,13 +36,14 @@ from feedline.pipelines.plan.node import (
     check_table_fits,
     every_position,
 )
+from feedline.pipelines.plan.origins import origins
 from feedline.pipelines.plan.scanning import (
     field_names,
     probed_positions,
     scanned,
     scanned_lengths,
 )
-from feedline.pipelines.plan.tree import code_of, first_in_order, name_sample, origins, unshuffled
+from feedline.pipelines.plan.tree import code_of, first_in_order, name_sample, unshuffled
 
 NUMBERING = ("position_ids", "document_ids")
 _STAGE = "pack()"
@@ -157,7 +159,11 @@ class Pack(Node):
 
     @property
     def traits(self) -> NodeTraits:
-        return NodeTraits(Order.DRAWN, _STAGE, continues=not self.whole)
+        return NodeTraits(Order.DRAWN, _STAGE, continues=not self.whole, descent=_packed)
+
+
+def _packed(origins: Origins, positions: Indices) -> Origins:
+    return with_marks(origins, MIXED, removed=int(SCATTERED))
 
 
 def pack(

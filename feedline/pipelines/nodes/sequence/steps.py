@@ -10,15 +10,18 @@ from feedline.core.checking import field_name, whole_number
 from feedline.core.digest import call_text, derive_key, digest
 from feedline.core.errors import UsageError, warn
 from feedline.core.runtime.locks import cached_property
+from feedline.kernels.origins import LOT, SCATTERED
 from feedline.pipelines.nodes.combine.mix import lanes_of
 from feedline.pipelines.ordering.epochs import RecentPlans
 from feedline.pipelines.ordering.permutation import shuffled
 from feedline.pipelines.plan.calls import Built
 from feedline.pipelines.plan.node import Node, NodeTraits, Order, StepShape, Wrapper, walk
+from feedline.pipelines.plan.origins import origins
 from feedline.pipelines.plan.scanning import probed_positions, read_field
 from feedline.pipelines.plan.tree import first_in_order, running, unshuffled
 
 _PROBED_POSITIONS = 1024
+_PROBED_ORIGINS = 8
 
 
 def warn_if_out_of_step(node: Node, step_width: int, crosses_epochs: bool) -> None:
@@ -193,4 +196,10 @@ def tracks(base: Built[Node], n: int) -> Built[Node]:
                 "Leave that out. For documents in a new order each epoch, use pack(whole=False) "
                 "and then tracks()."
             )
+    probed = np.linspace(0, base.node.size - 1, _PROBED_ORIGINS).astype(np.int64)
+    if (origins(base.node, probed)[:, LOT] & SCATTERED).any():
+        raise UsageError(
+            "tracks() follows a split() at random, after which samples do not continue each other. "
+            "Give that split() contiguous=True."
+        )
     return base.then(Tracks(base.node, count), base.lineage.then_ordering(f"tracks({count})"))

@@ -90,7 +90,7 @@ class ImageLayer(Layer):
     bands: Sequence[int]
 
     def _recipe(self) -> str:
-        files = [(raster.stamp, raster.nodata) for raster in self.scene.rasters]
+        files = [(raster.version, raster.nodata) for raster in self.scene.rasters]
         return f"{files} {list(self.bands)} {self.scene.scaling}"
 
     def decode(self, window: Window) -> Array:
@@ -116,7 +116,7 @@ class LabelLayer(Layer):
 
     def _recipe(self) -> str:
         image, labels = self.scene.grid, self.labels
-        stamp = labels.content if isinstance(labels, Polygons) else labels.stamp
+        stamp = labels.content if isinstance(labels, Polygons) else labels.version
         grid = image.shape, image.crs, image.transform
         return f"{stamp} {grid} {self.labelling.remap} {self.labelling.nodata}"
 

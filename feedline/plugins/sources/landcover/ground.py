@@ -1,8 +1,6 @@
 """Where rasters lie, in relation to each other."""
 
-import collections
 import math
-from collections.abc import Sequence
 
 import numpy as np
 from rasterio import Affine
@@ -11,11 +9,8 @@ from rasterio.warp import transform_bounds
 from rasterio.windows import Window
 
 from feedline.core.batch import Array
-from feedline.core.errors import UsageError, warn
+from feedline.core.errors import UsageError
 from feedline.plugins.sources.landcover.rasters import Raster
-
-# Tiles of one product differ a little in resolution.
-_OTHER_RESOLUTION = 1.05
 
 
 def affine(raster: Raster) -> Affine:
@@ -94,43 +89,3 @@ def check_overlap(raster: Raster, image: Raster) -> None:
 
 def missed(path: object, image: Raster) -> UsageError:
     return UsageError(f"{path} does not overlap {image.path}. Check the pair and their CRS.")
-
-
-def warn_of_same_ground(images: Sequence[Raster], bands: int) -> None:
-    """Warn if two tiles cover the same ground, as the band files of one scene do."""
-    by_crs = collections.defaultdict(list)
-    for image in images:
-        if image.transform:
-            by_crs[image.crs].append(image)
-    for group in by_crs.values():
-        if pair := _at_other_resolutions(group) or (bands == 1 and _on_one_grid(group)):
-            first, second = pair
-            warn(
-                f"{first.path} and {second.path} cover the same ground, with pixels of "
-                f"{pixel_size(first):g} and {pixel_size(second):g}, but are separate tiles, which "
-                "split() may put into different parts. If they are one scene's bands or dates, "
-                "give them as an inner list: images=[[first, second]]."
-            )
-            return
-
-
-def _at_other_resolutions(images: list[Raster]) -> tuple[Raster, Raster] | None:
-    sizes = np.array([pixel_size(image) for image in images])
-    if not (coarser := np.flatnonzero(sizes > _OTHER_RESOLUTION * sizes.min()).tolist()):
-        return None
-    lows, highs = np.split(np.array([bounds(image) for image in images]), 2, axis=1)
-    areas = (highs - lows).prod(axis=1)
-    for one in coarser:
-        shared = (np.minimum(highs, highs[one]) - np.maximum(lows, lows[one])).clip(0).prod(axis=1)
-        is_finer = _OTHER_RESOLUTION * sizes < sizes[one]
-        if (found := is_finer & (2 * shared > np.minimum(areas, areas[one]))).any():
-            return images[int(found.argmax())], images[one]
-    return None
-
-
-def _on_one_grid(images: list[Raster]) -> tuple[Raster, Raster] | None:
-    seen: dict[object, Raster] = {}
-    for image in images:
-        if (first := seen.setdefault((image.shape, image.transform), image)).path != image.path:
-            return first, image
-    return None

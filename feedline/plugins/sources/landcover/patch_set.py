@@ -8,7 +8,6 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from feedline.core.batch import Array, Batch, Indices, Keys
-from feedline.core.digest import derive_key
 from feedline.core.errors import UsageError
 from feedline.core.runs import run_starts
 from feedline.core.runtime.locks import cached_property
@@ -16,10 +15,10 @@ from feedline.core.runtime.machine import default_threads
 from feedline.core.runtime.parallel import in_order
 from feedline.core.terminal import progress
 from feedline.kernels.jit import kernel, u64
-from feedline.kernels.random import row_keys
 from feedline.plugins.sources.base import value_shares
 from feedline.plugins.sources.landcover.grid import Grid, Kept, Panel, Squares, joined
 from feedline.plugins.sources.landcover.legends import Labels
+from feedline.plugins.sources.landcover.origins import origins_of
 from feedline.plugins.sources.landcover.polygons import Polygons
 from feedline.plugins.sources.landcover.regions import Region
 from feedline.plugins.sources.landcover.tiles import CLASS_COLUMNS, TileSet
@@ -36,11 +35,11 @@ _MOST_THREADS = 8
 
 class PatchSet:
     def __init__(self, tiles: TileSet, grid: Grid, region: Region | None, min_valid: float) -> None:
-        self._tile_set, self._tiles, self._grid, self._region = tiles, tiles.tiles, grid, region
+        self._tile_set, self.tiles, self.grid, self._region = tiles, tiles.tiles, grid, region
         # Not the chunks' cache, out of which a large tile would push its own results.
         self._results = tiles.cache.sibling("indexes")
-        self._squares = Squares(grid, [tile.grid.shape for tile in self._tiles])
-        firsts = self._squares.tile_starts
+        self.squares = Squares(grid, [tile.grid.shape for tile in self.tiles])
+        firsts = self.squares.tile_starts
         self._runs = [np.array([[0, count]]) for count in np.diff(firsts)]
         if min_valid or region:
             self._runs = self._kept_runs(min_valid)
@@ -50,7 +49,7 @@ class PatchSet:
         self._kept = Kept(np.vstack([*shifted]))
         self.size = self._kept.count
         #: How many patches each square has.
-        self.blocks = np.diff(self._kept.before(self._squares.starts))
+        self.blocks = np.diff(self._kept.before(self.squares.starts))
         self.fields = [*tiles.chunks, *_PLACES]
         self._columns: dict[str, Array] = {}
 
@@ -61,7 +60,7 @@ class PatchSet:
         def runs_in(tile: int, panel: Panel) -> Array:
             kept = np.ones(panel.shape, bool)
             if self._region:
-                kept = self._region.holds(self._tiles[tile].grid, panel)
+                kept = self._region.holds(self.tiles[tile].grid, panel)
             if valid and kept.any():
                 counts = _counts(valid.window(tile, panel.window), np.arange(2), panel)
                 kept &= counts[..., 1] / math.prod(panel.patch) >= least_share
@@ -71,41 +70,30 @@ class PatchSet:
         def combined(tile: int, runs: list[Array]) -> dict[str, Array]:
             return {"runs": joined(np.vstack([np.empty((0, 2), np.int64), *runs]))}
 
-        layers = valid.layers if valid else [None] * len(self._tiles)
+        layers = valid.layers if valid else [None] * len(self.tiles)
         keys = {n: f"runs {each and each.key} {least_share}" for n, each in enumerate(layers)}
         found = self._survey("Choosing patches", keys, runs_in, combined)
         return [each["runs"] for each in found.values()]
 
     def places(self, indices: Indices) -> Batch:
-        squares, tops, lefts = self._squares.locate(self._kept.numbers(indices))
-        return dict(zip(_PLACES, (self._squares.tiles[squares], tops, lefts), strict=True))
+        squares, tops, lefts = self.squares.locate(self._kept.numbers(indices))
+        return dict(zip(_PLACES, (self.squares.tiles[squares], tops, lefts), strict=True))
 
     def store(self) -> BlockStore:
-        squares, capacity = self._squares, self._tile_set.cache.capacity
-        pixel_bytes = np.array([tile.nbytes / math.prod(tile.grid.shape) for tile in self._tiles])
+        squares, capacity = self.squares, self._tile_set.cache.capacity
+        pixel_bytes = np.array([tile.nbytes / math.prod(tile.grid.shape) for tile in self.tiles])
         sizes = np.rint(pixel_bytes[squares.tiles] * squares.heights * squares.widths).astype(int)
         # No order keeps a square in a cache that is too small for it. It is read by the chunk.
         return BlockStore(
             np.where((self.blocks > 0) & (sizes <= capacity), sizes, 0).tolist(), capacity
         )
 
-    def origins(self, indices: Indices) -> Keys:
-        return self._square_keys[self._squares.locate(self._kept.numbers(indices))[0]]
+    def squares_of(self, indices: Indices) -> Indices:
+        return self.squares.locate(self._kept.numbers(indices))[0]
 
     @cached_property
-    def _square_keys(self) -> Keys:
-        """A split key for each square. It ignores patch and stride, and with ``block`` the date."""
-        squares = self._squares
-        keys = [int(tile.scene.content, 16) for tile in self._tiles]
-        if self._grid.block is None:
-            return np.array(keys, np.uint64)
-        places = (tile.grid.transform for tile in self._tiles)
-        keys = [
-            derive_key(str(place)) if place else key
-            for key, place in zip(keys, places, strict=True)
-        ]
-        corners = row_keys(0, squares.tops * 2**32 + squares.lefts)
-        return np.array(keys, np.uint64)[squares.tiles] ^ corners
+    def square_origins(self) -> Keys:
+        return origins_of(self.tiles, self.squares, self.grid.block)
 
     def derivations(self) -> dict[str, tuple[str, Callable[[Array], Any]] | None]:
         """For each extra column, its label field, and what of a patch's labels it follows from."""
@@ -130,7 +118,7 @@ class PatchSet:
         if name != "labelled":
             return self._by_class(name, "coarse" if name in CLASS_COLUMNS["coarse"] else "mask")
         labelling = self._tile_set.labellings["mask"]
-        has_file = np.array(["mask" in tile.labels for tile in self._tiles])
+        has_file = np.array(["mask" in tile.labels for tile in self.tiles])
         labelled = has_file[self.column("tile")]
         if labelling.nodata_is_declared:
             classes = self.column("classes")
@@ -139,7 +127,7 @@ class PatchSet:
 
     def _by_class(self, name: str, field: str) -> Array:
         labelling = self._tile_set.labellings[field]
-        has_gaps = any(isinstance(tile.labels.get(field), Polygons | None) for tile in self._tiles)
+        has_gaps = any(isinstance(tile.labels.get(field), Polygons | None) for tile in self.tiles)
         if labelling.nodata < 0 and has_gaps:
             raise UsageError(
                 f"no data is {labelling.nodata}, which cannot number a class. Give nodata= a "
@@ -147,7 +135,7 @@ class PatchSet:
             )
         highest = max(labelling.remap.table.values()) if labelling.remap else 1
         self._check_fits(name, highest + 1)
-        kept, area = [Kept(runs) for runs in self._runs], math.prod(self._grid.patch)
+        kept, area = [Kept(runs) for runs in self._runs], math.prod(self.grid.patch)
         found = self._class_counts(name, field, kept)
         nothing = {"values": np.array([labelling.nodata]), "counts": np.array([[area]])}
         counted = [found.get(tile, nothing) for tile in range(len(kept))]
@@ -165,7 +153,7 @@ class PatchSet:
 
         def count(tile: int, panel: Panel) -> tuple[Indices, Array, Array]:
             plane = labels.window(tile, panel.window)
-            values = _values_in(plane, self._tiles[tile].labels[field])
+            values = _values_in(plane, self.tiles[tile].labels[field])
             self._check_fits(name, int(values[-1]) + 1)
             numbers = panel.numbers()
             rows = kept[tile].before(numbers)
@@ -203,11 +191,11 @@ class PatchSet:
         for_panels = threads // max(len(keys), 1)
 
         def for_tile(tile: int) -> dict[str, Array]:
-            image, done = self._tiles[tile].grid, 0
+            image, done = self.tiles[tile].grid, 0
 
             def make(file: BinaryIO) -> None:
                 nonlocal done
-                panels = self._grid.panels(image.shape)
+                panels = self.grid.panels(image.shape)
                 panels = [p for p in panels if not region or region.reaches(image, p.window)]
                 parts, work = [], functools.partial(look, tile)
                 for part in in_order(work, panels, for_panels if for_panels > 1 else 0):
@@ -216,12 +204,12 @@ class PatchSet:
                     advance(step)
                 write_bundle(file, **combined(tile, parts))
 
-            place = image.shape, image.crs, image.transform, self._grid, region and region.content
+            place = image.shape, image.crs, image.transform, self.grid, region and region.content
             found = read_bundle(self._results.get(f"{keys[tile]} {place}", make))
             advance(math.prod(image.shape) - done)
             return found
 
-        pixels = sum(math.prod(self._tiles[tile].grid.shape) for tile in keys)
+        pixels = sum(math.prod(self.tiles[tile].grid.shape) for tile in keys)
         with progress(what, pixels) as advance:
             return dict(zip(keys, in_order(for_tile, keys, threads), strict=True))
 

@@ -3,6 +3,8 @@
 import atexit
 import contextlib
 import os
+import re
+import secrets
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +18,7 @@ from rasterio.windows import Window
 
 from feedline.core.batch import Array
 from feedline.core.digest import digest
-from feedline.core.errors import StoreError, UsageError, ignoring_warnings
+from feedline.core.errors import StoreError, UsageError, ignoring_warnings, warn
 from feedline.core.runtime.locks import Lock
 from feedline.core.runtime.parallel import in_order
 from feedline.plugins.sources.landcover.places import (
@@ -148,6 +150,8 @@ class Raster:
     files: tuple[Place, ...]
     #: Changes whenever one of those does.
     stamp: str
+    #: The same for the sources that only GDAL can open; new each time, if it cannot be known.
+    further_stamp: str
     #: Digests of the content of its own file, and of the other files.
     content: str
     others_content: str
@@ -167,6 +171,10 @@ class Raster:
     offsets: tuple[float, ...]
     palette: dict[int, tuple[int, ...]]
     _next_check: list[float] = field(compare=False)
+
+    @property
+    def version(self) -> str:
+        return self.stamp + self.further_stamp
 
     @property
     def is_remote(self) -> bool:
@@ -224,7 +232,8 @@ def inspect(path: Place, remote: RemoteFiles) -> Raster:
         dataset.read(dataset.count, window=Window(dataset.width - 1, dataset.height - 1, 1, 1))
         transform = None if dataset.transform.is_identity else tuple(dataset.transform)[:6]
         flags = dataset.mask_flag_enums[0]
-        files = path, *_files_read_for(dataset, {path}, remote)
+        found = [*_files_read_for(dataset, {path}, remote)]
+        files = path, *(each for each in found if not isinstance(each, str))
         began, stamps = time.time(), _stamps(files)
         next_check = began + _CHECKING_SHARE * (time.time() - began)
         if "gone" in stamps:
@@ -236,6 +245,7 @@ def inspect(path: Place, remote: RemoteFiles) -> Raster:
             path,
             files,
             digest(*stamps),
+            _further_stamp(path, [each for each in found if isinstance(each, str)]),
             *_contents(files, stamps),
             shape=dataset.shape,
             block_shape=dataset.block_shapes[0],
@@ -263,10 +273,15 @@ def _palette(dataset: Any) -> dict[int, tuple[int, ...]]:
     return {}
 
 
-def _files_read_for(dataset: Any, seen: set[Place], remote: RemoteFiles) -> Iterator[Place]:
-    """GDAL lists a VRT's sources, but not what lies beside those. Overviews are never read."""
+def _files_read_for(dataset: Any, seen: set[Place], remote: RemoteFiles) -> Iterator[Place | str]:
+    """GDAL lists a VRT's sources, but not what lies beside those. Overviews are never read.
+
+    A name that is GDAL's own comes as text.
+    """
     for name in (name for name in dataset.files if not name.endswith(".ovr")):
-        if (file := _place_of(name, remote)) and file not in seen:
+        if (file := _place_of(name, remote)) is None:
+            yield name
+        elif file not in seen:
             seen.add(file)
             yield file
             # Opening every source of a remote mosaic would cost more than most jobs read.
@@ -285,6 +300,24 @@ def _place_of(gdal_name: str, remote: RemoteFiles) -> Place | None:
     # Other names are GDAL's own, such as that of a variable in a netCDF file.
     is_plain = not (gdal_name.startswith("/vsi") or ":" in gdal_name or Path(gdal_name).is_dir())
     return Path(gdal_name) if is_plain or Path(gdal_name).is_file() else None
+
+
+def _further_stamp(raster: Place, gdal_names: list[str]) -> str:
+    """Such a name may hold the path of a local archive or netCDF file, or lead to a store."""
+    stamps = []
+    for name in gdal_names:
+        inner = Path(
+            max(re.sub(r"^(/vsi(zip|tar|gzip)/)+", "", name).split('"'), key=lambda n: "/" in n)
+        )
+        if (file := next(filter(Path.is_file, (inner, *inner.parents)), None)) is None:
+            warn(
+                f"{raster} is made of {urls.redacted(name)}, whose changes cannot be seen, so it "
+                "is decoded anew each time it is opened. To keep it cached, put the mosaic beside "
+                "its sources, with relative paths."
+            )
+            return secrets.token_hex(8)
+        stamps.append(stamp_of(file))
+    return digest(*stamps) if stamps else ""
 
 
 def _stamps(files: Sequence[Place]) -> list[str]:

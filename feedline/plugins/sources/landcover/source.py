@@ -1,6 +1,6 @@
 """Land cover as a source."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -28,7 +28,8 @@ class LandCover(BuiltinSource):
     there are such labels; and ``tile``, ``row`` and ``col``, which say where the patch lies. Labels
     on another grid are warped onto the image by nearest neighbour. Files may be of any size, and
     behind a URL: only the chunks that patches need are decoded, into the disk cache. ``split``
-    keeps a tile's patches together, or with ``block`` those of a square.
+    keeps a tile's patches together, or with ``block`` those of a square, and with them all others
+    of the same ground.
 
     ``balance``, ``where`` and ``column`` can also use these columns: ``classes`` and
     ``coarse_classes``, booleans for the label values that a patch contains; ``shares`` and
@@ -154,16 +155,16 @@ class LandCover(BuiltinSource):
         if region := as_region(roi, finder):
             region.check([tile.grid for tile in tiles])
 
-        self._patches = PatchSet(self._tile_set, grid, region, min_valid)
-        if not self._patches.size:
+        self.patches = PatchSet(self._tile_set, grid, region, min_valid)
+        if not self.patches.size:
             raise _no_patches(region is not None, min_valid)
-        self.feedline_columns = self._patches.derivations()
+        self.feedline_columns = self.patches.derivations()
         for name in columns:
             if name not in self.feedline_columns:
                 raise unknown("column", name, self.feedline_columns, "columns=")
-        self._added = {name: self._patches.column(name) for name in columns}
-        self.blocks = self._patches.blocks
-        self.feedline_store = self._patches.store()
+        self._added = {name: self.patches.column(name) for name in columns}
+        self.blocks = self.patches.blocks
+        self.feedline_store = self.patches.store()
         self.feedline_size_remedy = TOO_MANY_PATCHES
         contents = *(tile.content for tile in tiles), remaps_text(remaps)
         self.fingerprint = digest(*contents, *([region.content] if region else []))
@@ -173,27 +174,35 @@ class LandCover(BuiltinSource):
         self.meta = self._tile_set.meta()
 
     def __len__(self) -> int:
-        return self._patches.size
+        return self.patches.size
 
     def read(self, indices: Indices, fields: Wanted = None) -> Batch:
         added = {name: self._added[name][indices] for name in those_wanted(self._added, fields)}
-        places = self._patches.places(indices)
+        places = self.patches.places(indices)
         return self._tile_set.crop(places, fields) | places | added
 
     def column(self, name: str) -> Array:
-        known = [*self._patches.fields, *(self.feedline_columns or ())]
+        known = [*self.patches.fields, *(self.feedline_columns or ())]
         if name not in known:
             advice = "Patches have no label, so balance by 'shares'." if name == "label" else ""
             raise unknown("field", name, known, advice=advice)
         if name in self._tile_set.chunks:
             raise KeyError(name)
-        return self._patches.column(name)
+        return self.patches.column(name)
 
     def feedline_origins(self, indices: Indices) -> Keys:
-        return self._patches.origins(indices)
+        return self.patches.square_origins[self.patches.squares_of(indices)]
+
+    def feedline_inputs(self, portable: bool) -> Iterator[Any]:
+        """The fingerprint has only pieces of each file."""
+        for tile in self._tile_set.tiles:
+            if not portable:
+                yield [layer.key for layer in tile.layers.values()]
+            else:
+                yield from (each.path for each in tile.rasters if isinstance(each.path, Path))
 
     def name_sample(self, index: int) -> str:
-        places = self._patches.places(np.array([index]))
+        places = self.patches.places(np.array([index]))
         tile, row, column = (int(each[0]) for each in places.values())
         return f"row {row}, column {column} of {self._tile_set.tiles[tile].grid.path}"
 

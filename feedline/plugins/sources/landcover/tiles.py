@@ -15,7 +15,7 @@ from feedline.core.runtime import buffers
 from feedline.core.runtime.machine import default_threads
 from feedline.core.runtime.parallel import for_each
 from feedline.plugins.sources.base import Wanted, those_wanted
-from feedline.plugins.sources.landcover import ground, rasters
+from feedline.plugins.sources.landcover import rasters
 from feedline.plugins.sources.landcover.chunks import (
     Chunks,
     ImageLayer,
@@ -67,8 +67,11 @@ class Tile:
     @property
     def others_content(self) -> str:
         """Digests of side files, such as a VRT's sources. They are not in the fingerprint."""
-        files = [f for f in (*self.scene.rasters, *self.labels.values()) if isinstance(f, Raster)]
-        return "".join(file.others_content for file in files) + self.scene.scaling
+        return "".join(file.others_content for file in self.rasters) + self.scene.scaling
+
+    @property
+    def rasters(self) -> list[Raster]:
+        return [f for f in (*self.scene.rasters, *self.labels.values()) if isinstance(f, Raster)]
 
     @property
     def meta(self) -> dict[str, Any]:
@@ -271,7 +274,6 @@ class TileSet:
                 f"scaled=True leaves the values of {listing(plain)} as they are stored, since only "
                 "the other files declare a scale or offset."
             )
-        ground.warn_of_same_ground([scene.grid for scene in scenes], first.bands)
         return chosen
 
     def _settle(self, field: str, choices: LabelChoices) -> Labelling:

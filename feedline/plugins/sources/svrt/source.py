@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from feedline.contract.argument_types import Count
+from feedline.contract.argument_types import Count, Seed
 from feedline.core.batch import Batch, Column, Indices
 from feedline.core.digest import derive_key
 from feedline.core.errors import RowError, UsageError
 from feedline.core.runtime import buffers
-from feedline.plugins.sources.base import BuiltinSource, Wanted, is_wanted
+from feedline.plugins.sources.base import GeneratedSource, Wanted, is_wanted
 from feedline.plugins.sources.svrt.problems import PROBLEMS, SAME_DIFFERENT, SPATIAL
 from feedline.plugins.sources.svrt.scene import SIDE, Scene
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _SCENES = 3
 
 
-class Svrt(BuiltinSource):
+class Svrt(GeneratedSource):
     """The 23 problems of the Synthetic Visual Reasoning Test, as 128×128 line drawings.
 
     Samples have ``image``, as uint8 of 1×128×128 with lines of 0 on 255; ``label``, 0 or 1 with
@@ -32,34 +32,31 @@ class Svrt(BuiltinSource):
 
     Args:
         problem: A number from 1 to 23, a list of them, ``"all"``, ``"same-different"`` or
-            ``"spatial"``. Several problems take turns, and each has the same pictures in any mix.
+            ``"spatial"``. Several problems take turns.
         size: The number of samples, over all the problems.
-        seed: Seeds the labels and the pictures.
+        seed: Seeds the labels and the pictures. With one, a problem has the same pictures at any
+            size and in any mix. Without, each size has others.
     """
 
     def __init__(
         self,
         problem: int | Sequence[int] | str = 1,
         size: Count = 100_000,
-        seed: int = 0,
+        seed: Seed = None,
     ) -> None:
+        super().__init__(size, seed)
         numbers = _problem_numbers(problem)
         self._problems = np.array(numbers)
         self._rare_shares = np.array([PROBLEMS[number].rare_share for number in numbers])
-        self._size = size
-        self._key = derive_key("svrt", seed)
         self.meta = {"classes": 2, "problems": numbers}
         self.preferred_codecs = {"image": "npy.gz"}
-
-    def __len__(self) -> int:
-        return self._size
 
     def read(self, indices: Indices, fields: Wanted = None) -> Batch:
         from feedline.kernels.random import row_keys
 
         # Problems take turns, and a problem has the same pictures in any mix of them.
         turns, places = np.divmod(indices, len(self._problems))
-        keys = row_keys(self._key, turns * 1024 + self._problems[places])
+        keys = row_keys(derive_key("svrt", self._seed), turns * 1024 + self._problems[places])
         labels = (keys & np.uint64(1)).astype(np.int64)
         facts = {"label": labels, "problem": self._problems[places]}
         if not is_wanted("image", fields):

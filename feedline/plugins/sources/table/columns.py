@@ -76,6 +76,12 @@ class ArrowColumn(TableColumn):
         ]
         return map_leaves(_without_pandas, cells) if self._has_nanoseconds else cells
 
+    def has_all(self, part: str) -> bool:
+        """Whether its cells are structs, of which each has a value for that part."""
+        if not types.is_struct(self._type) or self._type.get_field_index(part) < 0:
+            return False
+        return all(chunk.field(part).null_count <= chunk.null_count for chunk in self._chunks)
+
     def distinct(self, size: int) -> Iterator[Any]:
         if self._order is not None or types.is_nested(self._type):
             return self.all_cells(size)

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 import xxhash
 from pyarrow import types
 
+from feedline.contract.values.evidence import Evidence
 from feedline.core.batch import Array
 from feedline.core.digest import digest, literal
 from feedline.core.errors import UsageError, listing
@@ -40,6 +41,12 @@ class HeldRows(Rows):
 
     def content(self) -> str:
         return digest(*(f"{name} {_stamp(column)}" for name, column in self._columns.items()))
+
+    def stamp(self) -> str:
+        whole = Evidence().of(
+            [c if isinstance(c, list) else _stamp(c, np.inf) for c in self._columns.values()]
+        )
+        return digest(self.content(), whole)
 
     def column(self, name: str) -> TableColumn:
         column = self._columns[name]
@@ -135,12 +142,12 @@ def _from_pandas(series: Any) -> Any:
     return column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column])
 
 
-def _stamp(column: Any) -> str:
+def _stamp(column: Any, most_bytes: float = _HASHED_BYTES) -> str:
     """Of all of a column or, if it is large, of its size and of runs from all over it."""
     if isinstance(column, list):
         return digest(*map(literal, column))
     content, count = xxhash.xxh3_64(str(column.type).encode()), len(column)
-    if column.nbytes <= _HASHED_BYTES:
+    if column.nbytes <= most_bytes:
         length, starts = _HASHED_ROWS, np.arange(0, count, _HASHED_ROWS)
     else:
         length = max(1, count * _HASHED_BYTES // column.nbytes // _HASHED_RUNS)

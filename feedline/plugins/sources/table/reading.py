@@ -3,8 +3,9 @@
 import collections
 import contextlib
 import os
+import re
 import string
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 from unicodedata import normalize
 
@@ -41,6 +42,7 @@ from feedline.storage.folder import Folder
 
 _LABEL = "label"
 _HASHED_FILES = 16
+_MEDIA = re.compile(r"'_type': '(Image|Audio|Video|Pdf|Nifti)'")
 
 
 class TableReader:
@@ -124,6 +126,36 @@ class TableReader:
             except UsageError as error:
                 raise UsageError(f"{self.rows.name_row(0)}: {error}") from None
         return found
+
+    def names_unseen_files(self) -> bool:
+        """Whether rows name files that are too far away, or too deep in a cell, to watch."""
+        if self._templates and self.rows.folder_of(0).is_remote:
+            return True
+        held = (name for name, each in self._features.items() if _MEDIA.search(str(each)))
+        return not all(_has_bytes(self._column(self._plain[name])) for name in held)
+
+    @property
+    def _main_field(self) -> str:
+        """Of those that are files, the one that a row stands for. Many rows may share a mask."""
+        return min(self._templates, key=lambda n: (self.pictures[n].is_mask, n != "image", n))
+
+    def lasting_names(self, indices: Indices) -> Iterator[str]:
+        """What the cells make of each row's file, which stays when the files move."""
+        template = self._templates[field := self._main_field]
+        for index, cells in zip(indices.tolist(), self._cells(field, indices), strict=True):
+            try:
+                yield template.filled(cells, with_ends=False)
+            except UsageError:
+                yield f"row {index}"
+
+    def local_files(self, indices: Indices, field: str | None = None) -> list[str | None]:
+        template = self._templates[field := field or self._main_field]
+        files: list[str | None] = [None] * len(indices)
+        for row, cells in enumerate(self._cells(field, indices)):
+            if not (folder := self.rows.folder_of(int(indices[row]))).is_remote:
+                with contextlib.suppress(UsageError):
+                    files[row] = os.path.join(folder.url, _spelling(folder, template.filled(cells)))
+        return files
 
     def read(self, name: str, indices: Indices) -> Any:
         if name == _LABEL and self._labels:
@@ -222,10 +254,12 @@ class Template:
                 f"not {text!r}"
             )
 
-    def filled(self, cells: dict[str, Any]) -> str:
-        pieces = []
+    def filled(self, cells: dict[str, Any], with_ends: bool = True) -> str:
+        """The ends are the text before its first column, and after its last."""
+        pieces: list[str] = []
         for text, name, form, _ in self._parts:
-            pieces.append(text)
+            if with_ends or (pieces and name is not None):
+                pieces.append(text)
             if name is not None:
                 cell = cells[name].strip() if isinstance(cells[name], str) else cells[name]
                 if cell is None or cell == "":
@@ -240,8 +274,18 @@ class Template:
         return "".join(pieces)
 
 
+def _spelling(folder: Folder, name: str) -> str:
+    """The table may have a file's name in another Unicode form, or as Windows writes it."""
+    slashed = name.replace("\\", "/")
+    spellings = dict.fromkeys([name, normalize("NFC", slashed), normalize("NFD", slashed)])
+    return next(filter(folder.exists, spellings), name) if len(spellings) > 1 else name
+
+
+def _has_bytes(column: TableColumn) -> bool:
+    return isinstance(column, ArrowColumn) and column.has_all("bytes")
+
+
 def _read_named(folder: Folder, name: str, column: str) -> bytes:
-    """Also if the table spells it in another Unicode form, or as Windows does."""
     if urls.is_remote(name) or (
         folder.is_remote and (os.path.isabs(name) or ".." in name.split("/"))
     ):
@@ -252,10 +296,8 @@ def _read_named(folder: Folder, name: str, column: str) -> bytes:
     try:
         return folder.read(name)
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-        slashed = name.replace("\\", "/")
-        for spelling in {normalize("NFC", slashed), normalize("NFD", slashed)} - {name}:
-            if folder.exists(spelling):
-                return folder.read(spelling)
+        if (spelling := _spelling(folder, name)) != name:
+            return folder.read(spelling)
     raise UsageError(
         f"its column {column!r} names the file {folder.show(name)}, which is missing. Paths in "
         "files= start at the table's folder."

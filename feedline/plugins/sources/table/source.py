@@ -2,7 +2,7 @@
 
 import importlib.util
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -11,7 +11,7 @@ from annotated_types import Ge, Len
 
 from feedline.contract.argument_types import Fields, Incidental, as_dtype, as_optional_names
 from feedline.contract.bases import Source
-from feedline.core.batch import Batch, Column, Indices, Sample
+from feedline.core.batch import Batch, Column, Indices, Keys, Sample
 from feedline.core.digest import digest, literal
 from feedline.core.errors import StoreError, UsageError, listing
 from feedline.core.runtime.locks import cached_property
@@ -102,7 +102,10 @@ class Table(BuiltinSource):
         self._size, self.blocks, self.meta = reader.size, reader.rows.counts, reader.meta
         self.preferred_codecs = {n: "png" for n in reader.pictures if reader.pictures[n].is_mask}
         self._content = values, named_files = reader.content()
-        self.feedline_changes_unseen = bool(files)
+        self.feedline_changes_unseen = reader.names_unseen_files()
+        if files:
+            self.feedline_origins = self._names_of_files  # type: ignore[method-assign]
+            self.feedline_files = self._main_files  # type: ignore[method-assign]
         meaning = label, classes, files, masks, as_rgb, exif, types, decimal
         self.feedline_evidence = digest(values, named_files, literal(meaning))
         # Users' orders follow from a Dataset's length alone, as from any other object's.
@@ -155,6 +158,22 @@ class Table(BuiltinSource):
         if name not in self._reader.fields or name in self._reader.pictures:
             raise KeyError(name)
         return scanned_column(self.read, name, len(self))
+
+    def _names_of_files(self, indices: Indices) -> Keys:
+        from feedline.kernels.origins import file_names
+
+        return file_names(self._reader.lasting_names(indices))
+
+    def _main_files(self, indices: Indices) -> list[str | None]:
+        return self._reader.local_files(indices)
+
+    def feedline_inputs(self, portable: bool) -> Iterator[Any]:
+        for field in self.choices.files:
+            yield from map(
+                Path, filter(None, self._reader.local_files(np.arange(len(self)), field))
+            )
+        if not portable:
+            yield literal((vars(self.choices), vars(self._options))), self._reader.rows.stamp()
 
     def name_sample(self, index: int) -> str:
         return self._reader.name_sample(index)

@@ -33,7 +33,7 @@ class TableFile:
         self.folder, self.name = stores.around(url)
         self._cache = cache
         with self._reading():
-            self._size, self._stamp = self.folder.stat(self.name)
+            self._size, self.stamp = self.folder.stat(self.name)
 
     def __str__(self) -> str:
         return self.folder.show(self.name)
@@ -87,7 +87,7 @@ class TableFile:
         return [batch.column(name) for batch in batches]
 
     def _key(self, what: str) -> str:
-        return f"{_FORMAT} {what} {self._stamp}"
+        return f"{_FORMAT} {what} {self.stamp}"
 
     def _download(self, folder: RemoteFolder, file: BinaryIO) -> None:
         folder.download(self.name, file, self._size)
@@ -96,7 +96,7 @@ class TableFile:
     def _check_unchanged(self) -> None:
         """A store that has no versions gives another stamp each time, which tells nothing."""
         stamp = self.folder.stat(self.name)[1]
-        if stamp != self._stamp and stamp == self.folder.stat(self.name)[1]:
+        if stamp != self.stamp and stamp == self.folder.stat(self.name)[1]:
             raise StoreError(f"{self} has changed since it was opened. Open it again.")
 
     @contextlib.contextmanager
@@ -121,6 +121,10 @@ class Rows(ABC):
     @abstractmethod
     def content(self) -> str:
         """A digest that changes when the values do."""
+
+    @abstractmethod
+    def stamp(self) -> str:
+        """Changes when any value does, where ``content`` may go by samples, and at other times."""
 
     @abstractmethod
     def column(self, name: str) -> TableColumn: ...
@@ -170,6 +174,9 @@ class StoredRows(Rows):
 
     def content(self) -> str:
         return digest(*(each["content"] for each in self._surveys))
+
+    def stamp(self) -> str:
+        return digest(*(file.stamp for file in self._files))
 
     def column(self, name: str) -> TableColumn:
         numbers = np.flatnonzero(self.counts).tolist()

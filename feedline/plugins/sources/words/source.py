@@ -23,11 +23,6 @@ if TYPE_CHECKING:
 
 _DEFAULT_VOCABULARY = 10_000
 _MOSTLY = 2 / 3
-_TABLE_MOVES_SPLIT = (
-    "Each word table of 'word_position' gives another split, so a round with a new table would "
-    "validate on text that an earlier round trained on. From the first round on, give split() "
-    "key='sequence', or give the source across_lines=True."
-)
 
 
 class WordPosition(BuiltinSource):
@@ -61,7 +56,7 @@ class WordPosition(BuiltinSource):
         cache_size: How much the disk cache keeps of these files, in bytes or as in ``"20GB"``. By
             default ``FEEDLINE_CACHE_SIZE``, else 50 GB.
         across_lines: Whether the end of a line pairs with the start of the next, so that the text
-            is one stream. A split of it then holds under any ``vocab`` and ``table``.
+            is one stream.
         tail: ``"drop"`` leaves out an incomplete last sequence. ``"pad"`` fills it with zeros, and
             adds the boolean field ``mask``, which is false on those.
     """
@@ -121,9 +116,8 @@ class WordPosition(BuiltinSource):
         whole = digest(self._corpus.content, "\n".join(self._vocab), self._table)
         if across_lines:
             self.fingerprint, self.feedline_evidence = self._corpus.content, whole
-        else:  # Users' splits and orders follow from this, so the table has to stay in it.
+        else:  # Users' orders follow from this, so the table has to stay in it.
             self.fingerprint = whole
-            self.feedline_split_caveat = _TABLE_MOVES_SPLIT
 
     def __len__(self) -> int:
         return -(-self._pairs // self._length) if self._pads else self._pairs // self._length

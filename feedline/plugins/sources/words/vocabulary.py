@@ -1,6 +1,7 @@
 """Vocabularies and location tables: building, checking, and LightRNN's files for them."""
 
 import collections
+import contextlib
 import math
 import os
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from feedline.core.batch import Array
 from feedline.core.digest import derive_key, digest
 from feedline.core.errors import UsageError, warn
 from feedline.plugins.number_tables import read_table
+from feedline.storage.folder import LocalFolder
 from feedline.storage.text_files import read_text
 
 UNKNOWN = "<unk>"
@@ -150,6 +152,13 @@ def save_word_positions(
         raise UsageError("give a path as vocab=, as table=, or both")
     rows = ("".join(f"{cell} " for cell in row) for row in meta["table"])
     note = (None if table is None else _note_of(table)), _digests(meta["table"], meta["vocab"])
-    for path, lines in ((vocab, meta["vocab"]), (table, rows), note):
-        if path is not None:
-            Path(path).expanduser().write_bytes("".join(f"{line}\n" for line in lines).encode())
+    # None replaces an earlier file until all are written, so that a full disk loses nothing.
+    with contextlib.ExitStack() as publishing:
+        for path, lines in ((vocab, meta["vocab"]), (table, rows), note):
+            if path is not None:
+                place = Path(path).expanduser().resolve()
+                file = publishing.enter_context(
+                    LocalFolder(str(place.parent)).publishing(place.name)
+                )
+                file.write("".join(f"{line}\n" for line in lines).encode())
+                file.flush()

@@ -111,7 +111,8 @@ def test_real_files_are_the_same_over_http(data):
                 for each in (file, f"{server.url}/{file.name}")
             )
             assert_same(there.read(range(2)), here.read(range(2)))
-            assert there.loader(1).state_dict() == here.loader(1).state_dict()
+            there.loader(1).load_state_dict(here.loader(1).state_dict())
+            here.loader(1).load_state_dict(there.loader(1).state_dict())
 
 
 @pytest.mark.slow

@@ -1,7 +1,5 @@
 """Scenes of several files, squares that splits keep whole, and regions of interest."""
 
-import warnings
-
 import numpy as np
 import pytest
 import rasterio
@@ -99,24 +97,6 @@ def test_scale_and_offset(tmp_path):
     mean = source.apply("normalize").meta["normalize"]["mean"]
     np.testing.assert_allclose(mean, expected[:, 20:].mean(axis=(1, 2)), rtol=1e-5)
     assert len(landcover(images=path, patch=10, scaled=True, min_valid=1)) == 10
-
-
-def test_band_files_as_separate_tiles_are_warned_of(tmp_path):
-    def opened(bands, *sizes, apart=0):
-        files = [
-            write(
-                tmp_path / f"{n}.tif", imagery(bands, 40 // size, 40 // size), (n * apart, 90), size
-            )
-            for n, size in enumerate(sizes)
-        ]
-        return landcover(images=files, patch=4)
-
-    for arguments in ((3, 1, 2), (1, 1, 1)):
-        with pytest.warns(UserWarning, match="cover the same ground.*inner list"):
-            opened(*arguments)
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        opened(3, 1, 1)
-        opened(1, 1, 2, apart=35)
 
 
 @pytest.mark.parametrize("shape", [(128, 160), (135, 171), (150, 190)])

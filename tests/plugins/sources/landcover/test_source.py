@@ -14,7 +14,7 @@ from examples import landcover_readers
 from feedline.plugins.sources.landcover.scenes import Scene
 from feedline.plugins.sources.landcover.tiles import Tile
 from tests.support import assert_same, contents, epoch, whole
-from tests.support.geodata import RNG, codes, cut, imagery, landcover, pixels_of, write
+from tests.support.geodata import ORIGIN, RNG, codes, cut, imagery, landcover, pixels_of, write
 
 pytestmark = [
     pytest.mark.kernels,
@@ -24,9 +24,10 @@ pytestmark = [
 
 @pytest.fixture
 def folder(tmp_path):
-    for name in "abc":
-        write(tmp_path / "tiles" / f"{name}_NAIP.tif", imagery())
-        write(tmp_path / "tiles" / f"{name}_LandCover.tif", codes())
+    for number, name in enumerate("abc", -1):
+        origin = (ORIGIN[0] + 50 * number, ORIGIN[1])
+        write(tmp_path / "tiles" / f"{name}_NAIP.tif", imagery(), origin)
+        write(tmp_path / "tiles" / f"{name}_LandCover.tif", codes(), origin)
     return tmp_path / "tiles"
 
 
@@ -465,6 +466,10 @@ def test_a_set_that_was_written_without_evidence_of_further_files_is_kept(tmp_pa
     with monkeypatch.context() as as_released:
         as_released.setattr(Tile, "others_content", "")
         as_released.setattr("feedline.shards.writing.set_writer.__version__", "0.1.0")
+        as_released.setattr(
+            "feedline.pipelines.writing.samples._origin_columns",
+            lambda kinship, batch, positions: {"__origin__": positions.astype("u8")},
+        )
         expected = whole(landcover(**arguments).write(folder, 2))
     before = contents(folder)
     assert_same(whole(pickle.loads(pickle.dumps(landcover(**arguments)))), expected)

@@ -1,0 +1,187 @@
+"""How the second release, 4abc4dd, understood the calls that are understood otherwise now."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from feedline.core.batch import Array, Indices, Keys, promoted
+from feedline.core.columns import categories
+from feedline.core.digest import call_text, derive_key, digest, literal
+from feedline.core.errors import UsageError
+from feedline.core.runs import locate_in_runs, run_starts
+from feedline.kernels.origins import NAME, id_keys, place_of
+from feedline.kernels.random import GOLDEN, MIX_1, MIX_2, row_keys
+from feedline.pipelines.nodes.select.split import Part, split, strata_of
+from feedline.pipelines.nodes.select.subset import Runs, Subset
+from feedline.pipelines.nodes.source import SourceNode, from_object
+from feedline.pipelines.ordering.partition import commonest
+from feedline.pipelines.plan.calls import Built
+from feedline.pipelines.plan.node import Node, every_position
+from feedline.pipelines.plan.tree import has_whole_blocks, sources_among
+from feedline.plugins.sources.base import BuiltinSource, GeneratedSource
+from feedline.plugins.sources.landcover.source import LandCover
+from feedline.plugins.sources.shards import Shards
+
+_Builder = Callable[..., Any]
+_GOLDEN_FRACTION = 0.6180339887498949
+
+
+def as_it_was(source: Any) -> Any:
+    return source.seeded_by_default(0) if isinstance(source, GeneratedSource) else source
+
+
+def _source(today: _Builder, made: Any, **arguments: Any) -> Any:
+    return today(made=as_it_was(made), **arguments)
+
+
+def origins(node: Node, positions: Indices, are_true: bool = False) -> Keys:
+    """They followed from each source's identity. Those that were stored are the true ones."""
+    if sources := sources_among([node]):
+        return _of_source(sources[0], positions % node.size)
+    found = np.empty(len(positions), np.uint64)
+    for route in reversed((node.true_route if are_true else node.route)(positions)):
+        found[route.rows] = origins(route.parent, route.positions, are_true)
+    return found
+
+
+def _of_source(node: SourceNode, indices: Indices) -> Keys:
+    source, traits = node.adapter.source, node.adapter.traits
+    if isinstance(source, LandCover):
+        return _of_patches(source, indices)
+    if isinstance(source, Shards) and source.is_foreign:
+        return _of_foreign_tars(source, indices)
+    if isinstance(source, Shards):
+        return _of_set(source, indices)
+    if traits.origins and not isinstance(source, BuiltinSource):
+        return node.origins(indices)[:, NAME]
+    key = derive_key(node.identity, "origin")
+    if traits.split_group is None:
+        return row_keys(key, indices)
+    groups = promoted(node.column(traits.split_group, indices))
+    if isinstance(groups, np.ndarray) and groups.dtype.kind in "iu" and groups.ndim == 1:
+        return row_keys(key, groups)
+    return np.array([derive_key(key, literal(each)) for each in groups], np.uint64)
+
+
+def _of_set(shards: Shards, indices: Indices) -> Keys:
+    """For a set that has since been written anew, a guess that the state's stamp confirms."""
+    names, lots = shards.origins.at(indices)
+    if shards.index.source is None:
+        return names
+    key = derive_key(shards.index.source, "origin")
+    if place_of(lots.max()):
+        return row_keys(key, _unscrambled(_unscrambled(names)) - GOLDEN)
+    has_files = re.match(r"source\('(image_folder|table)'", shards.index.pipeline)
+    return row_keys(key, indices) if has_files else names
+
+
+def _unscrambled(values: Keys) -> Keys:
+    """The inverse of ``kernels.random.scramble``."""
+    for shift, factor in ((31, MIX_2), (27, MIX_1), (30, 1)):
+        values = values ^ values >> np.uint64(shift) ^ values >> np.uint64(2 * shift)
+        values = values * np.uint64(pow(int(factor), -1, 2**64))
+    return values
+
+
+def _of_patches(source: LandCover, indices: Indices) -> Keys:
+    """A tile's content, or with ``block`` its transform and the square's corner."""
+    patches = source.patches
+    squares, own = patches.squares, patches.squares_of(indices)
+    keys = [
+        derive_key(str(tile.grid.transform))
+        if patches.grid.block and tile.grid.transform
+        else int(tile.scene.content, 16)
+        for tile in patches.tiles
+    ]
+    found = np.array(keys, np.uint64)[squares.tiles[own]]
+    corners = squares.tops[own] * 2**32 + squares.lefts[own]
+    return found ^ row_keys(0, corners) if patches.grid.block else found
+
+
+def _of_foreign_tars(source: Shards, indices: Indices) -> Keys:
+    numbers, rows = locate_in_runs(source.index.starts, indices)
+    found = np.empty(len(indices), np.uint64)
+    order = np.argsort(numbers)
+    for own in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
+        entry = source.index.shards[numbers[own[0]]]
+        text = (
+            f"ShardEntry(url={entry.url!r}, nsamples={entry.nsamples}, filesize={entry.filesize}, "
+            f"crc32c={entry.crc32c}, sidecar_crc32c=0, columns={{}})"
+        )
+        found[own] = row_keys(derive_key(digest(text)), rows[own])
+    return found
+
+
+def _split(
+    today: _Builder,
+    base: Built[Node],
+    fractions: Mapping[str, float],
+    seed: int | None,
+    stratify: str | None,
+    group: str | bool | None,
+    key: str | None,
+    contiguous: bool,
+    gap: int,
+) -> dict[str, Built[Node]]:
+    """It inherited a seed, drew by the pipeline's identity, and laid the parts out by name."""
+    if contiguous:
+        raise UsageError("it had no contiguous=")
+    node, (lineage, draws) = base.node, base.lineage.keyed("split", seed)
+    draws = derive_key(lineage.seed, "split") if has_whole_blocks(node) else draws
+    used_seed = 0 if key is not None and seed is None else lineage.seed
+    names = sorted(fractions, key=str)
+    shares = np.array([fractions[name] for name in names], float)
+    is_by_blocks = (group, stratify, key) == (None,) * 3 and has_whole_blocks(node)
+    runs = node.blocks[node.blocks > 0] if is_by_blocks else None
+    firsts = every_position(node) if runs is None else run_starts(runs)[:-1]
+    if key is not None:
+        places = id_keys(promoted(node.column(key)), key, used_seed) / 2.0**64
+        parts = np.searchsorted(np.cumsum(shares)[:-1], places, side="right")
+    else:
+        if isinstance(group, str):
+            groups = categories(promoted(node.column(group)), group)[1]
+        else:
+            groups = firsts if group is False else origins(node, firsts)
+        strata = None if stratify is None else strata_of(node, stratify).astype(np.int64)
+        parts = _partition(groups, strata, shares / shares.sum(), draws, runs)
+    if len(np.unique(parts)) < len(names):
+        raise UsageError("it refused to leave a part empty")
+    call = call_text("split", fractions, seed=used_seed, stratify=stratify, group=group, key=key)
+    made = {}
+    for name in fractions:
+        own = parts == names.index(name)
+        kept = Subset.of(node, own) if runs is None else Runs(node, firsts[own], runs[own])
+        made[name] = base.then(Part(kept), lineage.part(f"{call}[{name!r}]", kept.stamp))
+    return made
+
+
+def _partition(
+    groups: Array, strata: Array | None, shares: Array, key: int, counts: Array | None
+) -> Array:
+    """Each stratum's groups, shuffled, were spread over [0, 1), and all were cut in that order."""
+    ids, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    sizes = sizes if counts is None else np.bincount(group_of, counts)
+    order = np.argsort(row_keys(key, ids))
+    if strata is not None:
+        stratum_of = np.empty(len(ids), np.int64)
+        stratum_of[group_of] = commonest(strata, groups)
+        order = order[np.argsort(stratum_of[order], kind="stable")]
+        stratum, size = stratum_of[order], sizes[order]
+        totals = np.bincount(stratum, size)
+        before = np.cumsum(size) - size - (np.cumsum(totals) - totals)[stratum]
+        offset = (stratum * _GOLDEN_FRACTION + key / 2**64) % 1
+        order = order[np.argsort((before + offset * size) / totals[stratum], kind="stable")]
+
+    middles = np.cumsum(sizes[order]) - sizes[order] / 2
+    cuts = np.searchsorted(middles, np.cumsum(shares)[:-1] * sizes.sum()).tolist()
+    for part in range(len(cuts)):
+        lowest = cuts[part - 1] + 1 if part else 1
+        cuts[part] = min(max(cuts[part], lowest), len(ids) - len(cuts) + part)
+    part_of = np.empty(len(ids), np.int32)
+    part_of[order] = np.searchsorted(cuts, np.arange(len(ids)), side="right")
+    return part_of[group_of]
+
+
+CHANGES: dict[Callable[..., Any], Callable[..., Any]] = {from_object: _source, split: _split}
