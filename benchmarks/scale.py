@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import feedline as fl
-from benchmarks.harness import Run, Settings, figure, race, table, times
+from benchmarks.harness import Run, Settings, figure, race, table, timed, times
 from benchmarks.memory import isolated, megabytes, own_bytes
 from benchmarks.sizes import sized
 from feedline.pipelines.loader.steps import Steps
@@ -22,6 +22,7 @@ _RANKS, _SAMPLES, _SHARDS, _BATCH_SIZE = 1024, sized(10**9, 10**8), sized(100_00
 #: Samples and shards.
 _SETS = sized([(10**6, 100), (10**6, 10_000), (10**7, 100)], [(10**5, 10), (10**5, 1_000)])
 _FEW_TARS = sized(500, 50)
+_FEW_ROWS = sized(100_000, 10_000)
 
 
 def run(settings: Settings) -> str:
@@ -32,7 +33,7 @@ def run(settings: Settings) -> str:
             source.apply("select", fields="label").write(folder, samples // shards)
             columns[f"{samples:,} in {shards:,} shards"] = isolated(measure, folder)[0]
     sets = table("One label a sample, 256 open files", columns)
-    return "\n\n".join([sets, _many_ranks(), many_foreign_tars(settings)])
+    return "\n\n".join([sets, _many_ranks(), many_foreign_tars(settings), ten_times(settings)])
 
 
 def many_foreign_tars(settings: Settings) -> str:
@@ -58,6 +59,43 @@ def many_foreign_tars(settings: Settings) -> str:
         "Ratio": times(10 * result.ratio("few", "many")),
     }
     return table("Small foreign tars, empty cache", {"Opening": column})
+
+
+def ten_times(settings: Settings) -> str:
+    """Single calls in turns, since in a loop only the small size would use its memory again."""
+    sizes = _FEW_ROWS, 10 * _FEW_ROWS
+    columns: dict[str, dict[str, str]] = {f"{size:,} rows": {} for size in sizes} | {"Ratio": {}}
+    small, large = map(_calls_on, sizes)
+    for name in small:
+        rounds = range(1 + 5 * settings.rounds)
+        turns = np.array(
+            [[timed(each[name], None, 0)[1] for each in (small, large)] for _ in rounds]
+        )[1:]
+        cells = [f"{1e3 * seconds:,.0f} ms" for seconds in np.median(turns, axis=0)]
+        cells.append(times(np.median(turns[:, 1] / turns[:, 0])))
+        for column, cell in zip(columns.values(), cells, strict=True):
+            column[name] = cell
+    return table("Building, with ids in random order", columns)
+
+
+def _calls_on(size: int) -> dict[str, Run]:
+    ids, shares = np.random.default_rng(0).permutation(size), {"a": 0.8, "b": 0.1, "c": 0.1}
+    texts = [f"{each}.jpg" for each in ids.tolist()]
+    columns = {"id": ids, "text": texts, "label": ids % 100, "patient": ids // 4}
+    rows = fl.source("arrays", data=columns)
+    by_id, by_text = (
+        fl.source("arrays", data={n: columns[n][::-1].copy(), "y": ids}) for n in ("id", "text")
+    )
+    calls: dict[str, Callable[[], object]] = {
+        "`split`": lambda: rows.split(shares),
+        "`split(stratify=)`": lambda: rows.split(shares, stratify="label"),
+        "`split(group=)`": lambda: rows.split(shares, group="patient"),
+        "`split(group=, stratify=)`": lambda: rows.split(shares, group="patient", stratify="label"),
+        "`split(key=)`, text": lambda: rows.split(shares, key="text"),
+        "`join(on=)`, numbers": lambda: fl.join([rows, by_id], on="id"),
+        "`join(on=)`, text": lambda: fl.join([rows, by_text], on="text"),
+    }
+    return {name: lambda call=call: int(call() is not None) for name, call in calls.items()}
 
 
 def measure(folder: str) -> dict[str, str]:

@@ -69,6 +69,7 @@ def _orders(folder: Path) -> None:
     shards = fl.source("gaussian", size=_ROWS, classes=2).write(folder, 2)
     _run(fl.mix([shards.shuffle(), shards.shuffle(window=2), shards.balance(window=2)]))
     _run(shards.split({"a": 0.5, "b": 0.5})["a"].shuffle())
+    _run(fl.join([ids := _table(id=np.arange(_ROWS)).apply("select", fields="id"), ids], on="id"))
     _run(_table(several=np.ones((_ROWS, 2), bool)).balance("several"))
     _run(fl.mix([shards, shards], {0: [99, 1], 1: [1, 1]}))
     _run(shards.balance(weights=[99, 1]))

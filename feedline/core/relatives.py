@@ -28,11 +28,8 @@ def has_repeats(values: Array) -> bool:
     return bool((ordered[1:] == ordered[:-1]).any())
 
 
-def places_among(wanted: Array, distinct: Array) -> Indices:
-    """Where each wanted value is, or -1. Both are sorted first, so that memory is read in order."""
-    order, wanted_order = np.argsort(distinct), np.argsort(wanted)
-    ordered, sought = distinct[order], wanted[wanted_order]
-    found = np.searchsorted(ordered, sought) % len(ordered)
-    places = np.empty(len(wanted), np.int64)
-    places[wanted_order] = np.where(ordered[found] == sought, order[found], -1)
-    return places
+def is_among(values: Array, others: Array) -> Array:
+    """As ``np.isin``, which takes many times as long for hashes."""
+    if not len(ordered := np.sort(others)):
+        return np.zeros(len(values), bool)
+    return np.asarray(ordered[np.searchsorted(ordered, values) % len(ordered)] == values)

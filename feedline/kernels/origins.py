@@ -15,9 +15,7 @@ from typing import TypeAlias
 import numpy as np
 import xxhash
 
-from feedline.core.batch import Array, Column, Indices, Keys
-from feedline.core.columns import categories, id_text
-from feedline.core.digest import derive_key
+from feedline.core.batch import Array, Indices, Keys
 from feedline.kernels.random import row_keys
 
 #: uint64, with a row for each sample.
@@ -61,15 +59,6 @@ def file_names(paths: Iterable[str]) -> Keys:
     texts = (unicodedata.normalize("NFC", _EXTENSION.sub("", path)) for path in plain)
     hashes = (xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass")) for text in texts)
     return np.fromiter(hashes, np.uint64)
-
-
-def id_keys(column: Column, field: str, seed: int = 0) -> Keys:
-    """A number for each of a field's ids, which follows from that id and the seed alone."""
-    values, codes = (column, slice(None)) if isinstance(column, list) else categories(column, field)
-    key = derive_key(seed, "split by key")
-    texts = (id_text(value).encode(errors="surrogatepass") for value in values)
-    hashes = (xxhash.xxh3_64_intdigest(text, key) for text in texts)
-    return np.fromiter(hashes, np.uint64, len(values))[codes]
 
 
 def with_marks(origins: Origins, added: np.uint64, removed: int = 0) -> Origins:

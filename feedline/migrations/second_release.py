@@ -11,7 +11,8 @@ from feedline.core.columns import categories
 from feedline.core.digest import call_text, derive_key, digest, literal
 from feedline.core.errors import UsageError
 from feedline.core.runs import locate_in_runs, run_starts
-from feedline.kernels.origins import NAME, id_keys, place_of
+from feedline.kernels.ids import id_places
+from feedline.kernels.origins import NAME, place_of
 from feedline.kernels.random import GOLDEN, MIX_1, MIX_2, row_keys
 from feedline.pipelines.nodes.select.split import Part, split, strata_of
 from feedline.pipelines.nodes.select.subset import Runs, Subset
@@ -137,7 +138,7 @@ def _split(
     runs = node.blocks[node.blocks > 0] if is_by_blocks else None
     firsts = every_position(node) if runs is None else run_starts(runs)[:-1]
     if key is not None:
-        places = id_keys(promoted(node.column(key)), key, used_seed) / 2.0**64
+        places = id_places(promoted(node.column(key)), key, used_seed) / 2.0**64
         parts = np.searchsorted(np.cumsum(shares)[:-1], places, side="right")
     else:
         if isinstance(group, str):

@@ -732,7 +732,8 @@ class Pipeline(Staging[Node]):
         """Write epoch 0, in order, as WebDataset shards.
 
         The bytes are the same however the work is divided. After a kill or damage, the same call
-        keeps the good shards and writes the rest. A half-written set cannot be opened.
+        keeps the good shards and writes the rest. A half-written set cannot be opened. If data or
+        code may have changed, the shards are first compared with what the pipeline gives now.
 
         By default each field gets a codec that gives its values back exactly. Values that are still
         files, such as the JPEG and PNG files of ``image_folder``, go in untouched, unless a stage
@@ -753,7 +754,7 @@ class Pipeline(Staging[Node]):
                 are removed.
             append: Whether to add these samples to the set in ``dest`` as new shards, if there is
                 one. Their fields, dtypes, fixed shapes and class names must agree with it. The set
-                opens as it was until the append is finished, and the same call again adds nothing.
+                opens as it was until the append is finished. Samples that it has already are left out.
             part: ``(i, n)`` writes only part i of n, counted from 0, so that n processes that see
                 the same ``dest`` share the work. ``"auto"`` takes both numbers from torchrun, srun
                 or mpirun, else from a Slurm array. It goes with neither ``overwrite`` nor

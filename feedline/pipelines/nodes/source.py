@@ -25,9 +25,10 @@ from feedline.core.batch import ORIGIN, Batch, Column, Indices, promoted, take
 from feedline.core.digest import call_text, digest, literal
 from feedline.core.errors import PluginError, UsageError
 from feedline.core.runtime.locks import cached_property
+from feedline.kernels.ids import id_names
 from feedline.kernels.intrinsics import quotient
 from feedline.kernels.jit import brief_kernel
-from feedline.kernels.origins import Families, Origins, family_of, id_keys, named, numbered
+from feedline.kernels.origins import Families, Origins, family_of, named, numbered
 from feedline.kernels.random import row_keys
 from feedline.pipelines.plan.calls import Built, Lineage, called
 from feedline.pipelines.plan.node import LONGEST_EPOCH, Node, NodeTraits, Route, check_table_fits
@@ -156,7 +157,7 @@ class SourceNode(Node):
         groups = promoted(decoded(groups, adapter.codecs))
         if not (isinstance(groups, np.ndarray) and groups.dtype.kind in "iu" and groups.ndim == 1):
             groups = [each if isinstance(each, str) else literal(each) for each in groups]
-        return named(id_keys(groups, group))
+        return named(id_names(groups, group))
 
     def name_sample(self, position: int) -> str:
         index = position % self.length

@@ -5,7 +5,8 @@ from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
-from feedline.core.batch import Indices
+from feedline.core.batch import Indices, Keys
+from feedline.core.relatives import has_repeats
 from feedline.core.runtime.locks import Lock
 from feedline.kernels.jit import brief_kernel, i64, u64
 
@@ -77,8 +78,10 @@ def afresh(
     return positions
 
 
-def earlier_repeats(indices: Indices) -> Indices:
+def earlier_repeats(indices: Indices | Keys) -> Indices:
     """For each entry, how often its value has come before."""
+    if not has_repeats(indices):
+        return np.zeros(len(indices), np.int64)
     order = np.argsort(indices, kind="stable")
     ascending, repeats = indices[order], np.empty_like(order)
     repeats[order] = np.arange(len(order)) - np.searchsorted(ascending, ascending)

@@ -18,10 +18,13 @@ def partition(
 
     Each stratum is cut in order of rank, so a sample changes its part only if a cut moves past it.
     """
-    stratum = np.zeros(1, np.uint64) if strata is None else commonest(strata, ranks)
-    stratum_count = int(stratum.max()) + 1
+    stratum_count = 1 if strata is None else int(strata.max()) + 1
     bits = np.uint64(stratum_count.bit_length())
-    keys = ranks >> bits | stratum << (np.uint64(64) - bits)
+    keys = ranks >> bits
+    if strata is not None:
+        keys |= np.left_shift(
+            commonest(strata, ranks), np.uint64(64) - bits, dtype=np.uint64, casting="unsafe"
+        )
     ordered = np.sort(keys)
     firsts = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1], [True]]))
     if len(firsts) <= len(shares):
@@ -71,13 +74,16 @@ def _parts(keys: Keys, shift: np.uint64, bounds: Array) -> Array:
     return parts
 
 
-def commonest(strata: Array, ranks: Keys) -> Keys:
+def commonest(strata: Array, ranks: Keys) -> Array:
     """For each sample, the stratum to which most of its group belongs."""
     if not has_repeats(ranks):
-        return strata.astype(np.uint64)
+        return strata
     groups, group_of = np.unique(ranks, return_inverse=True)
     width = int(strata.max()) + 1
     pairs, counts = np.unique(group_of * width + strata, return_counts=True)
-    pairs = pairs[np.lexsort((counts, pairs // width))]
-    lasts = np.searchsorted(pairs // width, np.arange(len(groups)), side="right") - 1
-    return (pairs[lasts] % width).astype(np.uint64)[group_of]
+    owners, found = np.divmod(pairs, width)
+    # Of strata that are equally common, the last.
+    best = np.maximum.reduceat(
+        counts * width + found, np.searchsorted(owners, np.arange(len(groups)))
+    )
+    return np.asarray(best % width)[group_of]

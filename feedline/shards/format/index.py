@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import xxhash
@@ -51,6 +51,9 @@ class ShardEntry:
     sidecar_crc32c: int
     #: Where each small column starts in the sidecar, and its checksum.
     columns: dict[str, tuple[int, int]]
+
+
+_ENTRY = [field.name for field in dataclasses.fields(ShardEntry)]
 
 
 @dataclass(frozen=True)
@@ -123,7 +126,7 @@ class Index:
         """Follows the content of the tars, and nothing else."""
         return digest(*(f"{s.nsamples} {s.filesize} {s.crc32c}" for s in self.shards))
 
-    @property
+    @cached_property
     def checksum(self) -> str:
         """Of what decides the samples. ``meta`` is left out, so that users may edit it."""
         rows = [
@@ -150,7 +153,7 @@ class Index:
                 **_families_to_json(self.families),
                 "checksum": self.checksum,
             },
-            "shardlist": [asdict(entry) for entry in self.shards],
+            "shardlist": [{name: getattr(entry, name) for name in _ENTRY} for entry in self.shards],
         }
         return json.dumps(document, separators=(",", ":")).encode() + b"\n"
 

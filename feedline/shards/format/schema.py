@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -77,7 +77,7 @@ def merge_schemas(left: Schema, right: Schema, modes: Modes) -> Schema:
 
 def schema_to_json(schema: Schema) -> list[dict[str, Any]]:
     # A list, since the order of fields is the order of members, and JSON objects have none.
-    return [{"name": name, **asdict(field)} for name, field in schema.items()]
+    return [{"name": name, **vars(field)} for name, field in schema.items()]
 
 
 def schema_from_json(entries: list[dict[str, Any]]) -> Schema:

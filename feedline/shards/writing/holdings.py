@@ -1,12 +1,14 @@
 """Which of some new samples a set holds already, by the sizes and checksums of their members."""
 
+import functools
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from feedline.core.batch import ORIGIN, Array, Indices, Keys
 from feedline.core.errors import ShardError, StoreError
+from feedline.core.relatives import is_among
 from feedline.core.terminal import progress
 from feedline.kernels.origins import LOT_COLUMN
 from feedline.kernels.random import row_keys
@@ -15,7 +17,7 @@ from feedline.shards.reading.files import OwnFiles
 from feedline.shards.writing.growing import refused_append
 from feedline.shards.writing.planning import FIRST_LOOK, Chunk, Plan
 from feedline.shards.writing.shard_writer import pack
-from feedline.storage.cache.disk_cache import DiskCache
+from feedline.storage.cache.disk_cache import DiskCache, read_bundle, write_bundle
 from feedline.storage.folder import Folder
 
 #: Samples with fewer bytes of values, such as two days' readings, may well be equal by chance.
@@ -43,34 +45,52 @@ class _Summary(NamedTuple):
 
 class Holdings:
     def __init__(self, folder: Folder, index: Index) -> None:
-        files = OwnFiles(folder, index, None, DiskCache("shards"))
         #: The shards whose samples are not known.
         self.damaged: set[int] = set()
-
-        def summary(number: int) -> tuple[Array, ...]:
-            count = index.shards[number].nsamples
-            unknown = np.zeros(count, np.uint64)
-            try:
-                sidecar = files.sidecar(number)
-            except StoreError:
-                raise
-            except ShardError:
-                self.damaged.add(number)
-                return unknown, unknown, unknown.astype(np.uint32)
-            names = sidecar.columns.get(ORIGIN, unknown).copy()
-            lots = sidecar.columns.get(LOT_COLUMN, unknown).astype(np.uint32)
-            return _contents(sidecar.members), names, lots
-
-        found = files.for_each_shard("Reading checksums", summary)
-        self._contents, self.names, self.lots = map(np.concatenate, zip(*found, strict=True))
+        self._contents, self.names, self.lots = self._columns(folder, index)
         self._spans = [
             (int(index.starts[s.start]), int(index.starts[s.stop])) for s in index.writes
         ]
 
+    def _columns(self, folder: Folder, index: Index) -> list[Array]:
+        """The disk cache keeps them for the next append, which reads only what is new."""
+        cache, key = DiskCache("indexes"), f"holdings {index.checksum}"
+        before = f"holdings {index.at(max(index.version - 1, 1)).checksum}"
+        files = OwnFiles(folder, index, None, DiskCache("shards"))
+
+        def make(entry: BinaryIO) -> None:
+            parts, numbers = [], range(len(index.shards))
+            if before != key and cache.touch(before):
+                parts, numbers = (
+                    [self._columns(folder, index.at(index.version - 1))],
+                    index.writes[-1],
+                )
+            read = functools.partial(self._of_shard, files)
+            parts += files.for_each_shard("Reading checksums", read, numbers)
+            columns = map(np.concatenate, zip(*parts, strict=True))
+            write_bundle(entry, **dict(zip(("contents", "names", "lots"), columns, strict=True)))
+
+        columns = list(read_bundle(cache.get(key, make)).values())
+        for spent in [key] if self.damaged else {before} - {key}:
+            cache.discard(spent)
+        return columns
+
+    def _of_shard(self, files: OwnFiles, number: int) -> list[Array]:
+        unknown = np.zeros(files.index.shards[number].nsamples, np.uint64)
+        try:
+            sidecar = files.sidecar(number)
+        except StoreError:
+            raise
+        except ShardError:
+            self.damaged.add(number)
+            return [unknown, unknown, unknown.astype(np.uint32)]
+        names, lots = (sidecar.columns.get(name, unknown) for name in (ORIGIN, LOT_COLUMN))
+        return [_contents(sidecar.members), names.copy(), lots.astype(np.uint32)]
+
     def among(self, plan: Plan, names: Keys, threads: int) -> Held:
         """``names`` are the origins of the plan's samples, as far as they are known unread."""
         count, latest = plan.samples.count, len(self._spans)
-        if not self._may_hold_some(plan, np.flatnonzero(np.isin(names, self.names))):
+        if not self._may_hold_some(plan, np.flatnonzero(is_among(names, self.names))):
             return Held(np.zeros(count, bool), latest)
         with progress("Looking for new samples", count) as advance:
             parts = []
@@ -82,7 +102,7 @@ class Holdings:
             if np.array_equal(new.contents, self._contents[start:stop]):
                 return Held(np.ones(count, bool), version, are_its_own=True)
         done, first = self._earlier_writes_in(new.contents)
-        rows = new.are_telling & np.isin(new.contents ^ new.names, self._contents ^ self.names)
+        rows = new.are_telling & is_among(new.contents ^ new.names, self._contents ^ self.names)
         rows[:done] = True
         self._refuse_unnamed_repeats(new, ~rows)
         return Held(rows, latest, start=first)
@@ -95,7 +115,7 @@ class Holdings:
         ]
         looks += [_spread(np.arange(count)), _spread(related)]
         found = (_summary(plan, plan.chunks_at(each)) for each in looks if len(each))
-        return any(np.isin(self._contents, each.contents).any() for each in found)
+        return any(is_among(each.contents, self._contents).any() for each in found)
 
     def _earlier_writes_in(self, contents: Keys) -> tuple[int, int | None]:
         """How many of the first samples are whole writes, as in a list that has grown since."""
@@ -110,10 +130,10 @@ class Holdings:
 
     def _refuse_unnamed_repeats(self, new: _Summary, is_left: Array) -> None:
         _, firsts, counts = np.unique(new.contents, return_index=True, return_counts=True)
-        is_repeat = new.are_telling & np.isin(new.contents, self._contents)
+        is_repeat = new.are_telling & is_among(new.contents, self._contents)
         # Small samples count only in runs, and not if they may be the same readings taken again.
         if all(stop - start != len(is_left) for start, stop in self._spans):
-            is_repeat[:-2] |= np.isin(_runs_of_three(new.contents), _runs_of_three(self._contents))
+            is_repeat[:-2] |= is_among(_runs_of_three(new.contents), _runs_of_three(self._contents))
         repeats = np.count_nonzero((is_repeat & is_left)[firsts[counts == 1]])
         if repeats >= _TELLING_ROWS and 2 * repeats > min(is_left.sum(), len(self._contents)):
             raise refused_append(

@@ -9,12 +9,13 @@ import numpy as np
 
 from feedline.contract.facts import Facts
 from feedline.contract.request import PLAIN, Request
-from feedline.core.batch import Batch, Column, Indices, Keys, promoted
+from feedline.core.batch import Batch, Column, Indices, promoted
 from feedline.core.checking import field_name
 from feedline.core.columns import id_text
 from feedline.core.errors import UnknownNameError, UsageError, listing, unknown, warn
-from feedline.core.relatives import has_repeats, neighbours_alike, places_among
-from feedline.kernels.origins import LOT, MARKS, NAME, id_keys
+from feedline.core.relatives import is_among
+from feedline.kernels.ids import id_numbers, places_among
+from feedline.kernels.origins import LOT, MARKS, NAME
 from feedline.pipelines.nodes.select.listed import Listed
 from feedline.pipelines.plan.calls import Built, Lineage
 from feedline.pipelines.plan.node import Node, NodeTraits, Order, Route
@@ -139,10 +140,10 @@ def _check_rows(first: Node, other: Node, number: int) -> None:
     ours, theirs = (
         o[:, NAME] ^ o[:, LOT] & ~MARKS for o in (origins(n, rows) for n in (first, other))
     )
-    if not (is_moved := ours != theirs).any() or not has_repeats(np.append(ours, theirs)):
+    if not (is_moved := ours != theirs).any():
         return
     # Shards know a copy of a file by its original, so one row that differs is no sign.
-    is_moved &= np.isin(theirs, ours) & np.isin(ours, theirs)
+    is_moved &= is_among(theirs, ours) & is_among(ours, theirs)
     if is_moved.any():
         raise UsageError(
             f"join() goes row by row, but part {number} was made from the samples of part 0 in "
@@ -160,37 +161,31 @@ def _ids(node: Node, number: int, on: str) -> Column:
         ) from None
 
 
-def _comparable(columns: tuple[Column, Column], on: str) -> list[Keys]:
-    """Numbers that are equal where the ids are."""
-    arrays = [each for each in columns if isinstance(each, np.ndarray) and each.ndim == 1]
-    if len(arrays) == 2 and np.result_type(*arrays).kind in "iu":
-        return [each.astype(np.uint64) for each in arrays]
-    return [id_keys(each, on) for each in columns]
-
-
 def _lined_up(other: Node, number: int, on: str, ids: Column) -> Node:
     """An id may come several times in the first part, as for the augmented copies of a sample."""
     own_ids = _ids(other, number, on)
-    wanted, own = _comparable((ids, own_ids), on)
-    if has_repeats(own):
-        twice = id_text(np.ravel(own_ids[neighbours_alike(own)[0][0]])[0])
+    indices, row = places_among(id_numbers(ids, on), id_numbers(own_ids, on))
+    if row >= 0:
+        twice = _id_at(own_ids, row)
         raise UsageError(
             f"join() found {on} {twice!r} in several rows of part {number}, so it cannot tell "
             "which is meant. Keep one of them."
         )
-    if np.array_equal(wanted, own):
-        return other
-    indices = places_among(wanted, own)
-    is_wanted = np.zeros(len(own) + 1, bool)
+    is_wanted = np.zeros(other.size + 1, bool)
     is_wanted[indices] = True
     for lacking, having, column, rows in (
         (number, 0, ids, np.flatnonzero(indices < 0)),
         (0, number, own_ids, np.flatnonzero(~is_wanted[:-1])),
     ):
-        if missing := {id_text(np.ravel(column[row])[0]) for row in rows.tolist()}:
+        if missing := {_id_at(column, row) for row in rows.tolist()}:
             raise UsageError(
                 f"join() found {len(missing):,} values of {on} in part {having} that part "
                 f"{lacking} lacks, such as {min(missing)!r}. Add them there, or keep the common "
                 f"ones with where({on!r}, lambda ids: np.isin(ids, common))."
             )
-    return Listed(other, indices)
+    is_in_line = len(indices) == other.size and (indices[1:] > indices[:-1]).all()
+    return other if is_in_line else Listed(other, indices)
+
+
+def _id_at(ids: Column, row: int) -> str:
+    return id_text(ids[row] if isinstance(ids, list) else ids[row].item())

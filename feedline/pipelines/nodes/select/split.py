@@ -1,8 +1,9 @@
 """Disjoint parts that are the same in every epoch, and stay so as the data changes."""
 
+import functools
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,9 +19,11 @@ from feedline.core.relatives import components, has_repeats, neighbours_alike
 from feedline.core.runs import run_starts
 from feedline.core.runtime.locks import cached_property
 from feedline.kernels import origins as marks
-from feedline.kernels.origins import LOT, NAME, Origins, id_keys, named
+from feedline.kernels.ids import id_names, id_places
+from feedline.kernels.origins import LOT, NAME, Origins, named
 from feedline.kernels.random import row_keys
 from feedline.pipelines.nodes.select.subset import Runs, Span, Subset
+from feedline.pipelines.ordering.epochs import earlier_repeats
 from feedline.pipelines.ordering.partition import partition
 from feedline.pipelines.plan.calls import Built
 from feedline.pipelines.plan.node import (
@@ -29,12 +32,14 @@ from feedline.pipelines.plan.node import (
     NodeTraits,
     Order,
     SamePositions,
-    every_position,
+    check_table_fits,
     walk,
 )
 from feedline.pipelines.plan.origins import Kinship, origins
 from feedline.pipelines.plan.tree import has_whole_blocks, reordered_by, sources_among
 
+# So that the steps between origins and names stay in the processor's cache.
+_SETTLED_AT_ONCE = 2**15
 _ONE_FIELD = " Put such values into one field first, with map() or fl.join()."
 
 
@@ -167,13 +172,14 @@ def _by_rank(
             warn(caveat)
     is_by_blocks = group in (None, True) and stratify is None and has_whole_blocks(node)
     runs = node.blocks[node.blocks > 0] if is_by_blocks else None
-    firsts = every_position(node) if runs is None else run_starts(runs)[:-1]
-    groups, lots = _settled(node, firsts, group is not False, needs_names=not by_field)
+    firsts = run_starts([] if runs is None else runs)[:-1]
+    rows = _every_row(node) if runs is None else firsts
+    groups, lots = _settled(node, rows, group is not False, needs_names=not by_field)
     if isinstance(group, str):
-        groups = _with_relatives(_ids(base, group, 0), groups)
+        groups = _with_relatives(_ids(base, group, id_names), groups)
     elif group is False:
         groups = _told_apart(groups)
-    ranks = row_keys(derive_key(seed, "split"), _after_splits(groups, lots))
+    ranks = row_keys(derive_key(seed, "split"), _after_splits(groups, lots).view(np.int64))
     strata = None if stratify is None else strata_of(node, stratify)
     if (parts := partition(ranks, strata, shares / shares.sum(), runs)) is None:
         raise _too_few(node, len(names), len(np.unique(groups)), by_field)
@@ -190,8 +196,8 @@ def _by_key(
     names, shares = _largest_first(fractions, node.size)
     if not math.isclose(shares.sum(), 1, abs_tol=1e-6):
         raise UsageError("split() with key= cannot meet counts. Give fractions that add up to 1.")
-    relatives, lots = _settled(node, every_position(node), keeps_relatives, needs_names=False)
-    groups = _ids(base, field, seed)
+    relatives, lots = _settled(node, _every_row(node), keeps_relatives, needs_names=False)
+    groups = _ids(base, field, functools.partial(id_places, seed=seed))
     groups = _with_relatives(groups, relatives) if keeps_relatives else groups
     parts = np.searchsorted(np.cumsum(shares)[:-1], _after_splits(groups, lots) / 2.0**64, "right")
     if not (counts := np.bincount(parts, minlength=len(names))).all():
@@ -238,7 +244,7 @@ def _in_order(
 
 def _refuse_parted_relatives(node: Node, firsts: Indices) -> None:
     """A cut through one run of relatives is what was asked for. One that comes again is not."""
-    names, _ = _settled(node, every_position(node), keeps_relatives=True, needs_names=False)
+    names, _ = _settled(node, _every_row(node), keeps_relatives=True, needs_names=False)
     if not has_repeats(names):
         return
     starts = np.flatnonzero(np.concatenate([[True], names[1:] != names[:-1]]))
@@ -253,10 +259,23 @@ def _refuse_parted_relatives(node: Node, firsts: Indices) -> None:
         )
 
 
+def _every_row(node: Node) -> range:
+    check_table_fits(node.size)
+    return range(node.size)
+
+
+def _as_array(rows: Indices | range) -> Indices:
+    return np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
+
+
 def _settled(
-    node: Node, positions: Indices, keeps_relatives: bool, needs_names: bool
+    node: Node, positions: Indices | range, keeps_relatives: bool, needs_names: bool
 ) -> tuple[Keys, Array]:
-    names, lots = Kinship.of(node).settled(origins(node, positions))
+    kinship = Kinship.of(node)
+    names, lots = np.empty(len(positions), np.uint64), np.empty(len(positions), np.uint32)
+    for start in range(0, len(positions), _SETTLED_AT_ONCE):
+        rows = slice(start, start + _SETTLED_AT_ONCE)
+        names[rows], lots[rows] = kinship.settled(origins(node, _as_array(positions[rows])))
     found = np.bitwise_or.reduce(lots) if keeps_relatives else np.uint32(0)
     if found & marks.MIXED:
         raise UsageError(
@@ -274,16 +293,16 @@ def _settled(
     return names, lots
 
 
-def _ids(base: Built[Node], field: str, seed: int) -> Keys:
+def _ids(base: Built[Node], field: str, numbered: Callable[[Column, str], Keys]) -> Keys:
     """A place in a list changes as the list grows, so it gives way to what it names."""
     column, record = promoted(base.node.column(field)), base.facts.records[field]
     names: dict[Any, Any] = record.value_names
     if isinstance(entries := base.facts.entries.get(record.lookup or ""), list):
         names = dict(enumerate(map(_name_of, entries)))
     if not names:
-        return id_keys(column, field, seed)
+        return numbered(column, field)
     values, codes = categories(column, field)
-    return id_keys([names.get(value, value) for value in values], field, seed)[codes]
+    return numbered([names.get(value, value) for value in values], field)[codes]
 
 
 def _name_of(entry: Any) -> Any:
@@ -312,18 +331,15 @@ def _with_relatives(ids: Keys, relatives: Keys) -> Keys:
 
 def _told_apart(names: Keys) -> Keys:
     """The first of some relatives keeps its name."""
-    if not has_repeats(names):
-        return names
-    order = np.argsort(names, kind="stable")
-    earlier = np.empty(len(names), np.int64)
-    earlier[order] = np.arange(len(names)) - np.searchsorted(names[order], names[order])
+    earlier = earlier_repeats(names)
     return np.where(earlier, row_keys(0, names + earlier.astype(np.uint64)), names)
 
 
 def _after_splits(groups: Keys, lots: Array) -> Keys:
     """Other numbers after each split, since the same ones would have been sorted out by it."""
-    if not (splits := lots & np.uint32(marks.SPLITS)).any():
+    if not np.bitwise_or.reduce(lots) & marks.SPLITS:
         return groups
+    splits = lots & np.uint32(marks.SPLITS)
     if splits.min() < splits.max():
         distinct, codes = np.unique(groups, return_inverse=True)
         np.maximum.at(most := np.zeros(len(distinct), splits.dtype), codes, splits)
