@@ -18,7 +18,7 @@ _PILE_ROWS = 2**14
 def id_numbers(column: Column, field: str) -> Indices:
     """Equal where the ids are. Whole numbers are their own, and so need no call for each."""
     if isinstance(column, np.ndarray) and column.dtype.kind in "iub" and column.size == len(column):
-        return np.require(column.reshape(-1), np.int64, "CW")
+        return np.require(column.reshape(-1), np.int64, ["C", "W"])
     texts, codes = _texts(column, field)
     return np.fromiter(map(_number, texts), np.uint64, len(texts)).view(np.int64)[codes]
 

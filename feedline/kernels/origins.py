@@ -27,14 +27,16 @@ NAME, LOT = range(2)
 LOT_COLUMN = "__lot__"
 
 #: How many splits it has come through, so that the next is independent of them.
-SPLITS = np.uint64(0x1F)
+SPLITS = np.uint64(0x0F)
+#: It goes by the name of a file that its own is a copy of.
+COPY = np.uint64(0x10)
 #: What it was made from is no longer known.
 LOST = np.uint64(0x20)
-#: A split has taken its neighbours away.
+#: A split or a random order has taken its neighbours away.
 SCATTERED = np.uint64(0x40)
 #: It was made from further samples too.
 MIXED = np.uint64(0x80)
-MARKS = SPLITS | LOST | SCATTERED | MIXED
+MARKS = SPLITS | COPY | LOST | SCATTERED | MIXED
 _MARK_BITS = np.uint64(8)
 _EXTENSION = re.compile(r"\.[a-z]\w{0,3}$", re.IGNORECASE)
 
@@ -86,6 +88,7 @@ def settled(origins: Origins, families: Families) -> tuple[Keys, Array]:
 
 def unsettled(names: Keys, lots: Array, families: Families) -> Origins:
     places = lots.astype(np.uint64) >> _MARK_BITS
+    places[places > max(families.values(), default=0)] = 0  # Without its family, it is a name.
     found = _looked_up(places, {place: family for family, place in families.items()})
     return named(names ^ _salts(places), found << _MARK_BITS | lots & MARKS)
 

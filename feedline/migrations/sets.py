@@ -4,6 +4,7 @@ has to recognise its own set, and ``verify`` an index that was made by other rul
 import contextlib
 import functools
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -31,6 +32,7 @@ from feedline.pipelines.plan.tree import code_of
 from feedline.shards.finding import faults_of
 from feedline.shards.format.index import Index
 from feedline.shards.writing.destination import Destination, OtherSetError
+from feedline.shards.writing.growing import refused_append
 from feedline.shards.writing.notes import Grounds, unless_done
 from feedline.shards.writing.planning import plan_name
 from feedline.storage.cache.disk_cache import DiskCache
@@ -49,6 +51,18 @@ def earlier_plan_names(lineage: Lineage, settings: list[Any], base: Index | None
     parts = {name: {c.partition("(")[0] for c in e.split(".")} for name, e in settings[2].items()}
     again = [name for name, codecs in parts.items() if codecs & {"gz", "png"}]
     return [plan_name(each, [*settings, *more], base) for each in pipelines for more in ([], again)]
+
+
+def refuse_part_of_new_split(index: Index, lineage: Lineage) -> None:
+    """A split by a key alone is as it was."""
+    splits = re.findall(r"\.split\(\{.*?\)\[", lineage.text)
+    if ".split(" in index.pipeline and not all(", key=" in each for each in splits):
+        raise refused_append(
+            "it is a part of a split by an earlier release, which divided the samples otherwise, "
+            "so these may be in its other parts",
+            "Write all the parts anew, and train anew. If none of these samples was in that split, "
+            "write them to a set of their own, and append fl.open() of that.",
+        )
 
 
 def earlier_origin_columns(built: Built[Any]) -> Callable[[Batch, Indices], dict[str, Array]]:

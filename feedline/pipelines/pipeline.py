@@ -754,7 +754,7 @@ class Pipeline(Staging[Node]):
                 are removed.
             append: Whether to add these samples to the set in ``dest`` as new shards, if there is
                 one. Their fields, dtypes, fixed shapes and class names must agree with it. The set
-                opens as it was until the append is finished. Samples that it has already are left out.
+                opens as it was until the append is finished. Samples that it has are left out.
             part: ``(i, n)`` writes only part i of n, counted from 0, so that n processes that see
                 the same ``dest`` share the work. ``"auto"`` takes both numbers from torchrun, srun
                 or mpirun, else from a Slurm array. It goes with neither ``overwrite`` nor

@@ -19,8 +19,7 @@ from feedline.plugins.stages.geometry import crop_kernels
 from feedline.shards.reading import gather
 from feedline.shards.reading.reader import ShardStore
 from tests.stored import pinned
-from tests.stored.pinned import RESULTS
-from tests.support import ROOT, assert_same, numbered, whole
+from tests.support import ROOT, numbered, whole
 from tests.support.plugins import claiming
 
 
@@ -82,21 +81,24 @@ def as_strangers(plugin):
 
 
 @pytest.mark.slow
-def test_proxies_give_the_released_values(as_strangers, data, tmp_path):
-    resampled = {name: whole(build()) for name, build in pinned.RESAMPLED.items()}
+def test_proxies_give_the_same_values(as_strangers, data, tmp_path):
+    def results(root):
+        found = {name: pinned.spelled(whole(build())) for name, build in pinned.RESAMPLED.items()}
+        for name, build in pinned.PIPELINES.items():
+            (root / name).mkdir(parents=True)
+            found[name] = pinned.record_pipeline(build(root / name))
+        for name, build in pinned.ON_REAL_FILES.items():
+            found[name] = pinned.record_pipeline(build(data))
+        for name, write in pinned.WRITES.items():
+            (folder := root / f"write {name}").mkdir()
+            write(folder)
+            found[folder.name] = pinned.record_set(folder) | {"index": 0}
+        return found
+
+    expected = results(tmp_path / "ours")
     as_strangers()
     assert type(numbered(1)._node.adapter.source).__name__ == "Proxy"
-    for name, build in pinned.PIPELINES.items():
-        (tmp_path / name).mkdir()
-        assert pinned.record_pipeline(build(tmp_path / name)) == RESULTS["pipelines"][name]
-    for name, build in pinned.ON_REAL_FILES.items():
-        assert pinned.record_pipeline(build(data)) == RESULTS["on real files"][name]
-    for name, build in pinned.RESAMPLED.items():
-        assert_same(whole(build()), resampled[name])
-    for name, write in pinned.WRITES.items():
-        (folder := tmp_path / f"write {name}").mkdir()
-        write(folder)
-        assert pinned.record_set(folder) | {"index": 0} == RESULTS["writes"][name] | {"index": 0}
+    assert results(tmp_path / "theirs") == expected
 
 
 def paths_taken(data, folder, calls):

@@ -90,3 +90,19 @@ def test_a_repair_gives_a_released_set_the_origins_that_it_had(name, tmp_path):
 def test_a_released_set_of_packs_is_not_split():
     with pytest.raises(fl.UsageError, match="mix several samples"):
         pinned.stored("packed").split(SHARES)
+
+
+def test_a_part_of_a_new_split_is_not_appended_to_one_of_an_old(tmp_path):
+    copy = shutil.copytree(pinned.STORED / "training part", tmp_path / "set")
+    with pytest.raises(fl.ShardError, match="part of a split by an earlier release"):
+        pinned.rows(21).split(SHARES)["train"].write(copy, append=True)
+    later = pinned.rows(20, 100).split(SHARES)["train"].write(tmp_path / "later")
+    assert len(later.write(copy, append=True)) == 24
+
+
+def test_a_grown_folder_adds_only_its_new_photos_to_a_released_set(tmp_path):
+    copy = shutil.copytree(pinned.SETS / "photos", tmp_path / "set")
+    folder = shutil.copytree(pinned.INPUTS / "photos" / "train", tmp_path / "photos")
+    shutil.copy(pinned.INPUTS / "photos" / "val" / "iris" / "7.png", folder / "iris")
+    photos = fl.source("image_folder", path=folder, names=True)
+    assert sorted(photos.write(copy, append=True).column("file")) == sorted(photos.column("file"))

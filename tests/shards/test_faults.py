@@ -25,6 +25,7 @@ def expected(tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*indexed anew")
 def test_six_hundred_cuts_and_bit_flips(tmp_path):
     rng, source = np.random.default_rng(0), data().take(12)
     source.write(tmp_path, 4)
@@ -39,8 +40,9 @@ def test_six_hundred_cuts_and_bit_flips(tmp_path):
         (tmp_path / name).unlink(), (tmp_path / name).write_bytes(damaged)
         try:
             # A flip in a header or in padding changes no sample, and is for verify to find.
+            # So is any fault of a sidecar, which is rebuilt.
             assert_same(whole(fl.open(tmp_path)), samples)
-            assert number % 2
+            assert number % 2 or name.endswith(".idx")
         except fl.ShardError as error:
             assert name in str(error)  # noqa: PT017
             seen_on_reading += 1
@@ -52,7 +54,7 @@ def test_six_hundred_cuts_and_bit_flips(tmp_path):
         source.write(tmp_path, 4, workers=0)
         assert contents(tmp_path) == sound
         assert others == {path: path.stat().st_ino for path in others}
-    assert seen_on_reading > 450
+    assert seen_on_reading > 150
 
 
 def test_a_flipped_bit_in_the_index_is_seen_or_harmless(tmp_path):

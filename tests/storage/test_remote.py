@@ -189,7 +189,8 @@ def test_s3_write_in_parts_read_verify_and_repair(bucket, tmp_path):
     url, expected = f"{url}/set", contents(data.write(tmp_path, PER_SHARD) and tmp_path)
 
     def objects():
-        return {name.rpartition("/")[2]: system.cat_file(name) for name in system.ls(url)}
+        names = (name for name in system.ls(url) if "/.made-" not in name)
+        return {name.rpartition("/")[2]: system.cat_file(name) for name in names}
 
     assert data.write(url, PER_SHARD, part=(1, 2), storage_options=options) is None
     with pytest.raises(fl.ShardError, match="unfinished"):

@@ -182,9 +182,10 @@ def tiles(root, stack):
         patches = fl.source("landcover", path=root / "tiles", **arguments)
         return [delivered(patches), patches.column("classes")]
 
-    for name in "abcd":
-        write_raster(root / "tiles" / f"{name}_NAIP.tif", imagery(), nodata=0)
-        write_raster(root / "tiles" / f"{name}_LandCover.tif", codes())
+    for number, name in enumerate("abcd"):
+        origin = (500_000 + 100 * number, 4_000_000)
+        write_raster(root / "tiles" / f"{name}_NAIP.tif", imagery(), origin, nodata=0)
+        write_raster(root / "tiles" / f"{name}_LandCover.tif", codes(), origin)
     return Scene(root / "cache", run)
 
 

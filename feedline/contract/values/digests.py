@@ -28,6 +28,8 @@ def _is_of(value: Any, module: str, *names: str) -> bool:
 
 class Digests:
     most_bytes: float = MOST_BYTES
+    #: These are read from disk as the source is opened.
+    most_mapped_bytes: float = 2**26
     most_rows: float = _MOST_ROWS
 
     def __init__(self) -> None:
@@ -101,7 +103,8 @@ class Digests:
         if array.nbytes <= _BYTES_AT_ONCE:
             return digest(array)
         rows = max(1, _BYTES_AT_ONCE // array[:1].nbytes)
-        starts = range(0, len(array), rows * (1 + int(array.nbytes // self.most_bytes)))
+        most = self.most_mapped_bytes if isinstance(array, np.memmap) else self.most_bytes
+        starts = range(0, len(array), rows * (1 + int(array.nbytes // most)))
         return digest(str(array.shape), *(digest(array[at : at + rows]) for at in starts))
 
     def _of_tensor(self, tensor: Any) -> list[str]:
@@ -146,11 +149,8 @@ def _is_blank(table: Any) -> bool:
     """As one is that the object fills while it is read."""
     if isinstance(table, list | tuple):
         return all(row is table[0] for row in table)
-    return (
-        isinstance(table, np.ndarray)
-        and table.dtype.kind in "biuf"
-        and not table[:_MOST_ROWS].any()
-    )
+    is_numbers = type(table) is np.ndarray and table.dtype.kind in "biuf"
+    return is_numbers and not table.flat[:_MOST_ROWS].any()
 
 
 def settings_of(source: Any) -> str:

@@ -32,7 +32,8 @@ _COMPUTING = re.compile(
     r"(?!.*\.(datasets|hub|io|distributed|pipelines)\b)(?:"
     r"feedline$|feedline\.(contract|core|integrations|kernels|plugins\.(?!sources))"
     r"|(_?(abc|bisect|codecs|collections|functools|hashlib|heapq|json|operator|random|struct)"
-    r"|__future__|_thread|base64|builtins|cmath|contextlib|copy|copyreg|dataclasses|decimal|enum"
+    r"|__future__|_thread|argparse|base64|builtins|cmath|contextlib|copy|copyreg|dataclasses|decimal|enum"
+    r"|datetime|annotated_types|pydantic|pydantic_core"
     r"|fractions|itertools|logging|math|numbers|re|statistics|string|textwrap|threading|types"
     r"|typing|unicodedata|warnings|zlib|albucore|albumentations|cv2|einops|kornia|numba|numpy|PIL"
     r"|scipy|sentencepiece|skimage|sklearn|tiktoken|timm|tokenizers|torch|torchaudio|torchvision"
@@ -41,13 +42,14 @@ _COMPUTING = re.compile(
 #: Names by which those modules, and the values in a sample, reach outside.
 _REACHING = re.compile(
     r"(^|_)(open|(im)?read|read(lines?|into)|load|load(txt|mat)|genfromtxt|from_?file|memmap"
-    r"|pretrained|decode_image|truetype|exists|stat|r?glob|iterdir|is_file|DataSource)($|_)"
+    r"|pretrained|decode_image|truetype|exists|stat|r?glob|iterdir|is_file|DataSource|(utc)?now|today"
+    r"|parse_args|FileType)($|_)"
 )
 _REACHING_BUILTINS = {"open", "input", "eval", "exec", "globals", "__import__", "SystemRandom"}
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 _CONSTANTS = (bool, int, float, str, bytes, tuple, frozenset, type(None))
 _CLASS_BOOKKEEPING = re.compile(
-    r"_abc_impl|__(dict|weakref|doc|module|annotat\w+|firstlineno|slotnames|dataclass_\w+|orig_bases|parameters)__"
+    r"_abc_impl|__(dict|weakref|doc|pydantic_\w+|signature|module|annotat\w+|firstlineno|slotnames|dataclass_\w+|orig_bases|parameters)__"
 )
 
 
@@ -78,7 +80,7 @@ def _names_in(code: CodeType) -> _Names:
 
 
 class Evidence(Digests):
-    most_bytes = most_rows = math.inf
+    most_bytes = most_mapped_bytes = most_rows = math.inf
 
     def __init__(self, constants_only: bool = False) -> None:
         """``constants_only`` leaves out the data that code refers to, and its counters."""
@@ -163,14 +165,16 @@ class Evidence(Digests):
         """What stands for something of a library's. Empty if it is the user's own."""
         package = module.partition(".")[0]
         version = str(getattr(sys.modules.get(package), "__version__", ""))
-        if _COMPUTING.match(module):
+        # By its file, since users may edit a checkout of a library without changing its version.
+        homes = (getattr(sys.modules.get(each), "__file__", None) for each in (module, package))
+        file = next(filter(None, homes), "")
+        is_library = package == "feedline" or (
+            file.startswith(_INSTALLED) if file else package in sys.stdlib_module_names
+        )
+        if is_library and _COMPUTING.match(module):
             if _REACHING.search(name) or name in _REACHING_BUILTINS:
                 self.is_complete = False
             return [module, name, version]
-        file = getattr(sys.modules.get(module), "__file__", None) or ""
-        is_library = package in (*sys.stdlib_module_names, "feedline") or file.startswith(
-            _INSTALLED
-        )
         if is_library and package not in self._own_packages and module != "__main__":
             return self._unseen(f"{module} {name} {version}")
         return []

@@ -51,6 +51,14 @@ def reordered_by(node: Node) -> str | None:
     return step.name if step else None
 
 
+def scattered_by(node: Node) -> str | None:
+    """The step after which no sample continues the one before, if there is one."""
+    steps = (
+        each.traits for each in walk(node) if each.traits.order in (Order.SHUFFLED, Order.DRAWN)
+    )
+    return next((step.name for step in steps if not step.continues), None)
+
+
 def unshuffled(node: Node) -> Node:
     """The same samples in a fixed order; the node itself if it is fixed. Nothing may be drawn."""
     parents = tuple(map(unshuffled, node.parents))

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+
 from feedline.contract.facts import Facts
 from feedline.contract.values.pictures import codec_for_new_values
 from feedline.core.errors import ShardError
 from feedline.core.runtime.machine import default_threads
-from feedline.kernels.origins import LOT_COLUMN, place_of
+from feedline.kernels.origins import LOT_COLUMN, MARKS, place_of
 from feedline.pipelines.plan.node import every_position
 from feedline.pipelines.plan.origins import origins
 from feedline.pipelines.plan.tree import code_of
@@ -18,7 +20,7 @@ from feedline.shards.writing.destination import BusyError, OtherSetError
 from feedline.shards.writing.growing import refused_append
 from feedline.shards.writing.holdings import Held, Holdings
 from feedline.shards.writing.notes import notes_among
-from feedline.shards.writing.planning import Plan
+from feedline.shards.writing.planning import Plan, plan_name
 from feedline.shards.writing.set_writer import explaining_failures
 
 #: Writes after that set, or as the first write. Gives the set's version, if it is whole then.
@@ -60,6 +62,7 @@ class _Append:
             is_unknown = is_other_kind or not holdings.damaged.isdisjoint(shards)
             if is_unknown and self._sizes[version - 1] == count and self._ran_again(version, new):
                 return version
+        new.write.check_parts_agree(index)
         new, held = self._without_held(new, index, holdings)
         if not held.rows.all():
             return self._write(new, self._choice, index)
@@ -70,8 +73,14 @@ class _Append:
 
     def _ran_again(self, version: int, new: NewSamples) -> bool:
         base = self._index.at(version - 1) if version > 1 else None
-        if base and self._sizes[version - 1] != new.write.built.node.size:
-            new, _ = self._without_held(new, base, Holdings(new.write.folder, base))
+        if base:
+            holdings = Holdings(new.write.folder, base)
+            is_whole = self._sizes[version - 1] == new.write.built.node.size
+            new = (
+                _fitted(new, base, holdings)
+                if is_whole
+                else self._without_held(new, base, holdings)[0]
+            )
         try:
             choice = self._choice if base else self._first_choice
             self._write(new.after(self._index.families), choice, base)
@@ -85,19 +94,50 @@ class _Append:
         self, given: NewSamples, base: Index, holdings: Holdings
     ) -> tuple[NewSamples, Held]:
         """The samples to add after ``base``; all of them if it holds them all."""
+        given = _fitted(given, base, holdings)
         write, node, new = given.write, given.write.built.node, given.after(base.families)
         plan = Plan(new.samples(), self._choice, write.samples_per_shard, base)
         check_classes(base, write.built.facts)
         own = origins(node, every_position(node))
         threads = default_threads() if code_of(node).thread_safe else 0
-        held = holdings.among(plan, new.kinship.settled(own)[0], min(threads, plan.most_threads))
+        names = new.kinship.settled(own)[0]
+        held = holdings.among(plan, names, min(threads, plan.most_threads))
+        if not held.rows.any() and write.grounds.whole:
+            _refuse_same_call(
+                base,
+                plan,
+                [np.array_equal(names, holdings.stored.names[s]) for s in holdings.spans],
+            )
         if held.start is not None and len(given.kinship.families) == 1:
             # A list that has grown goes on counting its rows, so that the set is split as it is.
-            place = place_of(holdings.lots[held.start])
+            place = place_of(holdings.stored.lots[held.start])
             grown = given.after(dict.fromkeys(given.kinship.families, place) | base.families)
-            if place and grown.kinship.settled(own[:1])[0] == holdings.names[held.start]:
+            if place and grown.kinship.settled(own[:1])[0] == holdings.stored.names[held.start]:
                 new = grown
         return new if held.rows.all() else new.only(~held.rows), held
+
+
+def _fitted(new: NewSamples, base: Index, holdings: Holdings) -> NewSamples:
+    """With the set's numbers for what both list, and its origins for the files that it has."""
+    new, stored = new.numbered_as(Facts().given(base.meta)), holdings.stored
+    is_named = stored.lots <= MARKS
+    kinship = new.kinship.beside(
+        new.write.built.node, stored.largest[is_named], stored.names[is_named]
+    )
+    return new._replace(kinship=kinship)
+
+
+def _refuse_same_call(base: Index, plan: Plan, has_same_origins: list[bool]) -> None:
+    """For samples of which the set has none."""
+    for version in np.flatnonzero(has_same_origins).tolist():
+        earlier = base.at(version) if version else None
+        if base.at(version + 1).plan == plan_name(plan.samples.name, plan.settings, earlier):
+            raise refused_append(
+                "this same pipeline has added these samples to it, with other values (has a "
+                "function changed?), and an append replaces nothing",
+                "Write the set anew with overwrite=True. For a further variant of each sample, "
+                "give a step of the pipeline another seed.",
+            )
 
 
 def _with_codecs_of(first: Index, choice: CodecChoice) -> CodecChoice:

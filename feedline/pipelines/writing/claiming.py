@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from feedline.contract.facts import Facts
+from feedline.contract.fields import agree
 from feedline.contract.hooks import PROJECT
 from feedline.contract.registry import registry
 from feedline.contract.secrets import masked
@@ -82,6 +83,13 @@ class Write:
             derived={name: each.field for name, each in facts.records.derivations().items()},
         )
 
+    def check_parts_agree(self, index: Index) -> None:
+        """Before an append. The parts of two splits that differ must not go into one set."""
+        if "split" in self.built.lineage.kinds and LOT_COLUMN not in index.shards[-1].columns:
+            from feedline.migrations.sets import refuse_part_of_new_split
+
+            refuse_part_of_new_split(index, self.built.lineage)
+
     def unless_there(self, attempt: Callable[[], int | None]) -> int | None:
         """The version that a set's first write gives. It may be there already, in other bytes."""
         try:
@@ -113,7 +121,9 @@ class Write:
             try:
                 if not mark.take_folder(overwrite):
                     raise place.occupied(
-                        "that another process is writing, or was killed while writing", BusyError
+                        "that another process is writing, or was killed while writing with other "
+                        "data or code",
+                        BusyError,
                     )
                 # A rival may have come and gone meanwhile.
                 self._check_contents(place, plan)
@@ -144,7 +154,9 @@ class Write:
             from feedline.migrations.sets import earlier_plan_names
 
             if found.plan not in earlier_plan_names(self.built.lineage, plan.settings, plan.base):
-                raise place.occupied(_which_set(found, self.built.lineage))
+                raise place.occupied(
+                    _which_set(found, self.built.lineage), may_append=isinstance(found, Index)
+                )
             plan.name = found.plan
         if isinstance(found, Index) and LOT_COLUMN not in found.shards[-1].columns:
             from feedline.migrations.sets import earlier_origin_columns
@@ -182,7 +194,7 @@ def _remove_briefly(mark: Mark) -> None:
 
 def _which_set(found: Index | Sidecar, lineage: Lineage) -> str:
     if isinstance(found, Sidecar):
-        return "that is unfinished"
+        return "that is unfinished, and has other data, steps, codecs or samples_per_shard"
     if masked(found.pipeline) in (lineage.stored_text, lineage.shown_text):
         return "written with other data, codecs or samples_per_shard"
     return f"written by {masked(found.pipeline)}"
@@ -194,6 +206,10 @@ def _meta_to_store(facts: Facts, before: dict[str, Any] | None) -> dict[str, Any
         return facts.stored()
     # The new samples may have only some of the set's classes.
     parts = Facts().given(before), facts.forgetting("class_to_idx")
+    for lookup in filter(None, (record.lookup for record in facts.records.values())):
+        old, new = (each.entries.get(lookup) for each in parts)
+        if isinstance(old, list) and isinstance(new, list) and agree([old, new[: len(old)]]):
+            parts = parts[0].given({lookup: new}), parts[1]
     whole = Facts.of_parts(parts)
     if disputed := parts[1].lost_in(whole):
         warn(

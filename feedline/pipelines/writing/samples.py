@@ -2,17 +2,20 @@
 
 import functools
 from dataclasses import replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
+from feedline.contract.facts import Facts
 from feedline.contract.request import FOR_STORAGE
 from feedline.core.batch import ORIGIN, Array, Batch, Indices
 from feedline.kernels.origins import LOT_COLUMN, Families, with_families
+from feedline.pipelines.nodes.combine.concat import one_list, renumbered
 from feedline.pipelines.nodes.select.subset import Subset
 from feedline.pipelines.plan.node import Node, walk
 from feedline.pipelines.plan.origins import Kinship
 from feedline.pipelines.plan.reading import read_at
+from feedline.pipelines.plan.scanning import field_names
 from feedline.pipelines.plan.tree import code_of, name_sample, sources_among
 from feedline.pipelines.writing.claiming import Write
 from feedline.shards.writing.planning import Samples
@@ -40,6 +43,20 @@ class NewSamples(NamedTuple):
         """As they go into a set that has these families."""
         joined = with_families(families, [self.kinship.families])
         return self._replace(kinship=replace(self.kinship, families=joined))
+
+    def numbered_as(self, stored: Facts) -> Self:
+        """A field that points into a list goes on from the set's list."""
+        built = self.write.built
+        for field, record in built.facts.records.items():
+            lists = [each.entries.get(record.lookup or "") for each in (stored, built.facts)]
+            is_shared = stored.records[field].lookup == record.lookup and all(
+                isinstance(each, list) for each in lists
+            )
+            if is_shared and field in field_names(built.node):
+                entries, (old, new) = one_list(cast(list[list[Any]], lists))
+                if np.array_equal(old, np.arange(len(old))):
+                    built = renumbered(built, field, new, entries)
+        return self._replace(write=replace(self.write, built=built))
 
     def only(self, keep: Array) -> Self:
         if keep.all():

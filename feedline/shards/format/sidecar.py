@@ -60,6 +60,11 @@ class Sidecar:
         return bytes(body)
 
 
+def member_keys(records: Array) -> Array:
+    """A number for each member, equal for equal bytes: its size, and below that its checksum."""
+    return np.asarray(records["size"].astype(np.uint64) << np.uint64(32) | records["crc32c"])
+
+
 def is_sidecar(folder: Folder, name: str) -> bool:
     """By its first bytes. Other tools name their files as we do."""
     try:

@@ -9,6 +9,7 @@ from feedline.core.batch import Array, Indices, Keys
 from feedline.core.relatives import components, has_repeats, neighbours_alike
 from feedline.core.runs import locate_in_runs
 from feedline.core.runtime.locks import Lock
+from feedline.shards.format.sidecar import member_keys
 from feedline.shards.reading.files import ShardFiles
 
 
@@ -52,8 +53,7 @@ class StoredOrigins:
 
     def _join_copies(self, column: int) -> None:
         def contents(number: int) -> Keys:
-            members = self._files.sidecar(number).members[:, column]
-            return members["size"].astype(np.uint64) << np.uint64(32) | members["crc32c"]
+            return member_keys(self._files.sidecar(number).members[:, column])
 
         found = np.concatenate(self._files.for_each_shard("Looking for copies", contents))
         found = np.where(found, found, self._names)  # A sample may lack the member.

@@ -133,11 +133,13 @@ class Destination:
         """The first shard of an append that has not been finished."""
         return self._first_sidecar({*self.names()} - {sidecar_name(e.url) for e in index.shards})
 
-    def occupied(self, which: str, kind: type[OtherSetError] = OtherSetError) -> ShardError:
+    def occupied(
+        self, which: str, kind: type[OtherSetError] = OtherSetError, may_append: bool = False
+    ) -> ShardError:
+        more = " To add further samples to it, give append=True (--append)." if may_append else ""
         return kind(
             f"{self.folder} holds a different shard set, {which}. Write to another folder, "
-            "or replace it with overwrite=True (--overwrite). If none of these samples is in "
-            "that set yet, append=True (--append) adds them all to it."
+            f"or replace it with overwrite=True (--overwrite).{more}"
         )
 
     def taken_over(self) -> ShardError:

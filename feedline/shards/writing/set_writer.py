@@ -10,22 +10,22 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
 import numpy as np
 
-from feedline.core.batch import Array, Batch, Indices
+from feedline.core.batch import Batch, Indices
 from feedline.core.errors import ShardError
 from feedline.core.runtime.parallel import Stopped, stoppable
 from feedline.core.terminal import progress
 from feedline.core.version import __version__
 from feedline.kernels.origins import LOT_COLUMN
-from feedline.shards.format import npy
 from feedline.shards.format.index import INDEX_NAME, Index, ShardEntry, sidecar_name, tar_name
 from feedline.shards.format.schema import Schema, merge_schemas
 from feedline.shards.format.sidecar import (
-    BLOCK,
     PREAMBLE_BYTES,
     Sidecar,
     column_places,
+    member_keys,
     stated_checksum,
 )
+from feedline.shards.writing.comparing import OTHER_MACHINE, are_close
 from feedline.shards.writing.destination import Destination, Mark
 from feedline.shards.writing.growing import grown
 from feedline.shards.writing.notes import Notes, unless_done
@@ -37,8 +37,6 @@ _Written = tuple[ShardEntry, Schema]
 
 _RECHECKED_SHARDS = 64
 _RECHECKED_ROWS = 16
-# As a share of the largest value. Half precision may differ this much between two kinds of GPU.
-_MODEL_TOLERANCE = 0.01
 
 
 @contextlib.contextmanager
@@ -271,17 +269,15 @@ class SetWriter:
             span
         ):
             return
+        may_differ = not (is_exact or self._samples.row_wise)
+        read = functools.partial(self.folder.read, self._tar(number))
         for _, fields, keys in chunks:
             data, records = pack(fields, keys, plan.key_digits)
             stored = sidecar.members[(positions := keys - plan.first_key) - span.start]
-            differ = (records["crc32c"] != stored["crc32c"]) | (records["size"] != stored["size"])
-            for row, column in np.argwhere(differ):
-                name = list(fields)[column]
-                may_differ = not (is_exact or self._samples.row_wise)
-                if may_differ and fields[name].field.codecs == ("npy",):
-                    theirs = self.folder.read(self._tar(number), *_bytes_of(stored[row, column]))
-                    if _are_close(data[slice(*_bytes_of(records[row, column]))].tobytes(), theirs):
-                        continue
+            for row, column in np.argwhere(member_keys(records) != member_keys(stored)):
+                name, pair = list(fields)[column], (records[row, column], stored[row, column])
+                if may_differ and are_close(data, pair[0], read, pair[1], OTHER_MACHINE):
+                    continue
                 raise self._destination.occupied(
                     f"in which field {name!r} of sample {positions[row]} differs from what this "
                     "pipeline gives now (has a function or the data changed?)"
@@ -317,20 +313,3 @@ def _written(name: str, sidecar: Sidecar) -> _Written:
     data = sidecar.file_bytes
     facts = len(sidecar.members), sidecar.tar_size, sidecar.tar_crc32c, stated_checksum(data)
     return ShardEntry(name, *facts, column_places(sidecar, len(data))), sidecar.schema
-
-
-def _bytes_of(record: Array) -> tuple[int, int]:
-    start = int(record["block"]) * BLOCK
-    return start, start + int(record["size"])
-
-
-def _are_close(ours: bytes, theirs: bytes) -> bool:
-    """A model's output differs in its last bits from one machine to another."""
-    try:
-        new, old = npy.loads(ours), npy.loads(theirs)
-    except ValueError:
-        return False
-    if new.dtype.kind != "f" or (new.dtype, new.shape) != (old.dtype, old.shape):
-        return False
-    largest = np.abs(new[np.isfinite(new)]).max(initial=0)
-    return np.allclose(new, old, 0, _MODEL_TOLERANCE * largest, equal_nan=True)

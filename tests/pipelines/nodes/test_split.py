@@ -237,6 +237,14 @@ def test_copies_of_a_file_stay_together(options, tmp_path):
     assert train & valid
 
 
+def test_under_a_key_an_original_stays_and_its_copy_follows(tmp_path):
+    before = photos(tmp_path / "photos", {f"a/{n}.bmp": n for n in range(40)})
+    expected = trained_on(before, key="file")
+    after = photos(tmp_path / "photos", {f"a/{n} (1).bmp": n for n in range(40)})
+    for data in (after, after.write(tmp_path / "set")):
+        assert trained_on(data, key="file") == expected
+
+
 def test_files_that_differ_only_outside_their_middle_are_no_copies(tmp_path):
     for number in range(10):
         put(tmp_path / f"{number}.bin", bytes([number]) + bytes(20_000))
@@ -361,6 +369,8 @@ def test_tracks_takes_only_parts_whose_samples_continue(tmp_path):
         for each in (part, part.map(with_noise), part.write(tmp_path / name)):
             with pytest.raises(fl.UsageError, match="do not continue.*contiguous=True"):
                 each.tracks(2)
+    with pytest.raises(fl.UsageError, match="shards in a random order"):
+        data.shuffle().write(tmp_path / "shuffled").tracks(2)
     in_order = data.split(SHARES, contiguous=True)["valid"]
     assert epoch(in_order.write(tmp_path / "runs").tracks(2))[:4] == [160, 180, 161, 181]
     assert len(data.split(SHARES, group="document")["valid"].tracks(2)) == 40

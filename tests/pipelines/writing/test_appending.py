@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import warnings
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from PIL import Image
 import feedline as fl
 from tests.support import ROOT, STORED, assert_same, contents, epoch, feedline, python, whole
 from tests.support.editions import MAKERS, ids_in, records
+from tests.support.geodata import imagery, landcover, write
 from tests.support.sources import NAMES, rows
 
 
@@ -269,7 +271,7 @@ def test_an_overlap_that_no_name_explains_is_refused(text, tmp_path):
     window(0, 100).write(tmp_path)
     before = contents(tmp_path)
     with pytest.raises(fl.ShardError, match="already has samples equal.*Append only the new"):
-        window(20, 130).write(tmp_path, append=True)
+        window(80, 190).write(tmp_path, append=True)
     assert contents(tmp_path) == before
 
 
@@ -297,3 +299,70 @@ def test_a_kill_just_after_publishing_blocks_no_append(options, tmp_path, monkey
     assert len([*tmp_path.glob(".writing-*")]) == 1
     assert len(rows(8, 11).write(tmp_path, append=True)) == count + 3
     assert not [*tmp_path.glob(".writing-*")]
+
+
+def test_a_grown_folder_of_tiles_adds_the_new_ones_under_numbers_of_their_own(tmp_path):
+    for names in ("md", "amz"):
+        for name in (each for each in names if not (tmp_path / f"{each}.tif").exists()):
+            write(tmp_path / f"{name}.tif", imagery(), (100 * ord(name), 0))
+        patches = landcover(images=tmp_path / "*.tif", patch=20)
+        with warnings.catch_warnings(action="error", category=fl.FeedlineWarning):
+            grown = patches.write(tmp_path / "set", append=True)
+
+    def by_place(data):
+        names = [tile["name"] for tile in data.meta["tiles"]]
+        return {(names[s["tile"]], s["row"], s["col"]): s["image"].tobytes() for s in data}
+
+    assert (len(grown), by_place(grown)) == (len(patches), by_place(patches))
+    assert len(patches.write(tmp_path / "set", append=True)) == len(patches)
+
+
+def jpegs(folder, names):
+    for name, number in names.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        pixels = np.random.default_rng(number).integers(0, 256, (8, 8, 3), np.uint8)
+        Image.fromarray(pixels).save(folder / name)
+    return fl.source("image_folder", path=folder, names=True, classes=["a", "b"])
+
+
+def test_a_copy_that_comes_in_a_later_append_stays_with_its_original(tmp_path):
+    jpegs(tmp_path / "monday", {f"a/{n}.jpg": n for n in range(40)}).write(tmp_path / "set")
+    before = fl.open(tmp_path / "set").split({"train": 0.5, "valid": 0.5}, key="file")
+    later = jpegs(tmp_path / "friday", {f"b/x{n}.jpg": n for n in range(40)})
+    grown = later.write(tmp_path / "set", append=True)
+    for options in ({}, {"key": "file"}):
+        parts = grown.split({"train": 0.5, "valid": 0.5}, **options)
+        train, valid = ({s["image"].tobytes() for s in part} for part in parts.values())
+        assert (len(grown), train & valid) == (80, set())
+    assert set(before["train"].column("file")) < set(parts["train"].column("file"))
+
+
+def test_a_corrected_sample_is_not_stored_beside_its_old_form(tmp_path):
+    jpegs(tmp_path / "photos", {f"a/{n}.jpg": n for n in range(20)}).write(tmp_path / "set")
+    (tmp_path / "photos" / "a" / "7.jpg").unlink()
+    with pytest.raises(fl.ShardError, match="19 of these samples already, and 1 more with other"):
+        jpegs(tmp_path / "photos", {"b/7.jpg": 7}).write(tmp_path / "set", append=True)
+
+
+def test_nor_are_the_results_of_a_function_that_was_edited(tmp_path):
+    def shifted(by, **seed):
+        return rows(0, 20).map(lambda sample: {**sample, "id": sample["id"] + by}, **seed)
+
+    shifted(0).write(tmp_path, append=True)
+    with pytest.raises(fl.ShardError, match="same pipeline has added these.*another seed"):
+        shifted(100).write(tmp_path, append=True)
+    assert len(shifted(100, seed=1).write(tmp_path, append=True)) == 40
+
+
+@pytest.mark.parametrize("kind", ["list", "image_folder"])
+def test_a_models_output_is_known_again_although_its_last_bits_follow_the_batch(kind, tmp_path):
+    def model(batch):
+        ids = ids_in(fl.source("arrays", data=batch))
+        return {
+            "features": (np.float32(ids)[:, None] + np.ones(16, "f4"))
+            * np.float32(1 + 2e-7 * (len(ids) % 5))
+        }
+
+    for count in (41, 57, 57):
+        data = MAKERS[kind](records(count), tmp_path).map_batch(model)
+        assert len(data.write(tmp_path / "set", append=True)) == count

@@ -10,6 +10,7 @@ import sys
 import types
 
 import numpy as np
+import pydantic
 import pytest
 import torch
 
@@ -102,6 +103,9 @@ PROGRAMS = {
     "static": "class A:\n own = staticmethod(lambda: 1)\ndef bad(n): return n == A.own()",
     "module": "own = types.ModuleType('own')\nown.BAD = 1\ndef bad(n): return n == own.BAD",
     "dataclass": "@dataclasses.dataclass\nclass C:\n x: int\nc = C(1)\nbad = lambda n: n == c.x",
+    "arguments": "import argparse\nc = argparse.Namespace(x=1)\ndef bad(n): return n == c.x",
+    "pydantic": "class C(pydantic.BaseModel):\n x: int\nc = C(x=1)\ndef bad(n): return n == c.x",
+    "date": "import datetime\nc = datetime.date(1, 2, 2)\ndef bad(n): return n == c.year",
     "mapped": "np.save(P, [1])\nBAD = np.load(P, 'r')\ndef bad(n): return n == BAD[0]",
 }
 #: These reach for what no digest can cover.
@@ -115,7 +119,10 @@ UNSEEN = {
 
 
 def function_of(program, folder, bad=1):
-    modules = {each.__name__: each for each in (dataclasses, functools, os, re, sys, torch, types)}
+    modules = {
+        each.__name__: each
+        for each in (dataclasses, functools, os, pydantic, re, sys, torch, types)
+    }
     space = modules | {"np": np, "P": folder / "a.npy", "__name__": "__main__"}
     program = "def fn(sample): return {'v': bool(bad(int(sample['id'])))}\n" + program
     exec(re.sub(r"\b1\b", str(bad), program), space)

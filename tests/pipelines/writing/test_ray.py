@@ -75,8 +75,9 @@ def test_a_users_plugin_and_a_killed_worker(tmp_path, monkeypatch, request):
     assert (tmp_path / "died").stat().st_mtime >= began
     pipeline.write(tmp_path / "here", 20, codecs={"word": "loud"})
     assert contents(tmp_path / "ray") == contents(tmp_path / "here")
-    pipeline.take(30).write(tmp_path / "ray", 20, append=True, executor="ray", workers=2)
-    assert len(pipeline.take(30).write(tmp_path / "here", 20, append=True)) == len(pipeline) + 30
+    more = pipeline.map(with_noise).take(30)
+    more.write(tmp_path / "ray", 20, append=True, executor="ray", workers=2)
+    assert len(more.write(tmp_path / "here", 20, append=True)) == len(pipeline) + 30
     assert contents(tmp_path / "ray") == contents(tmp_path / "here")
 
 

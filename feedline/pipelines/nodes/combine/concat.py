@@ -6,7 +6,7 @@ import json
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -179,24 +179,24 @@ def numbered_alike(name: str, parts: Sequence[Built[Node]]) -> list[Built[Node]]
             continue
         # A field that is gone cannot be renumbered, so its list must not be merged.
         if all(field in field_names(part.node) for part in parts):
-            shared = _with_one_list(shared, field, record.lookup)
+            entries, numbers = one_list([part.facts.entries[record.lookup] for part in shared])
+            shared = [
+                renumbered(p, field, n, entries) for p, n in zip(shared, numbers, strict=True)
+            ]
     return shared
 
 
-def _with_one_list(parts: list[Built[Node]], field: str, lookup: str) -> list[Built[Node]]:
-    """An entry that several parts have gets one number."""
-    texts = [[json.dumps(e, sort_keys=True) for e in part.facts.entries[lookup]] for part in parts]
+def one_list(lists: Sequence[list[Any]]) -> tuple[list[Any], list[Indices]]:
+    """The entries of all, and for each list where its own stand there. A shared one stands once."""
+    texts = [[json.dumps(entry, sort_keys=True) for entry in each] for each in lists]
     distinct = dict.fromkeys(text for each in texts for text in each)
     places = {text: place for place, text in enumerate(distinct)}
-    entries = {lookup: [*map(json.loads, distinct)]}
-    return [
-        Built(
-            Renumbered(part.node, field, np.array([places[text] for text in own])),
-            part.lineage,
-            part.facts.given(entries),
-        )
-        for part, own in zip(parts, texts, strict=True)
-    ]
+    return [*map(json.loads, distinct)], [np.array([places[t] for t in own]) for own in texts]
+
+
+def renumbered(part: Built[Node], field: str, numbers: Indices, entries: list[Any]) -> Built[Node]:
+    facts = part.facts.given({str(part.facts.records[field].lookup): entries})
+    return Built(Renumbered(part.node, field, numbers), part.lineage, facts)
 
 
 def _warn_of_numberings(name: str, parts: Sequence[Built[Node]]) -> None:

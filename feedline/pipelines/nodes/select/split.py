@@ -15,7 +15,7 @@ from feedline.core.checking import checked_weights, field_name, whole_number
 from feedline.core.columns import categories
 from feedline.core.digest import call_text, derive_key
 from feedline.core.errors import UsageError, warn
-from feedline.core.relatives import components, has_repeats, neighbours_alike
+from feedline.core.relatives import components, has_repeats, is_among, neighbours_alike
 from feedline.core.runs import run_starts
 from feedline.core.runtime.locks import cached_property
 from feedline.kernels import origins as marks
@@ -176,7 +176,7 @@ def _by_rank(
     rows = _every_row(node) if runs is None else firsts
     groups, lots = _settled(node, rows, group is not False, needs_names=not by_field)
     if isinstance(group, str):
-        groups = _with_relatives(_ids(base, group, id_names), groups)
+        groups = _with_relatives(_ids(base, group, id_names), groups, lots)
     elif group is False:
         groups = _told_apart(groups)
     ranks = row_keys(derive_key(seed, "split"), _after_splits(groups, lots).view(np.int64))
@@ -198,7 +198,7 @@ def _by_key(
         raise UsageError("split() with key= cannot meet counts. Give fractions that add up to 1.")
     relatives, lots = _settled(node, _every_row(node), keeps_relatives, needs_names=False)
     groups = _ids(base, field, functools.partial(id_places, seed=seed))
-    groups = _with_relatives(groups, relatives) if keeps_relatives else groups
+    groups = _with_relatives(groups, relatives, lots) if keeps_relatives else groups
     parts = np.searchsorted(np.cumsum(shares)[:-1], _after_splits(groups, lots) / 2.0**64, "right")
     if not (counts := np.bincount(parts, minlength=len(names))).all():
         raise UsageError(
@@ -254,8 +254,8 @@ def _refuse_parted_relatives(node: Node, firsts: Indices) -> None:
         one, other = sorted(int(each[is_parted.argmax()]) for each in (left, right))
         raise UsageError(
             f"split(contiguous=True) would part the samples {one:,} and {other:,}, which are "
-            "copies or belong to one group. Split before repeating samples. If they may be parted, "
-            "give group=False."
+            "copies, or one group of the source or of an earlier split(). Split before repeating "
+            "samples. If they may be parted, give group=False."
         )
 
 
@@ -310,7 +310,7 @@ def _name_of(entry: Any) -> Any:
     return name if isinstance(name, str | int | float) else json.dumps(name, sort_keys=True)
 
 
-def _with_relatives(ids: Keys, relatives: Keys) -> Keys:
+def _with_relatives(ids: Keys, relatives: Keys, lots: Array) -> Keys:
     """Groups that hold relatives become one, unless the field is meant to cut across those.
 
     It is if most samples would then be one group, as when all places are split by their year.
@@ -320,8 +320,10 @@ def _with_relatives(ids: Keys, relatives: Keys) -> Keys:
     left, right = neighbours_alike(relatives)
     if (ids[left] == ids[right]).all():
         return ids
-    # In another order than their own, or joined groups would have the lower places under key=.
-    _, firsts, codes = np.unique(row_keys(0, ids), return_index=True, return_inverse=True)
+    # They take the id that comes first: a copy's last, and not the lowest, which key= would favour.
+    is_copy = ~is_among(ids, ids[lots & marks.COPY == 0])
+    precedence = row_keys(0, ids) >> np.uint64(1) | is_copy.astype(np.uint64) << np.uint64(63)
+    _, firsts, codes = np.unique(precedence, return_index=True, return_inverse=True)
     joined = components(len(firsts), codes[left], codes[right])[codes]
     is_across = 2 * np.bincount(joined).max() > len(ids) and (
         np.bincount(joined).max() > 1.5 * np.bincount(codes).max()

@@ -15,10 +15,10 @@ from feedline.pipelines.nodes.combine.mix import lanes_of
 from feedline.pipelines.ordering.epochs import RecentPlans
 from feedline.pipelines.ordering.permutation import shuffled
 from feedline.pipelines.plan.calls import Built
-from feedline.pipelines.plan.node import Node, NodeTraits, Order, StepShape, Wrapper, walk
+from feedline.pipelines.plan.node import Node, NodeTraits, Order, StepShape, Wrapper
 from feedline.pipelines.plan.origins import origins
 from feedline.pipelines.plan.scanning import probed_positions, read_field
-from feedline.pipelines.plan.tree import first_in_order, running, unshuffled
+from feedline.pipelines.plan.tree import first_in_order, running, scattered_by, unshuffled
 
 _PROBED_POSITIONS = 1024
 _PROBED_ORIGINS = 8
@@ -189,17 +189,15 @@ class Tracks(Wrapper):
 
 def tracks(base: Built[Node], n: int) -> Built[Node]:
     count = whole_number("the n of tracks()", n, most=limits.COUNT)
-    for traits in (each.traits for each in walk(base.node)):
-        if traits.order in (Order.SHUFFLED, Order.DRAWN) and not traits.continues:
-            raise UsageError(
-                f"tracks() follows {traits.name}, after which no sample continues the one before. "
-                "Leave that out. For documents in a new order each epoch, use pack(whole=False) "
-                "and then tracks()."
-            )
+    if cause := scattered_by(base.node):
+        raise UsageError(
+            f"tracks() follows {cause}, after which no sample continues the one before. Leave that "
+            "out. For documents in a new order each epoch, use pack(whole=False) and then tracks()."
+        )
     probed = np.linspace(0, base.node.size - 1, _PROBED_ORIGINS).astype(np.int64)
     if (origins(base.node, probed)[:, LOT] & SCATTERED).any():
         raise UsageError(
-            "tracks() follows a split() at random, after which samples do not continue each other. "
-            "Give that split() contiguous=True."
+            "tracks() follows a split() at random, or shards in a random order, so its samples do "
+            "not continue each other. Give split() contiguous=True, and write without shuffling."
         )
     return base.then(Tracks(base.node, count), base.lineage.then_ordering(f"tracks({count})"))

@@ -10,7 +10,6 @@ import pyarrow.compute as pc
 import xxhash
 from pyarrow import types
 
-from feedline.contract.values.evidence import Evidence
 from feedline.core.batch import Array
 from feedline.core.digest import digest, literal
 from feedline.core.errors import UsageError, listing
@@ -42,11 +41,9 @@ class HeldRows(Rows):
     def content(self) -> str:
         return digest(*(f"{name} {_stamp(column)}" for name, column in self._columns.items()))
 
-    def stamp(self) -> str:
-        whole = Evidence().of(
-            [c if isinstance(c, list) else _stamp(c, np.inf) for c in self._columns.values()]
-        )
-        return digest(self.content(), whole)
+    def stamp(self) -> Any:
+        columns = self._columns.values()
+        return self.content(), [c if isinstance(c, list) else _stamp(c, np.inf) for c in columns]
 
     def column(self, name: str) -> TableColumn:
         column = self._columns[name]

@@ -123,8 +123,8 @@ class Rows(ABC):
         """A digest that changes when the values do."""
 
     @abstractmethod
-    def stamp(self) -> str:
-        """Changes when any value does, where ``content`` may go by samples, and at other times."""
+    def stamp(self) -> Any:
+        """Values that change whenever any cell does, where ``content`` may go by samples."""
 
     @abstractmethod
     def column(self, name: str) -> TableColumn: ...
