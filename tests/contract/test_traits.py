@@ -93,6 +93,10 @@ def test_proxies_give_the_same_values(as_strangers, data, tmp_path):
             (folder := root / f"write {name}").mkdir()
             write(folder)
             found[folder.name] = pinned.record_set(folder) | {"index": 0}
+        # A state hides the text that was given to a stranger's source.
+        for record in found.values():
+            if "state" in record:
+                record["state"] = record["state"] | {"fingerprint": None}
         return found
 
     expected = results(tmp_path / "ours")

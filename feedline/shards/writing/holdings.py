@@ -194,7 +194,8 @@ class Holdings:
             return nothing
         raise refused_append(
             f"it has {is_same.sum():,} of these samples already, and {is_changed.sum():,} more "
-            f"with other values, such as sample {is_changed.argmax():,}. An append replaces nothing",
+            f"with other values, such as sample {is_changed.argmax():,}. An append replaces "
+            "nothing",
             _REMEDY,
         )
 

@@ -34,7 +34,9 @@ def in_two_sets(data, rng, folder):
 
 
 def in_two_appends(data, rng, folder):
-    is_first, place = rng.random(len(data)) < 0.5, folder / f"grown {rng.integers(2**62)}"
+    """A sample's repeats go in together, since an append leaves out what the set holds."""
+    _, ids = np.unique(ids_in(data), return_inverse=True)
+    is_first, place = (rng.random(len(data)) < 0.5)[ids], folder / f"grown {rng.integers(2**62)}"
     data.subset(is_first).write(place, append=True)
     return data.subset(~is_first).write(place, append=True)
 
