@@ -1,7 +1,6 @@
 """Checks for plugin authors. Each raises an AssertionError that lists faults and their remedies."""
 
 import copy
-import functools
 import pickle
 import random
 import sys
@@ -38,7 +37,7 @@ from feedline.pipelines.nodes.transform import transformed, unfused
 from feedline.pipelines.pipeline import Pipeline
 from feedline.pipelines.plan.calls import Built
 from feedline.pipelines.plan.node import Node
-from feedline.pipelines.plan.reading import fair_sample, read_at
+from feedline.pipelines.plan.reading import read_at
 from feedline.pipelines.plan.tree import code_of, running, sources_among
 from feedline.storage.members import Members, as_members
 
@@ -244,8 +243,7 @@ def check_stage(stage: Any, data: Pipeline | Batch | None = None, /, **arguments
     made = factory(**bind(f"stage {name!r}", factory, arguments).values)
     if not isinstance(data, Pipeline):
         data = entry.source("arrays", data=data or _default_batch())
-    batches = functools.partial(fair_sample, data._node)
-    adapter, _ = adapted(made, f"stage {name!r}", data._built.facts, batches)
+    adapter, _ = adapted(made, f"stage {name!r}", data._upstream(data._built))
     trial = _StageTrial(adapter, data._built)
     checks: _Checks = {
         "calling": (trial.calling, "return a dict of columns with a row for each key"),

@@ -29,6 +29,7 @@ class Upstream:
 
     _facts: Facts
     _batches: Callable[[int], Iterator[Batch]]
+    _training_batches: Callable[[int, Sequence[str]], Iterator[Batch]]
 
     @property
     def meta(self) -> dict[str, Any]:
@@ -47,6 +48,20 @@ class Upstream:
             most_samples: How many samples to read, at most.
         """
         return self._batches(most_samples)
+
+    def training_batches(self, most_samples: int, fields: Sequence[str]) -> Iterator[Batch]:
+        """As ``batches``, for statistics. After a ``split``, every part gets the same samples.
+
+        They are those of the part that is trained on, without later orders and augmentation.
+
+        Args:
+            most_samples: How many samples to read, at most.
+            fields: Those that are measured. A batch may lack the others.
+
+        Raises:
+            UsageError: If the data is held out, and its training part is not at hand.
+        """
+        return self._training_batches(most_samples, fields)
 
 
 class Source(ABC):
@@ -187,6 +202,8 @@ class Stage(ABC):
     """Whether its result is much smaller than its input."""
     feedline_keeps_meaning: bool = False
     """Whether the fields that it writes hold what they held, only moved, cut or converted."""
+    feedline_augments: bool = False
+    """Whether it only moves or varies what it writes, in the same units and classes."""
     feedline_takes_encoded: _Names = ()
     """Fields whose values it also takes as ``fl.Encoded``."""
     feedline_takes_ragged: _Names = ()
@@ -218,8 +235,9 @@ class Stage(ABC):
         """Look at what comes before, as the stage is added. A dict that it gives joins ``meta``."""
         return None
 
-    def feedline_inspect(self, samples: list[Sample], /) -> None:  # noqa: B027
-        """See a few input samples once, with the fields that it does not read, to warn of them."""
+    def feedline_inspect(self, samples: list[Sample], /) -> bool | None:
+        """See a few input samples, with the fields that it does not read. True asks for more."""
+        return None
 
     def feedline_for_steps(self, batch: Batch, keys: Keys, step_rows: int, /) -> list[Batch] | None:
         """What it writes in each of several steps, or None to be called step by step."""

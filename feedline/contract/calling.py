@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from feedline.contract.request import Request
 from feedline.core.batch import Indices
 from feedline.core.errors import (
+    ChainError,
     DamagedSampleError,
     RowError,
     SampleError,
@@ -64,6 +65,9 @@ def located(
     """
     cause: BaseException = error
     row = None
+    for each in (error, error.__cause__):
+        if isinstance(each, ChainError):
+            raise ChainError(f"{stage}: {each}") from None
     if isinstance(error, RowError):
         cause, row = error.__cause__ or error, error.row
     elif (len(positions) == 1 and not always_retry) or store_error_behind(error):

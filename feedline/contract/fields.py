@@ -16,7 +16,7 @@ BOXES = ("boxes", "boxes_xywh")
 KINDS = ("image", "mask", *BOXES, "keypoints", "per_box", "fixed")
 USUAL_MASKS = ("mask", "coarse", "weight")
 #: The names that mean something without being declared. A field keeps that meaning when renamed.
-ROLES = ("image", "label", "keypoints", *USUAL_MASKS)
+ROLES = ("image", "label", "labels", "keypoints", *USUAL_MASKS)
 
 
 class Derivation(NamedTuple):
@@ -24,6 +24,13 @@ class Derivation(NamedTuple):
 
     field: str
     summarise: Callable[[Any], Any]
+
+
+class Writer(NamedTuple):
+    """A stage that may have changed a field, and the field's name there."""
+
+    stage: Any
+    field: str
 
 
 class Entry(NamedTuple):
@@ -53,6 +60,7 @@ class Field:
         kind: What geometric stages take it for, from ``meta["kinds"]``. A dict for a dict.
         nodata: The value that stands for no data. For imagery, a tuple of them.
         classes: ``{name: number}``, if its classes have names.
+        figures: The arguments that ``normalize`` has scaled it by.
 
     Example:
         >>> fl.source([{"label": 1}]).with_meta(class_to_idx={"cat": 0, "dog": 1}).fields
@@ -79,6 +87,21 @@ class Field:
     role: str | None = None
     #: Whether a geometric stage has moved its pixels from where its source had them.
     is_moved: bool | None = None
+    #: Whether a stage has resampled or varied its values, so that some no longer equal ``nodata``.
+    is_blended: bool | None = None
+    #: Whether it is one picture of class numbers, and so no stack of masks for objects.
+    is_class_map: bool | None = None
+    #: Whether its first axis counts views of one picture.
+    has_views: bool | None = None
+    figures: dict[str, Any] | None = None
+    #: Whether those figures were measured on these very samples.
+    is_measured: bool | None = None
+    #: What its numbers stand for, in words. Parts that differ in this cannot be combined.
+    coding: str | None = None
+    #: For an attention mask or labels that a stage has made, their field of tokens.
+    made_for: str | None = None
+    #: The stages that may have changed its values since its classes were named.
+    writers: tuple[Writer, ...] | None = None
     #: Whether its field has been renamed, and left this behind for any that is made in its place.
     is_left: bool | None = None
     #: The facts on which its parts disagreed. A further part does not bring them back.
@@ -113,6 +136,11 @@ class Field:
         return None
 
     @property
+    def numbering(self) -> dict[str, int]:
+        """As ``classes``, but also with those that are named by their own numbers."""
+        return self.classes or dict(self.class_to_idx or {})
+
+    @property
     def value_names(self) -> dict[Any, str]:
         """The name of each value that has one."""
         return self._by_value("names") or {n: name for name, n in (self.classes or {}).items()}
@@ -139,6 +167,13 @@ _MEANINGS = (
     *("label_nodata", "image_nodata", "image_nodata_by_file"),
     *("legend", "class_to_idx", "class_count", "class_names"),
 )
+#: Samples that differ in one of these cannot be told apart by whoever gets them in one batch.
+BINDING = ("kind", "label_nodata", "image_nodata", "keypoint_pairs", "coding")
+#: The further facts that a stage or source may state, and shards keep, with their types.
+STATED: dict[str, type] = {
+    **dict.fromkeys(("is_moved", "is_blended", "is_class_map", "has_views", "is_measured"), bool),
+    **{"figures": dict, "coding": str, "made_for": str},
+}
 _UNKNOWN = Field()
 
 
@@ -159,8 +194,12 @@ def merged(records: Sequence[Field]) -> Field:
         values = [getattr(record, name) for record in records]
         if name not in ("codec", "is_final"):  # Those must hold for every part.
             values = [value for value in values if value is not None]
+        if name == "writers":
+            facts[name] = tuple(dict.fromkeys(each for own in values for each in own))
+        elif name == "class_count":
+            facts[name] = max(values)
         # Functions cannot be compared, and any of them shows whether a column has gone stale.
-        if name == "derivation" or agree(values):
+        elif name == "derivation" or agree(values):
             facts[name] = values[-1]
         else:
             disputed.add(name)
@@ -200,6 +239,11 @@ class Records(dict[str, Field]):
         """Those names, and then the fields that had them before they were renamed."""
         renamed = (name for name, record in self.items() if record.role in roles)
         return list(dict.fromkeys([*roles, *renamed]))
+
+    def masks(self) -> list[str]:
+        """The fields that move with the image though they have no kind, where they exist."""
+        class_maps = (name for name, record in self.items() if record.is_class_map)
+        return list(dict.fromkeys([*self.playing(*USUAL_MASKS), *class_maps]))
 
     def holder(self, role: str) -> str:
         """The field that an entry about the ``label`` or the ``image`` speaks of."""

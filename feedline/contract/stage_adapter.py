@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from feedline.contract.calling import run_user_code
 from feedline.contract.codec_adapter import Codecs
 from feedline.contract.encoded import Encoded
 from feedline.contract.facts import Facts
+from feedline.contract.fields import Writer
 from feedline.contract.request import ALL_FIELDS, NO_FIELDS, PLAIN, FieldSet, Request, in_form
 from feedline.contract.traits import RunTraits, StageTraits
 from feedline.contract.values.copies import is_tensor
@@ -61,6 +62,13 @@ class StageAdapter:
     def facts_after(self, facts: Facts) -> Facts:
         if not self.traits.keeps_meaning:
             facts = facts.forgetting("codec", of=self.traits.may_write)
+        written = {n: r for n, r in facts.records.current.items() if self.traits.may_write(n)}
+        if not self.traits.augments:
+            named = {name: r for name, r in written.items() if r.numbering or r.lookup}
+            writers = {n: (*(r.writers or ()), Writer(self, n)) for n, r in named.items()}
+            facts = facts.stating({name: {"writers": each} for name, each in writers.items()})
+        if not (self.traits.augments or self.traits.keeps_meaning):
+            facts = facts.forgetting("figures", "is_blended", of=written.__contains__)
         return facts.stating({name: {"is_final": True} for name in self.traits.final})
 
     def __call__(
@@ -85,9 +93,9 @@ class StageAdapter:
             raise
         result = checked_batch(result, rows, given, traits.returns_copies, traits.reads is not None)
         self._check_writes(result, before)
-        if traits.inspect and not request.scan and tuple(batch) not in self._inspected:
+        is_new = not request.scan and tuple(batch) not in self._inspected
+        if traits.inspect and is_new and not traits.inspect(_first_samples(batch)):
             self._inspected.add(tuple(batch))
-            traits.inspect(_first_samples(batch))
 
         if traits.reads is None:
             merged = result | {n: c for n, c in batch.items() if n == ORIGIN}
@@ -203,17 +211,16 @@ class Projection(StageAdapter):
         return False
 
 
-def adapted(
-    stage: Any, name: str, facts: Facts, batches: Callable[[int], Iterator[Batch]]
-) -> tuple[StageAdapter, Facts]:
-    """Prepare a stage. Gives its adapter, and what becomes of the ``facts`` before it."""
+def adapted(stage: Any, name: str, upstream: Upstream) -> tuple[StageAdapter, Facts]:
+    """Prepare a stage. Gives its adapter, and what becomes of the facts before it."""
+    facts, prepare = upstream._facts, offered(stage, "prepare")
     try:
-        entries = (
-            prepare(Upstream(facts, batches)) if (prepare := offered(stage, "prepare")) else None
-        )
+        entries = prepare(upstream) if prepare else None
     except UsageError as error:
         raise UsageError(f"{name}: {error}") from None
     traits = StageTraits.of(stage, name)
+    if prepare:  # It may have gone by a fact that is not known.
+        facts.refuse_disputes(of=traits.is_given)
     adapter = (Projection if traits.projects else StageAdapter)(stage, name, traits)
     return adapter, adapter.facts_after(facts).given(as_plain_json(entries or {}))
 

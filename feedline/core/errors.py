@@ -39,6 +39,10 @@ class UnknownNameError(UsageError):
     """There is no source, stage, field or argument of this name."""
 
 
+class ChainError(UsageError):
+    """A fault of the program that only the samples show. It is no bad sample, and never skipped."""
+
+
 class PluginError(FeedlineError):
     """A plugin cannot be registered, or breaks its contract.
 

@@ -49,6 +49,7 @@ class PipelineDataset(torch.utils.data.Dataset[Sample]):
         self._ahead_of_accelerate = 0
 
     def _rebuilt(self, built: Built[Node]) -> None:
+        built.facts.refuse_disputes()
         self._built, self._node = built, built.node
         self._watch = _RepeatWatch(built.node.size) if _is_random(built.node) else None
 

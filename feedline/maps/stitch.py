@@ -15,12 +15,15 @@ import rasterio
 from PIL import ImageColor
 from rasterio.windows import Window
 
+from feedline.contract.facts import is_marked_as_moved
 from feedline.core.batch import VALID, Array
 from feedline.core.digest import digest
-from feedline.core.errors import FeedlineError, UsageError, explain, ignoring_warnings, warn
+from feedline.core.errors import FeedlineError, UsageError, explain, ignoring_warnings
 from feedline.core.runtime.parallel import for_each
 from feedline.maps.canvas import SIDE, Canvas, Cell, RankGroup
 from feedline.pipelines.pipeline import Pipeline
+from feedline.pipelines.plan.node import walk
+from feedline.pipelines.plan.tree import stages_among
 from feedline.plugins.sources.landcover.rasters import small_block_cache
 from feedline.storage.urls import is_remote
 
@@ -38,6 +41,7 @@ def stitch(
     nodata: float | None = None,
     overwrite: bool = False,
     alone: bool = False,
+    partial: bool = False,
 ) -> Iterator["Stitcher"]:
     """Write a value for each pixel of land-cover patches, such as a prediction, onto the map.
 
@@ -59,13 +63,14 @@ def stitch(
             map's type.
         overwrite: Whether maps that exist may be replaced.
         alone: True if this rank of a distributed job stitches without the others.
+        partial: Whether to write the maps even if not all patches were added, as for a preview.
 
     Returns:
         An object with the method ``add``. After the block, its ``files`` lists the maps.
 
     Raises:
-        UsageError: If the patches have no places, a map exists, or the values have another size
-            than the patches.
+        UsageError: If the patches have no places, a map exists, the values have another size than
+            the patches, a batch was flipped or cropped, or patches are missing.
 
     Example:
         >>> import rasterio
@@ -91,11 +96,14 @@ def stitch(
             "a stage has flipped, turned, cropped or resized these patches, so they no longer lie "
             "where their rows and columns say. Stitch patches as the source cuts them."
         )
-    if patches._node.varies(records.holder("image")):
-        warn(
-            "A random stage changes the images of these patches. If it flips, turns or crops them, "
-            "stitch() puts their values in the wrong places. Stitch patches without that stage."
-        )
+    image = records.holder("image")
+    for stage in stages_among(walk(patches._node)):
+        is_known = stage.traits.augments and not stage.traits.partners
+        if stage.traits.random is not False and stage.traits.may_write(image) and not is_known:
+            raise UsageError(
+                f"{stage.name} changes these patches at random, and may have moved their pixels. "
+                "If it moves none, give stitch() the patches from before that stage."
+            )
     path = Path(path).expanduser().absolute()
     files = _map_files(path, patches.meta["tiles"], overwrite)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -103,7 +111,7 @@ def stitch(
     with tempfile.TemporaryFile(dir=path.parent) as scratch:
         stitcher = Stitcher(patches.meta, colours, scratch, argmax, nodata)
         yield stitcher
-        stitcher.finish(ranks, files, len(patches))
+        stitcher.finish(ranks, files, 0 if partial else len(patches))
 
 
 def _map_files(path: Path, tiles: list[dict[str, Any]], overwrite: bool) -> list[Path]:
@@ -208,6 +216,12 @@ class Stitcher:
             )
         if not isinstance(batch, Mapping) or not all(name in batch for name in _PLACES):
             raise UsageError("add() needs a batch with the fields tile, row and col. Keep them.")
+        if moved := [name for name, column in batch.items() if is_marked_as_moved(column)]:
+            raise UsageError(
+                f"a stage has flipped, turned or cropped {moved[0]!r} in this batch, so it no "
+                "longer lies where its row and column say. Leave that stage out. If you have moved "
+                "the values back, give add() only the batch's tile, row and col."
+            )
         places = np.stack([_as_array(batch[name]) for name in _PLACES], axis=1)
         values = self._checked(_as_array(values), len(places))
         rows = np.flatnonzero(_as_array(batch.get(VALID, np.ones(len(places)))))
@@ -276,6 +290,12 @@ class Stitcher:
         kinds, counts = zip(*ranks.all_gather((self._kind, self._count)), strict=True)
         if not sum(counts):
             raise UsageError("nothing was added to stitch(), so there is no map. Call add().")
+        if sum(counts) < expected:
+            raise UsageError(
+                f"only {sum(counts):,} of {expected:,} patches were added to stitch(), so the maps "
+                "would have holes. Add all batches of all ranks, from a loader that drops no tail. "
+                "For a preview, give partial=True."
+            )
         for kind in filter(None, kinds):
             self._begin(kind)
         ranks.merge_into_first(self._canvas)
@@ -287,11 +307,6 @@ class Stitcher:
         reason, self.files = ranks.all_gather((failure and explain(failure), written))[0]
         if reason:
             raise failure or FeedlineError(f"rank 0 could not write the maps: {reason}")
-        if sum(counts) < expected and ranks.is_first:
-            warn(
-                f"Only {sum(counts):,} of {expected:,} patches were added to stitch(), so the maps "
-                "may have holes. Give the loader tail='pad', and add all batches of all ranks."
-            )
 
     def _write(self, files: list[Path]) -> list[Path]:
         groups = itertools.groupby(sorted(self._canvas.offsets), lambda cell: cell[0])

@@ -66,8 +66,8 @@ def _pictures(root: Path, split: str | None) -> Listing:
     return found
 
 
-def _as_it_was(source: Any) -> Any:
-    source = second_release.as_it_was(source)
+def _as_it_was(source: Any, values: dict[str, Any]) -> Any:
+    source = second_release.as_it_was(source, values)
     if isinstance(source, ImageFolder):
         return source.listed_by(_pictures)
     if isinstance(source, Shards):
@@ -84,11 +84,18 @@ def _as_it_was(source: Any) -> Any:
 
 
 def _source(
-    today: _Builder, name: str, made: Any, arguments: dict[str, Any], **options: Any
+    today: _Builder,
+    name: str,
+    made: Any,
+    arguments: dict[str, Any],
+    values: dict[str, Any],
+    **options: Any,
 ) -> Built[Any]:
     """Credentials among the arguments were part of the identity."""
     given = arguments if is_built_in(type(made)) else as_private(arguments)
-    return source_called(call_text("source", name, **given), name, _as_it_was(made), **options)
+    return source_called(
+        call_text("source", name, **given), name, _as_it_was(made, values), **options
+    )
 
 
 def _stream(today: _Builder, source: Any, arguments: dict[str, Any]) -> Built[Any]:

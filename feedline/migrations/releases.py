@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from feedline.core.errors import FeedlineError, FeedlineWarning, ignoring_warnings, warn
 from feedline.migrations import first_release, second_release
 from feedline.pipelines.plan.calls import HOLDERS, Built, Call, called
@@ -32,6 +34,8 @@ class Replay:
         self._today, self._releases = today, releases
         #: By the id of its arguments, which the parts of a split share: each call and its result.
         self._done: dict[int, tuple[Call, Any]] = {}
+        #: Figures of today's that users may have passed on, and what the release made of each.
+        self._figures: list[tuple[Any, Any]] = []
         self.built = self._replayed(today.last_call) if releases else today
 
     def _replayed(self, call: Call) -> Built[Any]:
@@ -41,16 +45,34 @@ class Replay:
                 build = functools.partial(changes[call.build], build)
             inputs = [self._replayed(each) for each in call.inputs]
             with ignoring_warnings(FeedlineWarning):  # They were given when it was first built.
-                self._done[id(call.arguments)] = call, called(build, *inputs, **call.arguments)
+                self._done[id(call.arguments)] = (
+                    call,
+                    called(build, *inputs, **self._renewed(call.arguments)),
+                )
         made = self._done[id(call.arguments)][1]
         made = made if call.part is None else made[call.part]
         version = self._releases[-1].state_version
         return replace(made, lineage=replace(made.lineage, state_version=version))
 
+    def _renewed(self, value: Any) -> Any:
+        """Validation that was given the figures of training must get those of the old run."""
+        if not self._figures or not isinstance(value, dict | list):
+            return value
+        if isinstance(value, list):
+            return [*map(self._renewed, value)]
+        for ours, theirs in self._figures:
+            if all(np.array_equal(value.get(name, ()), ours[name]) for name in ("mean", "std")):
+                return value | {"mean": theirs["mean"], "std": theirs["std"]}
+        return value | {n: self._renewed(value[n]) for n in ("arguments", "each") if n in value}
+
     def adopt(self, subject: str) -> None:
         """A stored thing goes on as this. All that builds on the same splits must do so too."""
-        if self.built.lineage.order == self._today.lineage.order:
+        is_in_order = self.built.lineage.order == self._today.lineage.order
+        if not self._releases or (
+            is_in_order and not second_release.gave_other_values(self._today)
+        ):
             return
+        self._figures = second_release.figures_by_todays(self._today, self.built)
         splits = {key for key, (call, _) in self._done.items() if call.part is not None}
         for holder in list(HOLDERS) if splits else ():
             if _builds_on(call := holder._built.last_call, splits):

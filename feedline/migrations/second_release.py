@@ -1,12 +1,17 @@
 """How the second release, 4abc4dd, understood the calls that are understood otherwise now."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from feedline.core.batch import Array, Indices, Keys, promoted
+from feedline.contract.bases import Upstream
+from feedline.contract.fields import Field
+from feedline.contract.numbering import aligned
+from feedline.core.batch import Array, Batch, Indices, Keys, promoted
 from feedline.core.columns import categories
 from feedline.core.digest import call_text, derive_key, digest, literal
 from feedline.core.errors import UsageError
@@ -14,27 +19,153 @@ from feedline.core.runs import locate_in_runs, run_starts
 from feedline.kernels.ids import id_places
 from feedline.kernels.origins import NAME, place_of
 from feedline.kernels.random import GOLDEN, MIX_1, MIX_2, row_keys
+from feedline.pipelines.nodes.combine.concat import concatenated
+from feedline.pipelines.nodes.combine.join import joined
+from feedline.pipelines.nodes.combine.mix import mixed
+from feedline.pipelines.nodes.combine.renumbering import Renumbered
+from feedline.pipelines.nodes.draw.balance import balance
 from feedline.pipelines.nodes.select.split import Part, split, strata_of
 from feedline.pipelines.nodes.select.subset import Runs, Subset
+from feedline.pipelines.nodes.sequence.pack import Pack, pack
 from feedline.pipelines.nodes.source import SourceNode, from_object
 from feedline.pipelines.ordering.partition import commonest
+from feedline.pipelines.pipeline import Pipeline
 from feedline.pipelines.plan.calls import Built
-from feedline.pipelines.plan.node import Node, every_position
-from feedline.pipelines.plan.tree import has_whole_blocks, sources_among
+from feedline.pipelines.plan.node import Node, every_position, walk
+from feedline.pipelines.plan.scanning import field_names
+from feedline.pipelines.plan.tree import has_whole_blocks, sources_among, stages_among
+from feedline.pipelines.stream import Stream
 from feedline.plugins.sources.base import BuiltinSource, GeneratedSource
 from feedline.plugins.sources.landcover.source import LandCover
 from feedline.plugins.sources.shards import Shards
+from feedline.plugins.sources.words.source import WordPosition
+from feedline.plugins.stages.colour import ColourStage
+from feedline.plugins.stages.figures import Figures
+from feedline.plugins.stages.normalize import Normalize
 
 _Builder = Callable[..., Any]
 _GOLDEN_FRACTION = 0.6180339887498949
 
 
-def as_it_was(source: Any) -> Any:
+class _WithOwnVocabulary(WordPosition):
+    @staticmethod
+    def _trained_beside(files: list[Path]) -> list[Path]:
+        return []
+
+
+def _nan_as_zero(source: Any) -> dict[str, Any]:
+    """The arguments that make a label of NaN class 0 again."""
+    labellings = source.labellings if isinstance(source, LandCover) else {}
+    names = {"mask": "nodata", "coarse": "coarse_nodata"}
+    return {names[field]: 0 for field, each in labellings.items() if each.stands_for_nan}
+
+
+def as_it_was(source: Any, values: dict[str, Any]) -> Any:
+    if zeros := _nan_as_zero(source):
+        return LandCover(**values | zeros)
+    if isinstance(source, WordPosition) and source.training_files:
+        return _WithOwnVocabulary(**values)
     return source.seeded_by_default(0) if isinstance(source, GeneratedSource) else source
 
 
-def _source(today: _Builder, made: Any, **arguments: Any) -> Any:
-    return today(made=as_it_was(made), **arguments)
+def _source(today: _Builder, made: Any, values: dict[str, Any], **arguments: Any) -> Any:
+    return today(made=as_it_was(made, values), values=values, **arguments)
+
+
+class _Unchecked(Figures):
+    """No data was scaled like any other value."""
+
+    def clear_gaps(self, scaled: Array, column: Array, name: str) -> None:
+        pass
+
+    def after_pass(self, batch: Batch) -> Batch:
+        return batch
+
+
+class _Normalize(Normalize):
+    """Each part of a split measured its own samples, as the stages before left them."""
+
+    figures_type = _Unchecked
+
+    def _measured(self, upstream: Upstream, figures: Figures) -> Iterator[Batch]:
+        return upstream.batches(self._max_samples)
+
+
+def _apply(today: _Builder, base: Built[Any], factory: Any, **arguments: Any) -> Built[Any]:
+    built: Built[Any] = today(
+        base, factory=_Normalize if factory is Normalize else factory, **arguments
+    )
+    if isinstance(stage := _stages_of(built)[0], ColourStage):
+        stage.record = Field()  # It changed no data too.
+    return built
+
+
+def _stages_of(built: Built[Any]) -> list[Any]:
+    """The last comes first."""
+    if isinstance(built.node, Node):
+        return [each.stage for each in stages_among(walk(built.node))]
+    return [each.stage.stage for each in reversed(built.node.operators) if each.stage]
+
+
+def _balance(today: _Builder, base: Built[Node], by: Any, **arguments: Any) -> Built[Node]:
+    """Fitted weights had no floor, and among a patch's ``classes`` no data counted as one."""
+    legends = {name: r.legend for name, r in base.facts.records.items() if r.legend}
+    has_classes = any(str(name).endswith("classes") for name in np.atleast_1d(by))
+    plain = {n: {"legend": each | {"unlabelled": None}} for n, each in legends.items()}
+    given = replace(base, facts=base.facts.stating(plain if has_classes else {}))
+    built: Built[Node] = today(given, by=by, **arguments, floor=0)
+    return replace(built, facts=built.facts.stating({n: {"legend": e} for n, e in legends.items()}))
+
+
+def _pack(today: _Builder, base: Built[Node], field: Any, pad: Any, **arguments: Any) -> Any:
+    """It packed only the fields that were named, and padded them all alike."""
+    built, names = today(base, field=field, pad=pad, **arguments), np.atleast_1d(field).tolist()
+    fills = {n: pad.get(n, 0) if isinstance(pad, Mapping) else pad or 0 for n in names}
+    if isinstance(node := built.node, Pack):
+        return replace(built, node=replace(node, fills=fills))
+    return replace(built, node=node.with_parents((replace(node.parent, fills=fills),)))
+
+
+def _combined(today: _Builder, *parts: Built[Node], **arguments: Any) -> Any:
+    """Each part kept its own numbers for its classes."""
+    facts = [part.facts for part in parts]
+    moved = {name for each in aligned(facts) for name in each.moves}
+    kinds = "class_to_idx", "class_names", "legend"
+    unnamed = [replace(p, facts=p.facts.forgetting(*kinds, of=moved.__contains__)) for p in parts]
+    return today(*unnamed, **arguments)
+
+
+def _joined(today: _Builder, first: Built[Node], *others: Built[Node], **arguments: Any) -> Any:
+    """Labels that replaced the first part's kept their own numbers."""
+    lacking = {*first.facts.records} - {*field_names(first.node)}
+    named = {n for n in lacking if any(each.facts.records[n].classes for each in others)}
+    facts = first.facts.forgetting("class_to_idx", "class_names", of=named.__contains__)
+    return today(replace(first, facts=facts), *others, **arguments)
+
+
+def gave_other_values(built: Built[Any]) -> bool:
+    """Whether a run of it may have had other samples, even in the same order."""
+    nodes = [*walk(built.node)] if isinstance(built.node, Node) else []
+    sources = [each.adapter.source for each in sources_among(nodes)]
+    stages, is_part = _stages_of(built), any(each.traits.is_part for each in nodes)
+    figures = [each for stage in stages if isinstance(stage, Normalize) for each in stage.figures]
+    renumbered = [each.field for each in nodes if isinstance(each, Renumbered)]
+    return (
+        any(_nan_as_zero(s) or (isinstance(s, WordPosition) and s.training_files) for s in sources)
+        or any(each.has_no_data or (is_part and not each.are_given) for each in figures)
+        or any(isinstance(each, ColourStage) and each.record.image_nodata for each in stages)
+        or any(isinstance(each, Pack) and len(each.fills) > 1 for each in nodes)
+        or any(not built.facts.records[name].lookup for name in renumbered)
+    )
+
+
+def figures_by_todays(today: Built[Any], released: Built[Any]) -> list[tuple[Any, Any]]:
+    """The figures that were measured for a pipeline, and those that its run was begun with."""
+    measured = (
+        [f.arguments for s in _stages_of(each) if isinstance(s, Normalize) for f in s.figures]
+        for each in (today, released)
+    )
+    return [pair for pair in zip(*measured, strict=True) if pair[0] != pair[1]]
 
 
 def origins(node: Node, positions: Indices, are_true: bool = False) -> Keys:
@@ -185,4 +316,14 @@ def _partition(
     return part_of[group_of]
 
 
-CHANGES: dict[Callable[..., Any], Callable[..., Any]] = {from_object: _source, split: _split}
+CHANGES: dict[Callable[..., Any], Callable[..., Any]] = {
+    from_object: _source,
+    split: _split,
+    balance: _balance,
+    pack: _pack,
+    concatenated: _combined,
+    mixed: _combined,
+    joined: _joined,
+    Pipeline._apply: _apply,
+    Stream._apply: _apply,
+}

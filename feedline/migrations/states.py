@@ -6,6 +6,7 @@ from typing import Any
 
 from feedline.migrations.first_release import order_as_stored
 from feedline.migrations.releases import as_released
+from feedline.migrations.second_release import gave_other_values
 from feedline.pipelines.loader.state import fingerprint, order_of, with_order_of
 from feedline.pipelines.plan.calls import Built
 
@@ -19,6 +20,8 @@ def migrating(
     If the state loads, the other parts of its splits follow.
     """
     for replay in as_released(built, state["version"]):
+        if replay.built is built and gave_other_values(built):
+            continue
         lineage = replay.built.lineage
         spellings = lineage.stored_order, lineage.shown_order, order_as_stored(lineage)
         if order_of(state) in map(fingerprint, spellings):

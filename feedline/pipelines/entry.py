@@ -6,7 +6,7 @@ from typing import Any
 
 from feedline.contract.arguments import bind
 from feedline.contract.values.pictures import PICTURE_MODES
-from feedline.core.errors import UsageError, listing, warn
+from feedline.core.errors import UsageError, listing
 from feedline.pipelines.nodes.combine.concat import concatenated
 from feedline.pipelines.nodes.combine.join import joined
 from feedline.pipelines.nodes.combine.mix import mixed
@@ -56,8 +56,8 @@ def source(what: Any, /, **arguments: Any) -> Pipeline:
     if isinstance(what, Pipeline):
         bind("a source object", object_arguments, arguments)
         if any(value is not None for value in arguments.values()):
-            warn(
-                f"This is a pipeline already, and has no use for {listing(arguments)}. To keep "
+            raise UsageError(
+                f"this is a pipeline already, and has no use for {listing(arguments)}. To keep "
                 "only some fields, use apply('select'); for other draws, give its stages a seed."
             )
         return what
@@ -75,7 +75,7 @@ def open(
     cache_size: int | str | None = None,
     timeout: float | None = None,
     masks: str | Sequence[str] | None = None,
-    exif: bool = True,
+    exif: bool | None = None,
     unclosed: bool = False,
     version: int | None = None,
 ) -> Pipeline:
@@ -103,7 +103,8 @@ def open(
             default ``FEEDLINE_TIMEOUT``, else 60.
         masks: The fields whose palette pictures hold class numbers. By default, those with a name
             such as ``mask``, ``seg`` or ``label``.
-        exif: Whether to turn pictures upright by their EXIF tag.
+        exif: Whether to turn pictures upright by their EXIF tag. By default they are, but one that
+            this may part from its mask is refused.
         unclosed: Whether to read other tools' tars that lack their end marker. Such a tar may also
             have been cut short.
         version: For a set that has been appended to, the write after which to open it, from 1. It
@@ -176,8 +177,9 @@ def mix(
 
     Each pipeline keeps its own order, so shuffle them first, and runs on through its own epochs, so
     a short one cycles. They must have the same fields, which is checked only when their samples
-    meet in a batch. The result keeps the entries of ``meta`` on which they do not disagree, and
-    there is a warning if their ``meta["class_to_idx"]`` number classes differently.
+    meet in a batch. Classes and look-ups are merged by name, and the first pipeline keeps its
+    numbers. The result has the other entries of ``meta`` on which they do not disagree. If they
+    disagree on what a field's values mean, as on its no-data value, reading it is refused.
 
     Args:
         pipelines: One or more pipelines.
@@ -228,7 +230,8 @@ def join(pipelines: Iterable[Pipeline], on: str | None = None) -> Pipeline:
     """Put the fields of several pipelines side by side, as to add embeddings or new labels.
 
     The result has the first pipeline's order, blocks and identity, so it is split and shuffled just
-    as that one is. A part is read only if one of its fields is needed.
+    as that one is. A part is read only if one of its fields is needed. Labels that replace the
+    first part's get the numbers that their classes had there.
 
     Args:
         pipelines: One or more pipelines, none of them shuffled or in another random order.

@@ -41,6 +41,7 @@ from feedline.pipelines.nodes.select.where import where
 from feedline.pipelines.nodes.sequence.pack import pack
 from feedline.pipelines.nodes.sequence.steps import bucket, tracks
 from feedline.pipelines.nodes.source import from_name
+from feedline.pipelines.nodes.training import training_sample
 from feedline.pipelines.nodes.transform import transformed
 from feedline.pipelines.plan.calls import Built, called
 from feedline.pipelines.plan.node import Node, check_limits, depth_of, walk
@@ -159,7 +160,7 @@ class Pipeline(Staging[Node]):
         """Yield the samples of epoch 0, every time. To go through the epochs, use ``loader``."""
         for start in range(0, len(self), _ITERATED_AT_ONCE):
             stop = min(start + _ITERATED_AT_ONCE, len(self))
-            yield from samples_of(read_at(self._node, np.arange(start, stop)))
+            yield from samples_of(self._read(np.arange(start, stop)))
 
     @property
     def blocks(self) -> list[int]:
@@ -196,7 +197,7 @@ class Pipeline(Staging[Node]):
         given = _checked_positions("read()", positions)
         if not len(given):
             return {name: column[:0] for name, column in self.read([0]).items()}
-        return promoted_batch(read_at(self._node, given))
+        return self._built.facts.marked(promoted_batch(self._read(given)))
 
     def names(self, positions: ArrayLike) -> list[str]:
         """Say which samples of the sources stand at some positions, as errors would.
@@ -408,8 +409,8 @@ class Pipeline(Staging[Node]):
             lanes: As for ``shuffle``.
             max_repeats: The most draws of one sample in an epoch as long as the data. By default 20
                 for a column of shares, and otherwise no limit.
-            background: The share of the draws that goes to samples with no class. By default they
-                are left out, with a warning.
+            background: The share of the draws that goes to samples with no class. It is needed if
+                there are any, and 0 leaves them out.
 
         Returns:
             A pipeline of ``size`` samples, which needs no further ``shuffle``.
@@ -598,10 +599,11 @@ class Pipeline(Staging[Node]):
         field: str | Sequence[str],
         length: int,
         whole: bool = True,
-        pad: float | Mapping[str, float] = 0,
+        pad: float | Mapping[str, float] | None = None,
         *,
         lengths: str | None = None,
         seed: int | None = None,
+        too_long: Literal["cut", "truncate", "drop"] | None = None,
     ) -> Self:
         """Pack documents into rows of one length, with every token exactly once in an epoch.
 
@@ -612,14 +614,18 @@ class Pipeline(Staging[Node]):
 
         Args:
             field: The field of tokens, or a list of fields that are equally long in each sample.
-                Rows have no other field of the documents.
+                Any other field with a number for each token is packed too, and the rest left out.
             length: The number of tokens in a row.
             whole: If true, only a document that is longer than a row is cut, and rows end in a
                 little padding. If false, documents are joined and cut anywhere, and only the last
                 row is padded.
-            pad: What to pad with, or ``{field: value}``, with 0 for the fields that it leaves out.
+            pad: What to pad the tokens with, or ``{field: value}``. By default ``labels`` get -100,
+                and other fields 0.
             lengths: A column that holds each document's length, to spare reading them.
             seed: Seeds the packs. By default, the last seed given earlier in the chain, else 0.
+            too_long: Whether to ``"cut"`` a document that is longer than a row into pieces, to
+                ``"truncate"`` it or to ``"drop"`` it. By default it is cut, unless its labels hide
+                a prompt: that is refused.
 
         Returns:
             A pipeline of rows. Each has the packed fields in their own dtypes; ``position_ids``
@@ -638,9 +644,8 @@ class Pipeline(Staging[Node]):
             >>> row["document_ids"]
             array([ 0,  0,  0,  1,  1, -1], dtype=int32)
         """
-        return self._then(
-            pack, field=field, length=length, whole=whole, pad=pad, lengths=lengths, seed=seed
-        )
+        options = {"lengths": lengths, "seed": seed, "too_long": too_long}
+        return self._then(pack, field=field, length=length, whole=whole, pad=pad, **options)
 
     def bucket(self, by: str, size: int, pool: int = 50, *, seed: int | None = None) -> Self:
         """Give each run of ``size`` positions samples of like length, so that little is padded.
@@ -935,6 +940,10 @@ class Pipeline(Staging[Node]):
 
         return LoaderNode(self.loader(batch_size, **options))
 
+    def _read(self, positions: Indices) -> Batch:
+        self._built.facts.refuse_disputes()
+        return read_at(self._node, positions)
+
     def _examples(self) -> list[Sample]:
         count = min(len(self), EXAMPLES)
         last = count - 1 if any(store.is_disk_cache for store in self._stores()) else len(self) - 1
@@ -949,6 +958,7 @@ class Pipeline(Staging[Node]):
         return [store for store in stores if store is not None]
 
     _attached, _fair_sample = staticmethod(transformed), staticmethod(fair_sample)
+    _training_sample = staticmethod(training_sample)
 
     @staticmethod
     def _stages_of(node: Node) -> list[StageAdapter]:

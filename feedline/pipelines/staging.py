@@ -1,11 +1,11 @@
 """The methods that add a stage, which pipelines and streams share."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Self
 
 from feedline.contract.arguments import bind
-from feedline.contract.bases import Stage
+from feedline.contract.bases import Stage, Upstream
 from feedline.contract.fields import Field
 from feedline.contract.registry import registry
 from feedline.contract.secrets import as_private, is_built_in, masked
@@ -15,7 +15,7 @@ from feedline.contract.usual_names import advice_on_method, with_advice_on_argum
 from feedline.contract.values.functions import PerBatch, per_sample
 from feedline.core.batch import Batch, Sample
 from feedline.core.digest import Private, call_text
-from feedline.core.errors import PluginError, UsageError, warn
+from feedline.core.errors import PluginError, UsageError
 from feedline.core.serialising import as_plain_json
 from feedline.pipelines.plan.calls import HOLDERS, Body, Built, called
 
@@ -57,6 +57,17 @@ class Staging(Generic[Body]):
     def _fair_sample(node: Any, most_samples: int, /) -> Iterator[Batch]:
         """What a stage's ``prepare`` may read."""
         raise NotImplementedError
+
+    @classmethod
+    def _training_sample(
+        cls, base: Built[Any], most_samples: int, fields: Sequence[str], /
+    ) -> Iterator[Batch]:
+        return cls._fair_sample(base.node, most_samples)
+
+    @classmethod
+    def _upstream(cls, base: Built[Any]) -> Upstream:
+        batches = functools.partial(cls._fair_sample, base.node)
+        return Upstream(base.facts, batches, functools.partial(cls._training_sample, base))
 
     @staticmethod
     def _stages_of(node: Any, /) -> list[StageAdapter]:
@@ -102,7 +113,8 @@ class Staging(Generic[Body]):
             The same samples in the same order, with those entries in their ``meta``.
 
         Raises:
-            UsageError: If JSON cannot hold an entry.
+            UsageError: If JSON cannot hold an entry, or it gives a class another number than the
+                samples have.
 
         Example:
             >>> fl.source("gaussian").with_meta(class_to_idx={"cat": 0, "dog": 1}).meta
@@ -236,10 +248,8 @@ class Staging(Generic[Body]):
 
     @classmethod
     def _with_meta(cls, base: Built[Body], entries: dict[str, Any]) -> Built[Body]:
-        def may_be_written(*names: str) -> bool:
-            return any(
-                each.traits.may_write(n) for each in cls._stages_of(base.node) for n in names
-            )
+        def may_be_written(name: str) -> bool:
+            return any(each.traits.may_write(name) for each in cls._stages_of(base.node))
 
         # An entry about the label is for a renamed one, unless a stage has made a new label since.
         facts = base.facts
@@ -247,12 +257,7 @@ class Staging(Generic[Body]):
             if role in next(cls._fair_sample(base.node, 1), ()):
                 facts = facts.stating({role: {"is_left": None}})
         facts = facts.given(entries)
-        moved = base.facts.renumbered_in(facts)
-        if moved and not may_be_written("label", facts.records.holder("label")):
-            warn(
-                f"with_meta() says that {moved[0]!r} is {moved[2]}, but it changes no sample, and "
-                f"those still have {moved[1]}. Give the source classes=, or renumber with map()."
-            )
+        base.facts.refuse_renumbering(facts)
         return Built(base.node, base.lineage.then(call_text("with_meta", **entries)), facts)
 
     @classmethod
@@ -283,7 +288,6 @@ class Staging(Generic[Body]):
     def _staged(
         cls, base: Built[Body], stage: Any, kind: str, name: str, call: str, seed: int | None
     ) -> Built[Body]:
-        batches = functools.partial(cls._fair_sample, base.node)
-        adapter, facts = adapted(stage, masked(name), base.facts, batches)
+        adapter, facts = adapted(stage, masked(name), cls._upstream(base))
         lineage, key = base.lineage.keyed(kind, seed)
         return Built(cls._attached(base, adapter, key), lineage.then(call), facts)

@@ -3,6 +3,7 @@
 import glob
 import itertools
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +19,8 @@ TOOLS_LITTER = frozenset(
 # What GIS programs and Windows put beside a file.
 _COMPANIONS = (".aux.xml", ".ovr", ".tif.msk", ".tfw", ":zone.identifier")
 _NAMED = 3
+_HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|dev|test|testing)(?![a-z])", re.IGNORECASE)
+_SHARD_NUMBER = re.compile(r"\d+-of-\d+")
 
 
 def is_litter(name: str) -> bool:
@@ -28,6 +31,33 @@ def matched_litter(pattern: str, match: str) -> bool:
     """Whether a glob has found litter, at any depth below the folder that it spells out."""
     spelled = [*itertools.takewhile(lambda name: not glob.has_magic(name), pattern.split("/"))]
     return any(is_litter(name) and name != ".." for name in match.split("/")[len(spelled) :])
+
+
+def held_out_name(path: Path) -> str | None:
+    """The word by which its name or its folder's says that it is not for training."""
+    found = _HELD_OUT.search(path.name) or _HELD_OUT.search(path.parent.name)
+    return found[0] if found else None
+
+
+def training_siblings(path: Path) -> list[Path]:
+    """What lies beside a file or folder, with ``train`` in place of a word such as ``val``."""
+    if not held_out_name(path):
+        return []
+    folders = _trained_beside(path.parent.parent, path.parent.name) or [path.parent]
+    found = [each for folder in folders for each in _trained_beside(folder, path.name)]
+    found = found or [folder / path.name for folder in folders if folder != path.parent]
+    return [each for each in found if each.exists() and each.is_dir() == path.is_dir()]
+
+
+def _trained_beside(folder: Path, name: str) -> list[Path]:
+    if not (word := _HELD_OUT.search(name)) or not os.access(folder, os.R_OK | os.X_OK):
+        return []
+    before, after = (
+        _SHARD_NUMBER.pattern.join(map(re.escape, _SHARD_NUMBER.split(each)))
+        for each in (name[: word.start()], name[word.end() :])
+    )
+    pattern = re.compile(f"{before}train(ing)?{after}", re.IGNORECASE)
+    return sorted(filter(lambda each: pattern.fullmatch(each.name), folder.glob("*")))
 
 
 def warn_of_left_out(place: object, names: Sequence[object], wanted: str) -> None:

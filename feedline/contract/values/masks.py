@@ -15,6 +15,10 @@ _MASK_WORDS = re.compile(
     r"(mask|seg|segm|segmap|segmentation|label|labelmap|annotation|target|trimap|instance)s?"
     r"|coarse|gt|semantic|semseg"
 )
+#: Nobody calls a stack of objects so.
+_CLASS_WORDS = re.compile(r"seg|segmap|semseg|semantic|label|labelmap|class(es|map)?|coarse|trimap")
+#: The picture that a model is to give may be called so too.
+_TARGET_WORDS = re.compile("targets?|gt")
 _PICTURE_WORDS = re.compile(r"(image|img|picture|photo|icon|frame|rgb|thumbnail)s?")
 
 
@@ -27,6 +31,15 @@ def _has_word(words: re.Pattern[str], name: object) -> bool:
 def is_named_as_mask(name: str) -> bool:
     """``masked_image`` and ``target_image`` are not."""
     return _has_word(_MASK_WORDS, name) and not is_named_as_picture(name)
+
+
+@functools.lru_cache(maxsize=1024)
+def is_named_as_class_map(name: str) -> bool:
+    return _has_word(_CLASS_WORDS, name) and not name.endswith("masks")
+
+
+def is_named_as_target(name: str) -> bool:
+    return _has_word(_TARGET_WORDS, name) and not re.search("mask|seg", name.lower())
 
 
 def is_named_as_picture(name: str) -> bool:

@@ -284,7 +284,7 @@ class Loader(Passes):
                     self._count_skipped(failure, most_skipped)
                 done = start.step + step + 1
                 self._epochs.delivered(Cursor(start.epoch, steps.position_after(step), done))
-                yield batch
+                yield self._built.facts.marked(batch)
 
     def _warn_if_length_has_changed(self) -> None:
         first, length = self._first_length, len(self)

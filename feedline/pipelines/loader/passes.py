@@ -15,7 +15,7 @@ from feedline.core.errors import UsageError, unknown
 from feedline.core.serialising import pickled_with_code
 from feedline.pipelines.loader.epochs import EpochKeeper
 from feedline.pipelines.loader.ranks import Placement
-from feedline.pipelines.loader.state import STATE_VERSION, belongs_to, version_of
+from feedline.pipelines.loader.state import STATE_VERSION, version_of
 from feedline.pipelines.plan.calls import Built
 
 
@@ -44,6 +44,7 @@ class Passes:
         #: How long the training loop has waited for batches, over all passes.
         self.waited_seconds = 0.0
         #: What it was made from, and what it reads: an older state may have asked for its order.
+        built.facts.refuse_disputes()
         self._own = self._built = built
         self._placement = delivery.placement
         self._epochs = epochs
@@ -132,7 +133,7 @@ class Passes:
     @contextlib.contextmanager
     def _loading(self, state: Any) -> Iterator[tuple[Built[Any], Mapping[str, Any]]]:
         """Gives what a state belongs to, and the state as it is written today."""
-        if version_of(state) < STATE_VERSION and not belongs_to(state, self._own.lineage):
+        if version_of(state) < STATE_VERSION:
             from feedline.migrations.states import migrating
 
             with migrating(state, self._own) as found:

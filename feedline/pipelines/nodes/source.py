@@ -217,7 +217,8 @@ def from_factory(
     bound = bind(f"source {name!r}", factory, arguments)
     values = bound.values if adopted is None else bound.values | {"data": adopted}
     made = factory(**values)
-    return called(from_object, name=name, made=made, arguments=bound.identifying, **options)
+    given = {"arguments": bound.identifying, "values": values}
+    return called(from_object, name=name, made=made, **given, **options)
 
 
 def from_given(given: Any, arguments: dict[str, Any]) -> Built[Node]:
@@ -232,11 +233,13 @@ def from_given(given: Any, arguments: dict[str, Any]) -> Built[Node]:
     if isinstance(given, Mapping):
         raise UsageError("for a dict of columns, use fl.source('arrays', data={...}).")
     options = bind("a source object", object_arguments, arguments).values
-    return called(from_object, name=name, made=given, arguments={}, **options)
+    return called(from_object, name=name, made=given, arguments={}, values={}, **options)
 
 
-def from_object(name: str, made: Any, arguments: dict[str, Any], **options: Any) -> Built[Node]:
-    """``arguments`` are those that say what the data is."""
+def from_object(
+    name: str, made: Any, arguments: dict[str, Any], values: dict[str, Any], **options: Any
+) -> Built[Node]:
+    """It was made from ``values``, of which ``arguments`` say what the data is."""
     given = without_credentials(arguments)
     text = call_text("source", name, **(given if is_built_in(type(made)) else as_private(given)))
     return source_called(text, name, made, **options)

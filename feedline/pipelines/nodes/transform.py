@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,7 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.contract.calling import located
-from feedline.contract.fields import Derivation
+from feedline.contract.codec_adapter import Codecs
+from feedline.contract.encoded import decoded
+from feedline.contract.fields import BOXES, Derivation
 from feedline.contract.request import ALL_FIELDS, NO_FIELDS, PLAIN, Request
 from feedline.contract.stage_adapter import StageAdapter
 from feedline.contract.traits import StageTraits
@@ -26,7 +30,8 @@ from feedline.core.batch import (
     take,
 )
 from feedline.core.digest import derive_key
-from feedline.core.errors import RowError, UnknownNameError, UsageError, in_rows
+from feedline.core.errors import ChainError, RowError, UnknownNameError, UsageError, in_rows
+from feedline.core.nested import Path, entries, shown
 from feedline.core.runtime import buffers
 from feedline.core.runtime.chunks import ChunkSizer
 from feedline.core.runtime.locks import cached_property
@@ -187,6 +192,9 @@ class Transform(SamePositions):
 class Partnered(Transform):
     """Partners are other positions of the same epoch of its parent."""
 
+    #: For each field with an entry for each box, those boxes.
+    per_box: tuple[tuple[Path, Path], ...] = ()
+
     @cached_property
     def traits(self) -> NodeTraits:
         stage = self.stage
@@ -253,7 +261,14 @@ class Partnered(Transform):
     def _applied(
         self, own: Batch, partners: list[Batch], positions: Indices, request: Request
     ) -> Batch:
-        return self.stage(own, row_keys(self.key, positions), len(positions), request, partners)
+        batch = self.stage(own, row_keys(self.key, positions), len(positions), request, partners)
+        for path, boxes in (pair for pair in self.per_box if {p[0] for p in pair} <= batch.keys()):
+            if _lengths(batch, path) != _lengths(batch, boxes):
+                raise ChainError(
+                    f"it gives field {shown(path)!r} another length than {shown(boxes)!r}. Join "
+                    "the partners' entries of every per_box field, as it does their boxes."
+                )
+        return batch
 
     def _retry(self, request: Request, positions: Indices) -> Batch:
         whole = Request(run_serial=request.run_serial)
@@ -264,6 +279,13 @@ class Partnered(Transform):
 
     def varies(self, name: str | None) -> bool:
         return self.stage.traits.may_write(name) or super().varies(name)
+
+
+def _lengths(batch: Batch, path: Path) -> list[int]:
+    values = (
+        dict(entries({path[0]: value})).get(path) for value in decoded(batch[path[0]], Codecs())
+    )
+    return [operator.length_hint(each) for each in values]
 
 
 def _mixed(origins: Origins, positions: Indices) -> Origins:
@@ -282,7 +304,13 @@ def _take_into_buffer(column: Column, rows: Indices) -> Column:
 def transformed(base: Built[Node], stage: StageAdapter, key: int) -> Transform:
     derivations = base.facts.records.derivations()
     if stage.traits.partners:
-        return Partnered(base.node, stage, key, derivations)
+        kinds = base.facts.records.kinds()
+        per_box = tuple(
+            (path, boxes)
+            for path, boxes in itertools.permutations(kinds, 2)
+            if kinds[path] == "per_box" and kinds[boxes] in BOXES and path[:-1] == boxes[:-1]
+        )
+        return Partnered(base.node, stage, key, derivations, per_box=per_box)
     return Transform(base.node, stage, key, derivations, _fusion(base.node, stage))
 
 

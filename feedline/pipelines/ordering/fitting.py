@@ -1,8 +1,8 @@
 """Weights for samples that hold several classes, so that the delivered shares meet a target.
 
-This is a linear program: the least total variation, with a cap on each weight. With a little
-entropy added, the solution is as even as it can be, and each weight is the exponential of a price
-for each class. So only the prices are searched for, each with a step size of its own (Rprop).
+This is a linear program: the least total variation, with a cap and a floor on each weight. With a
+little entropy added, the solution is as even as it can be, and each weight is the exponential of a
+price for each class. So only the prices are searched for, each with its own step size (Rprop).
 
 Every rank fits for itself and must get the same bits. Hence no BLAS, no library's exponential, and
 sums in one order.
@@ -27,7 +27,13 @@ _LARGEST_EXPONENT, _SQUARINGS = 300, 10
 
 
 def fitted_weights(
-    starts: Indices, members: Array, amounts: Array, target: Array, draws: float, cap: float
+    starts: Indices,
+    members: Array,
+    amounts: Array,
+    target: Array,
+    draws: float,
+    cap: float,
+    floor: float,
 ) -> tuple[Array, Array]:
     """For samples numbered from 0: weights that add up to ``draws``, and the shares that they give.
 
@@ -44,7 +50,7 @@ def fitted_weights(
         for _ in range(_MOST_ROUNDS):
             # A share is a ratio, so what counts is a class's price above that of the usual mix.
             margins = prices - math.fsum(prices * usual)
-            weights = _capped(_values(starts, members, amounts, margins, count), draws, cap)
+            weights = _bounded(_values(starts, members, amounts, margins, count), draws, cap, floor)
             totals = _totals(starts, members, amounts, weights)
             shares = totals / math.fsum(totals)
             misses = target - shares
@@ -66,12 +72,18 @@ def fitted_weights(
     return best[1:]
 
 
-def _capped(values: Array, draws: float, cap: float) -> Array:
-    """``min(values * scale, cap)``, with the scale at which those add up to ``draws``."""
-    below = np.cumsum(np.sort(values))
-    # The sum is the least of these lines, one for each number of values that are capped.
-    scale = ((draws - cap * np.arange(len(values))[::-1]) / below).max()
-    return np.asarray(np.minimum(values * scale, cap))
+def _bounded(values: Array, draws: float, cap: float, floor: float) -> Array:
+    """``clip(values * scale, floor, cap)``, with the scale at which those add up to ``draws``."""
+    ordered, raised = np.sort(values), 0
+    while True:
+        # The sum is the least of these lines, one for each number of values that are capped.
+        below, left = np.cumsum(ordered[raised:]), draws - raised * floor
+        scale = ((left - cap * np.arange(len(below))[::-1]) / below).max()
+        # Raising some lowers the scale, which may bring more below the floor.
+        now = min(int(np.searchsorted(ordered, floor / scale)), len(values) - 1)
+        if now <= raised:
+            return np.asarray(np.clip(values * scale, floor, cap))
+        raised = now
 
 
 @kernel

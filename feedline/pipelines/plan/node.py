@@ -80,6 +80,9 @@ class NodeTraits:
     substitutes: bool = False
     #: The origins of its rows, from those of their main samples and from their positions.
     descent: Callable[[Array, Indices], Array] | None = None
+    #: Whether it is a part of a split and, unless it is the one that is trained on, that one.
+    is_part: bool = False
+    trained: "Node | None" = None
     #: Whether each row continues the one before, although its order is drawn.
     continues: bool = False
     #: Whether each of its blocks has one origin, so that ``split`` needs no table.

@@ -97,7 +97,6 @@ class _Append:
         given = _fitted(given, base, holdings)
         write, node, new = given.write, given.write.built.node, given.after(base.families)
         plan = Plan(new.samples(), self._choice, write.samples_per_shard, base)
-        check_classes(base, write.built.facts)
         own = origins(node, every_position(node))
         threads = default_threads() if code_of(node).thread_safe else 0
         names = new.kinship.settled(own)[0]
@@ -148,24 +147,3 @@ def _with_codecs_of(first: Index, choice: CodecChoice) -> CodecChoice:
         if codec and not (name in preferred and choice.codecs(preferred[name]).extension == codec):
             preferred[name] = codec
     return replace(choice, preferred=preferred)
-
-
-def check_classes(base: Index, facts: Facts) -> None:
-    stored = Facts().given(base.meta).records
-    old, new = (each.main("class_to_idx") or {} for each in (stored, facts.records))
-    if old and not new:
-        raise refused_append(
-            "it names its classes, and the new samples do not",
-            "If their numbers mean the same, say so with with_meta(class_to_idx=...).",
-        )
-    for name, number in new.items():
-        if old.get(name) != number:
-            there = f"is {old[name]}" if name in old else "is unknown"
-            raise refused_append(
-                f"the class {name!r} {there} in it, and is {number} in the new samples",
-                "Give an image_folder or a table the set's class names, in order, as classes=. "
-                "For a further class, write a new set.",
-            )
-    for field, record in facts.records.items():
-        if record.class_names and stored[field].class_names not in (None, record.class_names):
-            raise refused_append(f"field {field!r} has other class names in the new samples")

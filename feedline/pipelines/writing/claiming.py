@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from feedline.contract.facts import Facts
-from feedline.contract.fields import agree
 from feedline.contract.hooks import PROJECT
+from feedline.contract.numbering import aligned
 from feedline.contract.registry import registry
 from feedline.contract.secrets import masked
 from feedline.contract.values.pictures import PICTURE_MODES
@@ -204,14 +204,9 @@ def _meta_to_store(facts: Facts, before: dict[str, Any] | None) -> dict[str, Any
     """For a set that ends with some samples. ``before`` is its ``meta`` without them."""
     if before is None:
         return facts.stored()
-    # The new samples may have only some of the set's classes.
-    parts = Facts().given(before), facts.forgetting("class_to_idx")
-    for lookup in filter(None, (record.lookup for record in facts.records.values())):
-        old, new = (each.entries.get(lookup) for each in parts)
-        if isinstance(old, list) and isinstance(new, list) and agree([old, new[: len(old)]]):
-            parts = parts[0].given({lookup: new}), parts[1]
+    parts = [each.facts for each in aligned([Facts().given(before), facts])]
     whole = Facts.of_parts(parts)
-    if disputed := parts[1].lost_in(whole):
+    if disputed := [name for name in parts[1].lost_in(whole) if name in before]:
         warn(
             f"The appended samples have other {listing(disputed)} in their meta than the set, so "
             "the grown set has none. Say what holds for all with with_meta()."

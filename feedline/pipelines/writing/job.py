@@ -19,7 +19,7 @@ from feedline.core.errors import ShardError, UsageError, unknown, warn
 from feedline.core.runtime.launchers import array_launch, number_in, task_launch, training_launch
 from feedline.core.terminal import progress
 from feedline.kernels.origins import LOT_COLUMN, family_of, numbered, settled
-from feedline.pipelines.plan.derived import warn_of_stale_fields
+from feedline.pipelines.plan.derived import refuse_stale_fields
 from feedline.pipelines.plan.evidence import grounds_of
 from feedline.pipelines.plan.node import Node, walk
 from feedline.pipelines.plan.origins import Kinship
@@ -62,10 +62,11 @@ def write_pipeline(
     if workers is not None:
         whole_number("workers", workers, least=0)
     node, facts, folder = write.built.node, write.built.facts, write.folder
+    facts.refuse_disputes()
     write.refuse_to_replace_input()
     settings = literal((write.samples_per_shard, write.codecs)), json.dumps(facts.stored())
     write = replace(write, grounds=grounds_of(node, (*write.built.lineage.name, *settings)))
-    warn_of_stale_fields(node, facts.records.derivations())
+    refuse_stale_fields(node, facts.records.derivations())
     threads = 0 if executor else thread_count(code_of(node), workers)
 
     def write_after(batch: NewSamples, choice: CodecChoice, base: Index | None) -> int | None:

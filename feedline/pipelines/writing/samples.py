@@ -2,22 +2,24 @@
 
 import functools
 from dataclasses import replace
-from typing import Any, NamedTuple, Self, cast
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from feedline.contract.facts import Facts
+from feedline.contract.numbering import aligned
 from feedline.contract.request import FOR_STORAGE
 from feedline.core.batch import ORIGIN, Array, Batch, Indices
+from feedline.core.errors import UsageError
 from feedline.kernels.origins import LOT_COLUMN, Families, with_families
-from feedline.pipelines.nodes.combine.concat import one_list, renumbered
+from feedline.pipelines.nodes.combine.renumbering import renumbered
 from feedline.pipelines.nodes.select.subset import Subset
 from feedline.pipelines.plan.node import Node, walk
 from feedline.pipelines.plan.origins import Kinship
 from feedline.pipelines.plan.reading import read_at
-from feedline.pipelines.plan.scanning import field_names
 from feedline.pipelines.plan.tree import code_of, name_sample, sources_among
 from feedline.pipelines.writing.claiming import Write
+from feedline.shards.writing.growing import refused_append
 from feedline.shards.writing.planning import Samples
 
 
@@ -45,17 +47,24 @@ class NewSamples(NamedTuple):
         return self._replace(kinship=replace(self.kinship, families=joined))
 
     def numbered_as(self, stored: Facts) -> Self:
-        """A field that points into a list goes on from the set's list."""
+        """With the set's numbers for the classes and the look-ups that it has."""
         built = self.write.built
-        for field, record in built.facts.records.items():
-            lists = [each.entries.get(record.lookup or "") for each in (stored, built.facts)]
-            is_shared = stored.records[field].lookup == record.lookup and all(
-                isinstance(each, list) for each in lists
+        if stored.records.main("class_to_idx") and not built.facts.records.main("class_to_idx"):
+            raise refused_append(
+                "it names its classes, and the new samples do not",
+                "If their numbers mean the same, say so with with_meta(class_to_idx=...).",
             )
-            if is_shared and field in field_names(built.node):
-                entries, (old, new) = one_list(cast(list[list[Any]], lists))
-                if np.array_equal(old, np.arange(len(old))):
-                    built = renumbered(built, field, new, entries)
+        try:
+            old, new = aligned([stored, built.facts])
+            built = renumbered(built, new)
+        except UsageError as error:
+            raise refused_append(str(error).removesuffix("."), "") from None
+        whole = Facts.of_parts([old.facts, new.facts])
+        dispute = whole.dispute(also=["figures"])
+        if not dispute and "normalize" in stored.meta and "normalize" in new.facts.lost_in(whole):
+            dispute = "normalize has scaled it by other figures. Give its meta['normalize']"
+        if dispute:
+            raise refused_append(dispute.removesuffix("."), "")
         return self._replace(write=replace(self.write, built=built))
 
     def only(self, keep: Array) -> Self:

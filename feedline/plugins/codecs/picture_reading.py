@@ -280,6 +280,16 @@ def orientation_of(image: Any) -> Turn:
         return AS_STORED
 
 
+def turn_of(data: bytes) -> Turn:
+    if picture_extension(data) == "jpg":
+        return jpeg_orientation(data)
+    # Pillow decodes a whole PNG to look for a tag after its pixels.
+    may_be_tagged = picture_extension(data) != "png" or any(
+        word in data for word in (b"eXIf", b"exif", b"xmp")
+    )
+    return orientation_of(image) if may_be_tagged and (image := opened(data)) else AS_STORED
+
+
 def turned(planes: Array, turn: Turn) -> Array:
     swap, row_step, column_step = turn
     view = (planes.swapaxes(1, 2) if swap else planes)[:, ::row_step, ::column_step]

@@ -12,6 +12,8 @@ import numpy as np
 
 from feedline.contract.argument_types import Incidental
 from feedline.contract.encoded import Encoded
+from feedline.contract.facts import NOTES
+from feedline.contract.numbering import extended, lookalikes
 from feedline.core.batch import Array, Batch, Column, Indices, Keys, row_by_row, stack
 from feedline.core.digest import digest
 from feedline.core.errors import UsageError, listing, unknown, warn
@@ -20,7 +22,7 @@ from feedline.plugins.codecs.picture_reading import picture_suffixes
 from feedline.plugins.sources.base import BuiltinSource, Wanted, is_wanted
 from feedline.plugins.sources.picture_fields import PictureField
 from feedline.storage.file_kinds import advice_for, kind_of
-from feedline.storage.paths import is_litter, warn_of_left_out
+from feedline.storage.paths import is_litter, training_siblings, warn_of_left_out
 
 _NO_LABEL = -1
 _SPLIT_FOLDERS = {
@@ -62,11 +64,13 @@ def _composed(name: str) -> str:
     return normalize("NFC", name)
 
 
-def _list_pictures(root: Path, split: str | None) -> Listing:
+def _list_pictures(root: Path, split: str | None, has_classes: bool) -> Listing:
     folder, splits = choose_split(root, split)
     labelled = _with_classes(splits)
     spellings = {_composed(name): name for each in labelled for name in subfolders(each)}
     found = Listing(folder, [spellings[name] for name in sorted(spellings)])
+    if not has_classes:
+        _refuse_doubtful_classes(root, splits, labelled, [*map(_composed, found.classes)])
     if found.classes != sorted(found.classes):
         warn(
             f"Some class folders of {root} have accents as separate characters, as macOS writes "
@@ -80,7 +84,8 @@ def _list_pictures(root: Path, split: str | None) -> Listing:
         found.left_out += [entry.name for entry in _visible(folder) if not entry.is_dir()]
     else:
         found.add("", _NO_LABEL, picture_suffixes())
-        warn(f"{folder} has no class folders, so its labels are -1.")
+        if split != "test":
+            warn(f"{folder} has no class folders, so its labels are -1.")
     if not found.names:
         tables = [name for name in found.left_out if not name.lower().endswith(picture_suffixes())]
         raise UsageError(
@@ -91,21 +96,35 @@ def _list_pictures(root: Path, split: str | None) -> Listing:
     return found
 
 
+def _classes_in(folder: Path) -> list[str]:
+    return sorted(map(_composed, subfolders(folder)))
+
+
+def _is_unlabelled(names: list[str], trained: list[str]) -> bool:
+    is_apart = bool(trained) and set(trained).isdisjoint(names)
+    return is_apart and len(names) <= 1 and _NO_CLASS.issuperset(map(str.lower, names))
+
+
 def _with_classes(splits: dict[str, Path]) -> list[Path]:
-    trained = set(map(_composed, subfolders(splits["train"]))) if "train" in splits else set()
-    labelled = []
-    for split, folder in splits.items():
-        names = subfolders(folder)
-        is_apart = split != "train" and bool(trained) and trained.isdisjoint(map(_composed, names))
-        if is_apart and len(names) <= 1 and _NO_CLASS.issuperset(map(str.lower, names)):
-            continue
-        if is_apart and len(names) == 1:
-            warn(
-                f"{folder / names[0]} counts as a class, though train has none of that name, and "
-                "so may shift the others' numbers. If it is unlabelled, name it 'images'."
+    trained = _classes_in(splits["train"]) if "train" in splits else []
+    return [each for each in splits.values() if not _is_unlabelled(_classes_in(each), trained)]
+
+
+def _refuse_doubtful_classes(
+    root: Path, splits: dict[str, Path], labelled: list[Path], classes: list[str]
+) -> None:
+    if pair := lookalikes(classes):
+        raise UsageError(
+            f"{root} has the classes {pair[0]!r} and {pair[1]!r}. Put their pictures into one "
+            f"folder. If they are two classes, list them all: classes={classes}."
+        )
+    trained = _classes_in(splits["train"]) if "train" in splits else []
+    for folder in labelled if trained else ():
+        if len(names := _classes_in(folder)) == 1 and names[0] not in trained:
+            raise UsageError(
+                f"{folder / names[0]} is the only folder there, and train has none of that name. "
+                f"If it is unlabelled, name it 'images'. If it is a class, give classes={classes}."
             )
-        labelled.append(folder)
-    return labelled
 
 
 def choose_split(root: Path, split: str | None) -> tuple[Path, dict[str, Path]]:
@@ -158,7 +177,8 @@ class ImageFolder(BuiltinSource):
     """Pictures in one folder per class, as RGB of their own sizes.
 
     Samples have ``image``, as uint8 of 3×H×W, and ``label``. Classes are numbered in the order of
-    their folders' names, as ``meta["class_to_idx"]`` records. It reads the formats that Pillow
+    their folders' names, as ``meta["class_to_idx"]`` records. A folder such as ``val`` numbers them
+    as the ``train`` beside it does. It reads the formats that Pillow
     does, and TIFFs of any depth and bands. JPEG and PNG files go into shards untouched, unless a
     stage may have changed them or ``write`` is given another codec for them.
 
@@ -195,7 +215,8 @@ class ImageFolder(BuiltinSource):
         self._pictures, self._with_names = PictureField("image", as_rgb, exif), names
         self.feedline_evidence = None if as_rgb and exif else f"as_rgb={as_rgb} exif={exif}"
         self._classes = None if classes is None else [*map(_composed, classes)]
-        self._take(_list_pictures(self._root, split))
+        self._take(_list_pictures(self._root, split, classes is not None))
+        self._follow_training_folder()
 
     def _take(self, found: Listing) -> None:
         self._folder = found.folder
@@ -204,16 +225,31 @@ class ImageFolder(BuiltinSource):
         self._labels = np.array(found.labels, np.int64)
         numbers = {_composed(name): label for label, name in enumerate(found.classes)}
         if self._classes is not None:
-            numbers = self._renumbered(numbers, self._classes)
-        self.meta = {"class_to_idx": numbers}
+            listed = {name: number for number, name in enumerate(self._classes)}
+            if len(listed) < len(self._classes):
+                raise UsageError("classes= names a class twice. List each once.")
+            numbers = self._renumbered(numbers, listed)
+        self._numbers, self.meta = numbers, {"class_to_idx": numbers}
         hashed = range(0, len(self), max(1, -(-len(self) // _HASHED_FILES)))
         contents = (digest(self._file(index).read_bytes()) for index in hashed)
         self.fingerprint = digest(*found.classes, self._labels, np.array(found.sizes), *contents)
 
-    def _renumbered(self, found: dict[str, int], classes: list[str]) -> dict[str, int]:
-        numbers = {name: number for number, name in enumerate(classes)}
-        if len(numbers) < len(classes):
-            raise UsageError("classes= names a class twice. List each once.")
+    def _follow_training_folder(self) -> None:
+        """Its fingerprint stays, so that its order does not depend on what lies beside it."""
+        beside = training_siblings(self._folder)
+        if not beside:
+            return
+        own, names = self._numbers, _classes_in(beside[0])
+        trained = {name: number for number, name in enumerate(names)}
+        if self._split is None and self._classes is None:
+            if _is_unlabelled([*own], names):
+                self._labels, self._numbers = np.full_like(self._labels, _NO_LABEL), trained
+            # The classes of a few-shot split have nothing to do with those of training.
+            elif own.keys() & trained.keys() or lookalikes(own, among=trained):
+                self._numbers = self._renumbered(own, extended(trained, own))
+        self.meta = {"class_to_idx": self._numbers, NOTES: {"held_out": self._folder.name}}
+
+    def _renumbered(self, found: dict[str, int], numbers: dict[str, int]) -> dict[str, int]:
         for name in found:
             if name not in numbers:
                 raise unknown("class", name, numbers, f"the folders of {self._root} under classes=")

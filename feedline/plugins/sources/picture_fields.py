@@ -1,7 +1,8 @@
 """What the picture files of one field mean: colours or class numbers, turned or as stored."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from feedline.contract.values.masks import (
     has_palette,
     is_named_as_mask,
     is_named_as_picture,
+    is_named_as_target,
     warn_of_palette,
 )
 from feedline.contract.values.pictures import (
@@ -23,12 +25,10 @@ from feedline.core.batch import Array
 from feedline.core.errors import unknown, warn
 from feedline.plugins.codecs.picture_reading import (
     AS_STORED,
-    Turn,
     decode_image,
     is_tiff,
-    jpeg_orientation,
     opened,
-    orientation_of,
+    turn_of,
     without_orientation,
 )
 
@@ -43,6 +43,8 @@ class PictureField:
     is_mask: bool = False
     #: Whether neither its name nor ``masks=`` says if it is a mask.
     is_in_doubt: bool = False
+    #: Whether it surely holds classes. A ``target`` may as well be a picture.
+    is_class_map: bool = False
     _warned: set[str] = field(default_factory=set)
 
     @property
@@ -110,28 +112,26 @@ def picture_fields(
     def described(name: str) -> PictureField:
         is_mask = is_named_as_mask(name) if masks is None else name in masks
         is_settled = masks is not None or is_mask or is_named_as_picture(name) or len(names) == 1
-        return PictureField(name, exif=exif, is_mask=is_mask, is_in_doubt=not is_settled)
+        is_class_map = is_mask and (masks is not None or not is_named_as_target(name))
+        return PictureField(name, False, exif, is_mask, not is_settled, is_class_map)
 
     return {name: described(name) for name in names}
 
 
-def turn_of(data: bytes) -> Turn:
-    if picture_extension(data) == "jpg":
-        return jpeg_orientation(data)
-    # Pillow decodes a whole PNG to look for a tag after its pixels.
-    may_be_tagged = picture_extension(data) != "png" or any(
-        word in data for word in (b"eXIf", b"exif", b"xmp")
-    )
-    return orientation_of(image) if may_be_tagged and (image := opened(data)) else AS_STORED
+def class_maps_among(pictures: Iterable[PictureField]) -> dict[str, Any]:
+    """For a source's ``meta``, so that those move with the image."""
+    return {each.name: {"is_class_map": True} for each in pictures if each.is_class_map}
 
 
-def warn_if_parted(picture: str, mask: str, picture_file: bytes, mask_file: bytes) -> bool:
-    """Warn, and return True, if EXIF turns a picture and does not turn its mask alike."""
-    turn = turn_of(picture_file)
-    if turn == AS_STORED or turn == turn_of(mask_file):
-        return False
-    warn(
-        f"Some pictures of field {picture!r} are turned by their EXIF tag, and those of {mask!r} "
-        "are not. If the masks were drawn on the pixels as stored, give exif=False."
+def parting(picture: str, mask: str, picture_file: bytes, mask_file: bytes) -> str | None:
+    """What to say if EXIF turns a picture, and may so part it from its mask."""
+    turn, masks_turn = turn_of(picture_file), turn_of(mask_file)
+    if turn in (AS_STORED, masks_turn) or not (theirs := opened(mask_file)):
+        return None
+    # Only a mask that was drawn on the upright picture has its sides the other way round.
+    if turn[0] != masks_turn[0] and (ours := opened(picture_file)) and ours.size != theirs.size:
+        return None
+    return (
+        f"an EXIF tag turns a picture of field {picture!r}, and not that of {mask!r}. If the masks "
+        "were drawn on the pixels as stored, give exif=False, and if on upright ones, exif=True."
     )
-    return True

@@ -15,6 +15,7 @@ import numpy as np
 from feedline.contract.argument_types import Incidental, as_names, as_optional_names
 from feedline.contract.codec_adapter import CodecChain, Codecs, ReadingFunction
 from feedline.contract.encoded import EncodedColumn, decoded, expanded
+from feedline.contract.facts import BY_FIELD
 from feedline.contract.registry import registry
 from feedline.contract.values.pictures import (
     JPEG_SUFFIXES,
@@ -25,8 +26,16 @@ from feedline.contract.values.pictures import (
 )
 from feedline.core import limits
 from feedline.core.batch import KEY, Array, Batch, Column, Indices, row_by_row, stack
-from feedline.core.errors import RowError, ShardError, UsageError, listing, unknown, warn
-from feedline.plugins.codecs.picture_reading import AS_STORED, picture_suffixes
+from feedline.core.errors import (
+    ChainError,
+    RowError,
+    ShardError,
+    UsageError,
+    listing,
+    unknown,
+    warn,
+)
+from feedline.plugins.codecs.picture_reading import AS_STORED, picture_suffixes, turn_of
 from feedline.plugins.codecs.plain import Raw
 from feedline.plugins.sources.base import (
     BuiltinSource,
@@ -36,7 +45,7 @@ from feedline.plugins.sources.base import (
     those_wanted,
     value_shares,
 )
-from feedline.plugins.sources.picture_fields import picture_fields, turn_of, warn_if_parted
+from feedline.plugins.sources.picture_fields import class_maps_among, parting, picture_fields
 from feedline.shards.foreign.suffixes import INTEGER_SUFFIXES
 from feedline.shards.format.index import Index
 from feedline.shards.format.schema import StoredField
@@ -81,7 +90,8 @@ class Shards(BuiltinSource):
             default ``FEEDLINE_TIMEOUT``, else 60.
         masks: The fields whose palette pictures hold class numbers. By default, those with a name
             such as ``mask``, ``seg`` or ``label``.
-        exif: Whether to turn pictures upright by their EXIF tag.
+        exif: Whether to turn pictures upright by their EXIF tag. By default they are, but one that
+            this may part from its mask is refused.
         unclosed: Whether to read other tools' tars that lack their end marker. Such a tar may also
             have been cut short.
         version: For a set that has been appended to, the write after which to open it, from 1. It
@@ -101,7 +111,7 @@ class Shards(BuiltinSource):
         cache_size: Annotated[int | str | None, Incidental] = None,
         timeout: Annotated[float | None, Incidental] = None,
         masks: Annotated[Sequence[str] | str | None, Incidental] = None,
-        exif: Annotated[bool, Incidental] = True,
+        exif: Annotated[bool | None, Incidental] = None,
         unclosed: Annotated[bool, Incidental] = False,
         version: Annotated[int | None, Incidental] = None,
     ) -> None:
@@ -126,7 +136,7 @@ class Shards(BuiltinSource):
         from feedline.shards.reading.origins import StoredOrigins
         from feedline.shards.reading.reader import ShardReader, ShardStore
 
-        masks, exif = self._masks, self._exif
+        masks, exif = self._masks, self._exif is not False
         self.index = index = files.index
         self._decoder = _MemberDecoder(index, files.is_foreign, self._decode, masks, exif)
         self.feedline_evidence = None if exif and masks is None else f"masks={masks} exif={exif}"
@@ -142,11 +152,13 @@ class Shards(BuiltinSource):
         main_field = next(photos, None) if files.is_foreign else None
         self.origins = StoredOrigins(files, main_field, functools.partial(_usual_lot, index))
         pictures = {n: each for n, each in self._decoder.pictures.items() if n in self.fields}
-        #: The (JPEG field, mask) pairs that EXIF might turn apart. Emptied after the first warning.
+        stated = index.meta.get(BY_FIELD, {})
+        #: The (JPEG field, mask) pairs that EXIF might turn apart, and no source has checked.
         self._may_be_parted = [
             (photo, mask)
             for photo, mask in itertools.permutations(pictures, 2)
-            if exif
+            if self._exif is None
+            and mask not in stated
             and pictures[mask].may_be_mask
             and not set(index.schema[photo].codecs).isdisjoint(JPEG_SUFFIXES)
         ]
@@ -154,7 +166,7 @@ class Shards(BuiltinSource):
         self.feedline_store = ShardStore(self._reader)
         self.feedline_folders = {folder.url: folder.storage_options for folder in files.folders()}
         self.feedline_columns = {name: (field, _shares) for name, field in index.derived.items()}
-        self.meta = index.meta
+        self.meta = index.meta | {BY_FIELD: class_maps_among(pictures.values()) | stated}
         self.fingerprint = index.fingerprint
         self.preferred_codecs = {
             name: codec
@@ -171,19 +183,22 @@ class Shards(BuiltinSource):
         names = those_wanted(self.fields, fields)
         batch = self._reader.read(indices, names, encoded) if names else {}
         for pair in self._may_be_parted:
-            if pair[0] in names and self._warn_if_parted(indices, *pair):
+            if pair[0] in names and (cause := self._parting(indices, *pair)):
+                if self.is_foreign:
+                    raise ChainError(cause)
+                warn(f"In this set {cause}")  # A set always reads as it was stored.
                 self._may_be_parted = []
-                break
         if self._with_keys and is_wanted(KEY, fields):
             batch[KEY] = self._reader.keys(indices)
         return batch
 
-    def _warn_if_parted(self, indices: Indices, photo: str, mask: str) -> bool:
+    def _parting(self, indices: Indices, photo: str, mask: str) -> str | None:
         photos = self._reader.files_of(indices, photo)
         turned = [row for row, data in enumerate(photos) if data and turn_of(data) != AS_STORED]
         masks = self._reader.files_of(indices[turned], mask) if turned else []
         pairs = zip(turned, masks, strict=True)
-        return any(data and warn_if_parted(photo, mask, photos[row], data) for row, data in pairs)
+        causes = (parting(photo, mask, photos[row], data) for row, data in pairs if data)
+        return next(filter(None, causes), None)
 
     def column(self, name: str) -> Column:
         if name not in self.index.schema:
@@ -265,6 +280,7 @@ class _MemberDecoder:
             # What Feedline stored is the user's own choice, and a JPEG has no palette.
             picture.is_in_doubt &= is_foreign and not picture.as_rgb
             picture.is_mask &= not picture.as_rgb
+            picture.is_class_map &= picture.is_mask
 
     def _holds_pictures(self, field: StoredField) -> bool:
         """Files that were made elsewhere, and not from arrays that Feedline was given."""

@@ -8,11 +8,13 @@ import numpy as np
 from annotated_types import Ge, Le
 
 from feedline.contract.argument_types import Amount, Share, as_range
-from feedline.contract.bases import FusedPass
+from feedline.contract.bases import FusedPass, Upstream
+from feedline.contract.fields import Field
 from feedline.core.batch import Array, Batch, Keys
 from feedline.core.checking import fill_value
 from feedline.core.errors import UsageError
 from feedline.core.runtime import buffers
+from feedline.plugins.stages import no_data
 from feedline.plugins.stages.base import (
     BuiltinStage,
     chances,
@@ -24,12 +26,16 @@ from feedline.plugins.stages.base import (
 from feedline.plugins.stages.normalize import Normalize
 
 
-class _ColourStage(BuiltinStage):
+class ColourStage(BuiltinStage):
     random = True
+    feedline_augments = True
 
     def __init__(self, field: str) -> None:
-        self._field = field
+        self._field, self.record = field, Field()
         self.feedline_reads = self.writes = (field,)
+
+    def prepare(self, upstream: Upstream) -> None:
+        self.record = upstream.records[self._field]
 
     def _change(self, images: Array, keys: Keys) -> Array:
         raise NotImplementedError
@@ -37,9 +43,19 @@ class _ColourStage(BuiltinStage):
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
         def change(arrays: Batch, rows: slice) -> Batch:
             images = arrays[self._field]
-            return {self._field: self._change(images, keys[rows]).reshape(images.shape)}
+            changed = self._around_gaps if self.record.image_nodata else self._change
+            return {self._field: changed(images, keys[rows]).reshape(images.shape)}
 
         return on_arrays(change, batch, [self._field])
+
+    def _around_gaps(self, images: Array, keys: Keys) -> Array:
+        """No data keeps its value, for ``normalize`` to find, and has no part in a band's mean."""
+        bands = self._bands(images)
+        gaps = no_data.missing(bands, self.record, surely=True)
+        sums = bands.sum(axis=2, keepdims=True, dtype=np.float64, where=~gaps)
+        means = sums / np.maximum((~gaps).sum(axis=2, keepdims=True), 1)
+        filled = np.where(gaps, means.astype(bands.dtype), bands).reshape(images.shape)
+        return np.where(gaps, bands, self._change(filled, keys).reshape(bands.shape))
 
     def _bands(self, images: Array) -> Array:
         """N×bands×pixels."""
@@ -52,7 +68,7 @@ def _factors(draws: Array, spread: float) -> Array:
     return lowest + (1 + spread - lowest) * draws
 
 
-class ColorJitter(_ColourStage):
+class ColorJitter(ColourStage):
     """Random brightness, contrast, saturation and hue, in that order.
 
     The image keeps its dtype, which is uint8, uint16 or float32. Integers are rounded and clipped,
@@ -101,7 +117,7 @@ class ColorJitter(_ColourStage):
         return out
 
 
-class BandJitter(_ColourStage):
+class BandJitter(ColourStage):
     """Contrast and brightness drawn for each band, about its own mean; float32, never clipped.
 
     Each value x becomes ``(x - m) * c + m * b``, where m is its band's mean. It takes uint8, uint16
@@ -130,7 +146,7 @@ class BandJitter(_ColourStage):
         return out
 
 
-class GaussianNoise(_ColourStage):
+class GaussianNoise(ColourStage):
     """Add normal noise whose std is in the field's own units; integers are rounded and clipped.
 
     Args:
@@ -158,7 +174,7 @@ class GaussianNoise(_ColourStage):
         return out
 
 
-class Erase(_ColourStage):
+class Erase(ColourStage):
     """With probability p, fill a box of random area (scale) and proportions (ratio).
 
     Masks are left alone. So is the image, if none of ten drawn boxes fits inside it.
@@ -191,6 +207,9 @@ class Erase(_ColourStage):
         out[:] = planes
         return self._erased(out, keys)
 
+    def prepare(self, upstream: Upstream) -> None:
+        """Its box covers no data too."""
+
     def _erased(self, planes: Array, keys: Keys) -> Array:
         """In place."""
         from feedline.plugins.stages import colour_kernels as kernels
@@ -210,7 +229,9 @@ class Erase(_ColourStage):
     def feedline_fuse(self, earlier: Sequence[Any]) -> FusedPass | None:
         """What ``normalize`` has just made need not be copied."""
         *crops, last = earlier
-        if not (isinstance(last, Normalize) and last.writes[0] == self._field):
+        if not (
+            isinstance(last, Normalize) and [each.name for each in last.figures] == [self._field]
+        ):
             return None
         before = last.feedline_fuse(crops) if crops else last.as_pass
         return before and functools.partial(self._after, before)

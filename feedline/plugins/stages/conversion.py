@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 
 from feedline.contract.argument_types import Fields, Side, as_dtype, as_names
+from feedline.contract.bases import Upstream
+from feedline.contract.facts import BY_FIELD
 from feedline.core.batch import Array, Batch, Keys, column_of
-from feedline.core.errors import UsageError
+from feedline.core.errors import ChainError, UsageError
 from feedline.plugins.codecs.images import to_pil
+from feedline.plugins.stages import ranges
 from feedline.plugins.stages.base import BuiltinStage, OnDevice, like, on_arrays, on_tensors
 
 # Up to here float64 holds every whole number.
@@ -72,6 +75,36 @@ class Cast(_EachField):
         super().__init__(field, on_device)
         self._dtype, self._scale = as_dtype(dtype), scale
         self.feedline_keeps_meaning = scale == 1
+        self._looks = ranges.FirstLooks()
+
+    def prepare(self, upstream: Upstream) -> dict[str, Any]:
+        """No data must still be known by its value."""
+        by_field = {}
+        for name in self._fields if self._scale != 1 else ():
+            record = upstream.records[name]
+            files = [
+                file | {"values": self._scaled(file["values"])}
+                for file in record.image_nodata_by_file or ()
+            ]
+            by_field[name] = {
+                "image_nodata": self._scaled(record.image_nodata or []) or None,
+                "image_nodata_by_file": files or None,
+            }
+        return {BY_FIELD: by_field}
+
+    def _scaled(self, numbers: list[float]) -> list[float]:
+        scaled = np.multiply(numbers, self._scale, dtype="f4" if self._dtype == "f4" else "f8")
+        return [*map(float, scaled if self._dtype.kind == "f" else np.rint(scaled))]
+
+    def _refuse_scaling_twice(self, values: Array, name: str) -> None:
+        is_for_bytes = values.ndim > 2 and 127 <= 1 / (self._scale or 1) <= 256
+        floats = self._looks.finite_floats(values) if is_for_bytes else None
+        if floats is not None and ranges.are_fractions(floats):
+            raise ChainError(
+                f"scale=1/{1 / self._scale:g} suits values up to 255, but field {name!r} has been "
+                "scaled already. Leave out scale=. If twice is meant, divide with map()."
+            )
+        self._looks.passed()
 
     def _convert_tensor(self, values: Any) -> tuple[Any, Any]:
         dtype, given = self._dtype, like(values).dtype
@@ -95,6 +128,7 @@ class Cast(_EachField):
     def _convert(self, values: Array, name: str) -> Array:
         dtype = self._dtype
         if self._scale != 1:
+            self._refuse_scaling_twice(values, name)
             values = np.multiply(values, self._scale, dtype="f4" if dtype == "f4" else "f8")
         if dtype.kind in "iu" and values.size and not np.can_cast(values.dtype, dtype):
             values = np.rint(values) if values.dtype.kind == "f" else values
@@ -142,6 +176,10 @@ class OneHot(_EachField):
         self._axis = axis
         self._dtype = as_dtype(dtype)
         self._ignore = np.atleast_1d(ignore).astype(np.int64)
+
+    def prepare(self, upstream: Upstream) -> dict[str, Any]:
+        """No data is all zeros from now on."""
+        return {BY_FIELD: {name: {"label_nodata": None} for name in self._fields}}
 
     def _convert_tensor(self, values: Any) -> tuple[Any, Any]:
         import torch

@@ -6,8 +6,7 @@ import numpy as np
 
 from feedline.contract.argument_types import Amount, Share, Side
 from feedline.contract.bases import Upstream
-from feedline.contract.fields import USUAL_MASKS
-from feedline.core.batch import Array, Batch, Column, Keys, column_of, promoted
+from feedline.core.batch import Array, Batch, Column, Keys, Sample, column_of, promoted
 from feedline.core.errors import RowError, UsageError
 from feedline.core.nested import shown
 from feedline.core.runtime import buffers
@@ -18,6 +17,8 @@ from feedline.plugins.stages.base import (
     on_arrays,
     pixel_planes,
 )
+from feedline.plugins.stages.geometry.declared import Declared
+from feedline.plugins.stages.geometry.undeclared import Undeclared
 
 _PARTNER = "__partner__"
 
@@ -70,14 +71,17 @@ class Mixup(BuiltinStage):
             if kind != "fixed" and path != (self._field,):
                 raise _left_behind(shown(path))
         # The masks that need no kind are looked for in each batch.
-        usual = records.playing(*USUAL_MASKS)
-        self._masks = [n for n in usual if (n,) not in kinds and n not in self.writes]
+        self._masks = [n for n in records.masks() if (n,) not in kinds and n not in self.writes]
+        self._undeclared = Undeclared(self._field, Declared(kinds), [self._label, *self._masks])
         self.feedline_reads = (*self.writes, *self._masks)
         record = records[self._label]
         numbers, count = record.class_to_idx or record.classes, record.class_count
         if self._label == "label" and not (numbers or count):
             numbers, count = records.main("class_to_idx"), records.main("class_count")
         self._known_classes = self._classes or (max(numbers.values()) + 1 if numbers else count)
+
+    def feedline_inspect(self, samples: list[Sample]) -> bool:
+        return self._undeclared.refuse_any_in(samples)
 
     def __call__(self, batch: Batch, keys: Keys, partners: Sequence[Batch] = ()) -> Batch:
         for name in self._masks:

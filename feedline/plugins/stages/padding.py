@@ -1,24 +1,30 @@
 """Padding sequences to one length, and the labels of a model that predicts the next token."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from feedline.contract.argument_types import Fields, Side, as_names
+from feedline.contract.argument_types import Fields, Side, Unspoken, as_names
 from feedline.contract.bases import Upstream
 from feedline.contract.facts import BY_FIELD
+from feedline.contract.fields import Records
+from feedline.contract.padding import IGNORED, are_tokens, fills_for, padded_as
 from feedline.contract.values.copies import as_array
 from feedline.core.batch import Array, Batch, Keys, column_of
 from feedline.core.checking import fill_value
 from feedline.core.compact import Ragged
-from feedline.core.errors import RowError, UsageError
+from feedline.core.errors import ChainError, RowError, UsageError, unknown
 from feedline.core.runtime import buffers
 from feedline.plugins.stages.base import BuiltinStage, on_arrays
 
-#: What torch's cross entropy ignores.
-_IGNORED = -100
+_MASK = "attention_mask"
+
+
+def _beside(field: str, name: str) -> str:
+    """As ``chosen_labels`` stands beside ``chosen``, or beside ``chosen_input_ids``."""
+    return f"{field.removesuffix('_input_ids')}_{name}"
 
 
 class Pad(BuiltinStage):
@@ -30,14 +36,16 @@ class Pad(BuiltinStage):
         field: The field to pad, or a list of them.
         length: The length to pad to. Without it a sample's padding depends on its batch, and
             ``cache`` cannot follow this stage.
-        value: What to pad with. The field's dtype must hold it.
+        value: What to pad with, or ``{field: value}``. By default a field's no-data value, -100 for
+            ``labels``, and else 0. One number is not used for labels and masks beside tokens.
         axis: The axis of a sample to pad, or a list of them, which gives a length for each. Samples
             must agree along all other axes.
         truncate: Whether to cut the end off a sample that is longer than ``length``. If not, it is
             an error.
         side: Where the padding goes. Generating text from a batch needs ``"left"``.
         attention_mask: Whether to add the int64 field ``attention_mask``, which is 1 on the first
-            field's own values and 0 on its padding. By default, only with ``side="left"``.
+            field's own values and 0 on its padding. With several fields of tokens, each also gets
+            ``<field>_attention_mask``. By default, only with ``side="left"``.
     """
 
     # Even with a fixed length, an empty row takes its dtype from the others.
@@ -47,7 +55,7 @@ class Pad(BuiltinStage):
         self,
         field: Fields,
         length: Side | None = None,
-        value: float = 0,
+        value: Annotated[float | Mapping[str, float] | None, Unspoken(0)] = None,
         axis: int | Sequence[int] = 0,
         truncate: bool = False,
         side: Literal["right", "left"] = "right",
@@ -59,17 +67,33 @@ class Pad(BuiltinStage):
             raise UsageError("an attention mask needs one axis. Give attention_mask=False.")
         self._fields = as_names(field)
         self._length, self._value, self._axis, self._truncate = length, value, axis, truncate
-        self.writes = (*self._fields, *(f"{name}_length" for name in self._fields))
-        if self._adds_mask:
-            self.writes = (*self.writes, "attention_mask")
+        for name in value.keys() - self._fields if isinstance(value, Mapping) else ():
+            raise unknown("field", name, self._fields, "value=")
         self.feedline_reads = self._fields
         self.feedline_takes_ragged = self._fields if axis in (0, -1) else ()
         self.feedline_follows_batch = length is None
+        self._settle(Records())
+
+    def _settle(self, records: Records) -> None:
+        self.fills = fills_for(self._fields, records, self._value)
+        tokens = [name for name in self._fields if are_tokens(name, records)] or [self._fields[0]]
+        #: For each attention mask, its field. An earlier ``pad`` keeps the usual name.
+        self.masks: dict[str, str] = {}
+        if self._adds_mask and records[_MASK].made_for in (None, *self._fields):
+            self.masks[_MASK] = tokens[0]
+        if self._adds_mask and (len(tokens) > 1 or not self.masks):
+            others = (
+                name for name in tokens if self.masks.get(_MASK) != name or name != "input_ids"
+            )
+            self.masks |= {_beside(name, _MASK): name for name in others}
+        self.writes = (*self._fields, *(f"{name}_length" for name in self._fields), *self.masks)
 
     def prepare(self, upstream: Upstream) -> dict[str, Any]:
         """``causal_labels`` takes padding without a mask to be at the end."""
+        self._settle(upstream.records)
         hiding = self._fields if self._is_left and not self._adds_mask else ()
-        return {BY_FIELD: {name: {"hides_padding": True} for name in hiding}}
+        facts: dict[str, Any] = {name: {"hides_padding": True} for name in hiding}
+        return {BY_FIELD: facts | {mask: {"made_for": name} for mask, name in self.masks.items()}}
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
         batch = dict(batch)
@@ -92,12 +116,12 @@ class Pad(BuiltinStage):
         return [*map(self._with_mask, steps)]
 
     def _with_mask(self, batch: Batch) -> Batch:
-        if not self._adds_mask:
-            return batch
-        name = self._fields[0]
-        places = np.arange(batch[name].shape[1:][self._axis])
-        is_own = (places[::-1] if self._is_left else places) < batch[f"{name}_length"][:, None]
-        return batch | {"attention_mask": is_own.astype(np.int64)}
+        masks = {}
+        for mask, name in self.masks.items():
+            places = np.arange(batch[name].shape[1:][self._axis])
+            is_own = (places[::-1] if self._is_left else places) < batch[f"{name}_length"][:, None]
+            masks[mask] = is_own.astype(np.int64)
+        return batch | masks
 
     def _pad_ends(self, rows: Any, name: str, step_rows: int) -> list[Batch] | None:
         """For each step. None but in the usual case, in which each row is one run of memory."""
@@ -115,12 +139,13 @@ class Pad(BuiltinStage):
                 return None
             longest[:], lengths = self._length, np.minimum(lengths, self._length)
 
-        dtype, unit = rows.values.dtype, rows.values.itemsize
+        dtype, fill = padded_as(rows.values.dtype, self.fills[name])
+        values, unit = rows.values.astype(dtype, copy=False), dtype.itemsize
         rooms = np.repeat(longest * math.prod(inner), step_rows)[: len(rows)]
         out = buffers.empty((int(rooms.sum()),), dtype)
-        blank = np.full(rooms.max(), fill_value(self._value, dtype, name)[0], dtype)
+        blank = np.full(rooms.max(), fill_value(fill, dtype, name)[0], dtype)
         runs = rows.starts * unit, rows.sizes * unit, rooms * unit, self._is_left
-        fill_rows(rows.values.view(np.uint8), *runs, blank.view(np.uint8), out.view(np.uint8))
+        fill_rows(values.view(np.uint8), *runs, blank.view(np.uint8), out.view(np.uint8))
 
         steps, at = [], 0
         for first, length in zip(firsts.tolist(), longest.tolist(), strict=True):
@@ -150,7 +175,8 @@ class Pad(BuiltinStage):
             )
         # An empty list has no dtype of its own.
         dtype = np.result_type(*{v.dtype for v in values if v.size} or {values[0].dtype})
-        out = np.full((len(values), *shape), fill_value(self._value, dtype, name)[0], dtype)
+        dtype, fill = padded_as(dtype, self.fills[name])
+        out = np.full((len(values), *shape), fill_value(fill, dtype, name)[0], dtype)
         kept = np.minimum(shapes, shape)
         for row, value in enumerate(values):
             part = tuple(map(slice, kept[row]))
@@ -169,18 +195,33 @@ class CausalLabels(BuiltinStage):
     Args:
         field: The field of tokens.
         mask: A field as long as the tokens that is 0 or false on those not to be learnt.
+        labels: The field to take and to write in place of ``labels``, for a second field of tokens.
+            By default it is ``<field>_labels`` if the samples have that.
     """
 
-    def __init__(self, field: str = "input_ids", mask: str | None = None) -> None:
+    def __init__(
+        self, field: str = "input_ids", mask: str | None = None, labels: str | None = None
+    ) -> None:
         self._field, self._mask, self._length = field, mask, f"{field}_length"
         self._needed = (field,) if mask is None else (field, mask)
-        self._optional = ("labels", "document_ids", "attention_mask", self._length)
-        self.writes = (field, "labels")
-        self.feedline_reads = (*self._needed, *self._optional)
+        #: In each of these lists, the first that a batch has counts.
+        self._labels = [labels] if labels else [_beside(field, "labels"), "labels"]
+        self.attention_masks = [_beside(field, _MASK), _MASK]
+        self.writes = (field, *self._labels)
+        self._others = "document_ids", self._length
+        self.feedline_reads = (*self._needed, *self._labels, *self.attention_masks, *self._others)
+        self._labelled_before: str | None = None
 
-    def prepare(self, upstream: Upstream) -> None:
-        if upstream.records[self._field].hides_padding:
+    def prepare(self, upstream: Upstream) -> dict[str, Any]:
+        records = upstream.records
+        if records[self._field].hides_padding:
             raise UsageError("padding on the left needs its mask. Give pad attention_mask=True.")
+        if records[_MASK].made_for not in (None, self._field):
+            self.attention_masks.remove(_MASK)
+        if (other := records[self._labels[-1]].made_for) not in (None, self._field):
+            self._labelled_before = other
+            return {}
+        return {BY_FIELD: {self._labels[-1]: {"made_for": self._field}}}
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
         if "document_ids" in batch and self._mask is not None and self._mask not in batch:
@@ -188,10 +229,18 @@ class CausalLabels(BuiltinStage):
                 f"these packed rows have no field {self._mask!r}. Pack it beside the tokens, as in "
                 f"pack([{self._field!r}, {self._mask!r}], length)."
             )
-        names = [*self._needed, *(name for name in self._optional if name in batch)]
-        return on_arrays(lambda arrays, rows: self._labelled(arrays), batch, names)
+        target = next(filter(batch.__contains__, self._labels), self._labels[-1])
+        if self._labelled_before and target == self._labels[-1] and target in batch:
+            raise ChainError(
+                f"{target!r} holds the labels of {self._labelled_before!r}. Give these another "
+                f"name, as in labels={_beside(self._field, 'labels')!r}."
+            )
+        mask = next(filter(batch.__contains__, self.attention_masks), _MASK)
+        optional = target, *self._others, *([mask] if mask in self.attention_masks else [])
+        names = [*self._needed, *(name for name in optional if name in batch)]
+        return on_arrays(lambda arrays, rows: self._labelled(arrays, target, mask), batch, names)
 
-    def _labelled(self, arrays: Batch) -> Batch:
+    def _labelled(self, arrays: Batch, target: str, mask: str) -> Batch:
         tokens = arrays[self._field]
         if tokens.ndim != 2 or (tokens.size and tokens.dtype.kind not in "iu"):
             raise UsageError(
@@ -204,21 +253,21 @@ class CausalLabels(BuiltinStage):
                     f"field {name!r} has the shape {array.shape[1:]}, and {self._field!r} has "
                     f"{tokens.shape[1:]}. Pack or pad them together."
                 )
-        documents = self._documents(arrays)
+        documents = self._documents(arrays, mask)
         is_learnt = np.zeros(tokens.shape, bool)
         is_learnt[:, 1:] = (documents[:, 1:] == documents[:, :-1]) & (documents[:, 1:] >= 0)
         if self._mask is not None:
             is_learnt &= arrays[self._mask] != 0
-        labels = np.array(arrays.get("labels", tokens), np.int64)
-        labels[~is_learnt] = _IGNORED
-        return {self._field: tokens.astype(np.int64), "labels": labels}
+        labels = np.array(arrays.get(target, tokens), np.int64)
+        labels[~is_learnt] = IGNORED
+        return {self._field: tokens.astype(np.int64), target: labels}
 
-    def _documents(self, arrays: Batch) -> Array:
+    def _documents(self, arrays: Batch, mask: str) -> Array:
         """The number of each token's document, and -1 on padding."""
         shape = arrays[self._field].shape
         documents = arrays.get("document_ids", np.zeros(shape, np.int8))
-        if "attention_mask" in arrays:
-            return np.where(arrays["attention_mask"] != 0, documents, -1)
+        if mask in arrays:
+            return np.where(arrays[mask] != 0, documents, -1)
         if self._length in arrays:
             return np.where(np.arange(shape[1]) < arrays[self._length][:, None], documents, -1)
         return documents

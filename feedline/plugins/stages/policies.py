@@ -49,7 +49,7 @@ class _Policy(Warping):
         return np.ascontiguousarray(operations), np.ascontiguousarray(strengths)
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
-        return by_kind([self], self._of_pixels, self._plan)(batch, [keys])
+        return self.files.apply(batch, [keys], None, by_kind([self], self._of_pixels, self._plan))
 
     def _plan(self, keys: Sequence[Keys], sizes: Array) -> Batch:
         """Each pick is one step, which keeps the image's size."""
@@ -72,26 +72,34 @@ class _Policy(Warping):
                     f"field {self.field!r} is {images.dtype} of {images.shape[1:]}, and a policy "
                     "takes one uint8 picture. Put it before normalize, cast and multiview."
                 )
+            fills = {name: self.fill_for(name, arrays[name]) for name in planes}
             for number in range(self._picks):
                 maps = batch[MAPS][rows, number]
                 # Contiguous, or the kernel would be compiled again for strided arrays.
                 pick = [batch[name][rows, number].copy() for name in (_OPERATIONS, _STRENGTHS)]
                 planes = {
-                    name: self._picked(name, each, maps, *pick) for name, each in planes.items()
+                    name: self._picked(name, each, fills[name], maps, *pick)
+                    for name, each in planes.items()
                 }
             return {name: each.reshape(arrays[name].shape) for name, each in planes.items()}
 
         return on_arrays(change, batch, self.moved_fields(batch))
 
     def _picked(
-        self, name: str, planes: Array, maps: Array, operations: Indices, strengths: Array
+        self,
+        name: str,
+        planes: Array,
+        fill: Array,
+        maps: Array,
+        operations: Indices,
+        strengths: Array,
     ) -> Array:
         from feedline.plugins.stages.colour_kernels import change_values
 
         count, depth, height, width = planes.shape
         moving, out = moves_pixels(operations), buffers.empty(planes.shape, planes.dtype)
         whole = Crops.of((height, width), count).maps
-        self.warp(name, planes, np.flatnonzero(moving), maps, whole, out)
+        self.warp(name, planes, fill, np.flatnonzero(moving), maps, whole, out)
         if name == self.field:
             flat, target = (each.reshape(count, depth, -1) for each in (planes, out))
             change_values(flat, width, np.flatnonzero(~moving), operations, strengths, target)
@@ -114,7 +122,7 @@ class RandAugment(_Policy):
         mask_fill: The same for masks. By default an integer mask's value in ``meta["nodata"]``,
             else 0.
         field: The field that holds the image, as C×H×W or H×W. The first three bands count as RGB.
-        masks: The fields that move with the image, as for ``flip``.
+        masks: Further masks that move with the image, as for ``flip``.
     """
 
     def __init__(
@@ -145,7 +153,7 @@ class TrivialAugment(_Policy):
         mask_fill: The same for masks. By default an integer mask's value in ``meta["nodata"]``,
             else 0.
         field: The field that holds the image, as C×H×W or H×W. The first three bands count as RGB.
-        masks: The fields that move with the image, as for ``flip``.
+        masks: Further masks that move with the image, as for ``flip``.
     """
 
     def __init__(

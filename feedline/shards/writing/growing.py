@@ -59,4 +59,4 @@ def _shown(field: StoredField) -> str:
 
 
 def refused_append(cause: str, remedy: str = _REMEDY) -> ShardError:
-    return ShardError(f"cannot append to this set: {cause}. {remedy}")
+    return ShardError(f"cannot append to this set: {cause}. {remedy}".rstrip())

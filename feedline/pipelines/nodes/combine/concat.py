@@ -2,27 +2,22 @@
 
 import dataclasses
 import itertools
-import json
 from abc import abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from feedline.contract.codec_adapter import Codecs
-from feedline.contract.encoded import decoded
 from feedline.contract.facts import Facts
-from feedline.contract.fields import agree
 from feedline.contract.request import PLAIN, Request
 from feedline.core.batch import ORIGIN, Array, Batch, Column, Indices, interleave
-from feedline.core.errors import UsageError, in_rows, listing, warn
+from feedline.core.errors import UsageError, in_rows, listing
 from feedline.core.runs import locate_in_runs, run_starts
 from feedline.core.runtime.locks import cached_property
+from feedline.pipelines.nodes.combine.renumbering import numbered_alike
 from feedline.pipelines.nodes.select.subset import restricted
 from feedline.pipelines.plan.calls import Built, Lineage
-from feedline.pipelines.plan.node import Node, Route, SamePositions, every_position, walk
-from feedline.pipelines.plan.scanning import field_names
+from feedline.pipelines.plan.node import Node, Route, every_position, walk
 from feedline.pipelines.plan.tree import key_of, rekeyed
 
 
@@ -146,69 +141,3 @@ def independent(parts: list[Node]) -> tuple[Node, ...]:
 
 def _keys_of(node: Node) -> set[int]:
     return {key for each in walk(node) if (key := key_of(each)) is not None}
-
-
-@dataclass(frozen=True, eq=False)
-class Renumbered(SamePositions):
-    """A part whose field points into the list that it now shares with the other parts."""
-
-    field: str
-    #: The new number for each old one.
-    numbers: Indices
-
-    def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
-        batch = self.parent.read(positions, request)
-        if self.field in batch:
-            batch[self.field] = self.numbers[np.asarray(decoded(batch[self.field], Codecs()))]
-        return batch
-
-    def column(self, name: str, positions: Indices | None = None) -> Column:
-        column = self.parent.column(name, positions)
-        return self.numbers[np.asarray(column)] if name == self.field else column
-
-
-def numbered_alike(name: str, parts: Sequence[Built[Node]]) -> list[Built[Node]]:
-    """The parts, with one list for each field that points into one, where each counted its own."""
-    _warn_of_numberings(name, parts)
-    shared = list(parts)
-    for field, record in parts[0].facts.records.items():
-        if not record.lookup or any(p.facts.records[field].lookup != record.lookup for p in parts):
-            continue
-        lists = [part.facts.entries.get(record.lookup) for part in parts]
-        if not all(isinstance(each, list) for each in lists) or agree(lists):
-            continue
-        # A field that is gone cannot be renumbered, so its list must not be merged.
-        if all(field in field_names(part.node) for part in parts):
-            entries, numbers = one_list([part.facts.entries[record.lookup] for part in shared])
-            shared = [
-                renumbered(p, field, n, entries) for p, n in zip(shared, numbers, strict=True)
-            ]
-    return shared
-
-
-def one_list(lists: Sequence[list[Any]]) -> tuple[list[Any], list[Indices]]:
-    """The entries of all, and for each list where its own stand there. A shared one stands once."""
-    texts = [[json.dumps(entry, sort_keys=True) for entry in each] for each in lists]
-    distinct = dict.fromkeys(text for each in texts for text in each)
-    places = {text: place for place, text in enumerate(distinct)}
-    return [*map(json.loads, distinct)], [np.array([places[t] for t in own]) for own in texts]
-
-
-def renumbered(part: Built[Node], field: str, numbers: Indices, entries: list[Any]) -> Built[Node]:
-    facts = part.facts.given({str(part.facts.records[field].lookup): entries})
-    return Built(Renumbered(part.node, field, numbers), part.lineage, facts)
-
-
-def _warn_of_numberings(name: str, parts: Sequence[Built[Node]]) -> None:
-    numbers: dict[str, int] = {}
-    labels: dict[int, str] = {}
-    for part in parts:
-        for label, number in (part.facts.records.main("class_to_idx") or {}).items():
-            earlier = numbers.setdefault(label, number), labels.setdefault(number, label)
-            if earlier != (number, label):
-                return warn(
-                    f"{name}() joins pipelines that number their classes differently: {label!r} is "
-                    f"{number} in only some of them. Give their sources the same list of names, as "
-                    "classes= or class_names=, or renumber with map() and say so with "
-                    "with_meta(class_to_idx=...)."
-                )

@@ -12,10 +12,11 @@ from feedline.contract.request import PLAIN, Request
 from feedline.core.batch import Batch, Column, Indices, promoted
 from feedline.core.checking import field_name
 from feedline.core.columns import id_text
-from feedline.core.errors import UnknownNameError, UsageError, listing, unknown, warn
+from feedline.core.errors import UnknownNameError, UsageError, listing, unknown
 from feedline.core.relatives import is_among
 from feedline.kernels.ids import id_numbers, places_among
 from feedline.kernels.origins import LOT, MARKS, NAME
+from feedline.pipelines.nodes.combine.renumbering import numbered_alike
 from feedline.pipelines.nodes.select.listed import Listed
 from feedline.pipelines.plan.calls import Built, Lineage
 from feedline.pipelines.plan.node import Node, NodeTraits, Order, Route
@@ -96,6 +97,7 @@ def joined(*parts: Built[Node], on: str | None) -> Built[Node]:
                 f"a part of join() follows {cause}, so its rows do not stay in line with the "
                 "others. Join first, then do that to the result."
             )
+    parts = _numbered_as_first(parts)
     first, *others = (each.node for each in parts)
     if on is None:
         for number, other in enumerate(others, 1):
@@ -108,13 +110,19 @@ def joined(*parts: Built[Node], on: str | None) -> Built[Node]:
         fields.append(tuple(name for name in field_names(part) if name != on or not fields))
         _refuse_shared({name for earlier in fields[:-1] for name in earlier} & set(fields[-1]), on)
     facts = Facts.side_by_side([each.facts for each in parts], fields)
-    if moved := parts[0].facts.renumbered_in(facts):
-        warn(
-            f"The joined labels number their classes anew: {moved[0]!r} is {moved[2]}, and was "
-            f"{moved[1]}. To keep the numbers, give that part's source classes=."
-        )
     lineage = Lineage.of_joined([p.lineage for p in parts], "" if on is None else f", on={on!r}")
     return Built(Join((first, *others), tuple(fields), on), lineage, facts)
+
+
+def _numbered_as_first(parts: Sequence[Built[Node]]) -> tuple[Built[Node], ...]:
+    """Corrected labels keep the numbers of those that they replace. All new classes do not."""
+    first, *others = (part.facts.records.current for part in parts)
+    corrected = [
+        name
+        for name, record in first.items()
+        if any(each[name].numbering.keys() & (record.classes or ()) for each in others)
+    ]
+    return tuple(numbered_alike("join", parts, corrected))
 
 
 def _refuse_shared(names: set[str], on: str | None) -> None:

@@ -14,7 +14,8 @@ from feedline.core.checking import checked_weights, whole_number
 from feedline.core.digest import digest, literal
 from feedline.core.errors import UsageError
 from feedline.core.runtime.locks import cached_property
-from feedline.pipelines.nodes.combine.concat import Combination, independent, numbered_alike
+from feedline.pipelines.nodes.combine.concat import Combination, independent
+from feedline.pipelines.nodes.combine.renumbering import numbered_alike
 from feedline.pipelines.ordering.phases import Phase, Phases
 from feedline.pipelines.ordering.schedule import Schedule, forks, has_rare_part
 from feedline.pipelines.plan.calls import Built, Lineage

@@ -19,9 +19,9 @@ from feedline.pipelines.nodes.draw.classes import (
     Memberships,
     background_of,
     drawn_classes,
-    labelled_shares,
     memberships,
     target_shares,
+    without_no_data,
 )
 from feedline.pipelines.nodes.draw.shuffle import (
     Windowed,
@@ -40,6 +40,8 @@ from feedline.pipelines.plan.node import Node, NodeTraits, Order, Wrapper, check
 
 _PLANNED_AT_ONCE = 2**16
 _MAX_REPEATS = 20
+#: Under fitted weights, every sample gets at least this share of an even weight.
+_FLOOR = 0.1
 
 _DRAWN = NodeTraits(Order.DRAWN, "balance()", forwards=True)
 
@@ -138,6 +140,7 @@ def balance(
     lanes: int,
     max_repeats: int | None,
     background: float | None,
+    floor: float = _FLOOR,
 ) -> Built[Node]:
     lineage, key = base.lineage.keyed("balance", seed)
     windowing, facts = checked_windowing(window, lanes), base.facts
@@ -153,7 +156,7 @@ def balance(
     node: Balance | Weighted
     schedule = {}
     if found.amounts is not None or cap:
-        draws, expected = _fitted(found, shares, unclassed, fixed.size, cap or _MAX_REPEATS)
+        draws, expected = _fitted(found, shares, unclassed, fixed.size, cap or _MAX_REPEATS, floor)
         by_class = dict(zip(found.values, expected.tolist(), strict=True))
         facts = facts.given({"expected_shares": _as_given(by_class, [*columns.values()])})
         node = weighted(fixed, draws, length, key, windowing, "balance()")
@@ -185,20 +188,20 @@ def _targets(
     columns: dict[str, Column], records: Records, weights: Any, background: float | None
 ) -> tuple[Memberships, Array, Background]:
     """The classes, the share that each is to get, and the samples that have none."""
-    labelled = {f: labelled_shares(c, records.describing(f), weights) for f, c in columns.items()}
+    labelled = {f: without_no_data(c, records.describing(f), weights) for f, c in columns.items()}
     found, shown = memberships(labelled), ", ".join(columns)
     # A field's own names come first, since another field may have the same ones.
     names = records.describing(shown).classes or records.main("class_to_idx") or {}
     shares = target_shares(found, weights, shown, names)
-    # That samples of nothing but no data are left out needs no warning.
-    if background is None and any(labelled[field] is not columns[field] for field in columns):
+    # A sample of nothing but no data has nothing to learn from.
+    if background is None and any(records.describing(f).unlabelled is not None for f in columns):
         background = 0
     size = len(next(iter(columns.values())))
     return found, shares, background_of(found, size, background, shown)
 
 
 def _fitted(
-    found: Memberships, shares: Array, background: Background, size: int, cap: int
+    found: Memberships, shares: Array, background: Background, size: int, cap: int, floor: float
 ) -> tuple[Array, Array]:
     """Each sample's draws in an epoch of ``size``, and the share that each class then has."""
     codes, is_drawn = found.codes, np.zeros(size, bool)
@@ -211,7 +214,9 @@ def _fitted(
     members = (np.cumsum(is_drawn, dtype=np.int32) - 1)[found.members[kept]]
     amounts = np.ones(len(members)) if found.amounts is None else found.amounts[kept]
     weights, target = np.zeros(size), shares / math.fsum(shares)
-    weights[is_drawn], expected = fitted_weights(starts, members, amounts, target, draws, cap)
+    weights[is_drawn], expected = fitted_weights(
+        starts, members, amounts, target, draws, cap, floor * draws / count
+    )
     weights[background.members] = (size - draws) / max(1, len(background.members))
     return weights, expected
 

@@ -16,7 +16,7 @@ from feedline.core.batch import Array, Column, Indices, promoted
 from feedline.core.checking import checked_weights
 from feedline.core.columns import categories
 from feedline.core.digest import digest
-from feedline.core.errors import UsageError, listing, unknown, warn
+from feedline.core.errors import UsageError, listing, unknown
 from feedline.core.runs import run_starts
 from feedline.pipelines.ordering.members import group_by_class
 from feedline.pipelines.ordering.schedule import forks
@@ -186,26 +186,27 @@ def background_of(found: Memberships, sample_count: int, given: Any, field: str)
     if given is not None and not (is_number and 0 <= given < 1):
         raise UsageError(f"background must be a share from 0 up to, but not, 1. It is {given!r}.")
     if given is None and len(members):
-        warn(
-            f"{len(members):,} of {sample_count:,} samples have no class in field {field!r}, and "
-            "balance() never draws them. Give them a share, as in background=0.1, or say "
-            "background=0."
+        raise UsageError(
+            f"{len(members):,} of {sample_count:,} samples have no class in field {field!r}. Give "
+            "them a share of the draws, as in background=0.1, or leave them out with background=0."
         )
-    if given and not len(members):
-        warn(f"Every sample has a class in field {field!r}, so background= has no effect.")
     return Background(members, float(given) if given and len(members) else 0.0)
 
 
-def labelled_shares(column: Column, record: Field, weights: Any) -> Column:
-    """A column of shares without that of no data, unless ``weights`` asks for it."""
-    is_shares = isinstance(column, np.ndarray) and column.ndim == 2 and column.dtype.kind == "f"
-    if not is_shares or (value := record.unlabelled) not in range(np.shape(column)[1]):
+def without_no_data(column: Column, record: Field, weights: Any) -> Column:
+    """In a column with an entry for each class, no data is none unless ``weights`` names it."""
+    if isinstance(column, list) and record.legend and all(np.ndim(row) == 1 for row in column):
+        # Each part of a concat counts up to its own highest value.
+        width = max(map(len, column))
+        column = np.array([np.pad(row, (0, width - len(row))) for row in column])
+    is_counting = isinstance(column, np.ndarray) and column.ndim == 2 and column.dtype.kind in "fb"
+    if not is_counting or (value := record.unlabelled) not in range(np.shape(column)[1]):
         return column
     if hasattr(weights, "__len__") and not isinstance(weights, str):
         given = _by_class(weights, [])
         if any(given.get(key) for key in (value, str(value), record.value_names.get(value))):
             return column
-    return np.where(np.arange(np.shape(column)[1]) == value, 0, column)
+    return np.asarray(column * (np.arange(np.shape(column)[1]) != value))
 
 
 def _by_class(weights: Any, values: list[Any]) -> dict[Any, Any]:

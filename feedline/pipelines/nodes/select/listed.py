@@ -10,7 +10,7 @@ from feedline.contract.traits import RunTraits
 from feedline.core.batch import Indices
 from feedline.core.checking import whole_number
 from feedline.core.digest import Private, call_text, derive_key, digest
-from feedline.core.errors import UsageError, explain, warn
+from feedline.core.errors import UsageError, explain
 from feedline.core.runs import locate_in_runs, run_starts
 from feedline.core.runtime.locks import cached_property
 from feedline.pipelines.nodes.draw.shuffle import Drawing, refuse_shuffled
@@ -58,9 +58,9 @@ def subset(base: Built[Node], given: Any) -> Built[Node]:
     if indices.dtype == bool and indices.shape == (node.size,):
         indices = np.flatnonzero(indices)
     elif indices.shape == (node.size,) and node.size > 2 and np.isin(indices, (0, 1)).all():
-        warn(
-            "subset() takes these zeros and ones for indices, and so only the first two samples. "
-            "For a mask, give booleans."
+        raise UsageError(
+            "subset() got a 0 or 1 for each sample, which may be a mask or the indices of the "
+            "first two. For a mask, give booleans, as in mask == 1. For indices, take(2) first."
         )
     indices = node.fixed_index(_checked(indices, node.size, "subset() got"))
     lineage = base.lineage.part(f"subset(<{len(indices):,} indices>)", digest(indices))

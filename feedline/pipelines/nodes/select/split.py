@@ -4,11 +4,12 @@ import functools
 import json
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from feedline.contract.facts import Facts
 from feedline.contract.request import PLAIN, Request
 from feedline.core.batch import ORIGIN, Array, Batch, Column, Indices, Keys, promoted
 from feedline.core.checking import checked_weights, field_name, whole_number
@@ -51,10 +52,14 @@ class Part(SamePositions):
     #: For each sample its group, if a field has named those.
     groups: Keys | None = None
     is_scattered: bool = False
+    #: None for the part that is trained on itself.
+    trained: "Part | None" = None
 
     @cached_property
     def traits(self) -> NodeTraits:
-        return NodeTraits(Order.KEPT, forwards=True, descent=self._descent)
+        return NodeTraits(
+            Order.KEPT, forwards=True, descent=self._descent, is_part=True, trained=self.trained
+        )
 
     def _descent(self, earlier: Origins, positions: Indices) -> Origins:
         lots = earlier[:, LOT] | (marks.SCATTERED if self.is_scattered else np.uint64(0))
@@ -90,6 +95,7 @@ def split(
             "to the next. Split first, then do that to each part."
         )
     _check_arguments(fractions, seed, stratify, group, key, contiguous, gap)
+    _refuse_measured(base.facts)
     settings: dict[str, Any] = {"stratify": stratify, "group": group, "key": key}
     if contiguous:
         parts = _in_order(node, fractions, gap, keeps_relatives=group is not False)
@@ -101,11 +107,32 @@ def split(
         else:
             parts = _by_key(base, fractions, settings["seed"], key, group is not False)
     call = call_text("split", fractions, **settings)
-    stamps = {name: parts[name].parent.stamp for name in fractions}
-    return {
-        name: base.then(parts[name], lineage.part(f"{call}[{name!r}]", stamp))
-        for name, stamp in stamps.items()
-    }
+    # Few samples may be trained on, and many held out.
+    by_share = _largest_first(fractions, node.size - gap * (len(fractions) - 1))[0]
+    trained = next(filter(_is_named_as_trained, by_share), by_share[0])
+    made = {}
+    for name in fractions:
+        part, held_out = parts[name], None if _is_named_as_trained(name) else base.facts.held_out
+        if name != trained:
+            part, held_out = replace(part, trained=parts[trained]), str(name)
+        own = lineage.part(f"{call}[{name!r}]", part.parent.stamp)
+        made[name] = Built[Node](part, own, replace(base.facts, held_out=held_out))
+    return made
+
+
+def _is_named_as_trained(name: str) -> bool:
+    return str(name).lower().startswith("train")
+
+
+def _refuse_measured(facts: Facts) -> None:
+    for name, record in facts.records.current.items():
+        if record.is_measured:
+            raise UsageError(
+                f"normalize has measured field {name!r} on all these samples, so also on those "
+                "that split() is to hold out. Split first: normalize then gives every part the "
+                "figures of the training part. To keep these figures, give them as mean= and std=, "
+                f"or say with_meta(feedline_fields={{{name!r}: {{'is_measured': None}}}})."
+            )
 
 
 def _check_arguments(
@@ -152,9 +179,7 @@ def _largest_first(fractions: Mapping[str, float], size: int) -> tuple[list[str]
     """So that the largest part keeps its samples, however the others are named or divided."""
     shares = dict(zip(fractions, _shares(fractions, size), strict=True))
     # Of equal parts, the one that is trained on must not follow the order that they are written in.
-    names = sorted(
-        shares, key=lambda n: (-round(shares[n], 9), not str(n).lower().startswith("train"))
-    )
+    names = sorted(shares, key=lambda n: (-round(shares[n], 9), not _is_named_as_trained(n)))
     return names, np.array([shares[name] for name in names])
 
 

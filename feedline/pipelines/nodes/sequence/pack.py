@@ -7,6 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from feedline.contract.fields import Records
+from feedline.contract.padding import IGNORED, fills_for, padded_as
 from feedline.contract.request import NO_FIELDS, PLAIN, FieldSet, Request
 from feedline.contract.traits import Form
 from feedline.core.batch import NUMBERS, ORIGIN, Array, Batch, Column, Indices, promoted
@@ -50,6 +52,8 @@ _STAGE = "pack()"
 _LONGEST_ROW = 2**24
 _LONGEST_DOCUMENT = 2**31 - 1
 _WASTEFUL_READS = 100
+_PROBED_DOCUMENTS = 16
+_TOO_LONG = ("cut", "truncate", "drop")
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +67,8 @@ class Pack(Node):
     key: int
     #: Whether documents stay whole, and are not joined end to end.
     whole: bool
+    #: Whether documents lose all that goes beyond a row.
+    truncates: bool = False
 
     @property
     def size(self) -> int:
@@ -128,9 +134,12 @@ class Pack(Node):
                 "several dtypes one with apply('cast')."
             )
         planned = self.documents.lengths[positions % self.parent.size]
-        if (is_wrong := rows.shapes[:, 0] != planned).any():
+        lengths = (
+            rows.shapes[:, 0].clip(max=self.row_length) if self.truncates else rows.shapes[:, 0]
+        )
+        if (is_wrong := lengths != planned).any():
             row, first = int(is_wrong.argmax()), next(iter(self.fills))
-            remedy = f"Fields that are packed together must be as long as {first!r}."
+            remedy = f"It must be as long as {first!r}. Mend it, or leave it out with select."
             if name == first:
                 remedy = (
                     "Mend the column that gave its lengths, or put the stage that changes them "
@@ -174,30 +183,51 @@ def pack(
     pad: Any,
     lengths: str | None,
     seed: int | None,
+    too_long: str | None,
 ) -> Built[Node]:
-    fills = _fills(field, pad)
+    fills = _fills(field, pad, base.facts.records)
+    if too_long not in (None, *_TOO_LONG):
+        raise unknown("too_long", too_long, _TOO_LONG, _STAGE)
     row_length = whole_number("the length of pack()", length, most=_LONGEST_ROW)
     if not isinstance(whole, bool):
         raise UsageError(f"the whole of pack() must be True or False, not {whole!r}")
     by = None if lengths is None else field_name("the lengths of pack()", lengths)
     lineage, key = base.lineage.keyed("pack", seed)
     fixed = _fixed_order(base.node)
-    documents = Documents.grouped(_lengths(fixed, next(iter(fills)), by), fixed.blocks, row_length)
+    own_lengths = _lengths(fixed, next(iter(fills)), by)
+    beside = _fields_by_token(fixed, own_lengths, next(iter(fills)))
+    hiding = [name for name, rows in beside.items() if (rows.values == IGNORED).any()]
+    if hiding and whole and too_long is None and own_lengths.max() > row_length:
+        raise UsageError(
+            f"{(own_lengths > row_length).sum():,} documents are longer than a row, with up to "
+            f"{own_lengths.max():,} tokens, and {hiding[0]!r} hides their prompts. Cutting one "
+            "would part its answer from its prompt. Raise length, or give too_long='truncate', "
+            "'drop' or 'cut'."
+        )
+    further = [name for name in beside if name not in fills]
+    fills |= fills_for(further, base.facts.records, pad if isinstance(pad, Mapping) else None)
+    fills |= {n: IGNORED for n in further if n in hiding and not fills[n]}
+    for name in pad.keys() - fills.keys() if isinstance(pad, Mapping) else ():
+        raise unknown("field", name, fills, "the pad of pack()")
+    kept_lengths = _kept_lengths(own_lengths, row_length, too_long)
+    documents = Documents.grouped(kept_lengths, fixed.blocks, row_length)
     _check_pieces(documents, row_length)
     packs = (BestFit if whole else EndToEnd).plan(documents, row_length)
-    node: Node = Pack(fixed, fills, row_length, documents, packs, key, whole)
+    node: Node = Pack(
+        fixed, fills, row_length, documents, packs, key, whole, too_long == "truncate"
+    )
     # A shuffle before pack() could not change the packs, so it shuffles their rows instead.
     if shuffles := shuffles_in(base.node):
         node = dataclasses.replace(shuffles[0], parent=node)
 
     settings = {"length": row_length, "whole": whole, "seed": lineage.seed}
-    call = call_text("pack", field, **settings, pad=pad)
+    call = call_text("pack", field, **settings, pad=pad or 0, too_long=too_long)
     stamp = digest(documents.lengths, documents.group_starts)
     lineage = lineage.then_ordering(call, call_text("pack", **settings), lengths=stamp)
     return Built(node, lineage, base.facts.forgetting("codec", "derivation", "is_final"))
 
 
-def _fills(field: Any, pad: Any) -> dict[str, float]:
+def _fills(field: Any, pad: Any, records: Records) -> dict[str, float]:
     given = field if isinstance(field, list | tuple) and field else [field]
     names = [field_name("the field of pack()", name) for name in given]
     if taken := [name for name in names if name in (*NUMBERING, "attention_mask")]:
@@ -205,13 +235,46 @@ def _fills(field: Any, pad: Any) -> dict[str, float]:
             f"pack() cannot pack {listing(taken)}. Leave that out: it makes position_ids and "
             "document_ids itself, and with an attention_mask documents would see each other."
         )
-    fills = dict(pad) if isinstance(pad, Mapping) else dict.fromkeys(names, pad)
-    if fills.keys() - set(names) or not all(isinstance(each, NUMBERS) for each in fills.values()):
+    numbers = pad.values() if isinstance(pad, Mapping) else [] if pad is None else [pad]
+    if not all(isinstance(each, NUMBERS) for each in numbers):
         raise UsageError(
             f"the pad of pack() must be a number, or a dict of numbers for {listing(names)}, not "
             f"{pad!r}"
         )
-    return {name: fills.get(name, 0) for name in names}
+    return fills_for(names, records, pad)
+
+
+def _fields_by_token(node: Node, lengths: Indices, first: str) -> dict[str, Ragged]:
+    """Some documents' values, in each field that has one for each of their tokens."""
+    rows = np.flatnonzero(lengths[: 2**16])[:_PROBED_DOCUMENTS]
+    found = {}
+    for name, column in node.read(rows if len(rows) else np.array([lengths.argmax()])).items():
+        values = None if name in NUMBERING else as_ragged(column)
+        if values is None:
+            continue
+        is_by_token = not len(rows) or np.array_equal(values.shapes[:, 0], lengths[rows])
+        if name == "attention_mask" and is_by_token and not values.values.all():
+            raise UsageError(
+                "these documents are padded already, as their attention_mask shows, and pack() "
+                "would pack the padding. Tokenise without it. If the mask means something else, "
+                "rename it."
+            )
+        if name == "labels" and not is_by_token and first != name:
+            raise UsageError(
+                f"field 'labels' is not as long as {first!r}, so pack() cannot keep it. Join each "
+                "prompt and answer with map(), with -100 on the prompt, or drop that field."
+            )
+        if is_by_token and name != "attention_mask":
+            found[name] = values
+    return found
+
+
+def _kept_lengths(lengths: Indices, row_length: int, too_long: str | None) -> Indices:
+    if too_long == "truncate":
+        return np.minimum(lengths, row_length)
+    if too_long == "drop" and not (lengths := lengths * (lengths <= row_length)).any():
+        raise UsageError(f"every document is longer than {row_length:,} tokens. Raise length.")
+    return lengths
 
 
 def _fixed_order(node: Node) -> Node:
@@ -275,12 +338,13 @@ def _filled(
     documents: Ragged, pieces: Pieces, shape: tuple[int, int], fill: float, name: str
 ) -> Array:
     """``documents`` has a row for each piece."""
-    dtype, inner = documents.values.dtype, documents.shapes[0, 1:].tolist()
+    dtype, fill = padded_as(documents.values.dtype, fill)
+    values, inner = documents.values.astype(dtype, copy=False), documents.shapes[0, 1:].tolist()
     out = buffers.empty((*shape, *inner), dtype)
     blank = np.full(out.shape[1:], fill_value(fill, dtype, name)[0], dtype)
     token_bytes = blank.nbytes // shape[1]
     sources = documents.starts * dtype.itemsize + pieces.starts * token_bytes
-    sources += documents.values.ctypes.data
+    sources += values.ctypes.data
     runs = pieces.rows, sources, pieces.sizes * token_bytes
     _fill(*runs, blank.ctypes.data, blank.nbytes, out.ctypes.data)
     return out

@@ -16,7 +16,7 @@ from rasterio.windows import Window
 
 from feedline.core.batch import Array, Indices
 from feedline.core.digest import digest
-from feedline.core.errors import FeedlineError, RowError, UsageError
+from feedline.core.errors import ChainError, FeedlineError, RowError, UsageError
 from feedline.core.runs import run_starts
 from feedline.core.runtime.locks import cached_property
 from feedline.core.runtime.machine import default_threads
@@ -118,7 +118,9 @@ class LabelLayer(Layer):
         image, labels = self.scene.grid, self.labels
         stamp = labels.content if isinstance(labels, Polygons) else labels.version
         grid = image.shape, image.crs, image.transform
-        return f"{stamp} {grid} {self.labelling.remap} {self.labelling.nodata}"
+        return f"{stamp} {grid} {self.labelling.remap} {self.labelling.nodata}" + (
+            "" if self.labelling.nodata_is_declared else " undeclared"
+        )
 
     def decode(self, window: Window) -> Array:
         image, labels, remap = self.scene.grid, self.labels, self.labelling.remap
@@ -132,6 +134,11 @@ class LabelLayer(Layer):
         if codes.dtype.kind == "f" and (codes != np.rint(codes)).any():
             raise UsageError(f"{labels.path} holds fractions, not class codes. Round it.")
         values[present] = remap.apply(codes, labels.path) if remap else codes
+        if not self.labelling.nodata_is_declared and missing.any() and not values[present].all():
+            raise ChainError(
+                f"{labels.path} has the class 0, and leaves pixels without a label, which would be "
+                "0 too. Give those a value, as in nodata=255, or nodata=0 if 0 is no class."
+            )
         return values[None]
 
     def chunk_shape(self, side: int) -> tuple[int, int]:

@@ -75,6 +75,8 @@ class Labelling:
     #: The names that the user or the polygons give to its values.
     names: dict[str, int] | None
     scheme: str | None
+    #: Whether the files' own value for no data is no whole number, and nobody has given another.
+    stands_for_nan: bool
 
     @classmethod
     def of(cls, files: Sequence[Labels], choices: LabelChoices) -> "Labelling":
@@ -95,6 +97,9 @@ class Labelling:
                 f"{next(f.path for f in rasters if f.nodata == tag)} marks no data as {tag}, which "
                 "remap lacks, and 0 is taken by a class. Add it to remap, or give nodata=."
             )
+        is_zero_free = remap and (remap.knows_nodata or 0 not in remap.table.values())
+        if stands_for_nan := bool(nodata is None and tags and tag is None and not is_zero_free):
+            nodata = -1
         if nodata is None:
             nodata = (remap.table.get(tag, 0) if remap and tag is not None else tag) or 0
             for polygons in dict.fromkeys(with_gaps):
@@ -106,7 +111,7 @@ class Labelling:
         dtype = np.result_type(*kinds or [np.dtype(np.uint8)])
         if dtype.kind == "f" or not np.iinfo(dtype).min <= nodata <= np.iinfo(dtype).max:
             dtype = np.dtype(np.int64)
-        return cls(remap, nodata, declared, dtype, choices.names, choices.scheme)
+        return cls(remap, nodata, declared, dtype, choices.names, choices.scheme, stands_for_nan)
 
 
 def _check_unused(nodata: int, polygons: Polygons, remap: Remap | None) -> None:

@@ -19,7 +19,6 @@ from feedline.plugins.sources.base import value_shares
 from feedline.plugins.sources.landcover.grid import Grid, Kept, Panel, Squares, joined
 from feedline.plugins.sources.landcover.legends import Labels
 from feedline.plugins.sources.landcover.origins import origins_of
-from feedline.plugins.sources.landcover.polygons import Polygons
 from feedline.plugins.sources.landcover.regions import Region
 from feedline.plugins.sources.landcover.tiles import CLASS_COLUMNS, TileSet
 from feedline.storage.blocks import BlockStore
@@ -127,17 +126,12 @@ class PatchSet:
 
     def _by_class(self, name: str, field: str) -> Array:
         labelling = self._tile_set.labellings[field]
-        has_gaps = any(isinstance(tile.labels.get(field), Polygons | None) for tile in self.tiles)
-        if labelling.nodata < 0 and has_gaps:
-            raise UsageError(
-                f"no data is {labelling.nodata}, which cannot number a class. Give nodata= a "
-                "value such as 255."
-            )
         highest = max(labelling.remap.table.values()) if labelling.remap else 1
         self._check_fits(name, highest + 1)
         kept, area = [Kept(runs) for runs in self._runs], math.prod(self.grid.patch)
         found = self._class_counts(name, field, kept)
-        nothing = {"values": np.array([labelling.nodata]), "counts": np.array([[area]])}
+        values = np.array([labelling.nodata] if _has_column(labelling.nodata) else [], np.int64)
+        nothing = {"values": values, "counts": np.full((1, len(values)), area)}
         counted = [found.get(tile, nothing) for tile in range(len(kept))]
         width = int(max(each["values"].max(initial=highest) for each in counted)) + 1
         self._check_fits(name, width)
@@ -149,16 +143,23 @@ class PatchSet:
 
     def _class_counts(self, name: str, field: str, kept: list[Kept]) -> dict[int, dict[str, Array]]:
         """For each tile with labels: its ``values``, and each kept patch's ``counts`` of them."""
-        labels = self._tile_set.chunks[field]
+        labels, nodata = self._tile_set.chunks[field], self._tile_set.labellings[field].nodata
 
         def count(tile: int, panel: Panel) -> tuple[Indices, Array, Array]:
             plane = labels.window(tile, panel.window)
-            values = _values_in(plane, self.tiles[tile].labels[field])
-            self._check_fits(name, int(values[-1]) + 1)
+            is_apart = None if _has_column(nodata) else plane == nodata
+            classes = plane if is_apart is None else plane[~is_apart]
+            values = counted = _values_in(classes, self.tiles[tile].labels[field])
+            self._check_fits(name, width := int(values.max(initial=0)) + 1)
+            if is_apart is not None:
+                plane, counted = (
+                    np.where(is_apart, np.int32(width), plane),
+                    np.append(values, width),
+                )
             numbers = panel.numbers()
             rows = kept[tile].before(numbers)
             is_kept = kept[tile].before(numbers + 1) > rows
-            return rows[is_kept], values, _counts(plane, values, panel)[is_kept]
+            return rows[is_kept], values, _counts(plane, counted, panel)[is_kept][:, : len(values)]
 
         def combined(tile: int, parts: list[Any]) -> dict[str, Array]:
             values = functools.reduce(np.union1d, (part[1] for part in parts), np.empty(0, np.intp))
@@ -168,7 +169,9 @@ class PatchSet:
             return {"values": values, "counts": counts}
 
         keys = {
-            n: f"counts {each.key} {kept[n].key}" for n, each in enumerate(labels.layers) if each
+            n: f"class counts {each.key} {kept[n].key}"
+            for n, each in enumerate(labels.layers)
+            if each
         }
         return self._survey("Counting pixels", keys, count, combined)
 
@@ -214,12 +217,16 @@ class PatchSet:
             return dict(zip(keys, in_order(for_tile, keys, threads), strict=True))
 
 
+def _has_column(nodata: int) -> bool:
+    return 0 <= nodata < _HIGHEST_CLASS
+
+
 def _has_labels(nodata: int, labels: Array) -> bool:
     return bool((labels != nodata).any())
 
 
 def _values_in(plane: Array, labels: Labels) -> Array:
-    if not 0 <= plane.min() <= plane.max() <= _HIGHEST_CLASS:
+    if plane.size and not 0 <= plane.min() <= plane.max() <= _HIGHEST_CLASS:
         raise UsageError(
             f"{labels.path} has values outside 0 to {_HIGHEST_CLASS}, which cannot number "
             "the classes of a column. Give remap= or nodata=."

@@ -71,11 +71,15 @@ class Scene:
         """The files that declare no scale or offset."""
         return [r for r in self.rasters if {*r.scales} == {1} and {*r.offsets} == {0}]
 
+    @cached_property
+    def scales(self) -> list[tuple[float, float]]:
+        """The scale and offset that each band declares."""
+        return [pair for r in self.rasters for pair in zip(r.scales, r.offsets, strict=True)]
+
     @property
     def scaling(self) -> str:
         """Empty unless it changes some value."""
-        pairs = [pair for r in self.rasters for pair in zip(r.scales, r.offsets, strict=True)]
-        return str(pairs) if self.scaled and len(self.unscaled) < len(self.rasters) else ""
+        return str(self.scales) if self.scaled and len(self.unscaled) < len(self.rasters) else ""
 
     def nodata_by_file(self, bands: Sequence[int]) -> Iterator[dict[str, list[Any]]]:
         """For each file that has one: its bands in a sample, and the value that each then holds."""

@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from feedline.contract.argument_types import Incidental, Share, Size, as_pair
+from feedline.contract.argument_types import Incidental, Share, Size, Unspoken, as_pair
 from feedline.core.batch import Array, Batch, Indices, Keys
 from feedline.core.digest import digest
-from feedline.core.errors import UsageError, unknown, warn
+from feedline.core.errors import UsageError, unknown
 from feedline.plugins.sources.base import BuiltinSource, Wanted, those_wanted
 from feedline.plugins.sources.landcover.arguments import Given, Images, LabelFiles, Names, Roi
 from feedline.plugins.sources.landcover.codes import (
@@ -56,7 +56,7 @@ class LandCover(BuiltinSource):
             and ``coarse_remap`` is not given. By default values are unchanged.
         coarse_remap: The same, for the coarse labels.
         nodata: The value of ``mask`` where there is no label. By default the files' own no-data
-            value after ``remap``, else 0. ``meta["nodata"]`` records it.
+            value after ``remap``, -1 if that is NaN, else 0. ``meta["nodata"]`` records it.
         coarse_nodata: The same, for ``coarse``.
         min_valid: Leaves out patches with a smaller share of valid pixels. A pixel is invalid if
             all its bands hold the no-data value, any is NaN, or a mask band says so.
@@ -70,6 +70,7 @@ class LandCover(BuiltinSource):
         image_nodata: The imagery's value for no data, in place of what its files declare.
             ``min_valid`` and ``normalize`` go by it, and ``meta["image_nodata"]`` lists it.
         scaled: Whether to apply the scale and offset that the image files declare, giving floats.
+            It must be given if tiles declare different ones.
         attribute: The attribute of the polygons that holds their class. Text is numbered from 1 in
             sorted order, or by ``class_names``. With False, polygons are 1 and the rest is 0.
         layer: The layer of the labels, in a polygon file that has several.
@@ -106,7 +107,7 @@ class LandCover(BuiltinSource):
         cache_dir: Annotated[Path | None, Incidental] = None,
         cache_size: Annotated[int | str | None, Incidental] = None,
         image_nodata: float | None = None,
-        scaled: bool = False,
+        scaled: Annotated[bool | None, Unspoken(False)] = None,
         attribute: str | Literal[False] | None = None,
         layer: str | None = None,
         roi: Roi = None,
@@ -144,14 +145,18 @@ class LandCover(BuiltinSource):
             "coarse": LabelChoices(remaps["coarse"], coarse_nodata, None, coarse_scheme),
         }
         cache = DiskCache("tiles", cache_dir, cache_size)
-        inspector = Inspector(finder.files, grid.patch, image_nodata, scaled, attribute, layer)
+        inspector = Inspector(
+            finder.files, grid.patch, image_nodata, bool(scaled), attribute, layer
+        )
         self._tile_set = TileSet(files, inspector, bands, choices, cache, on_error == "skip")
         tiles = self._tile_set.tiles
         if min_valid and not any(tile.scene.may_lack_data for tile in tiles):
-            warn(
-                "min_valid keeps every patch, since the imagery declares no value for no data. "
-                "Give one with image_nodata=; nodata= is for the labels."
+            raise UsageError(
+                "min_valid would keep every patch, since the imagery declares no value for no "
+                "data. Give one with image_nodata=; nodata= is for the labels."
             )
+        if scaled is None:
+            self._tile_set.refuse_other_scales()
         if region := as_region(roi, finder):
             region.check([tile.grid for tile in tiles])
 
@@ -171,7 +176,7 @@ class LandCover(BuiltinSource):
         others = [tile.others_content for tile in tiles]
         self.feedline_evidence = digest(*others) if any(others) else None
         self.feedline_details = remaps_as_given(remaps)
-        self.meta = self._tile_set.meta()
+        self.meta, self.labellings = self._tile_set.meta(), self._tile_set.labellings
 
     def __len__(self) -> int:
         return self.patches.size

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from feedline.contract.facts import BY_FIELD
 from feedline.core.batch import Batch
 from feedline.core.errors import UsageError, listing, warn
 from feedline.core.runtime import buffers
@@ -192,6 +193,10 @@ class TileSet:
             meta["image_nodata"] = sorted(values)
             if len(tiles[0].scene.rasters) > 1 and all(each == by_tile[0] for each in by_tile):
                 meta["image_nodata_by_file"] = by_tile[0]
+        if not tiles[0].scene.scaled and len(scales := self._scales()) == 1:
+            (pairs,) = scales
+            if any(pair != (1, 0) for pair in pairs):
+                meta[BY_FIELD] = {"image": {"coding": f"scales and offsets {pairs}"}}
         for field, labelling in self.labellings.items():
             entry = legend([t.labels[field] for t in tiles if field in t.labels], labelling)
             if labelling.nodata_is_declared:
@@ -201,6 +206,22 @@ class TileSet:
             if field == "mask" and labelling.names:
                 meta["class_to_idx"] = labelling.names
         return meta
+
+    def _scales(self) -> dict[tuple[tuple[float, float], ...], Tile]:
+        """A tile for each set of scales and offsets that the bands declare."""
+        return {tuple(t.scene.scales[band] for band in self._bands): t for t in self.tiles[::-1]}
+
+    def refuse_other_scales(self) -> None:
+        if len(scales := self._scales()) > 1:
+            one, other, *_ = scales.values()
+            ours, theirs, *_ = next(
+                each for each in zip(*scales, strict=True) if each[0] != each[1]
+            )
+            raise UsageError(
+                f"{one.grid.path} declares the scale and offset {ours}, and {other.grid.path} "
+                f"{theirs}, so their stored numbers mean different things. Give scaled=True, or "
+                "scaled=False to mix them all the same."
+            )
 
     def _all_fit(self) -> bool:
         return sum(tile.nbytes for tile in self.tiles) <= self.cache.capacity

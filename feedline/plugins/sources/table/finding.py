@@ -28,7 +28,13 @@ from feedline.storage.file_kinds import (
     advice_for,
     kind_of,
 )
-from feedline.storage.paths import files_below, files_matching, warn_of_left_out
+from feedline.storage.paths import (
+    files_below,
+    files_matching,
+    held_out_name,
+    training_siblings,
+    warn_of_left_out,
+)
 from feedline.storage.remote.stores import Stores
 
 _TABLE_KINDS = (PARQUET, ARROW, DELIMITED, JSON)
@@ -45,6 +51,9 @@ class Found(NamedTuple):
     files: list[str]
     #: The files of each of the other splits, with which these share their classes.
     others: list[list[str]]
+    #: If these are held out, the name of their split, and the files that are trained on.
+    held_out: str | None = None
+    trained: Sequence[str] = ()
 
 
 def find_tables(where: Any, split: str | None, stores: Stores) -> Found:
@@ -52,7 +61,20 @@ def find_tables(where: Any, split: str | None, stores: Stores) -> Found:
     if not places:
         raise UsageError("path= is an empty list")
     parts = [_find_one(urls.checked(place), split, stores) for place in places]
-    return Found([f for part in parts for f in part.files], [o for p in parts for o in p.others])
+    found = Found([f for part in parts for f in part.files], [o for p in parts for o in p.others])
+    if split is not None:
+        is_held_out = _SPLITS.get(split.lower()) in ("valid", "test")
+        return found._replace(held_out=split if is_held_out and found.others else None)
+    paths = [Path(each).absolute() for each in found.files if not urls.is_remote(each)]
+    if not paths or not all(map(held_out_name, paths)):
+        return found
+    trained = training_siblings(paths[0])
+    if len(paths) > 1 and not _by_split([paths[0].name], None).keys() - {""}:
+        beside = (file for each in training_siblings(paths[0].parent) for file in files_below(each))
+        trained = [file for file in beside if file.suffix == paths[0].suffix]
+    if not trained or {*trained} & {*paths}:
+        return found
+    return found._replace(held_out=held_out_name(paths[0]), trained=[*map(str, trained)])
 
 
 def _find_one(url: str, split: str | None, stores: Stores) -> Found:

@@ -34,7 +34,7 @@ class Choices:
     files: Mapping[str, str] = field(default_factory=dict)
     masks: Sequence[str] | None = None
     as_rgb: bool = False
-    exif: bool = True
+    exif: bool | None = None
 
 
 def is_of(value: Any, module: str, *names: str) -> bool:

@@ -12,30 +12,33 @@ from unicodedata import normalize
 import numpy as np
 
 from feedline.contract.encoded import Encoded
+from feedline.contract.facts import BY_FIELD
+from feedline.contract.numbering import extended, lookalikes
 from feedline.contract.registry import registry
 from feedline.contract.values.masks import with_class_numbers
 from feedline.contract.values.pictures import as_rgb, from_pil, is_pil, picture_extension
 from feedline.contract.values.returned import as_sample
 from feedline.core.batch import Array, Indices, row_by_row, stack
 from feedline.core.digest import digest
-from feedline.core.errors import FeedlineError, UsageError, listing, warn
+from feedline.core.errors import ChainError, FeedlineError, UsageError, listing
 from feedline.core.runtime.locks import Lock
 from feedline.plugins.codecs.picture_reading import (
     AS_STORED,
     open_jpeg,
     opened,
     picture_suffixes,
+    turn_of,
     turned,
 )
 from feedline.plugins.sources.picture_fields import (
     PictureField,
+    class_maps_among,
+    parting,
     picture_fields,
-    turn_of,
-    warn_if_parted,
 )
 from feedline.plugins.sources.table.columnar import class_names
 from feedline.plugins.sources.table.columns import ArrowColumn, ObjectColumn, TableColumn
-from feedline.plugins.sources.table.options import Choices, folded, spelling_of
+from feedline.plugins.sources.table.options import Choices, spelling_of
 from feedline.plugins.sources.table.stored import Rows
 from feedline.storage import urls
 from feedline.storage.folder import Folder
@@ -46,7 +49,10 @@ _MEDIA = re.compile(r"'_type': '(Image|Audio|Video|Pdf|Nifti)'")
 
 
 class TableReader:
-    def __init__(self, rows: Rows, choices: Choices, other_splits: Iterable[Rows]) -> None:
+    def __init__(
+        self, rows: Rows, choices: Choices, other_splits: Iterable[Rows], trained: Iterable[Rows]
+    ) -> None:
+        """``trained`` is the table of training, if that lies beside this one under its own path."""
         self.rows, self.size = rows, sum(rows.counts)
         if not self.size:
             raise UsageError(f"{rows} is empty: it has no rows")
@@ -62,18 +68,20 @@ class TableReader:
         self._columns: dict[str, TableColumn] = {}
         self._lock = Lock()
         self._labels = (
-            None if label is None else _Labels(rows, label, choices.classes, other_splits)
+            None if label is None else _Labels(rows, label, choices.classes, other_splits, trained)
         )
 
         #: Hugging Face's description of each field that is a column, if it has one.
         self._features = {name: rows.features.get(column) for name, column in self._plain.items()}
         held = [name for name, each in self._features.items() if _holds_images(each)]
-        self.pictures = picture_fields([*self._templates, *held], choices.masks, choices.exif)
+        self.pictures = picture_fields(
+            [*self._templates, *held], choices.masks, choices.exif is not False
+        )
         for each in self.pictures.values():
             each.as_rgb = choices.as_rgb and not each.is_mask
         maybe_masks = [n for n, each in self.pictures.items() if each.may_be_mask]
-        #: The masks to compare with pictures that EXIF turns. Emptied after the first warning.
-        self._masks = maybe_masks if choices.exif and len(self.pictures) > 1 else []
+        #: The masks to compare with pictures that EXIF turns.
+        self._masks = maybe_masks if choices.exif is None and len(self.pictures) > 1 else []
 
     def _column_for(self, name: str, argument: str) -> str:
         return self.rows.column_for(name, f"{argument} of {self.rows}")
@@ -102,6 +110,7 @@ class TableReader:
         declared = {name: class_names(feature) for name, feature in self._features.items()}
         named = {name: classes for name, classes in declared.items() if classes}
         meta: dict[str, Any] = {"class_names": named} if named else {}
+        meta[BY_FIELD] = class_maps_among(self.pictures.values())
         if self._labels:
             return meta | {"class_to_idx": self._labels.class_to_idx}
         if only := named.get(_LABEL) or (len(named) == 1 and next(iter(named.values()))):
@@ -224,9 +233,11 @@ class TableReader:
             is_one_file = mask in self._templates or _is_image(self._features[mask])
             if not (cells and is_one_file):
                 continue
+            cause = None
             with contextlib.suppress(UsageError):  # The mask's own read says what is wrong.
-                if warn_if_parted(name, mask, data, self._file(mask, index, cells)[1]):
-                    self._masks = []
+                cause = parting(name, mask, data, self._file(mask, index, cells)[1])
+            if cause:
+                raise ChainError(cause)
 
 
 def _plain_values(name: str, column: TableColumn, indices: Indices) -> Any:
@@ -364,7 +375,12 @@ class _Labels:
     """A column of class names or numbers as int64 labels."""
 
     def __init__(
-        self, rows: Rows, name: str, classes: Sequence[Any] | None, others: Iterable[Rows]
+        self,
+        rows: Rows,
+        name: str,
+        classes: Sequence[Any] | None,
+        others: Iterable[Rows],
+        trained: Iterable[Rows],
     ) -> None:
         """``others`` are the other splits, whose classes get numbers too."""
         self._rows, self._name, self._column = rows, name, rows.column(name)
@@ -377,18 +393,26 @@ class _Labels:
         elif self._declared:
             self.class_to_idx = _listed(list(map(_named, self._declared)), f"column {name!r}")
         else:
-            named = ((other, spelling_of(name, other.names)) for other in others)
-            elsewhere = (v for o, n in named if n for v in self._distinct(o, o.column(n)))
-            self.class_to_idx = _numbered(
-                {*found.values(), *map(self._class_of, elsewhere)} - {None}
-            )
-            _warn_of_lookalikes(self.class_to_idx, name, str(rows))
+            self.class_to_idx = _numbered({*found.values(), *self._classes_in(others)} - {None})
+            _refuse_lookalikes(self.class_to_idx, name, str(rows))
+            if any(str(number) != name for name, number in self.class_to_idx.items()):
+                self._follow(_numbered(self._classes_in(trained) - {None}))
         self._numbers = {
             cell: self.class_to_idx.get(str(each)) if each is not None else None
             for cell, each in found.items()
         }
         if None in self._numbers.values():
             self._refuse_first_without_number()
+
+    def _classes_in(self, tables: Iterable[Rows]) -> set[str | int | None]:
+        named = ((table, spelling_of(self._name, table.names)) for table in tables)
+        return {self._class_of(v) for t, n in named if n for v in self._distinct(t, t.column(n))}
+
+    def _follow(self, trained: dict[str, int]) -> None:
+        """The classes of a few-shot split have nothing to do with those of training."""
+        own = self.class_to_idx
+        if own.keys() & trained.keys() or lookalikes(own, among=trained):
+            self.class_to_idx = extended(trained, own)
 
     def _distinct(self, rows: Rows, column: TableColumn) -> Iterable[Any]:
         for value in column.distinct(sum(rows.counts)):
@@ -447,12 +471,9 @@ def _numbered(classes: set[Any]) -> dict[str, int]:
     return {name: number for number, name in enumerate(names)}
 
 
-def _warn_of_lookalikes(classes: Iterable[str], column: str, shown: str) -> None:
-    firsts: dict[str, str] = {}
-    for name in classes:
-        if (first := firsts.setdefault(folded(name).rstrip("."), name)) != name:
-            warn(
-                f"Column {column!r} of {shown} has both {first!r} and {name!r}, which are read as "
-                "two classes. Spell them alike, or list the classes in classes=."
-            )
-            return
+def _refuse_lookalikes(classes: Iterable[str], column: str, shown: str) -> None:
+    if pair := lookalikes(classes):
+        raise UsageError(
+            f"column {column!r} of {shown} has both {pair[0]!r} and {pair[1]!r}. Spell them alike. "
+            "If they are two classes, list all the classes in classes=."
+        )

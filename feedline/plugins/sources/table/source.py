@@ -11,6 +11,7 @@ from annotated_types import Ge, Len
 
 from feedline.contract.argument_types import Fields, Incidental, as_dtype, as_optional_names
 from feedline.contract.bases import Source
+from feedline.contract.facts import NOTES
 from feedline.core.batch import Batch, Column, Indices, Keys, Sample
 from feedline.core.digest import digest, literal
 from feedline.core.errors import StoreError, UsageError, listing
@@ -36,14 +37,16 @@ class Table(BuiltinSource):
         split: Which split to read of a folder that has several, such as ``"train"``.
         columns: The columns to give as fields. By default, all.
         label: The column to give as an int64 ``label``, as ``meta["class_to_idx"]`` records. Whole
-            numbers from 0 up stay as they are, and other classes are numbered in sorted order.
+            numbers from 0 up stay as they are, and other classes are numbered in sorted order. A
+            file such as ``test.csv`` numbers them as the ``train.csv`` beside it does.
         classes: The classes in the order of their numbers, so that several tables agree.
         files: For further fields, the file that each row names, relative to the table, as in
             ``{"image": "train/{id}.jpg"}``.
         masks: The fields whose palette pictures hold class numbers. By default, those with a name
             such as ``mask``, ``seg`` or ``label``.
         as_rgb: Whether to give every picture that is no mask as 8-bit RGB.
-        exif: Whether to turn pictures upright by their EXIF tag.
+        exif: Whether to turn pictures upright by their EXIF tag. By default they are, but one that
+            this may part from its mask is refused.
         dtypes: For columns of a CSV file, ``"str"`` or a NumPy dtype in place of the one found.
         delimiter: What parts the cells of a CSV file. By default it is found out.
         header: The number of a CSV file's header line, from 1, or the names if it has none.
@@ -67,7 +70,7 @@ class Table(BuiltinSource):
         files: Annotated[Mapping[str, str] | None, Incidental] = None,
         masks: Annotated[Fields | None, Incidental] = None,
         as_rgb: Annotated[bool, Incidental] = False,
-        exif: Annotated[bool, Incidental] = True,
+        exif: Annotated[bool | None, Incidental] = None,
         dtypes: Annotated[Mapping[str, Any] | None, Incidental] = None,
         delimiter: Annotated[Annotated[str, Len(1, 1)] | None, Incidental] = None,
         header: Annotated[Annotated[int, Ge(1)] | Sequence[str] | None, Incidental] = None,
@@ -99,14 +102,15 @@ class Table(BuiltinSource):
         self.data = data
         self._content: tuple[str, str] | None = None
         reader = self._reader
-        self._size, self.blocks, self.meta = reader.size, reader.rows.counts, reader.meta
+        self._size, self.blocks = reader.size, reader.rows.counts
+        self.meta = reader.meta | {NOTES: {"held_out": self._found.held_out}}
         self.preferred_codecs = {n: "png" for n in reader.pictures if reader.pictures[n].is_mask}
         self._content = values, named_files = reader.content()
         self.feedline_changes_unseen = reader.names_unseen_files()
         if files:
             self.feedline_origins = self._names_of_files  # type: ignore[method-assign]
             self.feedline_files = self._main_files  # type: ignore[method-assign]
-        meaning = label, classes, files, masks, as_rgb, exif, types, decimal
+        meaning = label, classes, files, masks, as_rgb, exif is not False, types, decimal
         self.feedline_evidence = digest(values, named_files, literal(meaning))
         # Users' orders follow from a Dataset's length alone, as from any other object's.
         self.fingerprint = None if is_of(data, "datasets", "Dataset") else values
@@ -130,12 +134,14 @@ class Table(BuiltinSource):
 
         if self.data is not None:
             refuse_text_options(self._options, "this table")
-            reader = TableReader(rows_of(self.data), self.choices, [])
+            reader = TableReader(rows_of(self.data), self.choices, [], [])
         else:
             spelled = [c for pair in self.choices.files.items() for c in Template(*pair).columns]
             opening = self._stores, self._cache, self._options, spelled
             others = (open_rows(files, *opening) for files in self._found.others)
-            reader = TableReader(open_rows(self._found.files, *opening), self.choices, others)
+            trained = (open_rows(files, *opening) for files in [self._found.trained] if files)
+            rows = open_rows(self._found.files, *opening)
+            reader = TableReader(rows, self.choices, others, trained)
         if self._content is not None and self._content != reader.content():
             raise StoreError(f"{reader.rows} has changed since it was opened. Open it again.")
         return reader

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import numpy as np
 
 from feedline.contract.argument_types import Incidental, Side
+from feedline.contract.facts import BY_FIELD
 from feedline.core.batch import Array, Batch, Indices
 from feedline.core.digest import digest
 from feedline.core.errors import UsageError, warn
@@ -16,13 +17,14 @@ from feedline.plugins.sources.words import vocabulary
 from feedline.plugins.sources.words.vocabulary import UNKNOWN
 from feedline.plugins.stages.conversion import one_hot
 from feedline.storage.cache.disk_cache import DiskCache
-from feedline.storage.paths import find_files
+from feedline.storage.paths import files_below, find_files, training_siblings
 
 if TYPE_CHECKING:
     from feedline.plugins.sources.words.corpus import Corpus
 
 _DEFAULT_VOCABULARY = 10_000
 _MOSTLY = 2 / 3
+_SUFFIXES = (".txt", ".txt.gz", ".tokens")
 
 
 class WordPosition(BuiltinSource):
@@ -43,7 +45,8 @@ class WordPosition(BuiltinSource):
         seq_len: The number of word pairs in a sample.
         eos: A word, such as ``"</s>"``, to append to each line that is not empty.
         vocab: The words in the order of their ids, as a list or a file with one word a line. Other
-            words become ``<unk>``, which it must then hold. By default it is built from the text.
+            words become ``<unk>``, which it must then hold. By default it is built from the text,
+            or for a file such as ``valid.txt`` from the ``train.txt`` beside it.
         table: A square array of ids with -1 for empty cells, or a file of such rows. By default the
             ids are shuffled into the smallest square that holds them. Give its ``vocab`` too.
         vocab_size: Without ``vocab``, how many of the commonest words to keep; by default 10,000.
@@ -79,15 +82,17 @@ class WordPosition(BuiltinSource):
         across_lines: bool = False,
         tail: Literal["drop", "pad"] = "drop",
     ) -> None:
-        from feedline.plugins.sources.words.corpus import Corpus
+        from feedline.plugins.sources.words.corpus import STREAMS, Corpus
 
         if eos is not None and eos.split() != [eos]:
             raise UsageError(f"eos must be one word, such as '</s>', not {eos!r}")
         if vocab is not None and vocab_size is not None:
             raise UsageError("vocab_size is for building a vocabulary. With vocab=, leave it out.")
         given = None if vocab is None else vocabulary.given_vocabulary(vocab, encoding)
-        files = find_files(path, (".txt", ".txt.gz", ".tokens"))
-        self._corpus = Corpus(files, encoding, DiskCache("text", cache_dir, cache_size))
+        files, cache = find_files(path, _SUFFIXES), DiskCache("text", cache_dir, cache_size)
+        self._corpus = Corpus(files, encoding, cache)
+        #: The text that its vocabulary is built from, if that is not its own.
+        self.training_files = [] if given else self._trained_beside(files)
         self._length, self._eos, self._one_hot = seq_len, eos, one_hot
         self._across_lines, self._pads = across_lines, tail == "pad"
         self._pairs = self._corpus.pair_count(bool(eos), across_lines)
@@ -98,7 +103,9 @@ class WordPosition(BuiltinSource):
                 f"words{within}, and seq_len is {seq_len}. Lower seq_len, or give more text."
             )
         words = self._corpus.words()
-        self._vocab = given or _built(self._corpus, words, vocab_size or _DEFAULT_VOCABULARY, eos)
+        text = Corpus(self.training_files, encoding, cache) if self.training_files else self._corpus
+        known = words if text is self._corpus else text.words()
+        self._vocab = given or _built(text, known, vocab_size or _DEFAULT_VOCABULARY, eos)
         size = len(self._vocab)
         self._table = (
             vocabulary.allocated_table(size, seed)
@@ -108,16 +115,30 @@ class WordPosition(BuiltinSource):
         if table is not None and vocab is None:
             vocabulary.check_built_vocabulary(table, self._table, self._vocab)
         ids = _ids_of(words, self._vocab, eos)
-        _warn_if_mostly_unknown(words, self._corpus.counts, self._vocab)
+        _check_known(words, self._corpus.counts, self._vocab, is_given=bool(given))
         places = np.argsort(self._table, axis=None)[-size:][ids]
         self._cells = np.stack([ids, *np.divmod(places, len(self._table))], axis=1).astype(np.int32)
         sizes = {"vocab_size": size, "side": len(self._table)}
-        self.meta = {**sizes, "eos": eos, "vocab": self._vocab, "table": self._table}
+        ids_mean = digest("\n".join(self._vocab))
+        codings = dict.fromkeys(STREAMS[:4], digest(ids_mean, self._table))
+        codings |= dict.fromkeys(STREAMS[4:], ids_mean)
+        self.meta = {**sizes, "eos": eos, "vocab": self._vocab, "table": self._table} | {
+            BY_FIELD: {name: {"coding": each} for name, each in codings.items()}
+        }
         whole = digest(self._corpus.content, "\n".join(self._vocab), self._table)
         if across_lines:
             self.fingerprint, self.feedline_evidence = self._corpus.content, whole
         else:  # Users' orders follow from this, so the table has to stay in it.
             self.fingerprint = whole
+
+    @staticmethod
+    def _trained_beside(files: list[Path]) -> list[Path]:
+        if not all(beside := [training_siblings(each.absolute()) for each in files]):
+            folders = {each.absolute().parent for each in files}
+            siblings = training_siblings(folders.pop()) if len(folders) == 1 else []
+            found = (file for each in siblings for file in files_below(each))
+            beside = [[file for file in found if file.name.lower().endswith(_SUFFIXES)]]
+        return [*dict.fromkeys(file for each in beside for file in each)]
 
     def __len__(self) -> int:
         return -(-self._pairs // self._length) if self._pads else self._pairs // self._length
@@ -167,12 +188,15 @@ def _ids_of(words: list[str], vocab: list[str], eos: str | None) -> Array:
     return ids
 
 
-def _warn_if_mostly_unknown(words: list[str], counts: Array, vocab: list[str]) -> None:
+def _check_known(words: list[str], counts: Array, vocab: list[str], is_given: bool) -> None:
+    """A vocabulary that is small on purpose has words that the text has too."""
     known = set(vocab)
     lost = np.where([word in known for word in words], 0, counts)
-    if (share := lost.sum() / counts.sum()) > _MOSTLY:
-        warn(
-            f"{share:.0%} of the text becomes {UNKNOWN}, even the word {words[lost.argmax()]!r}. "
-            "Check that the vocabulary is this text's, in the same letter case and encoding, or "
-            "raise vocab_size."
+    if (share := lost.sum() / counts.sum()) <= _MOSTLY:
+        return
+    cause = f"{share:.0%} of the text becomes {UNKNOWN}, even the word {words[lost.argmax()]!r}."
+    if is_given and 2 * np.count_nonzero(lost == 0) < len(known - {UNKNOWN}):
+        raise UsageError(
+            f"{cause} Give a vocab= of this text's language, in the same letter case and encoding."
         )
+    warn(f"{cause} Raise vocab_size, or give a larger vocab=.")

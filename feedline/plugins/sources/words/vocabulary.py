@@ -12,7 +12,7 @@ import numpy as np
 
 from feedline.core.batch import Array
 from feedline.core.digest import derive_key, digest
-from feedline.core.errors import UsageError, warn
+from feedline.core.errors import UsageError
 from feedline.plugins.number_tables import read_table
 from feedline.storage.folder import LocalFolder
 from feedline.storage.text_files import read_text
@@ -102,11 +102,11 @@ def check_built_vocabulary(given: Any, table: Array, vocab: list[str]) -> None:
     noted = read_text(note).split() if note and note.is_file() else []
     ours = _digests(table, vocab)
     if noted[:1] != ours[:1]:
-        warn(
-            f"table= is given without vocab=, so its ids stand for this text's own commonest "
-            f"words. That is right only for the text that it was made from. {remedy}"
+        raise UsageError(
+            "table= is given without vocab=, and holds only ids, which may stand for the words of "
+            f"another text. {remedy} For a pipeline's, that is meta['vocab']."
         )
-    elif noted != ours:
+    if noted != ours:
         raise UsageError(f"{given} was saved with another vocabulary than this text's. {remedy}")
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from feedline.contract.argument_types import Count, Fields, Share, Size, as_pair, as_range
 from feedline.contract.bases import Upstream
+from feedline.contract.facts import BY_FIELD
 from feedline.core.batch import Array, Batch, Keys
 from feedline.core.errors import UsageError
 from feedline.plugins.stages.base import chances, on_arrays, random_boxes
@@ -35,8 +36,8 @@ class RandomCrop(CropStage):
         mask_fill: What masks are padded with. By default an integer mask's value in
             ``meta["nodata"]``, else 0.
         field: The field that holds the image, as C×H×W or H×W.
-        masks: The fields that move with the image. By default ``mask``, ``coarse`` and a ``weight``
-            map, where they exist. A ``label`` with a value for each pixel must be listed.
+        masks: Further masks that move with the image, beside ``mask``, ``coarse`` and a ``weight``
+            map.
     """
 
     random = True
@@ -55,7 +56,7 @@ class RandomCrop(CropStage):
         self._size, self._margins = as_pair(size), as_pair(padding)
         if any(self._margins):
             self.is_padded, self.reflects = True, padding_mode == "reflect"
-            self.fill, self.mask_fill = fill, mask_fill
+            self.fill, self.mask_fill = fill, 0 if self.reflects else mask_fill
         else:
             self.feedline_takes_encoded = (field,)
 
@@ -81,8 +82,8 @@ class CenterCrop(CropStage):
     Args:
         size: The size of the crop, as one number or (height, width). It must fit the image.
         field: The field that holds the image, as C×H×W or H×W.
-        masks: The fields that move with the image. By default ``mask``, ``coarse`` and a ``weight``
-            map, where they exist. A ``label`` with a value for each pixel must be listed.
+        masks: Further masks that move with the image, beside ``mask``, ``coarse`` and a ``weight``
+            map.
         draft: As for ``resize``. This crop keeps the image's scale, so it is exact either way.
     """
 
@@ -104,8 +105,8 @@ class Flip(CropStage):
     Args:
         p: The chance that a sample is mirrored.
         field: The field that holds the image, as C×H×W or H×W.
-        masks: The fields that move with the image. By default ``mask``, ``coarse`` and a ``weight``
-            map, where they exist. A ``label`` with a value for each pixel must be listed.
+        masks: Further masks that move with the image, beside ``mask``, ``coarse`` and a ``weight``
+            map.
     """
 
     def __init__(self, p: Share = 0.5, field: str = "image", masks: Fields | None = None) -> None:
@@ -123,8 +124,8 @@ class Dihedral(CropStage):
 
     Args:
         field: The field that holds the image, as C×H×W or H×W, with H equal to W.
-        masks: The fields that move with the image. By default ``mask``, ``coarse`` and a ``weight``
-            map, where they exist. A ``label`` with a value for each pixel must be listed.
+        masks: Further masks that move with the image, beside ``mask``, ``coarse`` and a ``weight``
+            map.
     """
 
     random = True
@@ -150,8 +151,8 @@ class Multiview(SpatialStage):
         size: The size of each crop, as one number or (height, width). It must fit the image.
         mirrors: Whether to add the mirror images, which makes ten views in place of five.
         field: The field that holds the image, as C×H×W or H×W.
-        masks: The fields that move with the image. By default ``mask``, ``coarse`` and a ``weight``
-            map, where they exist. A ``label`` with a value for each pixel must be listed.
+        masks: Further masks that move with the image, beside ``mask``, ``coarse`` and a ``weight``
+            map.
     """
 
     feedline_part = None
@@ -175,6 +176,8 @@ class Multiview(SpatialStage):
             raise UsageError(
                 "it cannot give boxes or keypoints for each view. Declare them 'fixed'."
             )
+        for name in self.images:
+            meta[BY_FIELD].setdefault(name, {})["has_views"] = True
         return meta
 
     def _views(self, arrays: Batch, rows: slice) -> Batch:
@@ -199,8 +202,8 @@ class Resize(Resampler):
     Args:
         size: The new (height, width), or the new length of the shorter side.
         field: The field that holds the image, as C×H×W or H×W of uint8, uint16 or float32.
-        masks: The fields that move with the image. By default ``mask``, ``coarse`` and a ``weight``
-            map, where they exist. A ``label`` with a value for each pixel must be listed.
+        masks: Further masks that move with the image, beside ``mask``, ``coarse`` and a ``weight``
+            map.
         draft: Whether a JPEG file may be decoded at a half, a quarter or an eighth of its size, as
             long as that stays above the result's. This is quicker, and changes pixels a little.
         interpolation: The filter for images, ``"bilinear"`` or ``"bicubic"``.
@@ -235,8 +238,8 @@ class RandomResizedCrop(Resampler):
         scale: The lowest and highest area of the box, as shares of the image's.
         ratio: The lowest and highest width of the box, divided by its height.
         field: The field that holds the image, as C×H×W or H×W of uint8, uint16 or float32.
-        masks: The fields that move with the image. By default ``mask``, ``coarse`` and a ``weight``
-            map, where they exist. A ``label`` with a value for each pixel must be listed.
+        masks: Further masks that move with the image, beside ``mask``, ``coarse`` and a ``weight``
+            map.
         draft: Whether a JPEG file may be decoded at a half, a quarter or an eighth of its size, as
             long as that stays above the result's. This is quicker, and changes pixels a little.
         interpolation: The filter for images, ``"bilinear"`` or ``"bicubic"``.

@@ -12,8 +12,9 @@ import numpy as np
 
 from feedline.contract.fields import BOXES, Records
 from feedline.contract.values.copies import as_array
+from feedline.contract.values.masks import is_named_as_class_map
 from feedline.core.batch import Array, Batch, Column, row_by_row, stack
-from feedline.core.errors import UsageError, unknown, warn
+from feedline.core.errors import ChainError, UsageError, unknown
 from feedline.core.nested import Path, as_nested, shown
 
 #: Columns of N×steps×2×3 and N×steps×2: the map of each step, and the size that it gives.
@@ -30,12 +31,19 @@ class Declared:
     kinds: Mapping[Path, str] = field(default_factory=dict)
     #: None if meta does not say which keypoints a mirror exchanges.
     pairs: _Pairs | None = None
+    #: The fields of which their records show that they hold classes, and no objects.
+    class_maps: frozenset[str] = frozenset()
+    #: Whether an earlier stage has moved them, and so seen them as their source gave them.
+    are_moved: bool = field(default=False, compare=False)
 
     @classmethod
     def of(cls, records: Records) -> "Declared":
         pairs = records.main("keypoint_pairs")
         pairs = None if pairs is None else _checked_pairs(pairs)
-        declared = cls(records.kinds(), pairs)
+        known = (n for n, r in records.items() if r.is_class_map or r.classes or r.label_nodata)
+        declared = cls(
+            records.kinds(), pairs, frozenset(known), any(r.is_moved for r in records.values())
+        )
         for path in declared.paths("per_box"):
             if declared.boxes_beside(path) is None:
                 raise UsageError(
@@ -60,8 +68,16 @@ class Declared:
         beside = (each for each in self.paths(*BOXES) if each[:-1] == path[:-1])
         return min(beside, key=lambda each: (each[-1] != "boxes", each), default=None)
 
-    def lifted(self, batch: Batch, sizes: Array) -> Batch:
-        """The batch with a top-level column for each nested field. ``sizes`` are the images'."""
+    def holds_objects(self, name: str) -> bool:
+        """Whether a field of masks, where it has three axes, has a plane for each object."""
+        paths = (path for path in self.paths("mask") if shown(path) == name)
+        return name.endswith("masks") or any(map(self.boxes_beside, paths))
+
+    def lifted(self, batch: Batch, sizes: Array) -> tuple[Batch, dict[Path, list[bool]]]:
+        """The batch with a top-level column for each nested field. ``sizes`` are the images'.
+
+        Beside boxes, a class map of 1×H×W becomes H×W. The second result says which rows did.
+        """
         flat = dict(batch)
         for path in self.moving:
             if path[0] not in batch:
@@ -75,14 +91,44 @@ class Declared:
                 )
             if self.kinds[path] == "mask":
                 flat[shown(path)] = _with_empty_stacks(flat[shown(path)], sizes)
-        return flat
+        flattened = {}
+        for path in self.paths("mask"):
+            if boxes := self.boxes_beside(path):
+                masks = flat[shown(path)]
+                pairs = zip(masks, flat[shown(boxes)], strict=True)
+                if any(are_maps := [self._is_class_map(path, *pair) for pair in pairs]):
+                    rows = zip(masks, are_maps, strict=True)
+                    flat[shown(path)] = stack([as_array(m)[0] if one else m for m, one in rows])
+                    flattened[path] = are_maps
+        return flat, flattened
 
-    def put_back(self, flat: Batch) -> Batch:
+    def _is_class_map(self, path: Path, mask: Any, boxes: Any) -> bool:
+        if np.ndim(mask := as_array(mask)) != 3 or len(mask) != 1:
+            return False
+        is_known = shown(path) in self.class_maps or is_named_as_class_map(str(path[-1]))
+        has_one_box = boxes is not None and (len(boxes) == 1 or np.shape(boxes) == (4,))
+        return is_known or not has_one_box or not np.isin(mask, (0, 1, 255)).all()
+
+    def put_back(self, flat: Batch, flattened: dict[Path, list[bool]]) -> Batch:
         batch = dict(flat)
+        for path, are_maps in flattened.items():
+            masks = zip(batch[shown(path)], are_maps, strict=True)
+            batch[shown(path)] = stack([np.expand_dims(m, -3) if one else m for m, one in masks])
         for path in (path for path in self.moving if len(path) > 1):
             rows = zip(batch[path[0]], batch.pop(shown(path)), strict=True)
             batch[path[0]] = [_replaced(outer, path[1:], value) for outer, value in rows]
         return batch
+
+    def reach(self, batch: Batch, row: int) -> Array:
+        """The highest x and y among a sample's coordinates."""
+        corners = [np.zeros((1, 2))]
+        for path in self.paths(*BOXES, "keypoints"):
+            kind = self.kinds[path]
+            if path[0] in batch and (value := _getter(path, kind)(batch[path[0]][row])) is not None:
+                values = as_coordinates(value, shown(path), kind)
+                found = values[..., :2] if kind == "keypoints" else values[..., 2:4]
+                corners.append((found + values[..., :2] * (kind == "boxes_xywh")).reshape(-1, 2))
+        return np.asarray(np.nanmax(np.vstack(corners), axis=0))
 
     def with_moved_coordinates(self, flat: Batch, maps: Array, sizes: Array) -> Batch:
         """For a batch whose pixels have been moved. Objects whose boxes are emptied are dropped."""
@@ -105,9 +151,11 @@ class Declared:
             kind, name = self.kinds[path], shown(path)
             values[path] = as_coordinates(values[path], name, kind)
             if kind == "keypoints":
+                _refuse_fractions(values[path][..., :2], name, self.are_moved)
                 for by, size in steps:
                     _move_keypoints(values[path], by, size, self.pairs)
             else:
+                _refuse_fractions(values[path][..., :4], name, self.are_moved)
                 emptied[path] = _move_boxes(values[path], name, kind == "boxes_xywh", steps)
         return self._without_emptied(values, emptied)
 
@@ -207,10 +255,16 @@ def _check_boxes(boxes: Array, name: str, is_xywh: bool) -> None:
             f"the box {boxes[reversed_][0, :4].tolist()} of field {name!r} ends before it begins. "
             "'boxes' are x1, y1, x2, y2, and 'boxes_xywh' are x, y, width, height, as in COCO."
         )
-    if boxes[..., :4].max(initial=0) <= 1 and ((sides > 0) & (sides < 1)).all(axis=-1).any():
-        warn(
-            f"The boxes of field {name!r} lie between 0 and 1, but geometric stages take pixels. "
-            "Multiply them by the picture's size with map()."
+
+
+def _refuse_fractions(values: Array, name: str, are_moved: bool) -> None:
+    """An earlier crop may have left a point, or a sliver of a box, in the very first pixel."""
+    if are_moved or not values.size or values.max() > 1:
+        return
+    if ((values > 0) & (values < 1)).any():
+        raise ChainError(
+            f"the coordinates in field {name!r} lie between 0 and 1, but geometric stages take "
+            "pixels. Multiply them by the picture's size with map()."
         )
 
 
@@ -242,8 +296,8 @@ def _move_keypoints(points: Array, by: Array, size: list[int], pairs: _Pairs | N
     if not (points.size and by[0, 0] * by[1, 1] < by[0, 1] * by[1, 0]):
         return
     if pairs is None and points.ndim > 1 and points.shape[-2] > 1:
-        warn(
-            "Keypoints are mirrored, and left and right ones not exchanged. List those, as in "
+        raise ChainError(
+            "it mirrors keypoints, so left and right ones must be exchanged. List those, as in "
             "with_meta(keypoint_pairs=[[1, 2], [3, 4]]), or give [] if there are none."
         )
     if pairs:

@@ -9,7 +9,7 @@ import numpy as np
 from feedline.contract.bases import FusedPass
 from feedline.contract.codec_adapter import Codecs
 from feedline.contract.encoded import Encoded, EncodedColumn, decoded
-from feedline.contract.values.pictures import Box, OpenPicture, Region
+from feedline.contract.values.pictures import Box, OpenPicture, Region, picture_extension
 from feedline.core.batch import (
     Array,
     Batch,
@@ -22,9 +22,13 @@ from feedline.core.batch import (
     row_by_row,
     take,
 )
-from feedline.core.errors import PluginError, in_rows
+from feedline.core.errors import ChainError, PluginError, in_rows
 from feedline.core.runtime.chunks import ChunkSizer
+from feedline.plugins.codecs.picture_reading import opened, turn_of
+from feedline.plugins.stages.geometry.declared import Declared
 
+#: Boxes often end a pixel or two beyond their picture.
+_SLACK = 2
 _FIRST_SLICE = 16
 _SLICE_BYTES = 6 * 2**20
 
@@ -57,8 +61,8 @@ class Picture:
 class PictureFiles:
     """Divides a batch into the files that open as pictures, and all else, which it decodes."""
 
-    def __init__(self, field: str, moved: Sequence[str]) -> None:
-        self._field, self._moved = field, moved
+    def __init__(self, field: str, moved: Sequence[str], declared: Declared) -> None:
+        self._field, self._moved, self._declared = field, moved, declared
         self._codecs = Codecs()
         # Large pictures are cropped while they are still in the processor's cache.
         self._slices = ChunkSizer(_FIRST_SLICE, most_bytes=_SLICE_BYTES, least_rows=2)
@@ -71,6 +75,8 @@ class PictureFiles:
         on_decoded: FusedPass,
     ) -> Batch:
         column: Any = column_of(batch, self._field)
+        if self._declared.has_coordinates and not isinstance(column, np.ndarray):
+            self._refuse_turned(batch, column)
         if isinstance(column, EncodedColumn):
             if not (on_pictures and column.codec.open_picture):
                 return self._decoding(batch, keys, on_decoded)
@@ -94,18 +100,31 @@ class PictureFiles:
         moved = (name for name in self._moved if name in batch)
         return batch | {n: interleave([opened[n], others[n]], groups, n) for n in moved}
 
+    def _refuse_turned(self, batch: Batch, column: Any) -> None:
+        """Coordinates that fit both the stored and the upright picture count as upright."""
+        for row, value in enumerate(column):
+            data = value.data if isinstance(value, Encoded) else b""
+            if picture_extension(data) and turn_of(data)[0] and (image := opened(data)):
+                reach, stored = self._declared.reach(batch, row), np.array(image.size)
+                if (reach <= stored + _SLACK).all() and (reach > stored[::-1] + _SLACK).any():
+                    raise ChainError(
+                        f"an EXIF tag turns a picture of field {self._field!r}, and its boxes or "
+                        "keypoints fit only the pixels as stored. Give its source exif=False. For "
+                        "your own source, decode such files yourself or remove their tag."
+                    )
+
     def picture(self, value: Any) -> Picture | None:
         if not isinstance(value, Encoded):
             return None
         if value.shape is not None and (value.dtype, len(value.shape)) != ("uint8", 3):
             return None
         codec = value.codec or self._codecs(value.extension or "")
-        if not (opened := codec.open_picture and codec.open_picture(value.data)):
+        if not (file := codec.open_picture and codec.open_picture(value.data)):
             return None
-        channels, height, width = opened.shape
+        channels, height, width = file.shape
         if value.mode and channels not in (1, 3):
             return None
-        return Picture(value, opened, (3 if value.mode else channels, height, width))
+        return Picture(value, file, (3 if value.mode else channels, height, width))
 
     def _decoding(self, batch: Batch, keys: Sequence[Keys], on_decoded: FusedPass) -> Batch:
         parts = []

@@ -66,7 +66,7 @@ class CropStage(SpatialStage):
 class Resampler(SpatialStage):
     """A stage that resizes a box of each picture. A subclass writes only ``boxes``."""
 
-    feedline_shrinks = True
+    feedline_shrinks = blends = True
 
     def __init__(
         self, field: str, masks: Fields | None, draft: bool, interpolation: Filter
@@ -154,7 +154,7 @@ class _CropPass(SpatialPass):
         crops = first.crops(keys[0], *planes[first.field].shape[2:])
         size, maps = self._with_later_crops(crops, keys)
         for name, source in planes.items():
-            fill = first.fill_for(name, source.dtype)
+            fill = first.fill_for(name, arrays[name])
             scales = self._coefficients(name, arrays[name])
             out = kernels.move(source, maps, size, fill, first.reflects, scales)
             moved[name] = out.reshape(*arrays[name].shape[:-2], *size)

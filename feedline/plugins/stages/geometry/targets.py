@@ -1,26 +1,25 @@
-"""Which fields a geometric stage moves, and noticing those that it probably should move too."""
+"""Which fields a geometric stage moves, and what it pads them with."""
 
 import functools
-import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from feedline.contract.argument_types import Fields, as_optional_names
 from feedline.contract.bases import FusedPass, Upstream
-from feedline.contract.encoded import Encoded
 from feedline.contract.facts import BY_FIELD
-from feedline.contract.fields import USUAL_MASKS, Records
-from feedline.contract.values.copies import as_array
+from feedline.contract.fields import Records
 from feedline.contract.values.pictures import is_pil
 from feedline.core.batch import Array, Batch, Column, Keys, Sample, column_of, row_by_row
 from feedline.core.checking import fill_value
-from feedline.core.errors import UsageError, in_rows, warn
-from feedline.core.nested import Path, as_nested, entries, shown
+from feedline.core.errors import ChainError, UsageError, in_rows
+from feedline.core.nested import shown
 from feedline.plugins.stages.base import BuiltinStage, one_row, planes_of
 from feedline.plugins.stages.geometry.declared import MAPS, SIZES, Declared
 from feedline.plugins.stages.geometry.files import Picture, PictureFiles
+from feedline.plugins.stages.geometry.undeclared import Undeclared
 
 #: N×2×3 maps from input to output, as (x, y) from the top left pixel's outer corner, and the
 #: output's height and width.
@@ -33,56 +32,64 @@ Scaling: TypeAlias = Callable[[Array], tuple[Array, Array]]
 #: any others that a pass needs.
 _Planner: TypeAlias = Callable[[Sequence[Keys], Array], Batch]
 
-_NAMES = {
-    "boxes": re.compile(r"(^|[\W_]|bounding)b?box(es)?$", re.IGNORECASE),
-    "keypoints": re.compile(r"(^|[\W_])(key_?points?|kpts?|landmarks?|joints)$", re.IGNORECASE),
-}
+#: Classes lie far below the value that marks pixels to ignore, and the greys of a soft mask do not.
+_IGNORED, _HIGHEST_CLASS = 255, 200
 
 
 class SpatialStage(BuiltinStage):
     """Moves an image, and every other field by its kind."""
 
     feedline_keeps_meaning = True
+    feedline_augments = True
     #: What images and masks hold where the input does not reach. None is a mask's no-data value.
     fill: float = 0
     mask_fill: float | None = 0
+    #: Whether a pixel of its result may be a blend of several.
+    blends = False
 
     def __init__(self, field: str = "image", masks: Fields | None = None) -> None:
         self.field, self._named_masks = field, as_optional_names(masks)
-        self._masks_are_named = masks is not None
         self._declare(Records())
 
     def prepare(self, upstream: Upstream) -> dict[str, Any]:
         self._declare(upstream.records)
-        return {BY_FIELD: {self.field: {"is_moved": True}}}
+        facts = {"is_moved": True}
+        if self.blends and upstream.records[self.field].image_nodata:
+            facts["is_blended"] = True
+        return {BY_FIELD: {self.field: facts}}
 
     def _declare(self, records: Records) -> None:
-        self._records = records
-        declared, self._usual_masks = Declared.of(records), records.playing(*USUAL_MASKS)
-        self._labels = [name for name in records.playing("label") if name not in self._usual_masks]
-        given = self._usual_masks if self._named_masks is None else self._named_masks
-        masks = [name for name in given if name != self.field]
-        named = (self.field, *masks) if self._masks_are_named else (self.field,)
-        for name in named:
-            if declared.kinds.get((name,), "image") not in ("image", "mask"):
+        self._records, declared = records, Declared.of(records)
+        named = tuple(name for name in self._named_masks or () if name != self.field)
+        for name in (self.field, *named):
+            # A picture that is fixed beside another may still be moved by itself.
+            allowed = ("image", "mask", "fixed") if name == self.field else ("image", "mask")
+            if declared.kinds.get((name,), "image") not in allowed:
                 raise UsageError(
                     f"it is to move the pixels of {name!r}, which meta['kinds'] declares as "
                     f"{declared.kinds[name,]}."
                 )
         others = {path: kind for path, kind in declared.kinds.items() if path != (self.field,)}
         if declared.boxes_beside((self.field,)):  # A stack that masks= names goes with its boxes.
-            others = {(name,): "mask" for name in named[1:]} | others
-        self.declared = declared = Declared(others, declared.pairs)
-        self.masks = tuple(name for name in masks if (name,) not in others)
+            others = {(name,): "mask" for name in named} | others
+        self.declared = declared = replace(declared, kinds=others)
+        # Another picture that names its own masks has no claim to the usual ones.
+        has_usual = self._named_masks is None or (named and self.field in records.playing("image"))
+        usual = [name for name in records.masks() if has_usual and name != self.field]
+        self._required = tuple(name for name in named if (name,) not in others)
+        #: The masks that need no kind. All but those that ``masks=`` names may be absent.
+        self.masks = tuple(
+            name for name in dict.fromkeys([*named, *usual]) if (name,) not in others
+        )
         #: The fields that are resampled and padded as pictures, not as classes.
         self.images = (self.field, *map(shown, declared.paths("image")))
         roots = tuple(dict.fromkeys(path[0] for path in declared.moving))
         self.writes = (self.field, *self.masks, *roots)
-        self.files = PictureFiles(self.field, self.writes)
-        # Masks that are not named move if they are there. The label is only checked.
-        self.feedline_reads = (
-            self.writes if self._masks_are_named else (self.field, *self._labels, *roots)
-        )
+        self.feedline_reads = (self.field, *self._required, *roots)
+        self._undeclared = Undeclared(self.field, declared, self.masks)
+        self.files = PictureFiles(self.field, self.writes, declared)
+        if declared.has_coordinates:  # Only a file shows that EXIF has turned it.
+            self.feedline_takes_encoded = (self.field,)
 
     def steps(self, keys: Keys, height: int, width: int) -> list[Step]:
         """What it does to images of this size. Most stages take one step."""
@@ -100,39 +107,34 @@ class SpatialStage(BuiltinStage):
         """A stage without ``pass_with`` sets this to None."""
         return self
 
-    def feedline_inspect(self, samples: list[Sample]) -> None:
-        image = samples[0].get(self.field)
-        size = (_shape_of(image) or _shape_of(self.files.picture(image)))[-2:]
-        known = self.field, *self._labels, *self._usual_masks, *self.masks
-        _warn_of_undeclared(samples, size if len(size) == 2 else (), self.declared, known)
+    def feedline_inspect(self, samples: list[Sample]) -> bool:
+        return self._undeclared.refuse_any_in(samples)
 
     def moves_as(self, other: "SpatialStage") -> bool:
         """Whether both move the same fields, and so can share a pass."""
-        own, theirs = ((s.writes, s._masks_are_named, s.declared) for s in (self, other))
+        own, theirs = ((s.writes, s._required, s.declared) for s in (self, other))
         return own == theirs
 
     def moved_fields(self, batch: Batch) -> list[str]:
         """The names of the images and masks that move in this batch, the main image first."""
-        declared = [*self.images, *map(shown, self.declared.paths("mask"))]
-        if self._masks_are_named:
-            return [*declared, *self.masks]
-        for label in self._labels:
-            is_settled = label == self.field or (label,) in self.declared.kinds
-            if not is_settled and _is_map_of(batch.get(label), batch.get(self.field)):
-                raise UsageError(
-                    f"field {label!r} has a value a pixel, and would not move with {self.field!r}. "
-                    f"List the fields to move, as in masks=[{label!r}]."
-                )
+        declared = [*self.images, *map(shown, self.declared.paths("mask")), *self._required]
         # A weight may be one number for the whole sample. So may what was renamed to keep it still.
-        present = (name for name in self.masks if name in batch)
+        present = (name for name in self.masks if name in batch and name not in self._required)
         return [*declared, *(n for n in present if n in ("mask", "coarse") or _has_maps(batch[n]))]
 
-    def fill_for(self, name: str, dtype: np.dtype[Any]) -> Array:
-        fill = self.fill if name in self.images else self.mask_fill
+    def fill_for(self, name: str, array: Array) -> Array:
+        """For the column of a field, in its own shape."""
+        fill, dtype = self.fill if name in self.images else self.mask_fill, array.dtype
+        is_stack = array.ndim == 4 and self.declared.holds_objects(name)
+        if name not in self.images and (is_stack or name in self._records.playing("weight")):
+            fill = 0
         if fill is None:
+            fill = self._records[name].label_nodata if dtype.kind in "iu" else 0
             # A mask whose dtype cannot hold the source's value has been recoded since.
-            fill = self._records[name].label_nodata or 0
-            if dtype.kind not in "iu" or not np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max:
+            if fill is None or not (
+                fill == 0 or np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max
+            ):
+                _refuse_unknown_ignored(name, array)
                 fill = 0
         return fill_value(fill, dtype, name)
 
@@ -150,7 +152,7 @@ class SpatialStage(BuiltinStage):
         if planes.shape[2:] != size:
             raise UsageError(
                 f"field {name!r} is {planes.shape[2:]} and {self.field!r} is {size}, so they "
-                "cannot move together. Give them one size, list the fields to move in masks=, or "
+                "cannot move together. Give them one size, or "
                 f"keep it still with with_meta(kinds={{{name!r}: 'fixed'}})."
             )
         return planes
@@ -172,13 +174,13 @@ def by_kind(
 
     def move(batch: Batch, keys: Sequence[Keys]) -> Batch:
         sizes = _sizes(column_of(batch, first.field), first.field)
-        flat = declared.lifted(batch, sizes)
+        flat, maps_of_one_plane = declared.lifted(batch, sizes)
         planned = plan(keys, sizes) if plan else {}
         flat = on_pixels(flat | planned, keys)
         columns: dict[str, Any] = {name: flat.pop(name) for name in planned}
         if declared.has_coordinates:
             flat = declared.with_moved_coordinates(flat, columns[MAPS], columns[SIZES])
-        return declared.put_back(flat)
+        return declared.put_back(flat, maps_of_one_plane)
 
     return move
 
@@ -222,81 +224,21 @@ def plan_steps(stages: Sequence[SpatialStage], keys: Sequence[Keys], sizes: Arra
 
 def _has_maps(column: Column) -> bool:
     values = column[:1] if isinstance(column, np.ndarray) else column
-    return any(len(_shape_of(value)) > 1 for value in values)
+    return any(is_pil(value) or len(getattr(value, "shape", ()) or ()) > 1 for value in values)
 
 
-def _is_map_of(labels: Column | None, images: Column | None) -> bool:
-    if labels is None or images is None:
-        return False
-    sides = getattr(labels[0], "shape", ())[-2:]
-    return len(sides) == 2 and sides == getattr(as_array(images[0]), "shape", ())[-2:]
-
-
-def _warn_of_undeclared(
-    samples: list[Sample], size: tuple[int, ...], declared: Declared, known: Collection[str]
-) -> None:
-    """``size`` is that of the first sample's image. The ``known`` fields need no kind."""
-    rows = [dict(entries(sample)) for sample in samples]
-    found: dict[Path, str] = {}
-    undeclared = [
-        path
-        for path in rows[0]
-        if not (shown(path) in known or any(path[: len(own)] == own for own in declared.kinds))
-    ]
-    if stuck := [path for path in undeclared if any(_is_stuck(path, r.get(path)) for r in rows)]:
-        undeclared = [path for path in undeclared if path not in stuck]
-        warn(
-            f"Geometric stages change the image but cannot move {_names(stuck)}. With map(), "
-            "gather boxes and keypoints into arrays and draw polygons as masks, and declare those "
-            "in meta['kinds']. Or declare this as 'fixed'."
+def _refuse_unknown_ignored(name: str, masks: Array) -> None:
+    """In a mask of only 0 and 255, that is the object."""
+    if not masks.size:
+        return
+    ignored = int(masks.min()) if masks.dtype.kind == "i" else 0
+    if ignored >= 0 and masks.max() == _IGNORED:
+        # Adding 1 turns 255 into 0.
+        highest_other = int((masks.astype(np.uint8, copy=False) + np.uint8(1)).max()) - 1
+        ignored = _IGNORED if 0 < highest_other <= _HIGHEST_CLASS else 0
+    if ignored in (_IGNORED, -1, -100):
+        raise ChainError(
+            f"field {name!r} holds {ignored} beside its classes, and its padding would be class 0. "
+            f"If {ignored} marks pixels to ignore, say with_meta(nodata={{{name!r}: {ignored}}}) "
+            f"first, or give mask_fill={ignored}. If not, give mask_fill=0."
         )
-    for path in undeclared:
-        if kind := _likely_kind(str(path[-1]), rows[0][path], size):
-            found[path] = kind
-    likely = Declared({**declared.kinds, **found})
-    for path in (path for path in undeclared if path not in found):
-        boxes = likely.boxes_beside(path)
-        if boxes and all(_count(row.get(path)) == _count(row.get(boxes)) >= 0 for row in rows):
-            found[path] = "per_box"
-    if found:
-        warn(
-            f"Geometric stages change the image but not {_names(found)}, "
-            "of undeclared kind. Before those stages, say what each is, or that it is 'fixed', as "
-            f"in with_meta(kinds={as_nested({**declared.kinds, **found})})."
-        )
-
-
-def _shape_of(value: Any) -> tuple[int, ...]:
-    """As far as it is known without decoding."""
-    return (
-        (value.height, value.width) if is_pil(value) else tuple(getattr(value, "shape", ()) or ())
-    )
-
-
-def _names(paths: Collection[Path]) -> str:
-    return ", ".join(repr(shown(path)) for path in paths)
-
-
-def _is_stuck(path: Path, value: Any) -> bool:
-    """Polygons, or a list with a dict for each object."""
-    if not (isinstance(value, list | tuple) and value):
-        return False
-    if isinstance(value[0], Mapping):
-        return any(named.search(str(key)) for key in value[0] for named in _NAMES.values())
-    return bool(re.search("segmentation|polygon", str(path[-1]), re.IGNORECASE))
-
-
-def _likely_kind(name: str, value: Any, size: tuple[int, ...]) -> str | None:
-    shape = _shape_of(value)
-    if size and shape[-2:] == size:
-        is_picture = re.search("im(a?ge?)|rgb|date|frame", name) and "mask" not in name
-        return "image" if is_picture else "mask"
-    has_numbers = isinstance(value, list | tuple | Encoded) or shape
-    return next(
-        (kind for kind, named in _NAMES.items() if has_numbers and named.search(name)), None
-    )
-
-
-def _count(value: Any) -> int:
-    has_entries = isinstance(value, list | tuple) or (hasattr(value, "ndim") and np.ndim(value))
-    return len(value) if has_entries else -1

@@ -42,11 +42,13 @@ class Warping(SpatialStage):
         if interpolation not in _TAPS:
             raise unknown("interpolation", interpolation, _TAPS)
         self._taps, self.fill, self.mask_fill = _TAPS[interpolation], fill, mask_fill
+        self.blends = self._taps > 1
 
     def warp(
         self,
         name: str,
         planes: Array,
+        fill: Array,
         rows: Indices,
         maps: Array,
         crops: Array,
@@ -56,7 +58,7 @@ class Warping(SpatialStage):
         """Some rows of a field. With ``coefficients``, ``out`` is float32."""
         from feedline.plugins.stages.geometry import crop_kernels, warp_kernels
 
-        fill, inverses = self.fill_for(name, planes.dtype), _inverted(maps)
+        inverses = _inverted(maps)
         if name in self.images and self._taps > 1:
             scales = coefficients or unscaled(planes.shape[1])
             settings = self._taps, np.float32(fill[0]), highest_value(planes), *scales
@@ -130,7 +132,8 @@ class _WarpPass(SpatialPass):
 
     def __call__(self, batch: Batch, keys: Sequence[Keys]) -> Batch:
         plan = functools.partial(plan_steps, self._stages)
-        return by_kind(self._stages, self._of_decoded, plan)(batch, keys)
+        of_decoded = by_kind(self._stages, self._of_decoded, plan)
+        return self._first.files.apply(batch, keys, None, of_decoded)
 
     def _of_arrays(self, arrays: Batch, keys: Sequence[Keys]) -> Batch:
         maps, sizes = arrays.pop(MAPS)[:, 0], arrays.pop(SIZES)[:, 0]
@@ -139,7 +142,8 @@ class _WarpPass(SpatialPass):
         for name, planes in self._first.planes(arrays).items():
             scales = self._coefficients(name, arrays[name])
             out = buffers.empty((*planes.shape[:2], *size), np.float32 if scales else planes.dtype)
-            self._first.warp(name, planes, np.arange(len(maps)), maps, crops, out, scales)
+            fill = self._first.fill_for(name, arrays[name])
+            self._first.warp(name, planes, fill, np.arange(len(maps)), maps, crops, out, scales)
             moved[name] = out.reshape(*arrays[name].shape[:-2], *size)
         return moved
 
@@ -219,8 +223,8 @@ def affine(
         mask_fill: The same for masks. By default an integer mask's value in ``meta["nodata"]``,
             else 0.
         field: The field that holds the image, as C×H×W or H×W.
-        masks: The fields that move with the image. By default ``mask``, ``coarse`` and a ``weight``
-            map, where they exist. A ``label`` with a value for each pixel must be listed.
+        masks: Further masks that move with the image, beside ``mask``, ``coarse`` and a ``weight``
+            map.
     """
     angles = {"degrees": degrees, "shear": shear, "shear_y": shear_y}
     shifts = [(-share, share) for share in np.broadcast_to(translate, 2)]
