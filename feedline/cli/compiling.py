@@ -140,8 +140,9 @@ def _land_cover(folder: Path) -> None:
 def _words(folder: Path) -> None:
     # Enough for the table of words to grow.
     (path := folder / "words.txt").write_text(" ".join(map(str, range(100_000))))
-    _run(fl.source("word_position", path=path, cache_dir=folder).take(1))
-    _run(fl.source("word_position", path=path, cache_dir=folder, across_lines=True).take(1))
+    settings = {"path": path, "cache_dir": folder, "vocab_size": 50_000}
+    _run(fl.source("word_position", **settings).take(1))
+    _run(fl.source("word_position", **settings, across_lines=True).take(1))
 
 
 _JOBS = [

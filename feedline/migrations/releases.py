@@ -40,9 +40,10 @@ class Replay:
 
     def _replayed(self, call: Call) -> Built[Any]:
         if id(call.arguments) not in self._done:
-            build = call.build
-            for changes in (each.changes for each in self._releases if call.build in each.changes):
-                build = functools.partial(changes[call.build], build)
+            # Pipelines and streams share some builders, as methods of their classes.
+            build, name = call.build, getattr(call.build, "__func__", call.build)
+            for changes in (each.changes for each in self._releases if name in each.changes):
+                build = functools.partial(changes[name], build)
             inputs = [self._replayed(each) for each in call.inputs]
             with ignoring_warnings(FeedlineWarning):  # They were given when it was first built.
                 self._done[id(call.arguments)] = (

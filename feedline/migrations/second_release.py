@@ -29,12 +29,11 @@ from feedline.pipelines.nodes.select.subset import Runs, Subset
 from feedline.pipelines.nodes.sequence.pack import Pack, pack
 from feedline.pipelines.nodes.source import SourceNode, from_object
 from feedline.pipelines.ordering.partition import commonest
-from feedline.pipelines.pipeline import Pipeline
 from feedline.pipelines.plan.calls import Built
 from feedline.pipelines.plan.node import Node, every_position, walk
 from feedline.pipelines.plan.scanning import field_names
 from feedline.pipelines.plan.tree import has_whole_blocks, sources_among, stages_among
-from feedline.pipelines.stream import Stream
+from feedline.pipelines.staging import Staging
 from feedline.plugins.sources.base import BuiltinSource, GeneratedSource
 from feedline.plugins.sources.landcover.source import LandCover
 from feedline.plugins.sources.shards import Shards
@@ -324,6 +323,5 @@ CHANGES: dict[Callable[..., Any], Callable[..., Any]] = {
     concatenated: _combined,
     mixed: _combined,
     joined: _joined,
-    Pipeline._apply: _apply,
-    Stream._apply: _apply,
+    vars(Staging)["_apply"].__func__: _apply,
 }

@@ -610,7 +610,8 @@ class Pipeline(Staging[Node]):
         The number of rows is fixed, and other documents share them in each epoch. Add ``shuffle``
         to change the order of the rows too. Planning needs each document's length: shards and
         arrays know it, as does a source with a ``<field>_length`` column, and anything else is
-        read once now. The plan keeps about 20 bytes a document.
+        read once now. A few documents show which fields there are. The plan keeps about 20
+        bytes a document.
 
         Args:
             field: The field of tokens, or a list of fields that are equally long in each sample.
@@ -947,7 +948,8 @@ class Pipeline(Staging[Node]):
     def _examples(self) -> list[Sample]:
         count = min(len(self), EXAMPLES)
         last = count - 1 if any(store.is_disk_cache for store in self._stores()) else len(self) - 1
-        return [self[step * last // max(1, count - 1)] for step in range(count)]
+        positions = (np.array([step * last // max(1, count - 1)]) for step in range(count))
+        return [next(samples_of(promoted_batch(read_at(self._node, at)))) for at in positions]
 
     def _spread_over(self, count: int) -> "Pipeline":
         """Samples from all over an epoch, or its first if the order is random already."""

@@ -289,7 +289,9 @@ def test_what_is_no_picture_stays_still_once_it_is_renamed(value):
 def test_a_further_part_revives_nothing_that_was_disputed(combine):
     first, second = (masks(nodata={"mask": n}, unit=n) for n in (1, 2))
     nested = combine([combine([first, second]), first])
-    assert (nested.fields["mask"].nodata, nested.meta) == (None, {"nodata": {}})
+    assert (nested.fields["mask"].nodata, nested.meta) == (None, {})
+    with pytest.raises(fl.UsageError, match="disagree on the nodata of field 'mask'"):
+        nested[0]
     settled = combine([first, second]).with_meta(**first.meta)
     assert combine([settled, first]).meta == first.meta
 

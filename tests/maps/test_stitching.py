@@ -96,15 +96,18 @@ def test_bad_values_leave_no_map(patches, values, options, message, tmp_path):
 
 
 def test_what_would_misplace_or_miss_patches_is_said(patches, tmp_path):
-    with pytest.warns(UserWarning, match="wrong places"):
+    with pytest.raises(fl.UsageError, match="may have moved their pixels"):
         stitched(patches.map(lambda sample, rng: sample), tmp_path / "mapped.tif", marked)
     for moved in (patches.apply("flip"), patches.take(2).apply("flip").write(tmp_path / "set")):
         with pytest.raises(fl.UsageError, match="no longer lie where"):
             stitched(moved, tmp_path / "flipped.tif", marked)
     with (
-        pytest.warns(UserWarning, match="Only 3 of 54"),
+        pytest.raises(fl.UsageError, match="only 3 of 54.*partial=True"),
         fl.stitch(patches, tmp_path / "m.tif") as maps,
     ):
+        maps.add(patches.read(range(3)), torch.zeros(3, 100, 300))
+    assert not (tmp_path / "m.tif").exists()
+    with fl.stitch(patches, tmp_path / "m.tif", partial=True) as maps:
         maps.add(patches.read(range(3)), torch.zeros(3, 100, 300))
     with pytest.raises(fl.UsageError, match="after the end of the with block"):
         maps.add(patches.read(range(3)), torch.zeros(3, 100, 300))

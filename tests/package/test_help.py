@@ -80,20 +80,6 @@ def test_a_folder_is_not_taken_for_a_misspelled_source(tmp_path):
         fl.source(str(tmp_path))
 
 
-def test_renumbering_as_concat_advises_ends_its_warning():
-    first, second = (
-        fl.source("arrays", data={"label": [0, 1]}).with_meta(class_to_idx=numbers)
-        for numbers in ({"cat": 0, "dog": 1}, {"dog": 0, "cat": 1})
-    )
-    with pytest.warns(UserWarning, match=r"renumber with map\(\) and say so with with_meta"):
-        fl.concat([first, second])
-    with warnings.catch_warnings(action="error"):
-        mended = second.map(lambda sample: {"label": 1 - sample["label"]})
-        both = fl.concat([first, mended.with_meta(class_to_idx=first.meta["class_to_idx"])])
-    assert both.column("label").tolist() == [0, 1, 1, 0]
-    assert both.meta["class_to_idx"] == {"cat": 0, "dog": 1}
-
-
 def test_a_repr_names_the_fields_that_are_delivered():
     data = fl.source("gaussian", size=5).apply("rename", x="features")
     assert repr(data).startswith("<Pipeline of 5 samples (features, label): source(")
@@ -153,6 +139,6 @@ def test_a_random_transform_of_torchvisions_warns_until_it_is_seeded():
 
 
 def test_a_mask_that_was_not_packed_says_so():
-    documents = fl.source("arrays", data={"input_ids": [[1, 2], [3]], "m": [[0, 1], [1]]})
+    documents = fl.source("arrays", data={"input_ids": [[1, 2], [3]], "m": [0, 1]})
     with pytest.raises(fl.SampleError, match=r"pack\(\['input_ids', 'm'\], length\)"):
         documents.pack("input_ids", 4).apply("causal_labels", mask="m")[0]

@@ -105,7 +105,7 @@ def test_what_matches_is_used_without_them(tmp_path):
 import sys, feedline as fl
 for _ in range(2):
     loader = fl.source("arrays", data={{"x": [1, 2]}}).write({str(tmp_path)!r}).shuffle().loader(1)
-loader.load_state_dict(loader.state_dict() | {{"version": 1}})
+loader.load_state_dict(loader.state_dict())
 print(*sys.modules)
 """
     loaded = python("-c", code).stdout
@@ -136,7 +136,7 @@ def test_shards_know_no_pictures_and_the_engine_no_land_cover():
 def test_every_warning_has_our_category():
     assert modules_that_say(r"warnings\.warn|from warnings import") == {"feedline.core.errors"}
     with pytest.warns(fl.FeedlineWarning) as caught:
-        fl.source([{"x": 1}] * 3).subset([0, 1, 1])
+        fl.source([{"x": 1}]).map(dict, seed_globals=True).loader(1, workers=2)
     assert [each.filename for each in caught] == [__file__]
 
 

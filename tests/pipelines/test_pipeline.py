@@ -296,7 +296,8 @@ def test_fields_is_not_ignored_for_samples_that_have_names(what):
         fl.source(what, fields=["label"])[0]
 
 
-def test_arguments_for_what_is_a_pipeline_already_are_warned_of():
+def test_arguments_for_what_is_a_pipeline_already_are_refused():
     data = fl.source("gaussian", size=4)
-    with pytest.warns(UserWarning, match="no use for fields"):
-        assert fl.source(data, fields="x") is data
+    with pytest.raises(fl.UsageError, match="no use for fields"):
+        fl.source(data, fields="x")
+    assert fl.source(data) is data

@@ -130,7 +130,8 @@ PIPELINES = {
     "windowed shuffle": lambda folder: own_set(folder).shuffle(window=2, lanes=2),
     "balance": lambda folder: table().map(noisy).balance(weights={0: 1, 2: 3}, size=80),
     "balance by text": lambda folder: table().shuffle(seed=1).balance("owner", "sqrt"),
-    "balance by several classes": lambda folder: table().map(noisy).balance("has"),
+    # With the changelog's upgrade step.
+    "balance by several classes": lambda folder: table().map(noisy).balance("has", background=0),
     "windowed balance": lambda folder: own_set(folder).balance(window=1, lanes=2),
     "mix": lambda folder: fl.mix([table().shuffle().map(noisy)] * 2, [3, 1], size=70),
     "concat": lambda folder: fl.concat([table().apply("flip").apply("dihedral")] * 2).shuffle(),
@@ -278,6 +279,7 @@ LATER_META = ("lookups", "legends", "patch")
 def steps_shown(pipeline):
     """The repr, without the fields before its steps or land cover's remaps after them."""
     text = re.sub(r"samples \(.*?\):", "samples:", repr(pipeline), count=1)
+    text = text.replace(", background=0)", ")")
     return re.sub(r" \[(coarse_)?remap=.*\]>$", ">", text)
 
 

@@ -14,6 +14,14 @@ RECORDS = pinned.read_records()
 DATA = {f"pipeline: {name}": build for name, build in pinned.PIPELINES.items()} | {
     f"stream: {name}": build for name, build in pinned.STREAMS.items()
 }
+#: The changelog's breaks. The migrations still have to give what was recorded.
+CORRECTED = {
+    *("balance by shares", "balance by capped shares", "balance by several classes, capped"),
+    *("tiles, remapped", "tiles, named classes", "concat of regions, balanced"),
+    *("stored patches, balanced", "recipe of land cover"),
+    *("pack", "pack, joined", "mix of packs", "tracks of packs"),
+    *("normalize, measured with no data", "normalize, measured on stored no data"),
+}
 
 
 def tolerances_of(name):
@@ -57,7 +65,9 @@ def test_all_that_is_pinned_is_recorded_and_nothing_recorded_is_dropped():
 @pytest.mark.parametrize("name", DATA)
 def test_samples_repr_fields_meta_and_blocks(name):
     data = DATA[name]()
-    if re.search(r"source\('(gaussian|svrt)'", RECORDS[name]["repr"]):  # None of them has a seed.
+    # None of the generated sources has a seed.
+    is_generated = re.search(r"source\('(gaussian|svrt)'", RECORDS[name]["repr"])
+    if is_generated or name.removeprefix("pipeline: ") in CORRECTED:
         data = as_released(data, "4abc4dd")
     assert_as_recorded(pinned.samples_of(data, tolerances_of(name)), name, "samples")
     found = pinned.described(data)

@@ -14,7 +14,9 @@ from tests.support import STORED, as_released, assert_same, contents
 
 def is_corrected(stored):
     """The changelog's breaks. The migrations still have to give what was recorded."""
-    return bool(re.search(r"\.split\(|'gaussian'(?![^)]*seed)", stored["repr"]))
+    return bool(
+        re.search(r"\.split\(|balance\('(coarse_)?classes'|'gaussian'(?![^)]*seed)", stored["repr"])
+    )
 
 
 def assert_as_recorded(pipeline, stored):

@@ -137,10 +137,10 @@ class Holdings:
             (data, records), names = pack(fields, keys, plan.key_digits), origins[ORIGIN]
             contents = _contents(member_keys(records))
             if not plan.samples.row_wise:
-                for row, twin in enumerate(self._likeliest(names, keys - plan.first_key).tolist()):
-                    is_open = twin >= 0 and contents[row] != self.stored.contents[twin]
-                    if is_open and self._is_close(data, records[row], twin):
-                        contents[row] = self.stored.contents[twin]
+                for row, match in enumerate(self._likeliest(names, keys - plan.first_key).tolist()):
+                    is_open = match >= 0 and contents[row] != self.stored.contents[match]
+                    if is_open and self._is_close(data, records[row], match):
+                        contents[row] = self.stored.contents[match]
             headers = _NPY_HEADER_BYTES * sum("npy" in f.field.codecs for f in fields.values())
             parts.append((contents, names, records["size"].sum(axis=1) >= headers + _TELLING_BYTES))
         return _New(*map(np.concatenate, zip(*parts, strict=True)))
@@ -156,8 +156,8 @@ class Holdings:
         by_position = np.where(positions < len(order), positions, -1)
         return np.where(self.stored.names[found] == names, found, by_position)
 
-    def _is_close(self, data: Array, records: Array, twin: int) -> bool:
-        number, row = locate_in_runs(self._index.starts, twin)
+    def _is_close(self, data: Array, records: Array, match: int) -> bool:
+        number, row = locate_in_runs(self._index.starts, match)
         if number in self.damaged:
             return False
         read = functools.partial(self._folder.read, self._index.shards[number].url)

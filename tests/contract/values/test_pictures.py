@@ -145,12 +145,13 @@ def test_turning_by_exif_can_be_switched_off(holder, form, tmp_path):
 
 
 @pytest.mark.parametrize("holder", [in_tar, in_table])
-def test_exif_that_parts_a_picture_from_its_mask_is_warned_of(holder, tmp_path):
+def test_exif_that_parts_a_picture_from_its_mask_is_refused(holder, tmp_path):
     files = {"image.jpg": photo("JPEG", orientation=3), "mask.png": palette_mask()}
-    with pytest.warns(UserWarning, match="'image' are turned.*'mask'.*exif=False"):
+    with pytest.raises(fl.UsageError, match="EXIF tag turns.*'image'.*'mask'.*exif=False"):
         holder(tmp_path, files)[0]
     with warnings.catch_warnings(action="error"):
         holder(tmp_path, files, exif=False)[0]
+        holder(tmp_path, files, exif=True)[0]
         both = holder(tmp_path, files | {"mask.png": palette_mask(orientation=3)})
         assert_same(both[0]["mask"], CLASSES[None, ::-1, ::-1])
 

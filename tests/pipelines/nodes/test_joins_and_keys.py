@@ -103,8 +103,13 @@ def test_new_labels_do_not_renumber_classes_unseen():
     old = table(id=[0, 1]).with_meta(class_to_idx={"a": 0, "b": 1, "c": 2})
     numbers = table(label=[2, 0]).with_meta(class_to_idx={"0": 0, "1": 1, "2": 2})
     assert fl.join([old, numbers]).meta == old.meta
-    with pytest.warns(UserWarning, match="'c' is 1, and was 2"):
-        fl.join([old, table(label=[1, 0]).with_meta(class_to_idx={"a": 0, "c": 1})])
+    joined = fl.join([old, table(label=[1, 0]).with_meta(class_to_idx={"a": 0, "c": 1})])
+    assert (joined.column("label").tolist(), joined.meta) == ([2, 0], old.meta)
+    anew = fl.join([old, table(label=[1, 0]).with_meta(class_to_idx={"x": 0, "y": 1})])
+    assert (anew.column("label").tolist(), anew.fields["label"].classes) == (
+        [1, 0],
+        {"x": 0, "y": 1},
+    )
 
 
 def test_a_part_that_was_written_in_another_order_is_refused(tmp_path):

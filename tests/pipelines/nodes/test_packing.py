@@ -160,7 +160,7 @@ def test_shards_are_planned_from_their_sidecars_alone(tmp_path, inner):
     data = fl.source("arrays", data={"text": ["a"] * 8, "tokens": arrays})
     data.write(tmp_path, 3)
     stored = fl.open(tmp_path)
-    for tar in tmp_path.glob("*.tar"):
+    for tar in sorted(tmp_path.glob("*.tar"))[1:]:  # The first shows which fields there are.
         tar.unlink()
     renamed = stored.apply("rename", tokens="ids").map(lambda sample: sample, writes="text")
     assert len(renamed.pack("ids", 2000, whole=False)) == -(-sum(lengths) // 2000)
@@ -201,11 +201,11 @@ class WithTrait(Counted):
     ("kind", "by", "reads"),
     [(Counted, None, 3), (WithColumn, None, 0), (WithColumn, "size", 0), (WithTrait, None, 0)],
 )
-def test_lengths_that_a_source_knows_spare_every_read(kind, by, reads):
-    data = fl.source(source := kind([3, 5, 2]))
+def test_lengths_that_a_source_knows_spare_all_reads_but_a_look_at_its_fields(kind, by, reads):
+    data = fl.source(source := kind([3, 5, 2] * 20))
     before = source.reads
-    assert len(data.pack("tokens", 5, lengths=by)) == 2
-    assert source.reads - before == reads
+    assert len(data.pack("tokens", 5, lengths=by)) == 40
+    assert source.reads - before == 16 + 20 * reads
 
 
 @pytest.mark.parametrize("stated", [[3, 4, 2], [3, 6, 2]])
@@ -298,7 +298,7 @@ REFUSED = {
     "unknown field 'mask'": lambda d: d.pack(["tokens", "mask"], 8)[0],
     "Tokenise text": lambda d: d.map(lambda s: {"text": "abc"}).pack("text", 8)[0],
     "cannot hold the fill -1": lambda d: d.pack("tokens", 8, pad=-1)[0],
-    "dict of numbers for tokens": lambda d: d.pack("tokens", 8, pad={"mask": 1}),
+    "unknown field 'mask' for the pad": lambda d: d.pack("tokens", 8, pad={"mask": 1}),
     "would see each other": lambda d: d.pack(["tokens", "attention_mask"], 8),
     "has 0 tokens": lambda d: documents([0, 0]).pack("tokens", 8),
     "whole number": lambda d: d.pack("tokens", 8, lengths="tokens"),

@@ -149,10 +149,10 @@ def test_rows_with_no_class(scale, recwarn):
         26,
     )
     assert not recwarn
-    with pytest.warns(UserWarning, match=r"60 of 100 samples have no class.*background=0\.1"):
-        assert max(epoch(data.balance("rows"))) < 40
-    with pytest.warns(UserWarning, match="background= has no effect"):
-        data.balance(background=0.1)
+    with pytest.raises(fl.UsageError, match=r"60 of 100 samples have no class.*background=0\.1"):
+        data.balance("rows")
+    assert epoch(data.balance(background=0.1)) == epoch(data.balance())
+    assert not recwarn
 
 
 def test_subset_gives_those_samples_in_that_order():
@@ -167,9 +167,11 @@ def test_subset_gives_those_samples_in_that_order():
     assert in_blocks([1] * 9).subset([0, 1, 8, 7, 2]).blocks == [2, 2, 1]
 
 
-def test_a_mask_of_integers_is_warned_of():
-    with pytest.warns(UserWarning, match="For a mask, give booleans"):
+def test_a_mask_of_integers_is_refused():
+    with pytest.raises(fl.UsageError, match="For a mask, give booleans"):
         numbered(4).subset([0, 1, 1, 0])
+    assert epoch(numbered(4).take(2).subset([0, 1, 1, 0])) == [0, 1, 1, 0]
+    assert epoch(numbered(4).subset([0, 1, 1])) == [0, 1, 1]
 
 
 def test_reorder_takes_a_torch_sampler():

@@ -1,7 +1,6 @@
 """A read names its fields, and nothing else is read or decoded."""
 
 import collections
-import contextlib
 
 import numpy as np
 import pytest
@@ -76,7 +75,7 @@ def test_no_other_field_is_decoded(name, counted):
 def test_a_mask_that_is_not_wanted_is_not_decoded_to_be_moved(counted):
     shards, decodes = counted
     whole(select(shards.apply("flip").apply("normalize", mean=1, std=2), "image"))
-    assert decodes == {"image": 24, "label": 24}
+    assert decodes == {"image": 24}
 
 
 def test_a_function_gets_every_field_unless_it_says_otherwise(counted):
@@ -274,20 +273,19 @@ def test_a_derived_column_does_not_outlive_its_field(data, change, columns):
     assert len(changed.balance("coarse_classes")) == len(changed)
 
 
-@pytest.mark.filterwarnings("error:The column")
+@pytest.mark.filterwarnings("error::feedline.FeedlineWarning")
 @pytest.mark.parametrize(
-    ("change", "warns"),
+    "change",
     [
-        (lambda p: p.map(with_noise), False),
-        (lambda p: p.map(lambda s: {**s, "mask": s["mask"].T}), False),
-        (lambda p: p.apply("dihedral").apply("cast", field="mask", dtype="int64"), False),
-        (lambda p: p.apply("center_crop", size=16), True),
+        lambda p: p.map(with_noise),
+        lambda p: p.map(lambda s: {**s, "mask": s["mask"].T}),
+        lambda p: p.apply("dihedral").apply("cast", field="mask", dtype="int64"),
+        lambda p: p.apply("center_crop", size=16),
     ],
 )
-def test_a_derived_column_outlives_what_leaves_it_true(data, change, warns):
+def test_a_derived_column_outlives_what_leaves_it_true(data, change):
     source = tiles(data)
-    with pytest.warns(UserWarning, match="only roughly") if warns else contextlib.nullcontext():
-        assert_same(change(source).column("classes"), source.column("classes"))
+    assert_same(change(source).column("classes"), source.column("classes"))
 
 
 def test_the_remedy_for_a_stale_column_works(data):
@@ -301,7 +299,7 @@ def test_the_remedy_for_a_stale_column_works(data):
 
 def test_a_derived_column_is_still_watched_in_shards(data, tmp_path):
     source = tiles(data, columns=["classes"]).take(6)
-    with pytest.warns(UserWarning, match="'classes' is stored, although the column"):
+    with pytest.raises(fl.UsageError, match="'classes' cannot be stored: the column"):
         source.map(merge_classes).write(tmp_path / "stale")
     shards = source.write(tmp_path / "set").write(tmp_path / "copy")
     assert_same(shards.apply("flip").column("classes"), source.column("classes"))

@@ -160,8 +160,7 @@ def test_parts_share_an_append(folder):
         (lambda: rows(10, 12, id=np.int32([1, 2])), "'id' is int64.* the new one int32"),
         (lambda: rows(10, 12, image=np.zeros((2, 3, 4, 4), "uint8")), r"\(3, 2, 2\).*\(3, 4, 4\)"),
         (lambda: rows(10, 12, text=[1, 2]), "'text' is stored as txt, and the new one int64"),
-        (lambda: rows(10, 12).with_meta(class_to_idx={"dog": 0}), "'dog' is 1 in it, and is 0"),
-        (lambda: rows(10, 12).with_meta(class_to_idx={"eel": 2}), "'eel' is unknown in it"),
+        (lambda: rows(10, 12).with_meta(class_to_idx={"Dog": 1}), "'dog' and another 'Dog'"),
         (lambda: rows(10, 12).with_meta(class_to_idx={}), "it names its classes"),
     ],
 )
@@ -178,9 +177,8 @@ def test_a_folder_with_some_of_the_classes(tmp_path):
         Image.new("RGB", (2, 2), 50 * shade).save(tmp_path / name / "0.jpg")
     names = fl.source("image_folder", path=tmp_path / "old").write(tmp_path / "set").meta
     new = fl.source("image_folder", path=tmp_path / "new")
-    with pytest.raises(fl.ShardError, match="as classes="):
-        new.write(tmp_path / "set", append=True)
-    with pytest.warns(UserWarning, match="says that 'eel' is 2, but it changes no sample"):
+    assert epoch(new.write(tmp_path / "set", append=True), 0, "label") == [0, 1, 2, 2]
+    with pytest.raises(fl.UsageError, match="says that 'eel' is 2.*changes no sample"):
         new.with_meta(**names)
     with pytest.raises(fl.UsageError, match="unknown class 'eel'"):
         fl.source("image_folder", path=tmp_path / "new", classes=["cat"])

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import lzma
+import warnings
 
 import numpy as np
 import pytest
@@ -33,7 +34,8 @@ def test_an_unlabelled_split_shifts_no_class(unlabelled, tmp_path):
     folder_of(tmp_path, "train/n1/images/0.ppm", "train/n2/images/0.ppm", unlabelled)
     assert epoch(fl.source("image_folder", path=tmp_path, split="train"), 0, "label") == [0, 1]
     split = "valid" if "val" in unlabelled else "test"
-    with pytest.warns(UserWarning, match="labels are -1"):
+    warning = pytest.warns(UserWarning, match="labels are -1")
+    with warning if split == "valid" else warnings.catch_warnings(action="error"):
         source = fl.source("image_folder", path=tmp_path, split=split, names=True)
     assert (source[0]["label"], source[0]["file"]) == (-1, unlabelled)
 

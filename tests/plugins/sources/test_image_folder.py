@@ -83,7 +83,10 @@ def test_litter_is_passed_over(tmp_path):
 def test_splits_share_one_mapping(tmp_path):
     for name in ("train/cat", "train/dog", "val/dog", "test/ant"):
         put(tmp_path / name / "a.png")
-    for split, labels in {"train": [1, 2], "valid": [2], "test": [0]}.items():
+    with pytest.raises(fl.UsageError, match=r"only folder.*classes=\['ant', 'cat', 'dog'\]"):
+        fl.source("image_folder", path=tmp_path, split="train")
+    put(tmp_path / "test/dog/a.png")
+    for split, labels in {"train": [1, 2], "valid": [2], "test": [0, 2]}.items():
         source = fl.source("image_folder", path=tmp_path, split=split)
         assert epoch(source, 0, "label") == labels
         assert source.meta["class_to_idx"] == {"ant": 0, "cat": 1, "dog": 2}

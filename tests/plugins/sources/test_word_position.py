@@ -254,7 +254,7 @@ def test_a_table_without_its_vocabulary(text, tmp_path):
         words(other, seq_len=2, table=table)
     np.savetxt(table, np.array(source.meta["table"]).T, "%d")
     for unknown in (table, source.meta["table"]):
-        with pytest.warns(UserWarning, match="without vocab="):
+        with pytest.raises(fl.UsageError, match="without vocab="):
             words(other, seq_len=2, table=unknown)
 
 

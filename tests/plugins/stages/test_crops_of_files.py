@@ -208,7 +208,7 @@ def test_mistakes_are_named_as_for_decoded_pictures():
         encoded([file]).apply("center_crop", size=25).apply("flip")[0]
     with pytest.raises(fl.SampleError, match="'mask' is \\(3, 3\\) and 'image' is \\(30, 20\\)"):
         encoded([file], mask=np.zeros((1, 3, 3))).apply("resize", size=8)[0]
-    with pytest.raises(fl.SampleError, match="'label' has a value a pixel"):
+    with pytest.raises(fl.UsageError, match="would leave 'label' behind"):
         encoded([file], label=np.zeros((1, 30, 20))).apply("resize", size=8)[0]
 
 

@@ -167,7 +167,7 @@ def test_the_common_chain_is_one_pass(monkeypatch):
 def test_masks_by_name_and_their_own_fill():
     source = coordinates(30, 4, 4).apply("rename", coarse="depth")
     batch = whole(source.apply("random_crop", size=4, padding=2, masks=["depth"], mask_fill=255))
-    assert_same(batch["mask"], whole(source)["mask"])
+    assert_same(batch["mask"] == 255, batch["image"][:, 0] == 0)
     assert (batch["depth"] == np.where(batch["image"][:, 0], batch["image"][:, 0], 255)).all()
 
 
@@ -238,7 +238,7 @@ def test_a_label_for_each_pixel_is_not_left_behind():
     renamed = source.apply("rename", mask="label")
     assert_same(renamed.apply("flip", p=1)[0]["label"], source[0]["mask"][:, ::-1])
     source = fl.source(list(renamed))  # Nothing says now that it is a mask.
-    with pytest.raises(fl.SampleError, match=r"masks=\['label'\]"):
+    with pytest.raises(fl.UsageError, match="kinds={'label': 'mask'}"):
         source.apply("flip")[0]
     flipped = source.apply("flip", p=1, masks=["label"])
     assert_same(flipped[0]["label"], source[0]["label"][:, ::-1])

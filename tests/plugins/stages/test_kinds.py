@@ -241,22 +241,21 @@ def test_an_empty_stack_that_is_named_in_masks(name):
 
 
 @pytest.mark.parametrize("is_stored", [False, True])
-def test_undeclared_fields_get_one_warning_whose_remedy_works(is_stored, tmp_path):
+def test_undeclared_fields_get_one_refusal_whose_remedy_works(is_stored, tmp_path):
     samples = [painted(n, seed=n) for n in (2, 3, 0, 1)]
     source = fl.source(
         [{"image": s["image"], "seg": s["later"][0], "target": s["target"]} for s in samples]
     )
     source = source.write(tmp_path / "set", codecs={"image": "jpg"}) if is_stored else source
     names = ["random_crop", "flip", "affine"]
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("default")
-        list(through(source, names[:2]).loader(4, workers=0))
-    (message,) = [str(each.message) for each in said if "undeclared" in str(each.message)]
-    kinds = eval(message.partition("with_meta(kinds=")[2].removesuffix(")."))
+    with pytest.raises(fl.UsageError, match="behind") as refusal:
+        list(through(source, names[:2]).loader(4, workers=0, on_error="skip"))
+    kinds = eval(str(refusal.value).partition("with_meta(kinds=")[2].removesuffix(")."))
     assert kinds == {
         "seg": "mask",
-        "target": {"boxes": "boxes", "masks": "mask", "points": "per_box", "labels": "per_box"},
+        "target": {"boxes": "boxes", "masks": "mask", "points": "keypoints", "labels": "per_box"},
     }
+    source = source.with_meta(keypoint_pairs=[])
     with warnings.catch_warnings(action="error", category=UserWarning):
         whole(through(source.with_meta(kinds=kinds), names))
         whole(through(source.with_meta(kinds={"seg": "fixed", "target": "fixed"}), names))
@@ -282,7 +281,7 @@ def test_kinds_follow_renaming_and_selecting():
         ({"kinds": {"xywh": "per_box"}}, "no boxes are declared beside it"),
         ({"kinds": {"target": TARGET | {"size": "per_box"}}}, "an entry for each of the 3 boxes"),
         ({"kinds": {"xywh": "image"}}, "cannot move together"),
-        ({"kinds": {"image": "fixed"}}, "declares as fixed"),
+        ({"kinds": {"image": "boxes"}}, "declares as boxes"),
         ({"kinds": KINDS, "keypoint_pairs": [[0, 1]]}, "names point 1"),
         ({"kinds": KINDS, "keypoint_pairs": [1, 2]}, "must list pairs"),
     ],
@@ -373,12 +372,12 @@ def test_what_would_leave_boxes_wrong_is_refused():
     ("fields", "message"),
     [
         ({"boxes": [[0.1, 0.2, 0.5, 0.6]]}, "between 0 and 1"),
-        ({"objects": [{"bbox": [2, 4, 8, 8]}]}, "cannot move 'objects'"),
+        ({"objects": [{"bbox": [2, 4, 8, 8]}]}, "To move 'objects'"),
         ({"segmentation": [[[1, 2, 3, 4, 5, 6], [1, 2, 3, 4, 5, 6, 7, 8]]]}, "draw polygons"),
     ],
 )
-def test_annotations_in_other_forms_are_warned_of(fields, message):
-    with pytest.warns(UserWarning, match=message):
+def test_annotations_in_other_forms_are_refused(fields, message):
+    with pytest.raises(fl.UsageError, match=message):
         one_object(**fields).apply("flip")[0]
 
 
@@ -386,7 +385,7 @@ def test_mirrored_keypoints_need_a_word_on_their_pairs():
     source = one_object(joints=np.ones((2, 2))).with_meta(
         kinds={"joints": "keypoints", "boxes": "boxes"}
     )
-    with pytest.warns(UserWarning, match="keypoint_pairs"):
+    with pytest.raises(fl.UsageError, match="keypoint_pairs"):
         source.apply("flip", p=1)[0]
     with warnings.catch_warnings(action="error", category=UserWarning):
         source.with_meta(keypoint_pairs=[]).apply("flip", p=1)[0]

@@ -15,7 +15,15 @@ from feedline.core.batch import NUMBERS, ORIGIN, Array, Batch, Column, Indices, 
 from feedline.core.checking import field_name, fill_value, whole_number
 from feedline.core.compact import Ragged, as_ragged
 from feedline.core.digest import call_text, derive_key, digest
-from feedline.core.errors import SampleError, UsageError, in_rows, listing, unknown, warn
+from feedline.core.errors import (
+    SampleError,
+    UsageError,
+    in_rows,
+    listing,
+    store_error_behind,
+    unknown,
+    warn,
+)
 from feedline.core.runtime import buffers
 from feedline.kernels.intrinsics import copy_bytes
 from feedline.kernels.jit import i64, kernel, u64
@@ -246,13 +254,14 @@ def _fills(field: Any, pad: Any, records: Records) -> dict[str, float]:
 
 def _fields_by_token(node: Node, lengths: Indices, first: str) -> dict[str, Ragged]:
     """Some documents' values, in each field that has one for each of their tokens."""
-    rows = np.flatnonzero(lengths[: 2**16])[:_PROBED_DOCUMENTS]
+    start = int((lengths > 0).argmax())
+    rows, batch = _readable(node, start + np.flatnonzero(lengths[start:][:_PROBED_DOCUMENTS]))
     found = {}
-    for name, column in node.read(rows if len(rows) else np.array([lengths.argmax()])).items():
+    for name, column in batch.items():
         values = None if name in NUMBERING else as_ragged(column)
         if values is None:
             continue
-        is_by_token = not len(rows) or np.array_equal(values.shapes[:, 0], lengths[rows])
+        is_by_token = np.array_equal(values.shapes[:, 0], lengths[rows])
         if name == "attention_mask" and is_by_token and not values.values.all():
             raise UsageError(
                 "these documents are padded already, as their attention_mask shows, and pack() "
@@ -267,6 +276,16 @@ def _fields_by_token(node: Node, lengths: Indices, first: str) -> dict[str, Ragg
         if is_by_token and name != "attention_mask":
             found[name] = values
     return found
+
+
+def _readable(node: Node, rows: Indices) -> tuple[Indices, Batch]:
+    """A bad document fails its own row later, which a loader may skip."""
+    try:
+        return rows, node.read(rows)
+    except SampleError as error:
+        if error.row is None or len(rows) == 1 or store_error_behind(error):
+            raise
+        return _readable(node, np.delete(rows, error.row))
 
 
 def _kept_lengths(lengths: Indices, row_length: int, too_long: str | None) -> Indices:

@@ -69,6 +69,7 @@ class LandCover(BuiltinSource):
             default ``FEEDLINE_CACHE_SIZE``, else 50 GB.
         image_nodata: The imagery's value for no data, in place of what its files declare.
             ``min_valid`` and ``normalize`` go by it, and ``meta["image_nodata"]`` lists it.
+            ``"none"`` confirms to ``min_valid`` that files which declare none have none.
         scaled: Whether to apply the scale and offset that the image files declare, giving floats.
             It must be given if tiles declare different ones.
         attribute: The attribute of the polygons that holds their class. Text is numbered from 1 in
@@ -106,7 +107,7 @@ class LandCover(BuiltinSource):
         on_error: Annotated[Literal["raise", "skip"], Incidental] = "raise",
         cache_dir: Annotated[Path | None, Incidental] = None,
         cache_size: Annotated[int | str | None, Incidental] = None,
-        image_nodata: float | None = None,
+        image_nodata: Annotated[float | Literal["none"] | None, Unspoken("none")] = None,
         scaled: Annotated[bool | None, Unspoken(False)] = None,
         attribute: str | Literal[False] | None = None,
         layer: str | None = None,
@@ -145,15 +146,15 @@ class LandCover(BuiltinSource):
             "coarse": LabelChoices(remaps["coarse"], coarse_nodata, None, coarse_scheme),
         }
         cache = DiskCache("tiles", cache_dir, cache_size)
-        inspector = Inspector(
-            finder.files, grid.patch, image_nodata, bool(scaled), attribute, layer
-        )
+        given = None if image_nodata == "none" else image_nodata
+        inspector = Inspector(finder.files, grid.patch, given, bool(scaled), attribute, layer)
         self._tile_set = TileSet(files, inspector, bands, choices, cache, on_error == "skip")
         tiles = self._tile_set.tiles
-        if min_valid and not any(tile.scene.may_lack_data for tile in tiles):
+        if min_valid and not image_nodata and not any(tile.scene.may_lack_data for tile in tiles):
             raise UsageError(
                 "min_valid would keep every patch, since the imagery declares no value for no "
-                "data. Give one with image_nodata=; nodata= is for the labels."
+                "data. Give one with image_nodata=; nodata= is for the labels. If it has none, "
+                "say image_nodata='none'."
             )
         if scaled is None:
             self._tile_set.refuse_other_scales()

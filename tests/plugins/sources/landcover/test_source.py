@@ -159,7 +159,8 @@ def test_min_valid(kind, stride, tmp_path):
 def test_an_alpha_band_of_zeros_is_valid(tmp_path):
     image = imagery() * np.uint8([1, 1, 1, 0])[:, None, None]
     path = write(tmp_path / "a.tif", image, photometric="RGB", alpha="YES")
-    assert_same(landcover(images=path, patch=(40, 50), min_valid=1)[0]["image"], image)
+    patches = landcover(images=path, patch=(40, 50), min_valid=1, image_nodata="none")
+    assert_same(patches[0]["image"], image)
 
 
 @pytest.mark.parametrize(
@@ -383,7 +384,8 @@ def test_normalize_and_min_valid_leave_no_data_out(dtype, nodata, is_declared, t
     path = write(tmp_path / "a.tif", pixels, nodata=float(nodata) if is_declared else None)
     given = {"images": path, "patch": 16} | ({} if is_declared else {"image_nodata": float(nodata)})
     is_blind = not is_declared and dtype != "f4"
-    with pytest.warns(UserWarning, match="image_nodata=") if is_blind else contextlib.nullcontext():
+    refusal = pytest.raises(fl.UsageError, match="image_nodata=")
+    with refusal if is_blind else contextlib.nullcontext():
         assert len(landcover(images=path, patch=16, min_valid=0.5)) == (2 if is_declared else 4)
     assert len(landcover(**given, min_valid=0.5)) == 2
     found = landcover(**given).write(tmp_path / "set").apply("normalize").meta["normalize"]
@@ -401,7 +403,8 @@ def test_the_cache_and_states_follow_every_file_that_is_read(tmp_path):
     rasterio.shutil.copy(labels, tmp_path / "b.vrt", driver="VRT")
 
     def opened():
-        return landcover(images=image, masks=tmp_path / "b.vrt", patch=(40, 50), min_valid=0.5)
+        settings = {"patch": (40, 50), "min_valid": 0.5, "image_nodata": "none"}
+        return landcover(images=image, masks=tmp_path / "b.vrt", **settings)
 
     assert_same(opened()[0]["mask"], pixels_of(labels)[0])
     state = opened().loader(1).state_dict()

@@ -113,10 +113,10 @@ def test_a_doubt_is_warned_of_and_its_remedy_works(content, warning, remedy, val
     assert_same(list(whole(table(path, **remedy))["x"]), values)
 
 
-def test_totals_and_classes_that_look_alike_are_warned_of(tmp_path):
+def test_totals_and_classes_that_look_alike_are_noticed(tmp_path):
     with pytest.warns(UserWarning, match="line 3.*totals"):
         table(put(tmp_path / "a.csv", "id,x\na,1\nTotal,1\n"))
-    with pytest.warns(UserWarning, match="both 'Cat' and 'cat'"):
+    with pytest.raises(fl.UsageError, match="both 'Cat' and 'cat'"):
         table(put(tmp_path / "a.csv", "id,y\na,cat\nb,Cat\n"), label="y")
 
 
