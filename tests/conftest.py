@@ -1,6 +1,7 @@
 import gc
 import os
 import time
+import warnings
 from types import SimpleNamespace
 
 import pytest
@@ -73,6 +74,16 @@ def _no_ranks_from_outside(monkeypatch):
     launchers = ("RANK", "WORLD_SIZE", "LOCAL_", "NODE_RANK", "SLURM_", "OMPI_", "PMI_", "MPI_")
     for name in [name for name in os.environ if name.startswith(launchers)]:
         monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def silent(monkeypatch):
+    """Feedline's warnings are errors, in the interpreters that the test starts too."""
+    startup = ROOT / "tests" / "support" / "startup"
+    monkeypatch.setenv("PYTHONPATH", f"{startup}{os.pathsep}{os.environ['PYTHONPATH']}")
+    monkeypatch.setenv("FEEDLINE_TESTS_ARE_STRICT", "1")
+    with warnings.catch_warnings(action="error", category=fl.FeedlineWarning):
+        yield
 
 
 @pytest.fixture

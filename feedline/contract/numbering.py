@@ -42,7 +42,7 @@ def _plain(name: str) -> str:
 def extended(
     known: Mapping[str, int], own: Mapping[str, int], reserved: Collection[Any] = ()
 ) -> dict[str, int]:
-    """With a part's further classes. One keeps its own number if that is free."""
+    """With a part's further classes. They get the next numbers, but codes are kept if free."""
     new = [name for name in own if name not in known]
     if pair := lookalikes(new, among=known.keys() - own.keys()):
         raise UsageError(
@@ -52,7 +52,9 @@ def extended(
     numbers, taken = dict(known), {*known.values(), *reserved}
     # Several names for one number stay one class.
     placed = {own[name]: known[name] for name in own if name in known}
-    placed |= {own[name]: own[name] for name in new if own[name] not in {*taken, *placed}}
+    has_codes = any(max(each.values(), default=0) > len(each) for each in (known, own))
+    codes = (own[name] for name in new if has_codes or name == str(own[name]))
+    placed |= {code: code for code in codes if code not in taken and code not in placed}
     taken |= set(placed.values())
     highest = max({*known.values(), *placed.values()} - {*reserved}, default=-1)
     free = (number for number in itertools.count(highest + 1) if number not in taken)

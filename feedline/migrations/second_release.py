@@ -1,9 +1,8 @@
 """How the second release, 4abc4dd, understood the calls that are understood otherwise now."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -37,7 +36,6 @@ from feedline.pipelines.staging import Staging
 from feedline.plugins.sources.base import BuiltinSource, GeneratedSource
 from feedline.plugins.sources.landcover.source import LandCover
 from feedline.plugins.sources.shards import Shards
-from feedline.plugins.sources.words.source import WordPosition
 from feedline.plugins.stages.colour import ColourStage
 from feedline.plugins.stages.figures import Figures
 from feedline.plugins.stages.normalize import Normalize
@@ -46,10 +44,15 @@ _Builder = Callable[..., Any]
 _GOLDEN_FRACTION = 0.6180339887498949
 
 
-class _WithOwnVocabulary(WordPosition):
-    @staticmethod
-    def _trained_beside(files: list[Path]) -> list[Path]:
-        return []
+class _Alone:
+    """It never looked at the training data beside its files."""
+
+    def _taking_over(self, trained: Sequence[Any]) -> Sequence[Any]:
+        return ()
+
+
+def _follows_training(source: Any) -> bool:
+    return isinstance(source, BuiltinSource) and bool(source.trained)
 
 
 def _nan_as_zero(source: Any) -> dict[str, Any]:
@@ -62,8 +65,10 @@ def _nan_as_zero(source: Any) -> dict[str, Any]:
 def as_it_was(source: Any, values: dict[str, Any]) -> Any:
     if zeros := _nan_as_zero(source):
         return LandCover(**values | zeros)
-    if isinstance(source, WordPosition) and source.training_files:
-        return _WithOwnVocabulary(**values)
+    if _follows_training(source):
+        return type(type(source).__name__, (_Alone, type(source)), {"__module__": __name__})(
+            **values
+        )
     return source.seeded_by_default(0) if isinstance(source, GeneratedSource) else source
 
 
@@ -150,7 +155,7 @@ def gave_other_values(built: Built[Any]) -> bool:
     figures = [each for stage in stages if isinstance(stage, Normalize) for each in stage.figures]
     renumbered = [each.field for each in nodes if isinstance(each, Renumbered)]
     return (
-        any(_nan_as_zero(s) or (isinstance(s, WordPosition) and s.training_files) for s in sources)
+        any(_nan_as_zero(s) or _follows_training(s) for s in sources)
         or any(each.has_no_data or (is_part and not each.are_given) for each in figures)
         or any(isinstance(each, ColourStage) and each.record.image_nodata for each in stages)
         or any(isinstance(each, Pack) and len(each.fills) > 1 for each in nodes)

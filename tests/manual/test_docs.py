@@ -13,7 +13,7 @@ from feedline.cli.main import app
 from feedline.contract import hooks
 from feedline.contract.hooks import KINDS
 from feedline.contract.registry import registry
-from tests.support import ROOT
+from tests.support import ROOT, python
 from tests.support.geodata import zion_as_delivered
 from tests.support.pages import Exemption, faults_of, manual_in, run_page, still_to_run
 
@@ -35,7 +35,7 @@ def name_of(page):
 
 
 @pytest.mark.parametrize(("page", "blocks"), EXAMPLES)
-def test_examples_run(page, blocks, data, tmp_path, monkeypatch):
+def test_examples_run(page, blocks, data, tmp_path, monkeypatch, silent):
     monkeypatch.chdir(tmp_path)
     texts = data / "text" / "wikitext-2"
     files = {
@@ -58,6 +58,17 @@ def test_examples_run(page, blocks, data, tmp_path, monkeypatch):
             )
     monkeypatch.syspath_prepend(tmp_path)
     run_page(page, blocks)
+
+
+@pytest.mark.slow
+def test_a_warning_would_fail_an_example_in_any_process(silent):
+    code = "import feedline as fl\n"
+    code += "fl.source('svrt').map(dict, seed_globals=True).loader(1, workers=2)"
+    done = python("-c", code, check=False)
+    assert done.returncode
+    assert "FeedlineWarning" in done.stderr
+    with pytest.raises(fl.FeedlineWarning):
+        exec(code)
 
 
 def test_the_changelog_explains_every_exemption():

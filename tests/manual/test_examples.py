@@ -9,7 +9,7 @@ import feedline as fl
 from tests.support import JOBS, ROOT, feedline, python, torchrun
 from tests.support.geodata import landcover, pixels_in, zion_as_delivered
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("silent")]
 
 EXAMPLES = ROOT / "examples"
 

@@ -154,3 +154,18 @@ def test_a_full_disk_is_an_error_and_leaves_the_earlier_map(tmp_path):
     said = python("-c", ON_A_FULL_DISK, *rooms, cwd=tmp_path).stdout
     assert said.count("as it does on a full disk") == len(rooms)
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("processes", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_batches_that_another_pipeline_has_moved(patches, processes, tmp_path, silent):
+    flipped = patches.apply("flip", p=1).apply("normalize")
+    with fl.stitch(patches.apply("band_jitter"), tmp_path / "map.tif") as maps:
+        loader = flipped.loader(9, processes=processes, workers=1)
+        for batch in (flipped.read([0]), dict(next(iter(loader)))):
+            with pytest.raises(fl.UsageError, match="flipped.*'image' in this batch"):
+                maps.add(batch, batch["image"])
+        loader.set_epoch(0)
+        for batch in loader:
+            places = {name: batch[name] for name in ("tile", "row", "col")}
+            maps.add(places, batch["mask"].flip(-1))
+    assert_same(pixels_of(tmp_path / "map.tif"), pixels_of(tmp_path / "b.tif"))

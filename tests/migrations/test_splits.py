@@ -106,3 +106,28 @@ def test_a_grown_folder_adds_only_its_new_photos_to_a_released_set(tmp_path):
     shutil.copy(pinned.INPUTS / "photos" / "val" / "iris" / "7.png", folder / "iris")
     photos = fl.source("image_folder", path=folder, names=True)
     assert sorted(photos.write(copy, append=True).column("file")) == sorted(photos.column("file"))
+
+
+@pytest.mark.filterwarnings("ignore:.*earlier release")
+def test_validation_gets_the_figures_that_the_old_run_had():
+    def program():
+        parts = numbered(50, x=np.arange(50.0) ** 2).split(SHARES, key="id")
+        train = parts["train"].balance().apply("normalize")
+        return train, parts["valid"].apply("normalize", **train.meta["normalize"])
+
+    old = as_released(program()[0], "4abc4dd")
+    train, valid = program()
+    assert valid.meta["normalize"] != old.meta["normalize"]
+    train.loader(4).load_state_dict(old.loader(4).state_dict())
+    assert valid.meta["normalize"] == train.meta["normalize"] == old.meta["normalize"]
+
+
+@pytest.mark.parametrize("combine", [fl.concat, fl.mix])
+def test_parts_keep_the_class_numbers_that_the_old_run_had(combine):
+    names = {"ant": 0, "bee": 1}, {"bee": 0, "cat": 1}
+    data = combine([numbered(8, 2).with_meta(class_to_idx=each) for each in names])
+    loader = data.loader(16)
+    assert next(iter(loader))["label"].max() == 2
+    with pytest.warns(fl.FeedlineWarning, match="earlier release"):
+        loader.load_state_dict(data.loader(16).state_dict() | {"version": 1})
+    assert next(iter(loader))["label"].max() == 1

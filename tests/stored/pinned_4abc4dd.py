@@ -645,7 +645,28 @@ SPLITS = {
     "of a recipe": lambda: fl.load(INPUTS / "recipes" / "split.toml"),
 }
 
+
+def chats():
+    tokens = [np.arange(1, 3 + number % 5) for number in range(20)]
+    return arrays(input_ids=tokens, labels=[np.where(each > 1, each, -100) for each in tokens])
+
+
+#: Their values have been corrected since, and their runs go on with the old ones.
+CORRECTED = {
+    "pack, labels left out": lambda: chats().pack("input_ids", 8).shuffle(),
+    "normalize, a held-out part": lambda: (
+        by_key(rows()).apply("normalize", field="label").apply("cast", field="label", dtype="int8")
+    ),
+    "labels of NaN": lambda: fl.source(
+        "landcover", images=INPUTS / "gaps" / "a.tif", masks=INPUTS / "gaps" / "b.tif", patch=4
+    ).balance("shares"),
+    "words of validation": lambda: words(path=INPUTS / "corpus" / "valid.txt", across_lines=True),
+    "photos of validation": lambda: photos("val").repeat(4).shuffle(),
+    "table of a test": lambda: table("../corpus/test.csv", label="kind").repeat(4).shuffle(),
+}
+
 PIPELINES = {
+    **CORRECTED,
     **ORDERS,
     **SOURCES,
     **LAND_COVER,
@@ -987,7 +1008,23 @@ def make_manual(folder):
         (folder / page).write_text("\n".join(f"```{kind}\n{code}```\n" for kind, code in blocks))
 
 
+def make_gaps(folder):
+    labels = (np.arange(256).reshape(16, 16) // 40 % 3).astype(np.float32)
+    labels[:6, :6] = np.nan
+    geodata.write(folder / "a.tif", np.arange(256, dtype=np.uint8).reshape(16, 16))
+    geodata.write(folder / "b.tif", labels, nodata=np.nan)
+
+
+def make_corpus(folder):
+    (folder / "train.txt").write_text("the cat sat on the mat\n" * 9)
+    (folder / "valid.txt").write_text("a cat and a dog sat on a mat\n" * 9)
+    (folder / "train.csv").write_text("id,kind\n0,iris\n1,rose\n2,tulip\n")
+    (folder / "test.csv").write_text("id,kind\n3,iris\n4,tulip\n5,tulip\n")
+
+
 FOLDERS = {
+    INPUTS / "gaps": make_gaps,
+    INPUTS / "corpus": make_corpus,
     INPUTS / "arrays": make_arrays,
     INPUTS / "intervals": make_intervals,
     INPUTS / "photos": make_photos,

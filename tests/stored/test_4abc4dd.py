@@ -16,6 +16,7 @@ DATA = {f"pipeline: {name}": build for name, build in pinned.PIPELINES.items()} 
 }
 #: The changelog's breaks. The migrations still have to give what was recorded.
 CORRECTED = {
+    *pinned.CORRECTED,
     *("balance by shares", "balance by capped shares", "balance by several classes, capped"),
     *("tiles, remapped", "tiles, named classes", "concat of regions, balanced"),
     *("stored patches, balanced", "recipe of land cover"),
@@ -81,6 +82,14 @@ def test_samples_repr_fields_meta_and_blocks(name):
 @pytest.mark.parametrize("name", DATA)
 def test_a_state_resumes(name):
     assert_resumes(lambda: pinned.new_loader(DATA[name]()), name)
+
+
+@pytest.mark.parametrize("name", pinned.CORRECTED)
+def test_a_run_goes_on_with_values_that_a_new_one_would_not_get(name):
+    build, name = pinned.CORRECTED[name], f"pipeline: {name}"
+    assert pinned.samples_of(build())[0] != RECORDS[name]["samples"]
+    with pytest.warns(fl.FeedlineWarning, match="earlier release"):
+        assert_resumes(lambda: pinned.new_loader(build()), name)
 
 
 @pytest.mark.parametrize("name", pinned.LOADERS)

@@ -1,7 +1,7 @@
 """What the built-in sources share."""
 
 import copy
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
@@ -24,6 +24,12 @@ class BuiltinSource(Source):
 
     thread_safe = True
     returns_copies = True
+    #: The training data beside its own files, whose classes or words it has taken over.
+    trained: Sequence[Any] = ()
+
+    def _taking_over(self, trained: Sequence[Any]) -> Sequence[Any]:
+        self.trained = trained
+        return trained
 
     def feedline_inputs(self, portable: bool) -> Iterable[Any]:
         return ()

@@ -241,7 +241,7 @@ class ImageFolder(BuiltinSource):
             return
         own, names = self._numbers, _classes_in(beside[0])
         trained = {name: number for number, name in enumerate(names)}
-        if self._split is None and self._classes is None:
+        if self._split is None and self._classes is None and self._taking_over(beside):
             if _is_unlabelled([*own], names):
                 self._labels, self._numbers = np.full_like(self._labels, _NO_LABEL), trained
             # The classes of a few-shot split have nothing to do with those of training.

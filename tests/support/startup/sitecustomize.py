@@ -6,6 +6,13 @@ again while they load and several times at exit, is a quarter of a short program
 
 import atexit
 import gc
+import os
+import warnings
 
 gc.set_threshold(100_000, 50, 100)
 atexit.register(gc.freeze)
+
+if os.environ.get("FEEDLINE_TESTS_ARE_STRICT"):
+    import feedline
+
+    warnings.simplefilter("error", feedline.FeedlineWarning)

@@ -69,7 +69,8 @@ def find_tables(where: Any, split: str | None, stores: Stores) -> Found:
     if not paths or not all(map(held_out_name, paths)):
         return found
     trained = training_siblings(paths[0])
-    if len(paths) > 1 and not _by_split([paths[0].name], None).keys() - {""}:
+    is_named_by_folder = not held_out_name(Path(paths[0].name))
+    if is_named_by_folder and (len(paths) > 1 or not trained):
         beside = (file for each in training_siblings(paths[0].parent) for file in files_below(each))
         trained = [file for file in beside if file.suffix == paths[0].suffix]
     if not trained or {*trained} & {*paths}:

@@ -99,6 +99,7 @@ class Table(BuiltinSource):
         if path is None and split is not None:
             raise UsageError("split= picks among a folder's files. Give data= the split itself.")
         self._found = Found([], []) if path is None else find_tables(path, split, self._stores)
+        self._taking_over(self._found.trained if label and classes is None else ())
         self.data = data
         self._content: tuple[str, str] | None = None
         reader = self._reader
@@ -139,7 +140,7 @@ class Table(BuiltinSource):
             spelled = [c for pair in self.choices.files.items() for c in Template(*pair).columns]
             opening = self._stores, self._cache, self._options, spelled
             others = (open_rows(files, *opening) for files in self._found.others)
-            trained = (open_rows(files, *opening) for files in [self._found.trained] if files)
+            trained = (open_rows(files, *opening) for files in [self.trained] if files)
             rows = open_rows(self._found.files, *opening)
             reader = TableReader(rows, self.choices, others, trained)
         if self._content is not None and self._content != reader.content():

@@ -91,8 +91,7 @@ class WordPosition(BuiltinSource):
         given = None if vocab is None else vocabulary.given_vocabulary(vocab, encoding)
         files, cache = find_files(path, _SUFFIXES), DiskCache("text", cache_dir, cache_size)
         self._corpus = Corpus(files, encoding, cache)
-        #: The text that its vocabulary is built from, if that is not its own.
-        self.training_files = [] if given else self._trained_beside(files)
+        trained = [*self._taking_over([] if given else _trained_beside(files))]
         self._length, self._eos, self._one_hot = seq_len, eos, one_hot
         self._across_lines, self._pads = across_lines, tail == "pad"
         self._pairs = self._corpus.pair_count(bool(eos), across_lines)
@@ -103,7 +102,7 @@ class WordPosition(BuiltinSource):
                 f"words{within}, and seq_len is {seq_len}. Lower seq_len, or give more text."
             )
         words = self._corpus.words()
-        text = Corpus(self.training_files, encoding, cache) if self.training_files else self._corpus
+        text = Corpus(trained, encoding, cache) if trained else self._corpus
         known = words if text is self._corpus else text.words()
         self._vocab = given or _built(text, known, vocab_size or _DEFAULT_VOCABULARY, eos)
         size = len(self._vocab)
@@ -131,15 +130,6 @@ class WordPosition(BuiltinSource):
         else:  # Users' orders follow from this, so the table has to stay in it.
             self.fingerprint = whole
 
-    @staticmethod
-    def _trained_beside(files: list[Path]) -> list[Path]:
-        if not all(beside := [training_siblings(each.absolute()) for each in files]):
-            folders = {each.absolute().parent for each in files}
-            siblings = training_siblings(folders.pop()) if len(folders) == 1 else []
-            found = (file for each in siblings for file in files_below(each))
-            beside = [[file for file in found if file.name.lower().endswith(_SUFFIXES)]]
-        return [*dict.fromkeys(file for each in beside for file in each)]
-
     def __len__(self) -> int:
         return -(-self._pairs // self._length) if self._pads else self._pairs // self._length
 
@@ -162,6 +152,16 @@ class WordPosition(BuiltinSource):
         if self._pads:
             batch["mask"] = firsts[:, None] + np.arange(self._length) < self._pairs
         return batch
+
+
+def _trained_beside(files: list[Path]) -> list[Path]:
+    """Those of the same names, or else all in the folder of training."""
+    if not all(beside := [training_siblings(each.absolute()) for each in files]):
+        folders = {each.absolute().parent for each in files}
+        siblings = training_siblings(folders.pop()) if len(folders) == 1 else []
+        found = (file for each in siblings for file in files_below(each))
+        beside = [[file for file in found if file.name.lower().endswith(_SUFFIXES)]]
+    return [*dict.fromkeys(file for each in beside for file in each)]
 
 
 def _built(corpus: "Corpus", words: list[str], size: int, eos: str | None) -> list[str]:

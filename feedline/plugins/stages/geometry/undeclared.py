@@ -57,6 +57,7 @@ class Undeclared:
     def __init__(self, field: str, declared: Declared, moved: Collection[str]) -> None:
         self._field, self._declared, self._moved = field, declared, {field, *moved}
         self._apart: set[Path] = set()
+        self._kinds: dict[Path, str] = {}
         self._not_per_box: set[Path] = set()
         self._weights: collections.Counter[Path] = collections.Counter()
         self._box_counts: dict[Path, set[int]] = collections.defaultdict(set)
@@ -71,10 +72,11 @@ class Undeclared:
         for path in (path for path in paths if path not in self._apart):
             verdicts = [_judged(str(path[-1]), r.get(path), sizes, n) for n, r in enumerate(rows)]
             self._weights[path] += sum(each.weight for each in verdicts)
+            self._kinds |= {path: each.kind for each in verdicts if each.kind}
             if _APART in verdicts:
                 self._apart.add(path)
             elif self._weights[path] >= _ENOUGH:
-                found[path] = next((each.kind for each in verdicts if each.kind), _STUCK)
+                found[path] = self._kinds[path]
         likely, is_open = Declared({**self._declared.kinds, **found}), False
         for path in (path for path in paths if path not in {*found, *self._not_per_box}):
             if boxes := likely.boxes_beside(path):

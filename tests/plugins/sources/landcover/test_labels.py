@@ -231,3 +231,43 @@ def test_a_preview_shows_the_chosen_bands_in_the_files_palette(tmp_path):
     colours = {colour for _, colour in Image.open(tmp_path / "sheet.png").getcolors(10**6)}
     assert {(200, 10, 20), (1, 222, 3), (91, 126, 11)} <= colours
     assert "have 4 bands" in feedline(*arguments, "--bands", "4", check=False).stderr
+
+
+def with_gap(folder, dtype, gap, tag, **arguments):
+    """A patch of the class 0, two of the class 1, and one without labels."""
+    classes = np.ones((16, 16), dtype)
+    classes[:8, :8], classes[8:, 8:] = 0, gap
+    files = {"images": write(folder / "a.tif", imagery(1, 16, 16))}
+    return landcover(
+        **files, masks=write(folder / "b.tif", classes, nodata=tag), patch=8, **arguments
+    )
+
+
+@pytest.mark.parametrize("by", ["shares", "classes"])
+@pytest.mark.parametrize(
+    ("dtype", "gap", "nodata"),
+    [("f4", np.nan, -1), ("f4", np.finfo("f4").min, -1), ("i2", -1, -1), ("i2", -9999, -9999),
+     ("u1", 255, 255), ("u2", 65535, 65535)],
+)  # fmt: skip
+def test_no_data_is_not_a_class(dtype, gap, nodata, by, tmp_path, silent):
+    patches = with_gap(tmp_path, dtype, gap, float(gap), columns=[by])
+    assert patches.column("mask")[:, 0, 0].tolist() == [0, 1, 1, nodata]
+    assert patches.column("labelled").tolist() == [True, True, True, False]
+    for each in (patches, patches.write(tmp_path / "set")):
+        drawn = each.balance(by, size=40).column("mask")[:, 0, 0]
+        assert sorted(drawn.tolist()) == [0] * 20 + [1] * 20
+
+
+def test_gaps_that_no_file_declares(tmp_path, silent):
+    with pytest.raises(fl.UsageError, match="has the class 0.*nodata=255"):
+        with_gap(tmp_path, "f4", np.nan, None)[0]
+    assert with_gap(tmp_path, "f4", np.nan, None, nodata=255)[3]["mask"].min() == 255
+    assert with_gap(tmp_path, "f4", 2, None)[0]["mask"].max() == 0
+
+
+def test_balancing_draws_every_labelled_patch_of_real_tiles(data, silent):
+    shares = landcover(path=data / "landcover" / "naip_1m", patch=32).column("shares")
+    patches = fl.source("arrays", data={"shares": shares, "id": np.arange(704)}).balance("shares")
+    counts = np.bincount(patches.read(range(100 * 704))["id"], minlength=704)
+    assert counts.min() > 0
+    assert np.sort(counts)[:100].mean() > 4
