@@ -171,7 +171,7 @@ class Facts:
             values = [part.entries[name] for part in parts if name in part.entries]
             entries[name] = values[0] if agree(values) else _Disputed
         fault = next((part.fault for part in parts if part.fault), None)
-        held_out = parts[0].held_out if all(part.held_out for part in parts) else None
+        held_out = parts[0].held_out if agree([part.held_out for part in parts]) else None
         return cls(records, entries, fault, held_out)
 
     @classmethod
@@ -247,7 +247,7 @@ class Facts:
     def lost_in(self, whole: "Facts") -> list[str]:
         """The entries of ``meta`` on which this part disagrees with another part of the whole."""
         lost = [name for name in self.entries if whole.entries[name] is _Disputed]
-        for name, record in self.records.items():
+        for name, record in self.records.current.items():
             gone = known_facts(record).keys() - known_facts(whole.records[name]).keys()
             lost += [entry.name for fact, entry in ENTRIES.items() if fact in gone]
         return _union([lost])

@@ -264,7 +264,9 @@ def regions(tmp_path):
         shapes = [over_pixels(0, 10 * n, 30, 10 * n + 10) for n in range(len(covers))]
         labels = write_polygons(tmp_path / f"{name}.gpkg", shapes, {"cover": covers})
         image = write(tmp_path / f"{name}.tif", imagery())
-        return landcover(images=image, masks=labels, attribute="cover", patch=10)
+        return landcover(
+            images=image, masks=labels, attribute="cover", patch=10, columns=["shares"]
+        )
 
     return region("north", ["forest", "water"]), region("south", ["water", "crops", "sand"])
 
@@ -282,5 +284,6 @@ def test_masks_and_their_columns_are_renumbered_by_name(regions, tmp_path):
     assert both.meta["class_to_idx"] == grown.meta["class_to_idx"] == both.fields["mask"].classes
     for sample, shares in zip(both, both.column("shares"), strict=True):
         assert np.allclose(np.bincount(sample["mask"].ravel(), minlength=len(shares)) / 100, shares)
-    drawn = np.bincount(both.balance("shares", size=400).column("mask").ravel())
-    np.testing.assert_allclose(drawn / drawn.sum(), [0, 0.25, 0.25, 0.25, 0.25], atol=0.01)
+    for data in (both, grown):
+        drawn = np.bincount(data.balance("shares", size=400).column("mask").ravel())
+        np.testing.assert_allclose(drawn / drawn.sum(), [0, 0.25, 0.25, 0.25, 0.25], atol=0.01)

@@ -1,6 +1,5 @@
 """The samples that statistics are measured on, which are the same for all parts of a split."""
 
-import collections
 import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -29,8 +28,8 @@ def training_sample(built: Built[Node], most: int, fields: Sequence[str]) -> Ite
     node, held_out = built.node, built.facts.held_out
     if not (_parts_in(node) or held_out):
         return fair_sample(node, most)
-    trained = _Training(node).data(node, FieldSet.of(fields), is_seen=False)
-    is_at_hand = any(each.traits.is_part for each in walk(trained)) and not all(
+    trained = _training_data(node, FieldSet.of(fields), is_seen=False)
+    is_at_hand = {*_parts_in(trained)} - {*_parts_in(node)} and not all(
         source.adapter.facts().held_out for source in sources_among(walk(trained))
     )
     if held_out and not is_at_hand:
@@ -55,61 +54,48 @@ def _parts_in(node: Node) -> list[Node]:
     return [each for each in walk(node) if each.traits.is_part]
 
 
-class _Training:
-    def __init__(self, node: Node) -> None:
-        pools = collections.defaultdict(set)
-        for part in _parts_in(node):
-            pools[part.traits.trained].add(part)
-        #: Smaller parts that together outweigh the largest are trained on, as k - 1 folds are.
-        self._pooled = {
-            part
-            for trained, parts in pools.items()
-            if trained and trained not in walk(node) and len(parts) > 1
-            if sum(each.size for each in parts) > trained.size
-            for part in parts
-        }
+def _has_held_out_part(nodes: Sequence[Node]) -> bool:
+    return any(each.traits.trained for each in nodes)
 
-    def _is_held_out(self, part: Node) -> bool:
-        return part.traits.trained is not None and part not in self._pooled
 
-    def data(self, node: Node, needed: FieldSet, is_seen: bool) -> Node:
-        """The training part with the stages that give some fields their values, and no order.
+def _training_data(node: Node, needed: FieldSet, is_seen: bool) -> Node:
+    """The training part with the stages that give some fields their values, and no order.
 
-        ``is_seen`` says that a user's function follows, which may count on a crop before it.
-        """
-        if node.traits.is_part and not any(map(self._is_held_out, _parts_in(node)[1:])):
-            return (self._is_held_out(node) and node.traits.trained) or node
-        if len(node.parents) > 1:
-            return self._of_several(node, needed, is_seen)
-        if not node.parents:
-            return node
-        stage, parent = node.traits.stage, node.parents[0]
-        if not stage or stage.traits.partners or not stage.affects(needed):
-            return self.data(parent, needed, is_seen)
-        if stage.traits.augments and not is_seen:
-            return self.data(parent, needed, is_seen)
-        is_seen |= not stage.traits.projects and bool(
-            stage.traits.function or stage.traits.reads is None
-        )
-        below = self.data(parent, stage.needs(Request(needed)).fields, is_seen)
-        # Each part has keys of its own, which would give each other figures.
-        changes: dict[str, Any] = {"parent": below, "key": derive_key(stage.name), "fusion": None}
-        return dataclasses.replace(node, **changes)
-
-    def _of_several(self, node: Node, needed: FieldSet, is_seen: bool) -> Node:
-        parents = node.parents
-        if node.traits.order is not Order.KEPT:
-            return Concat(tuple(self.data(each, needed, is_seen) for each in parents))
-        if needed is not ALL_FIELDS:
-            holders = [each for each in parents if needed.names & {*field_names(each)}]
-            if len(holders) == 1:
-                return self.data(holders[0], needed, is_seen)
-        found = tuple(self.data(each, needed, is_seen) for each in parents)
-        if len({each.size for each in found}) == 1:
-            return node.with_parents(found)
-        if any(map(self._is_held_out, _parts_in(node))):
-            raise _not_at_hand("held-out")
+    ``is_seen`` says that a user's function follows, which may count on a crop before it.
+    """
+    if node.traits.is_part and not _has_held_out_part(_parts_in(node)[1:]):
+        return node.traits.trained or node
+    if len(node.parents) > 1:
+        return _of_several(node, needed, is_seen)
+    if not node.parents:
         return node
+    stage, parent = node.traits.stage, node.parents[0]
+    if not stage or stage.traits.partners or not stage.affects(needed):
+        return _training_data(parent, needed, is_seen)
+    if stage.traits.augments and not is_seen:
+        return _training_data(parent, needed, is_seen)
+    is_opaque = stage.traits.function is not None or stage.traits.reads is None
+    is_seen |= is_opaque and not stage.traits.projects
+    below = _training_data(parent, stage.needs(Request(needed)).fields, is_seen)
+    # Each part has keys of its own, which would give each other figures.
+    changes: dict[str, Any] = {"parent": below, "key": derive_key(stage.name), "fusion": None}
+    return dataclasses.replace(node, **changes)
+
+
+def _of_several(node: Node, needed: FieldSet, is_seen: bool) -> Node:
+    parents = node.parents
+    if node.traits.order is not Order.KEPT:
+        return Concat(tuple(_training_data(each, needed, is_seen) for each in parents))
+    if needed is not ALL_FIELDS:
+        holders = [each for each in parents if needed.names & {*field_names(each)}]
+        if len(holders) == 1:
+            return _training_data(holders[0], needed, is_seen)
+    found = tuple(_training_data(each, needed, is_seen) for each in parents)
+    if len({each.size for each in found}) == 1:
+        return node.with_parents(found)
+    if _has_held_out_part(_parts_in(node)):
+        raise _not_at_hand("held-out")
+    return node
 
 
 def _of_few_blocks(blocks: Indices, most: int) -> Indices:

@@ -66,7 +66,8 @@ def _composed(name: str) -> str:
 
 def _list_pictures(root: Path, split: str | None, has_classes: bool) -> Listing:
     folder, splits = choose_split(root, split)
-    labelled = _with_classes(splits)
+    is_bare = split is None and not subfolders(root) and training_siblings(root)
+    labelled = [] if is_bare else _with_classes(splits)
     spellings = {_composed(name): name for each in labelled for name in subfolders(each)}
     found = Listing(folder, [spellings[name] for name in sorted(spellings)])
     if not has_classes:
@@ -84,7 +85,7 @@ def _list_pictures(root: Path, split: str | None, has_classes: bool) -> Listing:
         found.left_out += [entry.name for entry in _visible(folder) if not entry.is_dir()]
     else:
         found.add("", _NO_LABEL, picture_suffixes())
-        if split != "test":
+        if "test" not in folder.name.lower():
             warn(f"{folder} has no class folders, so its labels are -1.")
     if not found.names:
         tables = [name for name in found.left_out if not name.lower().endswith(picture_suffixes())]

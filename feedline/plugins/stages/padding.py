@@ -204,20 +204,25 @@ class CausalLabels(BuiltinStage):
     ) -> None:
         self._field, self._mask, self._length = field, mask, f"{field}_length"
         self._needed = (field,) if mask is None else (field, mask)
-        #: In each of these lists, the first that a batch has counts.
-        self._labels = [labels] if labels else [_beside(field, "labels"), "labels"]
-        self.attention_masks = [_beside(field, _MASK), _MASK]
-        self.writes = (field, *self._labels)
-        self._others = "document_ids", self._length
-        self.feedline_reads = (*self._needed, *self._labels, *self.attention_masks, *self._others)
+        self._named_labels, self._others = labels, ("document_ids", self._length)
         self._labelled_before: str | None = None
+        self._settle(Records())
+
+    def _settle(self, records: Records) -> None:
+        usual = [_beside(self._field, "labels"), records.holder("labels")]
+        #: In each of these two lists, the first that a batch has counts.
+        self._labels = [self._named_labels] if self._named_labels else usual
+        self._masks = [_beside(self._field, _MASK)]
+        if records[_MASK].made_for in (None, self._field):
+            self._masks.append(_MASK)
+        self.writes = (self._field, *self._labels)
+        self.feedline_reads = (*self._needed, *self._labels, *self._masks, *self._others)
 
     def prepare(self, upstream: Upstream) -> dict[str, Any]:
         records = upstream.records
         if records[self._field].hides_padding:
             raise UsageError("padding on the left needs its mask. Give pad attention_mask=True.")
-        if records[_MASK].made_for not in (None, self._field):
-            self.attention_masks.remove(_MASK)
+        self._settle(records)
         if (other := records[self._labels[-1]].made_for) not in (None, self._field):
             self._labelled_before = other
             return {}
@@ -235,8 +240,8 @@ class CausalLabels(BuiltinStage):
                 f"{target!r} holds the labels of {self._labelled_before!r}. Give these another "
                 f"name, as in labels={_beside(self._field, 'labels')!r}."
             )
-        mask = next(filter(batch.__contains__, self.attention_masks), _MASK)
-        optional = target, *self._others, *([mask] if mask in self.attention_masks else [])
+        mask = next(filter(batch.__contains__, self._masks), _MASK)
+        optional = target, *self._others, *([mask] if mask in self._masks else [])
         names = [*self._needed, *(name for name in optional if name in batch)]
         return on_arrays(lambda arrays, rows: self._labelled(arrays, target, mask), batch, names)
 

@@ -11,6 +11,7 @@ _LEAST_VALUES = 32
 _MOST_LOOKS = 8
 #: Jitter and noise take values a little beyond 0 to 1, and normalised ones reach about 3.
 _SMALL = 4
+_FEW_LEVELS = 16
 _LARGE, _FAR_DEVIATIONS = 8, 30
 
 
@@ -38,18 +39,20 @@ class FirstLooks:
 
 
 def are_fractions(values: Array) -> bool:
-    """A black picture from 0 to 255 is small too, but has whole numbers."""
-    return bool(np.abs(values).max() < _SMALL and (values % 1).any())
+    """A dark picture from 0 to 255 is small too, but has whole numbers or, if varied, few."""
+    highest = np.abs(values).max()
+    has_many = highest <= 1 or len(np.unique(values)) > _FEW_LEVELS
+    return bool(highest < _SMALL and (values % 1).any() and has_many)
 
 
 def refuse_other_range(values: Array, mean: Array, std: Array, scale: float | None) -> None:
     """For figures that were given."""
     centre, spread = (each.mean() / abs(scale or 1) for each in (mean, std))
     if centre > _LARGE and spread > _LARGE and are_fractions(values):
-        remedy = "Leave out scale=" if scale not in (None, 1) else "Give figures for those"
+        remedy = "Leave out scale=" if scale not in (None, 1) else "Give figures from 0 to 1"
         raise ChainError(
             f"these figures suit values of about {centre:.0f}, but the field's are below "
-            f"{_SMALL}, so it has been scaled already. {remedy}, or the stage that scales it first."
+            f"{_SMALL}, so it has been scaled already. {remedy}, or do not scale it before."
         )
     is_far = values.mean() > max(_LARGE, centre + _FAR_DEVIATIONS * spread)
     if scale is None and suit_fractions(mean, std) and is_far:

@@ -171,9 +171,9 @@ class ShardReader:
 
         def fill(number: int) -> bool:
             part = self.files.column(number, name) if number else first
-            if part is not None:
+            if fits := part is not None and part.shape[1:] == first.shape[1:]:
                 column[self._starts[number] : self._starts[number + 1]] = part
-            return part is not None
+            return fits
 
         filled = self.files.for_each_shard(f"Reading the column {name!r}", fill)
         return column if all(filled) else None

@@ -21,9 +21,11 @@ def check_append(base: Index, count: int, names: Collection[str]) -> None:
         )
 
 
-def check_field(name: str, old: StoredField, new: StoredField, modes: Modes) -> None:
+def check_field(name: str, base: Index, new: StoredField, modes: Modes) -> None:
     """What has held for all of a set's values must hold for the new ones."""
-    merged = old.merge(new)
+    merged = (old := base.schema[name]).merge(new)
+    if name in base.derived and merged.dtype:  # It has an entry a class, and those may grow.
+        return
     if old.dtype is None:
         agrees = not _kinds(old, modes).isdisjoint(_kinds(new, modes))
     else:

@@ -210,7 +210,7 @@ class Plan:
             fields = {name: each.encode(batch[name]) for name, each in self._encoders.items()}
         if self.base:
             for name, members in fields.items():
-                check_field(name, self.base.schema[name], members.field, self.samples.modes)
+                check_field(name, self.base, members.field, self.samples.modes)
         return fields
 
     @contextlib.contextmanager

@@ -44,6 +44,9 @@ def test_folders_that_have_nothing_to_do_with_the_training_one(tmp_path):
     assert labels(folder(tmp_path / "test", "eel", "fox")) == [0, 1]
     assert labels(folder(tmp_path / "contest", "dog")) == [0]
     assert labels(folder(tmp_path / "testing", "images")) == [-1]
+    (tmp_path / "testing" / "images" / "0.png").rename(tmp_path / "testing" / "0.png")
+    (tmp_path / "testing" / "images").rmdir()
+    assert labels(folder(tmp_path / "testing")) == [-1]
     own = fl.source("image_folder", path=tmp_path / "val", classes=["dog", "cat"])
     assert labels(own) == [1, 0]
 

@@ -69,6 +69,14 @@ HARMLESS = {
     "mel": lambda rng: rng.random((20, 101)),
     "json": lambda rng: {"width": W, "height": H, "url": "a", "tags": [{"name": "cat"}]},
     "nothing": lambda rng: None,
+    "features": lambda rng: np.float32([3, 0, 17, 30]),
+    "image_sizes": lambda rng: [[H, W]],
+    "offset_mapping": lambda rng: [[0, 3], [4, 9], [10, 12]],
+    "key_points": lambda rng: ["a", "b"],
+    "coords": lambda rng: rng.uniform(0, 40, 2),
+    "joints": lambda rng: np.linspace(-2, 2, 6),
+    "coarse": lambda rng: 3,
+    "mask": lambda rng: np.ones(rng.integers(2, 9)),
 }
 
 
@@ -97,6 +105,30 @@ def test_all_else_passes_in_silence(name):
     for batch_size in (1, 8):
         flipped = beside(name, HARMLESS[name]).apply("flip")
         assert len(list(flipped.loader(batch_size, workers=0))) == 24 // batch_size
+
+
+def test_squares_beside_a_square_picture():
+    def flipped(name, side):
+        row = {"image": np.zeros((3, 64, 64), "u1"), name: np.ones((side, side))}
+        return fl.source([row]).apply("flip")[0]
+
+    for name, side in (("a", 50), ("token_embeddings", 64), ("attention_mask", 16)):
+        assert flipped(name, side)[name].shape == (side, side)
+    with pytest.raises(fl.UsageError, match="would leave 'a'"):
+        flipped("a", 16)
+
+
+@pytest.mark.parametrize(
+    ("rows", "guess"),
+    [
+        ([[30, 20, 9, 9]], "boxes_xywh"),
+        ([[9, 9, 30, 20]], "boxes"),
+        ([[2, 30, 20, 40, 25]], "fixed"),
+    ],
+)
+def test_the_guess_for_boxes(rows, guess):
+    with pytest.raises(fl.UsageError, match=f"kinds={{'bbox': '{guess}'}}"):
+        beside("bbox", lambda rng: rows).apply("flip")[0]
 
 
 def test_a_field_that_is_empty_at_first():

@@ -79,8 +79,11 @@ def test_splits_within_splits_joins_and_folds():
     extra = fl.source("arrays", data={"extra": np.zeros(24)})
     assert_of(figures(fl.join([outer["rest"], extra])), trained)
     folds = data().split(dict.fromkeys("abcd", 0.25))
-    pool = fl.concat([folds[name] for name in "bcd"])
-    assert_of(figures(pool), pool.column("id"))
+    for held_out in "ab":
+        pool = fl.concat([part for name, part in folds.items() if name != held_out])
+        assert_of(figures(pool), pool.column("id"))
+        with pytest.raises(fl.UsageError, match="Give its figures"):
+            figures(folds[held_out])
 
 
 def test_a_recipe(tmp_path):
@@ -165,6 +168,8 @@ def test_figures_for_another_range(source, wrong, right, on_device, before):
 def test_values_that_only_look_like_another_range():
     black = data(image=np.zeros((60, 3, 8, 8), np.float32))
     assert black.apply("normalize", **IMAGENET, scale=1 / 255)[0]["image"].max() < 0
+    dark = data(image=PIXELS // 128 + 1).apply("band_jitter")
+    assert dark.apply("normalize", **IMAGENET, scale=1 / 255)[0]["image"].max() < 0
     outlier = fl.source([{"x": np.float32([900, 0.5])}])
     assert outlier.apply("normalize", mean=0.5, std=0.5)[0]["x"][0] == 1799
     assert (

@@ -59,6 +59,12 @@ def test_pack_carries_what_has_a_value_for_each_token():
     assert chats(3, **further).pack("input_ids", 4, pad={"weights": 9})[0]["weights"][-1] == 9
 
 
+def test_renamed_labels_still_hide_the_prompt():
+    row = chats(4).apply("rename", labels="y").pack("input_ids", 5).apply("causal_labels")[0]
+    assert "labels" not in row
+    assert row["y"].tolist() == [-100, -100, 3, 4, -100]
+
+
 def test_what_pack_would_lose_is_refused():
     with pytest.raises(fl.UsageError, match="'labels' is not as long"):
         chats(3, 4, labels=lambda tokens: tokens[:2]).pack("input_ids", 8)
@@ -77,6 +83,9 @@ def test_a_document_that_is_too_long():
     assert targets(data.pack("input_ids", 8, too_long="cut")).total() == 2 + 9 + 3
     with pytest.raises(fl.UsageError, match="every document is longer"):
         data.pack("input_ids", 3, too_long="drop")
+    rare = fl.concat([chats(*[9] * 99, labels=np.copy), chats(9)])
+    with pytest.raises(fl.UsageError, match="too_long="):
+        rare.pack("input_ids", 8)
     assert len(data.pack("input_ids", 8, whole=False)) == 3
     assert len(chats(4, 12, 5, labels=np.copy).pack("input_ids", 8)) == 3
 

@@ -41,6 +41,8 @@ from feedline.pipelines.plan.tree import has_whole_blocks, reordered_by, sources
 
 # So that the steps between origins and names stay in the processor's cache.
 _SETTLED_AT_ONCE = 2**15
+#: Thirds may be written as 0.34, 0.33 and 0.33.
+_EQUAL_FOLDS = 0.05
 _ONE_FIELD = " Put such values into one field first, with map() or fl.join()."
 
 
@@ -52,7 +54,7 @@ class Part(SamePositions):
     #: For each sample its group, if a field has named those.
     groups: Keys | None = None
     is_scattered: bool = False
-    #: None for the part that is trained on itself.
+    #: None for the part that is trained on itself, and for folds.
     trained: "Part | None" = None
 
     @cached_property
@@ -107,17 +109,25 @@ def split(
         else:
             parts = _by_key(base, fractions, settings["seed"], key, group is not False)
     call = call_text("split", fractions, **settings)
-    # Few samples may be trained on, and many held out.
-    by_share = _largest_first(fractions, node.size - gap * (len(fractions) - 1))[0]
-    trained = next(filter(_is_named_as_trained, by_share), by_share[0])
+    trained = _trained_part(fractions, node.size - gap * (len(fractions) - 1))
     made = {}
     for name in fractions:
         part, held_out = parts[name], None if _is_named_as_trained(name) else base.facts.held_out
         if name != trained:
-            part, held_out = replace(part, trained=parts[trained]), str(name)
+            part, held_out = (
+                replace(part, trained=None if trained is None else parts[trained]),
+                str(name),
+            )
         own = lineage.part(f"{call}[{name!r}]", part.parent.stamp)
         made[name] = Built[Node](part, own, replace(base.facts, held_out=held_out))
     return made
+
+
+def _trained_part(fractions: Mapping[str, float], size: int) -> str | None:
+    """None for the folds of a cross-validation. A name counts first, as in few-shot learning."""
+    names, shares = _largest_first(fractions, size)
+    are_folds = len(names) > 2 and np.allclose(shares, shares[0], rtol=_EQUAL_FOLDS)
+    return next(filter(_is_named_as_trained, names), None if are_folds else names[0])
 
 
 def _is_named_as_trained(name: str) -> bool:

@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from feedline.contract.fields import Records
-from feedline.contract.padding import IGNORED, fills_for, padded_as
-from feedline.contract.request import NO_FIELDS, PLAIN, FieldSet, Request
+from feedline.contract.padding import IGNORED, are_labels, fills_for, padded_as
+from feedline.contract.request import NO_FIELDS, PLAIN, FieldSet, Request, Scan
 from feedline.contract.traits import Form
 from feedline.core.batch import NUMBERS, ORIGIN, Array, Batch, Column, Indices, promoted
 from feedline.core.checking import field_name, fill_value, whole_number
@@ -60,7 +60,7 @@ _STAGE = "pack()"
 _LONGEST_ROW = 2**24
 _LONGEST_DOCUMENT = 2**31 - 1
 _WASTEFUL_READS = 100
-_PROBED_DOCUMENTS = 16
+_PROBED_DOCUMENTS, _JUDGED_DOCUMENTS = 16, 1024
 _TOO_LONG = ("cut", "truncate", "drop")
 
 
@@ -205,13 +205,8 @@ def pack(
     own_lengths = _lengths(fixed, next(iter(fills)), by)
     beside = _fields_by_token(fixed, own_lengths, next(iter(fills)))
     hiding = [name for name, rows in beside.items() if (rows.values == IGNORED).any()]
-    if hiding and whole and too_long is None and own_lengths.max() > row_length:
-        raise UsageError(
-            f"{(own_lengths > row_length).sum():,} documents are longer than a row, with up to "
-            f"{own_lengths.max():,} tokens, and {hiding[0]!r} hides their prompts. Cutting one "
-            "would part its answer from its prompt. Raise length, or give too_long='truncate', "
-            "'drop' or 'cut'."
-        )
+    if whole and too_long is None:
+        _refuse_parted_answers(fixed, own_lengths, row_length, [*beside], base.facts.records)
     further = [name for name in beside if name not in fills]
     fills |= fills_for(further, base.facts.records, pad if isinstance(pad, Mapping) else None)
     fills |= {n: IGNORED for n in further if n in hiding and not fills[n]}
@@ -278,14 +273,32 @@ def _fields_by_token(node: Node, lengths: Indices, first: str) -> dict[str, Ragg
     return found
 
 
-def _readable(node: Node, rows: Indices) -> tuple[Indices, Batch]:
+def _refuse_parted_answers(
+    node: Node, lengths: Indices, row_length: int, names: list[str], records: Records
+) -> None:
+    too_long = np.flatnonzero(lengths > row_length)
+    labels = FieldSet.of(name for name in names if are_labels(name, records))
+    for start in range(0, min(len(too_long), _JUDGED_DOCUMENTS), _PROBED_DOCUMENTS):
+        rows = too_long[start : start + _PROBED_DOCUMENTS]
+        batch = _readable(node, rows, Request(labels, scan=Scan()))[1] if labels.names else {}
+        for name, column in batch.items():
+            if any((np.asarray(each) == IGNORED).any() for each in column):
+                raise UsageError(
+                    f"{len(too_long):,} documents are longer than a row, with up to "
+                    f"{lengths.max():,} tokens, and {name!r} hides their prompts. Cutting one "
+                    "would part its answer from its prompt. Raise length, or give "
+                    "too_long='truncate', 'drop' or 'cut'."
+                )
+
+
+def _readable(node: Node, rows: Indices, request: Request = PLAIN) -> tuple[Indices, Batch]:
     """A bad document fails its own row later, which a loader may skip."""
     try:
-        return rows, node.read(rows)
+        return rows, node.read(rows, request)
     except SampleError as error:
         if error.row is None or len(rows) == 1 or store_error_behind(error):
             raise
-        return _readable(node, np.delete(rows, error.row))
+        return _readable(node, np.delete(rows, error.row), request)
 
 
 def _kept_lengths(lengths: Indices, row_length: int, too_long: str | None) -> Indices:

@@ -11,7 +11,7 @@ from feedline.contract.argument_types import Fields, as_optional_names
 from feedline.contract.bases import FusedPass, Upstream
 from feedline.contract.facts import BY_FIELD
 from feedline.contract.fields import Records
-from feedline.contract.values.pictures import is_pil
+from feedline.contract.values.copies import as_array
 from feedline.core.batch import Array, Batch, Column, Keys, Sample, column_of, row_by_row
 from feedline.core.checking import fill_value
 from feedline.core.errors import ChainError, UsageError, in_rows
@@ -118,9 +118,9 @@ class SpatialStage(BuiltinStage):
     def moved_fields(self, batch: Batch) -> list[str]:
         """The names of the images and masks that move in this batch, the main image first."""
         declared = [*self.images, *map(shown, self.declared.paths("mask")), *self._required]
-        # A weight may be one number for the whole sample. So may what was renamed to keep it still.
+        # A weight may be one number, a coarse label one class, and a mask one for tokens.
         present = (name for name in self.masks if name in batch and name not in self._required)
-        return [*declared, *(n for n in present if n in ("mask", "coarse") or _has_maps(batch[n]))]
+        return [*declared, *(name for name in present if _has_maps(batch[name]))]
 
     def fill_for(self, name: str, array: Array) -> Array:
         """For the column of a field, in its own shape."""
@@ -224,7 +224,7 @@ def plan_steps(stages: Sequence[SpatialStage], keys: Sequence[Keys], sizes: Arra
 
 def _has_maps(column: Column) -> bool:
     values = column[:1] if isinstance(column, np.ndarray) else column
-    return any(is_pil(value) or len(getattr(value, "shape", ()) or ()) > 1 for value in values)
+    return any(isinstance(value, dict) or np.ndim(as_array(value)) > 1 for value in values)
 
 
 def _refuse_unknown_ignored(name: str, masks: Array) -> None:

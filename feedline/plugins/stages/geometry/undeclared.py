@@ -23,15 +23,23 @@ def _ending(words: str) -> re.Pattern[str]:
     return re.compile(rf"(^|[\W_]|bounding)({words})(_?[cxywh]{{2,6}}|_?[23]d)?$", re.IGNORECASE)
 
 
+#: These may as well lie in space, or on the globe.
+_ANY_POINTS = "points?|pts|joints|coords|coordinates"
 _NAMES = {
     "boxes": _ending("b?box(es)?|rois?|rects?"),
-    "keypoints": _ending("(key_?)?points?|k?pts?|landmarks?|joints|coords|coordinates"),
+    "keypoints": _ending(f"key_?points?|kpts?|landmarks?|{_ANY_POINTS}"),
 }
 _OUTLINE = re.compile("segmentation|polygon|contour", re.IGNORECASE)
 _CORNER = re.compile(r"(^|_)([xy]_?(min|max)|(min|max)_?[xy])$", re.IGNORECASE)
+#: What is called so has numbers that lie in the picture, or its proportions, only by chance.
+_NO_PLACES = re.compile(
+    r"embed|features$|attr|sizes?$|shapes?$|offset|spans?$|segments$|(^|_)ids?$|token|attention"
+    r"|(^|_)mel|spectr|audio|adjacen|series",
+    re.IGNORECASE,
+)
 _PICTURE = re.compile("im(a?ge?)|rgb|date|frame|view", re.IGNORECASE)
 #: These often have as many entries as there are boxes, by chance.
-_SHORT_VECTOR = re.compile("size|shape|scale|^label$", re.IGNORECASE)
+_SHORT_VECTOR = re.compile("size|shape|scale|^label$|(^|_)id$", re.IGNORECASE)
 #: For what has to be converted before it can move.
 _STUCK = "fixed"
 _ENOUGH = 8
@@ -39,6 +47,8 @@ _MOST_SAMPLES = 4096
 #: Smaller squares are matrices, such as a camera's.
 _LEAST_MAP_SIDE = 7
 _MARGIN = 0.1
+#: How many times smaller, or larger, than its picture a square map may be.
+_STRIDES = (2, 3, 4, 6, 8, 14, 16, 32)
 
 
 class _Verdict(NamedTuple):
@@ -72,7 +82,9 @@ class Undeclared:
         for path in (path for path in paths if path not in self._apart):
             verdicts = [_judged(str(path[-1]), r.get(path), sizes, n) for n, r in enumerate(rows)]
             self._weights[path] += sum(each.weight for each in verdicts)
-            self._kinds |= {path: each.kind for each in verdicts if each.kind}
+            for kind in filter(None, (each.kind for each in verdicts)):
+                # Boxes of x, y, width and height may pass for corners, but not the other way.
+                self._kinds[path] = kind if self._kinds.get(path) != "boxes_xywh" else "boxes_xywh"
             if _APART in verdicts:
                 self._apart.add(path)
             elif self._weights[path] >= _ENOUGH:
@@ -105,9 +117,12 @@ class Undeclared:
     def _refusal(self, found: dict[Path, str]) -> ChainError:
         message = (
             f"it changes {self._field!r}, and would leave {_names(found)} behind. Before this "
-            "stage, say what each is, or that it is 'fixed', as in "
-            f"with_meta(kinds={as_nested({**self._declared.kinds, **found})})."
+            "stage, say what each is: 'fixed' if it has nothing to do with the picture"
         )
+        if "boxes" in found.values():
+            message += ", 'boxes' for x1, y1, x2, y2, or 'boxes_xywh' for x, y, width, height"
+        kinds = as_nested({**self._declared.kinds, **found})
+        message += f". Check this guess: with_meta(kinds={kinds})."
         if stuck := [path for path, kind in found.items() if kind == _STUCK]:
             message += (
                 f" To move {_names(stuck)}, use map() first: gather boxes and keypoints into "
@@ -146,33 +161,63 @@ def _judged(name: str, value: Any, sizes: _Sizes, row: int) -> _Verdict:
         return _Verdict(_STUCK) if any(e.kind and e.weight >= _ENOUGH for e in inner) else _APART
     named = next((kind for kind, ending in _NAMES.items() if ending.search(name)), None)
     if (array := _numbers(value)) is None:
-        is_outline = isinstance(value, list | tuple) and (named or _OUTLINE.search(name))
+        has_lists = isinstance(value, list | tuple) and not isinstance(value[0], str)
+        is_outline = has_lists and (named or _OUTLINE.search(name))
         return _UNTOLD if value is None else _Verdict(_STUCK) if is_outline else _APART
     if not array.ndim:
         return _Verdict(_STUCK) if _CORNER.search(name) else _APART
     if not array.size:
         return _Verdict(named) if named else _UNTOLD
     if named and (array.ndim == 1 or array.shape[-1] < _LEAST_MAP_SIDE):
-        is_flat = array.ndim == 1 and len(array) > (6 if named == "boxes" else 3)
-        return _Verdict(_STUCK if is_flat else named)
+        return _by_name(name, named, array)
     if array.ndim == 1 and len(array) != 4:
         return _Verdict(_STUCK) if _OUTLINE.search(name) else _APART
     if not (size := sizes[row]):
         return _UNTOLD
+    if _NO_PLACES.search(name) and (array.shape[-2:] != size or array.shape == (size[0],) * 2):
+        return _APART
     if kind := _kind_of_map(name, array.shape, size):
         return _Verdict(kind)
     return _Verdict(_STUCK) if _OUTLINE.search(name) else _as_coordinates(array, size)
+
+
+def _by_name(name: str, kind: str, array: Array) -> _Verdict:
+    if _ending(_ANY_POINTS).search(name) and "key" not in name.lower():
+        # A point that is out of sight is often -1.
+        is_in_space = ((array < 0) & (array != -1)).mean() > _MARGIN
+        if is_in_space or (array.shape == (2,) and "coord" in name.lower()):
+            return _APART
+    if array.ndim == 1 and len(array) > (6 if kind == "boxes" else 3):
+        return _Verdict(_STUCK)
+    if kind == "boxes" and array.shape[-1] >= 4:
+        if _follows_its_class(array) or (array[..., :4] <= 1).all():
+            return _Verdict(_STUCK)
+        if "xywh" in name.lower() or (array[..., 2:4] < array[..., :2]).any():
+            return _Verdict("boxes_xywh")
+    return _Verdict(kind)
+
+
+def _follows_its_class(rows: Array) -> bool:
+    are_corners = (rows[..., -2:] > rows[..., -4:-2]).all() if rows.shape[-1] == 5 else False
+    return bool(are_corners and not (rows[..., 0] % 1).any())
 
 
 def _kind_of_map(name: str, shape: tuple[int, ...], size: tuple[int, ...]) -> str | None:
     if shape[-2:] == size:
         return "image" if _PICTURE.search(name) and "mask" not in name else "mask"
     # Channels may come last.
-    for sides in (shape[-2:], shape[-3:-1] if shape[-1] <= 4 else ()):
-        is_large = len(sides) == 2 and min(sides) >= _LEAST_MAP_SIDE
-        if is_large and abs(sides[0] * size[1] - sides[1] * size[0]) < max(size):
-            return _STUCK
-    return None
+    candidates = shape[-2:], shape[-3:-1] if shape[-1] <= 4 else ()
+    return _STUCK if any(_is_to_scale(sides, size) for sides in candidates) else None
+
+
+def _is_to_scale(sides: tuple[int, ...], size: tuple[int, ...]) -> bool:
+    if len(sides) != 2 or min(sides) < _LEAST_MAP_SIDE:
+        return False
+    if abs(sides[0] * size[1] - sides[1] * size[0]) >= max(size):
+        return False
+    # All squares have the same proportions.
+    small, large = sorted((sides[0], size[0]))
+    return size[0] != size[1] or any(abs(large / each - small) < 1 for each in (1, *_STRIDES))
 
 
 def _as_coordinates(array: Array, size: tuple[int, ...]) -> _Verdict:
@@ -188,6 +233,8 @@ def _as_coordinates(array: Array, size: tuple[int, ...]) -> _Verdict:
         is_inside = ((rows[:, :2] >= -1) & (rows[:, :2] <= sides)).all(axis=1)
         are_points = is_inside.mean() > 0.5 and ((rows[:, 2:] >= 0) & (rows[:, 2:] <= 2)).all()
         return _Verdict("keypoints") if in_pixels and are_points else _APART
+    if in_pixels and _follows_its_class(rows):
+        return _Verdict(_STUCK)
     if in_pixels and (kind := _form_of_boxes(rows[:, :4], sides)):
         # Four whole numbers may as well be tokens or attributes.
         return _Verdict(kind, _ENOUGH if array.ndim > 1 or array.dtype.kind == "f" else 1)
