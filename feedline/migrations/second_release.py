@@ -79,11 +79,8 @@ def _source(today: _Builder, made: Any, values: dict[str, Any], **arguments: Any
 class _Unchecked(Figures):
     """No data was scaled like any other value."""
 
-    def clear_gaps(self, scaled: Array, column: Array, name: str) -> None:
+    def clear_gaps(self, scaled: Array, values: Array, name: str) -> None:
         pass
-
-    def after_pass(self, batch: Batch) -> Batch:
-        return batch
 
 
 class _Normalize(Normalize):

@@ -82,21 +82,21 @@ class Figures:
             column = arrays[name]
             values = self._by_channel(column, name)
             self.check(column, name)
-            scaled = kernels.scale(values, *self._coefficients(column, values.shape[1]))
-            self.clear_gaps(scaled, column, name)
+            coefficients = self._coefficients(column, values.shape[1])
+            scaled = kernels.scale(values, *coefficients, self._is_picture(column.ndim - 1, name))
+            if self.records[name].image_nodata:
+                self.clear_gaps(scaled, values, name)
             return {name: scaled.reshape(column.shape)}
 
         return on_arrays(normalize, batch, [name])
 
-    def clear_gaps(self, scaled: Array, column: Array, name: str) -> None:
-        if self.records[name].image_nodata:
-            scaled[self._missing(self._by_channel(column, name), name, surely=True)] = 0
-        elif column.dtype.kind == "f" and self._is_picture(column.ndim - 1, name):
-            _clear_nan(scaled)
+    def clear_gaps(self, scaled: Array, values: Array, name: str) -> None:
+        scaled[self._missing(values, name, surely=True)] = 0
 
     def _is_picture(self, axes: int, name: str) -> bool:
         """In other data, NaN is for the user to deal with."""
-        return axes > 2 or (axes == 2 and name in self.records.playing("image"))
+        is_known = self.records[name].is_moved or name in self.records.playing("image")
+        return axes > 2 or (axes == 2 and is_known)
 
     def _missing(self, values: Array, name: str, surely: bool) -> Array:
         if (value := no_data.smeared(values, self.records[name])) is not None:
@@ -148,7 +148,7 @@ class Figures:
         return on_tensors(normalize, batch, name)
 
     def of_planes(self, images: Array) -> tuple[Array, Array]:
-        """For a pass that scales as it moves pixels. Give its result to ``after_pass``."""
+        """For a pass that scales as it moves pixels."""
         channels = self._by_channel(images, self.name).shape[1]
         self.check(images, self.name)
         self._has_met_floats |= images.dtype.kind == "f"
@@ -159,11 +159,13 @@ class Figures:
             self._by_layout[layout] = np.resize(factors, planes), np.resize(offsets, planes)
         return self._by_layout[layout]
 
-    def after_pass(self, batch: Batch) -> Batch:
-        if self._has_met_floats and self._is_picture(np.ndim(batch[self.name][0]), self.name):
+    def after_resampling(self, batch: Batch) -> Batch:
+        """A pass that only crops clears NaN by itself."""
+        if self._has_met_floats:
             column = batch[self.name]
             for scaled in [column] if isinstance(column, np.ndarray) else column:
-                _clear_nan(scaled)
+                if np.isnan(scaled.min()):
+                    scaled[np.isnan(scaled)] = 0
         return batch
 
     def _by_channel(self, column: Array, name: str) -> Array:
@@ -223,11 +225,6 @@ def _twice(name: str, entry: str) -> ChainError:
         f"field {name!r} has been normalised already, here or before it was stored. Leave this "
         f"stage out. If twice is meant, say with_meta({entry}) before it."
     )
-
-
-def _clear_nan(scaled: Array) -> None:
-    if scaled.size and np.isnan(scaled.min()):
-        scaled[np.isnan(scaled)] = 0
 
 
 def _checked(mean: Any, std: Any) -> tuple[Array, Array]:

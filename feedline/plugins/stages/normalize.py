@@ -14,7 +14,7 @@ from feedline.core.batch import Batch, Keys
 from feedline.core.errors import PluginError, UsageError
 from feedline.plugins.stages.base import BuiltinStage, OnDevice
 from feedline.plugins.stages.figures import Figures
-from feedline.plugins.stages.geometry.passes import fused
+from feedline.plugins.stages.geometry.passes import CropStage, fused
 
 _Numbers = float | Sequence[float] | np.ndarray
 _NOTED = {"mean", "std", "scale", "field", "axis"}
@@ -112,11 +112,13 @@ class Normalize(BuiltinStage):
         if not is_plain or getattr(earlier[0], "field", None) != figures.name:
             return None
         one_pass = fused(earlier, figures.of_planes)
-        return one_pass and functools.partial(_finished, one_pass, figures)
+        if one_pass is None or isinstance(earlier[0], CropStage):
+            return one_pass
+        return functools.partial(_finished, one_pass, figures)
 
 
 def _finished(one_pass: FusedPass, figures: Figures, batch: Batch, keys: Sequence[Keys]) -> Batch:
-    return figures.after_pass(one_pass(batch, keys))
+    return figures.after_resampling(one_pass(batch, keys))
 
 
 def _noted(upstream: Upstream) -> dict[str | None, dict[str, Any]]:

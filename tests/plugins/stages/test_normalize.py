@@ -277,3 +277,17 @@ def test_tiles_with_other_offsets(tmp_path):
     assert raw[0]["image"].max() == 500
     assert "scaled" not in repr(raw)
     assert len(landcover(images=paths[1:], patch=8)) == 2
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("stage", ["flip", "dihedral", "resize", "affine"])
+def test_one_pass_clears_nan_as_the_separate_stages_do(stage, dtype):
+    pixels = np.where(PIXELS < 9, np.nan, PIXELS)[:, 0].repeat(5, axis=1).repeat(5, axis=2)
+    arguments = {"resize": {"size": 30}, "affine": {"degrees": 20, "interpolation": "nearest"}}
+    source = fl.source("arrays", data={"y": pixels.astype("f4" if stage == "resize" else dtype)})
+    moved = source.apply(stage, field="y", **arguments.get(stage, {}))
+    expected = (np.nan_to_num(moved.column("y"), nan=100) - 100) / 50
+    for each in (moved, moved.map(dict)):
+        found = each.apply("normalize", field="y", mean=100, std=50).column("y")
+        np.testing.assert_allclose(found, expected, atol=1e-5)

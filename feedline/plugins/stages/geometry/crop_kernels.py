@@ -7,7 +7,7 @@ import numpy as np
 from feedline.core.batch import Array
 from feedline.core.runtime import buffers
 from feedline.kernels.intrinsics import finish_streaming, stream_line
-from feedline.kernels.jit import brief_kernel, f32, i64, inlined, kernel
+from feedline.kernels.jit import brief_kernel, f32, i64, inlined, kernel, u64
 from feedline.kernels.pixels import transpose
 from feedline.kernels.vectors import LANES, copy_lanes, fill_lanes, scaled_for
 
@@ -38,10 +38,11 @@ def move(
     return out
 
 
-def scale(values: Array, factors: Array, offsets: Array) -> Array:
+def scale(values: Array, factors: Array, offsets: Array, clears_nan: bool) -> Array:
     """``values * factor + offset`` in float32, for values of shape outer×channels×inner."""
     out = buffers.empty(values.shape, np.float32)
-    _scale(np.require(_scalable(values), requirements=["C", "A", "W"]), factors, offsets, out)
+    values = np.require(_scalable(values), requirements=["C", "A", "W"])
+    _scale(values, factors, offsets, clears_nan, out)
     return out
 
 
@@ -50,12 +51,13 @@ def _scalable(values: Array) -> Array:
 
 
 @kernel
-def _scale(values: Array, factors: Array, offsets: Array, out: Array) -> None:
+def _scale(values: Array, factors: Array, offsets: Array, clears_nan: bool, out: Array) -> None:
     for outer in range(values.shape[0]):
         for channel in range(values.shape[1]):
             factor, offset = factors[channel], offsets[channel]
             for inner in range(values.shape[2]):
-                out[outer, channel, inner] = f32(values[outer, channel, inner]) * factor + offset
+                value = f32(values[outer, channel, inner]) * factor + offset
+                out[outer, channel, inner] = f32(0) if clears_nan and value != value else value
 
 
 @brief_kernel
@@ -81,6 +83,17 @@ def _within(start: int, step: int, length: int, out_length: int) -> tuple[int, i
     """The span of an output axis that lies within the input."""
     first = min(max(-start if step > 0 else start - length + 1, 0), out_length)
     return first, max(min(length - start if step > 0 else start + 1, out_length), first)
+
+
+@inlined
+def _clear_nan(values: Array) -> None:
+    """Looking runs in vector instructions, and replacing does not."""
+    has_nan = False
+    for at in range(len(values)):
+        has_nan |= values[u64(at)] != values[u64(at)]
+    for at in range(len(values) if has_nan else 0):
+        if values[at] != values[at]:
+            values[at] = 0
 
 
 @kernel
@@ -145,6 +158,8 @@ def _move(
                         copy_lanes(
                             target, to + y * out_width + x, source, line, step < 0, factor, offset
                         )
+            if planes.itemsize == 4:  # Scaled floats, while their plane is still in the cache.
+                _clear_nan(target[to : to + out_height * out_width])
             for at in range(0, plane_bytes if streams else 0, _LINE):
                 stream_line(
                     address + (row * depth + plane) * plane_bytes + at, i64(target.ctypes.data) + at

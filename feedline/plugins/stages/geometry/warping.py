@@ -73,7 +73,7 @@ class Warping(SpatialStage):
         )
         if coefficients:
             flat = moved.reshape(*out.shape[:2], -1)
-            out[:] = crop_kernels.scale(flat, *coefficients).reshape(out.shape)
+            out[:] = crop_kernels.scale(flat, *coefficients, True).reshape(out.shape)
 
 
 def _inverted(maps: Array) -> Array:
