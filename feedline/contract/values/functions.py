@@ -9,7 +9,7 @@ import numpy as np
 from feedline.contract.argument_types import as_optional_names
 from feedline.contract.bases import Stage
 from feedline.contract.signatures import takes
-from feedline.contract.values import torchvision_v2
+from feedline.contract.values import transforms as torchvision_v2
 from feedline.contract.values.copies import own_sample
 from feedline.contract.values.global_seeds import GlobalSeeds
 from feedline.core.batch import Batch, Keys, Sample, as_in_an_array, collate, row_by_row, samples_of

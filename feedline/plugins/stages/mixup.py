@@ -18,7 +18,7 @@ from feedline.plugins.stages.base import (
     pixel_planes,
 )
 from feedline.plugins.stages.geometry.declared import Declared
-from feedline.plugins.stages.geometry.undeclared import Undeclared
+from feedline.contract.undeclared import Undeclared
 
 _PARTNER = "__partner__"
 

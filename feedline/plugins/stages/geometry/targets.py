@@ -19,7 +19,7 @@ from feedline.core.nested import shown
 from feedline.plugins.stages.base import BuiltinStage, one_row, planes_of
 from feedline.plugins.stages.geometry.declared import MAPS, SIZES, Declared
 from feedline.plugins.stages.geometry.files import Picture, PictureFiles
-from feedline.plugins.stages.geometry.undeclared import Undeclared
+from feedline.contract.undeclared import Undeclared
 
 #: N×2×3 maps from input to output, as (x, y) from the top left pixel's outer corner, and the
 #: output's height and width.
