@@ -17,7 +17,7 @@ from feedline.contract.registry import registry
 from feedline.contract.request import ALL_FIELDS, NO_FIELDS, PLAIN, FieldSet, Request
 from feedline.contract.stage_adapter import StageAdapter, adapted
 from feedline.contract.values.copies import is_identical, own_sample
-from feedline.contract.values.global_seeds import GlobalSeeds
+from feedline.contract.values.global_seeds import Draws, until_settled
 from feedline.core.batch import (
     Batch,
     Indices,
@@ -68,7 +68,7 @@ _NOT_THREAD_SAFE = Skipped("It does not set thread_safe, so it runs on one threa
 def check_source(source: Any, /, **arguments: Any) -> None:
     """Check that a source, or a whole pipeline, gives the same samples however it is read.
 
-    It looks for draws from the global generators, dependence on read order or batch size, fields or
+    It looks for dependence on read order or batch size, as from a generator of its own, fields or
     dtypes that change, batches that share memory with the source, and failure on threads or after
     pickling. It also compares ``column``, reads of single fields, and stages that run as one pass
     with plain reads. It reads about 32 samples, so it can miss a rare fault.
@@ -97,7 +97,6 @@ def source_findings(source: Any, arguments: dict[str, Any]) -> _Findings:
             lambda: _schema_change(trial.samples),
             "give every sample the same fields and dtypes",
         ),
-        "global randomness": (lambda: _uses_globals(trial.each_alone), _BY_INDEX),
         "read order": (trial.read_order, f"keep no state between reads; {_BY_INDEX}"),
         "new instance": (
             trial.new_instance,
@@ -217,7 +216,7 @@ class _SourceTrial:
 def check_stage(stage: Any, data: Pipeline | Batch | None = None, /, **arguments: Any) -> None:
     """Check that each row of a stage's result follows from that row and its key alone.
 
-    It looks for draws from the global generators, dependence on order or batch size, fields or
+    It looks for draws that cannot be seeded, dependence on order or batch size, fields or
     dtypes that change, changes to its input, randomness in a stage that declares none, and failure
     on threads or after pickling. A fused pass is tried with the stages that ``data`` ends in,
     or else with the stage itself. It uses 24 samples, so it can miss a rare fault.
@@ -251,7 +250,6 @@ def check_stage(stage: Any, data: Pipeline | Batch | None = None, /, **arguments
             lambda: _schema_change(trial.alone),
             "return the same fields and dtypes for every row",
         ),
-        "global randomness": (lambda: _uses_globals(trial.together), _BY_KEY),
         "order": (trial.order, f"keep no state between calls; {_BY_KEY}"),
         "batch size": (trial.batch_size, f"use nothing of a row's neighbours; {_BY_KEY}"),
         "randomness": (trial.randomness, "set random = True"),
@@ -284,7 +282,10 @@ class _StageTrial:
     def _run(
         self, rows: Indices, stage: StageAdapter | None = None, shift: int = 0
     ) -> list[Sample]:
-        return list(samples_of(self._call(stage or self._stage, self._batch(rows), rows, shift)))
+        made = until_settled(
+            lambda: self._call(stage or self._stage, self._batch(rows), rows, shift)
+        )
+        return list(samples_of(made))
 
     def _call(self, stage: StageAdapter, batch: Batch, rows: Indices, shift: int = 0) -> Batch:
         partners = [self._batch((rows + 1 + n) % _STAGE_ROWS) for n in range(stage.traits.partners)]
@@ -310,7 +311,7 @@ class _StageTrial:
         return _difference(self.alone, self.together(), "when rows come together")
 
     def randomness(self) -> _Outcome:
-        if self._stage.traits.random is not False:
+        if self._stage.is_random:
             return Skipped("It does not set random = False.")
         return _difference(self.together(), self._run(self._rows, shift=1000), "with other keys")
 
@@ -549,7 +550,7 @@ def _schema_change(samples: Sequence[Sample]) -> str | None:
 
 def _uses_globals(call: Callable[[], object]) -> str | None:
     def next_draws(work: Callable[[], object]) -> list[float]:
-        with GlobalSeeds(None).borrowed() as seed:
+        with Draws(None).borrowed() as seed:
             seed(0x5EED)
             work()
             return [

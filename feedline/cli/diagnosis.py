@@ -8,6 +8,7 @@ import typer
 import feedline as fl
 from feedline.cli.data import Arguments, AsJson, Source, build, is_registered, parse_pairs
 from feedline.cli.output import bar, console, counted, print_json, print_table, say
+from feedline.core.errors import ignoring_warnings
 
 
 def profile(
@@ -20,15 +21,21 @@ def profile(
 ) -> None:
     """Measure throughput and each stage's share of the time, and name the bottleneck."""
     from feedline.pipelines.plan.profiling import stage_seconds
+    from feedline.pipelines.plan.reading import gains_from_processes
+    from feedline.pipelines.plan.tree import code_of
 
     data = _pipeline(build(source, arguments), "profiled")
     stages = stage_seconds(data._node, batch_size, seconds)
     total = sum(each for _, each in stages)
     slowest = max(stages, key=lambda pair: pair[1])[0]
     rate = _throughput(data.loader(batch_size, workers=workers, steps=10**9), seconds)
+    advice = None
+    if workers is None and gains_from_processes(code_of(data._node)):
+        advice = "Your own code runs in the training loop. With processes=True it is read ahead."
     if as_json:
         rows: Any = [{"name": n, "seconds_per_sample": s, "share": s / total} for n, s in stages]
-        return print_json({"samples_per_second": rate, "stages": rows, "bottleneck": slowest})
+        found = {"samples_per_second": rate, "stages": rows, "bottleneck": slowest}
+        return print_json(found | {"advice": advice})
     rows = [
         [name, f"{each * 1e6:,.2f}", f"{each / total:.0%}", bar(each / total)]
         for name, each in stages
@@ -36,10 +43,12 @@ def profile(
     print_table(rows, "Stage", ">µs a sample", ">Share", "")
     console.print()
     say(f"The loader gives {rate:,.0f} samples a second. The bottleneck is {slowest}.")
+    if advice:
+        say(advice)
 
 
 def _throughput(loader: "fl.Loader", seconds: float) -> float:
-    with loader:
+    with loader, ignoring_warnings(fl.FeedlineWarning):  # This loop does nothing but wait.
         batches, count = iter(loader), 0
         next(batches)
         began = time.perf_counter()

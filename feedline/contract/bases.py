@@ -208,6 +208,8 @@ class Stage(ABC):
     """Fields whose values it also takes as ``fl.Encoded``."""
     feedline_takes_ragged: _Names = ()
     """Fields that it takes as one ``fl.Ragged``, whenever their rows allow that."""
+    feedline_takes_mapped: bool = False
+    """Whether a column may be a list of memory-mapped values, which ``np.asarray`` gives."""
     feedline_renames: Mapping[str, str] | None = None
     """``{old: new}``, for a stage that does nothing else."""
     feedline_keeps: _Names | None = None

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -175,6 +175,12 @@ STATED: dict[str, type] = {
     **{"figures": dict, "coding": str, "made_for": str},
 }
 _UNKNOWN = Field()
+
+
+def boxes_beside(kinds: Mapping[Path, str], path: Path) -> Path | None:
+    """The field of boxes in the same dict, which decides which objects stay."""
+    beside = (each for each, kind in kinds.items() if kind in BOXES and each[:-1] == path[:-1])
+    return min(beside, key=lambda each: (each[-1] != "boxes", each), default=None)
 
 
 def known_facts(record: Field) -> dict[str, Any]:

@@ -49,11 +49,16 @@ class Registry:
     def add(self, plugin: object, package: str) -> None:
         """Add all of a plugin or none of it. Adding one again renews its entries."""
         entries = _entries_of(plugin, package)
-        others = [e for key, (_, own) in self._plugins.items() if key != id(plugin) for e in own]
+        kept = {
+            key: each
+            for key, each in self._plugins.items()
+            if key != id(plugin) and not _is_replaced(*each, plugin, entries)
+        }
+        others = [entry for _, own in kept.values() for entry in own]
         for entry in entries:
             if rivals := [e for e in others if (e.kind, e.name) == (entry.kind, entry.name)]:
                 raise _clash([*rivals, entry])
-        self._plugins[id(plugin)] = plugin, entries
+        self._plugins = kept | {id(plugin): (plugin, entries)}
 
     def remove(self, plugin: object) -> None:
         self._plugins.pop(id(plugin), None)
@@ -82,6 +87,16 @@ class Registry:
         return [f"Plugin {name} failed to load: {why}" for name, why in self.failures.items()]
 
 
+def _is_replaced(old: object, old_entries: list[Entry], new: object, entries: list[Entry]) -> bool:
+    """Whether a notebook's cell has been run again: a class of that name is made or used anew."""
+    packages = {entry.package for entry in old_entries} & {entry.package for entry in entries}
+    # Such a name may stand for any number of plugins.
+    if not packages or any("<locals>" in each or each.startswith("types.") for each in packages):
+        return False
+    old_names, names = ({(e.kind, e.name) for e in each} for each in (old_entries, entries))
+    return type(old) is not type(new) or isinstance(new, type) or bool(old_names & names)
+
+
 _lock = Lock()
 _registry: Registry | None = None
 
@@ -106,8 +121,9 @@ class PluginWarning(FeedlineWarning):
 def register(plugin: object) -> None:
     """Make a plugin's sources, stages and codecs available by name in this process.
 
-    Either all of them are added or none. Registering a plugin again renews its entries. An
-    installed package needs no call if it names its plugin in the entry-point group ``feedline``.
+    Either all of them are added or none. Registering a plugin again renews its entries, also
+    if a notebook's cell has defined its class anew. An installed package needs no call if it names
+    its plugin in the entry-point group ``feedline``.
 
     Args:
         plugin: A module or object with one or more of the functions ``feedline_sources``,

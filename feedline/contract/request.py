@@ -73,6 +73,8 @@ class Request:
     #: Forms that a later stage takes. Unlike ``encoded``, they are not kept up for a field that
     #: something on the way looks at, which would decode it twice.
     forms: Mapping[str, Form] = dataclasses.field(default_factory=dict)
+    #: The values of these may be left ``Mapped``. Only the stage that asks gets them so.
+    mapped: FieldSet = NO_FIELDS
 
     def asking(
         self, fields: FieldSet, encoded: FieldSet, forms: Mapping[str, Form] | None = None

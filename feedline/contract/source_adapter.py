@@ -1,35 +1,36 @@
 """One batch interface over the many forms that a source may take."""
 
-import copy
+import functools
 import inspect
+import itertools
 import os
-import sys
-import threading
-from collections.abc import Callable, Iterable, Mapping
+import time
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from feedline.contract import datasets
 from feedline.contract.bases import offered
 from feedline.contract.codec_adapter import Codecs
+from feedline.contract.datasets import is_torch_dataset
 from feedline.contract.encoded import decoded
 from feedline.contract.facts import Facts
-from feedline.contract.request import ALL_FIELDS, PLAIN, Request
+from feedline.contract.handles import Handles
+from feedline.contract.request import ALL_FIELDS, NO_FIELDS, PLAIN, Request
 from feedline.contract.signatures import needs_arguments, parameters_of, takes
 from feedline.contract.traits import SourceTraits
+from feedline.contract.values.collecting import collected
 from feedline.contract.values.copies import own_column
-from feedline.contract.values.global_seeds import GlobalSeeds
-from feedline.contract.values.returned import as_sample, checked_batch
-from feedline.core.batch import Array, Batch, Column, Indices, Keys, collate, row_by_row
-from feedline.core.errors import FeedlineError, PluginError, RowError, UsageError
+from feedline.contract.values.global_seeds import Seed
+from feedline.contract.values.mapped import may_be_mapped, with_mapped
+from feedline.contract.values.returned import as_sample, checked_batch, named
+from feedline.core.batch import Array, Batch, Column, Indices, Keys, Sample, collate, samples_of
+from feedline.core.errors import FeedlineError, PluginError, RowError, UsageError, in_rows
 from feedline.core.serialising import as_plain_json
 
 _METHODS = ("__len__", "__getitem__", "__iter__", "read", "column", "open", "name_sample")
-
-
-def is_torch_dataset(source: Any) -> bool:
-    return isinstance(source, getattr(sys.modules.get("torch.utils.data"), "Dataset", ()))
 
 
 def _offers(source: Any, method: str) -> bool:
@@ -68,16 +69,22 @@ class SourceAdapter:
         self._for_all_fields: dict[str, Any] = {"fields": None} if needs_fields else {}
         # Learnt only if the source fails when it is asked for a field that it lacks.
         self._field_names: frozenset[str] | None = None
-        self._local = threading.local()
-        self._seeds = GlobalSeeds(source)
+        self._handles = Handles(source) if "open" in self.methods else None
+        #: What its own samples hold in each field, as far as they have been read one by one.
+        self.types: dict[str, type] = {}
+        self._has_getitems, self._made_at = datasets.has_getitems(source), time.time_ns()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SourceAdapter, (self.source, self.name, self._parts), {"codecs": self.codecs}
+        return (
+            SourceAdapter,
+            (self.source, self.name, self._parts),
+            {"codecs": self.codecs, "types": self.types},
+        )
 
     def read(self, indices: Indices, request: Request = PLAIN) -> Batch:
         """At least the fields that were asked for. Any of them may be encoded."""
         if "read" not in self.methods:
-            return self.read_one_by_one(indices)
+            return self._read_items(indices, request)
         if not self.takes_fields or request.fields is ALL_FIELDS:
             return self._read(indices, request, self._for_all_fields)
         if self._field_names is not None:
@@ -101,19 +108,50 @@ class SourceAdapter:
         batch = self._opened().read(indices if traits.returns_copies else indices.copy(), **options)
         return checked_batch(batch, len(indices), {}, traits.returns_copies, is_narrowed)
 
-    def read_seeded(self, indices: Indices, keys: Keys) -> Batch:
-        """Each sample alone, with the global generators seeded by its key."""
-        source = self._opened()
-        with self._seeds.borrowed() as seed:
+    def read_seeded(self, indices: Indices, request: Request, keys: Keys, seed: Seed) -> Batch:
+        """Each sample alone, after ``seed`` has been given its key."""
+        if "read" in self.methods:
+            samples: list[Sample] = []
+            for row, key in enumerate(keys.tolist()):
+                seed(key)
+                with in_rows([row]):
+                    batch = self.read(indices[row : row + 1], request)
+                samples += samples_of(request.fitted(batch, self.codecs)) if batch else [{}]
+            return collate(samples)
+        source, own = datasets.beneath_subsets(self._opened(), indices.tolist())
 
-            def sample_at(row: int) -> Any:
-                seed(int(keys[row]))
-                return source[int(indices[row])]
+        def item_at(index: Any, key: int) -> Any:
+            seed(key)
+            return source[index]
 
-            return self._collect(sample_at, range(len(indices)))
+        return self._collect(map(item_at, own, keys.tolist()), len(indices), request)
+
+    def _read_items(self, indices: Indices, request: Request) -> Batch:
+        source, own = datasets.beneath_subsets(opened := self._opened(), indices.tolist())
+        if tensors := datasets.tensors_of(source):
+            rows = indices if source is opened else np.array([*map(int, own)])
+            columns = named(tuple(tensors), self._parts)
+            self.types.update(dict.fromkeys(columns, type(source.tensors[0])))
+            return {
+                n: each.take(rows, axis=0) for n, each in columns.items() if n in request.fields
+            }
+        items: Iterable[Any] = map(source.__getitem__, own)
+        if self._has_getitems and datasets.has_getitems(source):
+            found = source.__getitems__(own)
+            # Some give a whole batch, for a collate_fn that does nothing.
+            if self._are_samples(found, len(own)):
+                items = found
+            else:
+                self._has_getitems = False
+        return self._collect(items, len(indices), request)
+
+    def _are_samples(self, found: Any, count: int) -> bool:
+        if type(found) is not list or len(found) != count:
+            return False
+        return isinstance(found[0], Mapping | tuple | list) or len(self._parts or ()) == 1
 
     def read_one_by_one(self, indices: Indices) -> Batch:
-        return self._collect(self._opened().__getitem__, indices.tolist())
+        return self._collect(map(self._opened().__getitem__, indices.tolist()), len(indices), PLAIN)
 
     def column(self, name: str) -> Column | None:
         """What the source's own ``column`` gives, if it has one for this field."""
@@ -175,14 +213,18 @@ class SourceAdapter:
         return map(Path, filter(None, files))
 
     def _opened(self) -> Any:
-        """Each thread opens a shallow copy, so handles are never shared, forked or pickled."""
-        if "open" not in self.methods:
-            return self.source
-        if getattr(self._local, "process", None) != os.getpid():
-            source = copy.copy(self.source)
-            source.open()
-            self._local.source, self._local.process = source, os.getpid()
-        return self._local.source
+        return self._handles.opened() if self._handles else self.source
 
-    def _collect(self, get: Callable[[int], Any], numbers: Iterable[int]) -> Batch:
-        return collate(row_by_row(lambda number: as_sample(get(number), self._parts), numbers))
+    def _collect(self, items: Iterable[Any], count: int, request: Request) -> Batch:
+        if request.mapped is not NO_FIELDS:
+            items = itertools.chain.from_iterable(self._left_mapped(iter(items), request))
+        return collected(items, count, functools.partial(as_sample, fields=self._parts), self.types)
+
+    def _left_mapped(self, items: Iterator[Any], request: Request) -> Iterator[Iterable[Any]]:
+        """If the first has no mapped array, the others are spared a look."""
+        sample = named(first := next(items), self._parts)
+        if not (isinstance(sample, Mapping) and any(map(may_be_mapped, sample.values()))):
+            yield from ([first], items)
+            return
+        samples = (named(each, self._parts) for each in itertools.chain([first], items))
+        yield (with_mapped(each, request.mapped, self._made_at) for each in samples)

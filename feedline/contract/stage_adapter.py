@@ -1,5 +1,6 @@
 """Calling a stage on a batch and holding it to its traits, for pipelines and streams alike."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
@@ -14,13 +15,33 @@ from feedline.contract.encoded import Encoded
 from feedline.contract.facts import Facts
 from feedline.contract.fields import Writer
 from feedline.contract.request import ALL_FIELDS, NO_FIELDS, PLAIN, FieldSet, Request, in_form
+from feedline.contract.secrets import is_built_in
 from feedline.contract.traits import RunTraits, StageTraits
 from feedline.contract.values.copies import is_tensor
+from feedline.contract.values.global_seeds import AgainError, Draws, Seed, until_settled
 from feedline.contract.values.pictures import is_pil
 from feedline.contract.values.returned import checked_batch
-from feedline.core.batch import ORIGIN, Batch, Keys, Sample, promoted_batch, same_values, samples_of
+from feedline.core.batch import (
+    ORIGIN,
+    Batch,
+    Keys,
+    Sample,
+    collate,
+    cut,
+    promoted_batch,
+    same_values,
+    samples_of,
+)
 from feedline.core.compact import Ragged, as_ragged
-from feedline.core.errors import PluginError, RowError, UsageError, explain, listing
+from feedline.core.errors import (
+    ChainError,
+    PluginError,
+    RowError,
+    UsageError,
+    explain,
+    in_rows,
+    listing,
+)
 from feedline.core.nested import map_leaves
 from feedline.core.serialising import as_plain_json
 
@@ -30,14 +51,23 @@ _INSPECTED_ROWS = 16
 class StageAdapter:
     """Calls one stage, or a fused pass, which takes as ``keys`` a list with each stage's keys."""
 
-    def __init__(self, stage: Any, name: str, traits: StageTraits) -> None:
+    def __init__(
+        self, stage: Any, name: str, traits: StageTraits, fused: Sequence["StageAdapter"] = ()
+    ) -> None:
         self.stage, self.name, self.traits = stage, name, traits
+        # A stage that calls a function of the user's has no code of its own to speak of.
+        own = traits.function if traits.function is not None and is_built_in(stage) else stage
+        #: The user's code in it.
+        self.owners: list[Any] = [own] if not (fused or is_built_in(own)) else []
+        self.owners += [owner for each in fused for owner in each.owners]
+        self.draws = Draws(self.owners, traits.seeds_globals) if self.owners else None
+        self._is_fused = bool(fused)
         self.code = RunTraits(
-            thread_safe=traits.thread_safe and not traits.seeds_globals,
+            thread_safe=traits.thread_safe,
             row_wise=traits.row_wise and not traits.follows_batch,
-            seeds_globals=traits.seeds_globals,
             follows_batch=traits.follows_batch,
             objects=(stage, traits.function),
+            draws=(self.draws,) if self.draws else (),
         )
         self._codecs, self._forms = Codecs(), traits.forms
         self._inspected: set[tuple[str, ...]] = set()
@@ -45,7 +75,7 @@ class StageAdapter:
     def needs(self, request: Request) -> Request:
         """What to ask of the pipeline before this stage, in order to serve a request."""
         traits = self.traits
-        if request is PLAIN and not self._forms:
+        if request is PLAIN and not (self._forms or traits.takes_mapped):
             return request
         # A field that it only looks at stays encoded too, and is decoded on the side.
         encoded = NO_FIELDS if traits.writes is None else request.encoded.minus(traits.writes)
@@ -53,7 +83,16 @@ class StageAdapter:
         if fields is not ALL_FIELDS:
             fields = ALL_FIELDS if traits.reads is None else fields.plus(traits.reads)
         passing = {name: form for name, form in request.forms.items() if not traits.is_given(name)}
-        return request.asking(fields, encoded, passing | self._forms)
+        needed = request.asking(fields, encoded, passing | self._forms)
+        if not traits.takes_mapped:
+            return needed
+        given = ALL_FIELDS if traits.reads is None else FieldSet.of(traits.reads)
+        return dataclasses.replace(needed, mapped=given)
+
+    @property
+    def is_random(self) -> bool:
+        """Whether it may be, by its keys or through the global generators."""
+        return self.traits.random is not False or self.code.may_draw
 
     def affects(self, fields: FieldSet) -> bool:
         """Whether a read of some fields needs this stage at all."""
@@ -79,13 +118,16 @@ class StageAdapter:
         request: Request = PLAIN,
         partners: Sequence[Batch] = (),
     ) -> Batch:
-        """``batch`` and ``partners`` were read as ``needs(request)`` says."""
+        """``batch`` and ``partners`` were read as ``needs(request)`` says.
+
+        After an ``AgainError`` they have to be read anew, since the stage may have changed them.
+        """
         traits, given = self.traits, self._given(batch)
         arguments = (keys, [*map(self._given, partners)]) if traits.partners else (keys,)
         before = given if traits.pure else self._snapshot(given)
         try:
             result = self._run(given, arguments, request)
-        except RowError:
+        except (RowError, AgainError, ChainError):
             raise
         except Exception as error:
             if len(given) < len(batch) - (ORIGIN in batch):
@@ -139,7 +181,27 @@ class StageAdapter:
     def _run(self, given: Batch, arguments: tuple[Any, ...], request: Request) -> Any:
         owner = self.stage if self.traits.function is None else self.traits.function
         call = functools.partial(self.stage, dict(given), *arguments)
+        if self.draws and self.code.row_wise and not self._is_fused:
+            work = functools.partial(self._seeded, given, arguments)
+            call = functools.partial(self.draws.by_sample, work)
+        elif self.draws:
+            call = functools.partial(self.draws.by_batch, call)
         return run_user_code(owner, self.code.thread_safe, request, call)
+
+    def _seeded(self, given: Batch, arguments: tuple[Any, ...], seed: Seed | None) -> Any:
+        if seed is None:
+            return self.stage(dict(given), *arguments)
+        keys, *partners = arguments
+        results: list[Sample] = []
+        for row, key in enumerate(keys.tolist()):
+            seed(key)
+            one = slice(row, row + 1)
+            others = [[cut(batch, one) for batch in each] for each in partners]
+            with in_rows([row]):
+                result = self.stage(cut(given, one), keys[one], *others)
+            result = checked_batch(result, 1, {}, self.traits.returns_copies, may_be_empty=True)
+            results += samples_of(result) if result else [{}]
+        return collate(results)
 
     def _explain_failure(
         self, error: Exception, batch: Batch, arguments: tuple[Any, ...], request: Request
@@ -148,7 +210,7 @@ class StageAdapter:
 
         If it fails again, its own error can list all the fields. If not, ``reads`` is to blame.
         """
-        self._run(self._ready(_without_origins(batch)), arguments, request)
+        until_settled(self._run, self._ready(_without_origins(batch)), arguments, request)
         raise PluginError(
             f"it declares that it reads only [{listing(self.traits.reads or ())}], but fails "
             f"without the other fields ({explain(error)}). Add what it needs to reads."

@@ -17,6 +17,7 @@ from feedline.contract.argument_types import as_names
 from feedline.contract.bases import Codec, FusedPass, Source, Stage, offered
 from feedline.contract.fields import Derivation
 from feedline.contract.hooks import HOOKS
+from feedline.contract.values.global_seeds import Draws
 from feedline.core.batch import Batch, Indices, Keys, Sample
 from feedline.core.errors import PluginError, near_miss, spelling, unknown
 from feedline.storage.blocks import BlockStore
@@ -190,6 +191,7 @@ class StageTraits(_Traits):
     reads: tuple[str, ...] | None = _trait(_names)
     takes_encoded: tuple[str, ...] = _trait(_names, ())
     takes_ragged: tuple[str, ...] = _trait(_names, ())
+    takes_mapped: bool = _trait(_flag, False)
     renames: Mapping[str, str] | None = _trait(_mapping)
     keeps: tuple[str, ...] | None = _trait(_names)
     pure: bool = _trait(_flag, False)
@@ -255,11 +257,15 @@ class RunTraits:
 
     thread_safe: bool = True
     row_wise: bool = True
-    #: Whether it borrows the global generators, and so must not run beside the model.
-    seeds_globals: bool = False
     follows_batch: bool = False
-    #: The users' own objects and functions.
+    #: The users' own objects and functions, and what each does with the global generators.
     objects: tuple[Any, ...] = ()
+    draws: tuple[Draws, ...] = ()
+
+    @property
+    def may_draw(self) -> bool:
+        """Whether it borrows the global generators, and so must not run beside the model."""
+        return any(each.may_draw for each in self.draws)
 
     @classmethod
     def together(cls, parts: Iterable["RunTraits"]) -> "RunTraits":
@@ -271,7 +277,7 @@ class RunTraits:
         return RunTraits(
             thread_safe=self.thread_safe and other.thread_safe,
             row_wise=self.row_wise and other.row_wise,
-            seeds_globals=self.seeds_globals or other.seeds_globals,
+            draws=self.draws + other.draws,
             follows_batch=self.follows_batch or other.follows_batch,
             objects=self.objects + other.objects,
         )

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.contract.encoded import Encoded
+from feedline.contract.fields import boxes_beside
 from feedline.contract.values.copies import as_array
 from feedline.core.batch import Array, Sample
 from feedline.core.errors import ChainError, FeedlineError
 from feedline.core.nested import Path, as_nested, entries, shown
-from feedline.plugins.stages.geometry.declared import Declared
 
 
 def _ending(words: str) -> re.Pattern[str]:
@@ -64,7 +64,7 @@ _APART, _UNTOLD = _Verdict(None), _Verdict(None, 0)
 class Undeclared:
     """Looks at samples until each field has shown that it may stay."""
 
-    def __init__(self, field: str, declared: Declared, moved: Collection[str]) -> None:
+    def __init__(self, field: str, declared: Mapping[Path, str], moved: Collection[str]) -> None:
         self._field, self._declared, self._moved = field, declared, {field, *moved}
         self._apart: set[Path] = set()
         self._kinds: dict[Path, str] = {}
@@ -89,9 +89,9 @@ class Undeclared:
                 self._apart.add(path)
             elif self._weights[path] >= _ENOUGH:
                 found[path] = self._kinds[path]
-        likely, is_open = Declared({**self._declared.kinds, **found}), False
+        likely, is_open = {**self._declared, **found}, False
         for path in (path for path in paths if path not in {*found, *self._not_per_box}):
-            if boxes := likely.boxes_beside(path):
+            if boxes := boxes_beside(likely, path):
                 found |= {path: "per_box"} if self._is_per_box(path, boxes, rows) else {}
                 is_open |= path not in self._not_per_box
         if found:
@@ -100,7 +100,7 @@ class Undeclared:
         return self._seen < _MOST_SAMPLES and (is_open or not self._apart.issuperset(paths))
 
     def _is_undeclared(self, path: Path) -> bool:
-        is_declared = any(path[: len(own)] == own for own in self._declared.kinds)
+        is_declared = any(path[: len(own)] == own for own in self._declared)
         return not is_declared and shown(path) not in self._moved
 
     def _is_per_box(self, path: Path, boxes: Path, rows: list[dict[Path, Any]]) -> bool:
@@ -121,7 +121,7 @@ class Undeclared:
         )
         if "boxes" in found.values():
             message += ", 'boxes' for x1, y1, x2, y2, or 'boxes_xywh' for x, y, width, height"
-        kinds = as_nested({**self._declared.kinds, **found})
+        kinds = as_nested({**self._declared, **found})
         message += f". Check this guess: with_meta(kinds={kinds})."
         if stuck := [path for path, kind in found.items() if kind == _STUCK]:
             message += (

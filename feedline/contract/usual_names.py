@@ -10,7 +10,7 @@ from feedline.core.errors import spelling
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
-_OWN_CODE = "Give that transform to map(), with seed_globals=True if it is random."
+_OWN_CODE = "Give that transform to map()."
 
 #: For each kind of name, the advice and the names that get it.
 _ADVICE = {
@@ -75,7 +75,6 @@ _LOADER_ARGUMENTS = {
     "num_workers": "Use workers=, with processes=True if your own Python code is slow.",
     "shuffle": "Call shuffle() on the pipeline.",
     "drop_last": "Use tail='drop'.",
-    "collate_fn": "Use apply('pad') or map_batch() on the pipeline.",
     "pin_memory": "Use device=, which pins batches and copies them ahead.",
     "sampler": "Ranks need none. For other orders use shuffle(), balance(), sample() or reorder().",
     "batch_sampler": "Use reorder() or bucket() on the pipeline.",

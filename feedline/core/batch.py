@@ -27,6 +27,8 @@ Batch: TypeAlias = dict[str, Any]
 VALID = "__valid__"
 #: Within the loader, the failures that were skipped in a batch, as text.
 SKIPPED = "__skipped__"
+#: Within the loader, what ``collate_fn`` has made of a step.
+COLLATED = "__collated__"
 #: Travels with a batch on its way to shards: equal for samples made from one original.
 ORIGIN = "__origin__"
 #: WebDataset's name for a sample's key.
@@ -153,11 +155,15 @@ def collate(samples: Sequence[Sample]) -> Batch:
     fields = samples[0].keys()
     for row, sample in enumerate(samples):
         if sample.keys() != fields:
-            raise RowError(row) from UsageError(
-                f"this sample has the fields {listing(sample)}, but another has "
-                f"{listing(fields)}. Give every sample the same fields."
-            )
+            raise RowError(row) from other_fields(sample, samples[0])
     return {name: stack([sample[name] for sample in samples]) for name in fields}
+
+
+def other_fields(sample: Sample, first: Sample) -> UsageError:
+    return UsageError(
+        f"this sample has the fields {listing(sample)}, but another has {listing(first)}. Give "
+        "every sample the same fields."
+    )
 
 
 def take(column: Column, rows: Array) -> Column:

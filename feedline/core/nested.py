@@ -67,7 +67,12 @@ def entries(nested: Mapping[str, Any], within: Path = ()) -> Iterator[tuple[Path
             yield (*within, name), value
 
 
-def as_nested(kinds: Mapping[Path, str]) -> dict[str, Any]:
+def replaced(outer: Any, path: Path, value: Any) -> Any:
+    """With new dicts along the path."""
+    return {**outer, path[0]: replaced(outer[path[0]], path[1:], value)} if path else value
+
+
+def as_nested(kinds: Mapping[Path, Any]) -> dict[str, Any]:
     nested: dict[str, Any] = {}
     for (*within, name), kind in kinds.items():
         functools.reduce(lambda inner, key: inner.setdefault(key, {}), within, nested)[name] = kind

@@ -99,7 +99,7 @@ def stitch(
     image = records.holder("image")
     for stage in stages_among(walk(patches._node)):
         is_known = stage.traits.augments and not stage.traits.partners
-        if stage.traits.random is not False and stage.traits.may_write(image) and not is_known:
+        if stage.is_random and stage.traits.may_write(image) and not is_known:
             raise UsageError(
                 f"{stage.name} changes these patches at random, and may have moved their pixels. "
                 "If it moves none, give stitch() the patches from before that stage."

@@ -30,9 +30,9 @@ def source(what: Any, /, **arguments: Any) -> Pipeline:
             takes its arguments. A pipeline is returned as it is.
         **arguments: For a name or a class, the source's own arguments. Two more are taken for any
             source that has none of those names. ``fields`` names the parts of samples that are
-            tuples. ``seed_globals`` says whether to seed the global random generators for each
-            position and then restore them, which is the default for a torch Dataset. For an object,
-            ``seed`` seeds those draws.
+            tuples. If it draws from the global generators, those are seeded for each position and
+            then restored. ``seed_globals`` is as for ``map``, and False turns that off. For an
+            object, ``seed`` seeds those draws.
 
     Returns:
         A pipeline of the source's samples, in the source's order.

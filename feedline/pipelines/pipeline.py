@@ -480,7 +480,8 @@ class Pipeline(Staging[Node]):
         """Let a sampler of your own give each epoch's order, as for a curriculum.
 
         Every rank calls it for itself, possibly on a worker and ahead of time, so its result must
-        follow from its arguments alone. An index that comes again is augmented afresh.
+        follow from its arguments alone. The global generators are seeded for it, so torch's
+        samplers work. An index that comes again is augmented afresh.
 
         Args:
             fn: ``fn(epoch, rng)``, which returns that epoch's indices, or a list of batches of
@@ -835,6 +836,7 @@ class Pipeline(Staging[Node]):
         device: Any = None,
         channels_last: bool = False,
         as_tuple: str | Sequence[str] | None = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         max_errors: int = 100,
     ) -> Loader:
@@ -855,10 +857,10 @@ class Pipeline(Staging[Node]):
             workers: How many threads or processes read ahead; 0 reads in the loop itself. By
                 default, this rank's share of the cores, up to 8. Threads are used by default only
                 if all the pipeline's code is thread-safe and they turn out to be the faster way,
-                and never if it seeds the global generators.
+                and never if it may draw from the global generators.
             processes: Whether the workers are processes, which suits code that spends its time in
                 Python. True uses the default start method; or name one. The processes stay between
-                finished passes, until the loader is closed.
+                finished passes, until the loader is closed or your code or its values change.
             tail: What to do with an epoch's incomplete last step. ``"keep"`` gives a short batch,
                 and one filler row to a rank that would get none. ``"pad"`` fills the batch with
                 filler. ``"drop"`` leaves the step out.
@@ -878,6 +880,9 @@ class Pipeline(Staging[Node]):
                 format. Their shape stays N×C×H×W, or N×C×D×H×W.
             as_tuple: Makes each batch a tuple of these fields, as in ``("image", "label")``. If a
                 pass has filler and ``"__valid__"`` is not among them, there is a warning.
+            collate_fn: As for a ``DataLoader``, it gets a step's samples as a list, and returns the
+                batch. They are dicts, or what ``as_tuple`` makes of them: tuples, or for a single
+                name its values. It runs last, in the workers, and its draws follow from the step.
             on_error: ``"raise"`` lets a failing sample raise ``SampleError`` in the loop.
                 ``"skip"`` substitutes another sample, warns, and counts it in ``loader.skipped``.
             max_errors: How many samples this rank may skip in one pass. One more raises.
@@ -896,7 +901,7 @@ class Pipeline(Staging[Node]):
             tensor([5, 3]) tensor([ True, False])
         """
         placement = Placement(rank, world_size, group)
-        delivery = Delivery(batch_size, placement, device, channels_last, as_tuple)
+        delivery = Delivery(batch_size, placement, device, channels_last, as_tuple, collate_fn)
         options = Options(workers, processes, tail, steps, on_error, max_errors)
         return Loader(self._built, delivery, options)
 

@@ -171,12 +171,14 @@ class Staging(Generic[Body]):
     ) -> Self:
         """Apply a function to each sample, whenever that sample is read.
 
-        Results can be reproduced only if the function draws from its ``rng``, or ``seed_globals``
-        is set. An exception in it reaches the reader as a ``SampleError``.
+        It may draw from its ``rng``, or from ``random``, ``np.random``, torch's CPU generator and
+        albumentations: those are seeded for each sample and then restored. An exception in it
+        reaches the reader as a ``SampleError``.
 
         Args:
             fn: ``fn(sample)``, which returns the new sample as a dict. If it has a parameter named
-                ``rng``, it gets a NumPy generator seeded for that position.
+                ``rng``, it gets a NumPy generator seeded for that position. Or one of torchvision's
+                transforms, which is given each field as its kind.
             seed: Seeds the random draws. By default, the last seed given earlier in the chain, else
                 0.
             reads: The only fields that it needs. It is then given just these and those in
@@ -185,10 +187,9 @@ class Staging(Generic[Body]):
             writes: The only fields that it changes or adds. This is checked, and lets ``balance``,
                 ``where`` and ``column`` get other fields without running the function.
             thread_safe: Whether it may be called from several threads at once.
-            seed_globals: Whether to seed ``random``, ``np.random``, torch's CPU generator and any
-                albumentations transforms that it refers to for each sample, as torchvision's
-                transforms need. The global generators are restored afterwards. A loader then uses
-                no threads, but can use processes.
+            seed_globals: Says that it draws from the global generators, which keeps it off a
+                loader's threads. Feedline finds that out by itself, except for rare draws that
+                lie inside another library.
 
         Returns:
             A new pipeline or stream, with the function's results as its samples.
@@ -220,8 +221,9 @@ class Staging(Generic[Body]):
         """Apply a function to many samples at once, which is faster than ``map`` for array code.
 
         The function must keep the number of rows. Each row of its result must depend on that row
-        and its key alone, or results will change with the batch size and the number of ranks. An
-        exception in it reaches the reader as a ``SampleError``.
+        and its key alone, or results will change with the batch size and the number of ranks. So
+        one that draws from a global generator is refused. An exception in it reaches the reader as
+        a ``SampleError``.
 
         Args:
             fn: ``fn(batch)``, which takes and returns a dict of columns. A column is a NumPy array,

@@ -260,6 +260,7 @@ class Stream(Staging[StreamChain]):
         device: Any = None,
         channels_last: bool = False,
         as_tuple: str | Sequence[str] | None = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
     ) -> StreamLoader:
         """Make a loader of this rank's batches, as dicts of tensors.
 
@@ -287,6 +288,7 @@ class Stream(Staging[StreamChain]):
             channels_last: Whether tensors with four or five axes get torch's channels-last memory
                 format. Their shape stays N×C×H×W, or N×C×D×H×W.
             as_tuple: Makes each batch a tuple of these fields, as in ``("image", "label")``.
+            collate_fn: Makes each batch from a list of its samples, as for a pipeline.
 
         Returns:
             A loader with the same methods as a pipeline's ``Loader``.
@@ -307,7 +309,7 @@ class Stream(Staging[StreamChain]):
                 "a stream has no length, so its loader needs steps= for ranks to agree on"
             )
         placement = Placement(rank, world_size, group)
-        delivery = Delivery(batch_size, placement, device, channels_last, as_tuple)
+        delivery = Delivery(batch_size, placement, device, channels_last, as_tuple, collate_fn)
         return StreamLoader(self._built, delivery, steps, workers)
 
     def _examples(self) -> list[Sample]:

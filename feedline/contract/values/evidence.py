@@ -53,6 +53,15 @@ _CLASS_BOOKKEEPING = re.compile(
 )
 
 
+def is_installed(module: str) -> bool:
+    """By its file, since users may edit a checkout of a library without changing its version."""
+    package = module.partition(".")[0]
+    homes = (getattr(sys.modules.get(each), "__file__", None) for each in (module, package))
+    file = next(filter(None, homes), "")
+    is_library = file.startswith(_INSTALLED) if file else package in sys.stdlib_module_names
+    return package == "feedline" or (is_library and module != "__main__")
+
+
 class _Names(NamedTuple):
     globals: set[str]
     attributes: set[str]
@@ -165,12 +174,7 @@ class Evidence(Digests):
         """What stands for something of a library's. Empty if it is the user's own."""
         package = module.partition(".")[0]
         version = str(getattr(sys.modules.get(package), "__version__", ""))
-        # By its file, since users may edit a checkout of a library without changing its version.
-        homes = (getattr(sys.modules.get(each), "__file__", None) for each in (module, package))
-        file = next(filter(None, homes), "")
-        is_library = package == "feedline" or (
-            file.startswith(_INSTALLED) if file else package in sys.stdlib_module_names
-        )
+        is_library = is_installed(module)
         if is_library and _COMPUTING.match(module):
             if _REACHING.search(name) or name in _REACHING_BUILTINS:
                 self.is_complete = False

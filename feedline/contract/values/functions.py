@@ -1,43 +1,66 @@
 """The adapters from users' functions to stages."""
 
-import functools
-from collections.abc import Callable, Iterable
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from feedline.contract.argument_types import as_optional_names
-from feedline.contract.bases import Stage
+from feedline.contract.bases import Stage, Upstream
+from feedline.contract.facts import BY_FIELD
+from feedline.contract.fields import Records
 from feedline.contract.signatures import takes
-from feedline.contract.values import transforms as torchvision_v2
+from feedline.contract.values import transforms
+from feedline.contract.values.collecting import collected
 from feedline.contract.values.copies import own_sample
-from feedline.contract.values.global_seeds import GlobalSeeds
-from feedline.core.batch import Batch, Keys, Sample, as_in_an_array, collate, row_by_row, samples_of
-from feedline.core.errors import UsageError, unknown, warn
+from feedline.contract.values.global_seeds import Draws, Look, Seed, until_settled
+from feedline.contract.values.mapped import Mapped
+from feedline.core.batch import Batch, Keys, Sample, as_in_an_array, row_by_row
+from feedline.core.errors import UsageError, unknown
+from feedline.core.runtime.locks import cached_property
 
 Names = str | Iterable[str] | None
 
 
-def for_each_sample(
-    function: Callable[..., Any],
-    batch: Batch,
-    keys: Keys | None,
-    finish: Callable[[Any], Any],
-    before: Callable[[int], None] | None = None,
-) -> list[Any]:
-    """Call ``function(sample)``, or with keys ``function(sample, rng=...)``, on each row."""
-    lists = [name for name, column in batch.items() if isinstance(column, list)]
+def _samples_in(batch: Batch) -> Iterator[Sample]:
+    """Beside a None, a number is in a list, and must still act as it does when read alone."""
+    columns = [
+        [*map(_as_alone, each)] if isinstance(each, list) else each for each in batch.values()
+    ]
+    samples: list[Sample] = [{} for _ in range(len(columns[0]) if columns else 0)]
+    for name, column in zip(batch, columns, strict=True):
+        for sample, value in zip(samples, column, strict=True):
+            sample[name] = value
+    # Each is let go once it has been used, since a function may put large values into it.
+    return map(samples[::-1].pop, itertools.repeat(-1, len(samples)))
 
-    def call(numbered: tuple[int, Sample]) -> Any:
-        row, sample = numbered
-        # Beside a None, a number is in a list, and must still act as it does when read alone.
-        sample |= {name: as_in_an_array(sample[name]) for name in lists}
-        if before:
-            before(row)
-        extra = {} if keys is None else {"rng": np.random.default_rng(int(keys[row]))}
-        return finish(function(sample, **extra))
 
-    return row_by_row(call, enumerate(samples_of(batch)))
+def _as_alone(value: Any) -> Any:
+    return np.asarray(value) if type(value) is Mapped else as_in_an_array(value)
+
+
+def _results(function: Callable[..., Any], batch: Batch, keys: Keys | None) -> Iterator[Any]:
+    """Of ``function(sample)``, or with keys of ``function(sample, rng=...)``, one at a time."""
+    if keys is None:
+        return map(function, _samples_in(batch))
+    pairs = zip(_samples_in(batch), keys.tolist(), strict=True)
+    return (function(sample, rng=np.random.default_rng(key)) for sample, key in pairs)
+
+
+def verdicts(predicate: Callable[..., Any], batch: Batch, keys: Keys, draws: Draws) -> list[bool]:
+    def judged(seed: Seed | None) -> list[bool]:
+        results = _results(predicate, batch, keys if takes(predicate, "rng") else None)
+
+        def judge(key: int) -> bool:
+            if seed:
+                seed(key)
+            return bool(next(results))
+
+        return row_by_row(judge, keys.tolist())
+
+    return until_settled(draws.by_sample, judged)
 
 
 class _FunctionStage(Stage):
@@ -66,6 +89,7 @@ class _FunctionStage(Stage):
 class PerSample(_FunctionStage):
     returns_copies = True
     feedline_row_wise = True
+    feedline_takes_mapped = True
 
     def __init__(
         self,
@@ -76,35 +100,41 @@ class PerSample(_FunctionStage):
         seed_globals: bool,
     ) -> None:
         super().__init__(function, reads, writes, thread_safe)
-        self._takes_rng = takes(function, "rng")
-        self._transform = torchvision_v2.wrapping(function)
-        self._seeds = GlobalSeeds(function)
+        self._takes_rng, self._called = takes(function, "rng"), function
         self.random = self._takes_rng or seed_globals
         self.feedline_seeds_globals = seed_globals
-        if not seed_globals and (step := torchvision_v2.random_step(function)):
-            warn(
-                f"{step} draws from torch's global generator, so its samples would differ from run "
-                "to run and between layouts. Give map() seed_globals=True."
-            )
+        #: What the function gives in each field.
+        self.types: dict[str, type] = {}
+
+    @cached_property
+    def _has_transforms(self) -> bool:
+        return Look.at(self.feedline_function).has_torchvision_v2
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
         self._check_reads(batch)
-        keyed = keys if self._takes_rng else None
-        each = functools.partial(for_each_sample, self._call, batch, keyed, own_sample)
-        if not self.feedline_seeds_globals:
-            return collate(each())
-        with self._seeds.borrowed() as seed:
-            return collate(each(lambda row: seed(int(keys[row]))))
+        results = _results(self._called, batch, keys if self._takes_rng else None)
+        is_watched = self._called is self.feedline_function and self._has_transforms
+        with transforms.taking_arrays() if is_watched else contextlib.nullcontext():
+            return collected(results, len(keys), own_sample, self.types)
 
-    def _call(self, sample: Sample, **rng: Any) -> Any:
-        if self._transform:
-            return self._transform(sample)
-        if self.writes is not None or not torchvision_v2.annotations_in(sample):
-            return self.feedline_function(sample, **rng)
-        result = self.feedline_function(dict(sample), **rng)
-        if isinstance(result, dict):
-            torchvision_v2.warn_if_left_behind(sample, result)
-        return result
+
+class PerSampleTransform(PerSample):
+    """For one of torchvision's transforms, which is given each field as its kind."""
+
+    def __init__(self, transform: Any, *settings: Any) -> None:
+        super().__init__(transform, *settings)
+        self._called = self._transform = transforms.Transform(transform, Records())
+
+    def prepare(self, upstream: Upstream) -> dict[str, Any]:
+        self._called = self._transform = transforms.Transform(
+            self.feedline_function, upstream.records
+        )
+        return (
+            {BY_FIELD: {self._transform.image: {"is_moved": True}}} if self._transform.moves else {}
+        )
+
+    def feedline_inspect(self, samples: list[Sample]) -> bool:
+        return self._transform.refuse_what_stays(samples)
 
 
 class PerBatch(_FunctionStage):
@@ -137,7 +167,7 @@ def per_sample(
             ``writes``, and the others pass by.
         writes: The only fields that it changes or adds. This is checked.
         thread_safe: Whether it may be called from several threads at once.
-        seed_globals: Whether to seed the global generators by the row's key as well.
+        seed_globals: Whether it is known to draw from the global generators, as for ``map``.
 
     Returns:
         A stage, on which further traits may be set as attributes.
@@ -151,4 +181,5 @@ def per_sample(
         >>> shift().writes
         ('label',)
     """
-    return PerSample(fn, reads, writes, thread_safe, bool(seed_globals))
+    kind = PerSampleTransform if transforms.is_transform(fn) else PerSample
+    return kind(fn, reads, writes, thread_safe, bool(seed_globals))

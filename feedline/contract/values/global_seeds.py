@@ -1,97 +1,286 @@
-"""Lending the global generators to code that draws from them, and giving them back unchanged."""
+"""Lending the global generators to code that draws from them, and giving them back unchanged.
 
-import functools
-import inspect
+Code is first run as it is, between two looks at the generators' states. If one has changed, that
+result is thrown away, and from then on each sample is made with that generator seeded by its key.
+
+The model draws from the same generators, so all this is sound only while the training loop waits.
+Code that may draw therefore never runs on a loader's threads.
+"""
+
+import ctypes
 import random
+import re
+import secrets
 import sys
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from types import CodeType
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from feedline.contract.values.reach import reachable
+from feedline.core.errors import ChainError, listing
 from feedline.core.runtime.locks import Lock, cached_property
 
-_SEARCH_DEPTH = 5
-_LONGEST_SEARCHED = 200
+Result = TypeVar("Result")
+#: Takes a sample's key.
+Seed: TypeAlias = Callable[[int], None]
+
 _lock = Lock()
+_ALL = ("random", "np.random", "torch")
+_TWISTER_BYTES = 624 * 4 + 4
+_TORCH_DRAWS = re.compile(r"rand(n|int|perm)?(_like)?|normal|bernoulli|multinomial|poisson|dropout")
+_DRAWING_METHODS = {"normal_", "uniform_", "bernoulli_", "random_", "exponential_", "rvs"}
+_RANDOM_TRANSFORM = re.compile("Random|Jitter|Augment|AugMix|Gaussian|Elastic|JPEG")
 
 
-class GlobalSeeds:
-    """Seeds ``random``, ``np.random``, torch's CPU generator, and the owner's albumentations."""
+class AgainError(Exception):
+    """The code has drawn without a seed. Call it again, on input that it has not touched."""
 
-    def __init__(self, owner: object) -> None:
-        self._owner = owner
+
+def until_settled(work: Callable[..., Result], *arguments: Any) -> Result:
+    while True:
+        try:
+            return work(*arguments)
+        except AgainError:
+            continue
+
+
+class _NumPyStates:
+    """``get_state`` takes 40 µs, and most reads find the state that the last one left."""
+
+    def __init__(self) -> None:
+        self._latest: tuple[bytes, Any] = b"", None
+
+    def current(self) -> tuple[Any, Any]:
+        """What to compare, and what to give ``set_state``."""
+        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        if not isinstance(bits, np.random.MT19937):
+            return repr(state := np.random.get_state(legacy=False)), state
+        words = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
+        # A normal number that is held back lies not in the words, but in the object around them.
+        owner = np.random.random.__self__  # type: ignore[attr-defined]
+        memory = ctypes.string_at(id(owner), type(owner).__basicsize__)[object.__basicsize__ :]
+        known, state = self._latest
+        if words + memory != known:
+            self._latest = words + memory, (state := np.random.get_state(legacy=False))
+        return (words, state["has_gauss"]), state
+
+
+_numpy = _NumPyStates()
+
+
+class _States:
+    def __init__(self) -> None:
+        marks, self._numpy = _numpy.current()
+        self.marks = {"random": random.getstate(), "np.random": marks}
+        if torch := sys.modules.get("torch"):
+            self._torch = torch.default_generator.get_state()
+            self.marks["torch"] = self._torch.numpy().tobytes()
+
+    def changed_in(self, later: "_States") -> set[str]:
+        return {name for name, mark in self.marks.items() if later.marks[name] != mark}
+
+    def restore(self, names: Collection[str]) -> None:
+        if "random" in names:
+            random.setstate(self.marks["random"])
+        if "np.random" in names:
+            np.random.set_state(self._numpy)
+        if "torch" in names and "torch" in self.marks:
+            sys.modules["torch"].default_generator.set_state(self._torch)
+
+
+def seed_generators(key: int, names: Collection[str] = _ALL) -> None:
+    # All three are Mersenne twisters, so equal seeds would give them equal streams.
+    if "random" in names:
+        random.seed(key)
+    if "np.random" in names:
+        np.random.seed([key >> 32, key & 0xFFFFFFFF, 1])
+    if "torch" in names and (torch := sys.modules.get("torch")):
+        torch.default_generator.manual_seed(key)
+
+
+class Look(NamedTuple):
+    """What can be told of some code without running it."""
+
+    names_a_generator: bool
+    #: Albumentations keeps generators inside its transforms.
+    transforms: list[Any]
+    has_torchvision_v2: bool
+
+    @classmethod
+    def at(cls, owner: Any) -> "Look":
+        values = [*reachable(owner)]
+        codes = [value for value in values if isinstance(value, CodeType)]
+        keywords = {name for c in codes for e in c.co_consts if isinstance(e, tuple) for name in e}
+        is_named = any(map(_is_generator, values)) or (
+            "generator" not in keywords and any(map(_draws_from_torch, values))
+        )
+        transforms = [v for v in values if callable(getattr(type(v), "set_random_seed", None))]
+        # Seeding one seeds those inside it.
+        inner = {id(each) for one in transforms for each in [*reachable(one)][1:]}
+        has_v2 = any(_home_of(v).startswith("torchvision.transforms.v2") for v in values)
+        return cls(is_named, [each for each in transforms if id(each) not in inner], has_v2)
+
+
+def _home_of(value: Any) -> str:
+    if isinstance(value, type(sys)):
+        return value.__name__
+    return str((value if isinstance(value, type) else type(value)).__module__)
+
+
+def _is_generator(value: Any) -> bool:
+    functions: Any = random.random, np.random.random
+    generators = (random, np.random, np.random.seed, *(each.__self__ for each in functions))
+    is_random_step = _home_of(value).startswith(("torchvision.transforms", "kornia", "timm.data"))
+    name = value.__name__ if isinstance(value, type) else type(value).__name__
+    return any(value is each for each in generators) or bool(
+        is_random_step and _RANDOM_TRANSFORM.search(name)
+    )
+
+
+def _draws_from_torch(value: Any) -> bool:
+    if isinstance(value, CodeType):
+        return not _DRAWING_METHODS.isdisjoint(value.co_names)
+    is_torchs = type(value) is type(len) and str(value.__module__).startswith("torch")
+    return is_torchs and bool(_TORCH_DRAWS.fullmatch(value.__name__))
+
+
+class Draws:
+    """The use that some code of the user's makes of the global generators."""
+
+    def __init__(self, owner: Any, is_declared: bool = False) -> None:
+        self._owner, self._is_declared = owner, is_declared
+        #: The generators that it has been seen to use.
+        self._used: frozenset[str] = frozenset()
+        #: For code that cannot be seeded, the states in which it left them at its first try.
+        self._first_end: _States | None = None
+        self._is_alone = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return GlobalSeeds, (self._owner,)
+        return Draws, (self._owner, self._is_declared)
 
     @cached_property
-    def _transforms(self) -> list[Any]:
-        """Albumentations keeps generators inside its transforms, so we must find those."""
-        found: dict[int, Any] = {}
-        if "albumentations" in sys.modules:
-            _find_transforms(self._owner, _SEARCH_DEPTH, found)
-        return list(found.values())
+    def look(self) -> Look:
+        return Look.at(self._owner)
 
-    @contextmanager
-    def borrowed(self) -> Iterator[Callable[[int], None]]:
-        """Yield ``seed(key)``."""
-        with _lock:
-            torch = sys.modules.get("torch")
-            states = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
-            try:
-                yield self.seed
-            finally:
-                random.setstate(states[0])
-                np.random.set_state(states[1])
-                if torch:
-                    torch.set_rng_state(states[2])
+    def look_again(self) -> None:
+        """The user may have given it other transforms since."""
+        vars(self).pop("look", None)
 
-    def seed(self, key: int) -> None:
-        """For good, unless they are ``borrowed``."""
-        # All three are Mersenne twisters, so equal seeds would give them equal streams.
-        random.seed(key)
-        np.random.seed([key >> 32, key & 0xFFFFFFFF, 1])
-        if torch := sys.modules.get("torch"):
-            torch.default_generator.manual_seed(key)
-        for number, transform in enumerate(self._transforms, 1):
+    @property
+    def may_draw(self) -> bool:
+        if self._is_declared or self._used:
+            return True
+        return self.look.names_a_generator or bool(self.look.transforms)
+
+    @property
+    def _is_watched(self) -> bool:
+        is_in_the_loop = threading.current_thread() is threading.main_thread()
+        return is_in_the_loop or self._is_alone or self.may_draw
+
+    def _seed(self, key: int, names: Collection[str] | None = None) -> None:
+        seed_generators(key, self._used if names is None else names)
+        for number, transform in enumerate(self.look.transforms, 1):
             transform.set_random_seed(key + number * 2**64)
 
+    def by_sample(self, work: Callable[[Seed | None], Result]) -> Result:
+        """``work`` calls its argument before each sample, unless that is None. It may be redone."""
+        if not self._is_watched:
+            return work(None)
+        with _lock, self._watching(self._note):
+            return work(self._seed if self._used or self.look.transforms else None)
 
-def global_states() -> dict[str, Any]:
-    """Comparable values that change with each draw from a global generator."""
-    _, words, *position = np.random.get_state()
-    states = {"random": random.getstate(), "np.random": (np.array(words).tobytes(), position)}
-    if torch := sys.modules.get("torch"):
-        return states | {"torch": torch.get_rng_state().numpy().tobytes()}
-    return states
+    def _note(self, drawn: set[str], after: _States) -> None:
+        if drawn - self._used:
+            self._used |= drawn
+            raise AgainError
 
+    def by_batch(self, work: Callable[[], Result]) -> Result:
+        """For code that cannot be seeded sample by sample. It may seed the generators itself."""
+        if not self._is_watched:
+            return work()
+        if self.look.transforms:
+            raise _unseedable(["albumentations"])
+        with _lock, self._watching(self._judge, scrambles=self._first_end is not None):
+            return work()
 
-def _find_transforms(value: Any, depth: int, found: dict[int, Any]) -> None:
-    if inspect.ismodule(value) or isinstance(value, type):
-        return
-    if callable(getattr(type(value), "set_random_seed", None)):
-        found[id(value)] = value
-    elif depth:
-        for part in _parts_of(value)[:_LONGEST_SEARCHED]:
-            _find_transforms(part, depth - 1, found)
+    def _judge(self, drawn: set[str], after: _States) -> None:
+        """A second try from other states tells a draw from a seed, and from a model being built."""
+        first, self._first_end = self._first_end, None
+        if drawn <= self._used:
+            return
+        if first is None:
+            self._first_end = after
+            raise AgainError
+        if free := drawn & first.changed_in(after):
+            raise _unseedable(sorted(free))
+        self._used |= drawn
 
-
-def _parts_of(value: Any) -> list[Any]:
-    if isinstance(value, list | tuple | dict):
-        short = len(value) <= _LONGEST_SEARCHED
-        return [*(value.values() if isinstance(value, dict) else value)] if short else []
-    if isinstance(value, functools.partial):
-        return [value.func, *value.args, *value.keywords.values()]
-    if inspect.ismethod(value):
-        return [value.__self__, value.__func__]
-    if inspect.isfunction(value):
+    @contextmanager
+    def _watching(
+        self, conclude: Callable[[set[str], _States], None], scrambles: bool = False
+    ) -> Iterator[None]:
+        """A failure may follow from an unseeded draw too, so ``conclude`` comes first."""
+        before = start = _States()
+        if scrambles:
+            seed_generators(secrets.randbits(63))
+            start = _States()
+        failure = None
         try:
-            names = inspect.getclosurevars(value)
-        except ValueError:  # A variable of the enclosing function has no value yet.
-            return []
-        defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-        return [*names.nonlocals.values(), *names.globals.values(), *defaults]
-    methods = (vars(type(value)).get(name) for name in ("__call__", "__getitem__", "__iter__"))
-    return [*getattr(value, "__dict__", {}).values(), *filter(inspect.isfunction, methods)]
+            yield
+        except Exception as error:
+            failure = error
+        finally:
+            after = _States()
+            before.restore(before.changed_in(after))
+        if after.marks.keys() != before.marks.keys():  # It has imported torch.
+            raise AgainError
+        conclude(start.changed_in(after), after)
+        if failure:
+            raise failure
+
+    @contextmanager
+    def borrowed(self) -> Iterator[Seed]:
+        """For code that cannot be run twice. Yields what seeds all the generators."""
+        with _lock:
+            before = _States()
+            try:
+                yield lambda key: self._seed(key, _ALL)
+            finally:
+                before.restore(_ALL)
+
+    def once(self, key: int, work: Callable[[], Result]) -> Result:
+        """For one call that cannot be redone."""
+        if not self._is_watched:
+            return work()
+        with self.borrowed() as seed:
+            seed(key)
+            if self.may_draw:
+                return work()
+            start, result = _States(), work()
+            self._used |= start.changed_in(_States())
+            return result
+
+
+@contextmanager
+def alone(draws: Iterable[Draws]) -> Iterator[None]:
+    """While the training loop waits for a read, that can be watched on any thread."""
+    for each in (draws := [*draws]):
+        each._is_alone = True
+    try:
+        yield
+    finally:
+        for each in draws:
+            each._is_alone = False
+
+
+def _unseedable(names: list[str]) -> ChainError:
+    return ChainError(
+        f"it draws from {listing(names)} for a whole batch, so its samples would change with the "
+        "batch size. Give it the parameter keys, and draw for each row from "
+        "np.random.default_rng(key). Or use map(), whose draws are seeded for each sample, or "
+        "loader(collate_fn=), whose draws follow from the step."
+    )

@@ -59,6 +59,21 @@ def from_pil(image: Any) -> Array:
     return channels_first(np.asarray(image))
 
 
+def fits_pillow(planes: Array) -> bool:
+    most = {"uint8": 4, "uint16": 1, "float32": 1}.get(planes.dtype.name, 0)
+    return planes.ndim == 3 and 1 <= len(planes) <= most
+
+
+def as_pil(picture: Array) -> Any:
+    """Of C×H×W or H×W. None if Pillow has no such mode."""
+    from PIL import Image
+
+    if not fits_pillow(planes := picture[None] if picture.ndim == 2 else picture):
+        return None
+    pixels = planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0)
+    return Image.fromarray(np.array(pixels, order="C"))
+
+
 def channels_first(pixels: Array) -> Array:
     if pixels.shape[2:] == (3,) and pixels.dtype == np.uint8 and pixels.flags.carray:
         from feedline.kernels.pixels import split_rgb

@@ -22,7 +22,7 @@ FIELDS_REMEDY = "fields= names the parts of tuples; to keep only some fields, us
 
 def as_sample(item: Any, fields: tuple[str, ...] | None) -> Sample:
     """What a source gave, as a sample of our own."""
-    sample = own_sample(_named(item, fields))
+    sample = own_sample(named(item, fields))
     if not any(is_pil(value) or isinstance(value, Encoded) for value in sample.values()):
         return sample
     sample = with_class_numbers("", sample)
@@ -33,7 +33,8 @@ def as_sample(item: Any, fields: tuple[str, ...] | None) -> Sample:
     return sample | {name: from_pil(sample[name]) for name in pictures}
 
 
-def _named(sample: Any, fields: tuple[str, ...] | None) -> Any:
+def named(sample: Any, fields: tuple[str, ...] | None) -> Any:
+    """With the names of its parts, and not yet copied."""
     if isinstance(sample, Mapping) and fields and set(fields) != sample.keys():
         raise UsageError(f"its samples are dicts already. {FIELDS_REMEDY}")
     if isinstance(sample, Mapping) or sample is None:

@@ -9,7 +9,7 @@ import torch
 
 from feedline.contract.values.copies import is_plain_array
 from feedline.contract.values.pictures import from_pil, is_pil
-from feedline.core.batch import Array, Batch, promoted, stack
+from feedline.core.batch import COLLATED, Array, Batch, promoted, stack
 from feedline.core.errors import SampleError, UsageError, explain, warn
 from feedline.core.nested import leaf_types, map_leaves
 from feedline.pipelines.loader.device_stages import DeviceStage
@@ -64,7 +64,8 @@ class Handover:
 
     def ahead(self, columns: Batch, batch_size: int) -> list[Batch]:
         """The batches of tensors in the columns of one step or several."""
-        batches = tensor_batches(columns, batch_size, self._final)
+        is_made = COLLATED in columns
+        batches = [columns] if is_made else tensor_batches(columns, batch_size, self._final)
         if self._on_cuda:
             # Pinning on a fresh thread would otherwise open a context on device 0.
             with torch.cuda.device(self._device):
@@ -79,6 +80,15 @@ class Handover:
         if self._device.type != "cpu":
             batches = (each_tensor(batch, self._moved) for batch in batches)
         return map(self._finished, batches) if self.stages else batches
+
+    def collated(self, batch: Batch) -> Any:
+        """What ``collate_fn`` made. Objects such as graphs move their own tensors."""
+
+        def moved(value: Any) -> Any:
+            is_own = not isinstance(value, torch.Tensor) and callable(getattr(value, "to", None))
+            return value.to(self._device) if is_own else value
+
+        return batch[COLLATED] if self._device.type == "cpu" else map_leaves(moved, batch[COLLATED])
 
     def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
         if self._device.type == "mps" and (narrower := _NARROWER_FOR_MPS.get(tensor.dtype)):

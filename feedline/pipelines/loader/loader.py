@@ -21,10 +21,11 @@ from feedline.pipelines.loader.step_reader import StepReader
 from feedline.pipelines.loader.steps import Steps
 from feedline.pipelines.nodes.sequence.steps import warn_if_out_of_step
 from feedline.pipelines.plan.calls import HOLDERS, Built
-from feedline.pipelines.plan.node import Node
-from feedline.pipelines.plan.reading import thread_count
-from feedline.pipelines.plan.tree import code_of
+from feedline.pipelines.plan.node import Node, walk
+from feedline.pipelines.plan.reading import gains_from_processes, thread_count
+from feedline.pipelines.plan.tree import code_of, sources_among, stages_among
 
+_LONG_WAIT, _MUCH_WAITING = 2.0, 1 / 3
 _TAILS = ("keep", "pad", "drop")
 
 
@@ -88,6 +89,8 @@ class Loader(Passes):
         self.skipped = 0
         self._options = options
         self._resumed_at = Cursor(0, 0, 0)
+        self._first_wait: float | None = None
+        self._may_suggest_processes = True
         #: The world size and the answer when ``len`` was first asked, until a pass checks them.
         self._first_length: tuple[int, int] | None = None
         self._read_from(built.node)
@@ -96,8 +99,11 @@ class Loader(Passes):
     def _read_from(self, node: Node) -> None:
         options = self._options
         self._node, self._size = node, node.size
-        on_host, self._handover.stages = split_pipeline(node)
-        reader = StepReader(on_host, options.on_error == "skip")
+        sources = [source.adapter for source in sources_among(walk(node))]
+        collation = self._collation(stages_among(walk(node)), sources)
+        # collate_fn comes last, so nothing can be left for the device.
+        on_host, self._handover.stages = (node, []) if collation else split_pipeline(node)
+        reader = StepReader(on_host, options.on_error == "skip", collation)
         self._prefetcher = Prefetcher(
             reader, options.worker_count(node), options.processes, options.workers is None
         )
@@ -274,6 +280,8 @@ class Loader(Passes):
         warn_if_out_of_step(self._node, steps.width, crosses_epochs=self._steps is not None)
         self._warn_if_length_has_changed()
         self._warn_of_hidden_filler(steps)
+        for draws in code_of(self._node).draws:
+            draws.look_again()
         if self._options.workers is None:  # The launcher may have spoken since this was made.
             self._prefetcher = self._prefetcher.with_workers(self._options.worker_count(self._node))
         self._epochs.begin_pass(start if len(steps) else start._replace(position=steps.stop))
@@ -285,6 +293,23 @@ class Loader(Passes):
                 done = start.step + step + 1
                 self._epochs.delivered(Cursor(start.epoch, steps.position_after(step), done))
                 yield self._built.facts.marked(batch)
+                if self._may_suggest_processes:
+                    self._warn_if_waiting()
+
+    def _warn_if_waiting(self) -> None:
+        """The wait for the very first batch goes on opening files and loading kernels."""
+        if self._first_wait is None:
+            self._first_wait = self.waited_seconds
+            is_default = self._options.workers is None and not self._options.processes
+            self._may_suggest_processes = is_default and gains_from_processes(code_of(self._node))
+        waited = self.waited_seconds - self._first_wait
+        share = waited / (waited + self._loop_seconds)
+        if self._may_suggest_processes and waited > _LONG_WAIT and share > _MUCH_WAITING:
+            self._may_suggest_processes = False
+            warn(
+                f"The loop has spent {share:.0%} of its time waiting for your own code, which runs "
+                "inside it. Give loader() processes=True to read ahead, or workers=0 to keep that."
+            )
 
     def _warn_if_length_has_changed(self) -> None:
         first, length = self._first_length, len(self)
@@ -298,10 +323,11 @@ class Loader(Passes):
             )
 
     def _warn_of_hidden_filler(self, steps: Steps) -> None:
-        if self._tuple_fields and VALID not in self._tuple_fields and steps.filler:
+        hides = self._tuple_fields or self._collate_fn
+        if hides and VALID not in (self._tuple_fields or ()) and steps.filler:
             warn(
                 f"The last step of this pass repeats {steps.filler:,} samples as filler, and "
-                f"as_tuple hides which, so a metric would count them twice. Add {VALID!r} to "
+                f"its batch hides which, so a metric would count them twice. Add {VALID!r} to "
                 "as_tuple and leave out the rows where it is false. For training, tail='drop' will "
                 "do too."
             )

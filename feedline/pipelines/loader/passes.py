@@ -5,14 +5,18 @@ import inspect
 import pickle
 import time
 import weakref
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
 
+from feedline.contract.source_adapter import SourceAdapter
+from feedline.contract.stage_adapter import StageAdapter
 from feedline.core.batch import Batch
 from feedline.core.checking import whole_number
+from feedline.core.digest import derive_key
 from feedline.core.errors import UsageError, unknown
 from feedline.core.serialising import pickled_with_code
+from feedline.pipelines.loader.collating import Collation
 from feedline.pipelines.loader.epochs import EpochKeeper
 from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.loader.state import STATE_VERSION, version_of
@@ -27,6 +31,7 @@ class Delivery(NamedTuple):
     device: Any
     channels_last: bool
     as_tuple: str | Sequence[str] | None
+    collate_fn: Callable[[list[Any]], Any] | None
 
 
 class Passes:
@@ -43,14 +48,17 @@ class Passes:
         self.batch_size = whole_number("batch_size", delivery.batch_size)
         #: How long the training loop has waited for batches, over all passes.
         self.waited_seconds = 0.0
-        #: What it was made from, and what it reads: an older state may have asked for its order.
         built.facts.refuse_disputes()
+        #: What it was made from, and what it reads: an older state may have asked for its order.
         self._own = self._built = built
         self._placement = delivery.placement
         self._epochs = epochs
         final = {name for name, record in built.facts.records.items() if record.is_final}
         self._handover = Handover(delivery.device, delivery.channels_last, final)
         self._tuple_fields = _checked_fields(delivery.as_tuple)
+        self._as_tuple, self._collate_fn = delivery.as_tuple, delivery.collate_fn
+        #: How long the loop has taken over the batches.
+        self._loop_seconds = 0.0
         self._passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
     def __repr__(self) -> str:
@@ -141,6 +149,14 @@ class Passes:
         else:
             yield self._own, state
 
+    def _collation(
+        self, stages: Sequence[StageAdapter], sources: Sequence[SourceAdapter]
+    ) -> Collation | None:
+        if self._collate_fn is None:
+            return None
+        seed = derive_key(self._built.lineage.seed, self._built.lineage.identity)
+        return Collation(self._collate_fn, self._as_tuple, seed, stages, sources)
+
     def _step_width(self) -> int:
         return self._placement.count() * self.batch_size
 
@@ -154,9 +170,12 @@ class Passes:
         began, batches = time.perf_counter(), self._run_pass()
         try:
             for batch in batches:
-                self.waited_seconds += time.perf_counter() - began
-                yield batch if self._tuple_fields is None else _as_tuple(batch, self._tuple_fields)
-                began = time.perf_counter()
+                self.waited_seconds += (arrived := time.perf_counter()) - began
+                if self._collate_fn is not None:
+                    yield self._handover.collated(batch)
+                else:
+                    yield _as_tuple(batch, self._tuple_fields) if self._tuple_fields else batch
+                self._loop_seconds += (began := time.perf_counter()) - arrived
         finally:
             batches.close()
 

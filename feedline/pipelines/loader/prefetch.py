@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from feedline.contract.values.global_seeds import alone
 from feedline.core.batch import Batch
 from feedline.core.runtime.chunks import ChunkSizer
 from feedline.core.runtime.parallel import in_order, jobs_under_way
@@ -126,6 +127,10 @@ class Prefetcher:
         #: Whether steps are so quick that threads cannot pay, whatever the pacer says.
         self._is_light = False
         self._pacer = Pacer()
+        collation = reader.collation
+        self._draws = (*self._code.draws, *([collation.draws] if collation else []))
+        #: The first read is made while the loop waits, to see whether the user's code draws.
+        self._is_untried = bool(self._draws and workers and not self._processes)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Prefetcher, (self._reader, self._workers, *self._choices)
@@ -138,7 +143,17 @@ class Prefetcher:
 
     @property
     def _is_inline(self) -> bool:
-        return self._is_light or not self._pacer.uses_threads
+        if self._is_untried or self._is_light or not self._pacer.uses_threads:
+            return True
+        return bool(self._workers and not self._processes and self._code.may_draw)
+
+    @property
+    def _collates_ahead(self) -> bool:
+        """On threads only if they were asked for, since ``collate_fn`` is of unknown safety."""
+        collation = self._reader.collation
+        if self._processes or collation is None:
+            return True
+        return not (self._adapts or self._is_untried or collation.draws.may_draw)
 
     def close(self) -> None:
         if self._processes:
@@ -148,8 +163,8 @@ class Prefetcher:
         self, steps: Steps, finish: Callable[[Batch, int], list[Batch]]
     ) -> Generator[Batch, None, None]:
         """``finish(columns, batch_size)`` cuts what was read into batches, ahead of time too."""
-        node, step, delivered, total = self._reader.node, 0, 0, len(steps)
-        check_refetching(node, steps)
+        reader, step, delivered, total = self._reader, 0, 0, len(steps)
+        check_refetching(node := reader.node, steps)
         # Delivered reads, kept for a worker to free: freeing a tensor releases the GIL, which would
         # stall the training loop. Workers free them after reading, not before, or the loop would
         # take the GIL and delay the read.
@@ -170,22 +185,36 @@ class Prefetcher:
                     step += count
                     yield step - count, count
 
+            def finished(done: Read, first: int) -> Read:
+                done = done if pool else self._reader.collated(done, steps, first)
+                done.batches = [b for each in done.batches for b in finish(each, steps.batch_size)]
+                self._learn(done)
+                return done
+
             def read(span: tuple[int, int]) -> Read:
                 began = time.thread_time()
-                done = pool.read(steps, *span) if pool else self._reader.read(steps, *span, request)
+                with alone(self._draws) if self._is_untried else contextlib.nullcontext():
+                    done = pool.read(steps, *span) if pool else reader.read(steps, *span, request)
                 with contextlib.suppress(IndexError):
                     while len(spent) > 1:
                         spent.popleft()
-                done.batches = [b for each in done.batches for b in finish(each, steps.batch_size)]
-                self._learn(done)
+                done = finished(done, span[0]) if is_ahead else done
                 done.busy_seconds = time.thread_time() - began
                 return done
 
+            def in_the_loop(done: Read) -> Read:
+                with alone(self._draws) if self._is_untried else contextlib.nullcontext():
+                    done = done if is_ahead else finished(done, delivered)
+                self._is_untried = False
+                return done
+
             while step < total:
-                inline, abort = self._is_inline, pool.stop if pool else None
+                inline, is_ahead = self._is_inline, self._collates_ahead
+                abort = pool.stop if pool else None
                 reads = in_order(read, spans(inline), 0 if inline else self._workers, abort)
                 with contextlib.closing(reads):
-                    for each in self._paced(reads, inline) if self._adapts else reads:
+                    ready = map(in_the_loop, reads) if self._draws else reads
+                    for each in self._paced(ready, inline) if self._adapts else ready:
                         yield from each.batches
                         spent.append(each)
                         delivered += len(each.batches)

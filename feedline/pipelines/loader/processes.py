@@ -1,7 +1,7 @@
 """Worker processes, each at the end of a socket of its own.
 
 A shared queue, as in the standard pools, hangs when a worker is killed halfway through a
-result. A socket that only the worker holds ends with it, and leaves nothing in shared memory.
+result. A socket that only the worker holds ends with it.
 """
 
 import contextlib
@@ -22,12 +22,13 @@ from typing import Any
 
 import cloudpickle
 
-from feedline.contract.values.global_seeds import GlobalSeeds, global_states
-from feedline.core.errors import FeedlineError, UsageError, explain, unknown, warn
+from feedline.contract.values.global_seeds import seed_generators
+from feedline.contract.values.reach import stamp_of
+from feedline.core.errors import FeedlineError, UsageError, explain, unknown
 from feedline.core.serialising import pickled_with_code
+from feedline.pipelines.loader.shared_memory import Inbox, Outbox
 from feedline.pipelines.loader.step_reader import Read, StepReader
 from feedline.pipelines.loader.steps import Steps
-from feedline.pipelines.plan.tree import code_of
 
 _BUFFER_BYTES = 4 * 2**20
 _our_ends: weakref.WeakSet[socket.socket] = weakref.WeakSet()
@@ -48,7 +49,7 @@ class _ProcessPool:
 
     def __init__(self, reader: StepReader, count: int, context: Any) -> None:
         self._workers: list[tuple[Any, socket.socket]] = []
-        self._free: queue.SimpleQueue[tuple[Any, socket.socket]] = queue.SimpleQueue()
+        self._free: queue.SimpleQueue[tuple[Any, socket.socket, Inbox]] = queue.SimpleQueue()
         self.stop = weakref.finalize(self, _stop, self._workers, os.getpid())
         work = reader if context.get_start_method() == "fork" else _pickled(reader)
         for _ in range(count):
@@ -60,7 +61,7 @@ class _ProcessPool:
                 process = context.Process(target=_serve, args=(theirs, inherited), daemon=True)
                 process.start()
             self._workers.append((process, ours))
-            self._free.put((process, ours))
+            self._free.put((process, ours, Inbox(ours)))
         if not isinstance(work, bytes):
             return
         # Not as an argument: starting would block on it, for good if the child died meanwhile.
@@ -70,19 +71,14 @@ class _ProcessPool:
                 ours.recv(1)
 
     def read(self, steps: Steps, step: int, count: int) -> Read:
-        process, connection = worker = self._free.get()
+        process, connection, inbox = worker = self._free.get()
         try:
-            with _watching(process), connection.makefile("rb") as replies:
-                connection.sendall(pickle.dumps((steps, step, count)))
-                read, cause = pickle.load(replies)
+            with _watching(process):
+                connection.sendall(pickle.dumps((inbox.returned(), steps, step, count)))
+                reply: tuple[Read, Any] = inbox.receive()
         finally:
             self._free.put(worker)
-        if read.drew_from:
-            warn(
-                f"This pipeline draws from the global generator of {read.drew_from}, so its "
-                "samples differ from run to run. Give seed_globals=True to the map() or source "
-                "that does."
-            )
+        read, cause = reply
         if read.error is not None:
             read.error.__cause__ = cause
         return read
@@ -113,7 +109,7 @@ def _stop(workers: list[tuple[Any, socket.socket]], owner: int) -> None:
 
 
 class WorkerProcesses:
-    """Keeps a pool from one finished pass to the next, since spawning one takes seconds."""
+    """Keeps a pool from one finished pass to the next, unless the user's code has changed."""
 
     def __init__(self, reader: StepReader, count: int, start_method: bool | str) -> None:
         valid = [True, *multiprocessing.get_all_start_methods()]
@@ -122,10 +118,13 @@ class WorkerProcesses:
         self._reader, self._count = reader, count
         self._method = start_method if isinstance(start_method, str) else None
         self._idle: _ProcessPool | None = None
+        self._stamp: int | None = None
 
     @contextlib.contextmanager
     def lent(self) -> Iterator[_ProcessPool]:
-        pool, self._idle = self._idle, None
+        if (stamp := stamp_of(*self._reader.users_code)) != self._stamp:
+            self.stop()
+        pool, self._idle, self._stamp = self._idle, None, stamp
         pool = pool or _ProcessPool(
             self._reader, self._count, multiprocessing.get_context(self._method)
         )
@@ -165,24 +164,24 @@ def _serve(connection: socket.socket, reader: StepReader | None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_exit_with_parent, args=[connection], daemon=True).start()
-    with contextlib.suppress(EOFError, ConnectionError), connection.makefile("rwb") as channel:
+    with contextlib.suppress(EOFError, ConnectionError), connection.makefile("rb") as channel:
         if reader is None:
             reader = pickle.loads(pickle.load(channel))
             connection.sendall(b"!")
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(1)
-        # Forked workers would otherwise all draw the same numbers.
-        GlobalSeeds(code_of(reader.node).objects).seed(secrets.randbits(63))
-        unused = global_states()
+        # With seed_globals=False, forked workers would otherwise all draw the same numbers.
+        seed_generators(secrets.randbits(63))
+        outbox = Outbox(connection)
         while True:
-            read = reader.read(*pickle.load(channel))
-            states = global_states()
-            read.drew_from = next((name for name in unused if unused[name] != states[name]), None)
+            returned, steps, step, count = pickle.load(channel)
+            outbox.take_back(returned)
+            read = reader.collated(reader.read(steps, step, count), steps, step)
             cause = read.error and read.error.__cause__
             if read.error is not None:
                 read.error, cause = _portable(read.error), cause and _portable(cause)
-            cloudpickle.dump((read, cause), channel)
-            channel.flush()
+            outbox.send((read, cause))
+            del read
 
 
 def _portable(error: BaseException) -> BaseException:

@@ -2,16 +2,19 @@
 
 import time
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from feedline.contract.codec_adapter import Codecs
 from feedline.contract.request import ALL_FIELDS, PLAIN, Request
+from feedline.contract.secrets import is_built_in
 from feedline.core.batch import SKIPPED, VALID, Array, Batch, Indices, byte_count, cut
 from feedline.core.digest import derive_key
 from feedline.core.errors import SampleError, store_error_behind
 from feedline.core.runtime.locks import cached_property
 from feedline.kernels.random import row_keys
+from feedline.pipelines.loader.collating import Collation
 from feedline.pipelines.loader.steps import Steps
 from feedline.pipelines.nodes.transform import Transform
 from feedline.pipelines.plan.node import Node
@@ -32,14 +35,36 @@ class Read:
     nbytes: float = 0
     #: The processor time of the whole read.
     busy_seconds: float = 0
-    #: The global generator that a worker process found its code to draw from.
-    drew_from: str | None = None
 
 
 @dataclass(frozen=True)
 class StepReader:
     node: Node
     skips_errors: bool
+    collation: Collation | None = None
+
+    @property
+    def users_code(self) -> list[Any]:
+        objects = (*code_of(self.node).objects, self.collation and self.collation.function)
+        return [each for each in objects if each is not None and not is_built_in(each)]
+
+    def collated(self, read: Read, steps: Steps, step: int) -> Read:
+        """With a batch for each step, if there is a ``collate_fn``."""
+        if self.collation is None:
+            return read
+        began, size, given, read.batches = time.perf_counter(), steps.batch_size, read.batches, []
+        try:
+            for batch in given:
+                skipped = batch.pop(SKIPPED, ())
+                for start in range(0, len(batch[VALID]), size):
+                    position = steps.start + (step + len(read.batches)) * steps.width + steps.rank
+                    made = self.collation(cut(batch, slice(start, start + size)), position)
+                    read.batches.append(made | {SKIPPED: skipped})
+        except SampleError as error:
+            read.error = error
+        if read.seconds and read.batches:
+            read.seconds += (time.perf_counter() - began) / len(read.batches)
+        return read
 
     @cached_property
     def _is_row_wise(self) -> bool:

@@ -12,14 +12,16 @@ from feedline.contract.argument_types import as_optional_names
 from feedline.contract.arguments import bind
 from feedline.contract.bases import offered
 from feedline.contract.calling import located, run_user_code
+from feedline.contract.datasets import beneath_subsets, is_torch_dataset, targets_as, tensors_of
 from feedline.contract.encoded import decoded
 from feedline.contract.registry import registry
 from feedline.contract.request import PLAIN, Request
 from feedline.contract.secrets import as_private, is_built_in, without_credentials
 from feedline.contract.signatures import parameters_of
-from feedline.contract.source_adapter import SourceAdapter, is_torch_dataset
+from feedline.contract.source_adapter import SourceAdapter
 from feedline.contract.traits import RunTraits
 from feedline.contract.values.digests import settings_of, tables_of
+from feedline.contract.values.global_seeds import Draws, Seed, until_settled
 from feedline.contract.values.returned import FIELDS_REMEDY
 from feedline.core.batch import ORIGIN, Batch, Column, Indices, promoted, take
 from feedline.core.digest import call_text, digest, literal
@@ -32,7 +34,7 @@ from feedline.kernels.origins import Families, Origins, family_of, named, number
 from feedline.kernels.random import row_keys
 from feedline.pipelines.plan.calls import Built, Lineage, called
 from feedline.pipelines.plan.node import LONGEST_EPOCH, Node, NodeTraits, Route, check_table_fits
-from feedline.pipelines.plan.scanning import scanned, scanned_lengths
+from feedline.pipelines.plan.scanning import read_field, scanned, scanned_lengths
 
 # Asking a source for a whole column is cheap up to about this length, however few rows we need.
 _CHEAP_COLUMN = 2**24
@@ -43,8 +45,9 @@ class SourceNode(Node):
     adapter: SourceAdapter
     identity: str
     length: int
-    #: For a source that draws from the global generators, as torch Datasets often do.
+    #: For the user's own code, which may draw from the global generators.
     key: int | None
+    draws: Draws | None
     #: For an object that says nothing of its content: a digest of each table that it came with.
     tables: Mapping[str, str]
     #: Tells its rows from those of unrelated sources.
@@ -73,9 +76,15 @@ class SourceNode(Node):
 
         def read_source(rows: Indices) -> Batch:
             indices = _within_epoch(rows, self.length)
+
+            def read_with(seed: Seed | None) -> Batch:
+                if seed is None or self.key is None:
+                    return adapter.read(indices, request)
+                return adapter.read_seeded(indices, request, row_keys(self.key, rows), seed)
+
             call = functools.partial(adapter.read, indices, request)
-            if self.key is not None:
-                call = functools.partial(adapter.read_seeded, indices, row_keys(self.key, rows))
+            if self.draws:
+                call = functools.partial(until_settled, self.draws.by_sample, read_with)
             batch = run_user_code(adapter.source, self.traits.code.thread_safe, request, call)
             return request.fitted(batch, adapter.codecs)
 
@@ -96,7 +105,8 @@ class SourceNode(Node):
         if column is None and (wants_most or is_extra or self.length <= _CHEAP_COLUMN):
             column = self._given_column(name)
         if column is None and wants_most:
-            column = self.adapter.columns[name] = scanned(self, name)
+            column = self._targets(name)
+            column = self.adapter.columns[name] = scanned(self, name) if column is None else column
         if column is None:
             return scanned(self, name, positions)
         return column if positions is None else take(column, positions % self.length)
@@ -111,6 +121,12 @@ class SourceNode(Node):
         if lengths is None:
             return scanned_lengths(self, name, positions)
         return lengths if positions is None else lengths[positions % self.length]
+
+    def _targets(self, name: str) -> Column | None:
+        """Many Datasets list their labels, so that no picture need be decoded for them."""
+        if "read" in self.adapter.methods:
+            return None
+        return targets_as(self.adapter.source, lambda at: read_field(self, name, at)[0].get(name))
 
     def _given_lengths(self, name: str) -> Indices | None:
         given = self._in_turn(functools.partial(self.adapter.field_lengths, name))
@@ -177,13 +193,12 @@ class SourceNode(Node):
 
     @cached_property
     def traits(self) -> NodeTraits:
-        own, seeds = self.adapter.traits, self.key is not None
-        objects = (self.adapter.source,)
-        code = RunTraits(own.thread_safe and not seeds, seeds_globals=seeds, objects=objects)
+        own, draws = self.adapter.traits, (self.draws,) if self.draws else ()
+        code = RunTraits(own.thread_safe, objects=(self.adapter.source,), draws=draws)
         return NodeTraits(code=code, augments=True, whole_blocks=own.blocks_are_originals)
 
     def varies(self, name: str | None) -> bool:
-        return self.traits.code.seeds_globals
+        return self.traits.code.may_draw or hasattr(self.adapter.source, "targets")
 
 
 @brief_kernel
@@ -245,6 +260,20 @@ def from_object(
     return source_called(text, name, made, **options)
 
 
+def _draws_of(adapter: SourceAdapter, seed_globals: bool | None) -> Draws | None:
+    """A Dataset's transforms may draw through any library, so it is taken to."""
+    source = adapter.source
+    if seed_globals is False or type(source) in (list, tuple):
+        return None
+    is_dataset = is_torch_dataset(source) and "read" not in adapter.methods
+    if is_dataset and tensors_of(beneath_subsets(source, ())[0]):
+        return None
+    # One of ours may stand for an object of the user's.
+    if not (seed_globals or "read" not in adapter.methods) and is_built_in(type(source)):
+        return None
+    return Draws(source, is_declared=bool(seed_globals or is_dataset))
+
+
 def source_called(
     text: str,
     name: str,
@@ -271,8 +300,6 @@ def source_called(
         raise UsageError(f"source {name!r} has more than {LONGEST_EPOCH:,} samples, the limit")
     fingerprint = adapter.stated("fingerprint")
     lineage = Lineage.of_source(text, length, None if fingerprint is None else str(fingerprint))
-    if seed_globals is None:
-        seed_globals = is_torch_dataset(made) and "read" not in adapter.methods
     lineage, key = lineage.keyed("source", seed)
     evidence, traits = adapter.traits.evidence, adapter.traits
     tables = {} if fingerprint is not None or traits.inputs else tables_of(made)
@@ -280,8 +307,10 @@ def source_called(
     if not (fingerprint is not None or traits.inputs or any(content)):
         content = [settings_of(made)]
     family = family_of(digest(lineage.identity, *content))
-    draws = key if seed_globals else None
-    node = SourceNode(adapter, lineage.identity, length, draws, tables, family)
+    draws = _draws_of(adapter, seed_globals)
+    node = SourceNode(
+        adapter, lineage.identity, length, key if draws else None, draws, tables, family
+    )
     if evidence:
         lineage = dataclasses.replace(lineage, evidence=digest(evidence))
     if details := adapter.traits.details:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import itertools
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,10 +13,11 @@ import numpy as np
 from feedline.contract.calling import located
 from feedline.contract.codec_adapter import Codecs
 from feedline.contract.encoded import decoded
-from feedline.contract.fields import BOXES, Derivation
+from feedline.contract.fields import Derivation, boxes_beside
 from feedline.contract.request import ALL_FIELDS, NO_FIELDS, PLAIN, Request
 from feedline.contract.stage_adapter import StageAdapter
 from feedline.contract.traits import StageTraits
+from feedline.contract.values.global_seeds import AgainError, until_settled
 from feedline.core.batch import (
     ORIGIN,
     Batch,
@@ -121,6 +121,8 @@ class Transform(SamePositions):
             keys = [row_keys(each.key, positions) for each in self.fused_run]
             with contextlib.suppress(UsageError, RowError):
                 return self.fusion.one_pass(batch, keys, len(positions), request)
+        except AgainError:
+            return self._read_at_once(positions, request)
         except Exception as error:
             if self.stage.traits.takes_encoded and isinstance(error, RowError):
                 # A bad file is its source's failure, whoever came to decode it.
@@ -141,7 +143,9 @@ class Transform(SamePositions):
     def _retry(self, request: Request, positions: Indices) -> Batch:
         """With every field, so that an error can say which there are."""
         whole = Request(run_serial=request.run_serial)
-        return self.apply(self.parent.read(positions, whole), positions, whole)
+        return until_settled(
+            lambda: self.apply(self.parent.read(positions, whole), positions, whole)
+        )
 
     def column(self, name: str, positions: Indices | None = None) -> Column:
         traits = self.stage.traits
@@ -181,7 +185,7 @@ class Transform(SamePositions):
         traits = self.stage.traits
         if not traits.may_write(name):
             return any(map(self.parent.varies, traits.earlier_names(name) if name else [None]))
-        if traits.random is not False:
+        if self.stage.is_random:
             return True
         if name is None or traits.reads is None:
             return self.parent.varies(None)
@@ -236,6 +240,8 @@ class Partnered(Transform):
             own[ORIGIN] = _mixed(np.asarray(own[ORIGIN]), positions)
         try:
             return self._applied(own, partners, positions, request)
+        except AgainError:
+            return self.read(positions, request)
         except Exception as error:
             name = functools.partial(name_sample, self)
             failure = located(
@@ -272,7 +278,9 @@ class Partnered(Transform):
 
     def _retry(self, request: Request, positions: Indices) -> Batch:
         whole = Request(run_serial=request.run_serial)
-        return self._applied(*self._inputs(positions, whole), positions, whole)
+        return until_settled(
+            lambda: self._applied(*self._inputs(positions, whole), positions, whole)
+        )
 
     def parent_stops(self, stop: int) -> list[int]:
         return Node.parent_stops(self, stop)
@@ -305,11 +313,8 @@ def transformed(base: Built[Node], stage: StageAdapter, key: int) -> Transform:
     derivations = base.facts.records.derivations()
     if stage.traits.partners:
         kinds = base.facts.records.kinds()
-        per_box = tuple(
-            (path, boxes)
-            for path, boxes in itertools.permutations(kinds, 2)
-            if kinds[path] == "per_box" and kinds[boxes] in BOXES and path[:-1] == boxes[:-1]
-        )
+        pairs = ((path, boxes_beside(kinds, path)) for path in kinds if kinds[path] == "per_box")
+        per_box = tuple((path, boxes) for path, boxes in pairs if boxes)
         return Partnered(base.node, stage, key, derivations, per_box=per_box)
     return Transform(base.node, stage, key, derivations, _fusion(base.node, stage))
 
@@ -323,7 +328,7 @@ def _fusion(parent: Node, stage: StageAdapter) -> Fusion | None:
         if parts[0] is None or (one_pass := fuse(parts)) is None:
             break
         name = " + ".join(each.name for each in run)
-        longest = Fusion(len(run), StageAdapter(one_pass, name, _traits_of(run)))
+        longest = Fusion(len(run), StageAdapter(one_pass, name, _traits_of(run), [*run]))
         parent = parent.parents[0]
     return longest
 

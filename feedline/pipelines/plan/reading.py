@@ -40,14 +40,19 @@ _FEW_BLOCKS = 8
 def thread_count(code: RunTraits, workers: int | None) -> int:
     """By default, code that is not thread-safe stays on the caller's thread."""
     if workers is None:
-        return default_threads() if code.thread_safe else 0
-    if whole_number("workers", workers, least=0) and code.seeds_globals:
+        return default_threads() if code.thread_safe and not code.may_draw else 0
+    if whole_number("workers", workers, least=0) and code.may_draw:
         warn(
-            f"workers={workers} is not used: this pipeline seeds the global generators, which "
-            "threads share with the model. A loader can use processes=True."
+            f"workers={workers} is not used: this pipeline may draw from the global generators, "
+            "which threads share with the model. A loader can use processes=True."
         )
         return 0
     return int(workers)
+
+
+def gains_from_processes(code: RunTraits) -> bool:
+    """Whether it stays in the loop by default, although there are cores to spare."""
+    return default_threads() > 1 and not thread_count(code, None)
 
 
 @contextmanager

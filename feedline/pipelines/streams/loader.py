@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Generator, Mapping
 from typing import Any, NamedTuple
 
+from feedline.contract.values.global_seeds import alone
 from feedline.core.batch import VALID, Batch, Sample
 from feedline.core.checking import whole_number
 from feedline.core.digest import digest, literal
@@ -54,10 +55,14 @@ class StreamLoader(Passes):
         self._steps = whole_number("steps", steps)
         epochs = EpochKeeper(None, self._steps)
         super().__init__(built, delivery, epochs)
-        self._chain, self._handover.stages = split_stream(built.node)
+        self._read_from(built.node)
         self._threads = min(1, thread_count(built.node.code, workers))
         self._place = _Place(Bookmark(0))
         self._run: Run | None = None
+
+    def _read_from(self, chain: StreamChain) -> None:
+        self._collate = self._collation([o.stage for o in chain.operators[::-1] if o.stage], [])
+        self._chain, self._handover.stages = (chain, []) if self._collate else split_stream(chain)
 
     def __len__(self) -> int:
         """The batches in a whole pass. A pass that resumes a state yields only the rest."""
@@ -128,7 +133,8 @@ class StreamLoader(Passes):
                 f"no other number. Write the stream to shards to resume on {world_size}."
             )
         self.close()
-        self._chain, self._built = split_stream(built.node)[0], built
+        self._built = built
+        self._read_from(built.node)
         own: Any = state.get("own") or (None,)
         self._place = _Place(Bookmark(*own[2:]), own[1]) if own[0] == rank else _Place(None)
         self._epochs.load(cursor)
@@ -145,7 +151,7 @@ class StreamLoader(Passes):
         self._epochs.begin_pass(start)
         if self._run is None:
             self._resume()
-        reads = in_order(self._read, range(step, self._steps), self._threads)
+        reads = self._reads(range(step, self._steps))
         places = []
 
         def batches() -> Generator[Batch, None, None]:
@@ -166,11 +172,22 @@ class StreamLoader(Passes):
             if (self._run and self._run.bookmark()[:2] != delivered) or places:
                 self._drop_run()
 
+    def _reads(self, steps: range) -> Generator[tuple[Batch, _Place], None, None]:
+        """The first is made while the loop waits, to see whether the user's code draws."""
+        draws = (*self._chain.code.draws, *([self._collate.draws] if self._collate else []))
+        if self._threads and draws and steps:
+            with alone(draws):
+                first, steps = self._read(steps[0]), steps[1:]
+            yield first
+        threads = 0 if any(each.may_draw for each in draws) else self._threads
+        yield from in_order(self._read, steps, threads)
+
     def _read(self, step: int) -> tuple[Batch, _Place]:
         rows = self._take(self.batch_size)
         batch = on_batch("loader", rows, lambda batch, positions: batch | {VALID: positions >= 0})
         assert self._run is not None
         place = _Place(self._run.bookmark(), rows[-1][1])
+        batch = self._collate(batch, rows[0][0]) if self._collate else batch
         return self._handover.ahead(batch, self.batch_size)[0], place
 
     def _take(self, wanted: int) -> list[Row]:

@@ -12,13 +12,15 @@ import numpy as np
 from feedline.contract.calling import located
 from feedline.contract.facts import Facts
 from feedline.contract.secrets import as_private, without_credentials
-from feedline.contract.signatures import takes
 from feedline.contract.stage_adapter import StageAdapter
 from feedline.contract.traits import RunTraits
-from feedline.contract.values.functions import for_each_sample
+from feedline.contract.values.copies import copied
+from feedline.contract.values.functions import verdicts
+from feedline.contract.values.global_seeds import Draws, until_settled
 from feedline.core.batch import Batch, Indices, collate, samples_of
 from feedline.core.digest import call_text, derive_key
 from feedline.core.errors import SampleError, UsageError, listing, unknown
+from feedline.core.runtime.locks import cached_property
 from feedline.kernels.random import row_keys
 from feedline.pipelines.plan.calls import Built, Lineage
 from feedline.pipelines.streams.source import Row, SourceIteration, StreamSource, name_row
@@ -64,7 +66,12 @@ class Apply(Operator):
         self.code = stage.code
 
     def _apply(self, batch: Batch, positions: Indices) -> Batch:
-        return self.stage(batch, row_keys(self._key, positions), len(positions))
+        def attempt() -> Batch:
+            # A stream cannot be read again, so a second try needs its input untouched.
+            given = copied(batch) if self.stage.draws else batch
+            return self.stage(given, row_keys(self._key, positions), len(positions))
+
+        return until_settled(attempt)
 
     def wrap(self, take: _TakeRows) -> _TakeRows:
         def applied(wanted: int) -> list[Row]:
@@ -100,12 +107,13 @@ class Filter(Operator):
     predicate: Callable[..., Any]
     key: int
 
-    def wrap(self, take: _TakeRows) -> _TakeRows:
-        keyed = takes(self.predicate, "rng")
+    @cached_property
+    def code(self) -> RunTraits:
+        return RunTraits(thread_safe=False, draws=(Draws(self.predicate),))
 
+    def wrap(self, take: _TakeRows) -> _TakeRows:
         def judge(batch: Any, positions: Indices) -> list[bool]:
-            keys = row_keys(self.key, positions) if keyed else None
-            return for_each_sample(self.predicate, batch, keys, bool)
+            return verdicts(self.predicate, batch, row_keys(self.key, positions), *self.code.draws)
 
         def choose(rows: list[Row]) -> list[Row]:
             return list(itertools.compress(rows, on_batch("filter()", rows, judge)))
@@ -186,7 +194,8 @@ class StreamChain:
 
     @property
     def code(self) -> RunTraits:
-        source = RunTraits(thread_safe=False, seeds_globals=self.source.seeds_globals)
+        draws = (Draws(None, is_declared=True),) if self.source.seeds_globals else ()
+        source = RunTraits(thread_safe=False, draws=draws)
         return RunTraits.together([source, *(operator.code for operator in self.operators)])
 
     def then(self, operator: Operator) -> "StreamChain":

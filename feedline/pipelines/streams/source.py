@@ -11,7 +11,7 @@ from typing import Any
 
 from feedline.contract.encoded import Encoded
 from feedline.contract.signatures import parameters_of
-from feedline.contract.values.global_seeds import GlobalSeeds
+from feedline.contract.values.global_seeds import Draws
 from feedline.contract.values.returned import as_sample
 from feedline.core.batch import Sample
 from feedline.core.digest import derive_key
@@ -103,13 +103,13 @@ class SourceIteration:
         self._source, self._run, self._rank, self._world_size = source, run, rank, world_size
         #: Items taken from the source, other ranks' included.
         self.count = count
-        self._seeds = GlobalSeeds(None)
+        self._seeds = Draws(None)
         with self._seeding() as seed:
             if seed:
                 seed(derive_key(source.key, "start", run))
             self._made, self._is_own = source.make(run, rank, world_size)
             self._items = self._started(state)
-        self._seeds = GlobalSeeds([source.what, self._made])
+        self._seeds = Draws([source.what, self._made])
 
     def _started(self, state: Any) -> Iterator[Any]:
         made = self._made

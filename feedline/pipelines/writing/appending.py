@@ -8,10 +8,10 @@ import numpy as np
 from feedline.contract.facts import Facts
 from feedline.contract.values.pictures import codec_for_new_values
 from feedline.core.errors import ShardError
-from feedline.core.runtime.machine import default_threads
 from feedline.kernels.origins import LOT_COLUMN, MARKS, place_of
 from feedline.pipelines.plan.node import every_position
 from feedline.pipelines.plan.origins import origins
+from feedline.pipelines.plan.reading import thread_count
 from feedline.pipelines.plan.tree import code_of
 from feedline.pipelines.writing.encoding import CodecChoice
 from feedline.pipelines.writing.samples import NewSamples
@@ -98,7 +98,7 @@ class _Append:
         write, node, new = given.write, given.write.built.node, given.after(base.families)
         plan = Plan(new.samples(), self._choice, write.samples_per_shard, base)
         own = origins(node, every_position(node))
-        threads = default_threads() if code_of(node).thread_safe else 0
+        threads = thread_count(code_of(node), None)
         names = new.kinship.settled(own)[0]
         held = holdings.among(plan, names, min(threads, plan.most_threads))
         if not held.rows.any() and write.grounds.whole:

@@ -6,7 +6,13 @@ from typing import Annotated, Any
 import numpy as np
 from annotated_types import Ge, Le
 
-from feedline.contract.values.pictures import from_pil, is_pil, picture_extension
+from feedline.contract.values.pictures import (
+    as_pil,
+    fits_pillow,
+    from_pil,
+    is_pil,
+    picture_extension,
+)
 from feedline.core.batch import Array
 from feedline.core.compact import Ragged, as_ragged
 from feedline.plugins.codecs.picture_reading import JpegFile, decode_image, open_jpeg
@@ -32,7 +38,7 @@ class Png(BuiltinCodec):
         if is_pil(value):
             return value.mode not in ("I", "F")
         if isinstance(value, np.ndarray):
-            return value.ndim == 3 and value.dtype.kind == "u" and _fits_pillow(value)
+            return value.ndim == 3 and value.dtype.kind == "u" and fits_pillow(value)
         return isinstance(value, bytes) and picture_extension(value) == "png"
 
     def encode(self, value: Any) -> bytes:
@@ -113,28 +119,20 @@ def _planes(value: Any) -> Array:
 
 def _png_planes(value: Any) -> Array:
     image = _planes(value)
-    if image.dtype.kind != "u" or not _fits_pillow(image):
+    if image.dtype.kind != "u" or not fits_pillow(image):
         raise ValueError(f"PNG cannot hold {len(image)} channels of {image.dtype}; use npy")
     if not image.size:
         raise ValueError(f"PNG cannot hold an empty picture, of shape {image.shape}; use npy")
     return image
 
 
-def _fits_pillow(image: Array) -> bool:
-    return len(image) <= {"uint8": 4, "uint16": 1, "float32": 1}.get(image.dtype.name, 0)
-
-
 def to_pil(value: Any) -> Any:
-    from PIL import Image
-
-    image = _planes(value)
-    if not _fits_pillow(image):
+    if (image := as_pil(planes := _planes(value))) is None:
         raise ValueError(
-            f"Pillow cannot hold {len(image)} channels of {image.dtype}. Cast to uint8, and keep "
+            f"Pillow cannot hold {len(planes)} channels of {planes.dtype}. Cast to uint8, and keep "
             "at most four bands."
         )
-    pixels = image[0] if len(image) == 1 else image.transpose(1, 2, 0)
-    return Image.fromarray(np.array(pixels, order="C"))
+    return image
 
 
 def saved(image: Array, **options: Any) -> bytes:

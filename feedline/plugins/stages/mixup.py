@@ -6,6 +6,7 @@ import numpy as np
 
 from feedline.contract.argument_types import Amount, Share, Side
 from feedline.contract.bases import Upstream
+from feedline.contract.undeclared import Undeclared
 from feedline.core.batch import Array, Batch, Column, Keys, Sample, column_of, promoted
 from feedline.core.errors import RowError, UsageError
 from feedline.core.nested import shown
@@ -17,8 +18,6 @@ from feedline.plugins.stages.base import (
     on_arrays,
     pixel_planes,
 )
-from feedline.plugins.stages.geometry.declared import Declared
-from feedline.contract.undeclared import Undeclared
 
 _PARTNER = "__partner__"
 
@@ -72,7 +71,7 @@ class Mixup(BuiltinStage):
                 raise _left_behind(shown(path))
         # The masks that need no kind are looked for in each batch.
         self._masks = [n for n in records.masks() if (n,) not in kinds and n not in self.writes]
-        self._undeclared = Undeclared(self._field, Declared(kinds), [self._label, *self._masks])
+        self._undeclared = Undeclared(self._field, kinds, [self._label, *self._masks])
         self.feedline_reads = (*self.writes, *self._masks)
         record = records[self._label]
         numbers, count = record.class_to_idx or record.classes, record.class_count

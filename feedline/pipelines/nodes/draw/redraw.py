@@ -13,7 +13,8 @@ from feedline.contract.encoded import decoded
 from feedline.contract.request import ALL_FIELDS, PLAIN, Request
 from feedline.contract.signatures import takes
 from feedline.contract.traits import RunTraits
-from feedline.contract.values.functions import for_each_sample
+from feedline.contract.values.functions import verdicts
+from feedline.contract.values.global_seeds import Draws
 from feedline.core.batch import ORIGIN, Array, Batch, Column, Indices, Keys, interleave, take
 from feedline.core.checking import whole_number
 from feedline.core.digest import Private, call_text, derive_key
@@ -36,7 +37,9 @@ class Redraw(Wrapper):
 
     @cached_property
     def traits(self) -> NodeTraits:
-        code = RunTraits(self.is_thread_safe, objects=(self.predicate,))
+        code = RunTraits(
+            self.is_thread_safe, objects=(self.predicate,), draws=(Draws(self.predicate),)
+        )
         return NodeTraits(
             Order.DRAWN, "redraw()", code=code, augments=True, judges=True, substitutes=True
         )
@@ -92,9 +95,10 @@ class Redraw(Wrapper):
     def _try(self, node: Node, drawn: Indices, keys: Keys, request: Request) -> tuple[Batch, Array]:
         batch = node.read(drawn, request.asking(ALL_FIELDS, request.encoded))
         try:
-            keyed = keys if takes(self.predicate, "rng") else None
             samples = {n: decoded(c, self._codecs) for n, c in batch.items() if n != ORIGIN}
-            judge = functools.partial(for_each_sample, self.predicate, samples, keyed, bool)
+            judge = functools.partial(
+                verdicts, self.predicate, samples, keys, *self.traits.code.draws
+            )
             accepted = run_user_code(self.predicate, self.is_thread_safe, request, judge)
             return request.narrowed(batch), np.array(accepted)
         except Exception as error:

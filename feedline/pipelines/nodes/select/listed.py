@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from feedline.contract.traits import RunTraits
+from feedline.contract.values.global_seeds import Draws, Seed, until_settled
 from feedline.core.batch import Indices
 from feedline.core.checking import whole_number
 from feedline.core.digest import Private, call_text, derive_key, digest
@@ -84,6 +85,7 @@ class Reorder(Drawing):
     sampler: Sampler
     length: int
     key: int
+    draws: Draws
 
     @property
     def size(self) -> int:
@@ -92,7 +94,7 @@ class Reorder(Drawing):
     @cached_property
     def traits(self) -> NodeTraits:
         # Epochs are planned one at a time, so the sampler never runs beside itself.
-        code = RunTraits(objects=(self.sampler,))
+        code = RunTraits(objects=(self.sampler,), draws=(self.draws,))
         return NodeTraits(Order.DRAWN, "reorder()", forwards=True, code=code)
 
     @cached_property
@@ -103,7 +105,7 @@ class Reorder(Drawing):
         return self._orders.locate(positions, self._plan)
 
     def _plan(self, epoch: int) -> _Positions:
-        indices = _sampled(self.sampler, epoch, self.key, self.parent.size, self.length)
+        indices = _sampled(self.sampler, self.draws, epoch, self.key, self.parent.size, self.length)
         epochs = np.full_like(indices, epoch)
         return _Positions(self.afresh(epochs, indices, earlier_repeats(indices)))
 
@@ -116,11 +118,12 @@ def reorder(base: Built[Node], sampler: Sampler, size: int | None, seed: int | N
             "reorder() takes a function of (epoch, rng). For one fixed order, use subset()."
         )
     refuse_shuffled(node, "reorder()", "indices")
-    first, again = (_sampled(sampler, 0, key, node.size, length) for _ in range(2))
+    draws = Draws(sampler)
+    first, again = (_sampled(sampler, draws, 0, key, node.size, length) for _ in range(2))
     if not np.array_equal(first, again):
         raise UsageError(
             "the function of reorder() gave two orders for epoch 0, so ranks would disagree. Draw "
-            "only from its rng, or seed your sampler anew from the epoch in each call."
+            "from its rng or the global generators, or seed your sampler from the epoch each time."
         )
     settings = {"size": len(first), "seed": lineage.seed}
     call, deciding = (
@@ -128,14 +131,21 @@ def reorder(base: Built[Node], sampler: Sampler, size: int | None, seed: int | N
         call_text("reorder", **settings),
     )
     lineage = lineage.then_ordering(call, deciding, first=digest(first))
-    return base.then(Reorder(node, sampler, len(first), key), lineage)
+    return base.then(Reorder(node, sampler, len(first), key, draws), lineage)
 
 
-def _sampled(sampler: Sampler, epoch: int, key: int, most: int, length: int | None) -> Indices:
+def _sampled(
+    sampler: Sampler, draws: Draws, epoch: int, key: int, most: int, length: int | None
+) -> Indices:
+    def sample(seed: Seed | None) -> Any:
+        if seed:
+            seed(derive_key(key, epoch, "globals"))
+        given = sampler(epoch, np.random.default_rng(derive_key(key, epoch)))
+        return list(given) if _is_lazy(given) else given
+
     subject = f"for epoch {epoch:,}, the function of reorder()"
     try:
-        given = sampler(epoch, np.random.default_rng(derive_key(key, epoch)))
-        given = list(given) if _is_lazy(given) else given
+        given = until_settled(draws.by_sample, sample)
     except Exception as error:
         raise UsageError(f"{subject} raised {explain(error)}") from error
     # A batch sampler gives lists, of which the last may be short.

@@ -10,12 +10,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from feedline.contract.fields import BOXES, Records
+from feedline.contract.fields import BOXES, Records, boxes_beside
 from feedline.contract.values.copies import as_array
 from feedline.contract.values.masks import is_named_as_class_map
+from feedline.contract.values.transforms import exchange_sides
 from feedline.core.batch import Array, Batch, Column, row_by_row, stack
 from feedline.core.errors import ChainError, UsageError, unknown
-from feedline.core.nested import Path, as_nested, shown
+from feedline.core.nested import Path, as_nested, replaced, shown
 
 #: Columns of N×steps×2×3 and N×steps×2: the map of each step, and the size that it gives.
 MAPS, SIZES = "__maps__", "__sizes__"
@@ -64,9 +65,7 @@ class Declared:
         return bool(self.paths(*BOXES, "keypoints"))
 
     def boxes_beside(self, path: Path) -> Path | None:
-        """The field of boxes in the same dict, which decides which objects stay."""
-        beside = (each for each in self.paths(*BOXES) if each[:-1] == path[:-1])
-        return min(beside, key=lambda each: (each[-1] != "boxes", each), default=None)
+        return boxes_beside(self.kinds, path)
 
     def holds_objects(self, name: str) -> bool:
         """Whether a field of masks, where it has three axes, has a plane for each object."""
@@ -116,7 +115,7 @@ class Declared:
             batch[shown(path)] = stack([np.expand_dims(m, -3) if one else m for m, one in masks])
         for path in (path for path in self.moving if len(path) > 1):
             rows = zip(batch[path[0]], batch.pop(shown(path)), strict=True)
-            batch[path[0]] = [_replaced(outer, path[1:], value) for outer, value in rows]
+            batch[path[0]] = [replaced(outer, path[1:], value) for outer, value in rows]
         return batch
 
     def reach(self, batch: Batch, row: int) -> Array:
@@ -195,10 +194,6 @@ def _getter(path: Path, kind: str) -> Callable[[Any], Any]:
         return as_array(value)
 
     return get
-
-
-def _replaced(outer: Any, path: Path, value: Any) -> Any:
-    return {**outer, path[0]: _replaced(outer[path[0]], path[1:], value)} if path else value
 
 
 def _with_empty_stacks(masks: Column, sizes: Array) -> Column:
@@ -293,21 +288,8 @@ def _move_keypoints(points: Array, by: Array, size: list[int], pairs: _Pairs | N
         points[..., 2] *= ((moved >= 0) & (moved <= size[::-1])).all(axis=-1)
         moved = np.where(is_placed, moved, points[..., :2] + 0.5)
     points[..., :2] = moved - 0.5
-    if not (points.size and by[0, 0] * by[1, 1] < by[0, 1] * by[1, 0]):
-        return
-    if pairs is None and points.ndim > 1 and points.shape[-2] > 1:
-        raise ChainError(
-            "it mirrors keypoints, so left and right ones must be exchanged. List those, as in "
-            "with_meta(keypoint_pairs=[[1, 2], [3, 4]]), or give [] if there are none."
-        )
-    if pairs:
-        sides = np.array(pairs)
-        if points.ndim < 2 or sides.max() >= points.shape[-2]:
-            raise UsageError(
-                f"meta['keypoint_pairs'] names point {sides.max()}, counted from 0, but the "
-                f"keypoints have the shape {points.shape}."
-            )
-        points[..., sides.ravel(), :] = points[..., sides[:, ::-1].ravel(), :]
+    if by[0, 0] * by[1, 1] < by[0, 1] * by[1, 0]:
+        exchange_sides(points, pairs)
 
 
 def _checked_pairs(given: Any) -> _Pairs:

@@ -11,6 +11,7 @@ from feedline.contract.argument_types import Fields, as_optional_names
 from feedline.contract.bases import FusedPass, Upstream
 from feedline.contract.facts import BY_FIELD
 from feedline.contract.fields import Records
+from feedline.contract.undeclared import Undeclared
 from feedline.contract.values.copies import as_array
 from feedline.core.batch import Array, Batch, Column, Keys, Sample, column_of, row_by_row
 from feedline.core.checking import fill_value
@@ -19,7 +20,6 @@ from feedline.core.nested import shown
 from feedline.plugins.stages.base import BuiltinStage, one_row, planes_of
 from feedline.plugins.stages.geometry.declared import MAPS, SIZES, Declared
 from feedline.plugins.stages.geometry.files import Picture, PictureFiles
-from feedline.contract.undeclared import Undeclared
 
 #: N×2×3 maps from input to output, as (x, y) from the top left pixel's outer corner, and the
 #: output's height and width.
@@ -86,7 +86,7 @@ class SpatialStage(BuiltinStage):
         roots = tuple(dict.fromkeys(path[0] for path in declared.moving))
         self.writes = (self.field, *self.masks, *roots)
         self.feedline_reads = (self.field, *self._required, *roots)
-        self._undeclared = Undeclared(self.field, declared, self.masks)
+        self._undeclared = Undeclared(self.field, declared.kinds, self.masks)
         self.files = PictureFiles(self.field, self.writes, declared)
         if declared.has_coordinates:  # Only a file shows that EXIF has turned it.
             self.feedline_takes_encoded = (self.field,)
