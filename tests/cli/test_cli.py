@@ -223,7 +223,7 @@ def test_check_never_calls_a_skipped_check_ok(run, plugin):
 
     assert {n for n, word in outcomes("plain").items() if word != "ok"} == {"threads", "columns"}
     assert set(outcomes("gaussian").values()) == {"ok"}
-    assert list(outcomes("broken").values()) == ["FAILED"] + ["skipped"] * 9
+    assert list(outcomes("broken").values()) == ["FAILED"] + ["skipped"] * 8
     report = json.loads(run("check", "plain", "--json")[1])
     assert (report["passed"], list(report["skipped"])) == (True, ["threads", "columns"])
 

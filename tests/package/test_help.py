@@ -1,11 +1,8 @@
 """Help where people look: suggestions, reprs and previews."""
 
-import warnings
-
 import numpy as np
 import pytest
 from PIL import Image
-from torchvision.transforms import v2
 
 import feedline as fl
 from feedline.core.errors import near_miss
@@ -125,17 +122,6 @@ def test_preview_gives_the_sheet_of_the_command(tmp_path):
 def test_preview_refuses(arguments, message):
     with pytest.raises(fl.UsageError, match=message):
         fl.preview(**{"data": fl.source("gaussian", as_image=True)} | arguments)
-
-
-def test_a_random_transform_of_torchvisions_warns_until_it_is_seeded():
-    images = fl.source("gaussian", size=40, as_image=True)
-    transform = v2.Compose([v2.CenterCrop(8), v2.RandomHorizontalFlip()])
-    with pytest.warns(UserWarning, match="RandomHorizontalFlip draws.*seed_globals=True"):
-        images.map(transform)
-    with warnings.catch_warnings(action="error"):
-        images.map(v2.Compose([v2.CenterCrop(8), v2.RandomHorizontalFlip(p=1)]))
-        seeded = images.map(transform, seed_globals=True)
-    assert np.array_equal(seeded.column("image"), [sample["image"] for sample in seeded])
 
 
 def test_a_mask_that_was_not_packed_says_so():

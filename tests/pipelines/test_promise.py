@@ -2,10 +2,12 @@
 
 import json
 import pickle
+import random
 
 import numpy as np
 import pytest
-from hypothesis import given
+import torch
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import feedline as fl
@@ -250,3 +252,76 @@ def test_global_generators_are_left_alone():
     np.random.seed(1)
     list(numbered(20).balance().map(with_noise).loader(4))
     assert np.random.random() == expected
+
+
+DRAWS = {
+    "random": lambda: random.getrandbits(62),
+    "numpy": lambda: int(np.random.randint(2**62)),
+    "torch": lambda: int(torch.randint(2**62, ())),
+}
+
+
+class Drawing:
+    """A source or a function, which draws for one sample in ``every``."""
+
+    def __init__(self, size, draw, every, thread_safe):
+        self.size, self.draw, self.every, self.thread_safe = size, draw, every, thread_safe
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        noise = self.draw() if index % self.every == self.every - 1 else 0
+        return {"id": index, "label": index % 2, "noise": noise}
+
+    def __call__(self, sample):
+        return self[sample["id"]]
+
+
+class DrawingDataset(Drawing, torch.utils.data.Dataset):
+    pass
+
+
+class DrawingBatches(Drawing):
+    def read(self, indices):
+        return {name: [self[at][name] for at in indices.tolist()] for name in self[0]}
+
+
+DRAWERS = {
+    "class": lambda *given: fl.source(Drawing(*given)),
+    "Dataset": lambda *given: fl.source(DrawingDataset(*given)),
+    "read": lambda *given: fl.source(DrawingBatches(*given)),
+    "map": lambda *given: numbered(given[0]).map(Drawing(*given), thread_safe=given[-1]),
+}
+
+
+@pytest.mark.filterwarnings("ignore:workers=2 is not used")
+@pytest.mark.parametrize("processes", [False, True], ids=["threads", "processes"])
+@pytest.mark.parametrize("every", [1, 37], ids=["always", "rarely"])
+@pytest.mark.parametrize("generator", DRAWS)
+@settings(seeded, max_examples=8)
+@given(
+    st.sampled_from(sorted(DRAWERS)),
+    st.integers(1, 2),
+    st.integers(1, 9),
+    st.sampled_from([None, 2]),
+    st.booleans(),
+)
+def test_global_draws_keep_the_promise_and_leave_the_models_alone(
+    generator, every, processes, drawer, world_size, batch_size, count, is_safe
+):
+    def build():
+        return DRAWERS[drawer](80, DRAWS[generator], every, is_safe).shuffle()
+
+    def models_draws(steps):
+        random.seed(1), np.random.seed(1), torch.manual_seed(1)
+        return [(step, [draw() for draw in DRAWS.values()]) for step in steps]
+
+    loaders = ranks(build(), world_size, batch_size, workers=count, processes=processes)
+    steps = models_draws(map(global_rows, zip(*loaders, strict=True)))
+    for loader in loaders:
+        loader.close()
+    expected = rows_at(build(), 0, 80)
+    assert flat(rows for rows, _ in steps) == expected
+    assert len({noise for _, noise in expected} - {0}) == 80 // every
+    assert steps == models_draws(rows for rows, _ in steps)

@@ -87,7 +87,6 @@ def racing(self, index):
 BROKEN_SOURCES = {
     "reading": broken(__getitem__=lambda self, i: {"x": 1 / (i - 99)}),
     "schema": broken(__getitem__=lambda self, i: {"x": np.float32(i) if i % 2 else i}),
-    "global randomness": broken(__getitem__=lambda self, i: {"x": np.random.random()}),
     "read order": broken(
         count=itertools.count(), __getitem__=lambda self, i: {"x": next(self.count)}
     ),
@@ -118,7 +117,6 @@ SCRATCH, LOCK, CALLS = {}, threading.Lock(), itertools.count()
 BROKEN_STAGES = {
     "calling": lambda batch, keys: {"label": batch["label"][:1]},
     "schema": lambda batch, keys: {"x": keys if keys[0] % 2 else keys * 1.0},
-    "global randomness": lambda batch, keys: {"x": np.random.random(len(keys))},
     "order": lambda batch, keys: {"x": [next(CALLS) for _ in keys]},
     "batch size": lambda batch, keys: {"x": np.random.default_rng(keys[0]).random(len(keys))},
     "randomness": claiming(lambda batch, keys: {"x": keys}, random=False),
@@ -155,8 +153,15 @@ def test_broken_codecs(check, encode):
 
 def test_a_whole_pipeline_can_be_checked():
     check_source(fl.source(Squares).balance().map(lambda sample, rng: {"x": rng.random()}))
-    with pytest.raises(AssertionError, match="global randomness"):
-        check_source(fl.source(Squares).map(lambda sample: {"x": np.random.random()}))
+    check_source(fl.source(Squares).map(lambda sample: {"x": np.random.random()}))
+    own = np.random.default_rng(0)
+    with pytest.raises(AssertionError, match="read order"):
+        check_source(fl.source(Squares).map(lambda sample: {"x": own.random()}))
+
+
+def test_a_stage_that_draws_for_a_whole_batch():
+    with pytest.raises(AssertionError, match="draws from np.random for a whole batch"):
+        check_stage(lambda: lambda batch, keys: {"x": np.random.random(len(keys))})
 
 
 def test_a_field_that_follows_the_others_asked_for():

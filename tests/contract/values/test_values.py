@@ -7,8 +7,6 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torchvision import tv_tensors
-from torchvision.transforms import v2
 
 import feedline as fl
 from feedline.core.nested import leaves
@@ -138,71 +136,6 @@ def test_stages_take_pillow_images_from_map(name, arguments):
 
 def test_the_next_function_still_gets_the_pillow_image():
     assert from_map().map(lambda sample: {"width": sample["image"].width})[0]["width"] == 20
-
-
-class Detection(torch.utils.data.Dataset):
-    def __init__(self, name="image"):
-        self.name = name
-
-    def __len__(self):
-        return 2
-
-    def __getitem__(self, index):
-        image = torch.zeros(3, 8, 8, dtype=torch.uint8)
-        image[:, :2, :3] = 255
-        boxes = tv_tensors.BoundingBoxes([[0, 0, 3, 2]], format="XYXY", canvas_size=(8, 8))
-        fields = {self.name: tv_tensors.Image(image), "target": {"boxes": boxes}}
-        return fields | ({"mask": tv_tensors.Mask(image[0])} if self.name == "image" else {})
-
-
-FLIP = v2.RandomHorizontalFlip(p=1)
-
-
-def test_a_torchvision_transform_moves_the_image_with_its_boxes_and_mask():
-    expected = FLIP(Detection()[0])
-    (batch,) = fl.source(Detection()).cache().map(FLIP, seed_globals=True).loader(2)
-    assert_same(batch["image"][0], expected["image"])
-    assert_same(batch["mask"][0], expected["mask"])
-    assert_same(batch["target"][0]["boxes"], expected["target"]["boxes"])
-    assert batch["target"][0]["boxes"].canvas_size == (8, 8)
-
-
-def test_a_picture_is_never_left_behind_in_silence():
-    with pytest.raises(fl.SampleError, match="passes over the array in field 'photo'"):
-        fl.source(Detection("photo")).map(FLIP)[0]
-    with pytest.warns(UserWarning, match="but not 'image'.*tv_tensors.Image"):
-        fl.source(Detection()).map(lambda sample: FLIP(sample))[0]
-
-
-@pytest.mark.filterwarnings("error")
-def test_a_function_that_wraps_the_picture_itself_is_left_in_peace():
-    def flip(sample):
-        return FLIP({"image": torch.from_numpy(sample["image"]), "target": sample["target"]})
-
-    assert_same(fl.source(Detection()).map(flip)[0]["image"], FLIP(Detection()[0])["image"])
-
-
-def test_a_transform_that_converts_arrays_itself_gets_them_as_they_are(recwarn):
-    last = np.stack([PIXELS.transpose(1, 2, 0)] * 2)
-    transform = v2.Compose([v2.ToImage(), FLIP])
-    for name, pictures in [("image", last), ("photo", last), ("image", np.stack([PIXELS] * 2))]:
-        flipped = fl.source("arrays", data={name: pictures}).map(transform)[0][name]
-        assert_same(flipped, PIXELS[..., ::-1])
-    assert not recwarn
-
-
-def test_a_channels_last_picture_is_not_taken_for_channels_first():
-    last = PIXELS.transpose(1, 2, 0)
-    with pytest.warns(UserWarning, match="passes over the array in field 'image'"):
-        assert_same(fl.source([{"image": last}]).map(FLIP)[0]["image"], last)
-
-
-def test_a_users_own_transform_gets_arrays():
-    class Kind(v2.Transform):
-        def forward(self, sample):
-            return {"kind": type(sample["image"]).__name__}
-
-    assert fl.source([{"image": PIXELS}]).map(v2.Compose([Kind()]))[0] == {"kind": "ndarray"}
 
 
 @pytest.mark.parametrize("gains", [[0.5, 2], [None, 2], ["none", 2]])

@@ -102,3 +102,43 @@ for batch in slow.loader(1, workers=2, processes=True):
         )  # Which ends only when no worker holds the pipes.
     assert len(workers) == 2
     assert errors.count("Traceback") == (how == signal.SIGINT)
+
+
+SETTINGS = {"gain": 1}
+
+
+def amplified(sample):
+    return {"x": sample["id"] * SETTINGS["gain"], "process": os.getpid()}
+
+
+def test_workers_are_kept_until_what_they_use_has_changed(monkeypatch):
+    with numbered(4).map(amplified).loader(4, workers=1, processes=True) as loader:
+        (first,), (second,) = loader, loader
+        monkeypatch.setitem(SETTINGS, "gain", 2)
+        (third,) = loader
+    assert first["process"][0] == second["process"][0]
+    assert third["x"].tolist() == [0, 2, 4, 6]
+
+
+def test_a_dataset_that_is_told_its_epoch_tells_the_workers():
+    class Curriculum(list):
+        level = 0
+
+        def __getitem__(self, index):
+            return {"level": self.level}
+
+    dataset = Curriculum([0])
+    with fl.source(dataset).loader(1, workers=1, processes=True) as loader:
+        for dataset.level in range(3):
+            assert [int(batch["level"]) for batch in loader] == [dataset.level]
+
+
+@pytest.mark.parametrize(
+    ("options", "warnings"), [({}, 1), ({"workers": 0}, 0), ({"processes": True}, 0)]
+)
+def test_a_loop_that_waits_is_told_once(options, warnings, monkeypatch, recwarn):
+    monkeypatch.setattr("feedline.pipelines.loader.loader._LONG_WAIT", 0)
+    monkeypatch.setattr("feedline.pipelines.plan.reading.default_threads", lambda: 2)
+    with numbered(6).map(lambda s: time.sleep(0.02) or s).loader(1, **options) as loader:
+        list(loader), list(loader)
+    assert sum("processes=True" in str(each.message) for each in recwarn) == warnings
