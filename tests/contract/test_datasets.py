@@ -96,8 +96,9 @@ def test_getitems_is_used_unless_it_would_pass_over_a_subclass():
             return np.zeros(2), 5
 
     source = fl.source(batched := Batched(), fields=["x", "label"])
+    source[5]  # The first read shows whether it draws.
     assert source.read([0, 999])["label"].tolist() == [0, 1]
-    assert not batched.reads
+    assert batched.reads == [5]
     assert fl.source(Shifted(), fields=["x", "label"]).read([0, 999])["label"].tolist() == [5, 5]
 
 

@@ -107,15 +107,18 @@ class PerSample(_FunctionStage):
         self.types: dict[str, type] = {}
 
     @cached_property
-    def _has_transforms(self) -> bool:
-        return Look.at(self.feedline_function).has_torchvision_v2
+    def _look(self) -> Look:
+        """A transform that was given as it is needs no watching."""
+        return Look.at(self._called if self._called is self.feedline_function else None)
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
         self._check_reads(batch)
-        results = _results(self._called, batch, keys if self._takes_rng else None)
-        is_watched = self._called is self.feedline_function and self._has_transforms
-        with transforms.taking_arrays() if is_watched else contextlib.nullcontext():
-            return collected(results, len(keys), own_sample, self.types)
+        results, look = _results(self._called, batch, keys if self._takes_rng else None), self._look
+        with transforms.taking_arrays() if look.has_torchvision_v2 else contextlib.nullcontext():
+            made = collected(results, len(keys), own_sample, self.types)
+        if look.has_to_tensor:
+            transforms.refuse_turned_axes(batch, made)
+        return made
 
 
 class PerSampleTransform(PerSample):
@@ -181,5 +184,10 @@ def per_sample(
         >>> shift().writes
         ('label',)
     """
+    if type(fn).__module__.startswith("albumentations"):
+        raise UsageError(
+            "albumentations takes H×W×C arrays by name. Call it in a function, as in "
+            "lambda s: s | transform(image=s['image'].transpose(1, 2, 0))."
+        )
     kind = PerSampleTransform if transforms.is_transform(fn) else PerSample
     return kind(fn, reads, writes, thread_safe, bool(seed_globals))

@@ -1,6 +1,6 @@
 """Lending the global generators to code that draws from them, and giving them back unchanged.
 
-Code is first run as it is, between two looks at the generators' states. If one has changed, that
+Code runs between two looks at the generators' states. If one has changed that was not seeded, that
 result is thrown away, and from then on each sample is made with that generator seeded by its key.
 
 The model draws from the same generators, so all this is sound only while the training loop waits.
@@ -33,6 +33,7 @@ _ALL = ("random", "np.random", "torch")
 _TWISTER_BYTES = 624 * 4 + 4
 _TORCH_DRAWS = re.compile(r"rand(n|int|perm)?(_like)?|normal|bernoulli|multinomial|poisson|dropout")
 _DRAWING_METHODS = {"normal_", "uniform_", "bernoulli_", "random_", "exponential_", "rvs"}
+_PEEKS = {"initial_seed", "fork_rng", "get_rng_state", "get_state", "getstate"}
 _RANDOM_TRANSFORM = re.compile("Random|Jitter|Augment|AugMix|Gaussian|Elastic|JPEG")
 
 
@@ -106,9 +107,12 @@ class Look(NamedTuple):
     """What can be told of some code without running it."""
 
     names_a_generator: bool
-    #: Albumentations keeps generators inside its transforms.
-    transforms: list[Any]
+    #: Whether it may go by a generator's state, and leave that as it was.
+    peeks: bool
+    #: Albumentations keeps generators inside its transforms. Those of one seed share a number.
+    transforms: list[tuple[int, Any]]
     has_torchvision_v2: bool
+    has_to_tensor: bool
 
     @classmethod
     def at(cls, owner: Any) -> "Look":
@@ -121,8 +125,21 @@ class Look(NamedTuple):
         transforms = [v for v in values if callable(getattr(type(v), "set_random_seed", None))]
         # Seeding one seeds those inside it.
         inner = {id(each) for one in transforms for each in [*reachable(one)][1:]}
-        has_v2 = any(_home_of(v).startswith("torchvision.transforms.v2") for v in values)
-        return cls(is_named, [each for each in transforms if id(each) not in inner], has_v2)
+        outer = [each for each in transforms if id(each) not in inner]
+        seeds = [each if (seed := getattr(each, "seed", None)) is None else seed for each in outer]
+        theirs = [v for v in values if _home_of(v).startswith("torchvision.transforms")]
+        names = {name for code in codes for name in code.co_names}
+        return cls(
+            is_named,
+            peeks=bool(names & _PEEKS) and (is_named or "torch" in names),
+            transforms=[(seeds.index(s) + 1, each) for s, each in zip(seeds, outer, strict=True)],
+            has_torchvision_v2=any(".v2" in _home_of(each) for each in theirs),
+            has_to_tensor=any(_name_of(each) == "ToTensor" for each in theirs),
+        )
+
+
+def _name_of(value: Any) -> str:
+    return (value if isinstance(value, type) else type(value)).__name__
 
 
 def _home_of(value: Any) -> str:
@@ -135,9 +152,8 @@ def _is_generator(value: Any) -> bool:
     functions: Any = random.random, np.random.random
     generators = (random, np.random, np.random.seed, *(each.__self__ for each in functions))
     is_random_step = _home_of(value).startswith(("torchvision.transforms", "kornia", "timm.data"))
-    name = value.__name__ if isinstance(value, type) else type(value).__name__
     return any(value is each for each in generators) or bool(
-        is_random_step and _RANDOM_TRANSFORM.search(name)
+        is_random_step and _RANDOM_TRANSFORM.search(_name_of(value))
     )
 
 
@@ -151,8 +167,9 @@ def _draws_from_torch(value: Any) -> bool:
 class Draws:
     """The use that some code of the user's makes of the global generators."""
 
-    def __init__(self, owner: Any, is_declared: bool = False) -> None:
-        self._owner, self._is_declared = owner, is_declared
+    def __init__(self, owner: Any, is_declared: bool = False, is_likely: bool = False) -> None:
+        self._owner, self._is_declared, self._is_likely = owner, is_declared, is_likely
+        self._is_untried = True
         #: The generators that it has been seen to use.
         self._used: frozenset[str] = frozenset()
         #: For code that cannot be seeded, the states in which it left them at its first try.
@@ -160,7 +177,7 @@ class Draws:
         self._is_alone = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Draws, (self._owner, self._is_declared)
+        return Draws, (self._owner, self._is_declared, self._is_likely)
 
     @cached_property
     def look(self) -> Look:
@@ -172,9 +189,13 @@ class Draws:
 
     @property
     def may_draw(self) -> bool:
-        if self._is_declared or self._used:
-            return True
-        return self.look.names_a_generator or bool(self.look.transforms)
+        return self._is_likely or bool(
+            self._seeded or self.look.transforms or self.look.names_a_generator
+        )
+
+    @property
+    def _seeded(self) -> Collection[str]:
+        return _ALL if self._is_declared or self.look.peeks else self._used
 
     @property
     def _is_watched(self) -> bool:
@@ -182,19 +203,40 @@ class Draws:
         return is_in_the_loop or self._is_alone or self.may_draw
 
     def _seed(self, key: int, names: Collection[str] | None = None) -> None:
-        seed_generators(key, self._used if names is None else names)
-        for number, transform in enumerate(self.look.transforms, 1):
+        seed_generators(key, self._seeded if names is None else names)
+        for number, transform in self.look.transforms:
             transform.set_random_seed(key + number * 2**64)
 
     def by_sample(self, work: Callable[[Seed | None], Result]) -> Result:
         """``work`` calls its argument before each sample, unless that is None. It may be redone."""
         if not self._is_watched:
             return work(None)
+        if self._is_untried and self.may_draw and "torch" in sys.modules:
+            return self._first_try(work)
         with _lock, self._watching(self._note):
-            return work(self._seed if self._used or self.look.transforms else None)
+            return work(self._seed if self._seeded or self.look.transforms else None)
+
+    def _first_try(self, work: Callable[[Seed], Result]) -> Result:
+        """With all the seeds and a look at each sample, so that no usual draw needs a redo."""
+        seeded: list[_States] = []
+
+        def note() -> None:
+            self._used |= seeded.pop().changed_in(_States()) if seeded else set()
+
+        with self.borrowed() as seed_all:
+
+            def seed(key: int) -> None:
+                note()
+                seed_all(key)
+                seeded.append(_States())
+
+            result = work(seed)
+            note()
+        self._is_untried = False
+        return result
 
     def _note(self, drawn: set[str], after: _States) -> None:
-        if drawn - self._used:
+        if drawn.difference(self._seeded):
             self._used |= drawn
             raise AgainError
 

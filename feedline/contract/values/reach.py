@@ -22,6 +22,7 @@ from feedline.contract.values.evidence import is_installed
 
 _MOST_VALUES = 20_000
 _LONGEST_WHOLE, _ITEMS_OF_LONGER = 256, 16
+_MOST_HASHED_ITEMS = 2**18
 _MOST_HASHED_BYTES, _VALUES_OF_LARGER = 2**25, 4096
 _SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic)
 _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
@@ -117,7 +118,7 @@ class _Walk:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # It has no value yet.
                 scope[name] = cell.cell_contents
-        yield from (function.__defaults__, function.__kwdefaults__)
+        yield from (function.__defaults__, function.__kwdefaults__, *vars(function).values())
         if not self._is_users(function.__globals__.get("__name__")):
             yield from scope.values()
             return
@@ -156,6 +157,15 @@ def reachable(*owners: Any) -> Iterator[Any]:
     return iter(_Walk(owners))
 
 
+def _hash_of(container: Any) -> int:
+    """Of items that can change, it knows only which objects they are."""
+    items = tuple(container.values() if isinstance(container, dict) else container)
+    try:
+        return hash(items)
+    except TypeError:
+        return hash(tuple(map(id, items)))
+
+
 def stamp_of(*owners: Any) -> int:
     """Within one process, it changes when their code is defined anew, or a value that it uses."""
     stamp, room = xxhash.xxh3_64(), _MOST_HASHED_BYTES
@@ -173,7 +183,7 @@ def stamp_of(*owners: Any) -> int:
             # The hashes of -1 and -2 are equal.
             mark = type(value), value if isinstance(value, int | float) else hash(value)
         elif isinstance(value, _CONTAINERS):
-            mark = len(value)
+            mark = len(value), _LONGEST_WHOLE < len(value) <= _MOST_HASHED_ITEMS and _hash_of(value)
         else:
             mark = None if isinstance(value, MethodType | BuiltinMethodType) else id(value)
         stamp.update(repr(mark).encode())

@@ -15,13 +15,14 @@ from feedline.contract.fields import BOXES, Records, boxes_beside
 from feedline.contract.undeclared import Undeclared
 from feedline.contract.values.copies import as_array, is_tensor
 from feedline.contract.values.pictures import as_pil, is_pil
-from feedline.core.batch import Array, Sample
+from feedline.core.batch import Array, Batch, Sample
 from feedline.core.errors import ChainError, UsageError
-from feedline.core.nested import Path, as_nested, entries, leaves, replaced, shown
+from feedline.core.nested import Path, as_nested, entries, leaves, map_leaves, replaced, shown
 
 _V2 = "torchvision.transforms.v2"
 _MOVING = re.compile(
     "Crop|Flip|Resize|Rotation|Affine|Perspective|Pad|Elastic|Augment|AugMix|Zoom|Scale|Shortest"
+    "|flip|crop|resize|rot90|rotate"
 )
 #: These would take an array for H×W×C.
 _CONVERTERS = {"ToImage", "ToPILImage", "ToTensor", "PILToTensor"}
@@ -51,6 +52,17 @@ def is_transform(function: Any) -> bool:
     return _is_of(function, "torchvision.transforms") and not (
         is_v2 and any(map(_is_users, _steps(function)))
     )
+
+
+def _name_of(step: Any) -> str:
+    """For a ``Lambda``, also those that its function uses."""
+    function = getattr(step, "lambd", step)
+    used = getattr(getattr(function, "__code__", None), "co_names", ())
+    return " ".join([type(step).__name__, getattr(function, "__name__", ""), *used])
+
+
+def _has_version_1(transform: Any) -> bool:
+    return not all(_is_of(step, _V2) for step in _steps(transform))
 
 
 def _first_converter(transform: Any) -> str | None:
@@ -98,7 +110,7 @@ def _in_version_2(step: Any) -> Any:
     from torchvision.transforms import v2
 
     name = type(step).__name__
-    if _is_of(step, _V2):
+    if not _has_version_1(step):
         return step
     if name == "ToTensor":
         return v2.Compose([v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])
@@ -121,8 +133,8 @@ class Transform:
         self._transform, self.image = transform, records.holder("image")
         self._declared, self._masks = records.kinds(), records.masks()
         self._pairs, steps = records.main("keypoint_pairs"), [*_steps(transform)]
-        self.moves = any(_MOVING.search(type(step).__name__) for step in steps)
-        self._converter, self._is_v1 = _first_converter(transform), not _is_of(transform, _V2)
+        self.moves = any(_MOVING.search(_name_of(step)) for step in steps)
+        self._converter, self._is_v1 = _first_converter(transform), _has_version_1(transform)
         #: Whether a step finds the labels by a function of the user's, which needs the sample.
         self._needs_all = any(callable(getattr(step, "labels_getter", None)) for step in steps)
         self._undeclared = Undeclared(self.image, self._declared, self._masks)
@@ -292,6 +304,19 @@ def _with(sample: Sample, values: dict[Path, Any]) -> Sample:
     return functools.reduce(lambda outer, path: replaced(outer, path, values[path]), values, sample)
 
 
+def refuse_turned_axes(given: Batch, made: Batch) -> None:
+    """Version 1's ``ToTensor`` is no module, so only its result shows what it was given."""
+    for name in given.keys() & made.keys():
+        shapes: list[Any] = [getattr(each[name][0], "shape", ()) for each in (given, made)]
+        before, after = shapes
+        is_picture = len(before) == len(after) == 3 and before[0] <= _MOST_CHANNELS < before[2]
+        if is_picture and after[0] == before[2] and after[2] != before[0]:
+            raise ChainError(
+                f"ToTensor takes an array for H×W×C, and has turned field {name!r} from {before} "
+                f"into {after}. Give the transform itself to map(), or put apply('to_pil') first."
+            )
+
+
 @contextlib.contextmanager
 def taking_arrays() -> Iterator[None]:
     """For a user's function: a v2 transform takes a lone picture, and refuses other arrays."""
@@ -313,12 +338,19 @@ def taking_arrays() -> Iterator[None]:
         if len(arguments) == 1 and arguments[0] is arrays[0] and arrays[0].ndim > 2:
             calls[-1] = None if converter else as_array
             return (_as_input(arrays[0], converter, is_v1=False),)
+        if converter:
+
+            def converted(value: Any) -> Any:
+                is_picture = _is_plane(value) and value.ndim > 2
+                return _as_input(value, converter, is_v1=False) if is_picture else value
+
+            return map_leaves(converted, arguments)
         sizes = {
             as_array(v).shape[-2:]
             for v in leaves(arguments)
             if is_pil(v) or (is_tensor(v) and v.ndim > 2)
         }
-        if not converter and (not sizes or any(each.shape[-2:] in sizes for each in arrays)):
+        if not sizes or any(each.shape[-2:] in sizes for each in arrays):
             raise ChainError(
                 f"torchvision's {type(module).__name__} passes over NumPy's arrays, and would "
                 "leave one as it is. Give the transform itself to map(), which wraps each field by "

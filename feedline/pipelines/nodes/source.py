@@ -271,7 +271,9 @@ def _draws_of(adapter: SourceAdapter, seed_globals: bool | None) -> Draws | None
     # One of ours may stand for an object of the user's.
     if not (seed_globals or "read" not in adapter.methods) and is_built_in(type(source)):
         return None
-    return Draws(source, is_declared=bool(seed_globals or is_dataset))
+    return Draws(
+        source, bool(seed_globals), is_likely=is_dataset and not adapter.traits.thread_safe
+    )
 
 
 def source_called(

@@ -194,3 +194,37 @@ def test_torchs_samplers_are_seeded_for_each_epoch():
     with build().loader(7, workers=2, processes=True) as loader:
         passes = [torch.cat([batch["id"] for batch in loader]).tolist() for _ in range(2)]
     assert passes[1] == epoch(build(), 1) != passes[0] == epoch(build(), 0)
+
+
+def test_a_sampler_that_divides_by_rank_is_refused():
+    sampler = torch.utils.data.DistributedSampler(range(8), num_replicas=2, rank=0)
+    with pytest.raises(fl.UsageError, match="one rank's part"):
+        numbered(8).reorder(lambda epoch, rng: sampler)
+
+
+def test_albumentations_of_one_seed_stay_in_step():
+    crops = [
+        albumentations.Compose([albumentations.RandomCrop(1, 1)], seed=s) for s in (1, 1, None)
+    ]
+    plane = np.arange(1600, dtype=np.float32).reshape(40, 40)
+    cropped = numbered(9).map(lambda s: {"x": [c(image=plane)["image"][0, 0] for c in crops]})
+    for _ in range(2):
+        ((first, paired, other),) = (batch["x"].T for batch in cropped.loader(9))
+        assert first.tolist() == paired.tolist() != other.tolist()
+        assert len(first.unique()) > 1
+
+
+def forked(sample):
+    with torch.random.fork_rng():
+        return {"x": torch.rand(())}
+
+
+@pytest.mark.parametrize("function", [forked, lambda s: {"x": torch.initial_seed() % 2**32}])
+def test_code_that_leaves_no_trace_in_a_generator_is_seeded_too(function):
+    assert len(set(numbered(4).map(function).read(range(8))["x"])) == 8
+
+
+def test_code_that_always_draws_runs_once_for_a_sample():
+    calls = []
+    list(numbered(9).map(lambda s: calls.append(s["id"]) or {"x": draws()}).loader(4))
+    assert calls == [*range(9)]

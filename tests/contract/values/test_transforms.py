@@ -138,3 +138,31 @@ def test_a_users_own_transform_gets_arrays():
             return {"kind": type(sample["image"]).__name__}
 
     assert fl.source([{"image": PIXELS}]).map(v2.Compose([Kind()]))[0] == {"kind": "ndarray"}
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [v2.ToImage(), FLIP, v2.Lambda(lambda value: value)],
+        [v2.ToPILImage(), lambda sample: sample, FLIP, v2.ToImage()],
+        [v2.ToImage(), v1.RandomHorizontalFlip(p=1)],
+    ],
+)
+def test_steps_of_other_makes_leave_the_axes_alone(steps):
+    assert_same(
+        fl.source([{"image": PIXELS}]).map(v2.Compose(steps))[0]["image"], PIXELS[..., ::-1]
+    )
+
+
+def test_a_lambda_is_refused_beside_a_mask_if_it_moves_pixels():
+    with pytest.raises(fl.FeedlineError, match="Lambda takes a picture alone"):
+        marked().map(v1.Compose([v1.Lambda(v1.functional.hflip)]))[0]
+    assert marked().map(v1.Compose([v1.Lambda(lambda x: x // 2)]))[0]["image"].max() == 127
+
+
+def test_to_tensor_inside_a_function_never_turns_the_axes():
+    pictures, convert = fl.source([{"image": PIXELS}]), v1.ToTensor()
+    with pytest.raises(fl.UsageError, match="from .3, 16, 20. into .20, 3, 16.*to_pil"):
+        pictures.map(lambda s: {"image": convert(s["image"])})[0]
+    turned = pictures.map(lambda s: {"image": convert(s["image"].transpose(1, 2, 0))})
+    assert turned[0]["image"].shape == PIXELS.shape

@@ -104,7 +104,7 @@ for batch in slow.loader(1, workers=2, processes=True):
     assert errors.count("Traceback") == (how == signal.SIGINT)
 
 
-SETTINGS = {"gain": 1}
+SETTINGS = dict.fromkeys(range(1000)) | {"gain": 1}
 
 
 def amplified(sample):

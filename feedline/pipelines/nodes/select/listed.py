@@ -141,6 +141,10 @@ def _sampled(
         if seed:
             seed(derive_key(key, epoch, "globals"))
         given = sampler(epoch, np.random.default_rng(derive_key(key, epoch)))
+        if getattr(given, "num_replicas", 1) > 1:
+            raise UsageError(
+                "it gives one rank's part, which a loader divides again. Use shuffle()."
+            )
         return list(given) if _is_lazy(given) else given
 
     subject = f"for epoch {epoch:,}, the function of reorder()"
