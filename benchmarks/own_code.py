@@ -100,7 +100,7 @@ def _column(name: str, data: fl.Pipeline, dataset: Any, settings: Settings) -> d
         runs = {n: functools.partial(_count, len(data), each) for n, each in loaders.items()}
         # This loop does nothing but wait, and is told so.
         with warnings.catch_warnings(action="ignore"):
-            result = race(name, runs, settings.rounds, finalists=("workers",), close=tuple(runs))
+            result = race(name, runs, settings.rounds, finalists=("workers",))
     best = result.best("workers")
     plain, parallel = result.ratio("ours", "theirs"), result.ratio("processes", best)
     job = name.replace("`", "")
