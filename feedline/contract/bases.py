@@ -226,6 +226,8 @@ class Stage(ABC):
     """How many positions apart partners lie after a shuffle; by default, 32."""
     feedline_on_device: Callable[[Batch], Batch] | None = None
     """The same work on a batch of tensors, which a loader may do after the transfer."""
+    feedline_check_for_device: Callable[[Batch], None] | None = None
+    """Raises for tensors that ``feedline_on_device`` cannot take, if possible on the host."""
     feedline_part: Any = None
     """What it offers to the ``feedline_fuse`` of a later stage."""
 

@@ -208,6 +208,7 @@ class StageTraits(_Traits):
     partner_distance: int = _trait(_count, 32)
     inspect: Callable[[list[Sample]], bool | None] | None = _trait(_function)
     on_device: Callable[[Batch], Batch] | None = _trait(_function)
+    check_for_device: Callable[[Batch], None] | None = _trait(_function)
     part: Any = _trait(_as_given)
     fuse: Callable[[list[Any]], FusedPass | None] | None = _trait(_function)
 

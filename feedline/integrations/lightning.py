@@ -1,68 +1,105 @@
-"""Two ways in which Lightning's resumes go wrong, and of which it does not tell a loader."""
+"""What Lightning does not tell a loader, and where it would miscount one's steps."""
 
+import functools
+import math
 import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
-from feedline.core.errors import warn
+from feedline.core.errors import CheckpointError
+from feedline.core.runtime.callers import callers, module_of
+from feedline.integrations.wrapping import wrap_method
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
-_TRAINING_LOOPS = [f"{package}.loops.fit_loop" for package in _PACKAGES]
-# The training loop calls these in turn, for loaders that are not resumed.
-_EVALUATION_LOOPS = [f"{package}.loops.evaluation_loop" for package in _PACKAGES]
+_FABRICS = ("lightning.fabric", "lightning_fabric")
 
 
-def _resuming_trainer() -> Any:
-    """The Trainer whose training loop is calling us, if that was given a checkpoint."""
-    frame = caller_in(*_TRAINING_LOOPS, *_EVALUATION_LOOPS)
-    if frame is None or frame.f_globals["__name__"] in _EVALUATION_LOOPS:
-        return None
-    trainer = getattr(frame.f_locals.get("self"), "trainer", None)
-    return trainer if getattr(trainer, "ckpt_path", None) else None
+def take_part(loader_class: type) -> None:
+    for name in _FABRICS:
+        if kind := getattr(sys.modules.get(name), "Fabric", None):
+            wrap_method(kind, "setup_dataloaders", functools.partial(_set_up, loader_class))
 
 
-def warn_if_epoch_is_cut(steps_done: int, count_steps: Callable[[], tuple[int, int]]) -> None:
+def _set_up(ours: type, original: Any, fabric: Any, *loaders: Any, **options: Any) -> Any:
+    def set_up(loader: Any) -> Any:
+        if not isinstance(loader, ours):
+            return original(fabric, loader, **options)
+        own: Any = loader
+        own._deliver_to(fabric.device if options.get("move_to_device", True) else None)
+        return own
+
+    if not any(isinstance(each, ours) for each in loaders):
+        return original(fabric, *loaders, **options)
+    return set_up(loaders[0]) if len(loaders) == 1 else [*map(set_up, loaders)]
+
+
+def _calling_trainer() -> Any:
+    """None unless the call comes from Lightning's own code."""
+    kinds = tuple(sys.modules[name].Trainer for name in _PACKAGES if name in sys.modules)
+    for frame in callers():
+        if not module_of(frame).startswith(_PACKAGES + _FABRICS):
+            return None
+        owner = frame.f_locals.get("self")
+        if isinstance(trainer := getattr(owner, "trainer", owner), kinds):
+            return trainer
+    return None
+
+
+def set_epoch(loader: Any, epoch: int) -> None:
+    """The shorter of two loaders goes through several of its epochs in one of Lightning's."""
+    trainer = _calling_trainer()
+    if trainer and trainer.overfit_batches:
+        epoch = 0
+    elif trainer and trainer.training:
+        _load_withheld_state(trainer, loader)
+        steps = trainer.num_training_batches
+        cycles = max(math.ceil(steps / len(loader)), 1) if math.isfinite(steps) else 1
+        is_resumed = trainer.ckpt_path and cycles > 1 and loader.epoch // cycles == epoch
+        epoch = loader.epoch if is_resumed else epoch * cycles
+    loader.set_epoch(epoch)
+
+
+def _load_withheld_state(trainer: Any, loader: Any) -> None:
+    """It saves one in every checkpoint, and never loads that from the end of an epoch.
+
+    Nor does it once ``estimated_stepping_batches`` has been asked. These names have no public form.
+    """
+    if not trainer.ckpt_path or trainer.reload_dataloaders_every_n_epochs:
+        return
+    loop = trainer.fit_loop
+    states = loop._combined_loader_states_to_load
+    stateful = [each for each in loop._combined_loader.flattened if hasattr(each, "state_dict")]
+    if len(states) != len(stateful) or loader not in stateful:
+        return
+    state, states[at] = states[at := stateful.index(loader)], None
+    try:
+        if state is not None:
+            loader.load_state_dict(state)
+    except CheckpointError:
+        # Between epochs, a pipeline may be exchanged for another. A stream would lose its place.
+        if loop.restarting or "own" in state:
+            raise
+
+
+def recount_steps(loader: Any, steps_done: int, count_left: Callable[[], int]) -> None:
     """Lightning counts on from the saved step, and ends the epoch at the new loader's length.
 
-    ``count_steps`` gives the steps that are left and that length. It needs the ranks to be known.
+    After a change of the batch size or the ranks, that is too early or too late.
     """
-    if not _resuming_trainer():
+    trainer = _calling_trainer()
+    if not (trainer and trainer.ckpt_path and steps_done and (left := count_left())):
         return
-    steps_left, length = count_steps()
-    if steps_left and steps_done + steps_left > length:
-        lost = min(steps_done + steps_left - length, steps_left)
-        warn(
-            f"Lightning will skip up to {lost:,} of the {steps_left:,} steps left in this epoch. "
-            "The checkpoint was saved in mid-epoch with a smaller batch or fewer ranks, and it "
-            "counts those steps as if they were as wide as the new ones. Resume from the end of an "
-            "epoch, or finish this one with the same batch size times ranks."
+    version = sys.modules[type(trainer).__module__.partition(".")[0]].__version__
+    if tuple(map(int, version.split(".")[:2])) < (2, 5):
+        raise CheckpointError(
+            f"Lightning {version} counts a checkpoint from mid-epoch one step short. Upgrade it to "
+            "2.5 or later, or resume from the end of an epoch."
         )
-
-
-def steps_withheld(epoch: int, length: int) -> int:
-    """The steps before this epoch, if Lightning resumes there without loading a loader's state.
-
-    It does so from the checkpoint that it saves by default, at the end of an epoch.
-    """
-    trainer = _resuming_trainer()
-    if not (trainer and epoch) or trainer.reload_dataloaders_every_n_epochs:
-        return 0
-    steps = epoch * int(min(trainer.num_training_batches, length))
-    warn(
-        "Lightning has not given this stream's loader its state, so it finds its place by reading "
-        f"{steps:,} batches again. That is exact if the batch size and ranks are as before. To "
-        "avoid it, resume from a checkpoint of ModelCheckpoint(every_n_train_steps=...)."
-    )
-    return steps
-
-
-def caller_in(*modules: str) -> FrameType | None:
-    """The nearest frame in one of these modules, unless another package's code lies in between."""
-    packages = {"feedline", *(module.partition(".")[0] for module in modules)}
-    frame: FrameType | None = sys._getframe(1)
-    while frame and (name := frame.f_globals.get("__name__", "")).partition(".")[0] in packages:
-        if name in modules:
-            return frame
-        frame = frame.f_back
-    return None
+    loop, length = trainer.fit_loop, len(loader)
+    lengths = [len(each) for each in loop._combined_loader.flattened if hasattr(each, "__len__")]
+    is_whole = trainer.limit_train_batches == 1 and isinstance(trainer.limit_train_batches, float)
+    if is_whole and length == max(lengths) and steps_done + left != length:
+        counts = loop.epoch_loop.batch_progress.current
+        shift = length - left - counts.ready
+        for name in ("ready", "started", "processed", "completed"):
+            setattr(counts, name, getattr(counts, name) + shift)

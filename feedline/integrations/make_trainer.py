@@ -7,6 +7,14 @@ from feedline.core.errors import UsageError, unknown
 
 # The others follow from the TrainingArguments.
 _LOADER_OPTIONS = ("workers", "processes", "channels_last", "on_error", "max_errors")
+#: An override of one that has gone would never be called, and the Trainer would go its own way.
+_RELIED_ON = (
+    "get_resumed_dataloader",
+    "_get_dataloader",
+    "_prepare_inputs",
+    "_get_num_items_in_batch",
+    "_get_collator_with_removed_columns",
+)
 
 
 def make_trainer(
@@ -19,7 +27,7 @@ def make_trainer(
 ) -> Any:
     """Make a transformers ``Trainer`` that reads pipelines with Feedline's loader.
 
-    On any number of processes, it keeps the pipeline's order, so call ``shuffle`` first. Each epoch
+    On any number of processes, it shuffles a pipeline that has no order of its own. Each epoch
     has new augmentation, and filler counts in no loss or metric. ``predict`` gives one row for each
     sample, in order. ``resume_from_checkpoint`` goes on at the very sample and reads nothing to get
     there, also on other ranks if the total batch size is the same.
@@ -51,7 +59,7 @@ def make_trainer(
         >>> class Model(torch.nn.Linear):
         ...     def forward(self, x, labels):
         ...         return {"loss": torch.nn.functional.cross_entropy(super().forward(x), labels)}
-        >>> data = fl.source("gaussian", size=20).shuffle()
+        >>> data = fl.source("gaussian", size=20)
         >>> args = transformers.TrainingArguments("run", num_train_epochs=1, disable_tqdm=True)
         >>> trainer = fl.make_trainer(Model(64, 2), args, train_dataset=data)
         >>> len(trainer.get_train_dataloader())
@@ -66,13 +74,16 @@ def make_trainer(
         raise UsageError(
             "make_trainer() needs transformers and accelerate. Install Feedline's trainer extra."
         ) from None
+    from feedline.integrations.accelerate import take_part
     from feedline.integrations.trainer import PipelineTrainer
+    from feedline.pipelines.loader.passes import Passes
 
-    if not hasattr(Trainer, "get_resumed_dataloader"):
+    if missing := [name for name in _RELIED_ON if not hasattr(Trainer, name)]:
         raise UsageError(
-            "this transformers is too old to resume a loader that is not its own. Upgrade it, as "
-            "installing Feedline's trainer extra does."
+            f"the Trainer of this transformers has no {missing[0]}, which make_trainer() builds "
+            "on. Upgrade both, or give a plain Trainer pipeline.dataset()."
         )
+    take_part(Passes)  # Before the Trainer keeps a method of its Accelerator.
     base = trainer_class or Trainer
     if not (isinstance(base, type) and issubclass(base, Trainer)):
         raise UsageError(f"trainer_class must be a subclass of Trainer, not {trainer_class!r}")

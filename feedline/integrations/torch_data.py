@@ -3,6 +3,7 @@
 import contextlib
 import pickle
 import sys
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,25 +14,26 @@ from torchdata.nodes import BaseNode
 from feedline.core import limits
 from feedline.core.batch import Indices, Sample, samples_of
 from feedline.core.checking import whole_number
-from feedline.core.errors import UsageError, warn
+from feedline.core.errors import UsageError
 from feedline.core.serialising import pickled_with_code
-from feedline.integrations.lightning import caller_in
 from feedline.pipelines.loader.loader import Loader
 from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.plan.calls import HOLDERS, Built
-from feedline.pipelines.plan.node import Node
-from feedline.pipelines.plan.reading import read_at
+from feedline.pipelines.plan.node import Node, Order
+from feedline.pipelines.plan.reading import differs_by_epoch, read_at
+from feedline.pipelines.plan.tree import first_in_order, unshuffled
 
 _WATCHED_INDICES = 2**16
-_SERVED, _HAS_REPEATED, _HAS_WARNED, _COUNTERS = range(4)
+_SERVED, _HAS_REPEATED, _COUNTERS = range(3)
+_bare_watches: weakref.WeakKeyDictionary[Node, "_RepeatWatch"] = weakref.WeakKeyDictionary()
 
 
 class PipelineDataset(torch.utils.data.Dataset[Sample]):
     """A pipeline as a map-style torch dataset. Make one with ``Pipeline.dataset``.
 
     It holds the whole epoch on every rank, so samplers and frameworks divide it as they do any
-    other dataset. Call ``set_epoch`` before each epoch; there is a warning if an epoch of a random
-    pipeline is served again without that. Under Accelerate each pass is the next epoch by itself.
+    other dataset. Call ``set_epoch`` before each epoch; an epoch of a random pipeline is
+    not served again without that. Under Accelerate each pass is the next epoch by itself.
 
     Example:
         >>> dataset = fl.source("arrays", data={"word": ["a", "b"]}).dataset()
@@ -79,7 +81,7 @@ class PipelineDataset(torch.utils.data.Dataset[Sample]):
             True
         """
         epoch = whole_number("epoch", epoch, least=0, most=limits.POSITION // self._node.size - 1)
-        if caller_in("accelerate.data_loader"):
+        if epoch == _accelerate_pass(self):
             self._follow(epoch)
         else:
             self._chosen = epoch
@@ -130,7 +132,7 @@ class PipelineDataset(torch.utils.data.Dataset[Sample]):
         node, epoch = self._node, int(self._epoch)
         within = np.array([range(node.size)[index] for index in indices], np.int64)
         if self._watch:
-            self._watch.note(within, epoch)
+            self._watch.note(node, within, epoch)
         return list(samples_of(read_at(node, within + epoch * node.size)))
 
 
@@ -214,35 +216,35 @@ def _accelerate_pass(dataset: Any) -> int | None:
 
     It tells a dataset that number only in some setups, and never on several processes.
     """
-    module = sys.modules.get("accelerate.state")
-    # Looking must not be what sets Accelerate's state up.
-    if module is None or not module.GradientState._shared_state:
+    if (module := sys.modules.get("accelerate.state")) is None:
         return None
     loader = module.GradientState().active_dataloader
     if getattr(loader, "dataset", None) is not dataset:
         return None
     is_stale = torch.utils.data.get_worker_info() is not None and loader.persistent_workers
-    return None if is_stale else getattr(loader, "iteration", None)
+    return None if is_stale else int(loader.iteration)
 
 
-def epoch_of_bare(pipeline: Any, node: Node) -> int:
+def epoch_of_bare(pipeline: Any, node: Node, indices: Indices) -> int:
     """For a pipeline that was given to a ``DataLoader`` as it is, and so has no ``set_epoch``."""
     if (passes := _accelerate_pass(pipeline)) is not None:
         return passes
     if _is_random(node):
-        warn(
-            "A DataLoader reads epoch 0 of a pipeline in every pass, so its random draws never "
-            "change. Use pipeline.loader(), fl.make_trainer(), or pipeline.dataset() and its "
-            "set_epoch()."
-        )
+        watch = _bare_watches.get(node) or _bare_watches.setdefault(node, _RepeatWatch(node.size))
+        watch.note(node, indices, 0)
+        # A worker cannot know what those of an earlier pass have served.
+        if torch.utils.data.get_worker_info() is not None:
+            watch.refuse_if_frozen(node, 0)
     return 0
 
 
 class _RepeatWatch:
-    """Warns once if an epoch is served again. Worker processes share its memory."""
+    """Refuses to serve an epoch again. Worker processes share its memory."""
 
     def __init__(self, size: int) -> None:
         self._size = size
+        self._has_draws: bool | None = None
+        self._is_sampled_at_random = False
         self._counters = torch.zeros(_COUNTERS, dtype=torch.int64, device="cpu").share_memory_()
         watched = min(size, _WATCHED_INDICES)
         self._seen = torch.zeros(watched, dtype=torch.bool, device="cpu").share_memory_()
@@ -251,20 +253,28 @@ class _RepeatWatch:
         self._counters.numpy()[[_SERVED, _HAS_REPEATED]] = 0
         self._seen.numpy()[:] = False
 
-    def note(self, indices: Indices, epoch: int) -> None:
+    def note(self, node: Node, indices: Indices, epoch: int) -> None:
         counters, seen = self._counters.numpy(), self._seen.numpy()
         watched = indices[indices < len(seen)]
         counters[_SERVED] += len(indices)
         counters[_HAS_REPEATED] |= np.any(seen[watched])
         seen[watched] = True
+        self._is_sampled_at_random |= bool((np.diff(indices) < 0).any())
         # A sampler that draws with replacement repeats within an epoch, and a loop that looks at
         # one batch first repeats that. Neither goes far beyond this rank's share.
-        if counters[_HAS_REPEATED] and not counters[_HAS_WARNED] and self._is_far_beyond_share():
-            counters[_HAS_WARNED] = True
-            warn(
-                f"Epoch {epoch} of this pipeline is being served again, with the same random "
-                "draws. Call set_epoch() on the dataset before each epoch, with the same number if "
-                "that is what you mean. Pipeline.loader and fl.make_trainer need no such call."
+        if counters[_HAS_REPEATED] and self._is_far_beyond_share():
+            self.refuse_if_frozen(node, epoch)
+
+    def refuse_if_frozen(self, node: Node, epoch: int) -> None:
+        """A shuffle loses nothing beneath a sampler that shuffles too."""
+        if self._has_draws is None:
+            is_drawn = first_in_order(node, Order.DRAWN) is not None
+            self._has_draws = is_drawn or differs_by_epoch(unshuffled(node))
+        if self._has_draws or not (node.is_fixed or self._is_sampled_at_random):
+            raise UsageError(
+                f"a DataLoader would serve epoch {epoch} of this pipeline again, with the same "
+                "random draws. Give it pipeline.dataset(), and call set_epoch() on that before "
+                "each epoch, with the same number if you mean that. Or use pipeline.loader()."
             )
 
     def _is_far_beyond_share(self) -> bool:

@@ -1,18 +1,18 @@
 """What ``make_trainer`` adds to a ``Trainer``."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import torch
-from accelerate.utils import recursively_apply
 from transformers import Trainer, TrainerCallback, default_data_collator
 
 from feedline.core.batch import VALID, Batch
-from feedline.core.errors import CheckpointError, UsageError, warn
+from feedline.core.errors import CheckpointError, UsageError
+from feedline.pipelines.loader.collating import takes_lists, tokens_as_list
 from feedline.pipelines.loader.loader import Loader
 from feedline.pipelines.loader.passes import Passes
+from feedline.pipelines.nodes.sequence.steps import step_shape
 from feedline.pipelines.pipeline import Pipeline
 from feedline.pipelines.stream import Stream
 
@@ -42,9 +42,6 @@ class Inputs(dict[str, Any]):
 class _TrainerBatches:
     """A pipeline's loader in the shape that a ``Trainer`` expects of a data loader."""
 
-    #: For Accelerate, which has no rows of its own adding to take off.
-    remainder = -1
-
     def __init__(
         self,
         pipeline: Pipeline,
@@ -52,68 +49,33 @@ class _TrainerBatches:
         collate: Callable[[Batch], Mapping[str, Any]],
         accelerator: Any,
     ) -> None:
-        self.dataset, self.loader = pipeline, loader
-        self.end_of_dataloader = False
-        self._collate, self._accelerator = collate, accelerator
-        self._width = loader.batch_size * accelerator.num_processes
+        self.dataset, self.loader, self._collate = pipeline, loader, collate
+        self._rank, self._ranks = accelerator.process_index, accelerator.num_processes
         self._steps_to_skip = 0
-        self._share = Share(0, 0, 0)
+        # With nothing borrowed, each step has the same samples on any number of ranks.
+        loader._discounts_filler = True
+        loader._deliver_to(None, is_prepared=True)
 
     def __len__(self) -> int:
         return len(self.loader)
 
     def set_epoch(self, epoch: int) -> None:
-        self._seek(epoch, 0)
+        self.loader._skip_to(0, epoch)
 
     def skip(self, steps: int) -> None:
         """Begin the next pass after that many steps."""
         self._steps_to_skip = steps
 
-    def _seek(self, epoch: int, step: int) -> None:
-        place = {"epoch": epoch, "step": step}
-        place["position"] = epoch * len(self.dataset) + step * self._width
-        self.loader.load_state_dict(self.loader.state_dict() | place)
-
     def __iter__(self) -> Iterator[Inputs]:
         first, self._steps_to_skip = self._steps_to_skip, 0
         if first:
-            self._seek(self.loader.epoch, first)
-        rank, ranks = self._accelerator.process_index, self._accelerator.num_processes
-        for step, batch in enumerate(self.loader, first):
-            total = min(self._width, len(self.dataset) - step * self._width)
+            self.loader._skip_to(first)
+        for batch in self.loader:
+            total = self.loader._latest_step()[0]
             del batch[VALID]
             inputs = Inputs(self._collate(batch))
-            inputs.share = self._share = Share(len(range(rank, total, ranks)), total, ranks)
-            self.end_of_dataloader = step == len(self) - 1
+            inputs.share = Share(len(range(self._rank, total, self._ranks)), total, self._ranks)
             yield inputs
-
-    @contextlib.contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """``batch_eval_metrics`` asks Accelerate's current loader whether a step is the last."""
-        self._accelerator.gradient_state._add_dataloader(self)
-        try:
-            with self.loader:
-                yield
-        finally:
-            self._accelerator.gradient_state._remove_dataloader(self)
-
-    def gather(self, outputs: Any) -> Any:
-        """The latest step's outputs from all ranks, in the pipeline's order and without filler."""
-        return recursively_apply(self._gathered, outputs, error_on_other_type=True)
-
-    def _gathered(self, rows: torch.Tensor) -> torch.Tensor:
-        (own, total, ranks), size = self._share, self.loader.batch_size
-        rows = rows.expand(size) if rows.ndim == 0 else rows
-        # The loss comes repeated for a full batch.
-        if len(rows) not in (max(own, 1), size):
-            raise UsageError(
-                f"an output of shape {tuple(rows.shape)} does not have one row for each of the "
-                f"{max(own, 1)} samples. Leave it out with ignore_keys=, or reshape it in "
-                "preprocess_logits_for_metrics."
-            )
-        full = torch.cat([rows[:own], rows.new_zeros(size - own, *rows.shape[1:])])
-        by_rank = self._accelerator.gather(full).unflatten(0, (ranks, size))
-        return by_rank.transpose(0, 1).flatten(0, 1)[:total]
 
 
 class PipelineTrainer(Trainer):  # type: ignore[misc]
@@ -132,12 +94,12 @@ class PipelineTrainer(Trainer):  # type: ignore[misc]
         if not isinstance(dataset, Pipeline):
             return super()._get_dataloader(dataset, description, batch_size, *more, **options)
         self._refuse_other_divisions()
-        is_training = options.get("is_training", False)
+        if is_training := options.get("is_training", False):
+            dataset = self._in_order(dataset)
         loader = dataset.loader(batch_size, **self._options_of_loader(is_training))
         collate = functools.partial(self._collated, description)
         batches = _TrainerBatches(dataset, loader, collate, self.accelerator)
         if is_training:
-            self._check_order(dataset)
             self.pop_callback(_Checkpointing)
             self.add_callback(_Checkpointing(batches, self.get_total_train_batch_size(self.args)))
         return batches
@@ -162,18 +124,23 @@ class PipelineTrainer(Trainer):  # type: ignore[misc]
                 "pipeline.dataset() instead."
             )
 
-    def _check_order(self, pipeline: Pipeline) -> None:
+    def _in_order(self, pipeline: Pipeline) -> Pipeline:
         strategy = self.args.train_sampling_strategy
         if strategy not in ("random", "sequential"):
             raise UsageError(
                 f"train_sampling_strategy={strategy!r} would not be used, since the pipeline "
                 "decides the order. Leave it out, and group by length with bucket()."
             )
-        if strategy == "random" and pipeline._node.is_fixed:
-            warn(
-                "This Trainer keeps the pipeline's order, which is the same in every epoch. Call "
-                "shuffle() on the pipeline, or give train_sampling_strategy='sequential'."
+        if strategy == "sequential" or not pipeline._node.is_fixed:
+            return pipeline
+        if step_shape(pipeline._node):
+            raise UsageError(
+                "a Trainer shuffles, which would break tracks(). Give the TrainingArguments "
+                "train_sampling_strategy='sequential'."
             )
+        return pipeline.shuffle(
+            self.args.seed if self.args.data_seed is None else self.args.data_seed
+        )
 
     def _collated(self, description: str, batch: Batch) -> Mapping[str, Any]:
         if "document_ids" in batch and self.args.use_cache:
@@ -190,7 +157,10 @@ class PipelineTrainer(Trainer):  # type: ignore[misc]
             )
         # A tokenizer's padding adds an attention mask, under which packed documents see each other.
         if self._always_collates or ragged:
-            rows = zip(*batch.values(), strict=True)
+            columns = [*batch.values()]
+            if takes_lists(self.data_collator):
+                columns = [[*map(tokens_as_list, column)] for column in columns]
+            rows = zip(*columns, strict=True)
             return self.data_collator([dict(zip(batch, row, strict=True)) for row in rows])
         for name in batch.keys() & {"label", "label_ids"}:
             labels = batch.pop(name)
@@ -208,12 +178,8 @@ class PipelineTrainer(Trainer):  # type: ignore[misc]
     def evaluation_loop(self, dataloader: Any, *more: Any, **options: Any) -> Any:
         if not isinstance(dataloader, _TrainerBatches):
             return super().evaluation_loop(dataloader, *more, **options)
-        self.gather_function = dataloader.gather
-        try:
-            with dataloader.evaluating():
-                return super().evaluation_loop(dataloader, *more, **options)
-        finally:
-            self.gather_function = self.accelerator.gather_for_metrics
+        with dataloader.loader:
+            return super().evaluation_loop(dataloader, *more, **options)
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         """Both kinds of step begin with this, and some call it again on what it returned."""
@@ -231,13 +197,13 @@ class PipelineTrainer(Trainer):  # type: ignore[misc]
         return count.clamp(min=1) if may_be_zero else count
 
     def compute_loss(
-        self, model: Any, inputs: Any, return_outputs: bool = False, **options: Any
+        self, model: Any, inputs: Any, return_outputs: bool = False, *more: Any, **options: Any
     ) -> Any:
         share = self._share
-        result = super().compute_loss(model, inputs, return_outputs=return_outputs, **options)
+        result = super().compute_loss(model, inputs, return_outputs, *more, **options)
         if share is None or share.weight == 1:
             return result
-        is_counted = options.get("num_items_in_batch") is not None
+        is_counted = (more[0] if more else options.get("num_items_in_batch")) is not None
         is_part_of_sum = is_counted and self.args.average_tokens_across_devices
         weight = _loss_weight(share, is_part_of_sum, model.training)
         return (result[0] * weight, *result[1:]) if return_outputs else result * weight
@@ -297,7 +263,8 @@ class _Checkpointing(TrainerCallback):  # type: ignore[misc]
         try:
             self._loader.load_state_dict(saved["loader"])
         except CheckpointError as error:
-            raise CheckpointError(f"{error} {remedy}") from None
+            order = "If it was saved with no shuffle, give train_sampling_strategy='sequential'."
+            raise CheckpointError(f"{error} {order} {remedy}") from None
 
     def on_train_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         self._loader.close()

@@ -66,6 +66,9 @@ def _cached(function: Function, options: dict[str, Any]) -> Function:
         dispatcher = numba.njit(cache=True, **options)(function)
     except RuntimeError:  # Neither the package's folder nor the user's cache can be written.
         return cast(Function, numba.njit(**options)(function))
+    if not hasattr(getattr(dispatcher, "_cache", None), "_cache_file"):
+        # Its own cache would serve files that nothing has checked.
+        return cast(Function, numba.njit(**options)(function))
     name = f"{function.__module__}.{function.__qualname__}"
     dispatcher.files = dispatcher._cache._cache_file = _KernelFiles(name)
     return cast(Function, dispatcher)

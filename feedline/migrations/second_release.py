@@ -1,5 +1,6 @@
 """How the second release, 4abc4dd, understood the calls that are understood otherwise now."""
 
+import collections
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -18,20 +19,29 @@ from feedline.core.runs import locate_in_runs, run_starts
 from feedline.kernels.ids import id_places
 from feedline.kernels.origins import NAME, place_of
 from feedline.kernels.random import GOLDEN, MIX_1, MIX_2, row_keys
-from feedline.pipelines.nodes.combine.concat import concatenated
+from feedline.pipelines.nodes.combine.concat import concatenated, keys_of
 from feedline.pipelines.nodes.combine.join import joined
 from feedline.pipelines.nodes.combine.mix import mixed
 from feedline.pipelines.nodes.combine.renumbering import Renumbered
 from feedline.pipelines.nodes.draw.balance import balance
+from feedline.pipelines.nodes.draw.shuffle import Drawing
+from feedline.pipelines.nodes.draw.weighted import sample
+from feedline.pipelines.nodes.select.listed import reorder, subset
 from feedline.pipelines.nodes.select.split import Part, split, strata_of
 from feedline.pipelines.nodes.select.subset import Runs, Subset
 from feedline.pipelines.nodes.sequence.pack import Pack, pack
 from feedline.pipelines.nodes.source import SourceNode, from_object
 from feedline.pipelines.ordering.partition import commonest
-from feedline.pipelines.plan.calls import Built
+from feedline.pipelines.plan.calls import Built, Call
 from feedline.pipelines.plan.node import Node, every_position, walk
 from feedline.pipelines.plan.scanning import field_names
-from feedline.pipelines.plan.tree import has_whole_blocks, sources_among, stages_among
+from feedline.pipelines.plan.tree import (
+    has_whole_blocks,
+    key_of,
+    rekeyed,
+    sources_among,
+    stages_among,
+)
 from feedline.pipelines.staging import Staging
 from feedline.plugins.sources.base import BuiltinSource, GeneratedSource
 from feedline.plugins.sources.landcover.source import LandCover
@@ -114,7 +124,7 @@ def _balance(today: _Builder, base: Built[Node], by: Any, **arguments: Any) -> B
     has_classes = any(str(name).endswith("classes") for name in np.atleast_1d(by))
     plain = {n: {"legend": each | {"unlabelled": None}} for n, each in legends.items()}
     given = replace(base, facts=base.facts.stating(plain if has_classes else {}))
-    built: Built[Node] = today(given, by=by, **arguments, floor=0)
+    built: Built[Node] = _drawn(today, given, by=by, **arguments, floor=0)
     return replace(built, facts=built.facts.stating({n: {"legend": e} for n, e in legends.items()}))
 
 
@@ -133,7 +143,36 @@ def _combined(today: _Builder, *parts: Built[Node], **arguments: Any) -> Any:
     moved = {name for each in aligned(facts) for name in each.moves}
     kinds = "class_to_idx", "class_names", "legend"
     unnamed = [replace(p, facts=p.facts.forgetting(*kinds, of=moved.__contains__)) for p in parts]
-    return today(*unnamed, **arguments)
+    return today(*unnamed, **arguments, apart=_apart)
+
+
+def _apart(parts: list[Node]) -> tuple[Node, ...]:
+    """A new key could be one that a concat or mix within the same part had made."""
+    seen: set[int] = set()
+    for number in range(len(parts)):
+        while seen & (keys := keys_of(parts[number])):
+            parts[number] = rekeyed(parts[number], f"part {number}", lambda n: key_of(n) in seen)
+        seen.update(keys)
+    return tuple(parts)
+
+
+def _has_nested_copies(built: Built[Any]) -> bool:
+    def depth(call: Call) -> int:
+        return (call.build in (concatenated, mixed)) + max(map(depth, call.inputs), default=0)
+
+    uses = collections.Counter(each.adapter for each in sources_among(walk(built.node)))
+    return max(uses.values()) > 2 and depth(built.last_call) > 1
+
+
+def _drawn(today: _Builder, base: Built[Node], **arguments: Any) -> Built[Node]:
+    """Its repeats shared their spare epochs with those of a subset() before it."""
+    built: Built[Node] = today(base, **arguments)
+    if not (isinstance(node := built.node, Drawing) and node.is_over_repeats):
+        return built
+    kind = type(
+        type(node).__name__, (type(node),), {"is_over_repeats": False, "__module__": __name__}
+    )
+    return replace(built, node=kind(**node.__getstate__()))
 
 
 def _joined(today: _Builder, first: Built[Node], *others: Built[Node], **arguments: Any) -> Any:
@@ -156,6 +195,8 @@ def gave_other_values(built: Built[Any]) -> bool:
         or any(each.has_no_data or (is_part and not each.are_given) for each in figures)
         or any(isinstance(each, ColourStage) and each.record.image_nodata for each in stages)
         or any(isinstance(each, Pack) and len(each.fills) > 1 for each in nodes)
+        or any(isinstance(each, Drawing) and each.is_over_repeats for each in nodes)
+        or (bool(nodes) and _has_nested_copies(built))
         or any(not built.facts.records[name].lookup for name in renumbered)
     )
 
@@ -321,6 +362,9 @@ CHANGES: dict[Callable[..., Any], Callable[..., Any]] = {
     from_object: _source,
     split: _split,
     balance: _balance,
+    sample: _drawn,
+    subset: _drawn,
+    reorder: _drawn,
     pack: _pack,
     concatenated: _combined,
     mixed: _combined,

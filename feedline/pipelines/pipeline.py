@@ -153,8 +153,9 @@ class Pipeline(Staging[Node]):
         """What a ``DataLoader`` calls, if it is given the pipeline and not its ``dataset()``."""
         from feedline.integrations.torch_data import epoch_of_bare
 
-        start = epoch_of_bare(self, self._node) * len(self)
-        return [next(samples_of(self.read([start + range(len(self))[at]]))) for at in indices]
+        within = np.array([range(len(self))[at] for at in indices], np.int64)
+        start = epoch_of_bare(self, self._node, within) * len(self)
+        return [next(samples_of(self.read([start + at]))) for at in within.tolist()]
 
     def __iter__(self) -> Iterator[Sample]:
         """Yield the samples of epoch 0, every time. To go through the epochs, use ``loader``."""
@@ -861,9 +862,9 @@ class Pipeline(Staging[Node]):
             processes: Whether the workers are processes, which suits code that spends its time in
                 Python. True uses the default start method; or name one. The processes stay between
                 finished passes, until the loader is closed or your code or its values change.
-            tail: What to do with an epoch's incomplete last step. ``"keep"`` gives a short batch,
-                and one filler row to a rank that would get none. ``"pad"`` fills the batch with
-                filler. ``"drop"`` leaves the step out.
+            tail: What to do with an epoch's incomplete last step. ``"keep"`` gives a short batch.
+                If that has too few samples for all ranks, it borrows some from the step before, or
+                else has filler. ``"pad"`` fills the batch with filler. ``"drop"`` leaves it out.
             steps: Makes each pass this many full batches in place of one epoch. Passes then run on
                 across epochs and drop nothing, and ``tail`` has no effect.
             rank: This process's number. By default it comes from ``group``, else the default
@@ -878,8 +879,8 @@ class Pipeline(Staging[Node]):
                 that is current when a pass begins.
             channels_last: Whether tensors with four or five axes get torch's channels-last memory
                 format. Their shape stays N×C×H×W, or N×C×D×H×W.
-            as_tuple: Makes each batch a tuple of these fields, as in ``("image", "label")``. If a
-                pass has filler and ``"__valid__"`` is not among them, there is a warning.
+            as_tuple: Makes each batch a tuple of these fields, as in ``("image", "label")``. An
+                evaluation that has filler is refused unless ``"__valid__"`` is among them.
             collate_fn: As for a ``DataLoader``, it gets a step's samples as a list, and returns the
                 batch. They are dicts, or what ``as_tuple`` makes of them: tuples, or for a single
                 name its values. It runs last, in the workers, and its draws follow from the step.
@@ -909,9 +910,9 @@ class Pipeline(Staging[Node]):
         """Wrap this pipeline as a map-style torch dataset, for use with a ``DataLoader``.
 
         Feedline does not divide it between ranks: a ``DistributedSampler`` or a framework does
-        that, as for any dataset. Call its ``set_epoch`` before each epoch, or the order and
-        augmentation stay those of epoch 0, with a warning. Under Accelerate the epoch follows the
-        prepared loader's.
+        that, as for any dataset. Call its ``set_epoch`` before each epoch: a random
+        pipeline refuses to serve an epoch twice without that. Under Accelerate the epoch follows
+        the prepared loader's.
 
         Returns:
             A ``torch.utils.data.Dataset`` whose items are single samples.

@@ -60,8 +60,8 @@ def stream(
             to a ``set_epoch`` method, if there is one.
         fields: Names for the parts of samples that are tuples.
         partitioned: True if the source finds its own rank's samples by itself, and False if it does
-            not. Without it, on several ranks, a source whose code seems to look up its rank is
-            refused, and for any other there is a warning that it is taken not to.
+            not. Without it, on several ranks, a source is refused unless it is a list, a
+            ``WebDataset``, or takes ``rank`` and ``world_size``.
         seed_globals: Whether to seed the global random generators for each sample, and then restore
             them. By default this is done if every rank reads the whole source. It costs time, and
             keeps a loader from reading ahead.
@@ -261,6 +261,7 @@ class Stream(Staging[StreamChain]):
         channels_last: bool = False,
         as_tuple: str | Sequence[str] | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
+        replay: bool = True,
     ) -> StreamLoader:
         """Make a loader of this rank's batches, as dicts of tensors.
 
@@ -289,6 +290,8 @@ class Stream(Staging[StreamChain]):
                 format. Their shape stays N×C×H×W, or N×C×D×H×W.
             as_tuple: Makes each batch a tuple of these fields, as in ``("image", "label")``.
             collate_fn: Makes each batch from a list of its samples, as for a pipeline.
+            replay: Whether a resume reads the source again up to its place, if it has to. With
+                False it begins a new run, which suits a source that never gives the same twice.
 
         Returns:
             A loader with the same methods as a pipeline's ``Loader``.
@@ -310,7 +313,7 @@ class Stream(Staging[StreamChain]):
             )
         placement = Placement(rank, world_size, group)
         delivery = Delivery(batch_size, placement, device, channels_last, as_tuple, collate_fn)
-        return StreamLoader(self._built, delivery, steps, workers)
+        return StreamLoader(self._built, delivery, steps, workers, replay)
 
     def _examples(self) -> list[Sample]:
         rows = (rows[0] for rows in self._chain.chunks(1, EXAMPLES))

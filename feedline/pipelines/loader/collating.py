@@ -51,6 +51,8 @@ class Collation:
         given = self._as_tuple
         names = [given] if isinstance(given, str) else given or [n for n in batch if n != VALID]
         columns = [_values(column_of(batch, name), self._type_of(name)) for name in names]
+        if takes_lists(self.function):
+            columns = [map(tokens_as_list, column) for column in columns]
         if isinstance(given, str):
             return [*columns[0]]
         rows = zip(*columns, strict=True)
@@ -64,6 +66,18 @@ class Collation:
                 return kind
             name = stage.traits.earlier_names(name)[0]
         return next((each.types[name] for each in self._sources if name in each.types), None)
+
+
+def takes_lists(collator: Any) -> bool:
+    """Hugging Face's were written for lists, and would keep a dtype that no model takes."""
+    return str(getattr(collator, "__module__", "")).startswith(("transformers.", "trl."))
+
+
+def tokens_as_list(value: Any) -> Any:
+    import torch
+
+    is_flat = isinstance(value, torch.Tensor) and value.ndim <= 1
+    return value.tolist() if is_flat and not (value.ndim and value.is_floating_point()) else value
 
 
 def _values(column: Column, kind: type | None) -> Iterable[Any]:

@@ -20,6 +20,10 @@ class DeviceStage(NamedTuple):
     name: str
     #: Takes a batch of tensors on the device, and gives the whole batch that follows from it.
     run: Callable[[Batch], Batch]
+    #: Refuses a batch before its transfer.
+    check: Callable[[Batch], None] | None = None
+    #: By default, true of any name.
+    may_write: Callable[[str], bool] = bool
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -52,7 +56,7 @@ def _peeled(node: Node) -> tuple[Node, list[DeviceStage]]:
             return _IndicesOnly(node), [stage]
     if (last := node.traits.stage) and last.traits.on_device:
         left, stages = _peeled(node.parents[0])
-        return left, [*stages, _for_device(last)]
+        return left, [*stages, _for_device(last, stages)]
     # Such a stage uses no keys, so it may as well come after a step that only reorders.
     if node.traits.forwards:
         left, stages = _peeled(node.parents[0])
@@ -62,20 +66,34 @@ def _peeled(node: Node) -> tuple[Node, list[DeviceStage]]:
 
 def split_stream(chain: StreamChain) -> tuple[StreamChain, list[DeviceStage]]:
     operators = list(chain.operators)
-    stages: list[DeviceStage] = []
+    adapters: list[StageAdapter] = []
     while operators and (last := operators[-1].stage) and last.traits.on_device:
-        stages.insert(0, _for_device(last))
+        adapters.insert(0, last)
         operators.pop()
+    stages: list[DeviceStage] = []
+    for adapter in adapters:
+        stages.append(_for_device(adapter, stages))
     _warn_of_those_left(each.stage for each in operators if each.stage)
     return dataclasses.replace(chain, operators=tuple(operators)) if stages else chain, stages
 
 
-def _for_device(stage: StageAdapter) -> DeviceStage:
-    assert stage.traits.on_device
-    return DeviceStage(stage.name, functools.partial(_updated, stage.traits.on_device))
+def _for_device(stage: StageAdapter, earlier: list[DeviceStage]) -> DeviceStage:
+    """A check has to wait for the device if what it looks at is made there."""
+    traits = stage.traits
+    assert traits.on_device
+    is_made = (not traits.reads or any(map(each.may_write, traits.reads)) for each in earlier)
+    is_on_host = not any(is_made)
+    check = traits.check_for_device
+    ahead, late = (check, None) if is_on_host else (None, check)
+    run = functools.partial(_updated, traits.on_device, late)
+    return DeviceStage(stage.name, run, ahead, traits.may_write)
 
 
-def _updated(work: Callable[[Batch], Batch], batch: Batch) -> Batch:
+def _updated(
+    work: Callable[[Batch], Batch], check: Callable[[Batch], None] | None, batch: Batch
+) -> Batch:
+    if check:
+        check(batch)
     return batch | work(dict(batch))
 
 

@@ -1,7 +1,8 @@
 """Handing batches to the training loop: as tensors, on its device, in its memory format."""
 
+import itertools
 import threading
-from collections.abc import Callable, Container, Generator, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,8 @@ _READY_TYPES = _TENSOR_TYPES - set("qQ")
 _NUMBERS = {bool, int, float}
 _PLAIN_TYPES = {*_NUMBERS, str, bytes, type(None)}
 _NO_PICTURES = {*_PLAIN_TYPES, np.ndarray, torch.Tensor}
+#: A batch, those of its tensors that were copied, and the event of their arrival.
+_Sent = tuple[Batch, list[torch.Tensor], Any]
 
 
 class Handover:
@@ -48,6 +51,10 @@ class Handover:
     @property
     def _on_cuda(self) -> bool:
         return self._device.type == "cuda"
+
+    def default_to(self, device: Any) -> None:
+        if self._asked is None and device is not None:
+            self._device = self._asked = _checked(device)
 
     def begin_pass(self) -> None:
         """Find out which GPU ``"cuda"`` means, since a rank may choose it after making a loader."""
@@ -75,8 +82,10 @@ class Handover:
         return batches
 
     def deliver(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        if any(stage.check for stage in self.stages):
+            batches = map(self._checked, batches)
         if self._on_cuda:
-            return self._copied_one_ahead(batches)
+            return itertools.starmap(self._received, self._sent_one_ahead(batches))
         if self._device.type != "cpu":
             batches = (each_tensor(batch, self._moved) for batch in batches)
         return map(self._finished, batches) if self.stages else batches
@@ -99,38 +108,62 @@ class Handover:
             tensor = tensor.to(narrower)
         return tensor.to(self._device, non_blocking=self._on_cuda)
 
+    def _checked(self, batch: Batch) -> Batch:
+        for stage in self.stages:
+            if stage.check:
+                _run(stage.name, stage.check, batch)
+        return batch
+
     def _finished(self, batch: Batch) -> Batch:
         for stage in self.stages:
-            try:
-                batch = stage.run(batch)
-            except Exception as error:
-                raise SampleError(stage.name, explain(error), None) from error
+            batch = _run(stage.name, stage.run, batch)
         return each_tensor(batch, _channels_last) if self._channels_last else batch
 
-    def _copied_one_ahead(self, batches: Iterator[Batch]) -> Generator[Batch, None, None]:
+    def _sent_one_ahead(self, batches: Iterator[Batch]) -> Iterator[_Sent]:
         """The next batch crosses the bus on a side stream while this one trains."""
-        device, side = self._device, self._side
+        on_their_way: list[_Sent] = []
+        try:
+            for batch in batches:
+                on_their_way.append(self._sent(batch))
+                if len(on_their_way) > 1:
+                    yield on_their_way.pop(0)
+        except Exception:
+            yield from on_their_way  # An error comes in its turn, after the batch before it.
+            raise
+        yield from on_their_way
 
-        def send() -> tuple[Batch, Any] | Exception:
-            try:
-                batch = next(batches)
-                # Leaving a stream returns to the current device's, which opens a context there.
-                with torch.cuda.device(device), torch.cuda.stream(side):
-                    return self._finished(each_tensor(batch, self._moved)), side.record_event()
-            except Exception as error:  # Raised in its turn, after the batch before it.
-                return error
+    def _sent(self, batch: Batch) -> _Sent:
+        copies = []
 
-        upcoming = send()
-        while not isinstance(upcoming, Exception):
-            (batch, arrived), upcoming = upcoming, send()
-            with torch.cuda.device(device):
-                training = torch.cuda.current_stream(device)
-                training.wait_event(arrived)
+        def send(tensor: torch.Tensor) -> torch.Tensor:
+            """torch cannot record a sparse tensor's use on another stream, so that goes later."""
+            if tensor.layout == torch.strided and not tensor.is_quantized:
+                copies.append(tensor := self._moved(tensor))
+            return tensor
+
+        # Leaving a stream returns to the current device's, which opens a context there.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._side):
+            return each_tensor(batch, send), copies, self._side.record_event()
+
+    def _received(self, batch: Batch, copies: list[torch.Tensor], arrived: Any) -> Batch:
+        """Stages run on the training stream, since they may use what training writes."""
+        with torch.cuda.device(self._device):
+            training = torch.cuda.current_stream(self._device)
+            training.wait_event(arrived)
             # Or the side stream could reuse this memory while training still reads it.
-            each_tensor(batch, lambda tensor, stream=training: tensor.record_stream(stream))
-            yield batch
-        if not isinstance(upcoming, StopIteration):
-            raise upcoming
+            for copy in copies:
+                copy.record_stream(training)
+            sent = set(map(id, copies))
+            return self._finished(
+                each_tensor(batch, lambda t: t if id(t) in sent else self._moved(t))
+            )
+
+
+def _run(name: str, work: Callable[[Batch], Any], batch: Batch) -> Any:
+    try:
+        return work(batch)
+    except Exception as error:
+        raise SampleError(name, explain(error), None) from error
 
 
 def _checked(given: Any) -> torch.device:

@@ -11,15 +11,16 @@ from feedline.core.checking import whole_number
 from feedline.core.errors import SampleError, UsageError, unknown, warn
 from feedline.core.runtime.locks import cached_property
 from feedline.core.runtime.machine import default_threads
-from feedline.integrations.lightning import warn_if_epoch_is_cut
+from feedline.integrations.lightning import recount_steps
 from feedline.pipelines.loader.device_stages import split_pipeline
 from feedline.pipelines.loader.epochs import Cursor, EpochKeeper
+from feedline.pipelines.loader.filler import WatchedBatch, hidden_filler
 from feedline.pipelines.loader.passes import Delivery, Passes
 from feedline.pipelines.loader.prefetch import Prefetcher
 from feedline.pipelines.loader.state import from_state, notes_on, to_state
 from feedline.pipelines.loader.step_reader import StepReader
 from feedline.pipelines.loader.steps import Steps
-from feedline.pipelines.nodes.sequence.steps import warn_if_out_of_step
+from feedline.pipelines.nodes.sequence.steps import check_steps, step_shape
 from feedline.pipelines.plan.calls import HOLDERS, Built
 from feedline.pipelines.plan.node import Node, walk
 from feedline.pipelines.plan.reading import gains_from_processes, thread_count
@@ -62,9 +63,9 @@ class Loader(Passes):
     of them, and the ranks never communicate. A batch that was handed out is never overwritten, and
     changing it changes no stored data.
 
-    A pass begins at its first ``next()``. So after a look at one batch, call ``set_epoch(0)`` to
-    train on all of epoch 0. Leaving a loop early ends its workers. ``close``, or a ``with`` block,
-    also ends the worker processes that stay between finished passes.
+    A look at one batch, as with ``next(iter(loader))``, moves no later pass. Leaving a loop early
+    ends its workers. ``close``, or a ``with`` block, also ends the worker processes that stay
+    between finished passes.
 
     Attributes:
         batch_size: The number of samples in a full batch on this rank.
@@ -91,8 +92,10 @@ class Loader(Passes):
         self._resumed_at = Cursor(0, 0, 0)
         self._first_wait: float | None = None
         self._may_suggest_processes = True
-        #: The world size and the answer when ``len`` was first asked, until a pass checks them.
-        self._first_length: tuple[int, int] | None = None
+        #: The steps of the batch that is out, and its number among them.
+        self._latest: tuple[Steps, int] | None = None
+        #: Whether filler is harmless, since whoever takes the batches gives it no weight.
+        self._discounts_filler = False
         self._read_from(built.node)
         HOLDERS.add(self)
 
@@ -125,12 +128,25 @@ class Loader(Passes):
     def _notes(self) -> str:
         return notes_on(self._node)
 
-    def __len__(self) -> int:
-        """The batches in a whole pass. A pass that resumes a state yields only the rest."""
-        world_size = self._placement.count()
-        length = len(self._plan(Cursor(0, 0, 0), (0, world_size)))
-        self._first_length = self._first_length or (world_size, length)
-        return length
+    def _length(self, world_size: int) -> int:
+        return len(self._plan(Cursor(0, 0, 0), (0, world_size)))
+
+    def _latest_step(self) -> tuple[int, bool]:
+        assert self._latest
+        steps, step = self._latest
+        return steps.samples_in(step), step == len(steps) - 1
+
+    def _is_for_training(self) -> bool:
+        import torch
+
+        return not self._node.is_fixed and torch.is_grad_enabled()
+
+    def _skip_to(self, step: int, epoch: int | None = None) -> None:
+        """For a trainer that counts the steps of an epoch itself; by default, of the coming one."""
+        epoch = self.epoch if epoch is None else epoch
+        length = self._size if self._steps is None else self._steps * self._step_width()
+        steps = self._plan(Cursor(epoch, epoch * length, 0))
+        self._epochs.load(Cursor(epoch, steps.position_at(min(step, len(steps))), step))
 
     def close(self) -> None:
         """End any unfinished pass, and all worker threads and processes.
@@ -201,7 +217,7 @@ class Loader(Passes):
         self._epochs.load(cursor)
         self._resumed_at = cursor
         if self._steps is None:
-            warn_if_epoch_is_cut(cursor.step, lambda: (len(self._plan(cursor)), len(self)))
+            recount_steps(self, cursor.step, lambda: len(self._plan(cursor)))
 
     def positions_at(self, step: int, epoch: int = 0) -> Indices:
         """Get the positions of this rank's batch at some step, for ``Pipeline.names`` or ``read``.
@@ -270,16 +286,18 @@ class Loader(Passes):
                     f"tail='drop' leaves no batches: a step takes {width:,} samples, and an epoch "
                     f"has {self._size:,}. Lower batch_size, or use tail='keep' or steps=."
                 )
+        # A row of tracks() continues the same row of the step before, so it cannot be moved.
+        shape, tail = step_shape(self._node), self._options.tail
+        may_borrow = not self._discounts_filler and (shape is None or shape.is_divisible)
         return Steps(
-            first, cursor.position, stop, rank, world_size, self.batch_size, self._options.tail
+            first, cursor.position, stop, rank, world_size, self.batch_size, tail, may_borrow
         )
 
     def _run_pass(self) -> Generator[Batch, None, None]:
         start = self._epochs.next_start
         steps = self._plan(start)
-        warn_if_out_of_step(self._node, steps.width, crosses_epochs=self._steps is not None)
-        self._warn_if_length_has_changed()
-        self._warn_of_hidden_filler(steps)
+        check_steps(self._node, steps.width, crosses_epochs=self._steps is not None)
+        watched_step = len(steps) - 1 if self._may_count_filler(steps) else None
         for draws in code_of(self._node).draws:
             draws.look_again()
         if self._options.workers is None:  # The launcher may have spoken since this was made.
@@ -292,7 +310,12 @@ class Loader(Passes):
                     self._count_skipped(failure, most_skipped)
                 done = start.step + step + 1
                 self._epochs.delivered(Cursor(start.epoch, steps.position_after(step), done))
-                yield self._built.facts.marked(batch)
+                self._latest = steps, step
+                if step == watched_step and not batch[VALID].all():
+                    yield (watched := WatchedBatch(self._built.facts.marked(batch)))
+                    watched.warn_if_counted()
+                else:
+                    yield self._built.facts.marked(batch)
                 if self._may_suggest_processes:
                     self._warn_if_waiting()
 
@@ -311,26 +334,17 @@ class Loader(Passes):
                 "inside it. Give loader() processes=True to read ahead, or workers=0 to keep that."
             )
 
-    def _warn_if_length_has_changed(self) -> None:
-        first, length = self._first_length, len(self)
-        self._first_length = None
-        if first and first[1] != length:
-            warn(
-                f"len(loader) was {first[1]:,} when the world size still seemed to be {first[0]}, "
-                f"and is {length:,} now. A schedule that was made from it is wrong, and may differ "
-                "between ranks. Ask for it once the ranks have started (in Lightning, in "
-                f"configure_optimizers), or give the loader world_size={self._placement.count()}."
-            )
-
-    def _warn_of_hidden_filler(self, steps: Steps) -> None:
-        hides = self._tuple_fields or self._collate_fn
-        if hides and VALID not in (self._tuple_fields or ()) and steps.filler:
-            warn(
-                f"The last step of this pass repeats {steps.filler:,} samples as filler, and "
-                f"its batch hides which, so a metric would count them twice. Add {VALID!r} to "
-                "as_tuple and leave out the rows where it is false. For training, tail='drop' will "
-                "do too."
-            )
+    def _may_count_filler(self, steps: Steps) -> bool:
+        """Whether the loop has to be watched for that. It is refused where it could not know."""
+        # Accelerate's gather_for_metrics leaves it out.
+        if not steps.filler or self._discounts_filler or self._is_prepared:
+            return False
+        if self._is_for_training():  # To train on it does no harm.
+            return False
+        is_dict = not (self._tuple_fields or self._collate_fn)
+        if not is_dict and VALID not in (self._tuple_fields or ()):
+            raise hidden_filler(steps.filler)
+        return is_dict
 
     def _count_skipped(self, failure: str, most: int) -> None:
         if self.skipped == most:

@@ -1,6 +1,8 @@
 """What the loaders of pipelines and of streams share."""
 
+import collections
 import contextlib
+import functools
 import inspect
 import pickle
 import time
@@ -11,16 +13,22 @@ from typing import Any, NamedTuple, Self
 
 from feedline.contract.source_adapter import SourceAdapter
 from feedline.contract.stage_adapter import StageAdapter
+from feedline.contract.values.evidence import is_installed
 from feedline.core.batch import Batch
 from feedline.core.checking import whole_number
 from feedline.core.digest import derive_key
-from feedline.core.errors import UsageError, unknown
+from feedline.core.errors import UsageError, unknown, warn
+from feedline.core.runtime.callers import call_site, callers, module_of
 from feedline.core.serialising import pickled_with_code
+from feedline.integrations import accelerate, lightning
 from feedline.pipelines.loader.collating import Collation
 from feedline.pipelines.loader.epochs import EpochKeeper
 from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.loader.state import STATE_VERSION, version_of
 from feedline.pipelines.plan.calls import Built
+
+#: How many loaders have begun at epoch 0, by the place in the program and by what they read.
+_beginnings = collections.Counter[tuple[int, str, tuple[int, int]]]()
 
 
 class Delivery(NamedTuple):
@@ -37,8 +45,8 @@ class Delivery(NamedTuple):
 class Passes:
     """The base class of both loaders. A subclass yields one pass's batches in ``_run_pass``."""
 
-    #: Lightning expects one of whatever has a ``sampler``.
-    batch_sampler = None
+    #: The length of a pass, unless that is an epoch.
+    _steps: int | None
     #: The attributes that cannot be pickled.
     _left_out_of_copies: tuple[str, ...] = ("_passes",)
 
@@ -59,6 +67,11 @@ class Passes:
         self._as_tuple, self._collate_fn = delivery.as_tuple, delivery.collate_fn
         #: How long the loop has taken over the batches.
         self._loop_seconds = 0.0
+        #: The world size and the answer when the user last asked ``len``, until a pass checks them.
+        self._told_length: tuple[int, int] | None = None
+        self._has_run = self._is_prepared = False
+        accelerate.take_part(Passes)
+        lightning.take_part(Passes)
         self._passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
     def __repr__(self) -> str:
@@ -77,6 +90,30 @@ class Passes:
         self._passes.add(batches)
         return batches
 
+    def __len__(self) -> int:
+        """The batches in a whole pass. A pass that resumes a state yields only the rest.
+
+        Under Accelerate it is that of all ranks together until ``prepare``, as for a DataLoader.
+        """
+        world_size = self._placement.count()
+        length = self._length(world_size)
+        # A library's length sets no schedule, and must not hide the user's.
+        if is_installed(module_of(next(callers()))):
+            return length
+        accelerate.take_part(Passes)
+        is_waiting = not (self._is_prepared or self._has_run or self._open_passes())
+        if is_waiting and self._placement.is_found and accelerate.is_running():
+            world_size, length = 1, length * world_size if self._steps else self._length(1)
+        self._told_length = world_size, length
+        return length
+
+    def _length(self, world_size: int) -> int:
+        raise NotImplementedError
+
+    def _open_passes(self, state: str | None = None) -> list[Generator[Any, None, None]]:
+        states = [state] if state else [inspect.GEN_CREATED, inspect.GEN_SUSPENDED]
+        return [each for each in self._passes or () if inspect.getgeneratorstate(each) in states]
+
     def __enter__(self) -> Self:
         return self
 
@@ -89,14 +126,18 @@ class Passes:
 
     def _end_passes(self) -> None:
         """An iterator that has not begun is no pass yet, and stays usable."""
-        for batches in list(self._passes or ()):
-            if inspect.getgeneratorstate(batches) == inspect.GEN_SUSPENDED:
-                batches.close()
+        for batches in self._open_passes(inspect.GEN_SUSPENDED):
+            batches.close()
 
     @property
     def sampler(self) -> SimpleNamespace:
         """An object with this loader's ``set_epoch``, where trainers like Lightning look for it."""
-        return SimpleNamespace(set_epoch=self.set_epoch)
+        return SimpleNamespace(set_epoch=functools.partial(lightning.set_epoch, self))
+
+    @property
+    def batch_sampler(self) -> SimpleNamespace:
+        """An object with this loader's ``batch_size``, where Lightning's DeepSpeed looks for it."""
+        return SimpleNamespace(batch_size=self.batch_size)
 
     @property
     def epoch(self) -> int:
@@ -127,16 +168,26 @@ class Passes:
 
         Example:
             >>> loader = fl.source("arrays", data={"x": np.arange(4)}).loader(2)
-            >>> _ = next(iter(loader))
-            >>> loader.set_epoch(0)
-            >>> loader.epoch, next(iter(loader))["x"]
-            (0, tensor([0, 1]))
+            >>> loader.set_epoch(3)
+            >>> loader.epoch, loader.state_dict()["position"]
+            (3, 12)
         """
-        self._catch_up(whole_number("epoch", epoch, least=0))
-        self._epochs.set_epoch(int(epoch), self._step_width)
+        if self._epochs.takes_back(epoch=(epoch := whole_number("epoch", epoch, least=0))):
+            self._rewind()
+        self._epochs.set_epoch(epoch, self._step_width)
 
-    def _catch_up(self, epoch: int) -> None:
-        """For a loader that cannot tell its place from the epoch alone."""
+    def _rewind(self) -> None:
+        """For a loader that cannot tell its place from the cursor, once looks are taken back."""
+
+    def _latest_step(self) -> tuple[int, bool]:
+        """The samples of the batch that is out, over all ranks, and whether it ends its pass."""
+        raise NotImplementedError
+
+    def _deliver_to(self, device: Any, is_prepared: bool = False) -> None:
+        """For a framework that has been given this loader."""
+        self._handover.default_to(device)
+        if is_prepared:
+            self._is_prepared, self._told_length = True, None
 
     @contextlib.contextmanager
     def _loading(self, state: Any) -> Iterator[tuple[Built[Any], Mapping[str, Any]]]:
@@ -165,19 +216,66 @@ class Passes:
 
     def _timed_pass(self) -> Generator[Any, None, None]:
         """A generator, so that nothing happens before the first ``next()``."""
-        self._placement.warn_if_tasks_are_alike()
+        self._placement.refuse_tasks_in_doubt()
         self._handover.begin_pass()
+        epochs, site, count = self._epochs, call_site(), 0
+        around = vars(epochs).copy() if self._may_look_inside() else None
+        if epochs.takes_back(site):
+            self._rewind()
+        is_new = epochs.is_untouched
+        self._note_place()
+        epochs.may_look(site)
         began, batches = time.perf_counter(), self._run_pass()
         try:
-            for batch in batches:
-                self.waited_seconds += (arrived := time.perf_counter()) - began
-                if self._collate_fn is not None:
-                    yield self._handover.collated(batch)
-                else:
-                    yield _as_tuple(batch, self._tuple_fields) if self._tuple_fields else batch
-                self._loop_seconds += (began := time.perf_counter()) - arrived
+            with accelerate.following(self) if self._is_prepared else contextlib.nullcontext():
+                for batch in batches:
+                    self.waited_seconds += (arrived := time.perf_counter()) - began
+                    if self._collate_fn is not None:
+                        yield self._handover.collated(batch)
+                    else:
+                        yield _as_tuple(batch, self._tuple_fields) if self._tuple_fields else batch
+                    self._loop_seconds += (began := time.perf_counter()) - arrived
+                    epochs.keep_looks()
+                    if (count := count + 1) == 1:
+                        self._check_in_earnest(site, is_new)
+            epochs.keep_looks()
         finally:
             batches.close()
+            if around and not count and epochs.has_looked:
+                vars(epochs).update(around)
+
+    def _may_look_inside(self) -> bool:
+        """Whether another pass is under way, whose place a look must leave as it is."""
+        return bool(self._open_passes(inspect.GEN_SUSPENDED))
+
+    def _note_place(self) -> None:
+        """Before each pass, for ``_rewind``."""
+
+    def _check_in_earnest(self, site: int, is_new: bool) -> None:
+        """Once a pass has proved to be no look."""
+        world_size, self._has_run = self._placement.count(), True
+        if (told := self._told_length) and told[1] != (length := self._length(world_size)):
+            is_in_accelerate = accelerate.is_running()
+            advice = "Give the loader to prepare()" if is_in_accelerate else "Ask once they have"
+            raise UsageError(
+                f"len(loader) was {told[1]:,} before the ranks had divided the data, and is "
+                f"{length:,} now, so a schedule that was made from it is wrong. {advice}, or give "
+                f"the loader world_size={world_size}."
+            )
+        if self._is_for_training():
+            key = site, repr(self), self._placement.resolve()
+            # A sweep whose loaders go on to later epochs starts the count again.
+            _beginnings[key] = _beginnings[key] + 1 if is_new else 0
+            if _beginnings[key] == 3:
+                warn(
+                    "This is the third loader here that begins at epoch 0, with the same order and "
+                    "draws. Make one loader before the loop over epochs. If each is a run of its "
+                    "own, say so with set_epoch(0)."
+                )
+
+    def _is_for_training(self) -> bool:
+        """Whether it reads an order that changes with the epoch, with gradients on."""
+        return False
 
 
 def _checked_fields(given: Any) -> tuple[str, ...] | None:

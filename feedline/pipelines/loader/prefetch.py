@@ -181,7 +181,7 @@ class Prefetcher:
                 while step < total and inline == self._is_inline:
                     lookahead.advance(delivered)
                     near = lookahead.most_steps_ahead // jobs_under_way(self._workers)
-                    count = max(1, min(self._read_length(total - step, inline), near))
+                    count = max(1, min(self._read_length(steps.most_together(step), inline), near))
                     step += count
                     yield step - count, count
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline.core import limits
 from feedline.core.checking import whole_number
-from feedline.core.errors import UsageError, warn
+from feedline.core.errors import UsageError
 from feedline.core.runtime.launchers import task_launch, training_launch
 
 
@@ -41,19 +41,24 @@ class Placement:
             )
         return int(rank), int(world_size)
 
+    @property
+    def is_found(self) -> bool:
+        """Whether the user has said nothing of it."""
+        return self.world_size is None and self.group is None
+
     def count(self) -> int:
         """The world size alone, which may be known before the rank is."""
         rank, world_size = self._find()
         return int(world_size) if rank is None else self.resolve()[1]
 
-    def warn_if_tasks_are_alike(self) -> None:
+    def refuse_tasks_in_doubt(self) -> None:
         """They are not divided unasked, since each may be an experiment that needs all the data."""
         tasks = task_launch()
         if not tasks or tasks.world_size == 1 or self.world_size is not None or self._launched():
             return
-        warn(
+        raise UsageError(
             f"{tasks.launcher} has started {tasks.world_size} tasks with no process group, so each "
-            "of them gets the same samples. To divide the data, initialise the group first or give "
+            "would get the same samples. To divide the data, initialise the group first or give "
             f"the loader world_size={tasks.world_size}. If each task needs all the data, give "
             "world_size=1."
         )

@@ -57,7 +57,7 @@ class StepReader:
             for batch in given:
                 skipped = batch.pop(SKIPPED, ())
                 for start in range(0, len(batch[VALID]), size):
-                    position = steps.start + (step + len(read.batches)) * steps.width + steps.rank
+                    position = steps.position_at(step + len(read.batches)) + steps.rank
                     made = self.collation(cut(batch, slice(start, start + size)), position)
                     read.batches.append(made | {SKIPPED: skipped})
         except SampleError as error:

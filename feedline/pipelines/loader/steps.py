@@ -22,6 +22,8 @@ class Steps:
     world_size: int
     batch_size: int
     tail: str
+    #: Whether a last step with too few samples for all ranks may take some from the one before.
+    may_borrow: bool = True
 
     def __post_init__(self) -> None:
         if self.start + self.width > limits.POSITION:
@@ -46,16 +48,36 @@ class Steps:
     def __len__(self) -> int:
         return self.full + (self.tail != "drop" and (self.stop - self.start) % self.width > 0)
 
+    @cached_property
+    def borrows(self) -> bool:
+        can = self.may_borrow and self.tail == "keep" and self.full > 0 and self.batch_size > 1
+        return can and 0 < (self.stop - self.start) % self.width < self.world_size
+
     @property
     def filler(self) -> int:
         """The number of filler rows in the last step, over all ranks."""
         left = (self.stop - self.start) % self.width
-        if not left or self.tail == "drop":
+        if not left or self.tail == "drop" or self.borrows:
             return 0
         return max((self.width if self.tail == "pad" else self.world_size) - left, 0)
 
     def position_after(self, step: int) -> int:
-        return self.stop if step == self._last else self.start + (step + 1) * self.width
+        if step == self._last:
+            return self.stop
+        if self.borrows and step == self._last - 1:
+            return self.stop - self.world_size
+        return self.start + (step + 1) * self.width
+
+    def position_at(self, step: int) -> int:
+        return self.position_after(step - 1) if step else self.start
+
+    def samples_in(self, step: int) -> int:
+        """Over all ranks, without filler."""
+        return min(self.position_after(step) - self.position_at(step), self.width)
+
+    def most_together(self, step: int) -> int:
+        """Of steps that are read together, only the last may be short."""
+        return max(self._last - self.borrows + 1 - step, 1)
 
     def positions(self, step: int, count: int, every: int = 1) -> Indices:
         """One in ``every`` of this rank's positions in ``count`` steps, without filler."""
@@ -64,12 +86,10 @@ class Steps:
 
     def rows(self, step: int, count: int) -> tuple[Indices, Array]:
         """This rank's positions in ``count`` steps, and which of them are not filler."""
-        begin = self.start + step * self.width + self.rank
-        rows = count * self.batch_size
-        # An endless pass may stop beyond what a kernel's integers hold.
-        stop = min(self.stop, begin + rows * self.world_size)
+        begin, rows = self.position_at(step) + self.rank, count * self.batch_size
+        stop = min(self.position_after(step + count - 1), begin + rows * self.world_size)
         positions, valid = _strided(begin, self.world_size, rows, stop)
-        if step + count <= self.full:
+        if step + count <= self.full - self.borrows:
             return positions, valid
         if self.tail == "keep":
             rows = max(int(valid.sum()), (count - 1) * self.batch_size + 1)

@@ -78,6 +78,8 @@ class NodeTraits:
     judges: bool = False
     #: Whether a row may be another sample than ``route`` says.
     substitutes: bool = False
+    #: Whether it lists a sample twice in a fixed order, and reads that in spare epochs.
+    repeats: bool = False
     #: The origins of its rows, from those of their main samples and from their positions.
     descent: Callable[[Array, Indices], Array] | None = None
     #: Whether it is a part of a split and, unless it is the one that is trained on, that one.

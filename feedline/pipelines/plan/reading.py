@@ -12,7 +12,7 @@ import numpy as np
 
 from feedline.contract.request import PLAIN, Request
 from feedline.contract.traits import RunTraits
-from feedline.core.batch import Batch, Indices, byte_count
+from feedline.core.batch import Batch, Indices, byte_count, same_values
 from feedline.core.checking import whole_number
 from feedline.core.errors import SampleError, size_text, warn
 from feedline.core.runtime.chunks import ChunkSizer
@@ -35,6 +35,7 @@ _LONGEST_CHUNK = 4096
 _LONGEST_FIXED_CHUNK = 64
 _CHUNK_SECONDS = 0.25
 _FEW_BLOCKS = 8
+_PROBED_FOR_DRAWS = 16
 
 
 def thread_count(code: RunTraits, workers: int | None) -> int:
@@ -132,3 +133,12 @@ def _warn_if_scattered(node: Node, positions: Indices) -> None:
                 "every rank. Put this stage after shuffle(window=...), or give it its figures, as "
                 "mean= and std= are given to normalize."
             )
+
+
+def differs_by_epoch(node: Node) -> bool:
+    """Whether some samples of a fixed order are other ones in the next epoch."""
+    if not node.varies(None):
+        return False
+    positions = np.arange(min(node.size, _PROBED_FOR_DRAWS))
+    first, second = (read_at(node, start + positions) for start in (0, node.size))
+    return not all(same_values(column, second.get(name)) for name, column in first.items())

@@ -8,9 +8,8 @@ from feedline.contract.values.global_seeds import alone
 from feedline.core.batch import VALID, Batch, Sample
 from feedline.core.checking import whole_number
 from feedline.core.digest import digest, literal
-from feedline.core.errors import CheckpointError, FeedlineError, warn
+from feedline.core.errors import CheckpointError, FeedlineError
 from feedline.core.runtime.parallel import in_order
-from feedline.integrations.lightning import steps_withheld
 from feedline.pipelines.loader.device_stages import split_stream
 from feedline.pipelines.loader.epochs import Cursor, EpochKeeper
 from feedline.pipelines.loader.passes import Delivery, Passes
@@ -31,6 +30,11 @@ class _Place(NamedTuple):
     latest: Sample | str | None = None
 
 
+class _Taken(NamedTuple):
+    rows: list[Row]
+    place: _Place
+
+
 class StreamLoader(Passes):
     """This rank's batches of a stream, as dicts of tensors. Make one with ``Stream.loader``.
 
@@ -47,26 +51,38 @@ class StreamLoader(Passes):
         [tensor([0, 1]), tensor([2, 3])]
     """
 
-    _left_out_of_copies = ("_passes", "_run")
+    _steps: int
+    _left_out_of_copies = ("_passes", "_run", "_first_taken", "_held")
 
     def __init__(
-        self, built: Built[StreamChain], delivery: Delivery, steps: int, workers: int | None
+        self,
+        built: Built[StreamChain],
+        delivery: Delivery,
+        steps: int,
+        workers: int | None,
+        replay: bool,
     ) -> None:
         self._steps = whole_number("steps", steps)
         epochs = EpochKeeper(None, self._steps)
         super().__init__(built, delivery, epochs)
         self._read_from(built.node)
         self._threads = min(1, thread_count(built.node.code, workers))
-        self._place = _Place(Bookmark(0))
+        self._place = self._before_looks = _Place(Bookmark(0))
+        self._replays = replay
         self._run: Run | None = None
+        #: The rows of the first look, and those that are to come again since it was taken back.
+        self._first_taken: _Taken | None = None
+        self._held: _Taken | None = None
 
     def _read_from(self, chain: StreamChain) -> None:
         self._collate = self._collation([o.stage for o in chain.operators[::-1] if o.stage], [])
         self._chain, self._handover.stages = (chain, []) if self._collate else split_stream(chain)
 
-    def __len__(self) -> int:
-        """The batches in a whole pass. A pass that resumes a state yields only the rest."""
+    def _length(self, world_size: int) -> int:
         return self._steps
+
+    def _latest_step(self) -> tuple[int, bool]:
+        return self._step_width(), self._epochs.cursor.step == self._steps
 
     def close(self) -> None:
         """End any unfinished pass and its thread, and release the source's iterator.
@@ -106,7 +122,7 @@ class StreamLoader(Passes):
         The next pass first finds its place. If the source has ``state_dict`` and
         ``load_state_dict``, and the stream has no ``shuffle`` or ``balance``, the source's own
         state is used. Otherwise the current run through the source is read again up to that place,
-        with a warning if it comes out differently. With another rank's state, all earlier runs are
+        and is refused if it comes out differently. With another rank's state, all earlier runs are
         read again too.
 
         Args:
@@ -139,14 +155,27 @@ class StreamLoader(Passes):
         self._place = _Place(Bookmark(*own[2:]), own[1]) if own[0] == rank else _Place(None)
         self._epochs.load(cursor)
 
-    def _catch_up(self, epoch: int) -> None:
-        if not self._epochs.cursor.position and (steps := steps_withheld(epoch, self._steps)):
-            self.close()
-            self._place = _Place(None)
-            self._epochs.load(Cursor(epoch, steps * self.batch_size, 0))
+    def _may_look_inside(self) -> bool:
+        """There is one iterator, so a new pass ends any other, which may have read ahead."""
+        self._end_passes()
+        return False
+
+    def _note_place(self) -> None:
+        if not self._epochs.has_looked:
+            self._before_looks, self._first_taken = self._place, None
+
+    def _rewind(self) -> None:
+        """The rows of one look come again from memory, since a replay may be long, or differ."""
+        self._end_passes()
+        if self._held:
+            return
+        if self._run and self._first_taken and self._first_taken.place is self._place:
+            self._held = self._first_taken
+        else:
+            self._drop_run()
+        self._place = self._before_looks
 
     def _run_pass(self) -> Generator[Batch, None, None]:
-        self._end_passes()  # One that is still held may have read ahead.
         epoch, position, step = start = self._epochs.next_start
         self._epochs.begin_pass(start)
         if self._run is None:
@@ -183,10 +212,13 @@ class StreamLoader(Passes):
         yield from in_order(self._read, steps, threads)
 
     def _read(self, step: int) -> tuple[Batch, _Place]:
-        rows = self._take(self.batch_size)
+        taken, self._held = self._held, None
+        if taken is None:
+            rows = self._take(self.batch_size)
+            assert self._run is not None
+            taken = _Taken(rows, _Place(self._run.bookmark(), rows[-1][1]))
+        self._first_taken, (rows, place) = self._first_taken or taken, taken
         batch = on_batch("loader", rows, lambda batch, positions: batch | {VALID: positions >= 0})
-        assert self._run is not None
-        place = _Place(self._run.bookmark(), rows[-1][1])
         batch = self._collate(batch, rows[0][0]) if self._collate else batch
         return self._handover.ahead(batch, self.batch_size)[0], place
 
@@ -215,23 +247,26 @@ class StreamLoader(Passes):
         self._run = Run(self._chain, bookmark, *self._placement.resolve(), follows_on)
 
     def _drop_run(self) -> None:
-        run, self._run = self._run, None
+        run, self._run, self._held = self._run, None, None
         if run:
             with contextlib.suppress(ValueError):  # A generator that another thread is running.
                 run.close()
 
     def _resume(self) -> None:
         bookmark, latest = self._place
-        self._start(bookmark or Bookmark(0))
         left = bookmark.done - bookmark.done_then if bookmark else self._epochs.cursor.position
+        if left and not self._replays:
+            return self._start(Bookmark((bookmark.run if bookmark else self.epoch) + 1))
+        self._start(bookmark or Bookmark(0))
         rows = []
         while left:
             rows = self._take(min(left, _REPLAYED_AT_ONCE))
             left -= len(rows)
         if rows and latest and _digest(rows[-1][1]) != _digest(latest):
-            warn(
-                "This stream came out differently when it was replayed, so samples may be repeated "
-                "or lost. Seed its shuffles, or write it to shards."
+            self._drop_run()
+            raise CheckpointError(
+                "this stream came out differently in its replay, so samples would be repeated or "
+                "lost. Seed its shuffles, or give the loader replay=False to begin a new run."
             )
 
 

@@ -15,12 +15,11 @@ from feedline.contract.values.global_seeds import Draws
 from feedline.contract.values.returned import as_sample
 from feedline.core.batch import Sample
 from feedline.core.digest import derive_key
-from feedline.core.errors import SampleError, UsageError, explain, warn
+from feedline.core.errors import SampleError, UsageError, explain
 from feedline.pipelines.streams import web_dataset
 
 GIVEN_TO_FACTORIES = ("rank", "world_size", "epoch")
 
-_SIGNS_OF_SPLITTING = {"get_rank", "RANK", "split_by_node", "rank", "process_index", "_distributed"}
 #: A sample, and its position: a number that no other sample of any run or rank has.
 Row = tuple[int, Sample]
 _RUN_POSITIONS = 2**44
@@ -53,35 +52,17 @@ class StreamSource:
             return made, self.partitioned is not False
         if web_dataset.is_web_dataset(made):
             return web_dataset.part_of(made, rank, world_size), True
-        in_doubt = self.partitioned is None and world_size > 1
-        if in_doubt and ("rank" in given or _seems_to_split(made)):
+        if (
+            self.partitioned is None
+            and world_size > 1
+            and ("rank" in given or not isinstance(made, Sequence))
+        ):
             raise UsageError(
-                f"{self.name} seems to divide its samples between ranks by itself, and they must "
-                "not be divided twice. Tell fl.stream(): partitioned=True if it does, else False."
-            )
-        if in_doubt and not isinstance(made, Sequence):
-            warn(
-                f"Nothing says how {self.name} is divided, so Feedline assumes that it yields the "
-                f"same samples on all {world_size} ranks, and keeps one in {world_size} on each. "
-                "If it finds its own rank's part, the others are lost. Tell fl.stream(): "
-                "partitioned=True if it does, else False."
+                f"nothing says whether {self.name} finds its own rank's samples, and they must not "
+                "be divided twice. Tell fl.stream(): partitioned=True if it does, or False if it "
+                f"yields the same samples on all {world_size} ranks."
             )
         return made, False
-
-
-def _seems_to_split(made: Any) -> bool:
-    parts = [made]
-    for part in parts:  # A node graph, or a DataLoader, may wrap what splits.
-        inner = (getattr(part, name, None) for name in ("source", "sampler", "iterable", "dataset"))
-        parts += [each for each in inner if each is not None and len(parts) < 64]
-    methods = [
-        each for part in parts for kind in type(part).__mro__ for each in vars(kind).values()
-    ]
-    codes = [each.__code__ for each in methods if inspect.isfunction(each)]
-    codes += [part.gi_code for part in parts if inspect.isgenerator(part)]
-    words = (word for code in codes for word in (*code.co_names, *code.co_consts))
-    wraps_web_dataset = any(map(web_dataset.is_web_dataset, parts))
-    return wraps_web_dataset or any(type(w) is str and w in _SIGNS_OF_SPLITTING for w in words)
 
 
 def _is_node(made: Any) -> bool:

@@ -1,5 +1,6 @@
 """Stages that change how values are held."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Sequence
@@ -16,9 +17,6 @@ from feedline.plugins.codecs.images import to_pil
 from feedline.plugins.stages import ranges
 from feedline.plugins.stages.base import BuiltinStage, OnDevice, like, on_arrays, on_tensors
 
-# Up to here float64 holds every whole number.
-_EXACT = 2**53 - 1
-
 
 class _EachField(BuiltinStage):
     feedline_keeps_meaning = True
@@ -26,23 +24,26 @@ class _EachField(BuiltinStage):
     def __init__(self, field: Fields, on_device: bool) -> None:
         self._fields = self.feedline_reads = self.writes = as_names(field)
         self.feedline_on_device = self._on_device if on_device else None
+        self.feedline_check_for_device = self._check_fields if on_device else None
 
-    def _convert_tensor(self, values: Any) -> tuple[Any, Any]:
-        """The result, and whether every value could be converted."""
+    def _convert_tensor(self, values: Any) -> Any:
+        raise NotImplementedError
+
+    def _check(self, values: Any, name: str) -> None:
         raise NotImplementedError
 
     def _on_device(self, batch: Batch) -> Batch:
-        def convert(name: str, values: Any) -> Any:
-            self._convert(like(values)[:0], name)
-            result, is_sound = self._convert_tensor(values)
-            if is_sound:
-                return result
-            # The host says what is wrong, or settles a value at the very limit.
-            return result.copy_(result.new_tensor(self._convert(values.cpu().numpy(), name)))
+        for name in self._fields:
+            batch = on_tensors(self._convert_tensor, batch, name)
+        return batch
+
+    def _check_fields(self, batch: Batch) -> None:
+        def checked(name: str, values: Any) -> Any:
+            self._check(values, name)
+            return values
 
         for name in self._fields:
-            batch = on_tensors(functools.partial(convert, name), batch, name)
-        return batch
+            on_tensors(functools.partial(checked, name), batch, name)
 
     def _convert(self, values: Array, name: str) -> Array:
         raise NotImplementedError
@@ -106,24 +107,29 @@ class Cast(_EachField):
             )
         self._looks.passed()
 
-    def _convert_tensor(self, values: Any) -> tuple[Any, Any]:
+    def _convert_tensor(self, values: Any) -> Any:
         dtype, given = self._dtype, like(values).dtype
-        if self._scale == 1 and np.can_cast(given, dtype):
-            return values.to(_torch_dtype(dtype)), True
+        if self._scale == 1 and (given.kind != "f" or dtype.kind not in "iu"):
+            return values.to(_torch_dtype(dtype))
         wide = values.float() if dtype == "f4" else values.double()
         wide = wide if self._scale == 1 else wide * self._scale
-        if dtype.kind == "b" or not wide.numel():
-            return wide.to(_torch_dtype(dtype)), True
-        if dtype.kind == "f":
-            result = wide.to(_torch_dtype(dtype))
-            # Looking makes the host wait for the device, so only where there may be a fault.
-            fits = given.kind in "iu" and np.iinfo(given).max * abs(self._scale) < float(
-                np.finfo(dtype).max
-            )
-            return result, fits or not result.isinf().any()
-        wide, limits = wide.round(), np.iinfo(dtype)
-        low, high = max(limits.min, -_EXACT), min(limits.max, _EXACT)
-        return wide.to(_torch_dtype(dtype)), ((wide >= low) & (wide <= high)).all()
+        return (wide.round() if dtype.kind in "iu" else wide).to(_torch_dtype(dtype))
+
+    def _check(self, values: Any, name: str) -> None:
+        """All values fit if the lowest and the highest do."""
+        given = like(values).dtype
+        if not values.numel() or (self._scale == 1 and np.can_cast(given, self._dtype)):
+            return
+        with contextlib.suppress(UsageError):
+            if given.kind in "iu":
+                self._convert(np.array([np.iinfo(given).min, np.iinfo(given).max], given), name)
+                return
+        is_here = values.is_cpu or given.kind != "f"
+        found = (
+            values.cpu().numpy() if is_here else np.array([*map(float, values.aminmax())], given)
+        )
+        ends = np.array([found.min(), found.max()])
+        self._convert(ends if np.isfinite(ends).all() else values.cpu().numpy(), name)
 
     def _convert(self, values: Array, name: str) -> Array:
         dtype = self._dtype
@@ -181,18 +187,25 @@ class OneHot(_EachField):
         """No data is all zeros from now on."""
         return {BY_FIELD: {name: {"label_nodata": None} for name in self._fields}}
 
-    def _convert_tensor(self, values: Any) -> tuple[Any, Any]:
+    def _convert_tensor(self, values: Any) -> Any:
         import torch
 
         values, axis = values.long(), self._axis % values.ndim + 1
-        ignored = torch.isin(values, values.new_tensor(self._ignore))
+        for ignored in self._ignore.tolist():  # A tensor of them would be copied, with a wait.
+            values = values.masked_fill(values == ignored, -1)
         classes = torch.arange(self._classes, device=values.device)
         classes = classes.reshape(-1, *[1] * (values.ndim - axis))
-        hot = values.masked_fill(ignored, -1).unsqueeze(axis) == classes
-        is_sound = (ignored | ((values >= 0) & (values < self._classes))).all()
-        return hot.to(_torch_dtype(self._dtype)), is_sound
+        return (values.unsqueeze(axis) == classes).to(_torch_dtype(self._dtype))
+
+    def _check(self, values: Any, name: str) -> None:
+        self._counted(values.cpu().numpy(), name)
 
     def _convert(self, values: Array, name: str) -> Array:
+        counted, axis = self._counted(values, name), self._axis % values.ndim + 1
+        return one_hot(values, self._classes, axis, self._dtype, counted)
+
+    def _counted(self, values: Array, name: str) -> Array | None:
+        """Which values are not ignored; None for all. Any that is no class is refused."""
         if values.dtype.kind not in "biu":
             raise UsageError(
                 f"field {name!r} is {values.dtype}, not integers. Convert it first: "
@@ -209,8 +222,7 @@ class OneHot(_EachField):
                 f"field {name!r} holds {values[~(known | ignored)][0]}, which is outside 0 to "
                 f"{self._classes - 1}. Raise classes=, or list it in ignore=."
             )
-        counted = known & ~ignored if len(self._ignore) else None
-        return one_hot(values, self._classes, self._axis % values.ndim + 1, self._dtype, counted)
+        return known & ~ignored if len(self._ignore) else None
 
 
 def _torch_dtype(dtype: np.dtype[Any]) -> Any:

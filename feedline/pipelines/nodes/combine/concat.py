@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -19,6 +20,8 @@ from feedline.pipelines.nodes.select.subset import restricted
 from feedline.pipelines.plan.calls import Built, Lineage
 from feedline.pipelines.plan.node import Node, Route, every_position, walk
 from feedline.pipelines.plan.tree import key_of, rekeyed
+
+Apart = Callable[[list[Node]], tuple[Node, ...]]
 
 
 class Routing(Node):
@@ -112,10 +115,10 @@ class Concat(Combination):
         return Concat(tuple(restricted(part, kept) for part, kept in pairs if kept.any()))
 
 
-def concatenated(*parts: Built[Node]) -> Built[Node]:
+def concatenated(*parts: Built[Node], apart: Apart | None = None) -> Built[Node]:
     """Flat, so that a concat may be built up in a loop."""
     shared = numbered_alike("concat", parts)
-    nodes = independent([part.node for part in shared])
+    nodes = (apart or independent)([part.node for part in shared])
     nested = (node.parts if isinstance(node, Concat) else [node] for node in nodes)
     return Built(
         Concat(tuple(itertools.chain.from_iterable(nested))),
@@ -132,12 +135,18 @@ def independent(parts: list[Node]) -> tuple[Node, ...]:
     seen: set[int] = set()
     result = []
     for number, part in enumerate(parts):
-        while seen & (keys := _keys_of(part)):
-            part = rekeyed(part, f"part {number}", lambda node: key_of(node) in seen)
+        salt, count = f"part {number}", len(keys := keys_of(part))
+        while seen & keys:
+            changed = rekeyed(part, salt, lambda node: key_of(node) in seen)
+            # A concat or mix within it may have made its own keys with the same salt.
+            if len(keys_of(changed)) < count:
+                salt += " again"
+            else:
+                part, keys = changed, keys_of(changed)
         seen.update(keys)
         result.append(part)
     return tuple(result)
 
 
-def _keys_of(node: Node) -> set[int]:
+def keys_of(node: Node) -> set[int]:
     return {key for each in walk(node) if (key := key_of(each)) is not None}

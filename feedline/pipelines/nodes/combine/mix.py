@@ -14,7 +14,7 @@ from feedline.core.checking import checked_weights, whole_number
 from feedline.core.digest import digest, literal
 from feedline.core.errors import UsageError
 from feedline.core.runtime.locks import cached_property
-from feedline.pipelines.nodes.combine.concat import Combination, independent
+from feedline.pipelines.nodes.combine.concat import Apart, Combination, independent
 from feedline.pipelines.nodes.combine.renumbering import numbered_alike
 from feedline.pipelines.ordering.phases import Phase, Phases
 from feedline.pipelines.ordering.schedule import Schedule, forks, has_rare_part
@@ -58,12 +58,14 @@ class Mix(Combination):
         return NodeTraits(Order.DRAWN, "mix()", remedy, weights=self.weights)
 
 
-def mixed(*parts: Built[Node], weights: Any, size: int | None) -> Built[Node]:
+def mixed(
+    *parts: Built[Node], weights: Any, size: int | None, apart: Apart = independent
+) -> Built[Node]:
     shared, changes = numbered_alike("mix", parts), checked_changes(weights, len(parts))
     length = sum(part.node.size for part in parts) if size is None else whole_number("size", size)
     # Parts stand in order of their first use, so that later weights change nothing before them.
     used = [*dict.fromkeys(n for each in changes.values() for n in np.flatnonzero(each).tolist())]
-    drawn = independent([shared[number].node for number in used])
+    drawn = apart([shared[number].node for number in used])
     phases = tuple(
         Phase(start, w[used], _common_lanes([drawn[n] for n in np.flatnonzero(w[used])], length))
         for start, w in changes.items()

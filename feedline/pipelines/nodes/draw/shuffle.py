@@ -10,6 +10,7 @@ from feedline.core.checking import whole_number
 from feedline.core.digest import call_text, derive_key, digest
 from feedline.core.errors import UsageError, warn
 from feedline.core.runtime.locks import cached_property
+from feedline.kernels.random import row_keys
 from feedline.pipelines.ordering.epochs import EpochOrders, afresh
 from feedline.pipelines.ordering.permutation import WindowedOrder, shuffled
 from feedline.pipelines.plan.calls import Built
@@ -97,7 +98,20 @@ class Drawing(Wrapper):
 
     def afresh(self, epochs: Indices, indices: Indices, repeats: Indices) -> Indices:
         """The parent's positions. A repeat is read in a spare epoch, for new augmentation."""
-        return afresh(epochs, indices, repeats, self.parent.size, self._most_epochs)
+        positions = afresh(epochs, indices, repeats, self.parent.size, self._most_epochs)
+        if self.is_over_repeats and len(rows := np.flatnonzero(repeats)):
+            # The node below has its repeats in the same spare epochs, so ours go far from those.
+            far = row_keys(self._depth, positions[rows]) % np.uint64(self._most_epochs)
+            positions[rows] = far.astype(np.int64) * self.parent.size + indices[rows]
+        return positions
+
+    @cached_property
+    def _depth(self) -> int:
+        return sum(each.traits.repeats for each in walk(self.parent))
+
+    @property
+    def is_over_repeats(self) -> bool:
+        return self._depth > 0
 
 
 def beneath_shuffles(node: Node, chooser: str, key: int, is_windowed: bool) -> tuple[Node, int]:

@@ -6,13 +6,14 @@ import numpy as np
 
 from feedline.core.batch import Array, Indices
 from feedline.core.checking import whole_number
-from feedline.core.errors import UsageError, warn
+from feedline.core.errors import UsageError
 from feedline.core.runtime.locks import cached_property
 from feedline.pipelines.nodes.combine.concat import Routing
 from feedline.pipelines.nodes.select.subset import restricted_in_all_repeats
 from feedline.pipelines.plan.calls import Built
 from feedline.pipelines.plan.node import LONGEST_EPOCH, Node, NodeTraits, Order, Wrapper, walk
-from feedline.pipelines.plan.tree import first_in_order, rekeyed, running
+from feedline.pipelines.plan.reading import differs_by_epoch
+from feedline.pipelines.plan.tree import first_in_order, rekeyed, running, stages_among, unshuffled
 
 MOST_BLOCKS = 10**8
 
@@ -145,10 +146,14 @@ def repeat(base: Built[Node], k: int) -> Built[Node]:
 
 def repeat_each(base: Built[Node], k: int) -> Built[Node]:
     node, times = base.node, whole_number("the k of repeat_each()", k)
-    if times > 1 and any(each.varies(None) for each in _judges(node)):
-        warn(
-            "The repeats of repeat_each() share whatever was random before redraw() or bucket(), "
-            "since that is what it has judged. Put augmentation after redraw() or bucket()."
+    judges = _judges(node) if times > 1 else []
+    judged = {each for judge in judges for each in walk(judge)}
+    later = stages_among(each for each in walk(node) if each not in judged)
+    is_shared = (differs_by_epoch(unshuffled(each.parents[0])) for each in judges)
+    if not any(stage.is_random for stage in later) and any(is_shared):
+        raise UsageError(
+            "the repeats of repeat_each() would be alike, since all that is random comes before "
+            "the redraw() or bucket() that has judged it. Put augmentation after that step."
         )
     return base.then(RepeatEach(node, times), base.lineage.then_ordering(f"repeat_each({times})"))
 

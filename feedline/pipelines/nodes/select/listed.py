@@ -32,7 +32,9 @@ class Listed(Drawing):
 
     indices: Indices
 
-    traits = NodeTraits(forwards=True)
+    @cached_property
+    def traits(self) -> NodeTraits:
+        return NodeTraits(forwards=True, repeats=bool(self._repeats.any()))
 
     @property
     def size(self) -> int:

@@ -24,9 +24,13 @@ _PROBED_POSITIONS = 1024
 _PROBED_ORIGINS = 8
 
 
-def warn_if_out_of_step(node: Node, step_width: int, crosses_epochs: bool) -> None:
-    shape = next((step for each in running(node) if (step := each.traits.step)), None)
-    if shape is None:
+def step_shape(node: Node) -> StepShape | None:
+    return next((step for each in running(node) if (step := each.traits.step)), None)
+
+
+def check_steps(node: Node, step_width: int, crosses_epochs: bool) -> None:
+    """Buckets that are out of step only cost padding, but tracks would be wrong."""
+    if (shape := step_shape(node)) is None:
         return
     if not _keeps_steps(node, step_width):
         fault = "a later stage moves its rows. Put it after all that orders or chooses samples"
@@ -39,6 +43,8 @@ def warn_if_out_of_step(node: Node, step_width: int, crosses_epochs: bool) -> No
         )
     else:
         return
+    if not shape.is_divisible:
+        raise UsageError(f"{shape.purpose}, but {fault}.")
     warn(f"{shape.purpose}, but {fault}.")
 
 

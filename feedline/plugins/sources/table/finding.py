@@ -104,7 +104,7 @@ def _tables_among(names: list[str], root: str, shown: str, stores: Stores) -> li
     if "index.json" in names and any(name.endswith(".tar") for name in names):
         raise UsageError(f"{shown} is a shard set, not a table. Read it with fl.open(...).")
     states = [name for name in names if name.rpartition("/")[2] == _STATE]
-    if saved := [file for name in states for file in _saved_files(root, name, stores)]:
+    if saved := [file for name in states for file in _saved_files(root, name, names, stores)]:
         return saved
     names = [name for name in names if name.rpartition("/")[2] not in _DESCRIPTIONS]
     tables = [name for name in names if kind_of(name) in _TABLE_KINDS]
@@ -122,13 +122,18 @@ def _tables_among(names: list[str], root: str, shown: str, stores: Stores) -> li
     return tables
 
 
-def _saved_files(root: str, state: str, stores: Stores) -> list[str]:
+def _saved_files(root: str, state: str, names: Sequence[str], stores: Stores) -> list[str]:
     """In the order of ``save_to_disk``, and without the files that ``map`` caches beside them."""
     folder, name = stores.around(root + state)
     try:
         files = [each["filename"] for each in json.loads(folder.read(name))["_data_files"]]
     except (ValueError, KeyError, TypeError):
-        return []
+        if state.removesuffix(_STATE) + "dataset_info.json" not in names:
+            return []
+        raise UsageError(
+            f"{state} does not list the files of its Dataset as save_to_disk did. Give the source "
+            "what datasets.load_from_disk() returns."
+        ) from None
     return [state.removesuffix(_STATE) + file for file in files]
 
 
