@@ -36,7 +36,7 @@ def confusion(network: nn.Module, valid: fl.Pipeline, classes: int) -> torch.Ten
     counts = torch.zeros(classes**2, dtype=torch.int64)
     for batch in valid.loader(16):
         pairs = batch["mask"].long() * classes + network(batch["image"]).argmax(1)
-        counts += pairs[batch["__valid__"]].flatten().bincount(minlength=classes**2)
+        counts += pairs.flatten().bincount(minlength=classes**2)
     dist.all_reduce(counts)
     counts = counts.view(classes, classes)
     counts[NO_DATA] = 0

@@ -5,6 +5,7 @@ import os
 import warnings
 
 import pytest
+import tqdm
 
 import feedline as fl
 from feedline.core.runtime import machine
@@ -33,12 +34,11 @@ def ids(loader):
 
 
 @pytest.mark.parametrize("variables", [SRUN, OPEN_MPI, MPICH])
-def test_tasks_without_a_group_are_told_and_both_remedies_work(variables, launched):
+def test_tasks_without_a_group_are_refused_and_both_remedies_work(variables, launched):
     launched(variables)
-    with pytest.warns(UserWarning, match="started 2 tasks.*same samples.*world_size=2"):
-        assert ids(numbered(4).loader(2)) == [0, 1, 2, 3]
-    with pytest.warns(UserWarning, match="same samples"):
-        assert ids(fl.stream(list(numbered(4))).loader(2, steps=1)) == [0, 1]
+    for loader in (numbered(4).loader(2), fl.stream(list(numbered(4))).loader(2, steps=1)):
+        with pytest.raises(fl.UsageError, match="started 2 tasks.*same samples.*world_size=2"):
+            ids(loader)
     assert ids(numbered(4).loader(2, world_size=2)) == [1, 3]
     assert ids(numbered(4).loader(2, world_size=1)) == [0, 1, 2, 3]
     with pytest.raises(fl.UsageError, match="needs rank="):
@@ -62,13 +62,13 @@ def test_lightnings_variables_give_the_length_and_on_the_first_node_the_rank(lau
         ids(loader)
 
 
-def test_a_length_from_before_the_ranks_started_is_called_wrong_once(launched):
+def test_a_length_from_before_the_ranks_started_is_refused_until_it_is_asked_again(launched):
     early, told = numbered(8).loader(2), numbered(8).loader(2, world_size=2)
     assert (len(early), len(told)) == (4, 2)
     launched(LIGHTNING)
+    with pytest.raises(fl.UsageError, match="was 4 before .* is 2 now.*world_size=2"):
+        ids(tqdm.tqdm(early, disable=True))
     assert len(early) == 2
-    with pytest.warns(UserWarning, match="was 4 when .* is 2 now.*world_size=2"):
-        ids(early)
     assert ids(early) == ids(told) == [1, 3, 5, 7]
 
 

@@ -49,7 +49,8 @@ def test_training_evaluation_and_resumes_are_exact(job, launch, steps, resumes, 
     epochs = [rows[start : start + 9] for start in range(0, len(rows), 9)]
     assert all(sorted(row[0] for row in epoch) == list(range(9)) for epoch in epochs)
     assert len({row[1] for row in rows}) == len(rows)
-    expected = [epoch[4 * step : 4 * step + 4] for epoch in epochs for step in range(steps)]
+    cuts = [0, 4, 8, 9] if job == "trainer" else [0, 4, 7, 9]
+    expected = [epoch[cuts[step] : cuts[step + 1]] for epoch in epochs for step in range(steps)]
 
     assert steps_of(tmp_path, "unbroken") == expected
     assert [row for step in steps_of(tmp_path, "validated") for row in step] == epochs[0]
@@ -57,3 +58,25 @@ def test_training_evaluation_and_resumes_are_exact(job, launch, steps, resumes, 
     assert len(runs) == resumes
     for run in runs:
         assert steps_of(tmp_path, run) == expected[int(run.rpartition("=")[2]) :], run
+
+
+@pytest.fixture(scope="module")
+def tutorials(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tutorials")
+    torchrun(2, "--module", "tests.support.jobs.tutorials", folder, cwd=ROOT)
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+
+
+@pytest.mark.xdist_group("tutorials")
+@pytest.mark.parametrize("job", ["torch", "fabric", "lightning", "accelerate", "trainer"])
+def test_each_tutorial_runs_as_with_a_dataloader(job, tutorials):
+    def samples(side):
+        steps = zip(*(rank[job][side]["samples"] for rank in tutorials), strict=True)
+        return [sorted(first + second) for first, second in steps]
+
+    assert samples("ours") == samples("theirs")
+    assert [*itertools.chain(*samples("ours"))] == [*range(40)] * 2
+    for rank in tutorials:
+        for name in ("rates", "metrics"):
+            assert rank[job]["ours"][name] == pytest.approx(rank[job]["theirs"][name], abs=1e-5)
+            assert len(set(rank[job]["ours"][name])) > 1

@@ -1,14 +1,17 @@
 """Resumes of which Lightning does not tell a loader enough. Two ranks are in test_frameworks."""
 
 import warnings
+from types import SimpleNamespace
 
+import lightning
 import pytest
 import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import DeepSpeedStrategy
 
 import feedline as fl
-from tests.support import numbered
+from tests.support import epoch, numbered
 
 
 class Model(LightningModule):
@@ -17,6 +20,7 @@ class Model(LightningModule):
         self.layer, self.trained, self.validated = torch.nn.Linear(1, 1), [], []
 
     def training_step(self, batch):
+        batch = batch.get("short", batch)
         self.trained += batch["id"].tolist()
         return self.layer(batch["id"].float()[:, None]).sum()
 
@@ -27,7 +31,7 @@ class Model(LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
-def fit(loaders, epochs, saving=None, checkpoint=None, **options):
+def fit(loaders, epochs, saving=None, checkpoint=None, kind=Model, **options):
     """The model, and Feedline's warnings."""
     trainer = Trainer(
         accelerator="cpu", max_epochs=epochs, logger=False, enable_progress_bar=False,
@@ -37,9 +41,8 @@ def fit(loaders, epochs, saving=None, checkpoint=None, **options):
     )  # fmt: skip
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        trainer.fit(model := Model(), *loaders, ckpt_path=checkpoint)
-    said = [str(each.message) for each in caught]
-    return model, [each for each in said if each.startswith("Lightning ")]
+        trainer.fit(model := kind(), *loaders, ckpt_path=checkpoint)
+    return model, [each for each in caught if each.category is fl.FeedlineWarning]
 
 
 def numbers():
@@ -56,8 +59,7 @@ def test_a_stream_goes_on_after_the_default_checkpoint(options, steps, tmp_path)
     rest, said = fit(loaders(), 4, checkpoint=tmp_path / f"step={2 * steps}.ckpt", **options)
     assert rest.trained == whole.trained[4 * steps :]
     assert rest.validated[0] == 0
-    assert len(said) == 1
-    assert f"reading {2 * steps} batches again" in said[0]
+    assert said == []
 
 
 @pytest.mark.parametrize("step", [3, 4])
@@ -68,9 +70,59 @@ def test_a_stream_needs_no_such_help_with_a_checkpoint_of_a_step(step, tmp_path)
     assert (rest.trained, said) == (list(range(2 * step, 18)), [])
 
 
-@pytest.mark.parametrize(("batch_size", "lost"), [(1, 0), (2, 0), (4, 6)])
-def test_a_wider_step_in_mid_epoch_says_what_will_be_lost(batch_size, lost, tmp_path):
+class Scheduling(Model):
+    """Asking this makes Lightning set up its loaders before it has their states."""
+
+    def configure_optimizers(self):
+        assert self.trainer.estimated_stepping_batches
+        return super().configure_optimizers()
+
+
+@pytest.mark.parametrize("kind", [Model, Scheduling])
+@pytest.mark.parametrize("batch_size", [1, 2, 5, 64])
+def test_another_width_in_mid_epoch_loses_no_sample_and_no_validation(batch_size, kind, tmp_path):
     fit([numbered(64).loader(2)], 1, {"dirpath": tmp_path, "every_n_train_steps": 12})
-    rest, said = fit([numbered(64).loader(batch_size)], 2, checkpoint=tmp_path / "step=12.ckpt")
-    assert rest.trained == [*range(24, 64 - lost * batch_size), *range(64)]
-    assert [f"skip up to {lost} of the 10 steps" in each for each in said] == [True] * bool(lost)
+    loaders = [numbered(64).loader(batch_size), numbered(2).loader(2)]
+    rest, said = fit(loaders, 2, checkpoint=tmp_path / "step=12.ckpt", kind=kind)
+    assert (rest.trained, rest.validated, said) == ([*range(24, 64), *range(64)], [0, 1] * 2, [])
+
+
+def test_another_pipeline_may_follow_the_end_of_an_epoch(tmp_path):
+    fit([numbered(4).loader(2)], 1, {"dirpath": tmp_path})
+    rest, _ = fit([numbered(6).loader(2)], 2, checkpoint=tmp_path / "step=2.ckpt")
+    assert rest.trained == [*range(6)]
+
+
+@pytest.mark.parametrize("saving", [{}, {"every_n_train_steps": 1}])
+def test_the_shorter_of_two_loaders_is_never_replayed(saving, tmp_path):
+    def loaders():
+        return [{"short": short.loader(4), "long": numbered(10).loader(2)}]
+
+    short = numbered(8).shuffle()
+    whole, _ = fit(loaders(), 3, {"dirpath": tmp_path, **saving})
+    assert whole.trained == [n for e in range(9) for n in epoch(short, e)[: 4 if e % 3 == 2 else 8]]
+    for step in (5, 6, 7, 9) if saving else (5,):
+        rest, _ = fit(loaders(), 3, checkpoint=tmp_path / f"step={step}.ckpt")
+        assert rest.trained == whole.trained[4 * step :]
+
+
+@pytest.mark.parametrize("batches", [1, 2])
+def test_overfitting_holds_its_batches(batches):
+    model, _ = fit([numbered(40).shuffle().loader(4)], 3, overfit_batches=batches)
+    assert model.trained == model.trained[: 4 * batches] * 3
+
+
+def test_a_version_that_miscounts_is_refused(tmp_path, monkeypatch):
+    fit([numbered(8).loader(2)], 1, {"dirpath": tmp_path, "every_n_train_steps": 2})
+    monkeypatch.setattr(lightning, "__version__", "2.4.0")
+    with pytest.raises(fl.CheckpointError, match="2.5 or later"):
+        fit([numbered(8).loader(2)], 2, checkpoint=tmp_path / "step=2.ckpt")
+    assert len(fit([numbered(8).loader(2)], 2, checkpoint=tmp_path / "step=4.ckpt")[0].trained) == 8
+
+
+def test_deepspeed_finds_the_batch_size():
+    """The strategy itself needs a GPU, so only this step of its set-up is run."""
+    model = Model()
+    model.trainer = Trainer(accelerator="cpu", logger=False)
+    model.trainer.fit_loop._data_source.instance = numbered(8).loader(4)
+    assert DeepSpeedStrategy._auto_select_batch_size(SimpleNamespace(lightning_module=model)) == 4

@@ -1,8 +1,10 @@
 import pytest
-from torch.utils.data import DataLoader, DistributedSampler
+import torch
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from torchdata import nodes
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+import feedline as fl
 from tests.support import epoch, numbered, python, with_noise
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'set_vital'")
@@ -67,7 +69,6 @@ def epochs_served(batches):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("error:Epoch . of this pipeline")
 @pytest.mark.parametrize("processes", [1, 2])
 @pytest.mark.parametrize(
     "options", [{}, {"num_workers": 1}, {"num_workers": 2, "persistent_workers": True}]
@@ -87,7 +88,7 @@ def test_a_dataset_follows_accelerate_and_the_user_has_the_last_word(processes, 
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_an_epoch_that_is_served_again_is_warned_of_once(ranks, monkeypatch, recwarn):
+def test_an_epoch_that_is_served_again_is_refused(ranks, monkeypatch, recwarn):
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", str(ranks))
     dataset = pipeline().dataset()
@@ -98,10 +99,26 @@ def test_an_epoch_that_is_served_again_is_warned_of_once(ranks, monkeypatch, rec
     fixed = DataLoader(numbered(10).map(dict).dataset())
     list(fixed), list(fixed), list(DataLoader(pipeline().dataset()))
     assert not recwarn.list
-    list(loader), list(loader), list(loader)
-    assert [str(each.message)[:40] for each in recwarn] == [
-        "Epoch 4 of this pipeline is being served"
-    ]
+    with pytest.raises(fl.UsageError, match="serve epoch 4 .* again.*set_epoch"):
+        list(loader)
+
+
+def test_what_loses_nothing_is_served_again():
+    class Plain(Dataset):
+        def __len__(self):
+            return 10
+
+        def __getitem__(self, index):
+            return {"id": index}
+
+    order = torch.Generator().manual_seed(0)
+    for given in (lambda data: data, fl.Pipeline.dataset):
+        reshuffled = DataLoader(given(numbered(10).shuffle()), 5, shuffle=True, generator=order)
+        for loader in (reshuffled, DataLoader(given(fl.source(Plain())), 5)):
+            assert [len(list(loader)) for _ in range(3)] == [2] * 3
+        in_order = DataLoader(given(numbered(10).shuffle()), 5)
+        with pytest.raises(fl.UsageError, match="again"):
+            list(in_order), list(in_order)
 
 
 @pytest.mark.slow
@@ -112,11 +129,14 @@ def test_workers_that_live_for_one_pass_notice_it_too():
         for number in range(3):
             list(torch.utils.data.DataLoader(data, num_workers=1, multiprocessing_context="fork"))
     """
-    assert python("-c", script).stderr.count("is being served again") == 1
+    assert "would serve epoch 0 of this pipeline again" in python("-c", script, check=False).stderr
 
 
-def test_a_bare_pipeline_follows_accelerate_or_says_that_it_is_stuck():
+def test_a_bare_pipeline_follows_accelerate_or_serves_one_pass():
     loader = prepared(pipeline())
     assert [epochs_served(loader) for _ in range(2)] == [{0}, {1}]
-    with pytest.warns(UserWarning, match="reads epoch 0 of a pipeline in every pass"):
-        assert noise(DataLoader(pipeline(), 3)) == epoch(pipeline(), 0, "noise")
+    plain = DataLoader(pipeline(), 3)
+    assert noise(plain) == epoch(pipeline(), 0, "noise")
+    for loader in (plain, DataLoader(pipeline(), 3, num_workers=1)):
+        with pytest.raises(fl.UsageError, match=r"pipeline.dataset\(\)"):
+            list(loader)

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import feedline as fl
-from tests.support import JOBS, python, torchrun
+from tests.support import JOBS, assert_same, python, torchrun
 from tests.support.jobs.trainer_losses import Classifier
 
 pytestmark = pytest.mark.filterwarnings("ignore:'pin_memory' argument")
@@ -141,13 +141,13 @@ def test_a_resume_needs_the_same_order_and_total_batch(arguments, tmp_path):
         train(arguments(), data)
 
 
-def test_what_would_be_ignored_is_refused_or_warned_of(arguments):
+def test_what_would_be_ignored_is_refused(arguments):
     def batches(data, options=None, **more):
         given = {"train_dataset": data, "loader_options": options}
         return fl.make_trainer(model(), arguments(**more), **given).get_train_dataloader()
 
-    with pytest.warns(UserWarning, match=r"Call shuffle\(\)"):
-        batches(DATA)
+    with pytest.raises(fl.UsageError, match="tracks.*sequential"):
+        batches(DATA.tracks(4))
     with pytest.raises(fl.UsageError, match="bucket"):
         batches(DATA, train_sampling_strategy="group_by_length")
     with pytest.raises(fl.UsageError, match="split_batches"):
@@ -158,3 +158,50 @@ def test_what_would_be_ignored_is_refused_or_warned_of(arguments):
         batches(DATA, {"tail": "pad"})
     with pytest.raises(fl.UsageError, match="subclass of Trainer"):
         fl.make_trainer(model(), arguments(), trainer_class=dict)
+
+
+def test_a_pipeline_without_an_order_is_shuffled_by_the_trainers_seed(arguments):
+    def order(data, **more):
+        trainer = fl.make_trainer(model(), arguments(**more), train_dataset=data)
+        return torch.cat([batch["x"] for batch in trainer.get_train_dataloader()]).tolist()
+
+    assert order(DATA, seed=5) == order(DATA, data_seed=5) == order(DATA.shuffle(5))
+    assert order(DATA, seed=5) != order(DATA, seed=6) != DATA.column("x").tolist()
+
+
+def test_a_subclass_may_pass_its_count_by_position(arguments):
+    class Own(transformers.Trainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            loss = self.compute_loss(model, self._prepare_inputs(inputs), False, num_items_in_batch)
+            self.accelerator.backward(loss)
+            return loss.detach()
+
+    args = arguments(train_sampling_strategy="sequential")
+    ours = fl.make_trainer(model(), args, train_dataset=DATA, trainer_class=Own).train()
+    assert ours.training_loss == Own(model(), args, train_dataset=list(DATA)).train().training_loss
+
+
+@pytest.mark.parametrize(
+    "name", ["ForLanguageModeling", "ForSeq2Seq", "ForTokenClassification", "WithFlattening"]
+)
+def test_stock_collators_give_what_they_give_for_lists(name, arguments):
+    import tokenizers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"-": 0}, "-"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="-")
+    given = {"WithFlattening": (), "ForLanguageModeling": (tokenizer, False)}
+    collator = getattr(transformers, f"DataCollator{name}")(*given.get(name, (tokenizer,)))
+    fields = ["input_ids"] + ["labels"] * (name != "ForLanguageModeling")
+    rows = [{name: [*range(1, n)] for name in fields} for n in (3, 5, 4)]
+    data = fl.source("arrays", data={n: [np.uint16(row[n]) for row in rows] for n in fields})
+    args = arguments(remove_unused_columns=False)
+    trainer = fl.make_trainer(model(), args, data_collator=collator)
+    for (batch,) in (trainer.get_eval_dataloader(data), data.loader(4, collate_fn=collator)):
+        assert_same(dict(batch), dict(collator(rows)))
+
+
+@pytest.mark.parametrize("name", ["_get_dataloader", "_prepare_inputs", "_get_num_items_in_batch"])
+def test_the_loss_of_a_private_name_is_an_error(name, arguments, monkeypatch):
+    monkeypatch.delattr(transformers.Trainer, name)
+    with pytest.raises(fl.UsageError, match=name):
+        fl.make_trainer(model(), arguments(), train_dataset=DATA)

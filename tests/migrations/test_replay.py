@@ -28,7 +28,7 @@ FURTHER = {
     "subset": lambda folder: words().subset([3, 1, 1]).repeat_each(2),
     "sample": lambda folder: words().sample("id", 30).with_meta(a=1),
     "reorder": lambda folder: words().reorder(lambda epoch, rng: rng.permutation(9)),
-    "pack": lambda folder: words().pack("words", 8, whole=False).tracks(2),
+    "pack": lambda folder: words().pack("words", 8, whole=False).tracks(4),
     "bucket": lambda folder: words().shuffle().bucket("words", 4),
     "join": lambda folder: fl.join([words(), numbered(60)], on="id"),
 }

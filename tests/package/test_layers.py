@@ -28,7 +28,8 @@ LAYERS = [
 DOORS = {
     ("feedline.pipelines.pipeline", "feedline.integrations.torch_data"),
     ("feedline.pipelines.loader.loader", "feedline.integrations.lightning"),
-    ("feedline.pipelines.streams.loader", "feedline.integrations.lightning"),
+    ("feedline.pipelines.loader.passes", "feedline.integrations.lightning"),
+    ("feedline.pipelines.loader.passes", "feedline.integrations.accelerate"),
     ("feedline.pipelines.loader.passes", "feedline.migrations.states"),
     ("feedline.pipelines.writing.claiming", "feedline.migrations.sets"),
     ("feedline.pipelines.entry", "feedline.migrations.sets"),

@@ -22,7 +22,7 @@ from tests.support import (
     with_noise,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:(bucket|tracks)")
+pytestmark = pytest.mark.filterwarnings("ignore:bucket")
 
 
 def with_shares(pipeline, on=None):
@@ -55,7 +55,6 @@ CHAINS = {
     "pack and cut": lambda p: packed(p, False),
     "bucket": lambda p: p.shuffle().bucket("id", 4, pool=3),
     "bucket of draws": lambda p: p.balance().bucket("noise", 3, pool=2),
-    "tracks": lambda p: p.tracks(4),
     "plain": lambda p: p,
     "shuffle": lambda p: p.shuffle(seed=3),
     "windowed": lambda p: fl.concat([p, p]).shuffle(window=1, lanes=2),
@@ -75,6 +74,7 @@ CHAINS = {
     "joint classes": lambda p: p.balance(["label", "id"]),
     "subset": lambda p: p.subset(np.arange(len(p) + 3)[::-1] // 2 % len(p)),
     "reorder": lambda p: p.reorder(lambda epoch, rng: rng.integers(len(p), size=len(p))),
+    "draws of repeats": lambda p: p.subset(np.arange(2 * len(p)) // 2).sample([1] * 2 * len(p)),
     "repeat_each": lambda p: p.shuffle().take(30).repeat_each(3),
     "split by key": lambda p: p.split({"all": 1}, key="id")["all"].shuffle(),
     "mixup": lambda p: mixed_up(p.shuffle()),
@@ -138,6 +138,16 @@ def test_every_chain_resumes_under_other_layouts(chain):
         rows, state = next(run_and_save(loaders, 1))
         seen += rows
     assert seen == rows_at(pipeline, 0, len(seen))
+
+
+def test_tracks_resume_under_other_layouts_of_their_width():
+    pipeline = numbered(23).map(with_noise).tracks(4)
+    state, seen = pipeline.loader(4).state_dict(), []
+    for world_size in [1, 2, 4] * 4:
+        loaders = resumed(pipeline, state, world_size, 4 // world_size)
+        rows, state = next(run_and_save(loaders, 1))
+        seen += rows
+    assert seen == rows_at(pipeline, 0, 46)
 
 
 def run_and_save(loaders, passes):

@@ -220,10 +220,12 @@ def counted(size=40):
 
 
 STREAMS = {
-    "plain": lambda: fl.stream(counted, size=30).map(noisy),
-    "filter": lambda: fl.stream(counted).filter(lambda sample, rng: rng.random() < 0.7),
-    "shuffle": lambda: fl.stream(counted).shuffle(buffer=8, seed=2).map(noisy),
-    "balance": lambda: fl.stream(counted, size=99).balance(weights={0: 2, 1: 1}),
+    "plain": lambda: fl.stream(counted, size=30, partitioned=False).map(noisy),
+    "filter": lambda: fl.stream(counted, partitioned=False).filter(
+        lambda sample, rng: rng.random() < 0.7
+    ),
+    "shuffle": lambda: fl.stream(counted, partitioned=False).shuffle(buffer=8, seed=2).map(noisy),
+    "balance": lambda: fl.stream(counted, size=99, partitioned=False).balance(weights={0: 2, 1: 1}),
 }
 
 #: Each takes an empty folder, and writes a set whose bytes follow no library's version.
@@ -261,8 +263,17 @@ def positions_of(pipeline):
     return np.concatenate([start, start + 3 * len(pipeline)])
 
 
+def with_filler(loader):
+    """The records are of one rank, from when a short last step had filler and borrowed nothing.
+
+    That it deals the very same positions is tested in ``test_epochs``.
+    """
+    loader._discounts_filler = True
+    return loader
+
+
 def second_rank(data, **options):
-    loader = data.loader(2, rank=1, world_size=2, workers=0, **options)
+    loader = with_filler(data.loader(2, rank=1, world_size=2, workers=0, **options))
     batches = iter(loader)
     next(batches)
     state = json.loads(json.dumps(loader.state_dict()))

@@ -37,7 +37,7 @@ import rasterio
 from PIL import Image
 
 import feedline as fl
-from tests.stored.pinned import sha, spelled
+from tests.stored.pinned import sha, spelled, with_filler
 from tests.support import geodata
 from tests.support.pages import manual_in
 
@@ -653,6 +653,10 @@ def chats():
 
 #: Their values have been corrected since, and their runs go on with the old ones.
 CORRECTED = {
+    "draws of a subset with repeats": lambda: (
+        drawn(rows(4)).subset([0, 0, 1, 1, 2, 2, 3, 3]).sample([1] * 8, size=24)
+    ),
+    "nested concats of one pipeline": lambda: fl.concat([fl.concat([drawn(rows(2))] * 2)] * 2),
     "pack, labels left out": lambda: chats().pack("input_ids", 8).shuffle(),
     "normalize, a held-out part": lambda: (
         by_key(rows()).apply("normalize", field="label").apply("cast", field="label", dtype="int8")
@@ -803,7 +807,8 @@ def samples_of(data, near=()):
 
 
 def new_loader(data):
-    return data.loader(2, **RANKS, **({"steps": 3} if isinstance(data, fl.Stream) else {}))
+    steps = {"steps": 3} if isinstance(data, fl.Stream) else {}
+    return with_filler(data.loader(2, **RANKS, **steps))
 
 
 def state_of(loader):

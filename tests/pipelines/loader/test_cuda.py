@@ -1,8 +1,10 @@
 """The CUDA hand-over: on a GPU if there is one, and its order of events with stand-ins."""
 
 import contextlib
+import gc
 import pickle
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -110,6 +112,38 @@ def test_the_next_copy_starts_before_a_batch_is_delivered_and_errors_keep_their_
         "sent 0", "sent 1", "waited for sent 0", "kept", "kept", "trained",
         "waited for sent 1", "kept", "kept", "trained",
     ]  # fmt: skip
+
+
+def test_a_pass_leaves_no_batch_behind(cuda):
+    gc.disable()
+    try:
+        given = [weakref.ref(batch["id"]) for batch in numbered(8).loader(2, device="cuda")]
+        assert [each() for each in given] == [None] * 4
+    finally:
+        gc.enable()
+
+
+def test_stages_run_once_their_batch_has_arrived_and_only_its_copies_are_recorded(cuda, plugin):
+    def stage(batch, keys):
+        return batch
+
+    stage.feedline_on_device = lambda b: cuda.log.append("ran") or {"host": torch.zeros(1)}
+    stage.feedline_check_for_device = lambda batch: cuda.log.append("checked")
+    graphs = fl.source([{"graph": {"edges": torch.eye(2).to_sparse()}}])
+    plugin(stages={"noting": lambda: stage})
+    (batch,) = graphs.apply("noting").loader(1, device="cuda")
+    assert batch["graph"][0]["edges"].is_sparse
+    assert cuda.log == ["checked", "sent 0", "waited for sent 0", "kept", "ran"]
+
+
+def test_checks_need_nothing_from_the_device():
+    """Nothing can be read from the meta device, so a look there would fail."""
+    hot = numbered(8).apply("one_hot", classes=3, ignore=9, on_device=True)
+    narrow = hot.apply("cast", field="id", dtype="uint8", scale=40, on_device=True)
+    batches = iter(narrow.loader(4, device="meta"))
+    assert next(batches)["label"].shape == (4, 3)
+    with pytest.raises(fl.SampleError, match="do not fit uint8"):
+        next(batches)
 
 
 @pytest.mark.gpu

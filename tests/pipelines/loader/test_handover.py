@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import feedline as fl
-from tests.support import assert_same, numbered, python, ranks
+from tests.support import assert_same, numbered, python
 from tests.support.sources import pictures
 
 
@@ -84,15 +84,3 @@ def test_batches_as_tuples():
         list(data.loader(4, as_tuple=("id", "labels")))
     with pytest.raises(fl.UsageError, match="must name the fields"):
         data.loader(4, as_tuple=True)
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(("tail", "filler"), [("keep", 1), ("pad", 3)])
-def test_tuples_do_not_hide_filler(tail, filler):
-    for loader in ranks(numbered(5), 2, 2, tail=tail, as_tuple="id"):
-        with pytest.warns(UserWarning, match=f"repeats {filler} samples.*'__valid__'"):
-            list(loader)
-    loaders = ranks(numbered(5), 2, 2, tail=tail, as_tuple=("id", "__valid__"))
-    counted = [ids[valid] for loader in loaders for ids, valid in loader]
-    assert sorted(torch.cat(counted).tolist()) == [0, 1, 2, 3, 4]
-    assert len(list(ranks(numbered(5), 2, 2, tail="drop", as_tuple="id")[1])) == 1

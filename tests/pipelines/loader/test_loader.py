@@ -1,3 +1,4 @@
+import itertools
 import pickle
 import threading
 import time
@@ -21,7 +22,7 @@ def feedline_threads():
 @pytest.mark.parametrize(
     ("tail", "expected"),
     [
-        ("keep", [[[1, 1], [1]], [[1, 1], [0]], [[1, 1], [0]]]),
+        ("keep", [[[1, 1], [1]], [[1], [1]], [[1], [1]]]),
         ("pad", [[[1, 1], [1, 0]], [[1, 1], [0, 0]], [[1, 1], [0, 0]]]),
         ("drop", [[[1, 1]], [[1, 1]], [[1, 1]]]),
     ],
@@ -58,7 +59,7 @@ def test_a_pass_begins_at_its_first_next():
     loader = pipeline.loader(4)
     iter(loader), iter(loader)
     assert ids(loader) == epoch(pipeline, 0)
-    next(iter(loader))
+    list(itertools.islice(loader, 2))
     assert ids(loader) == epoch(pipeline, 2)
 
 

@@ -63,8 +63,9 @@ def test_random_lengths_are_sorted_as_they_turn_out():
     bucketed = texts(64).map(cropped).shuffle().bucket("tokens", 8)
     runs = np.reshape([len(each) for each in bucketed.read(range(64, 128))["tokens"]], (8, 8))
     assert [size for run in sorted(runs.tolist()) for size in run] == sorted(runs.flat)
-    with pytest.warns(UserWarning, match="share whatever was random"):
-        assert epoch(bucketed.repeat_each(2)) == np.repeat(epoch(bucketed), 2).tolist()
+    with pytest.raises(fl.UsageError, match="would be alike"):
+        bucketed.repeat_each(2)
+    assert epoch(bucketed.map(cropped).repeat_each(2)) == np.repeat(epoch(bucketed), 2).tolist()
 
 
 def test_ranks_keep_their_own_blocks_under_a_window(tmp_path):
@@ -119,8 +120,12 @@ OUT_OF_STEP = {
 
 @pytest.mark.parametrize("message", OUT_OF_STEP)
 def test_a_loader_whose_steps_do_not_fit_says_so(message):
+    if "tracks(" in repr(loader := OUT_OF_STEP[message](texts(30))):
+        with pytest.raises(fl.UsageError, match=message):
+            next(iter(loader))
+        return
     with pytest.warns(UserWarning, match=message) as caught:
-        next(iter(OUT_OF_STEP[message](texts(30))))
+        next(iter(loader))
     assert caught[0].filename == __file__
 
 

@@ -221,8 +221,9 @@ def test_repeats_are_chosen_and_split_together():
     assert Counter(epoch(repeated, 1)) == dict.fromkeys([3, 9, 15], 2)
     parts = numbered(20).repeat_each(3).split({"a": 0.5, "b": 0.5})
     assert not set(epoch(parts["a"])) & set(epoch(parts["b"]))
-    with pytest.warns(UserWarning, match="share whatever was random before redraw"):
+    with pytest.raises(fl.UsageError, match="would be alike.*after that step"):
         numbered(5).map(with_noise).redraw(lambda sample: True).repeat_each(2)
+    assert len(numbered(5).map(lambda s, rng: s).redraw(lambda s: True).repeat_each(2)) == 10
 
 
 @pytest.mark.parametrize(

@@ -49,11 +49,11 @@ def web(folder, per_shard):
 
 
 SOURCES = {
-    "generator": lambda folder: fl.stream(counting),
+    "generator": lambda folder: fl.stream(counting, partitioned=False),
     "own part": lambda folder: fl.stream(own_part),
-    "dataset": lambda folder: fl.stream(Shuffling()),
-    "stateful": lambda folder: fl.stream(Stateful),
-    "node": lambda folder: fl.stream(nodes.IterableWrapper(list(counting()))),
+    "dataset": lambda folder: fl.stream(Shuffling(), partitioned=False),
+    "stateful": lambda folder: fl.stream(Stateful, partitioned=False),
+    "node": lambda folder: fl.stream(nodes.IterableWrapper(list(counting())), partitioned=False),
     "many shards": lambda folder: fl.stream(web(folder, 10), fields="id"),
     "one shard": lambda folder: fl.stream(web(folder, 60), fields="id"),
 }
@@ -115,15 +115,19 @@ def test_a_source_with_a_state_is_not_replayed():
         )
 
 
-def test_a_replay_that_differs_is_reported():
+def test_a_replay_that_differs_is_refused():
     def unseeded():
         return ({"id": np.random.default_rng().integers(2**60)} for _ in range(99))
 
     first, second = (fl.stream(unseeded).loader(2, steps=3) for _ in range(2))
     list(first)
     second.load_state_dict(first.state_dict())
-    with pytest.warns(UserWarning, match="came out differently"):
-        list(second)
+    for _ in range(2):
+        with pytest.raises(fl.CheckpointError, match="came out differently.*replay=False"):
+            list(second)
+    anew = fl.stream(unseeded).loader(2, steps=3, replay=False)
+    anew.load_state_dict(first.state_dict())
+    assert (len(list(anew)), anew.epoch) == (3, 2)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -133,7 +137,7 @@ def test_an_abandoned_pass_loses_nothing(workers):
 
 
 def test_a_stream_that_ends_early_is_an_error():
-    for loader in ranks(fl.stream(counting), 2, 4, steps=8):
+    for loader in ranks(fl.stream(own_part), 2, 4, steps=8):
         with pytest.raises(fl.FeedlineError, match="ended after 30 samples on rank"):
             list(loader)
 
@@ -234,11 +238,11 @@ def test_each_use_of_a_stateful_object_begins_at_its_start():
 def test_a_held_pass_and_an_early_set_epoch_lose_nothing():
     loader = fl.stream(own_part).loader(2, steps=5, workers=1)
     held = iter(loader)
-    seen = rows([next(held)])
+    seen = rows([next(held), next(held)])
     for batch in loader:
         loader.set_epoch(2)
         seen += rows([batch])
-    assert seen + rows(loader) == [(n,) for n in range(22)]
+    assert seen + rows(loader) == [(n,) for n in range(24)]
 
 
 def test_a_stream_never_overwrites_what_it_reads(tmp_path):
@@ -258,12 +262,12 @@ def test_secrets_are_no_part_of_what_is_stored(tmp_path):
 
 
 @pytest.mark.filterwarnings("error")
-def test_what_is_assumed_of_a_source_on_several_ranks_is_said():
+def test_nothing_is_assumed_of_a_source_on_several_ranks():
     def second_rank(what, **options):
         return rows(fl.stream(what, **options).loader(2, steps=1, rank=1, world_size=2))
 
-    with pytest.warns(UserWarning, match="assumes that it yields the same samples on all 2"):
-        assumed = second_rank(counting)
-    assert assumed == second_rank(counting, partitioned=False) == second_rank(own_part)
-    assert second_rank(list(counting())) == assumed == [(1,), (3,)]
+    with pytest.raises(fl.UsageError, match="partitioned=True.*same samples on all 2"):
+        second_rank(counting)
+    assert second_rank(counting, partitioned=False) == second_rank(own_part) == [(1,), (3,)]
+    assert second_rank(list(counting())) == [(1,), (3,)]
     assert second_rank(counting, partitioned=True) == rows(fl.stream(counting).loader(2, steps=1))

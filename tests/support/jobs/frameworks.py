@@ -18,13 +18,13 @@ EPOCHS, BATCH_SIZE = 3, 2
 
 
 def data():
-    """The last step of an epoch has one sample, so rank 1 gets filler."""
+    """The last step of an epoch has one sample, so it borrows another."""
     ids = fl.source("arrays", data={"id": np.arange(9)})
     return ids.shuffle().map(lambda sample, rng: sample | {"noise": rng.integers(10**9)})
 
 
 def rows(batch):
-    return torch.stack([batch["id"], batch["noise"]], 1)[batch["__valid__"]].tolist()
+    return torch.stack([batch["id"], batch["noise"]], 1).tolist()
 
 
 def loss(layer, batch):
@@ -73,7 +73,7 @@ def with_fabric(folder):
     fabric.launch()
     by_hand(
         folder,
-        lambda: data().loader(BATCH_SIZE, device=fabric.device),
+        lambda: fabric.setup_dataloaders(data().loader(BATCH_SIZE)),
         lambda path, loader: fabric.save(path, {"loader": loader}),
         lambda path, loader: fabric.load(path, {"loader": loader}),
     )
@@ -86,7 +86,7 @@ def with_accelerate(folder):
 
     def make_loader():
         accelerator = Accelerator(cpu=True)
-        loader = accelerator.prepare(data().loader(BATCH_SIZE, device=accelerator.device))
+        loader = accelerator.prepare(data().loader(BATCH_SIZE))
         accelerator.register_for_checkpointing(loader)
         accelerators[loader] = accelerator
         return loader
@@ -107,7 +107,6 @@ def with_lightning(folder, strategy="ddp", only=None, **options):
 
     def fit(checkpoint=None, callbacks=()):
         train, valid = data().loader(BATCH_SIZE), data().loader(BATCH_SIZE)
-        len(train)  # As for a schedule. The ranks may not have started yet.
         trainer = Trainer(
             accelerator="cpu", devices=2, strategy=strategy, max_epochs=EPOCHS, logger=False,
             callbacks=list(callbacks), enable_checkpointing=bool(callbacks),
