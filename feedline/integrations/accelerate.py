@@ -18,14 +18,18 @@ from feedline.integrations.wrapping import wrap_method
 _Method = Callable[..., Any]
 
 
-def is_running() -> bool:
+def is_running_on(world_size: int) -> bool:
     state = sys.modules.get("accelerate.state")
-    return state is not None and bool(state.is_initialized())
+    if state is None or not state.is_initialized():
+        return False
+    return bool(state.PartialState().num_processes == world_size)
 
 
 def take_part(loader_class: type) -> None:
     if kind := getattr(sys.modules.get("accelerate"), "Accelerator", None):
         wrap_method(kind, "prepare", functools.partial(_prepare, loader_class))
+        # In prepare(data.loader()), the method was looked up before the first loader was made.
+        wrap_method(kind, "_prepare_one", functools.partial(_prepare_one, loader_class))
         wrap_method(kind, "skip_first_batches", _skip_first_batches)
         wrap_method(kind, "gather_for_metrics", _gather_for_metrics)
         wrap_method(kind, "pad_across_processes", _pad_across_processes)
@@ -33,18 +37,30 @@ def take_part(loader_class: type) -> None:
 
 def _prepare(ours: type, original: _Method, accelerator: Any, *objects: Any, **options: Any) -> Any:
     placings = options.get("device_placement") or [None] * len(objects)
-    loaders: list[Any] = [each for each in objects if isinstance(each, ours)]
-    for loader in loaders:
-        layout = getattr(accelerator, "parallelism_config", None)
-        shares_batches = layout and layout.non_data_parallel_size > 1
-        if accelerator.split_batches or (shares_batches and loader._placement.is_found):
-            raise UsageError(
-                "a loader gives each rank batches of its own. Leave out split_batches. For tensor "
-                "or context parallelism, give the loader the group= whose ranks divide the data."
-            )
-        is_placed = accelerator.device_placement and placings[objects.index(loader)] is not False
-        loader._deliver_to(accelerator.device if is_placed else None, is_prepared=True)
+    for each, placing in zip(objects, placings, strict=False):
+        if isinstance(each, ours):
+            _adopt(accelerator, each, placing)
     return original(accelerator, *objects, **options)
+
+
+def _prepare_one(
+    ours: type, original: _Method, accelerator: Any, one: Any, *more: Any, **options: Any
+) -> Any:
+    if isinstance(one, ours):
+        _adopt(accelerator, one, options.get("device_placement"))
+    return original(accelerator, one, *more, **options)
+
+
+def _adopt(accelerator: Any, loader: Any, placing: bool | None) -> None:
+    layout = getattr(accelerator, "parallelism_config", None)
+    shares_batches = layout and layout.non_data_parallel_size > 1
+    if accelerator.split_batches or (shares_batches and loader._placement.is_found):
+        raise UsageError(
+            "a loader gives each rank batches of its own. Leave out split_batches. For tensor or "
+            "context parallelism, give the loader the group= whose ranks divide the data."
+        )
+    is_placed = accelerator.device_placement and placing is not False
+    loader._deliver_to(accelerator.device if is_placed else None, is_prepared=True)
 
 
 def _skip_first_batches(

@@ -1,9 +1,9 @@
 """What Lightning does not tell a loader, and where it would miscount one's steps."""
 
-import functools
 import math
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from feedline.core.errors import CheckpointError
@@ -15,22 +15,41 @@ _FABRICS = ("lightning.fabric", "lightning_fabric")
 
 
 def take_part(loader_class: type) -> None:
+    """``setup_dataloaders`` may have been looked up already. Without these it refuses a loader."""
     for name in _FABRICS:
         if kind := getattr(sys.modules.get(name), "Fabric", None):
-            wrap_method(kind, "setup_dataloaders", functools.partial(_set_up, loader_class))
+            wrap_method(kind, "_validate_setup_dataloaders", partial(_validate, loader_class))
+            wrap_method(kind, "_setup_dataloader", partial(_set_up, loader_class))
 
 
-def _set_up(ours: type, original: Any, fabric: Any, *loaders: Any, **options: Any) -> Any:
-    def set_up(loader: Any) -> Any:
-        if not isinstance(loader, ours):
-            return original(fabric, loader, **options)
-        own: Any = loader
-        own._deliver_to(fabric.device if options.get("move_to_device", True) else None)
-        return own
+def _validate(ours: type, original: Any, fabric: Any, loaders: Any) -> None:
+    others = [each for each in loaders if not isinstance(each, ours)]
+    if others or not loaders:
+        original(fabric, others)
 
-    if not any(isinstance(each, ours) for each in loaders):
-        return original(fabric, *loaders, **options)
-    return set_up(loaders[0]) if len(loaders) == 1 else [*map(set_up, loaders)]
+
+def _set_up(ours: type, original: Any, fabric: Any, loader: Any, **options: Any) -> Any:
+    if not isinstance(loader, ours):
+        return original(fabric, loader, **options)
+    own: Any = loader
+    own._deliver_to(fabric.device if options.get("move_to_device", True) else None)
+    return own
+
+
+def allow_uneven_ranks() -> None:
+    """``self.log`` divides by the ranks' mean count of samples, which it would round down."""
+    if trainer := _calling_trainer():
+        wrap_method(type(trainer.strategy), "reduce", _reduce)
+
+
+def _reduce(original: Any, strategy: Any, tensor: Any, *more: Any, **options: Any) -> Any:
+    import torch
+
+    operation = more[1] if len(more) > 1 else options.get("reduce_op", "mean")
+    is_count = torch.is_tensor(tensor) and tensor.dtype == torch.int64 and not tensor.ndim
+    if is_count and operation in ("mean", "avg") and strategy.world_size > 1:
+        tensor = tensor.float()
+    return original(strategy, tensor, *more, **options)
 
 
 def _calling_trainer() -> Any:

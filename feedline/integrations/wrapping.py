@@ -7,7 +7,8 @@ from typing import Any
 
 def wrap_method(kind: type, name: str, wrapper: Callable[..., Any]) -> None:
     """From now on it is ``wrapper(original, self, ...)``, which leaves all else to the original."""
-    if getattr(original := getattr(kind, name), "wrapped_by_feedline", False):
+    original = getattr(kind, name, None)
+    if original is None or getattr(original, "wrapped_by_feedline", False):
         return
 
     @functools.wraps(original)

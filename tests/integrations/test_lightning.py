@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DeepSpeedStrategy
 
 import feedline as fl
-from tests.support import epoch, numbered
+from tests.support import epoch, numbered, python
 
 
 class Model(LightningModule):
@@ -126,3 +126,19 @@ def test_deepspeed_finds_the_batch_size():
     model.trainer = Trainer(accelerator="cpu", logger=False)
     model.trainer.fit_loop._data_source.instance = numbered(8).loader(4)
     assert DeepSpeedStrategy._auto_select_batch_size(SimpleNamespace(lightning_module=model)) == 4
+
+
+def test_a_validation_that_counts_filler_is_told():
+    loaders = [numbered(2).loader(2), numbered(3).loader(1, rank=1, world_size=2)]
+    assert ["counted those twice" in str(each.message) for each in fit(loaders, 1)[1]] == [True]
+
+
+@pytest.mark.slow
+def test_the_first_loader_may_be_made_within_the_call_that_takes_it():
+    script = """if True:
+        import accelerate, feedline as fl
+        accelerator = accelerate.Accelerator(cpu=True)
+        for _ in accelerator.prepare(fl.source("gaussian", size=4).loader(2)):
+            print(accelerator.gradient_state.end_of_dataloader)
+    """
+    assert python("-c", script).stdout.split() == ["False", "True"]

@@ -41,7 +41,11 @@ class WatchedBatch(dict[str, Any]):
 
     def warn_if_counted(self) -> None:
         if self.names and VALID not in self.names and VALID in self:
+            self.names |= {VALID}
             warn(
                 "The last batch repeats samples as filler, so a metric has counted those twice. "
                 f"Leave out the rows where batch[{VALID!r}] is false. {_REMEDY}"
             )
+
+    #: For the copy that a framework makes as it moves a batch to its device.
+    __del__ = warn_if_counted

@@ -52,6 +52,10 @@ class Handover:
     def _on_cuda(self) -> bool:
         return self._device.type == "cuda"
 
+    @property
+    def reads_ahead(self) -> bool:
+        return self._on_cuda
+
     def default_to(self, device: Any) -> None:
         if self._asked is None and device is not None:
             self._device = self._asked = _checked(device)

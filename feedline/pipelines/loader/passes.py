@@ -102,7 +102,7 @@ class Passes:
             return length
         accelerate.take_part(Passes)
         is_waiting = not (self._is_prepared or self._has_run or self._open_passes())
-        if is_waiting and self._placement.is_found and accelerate.is_running():
+        if is_waiting and self._placement.is_found and accelerate.is_running_on(world_size):
             world_size, length = 1, length * world_size if self._steps else self._length(1)
         self._told_length = world_size, length
         return length
@@ -218,8 +218,9 @@ class Passes:
         """A generator, so that nothing happens before the first ``next()``."""
         self._placement.refuse_tasks_in_doubt()
         self._handover.begin_pass()
+        lightning.allow_uneven_ranks()
         epochs, site, count = self._epochs, call_site(), 0
-        around = vars(epochs).copy() if self._may_look_inside() else None
+        go_back = self._way_back() if self._open_passes(inspect.GEN_SUSPENDED) else None
         if epochs.takes_back(site):
             self._rewind()
         is_new = epochs.is_untouched
@@ -241,12 +242,12 @@ class Passes:
             epochs.keep_looks()
         finally:
             batches.close()
-            if around and not count and epochs.has_looked:
-                vars(epochs).update(around)
+            if go_back and not count and epochs.has_looked:
+                go_back()
 
-    def _may_look_inside(self) -> bool:
-        """Whether another pass is under way, whose place a look must leave as it is."""
-        return bool(self._open_passes(inspect.GEN_SUSPENDED))
+    def _way_back(self) -> Callable[[], None] | None:
+        """Another pass is under way, whose place a look must leave as it is."""
+        return functools.partial(vars(self._epochs).update, vars(self._epochs).copy())
 
     def _note_place(self) -> None:
         """Before each pass, for ``_rewind``."""
@@ -255,7 +256,7 @@ class Passes:
         """Once a pass has proved to be no look."""
         world_size, self._has_run = self._placement.count(), True
         if (told := self._told_length) and told[1] != (length := self._length(world_size)):
-            is_in_accelerate = accelerate.is_running()
+            is_in_accelerate = accelerate.is_running_on(world_size)
             advice = "Give the loader to prepare()" if is_in_accelerate else "Ask once they have"
             raise UsageError(
                 f"len(loader) was {told[1]:,} before the ranks had divided the data, and is "

@@ -1,14 +1,14 @@
 """Passes over a stream, which runs on from one to the next."""
 
 import contextlib
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import Any, NamedTuple
 
 from feedline.contract.values.global_seeds import alone
 from feedline.core.batch import VALID, Batch, Sample
 from feedline.core.checking import whole_number
 from feedline.core.digest import digest, literal
-from feedline.core.errors import CheckpointError, FeedlineError
+from feedline.core.errors import CheckpointError, FeedlineError, UsageError
 from feedline.core.runtime.parallel import in_order
 from feedline.pipelines.loader.device_stages import split_stream
 from feedline.pipelines.loader.epochs import Cursor, EpochKeeper
@@ -52,7 +52,7 @@ class StreamLoader(Passes):
     """
 
     _steps: int
-    _left_out_of_copies = ("_passes", "_run", "_first_taken", "_held")
+    _left_out_of_copies = ("_passes", "_run", "_first_taken", "_held", "_latest_taken")
 
     def __init__(
         self,
@@ -73,6 +73,7 @@ class StreamLoader(Passes):
         #: The rows of the first look, and those that are to come again since it was taken back.
         self._first_taken: _Taken | None = None
         self._held: _Taken | None = None
+        self._latest_taken: _Taken | None = None
 
     def _read_from(self, chain: StreamChain) -> None:
         self._collate = self._collation([o.stage for o in chain.operators[::-1] if o.stage], [])
@@ -155,10 +156,31 @@ class StreamLoader(Passes):
         self._place = _Place(Bookmark(*own[2:]), own[1]) if own[0] == rank else _Place(None)
         self._epochs.load(cursor)
 
-    def _may_look_inside(self) -> bool:
-        """There is one iterator, so a new pass ends any other, which may have read ahead."""
+    def _way_back(self) -> Callable[[], None] | None:
+        """There is one iterator, which a pass that reads ahead cannot share."""
+        if self._threads or self._handover.reads_ahead:
+            if not self._epochs.has_looked:
+                raise UsageError(
+                    "another pass over this stream is under way, and has read ahead. Look at a "
+                    "batch between passes, or end that pass with close()."
+                )
+            self._end_passes()
+            return None
+        of_epochs, place = super()._way_back(), self._place
+        looks = self._before_looks, self._first_taken
+
+        def go_back() -> None:
+            assert of_epochs
+            of_epochs()
+            if self._place is not place:
+                self._held, self._place = self._latest_taken, place
+            self._before_looks, self._first_taken = looks
+
+        return go_back
+
+    def _check_in_earnest(self, site: int, is_new: bool) -> None:
         self._end_passes()
-        return False
+        super()._check_in_earnest(site, is_new)
 
     def _note_place(self) -> None:
         if not self._epochs.has_looked:
@@ -166,7 +188,8 @@ class StreamLoader(Passes):
 
     def _rewind(self) -> None:
         """The rows of one look come again from memory, since a replay may be long, or differ."""
-        self._end_passes()
+        if self._threads or self._handover.reads_ahead:
+            self._end_passes()
         if self._held:
             return
         if self._run and self._first_taken and self._first_taken.place is self._place:
@@ -217,7 +240,8 @@ class StreamLoader(Passes):
             rows = self._take(self.batch_size)
             assert self._run is not None
             taken = _Taken(rows, _Place(self._run.bookmark(), rows[-1][1]))
-        self._first_taken, (rows, place) = self._first_taken or taken, taken
+        self._first_taken, self._latest_taken = self._first_taken or taken, taken
+        rows, place = taken
         batch = on_batch("loader", rows, lambda batch, positions: batch | {VALID: positions >= 0})
         batch = self._collate(batch, rows[0][0]) if self._collate else batch
         return self._handover.ahead(batch, self.batch_size)[0], place

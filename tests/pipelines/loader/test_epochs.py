@@ -175,3 +175,13 @@ def test_every_repeat_is_augmented_afresh(name):
     pipeline = REPEATS[name](numbered(10).map(with_noise, writes="noise"), twice)
     noise = pipeline.read(np.arange(3 * len(pipeline)))["noise"]
     assert len(set(noise)) == len(noise)
+
+
+def test_a_look_within_a_pass_over_a_stream():
+    stream = fl.stream(lambda: ({"id": n} for n in range(99)), seed_globals=False)
+    loader = stream.loader(2, steps=3)
+    for number in range(2):
+        assert ids(each for each in loader if look(loader)) == [*range(6 * number, 6 * number + 6)]
+    ahead = stream.loader(2, steps=3, workers=1)
+    with pytest.raises(fl.UsageError, match="under way"):
+        [look(ahead) for step, _ in enumerate(ahead) if step]

@@ -110,10 +110,13 @@ def with_lightning(loader, log, folder):
             optimizer, schedule = scheduled(self, self.trainer.estimated_stepping_batches)
             return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
+    # Undivided, a DataLoader gives each rank the true mean of an uneven set.
+    valid = loader(21, False)
     lightning.Trainer(
         accelerator="cpu", devices=2, strategy="ddp", max_epochs=EPOCHS, logger=False,
         enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False,
-    ).fit(Module(), loader(40, True), loader(22, True))  # fmt: skip
+        use_distributed_sampler=False,
+    ).fit(Module(), loader(40, True), valid)  # fmt: skip
 
 
 def with_accelerate(loader, log, folder):
