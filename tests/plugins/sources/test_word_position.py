@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import feedline as fl
 from feedline.plugins.sources.words import corpus
+from feedline.plugins.sources.words.tokeniser import Tokeniser
 from feedline.storage import text_files
 from tests.support import assert_same, seeded, whole
 
@@ -273,3 +274,12 @@ def test_progress_follows_the_whole_file(monkeypatch, tmp_path, pack):
     words(path)
     assert sum(steps) == path.stat().st_size
     assert max(steps) < sum(steps) / 3
+
+
+def test_words_of_every_length_are_told_apart():
+    rng = np.random.default_rng(0)
+    words = ["".join(rng.choice([*"ab\x01é"], length)) for length in rng.integers(1, 20, 20_000)]
+    numbers = {word: number for number, word in enumerate(dict.fromkeys(words))}
+    tokeniser = Tokeniser()
+    assert tokeniser.tokens(" ".join(words) + " ")[0].tolist() == [*map(numbers.get, words)]
+    assert bytes(tokeniser.spellings).decode().splitlines() == [*numbers]

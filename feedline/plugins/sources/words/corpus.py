@@ -1,7 +1,6 @@
 """A corpus tokenised once, in the disk cache. It knows no vocabulary, table or end marker."""
 
 import functools
-import re
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,17 +14,11 @@ from feedline.core.errors import FeedlineError, UsageError
 from feedline.core.runtime import buffers
 from feedline.core.terminal import progress
 from feedline.kernels.jit import i64, inlined, kernel, u64
+from feedline.plugins.sources.words.tokeniser import ENDS_LINE, Tokeniser
 from feedline.storage.cache.disk_cache import BundleWriter, DiskCache, read_bundle
 from feedline.storage.paths import file_stamp
 from feedline.storage.text_files import text_chunks
 
-#: Set in the last token of each line.
-_ENDS_LINE = np.uint32(2**31)
-
-_OTHER_SPACES = re.compile("[\x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000]")
-_FNV_START, _FNV_PRIME = u64(0xCBF29CE484222325), u64(0x100000001B3)
-_NEWLINE = 10
-_WORDS, _BYTES = range(2)
 _FORMAT = "tokens 2"
 #: For random access, the token is noted at which each run of this many pairs begins.
 _PAIRS_A_MARK = 32
@@ -34,114 +27,6 @@ _TOKENS_A_MARK = 64
 _LONGEST_WORD = 2**20
 _COPIED_BYTES = 2**22
 STREAMS = ("input1", "input2", "label1", "label2", "word1", "word2")
-
-
-class _Tokeniser:
-    """Numbers words as they first appear. A dict takes several times as long as this hash table."""
-
-    def __init__(self) -> None:
-        self._sizes = np.zeros(2, np.int64)
-        self._spellings = np.empty(0, np.uint8)
-        self._starts = np.zeros(1, np.int64)
-        self._counts = np.zeros(0, np.int64)
-        self._slots = np.zeros(0, np.uint64)
-
-    @property
-    def counts(self) -> Array:
-        return self._counts[: self._sizes[_WORDS]]
-
-    @property
-    def spellings(self) -> Array:
-        """The words as UTF-8, each followed by a newline."""
-        return self._spellings[: self._sizes[_BYTES]]
-
-    def tokens(self, text: str) -> tuple[Array, bool]:
-        """Those of a text that ends in whitespace, and whether a line ends before the first."""
-        text = text if text.isascii() else _OTHER_SPACES.sub(" ", text)
-        data = np.frombuffer(text.encode(), np.uint8)
-        out = np.zeros(len(data) // 2 + 2, np.uint32)
-        at, count = 0, 1
-        while at < len(data):
-            self._make_room(len(data))
-            tables = self._slots, self._starts, self._counts, self._spellings, self._sizes
-            at, count = _tokenise(data, at, out, count, *tables)
-        return out[1:count], bool(out[0])
-
-    def _make_room(self, text_bytes: int) -> None:
-        words, used = self._sizes.tolist()
-        if used + text_bytes > len(self._spellings):
-            self._spellings = np.pad(self._spellings[:used], (0, used + text_bytes))
-        if words == len(self._counts):
-            room = max(2 * len(self._counts), 1024)
-            self._counts = np.pad(self._counts, (0, room - words))
-            self._starts = np.pad(self._starts, (0, room - words))
-            self._slots = _rehashed(self._slots, 2 * room)
-
-
-@inlined
-def _is_space(byte: int) -> bool:
-    return byte <= 32 and (byte >= 28 or 9 <= byte <= 13)
-
-
-@kernel
-def _rehashed(old: Array, length: int) -> Array:
-    """A slot holds 32 bits of a word's hash above its number plus one, or 0."""
-    slots, mask = np.zeros(length, np.uint64), u64(length - 1)
-    for entry in old:
-        slot = (entry >> u64(32)) & mask
-        while entry and slots[slot]:
-            slot = (slot + u64(1)) & mask
-        if entry:
-            slots[slot] = entry
-    return slots
-
-
-@kernel
-def _tokenise(
-    data: Array,
-    at: int,
-    out: Array,
-    count: int,
-    slots: Array,
-    starts: Array,
-    counts: Array,
-    spellings: Array,
-    sizes: Array,
-) -> tuple[int, int]:
-    """Go on until the text ends or the tables are full; return how far, in bytes and tokens."""
-    mask = u64(len(slots) - 1)
-    while at < len(data) and sizes[_WORDS] < len(counts):
-        if _is_space(data[u64(at)]):
-            if data[u64(at)] == _NEWLINE:
-                out[count - 1] |= _ENDS_LINE
-            at += 1
-            continue
-        start, hashed = at, _FNV_START
-        while not _is_space(data[u64(at)]):
-            hashed = (hashed ^ u64(data[u64(at)])) * _FNV_PRIME
-            at += 1
-        hashed = ((hashed ^ (hashed >> u64(29))) * _FNV_START) >> u64(32)
-        slot, length, word = hashed & mask, at - start, -1
-        while word < 0:
-            if not slots[slot]:
-                word, first = sizes[_WORDS], sizes[_BYTES]
-                slots[slot] = hashed << u64(32) | u64(word + 1)
-                for place in range(length):
-                    spellings[first + place] = data[start + place]
-                spellings[first + length] = _NEWLINE
-                sizes[_WORDS], sizes[_BYTES] = word + 1, first + length + 1
-                starts[word + 1] = sizes[_BYTES]
-            elif slots[slot] >> u64(32) == hashed:
-                known = i64(slots[slot] & u64(0xFFFFFFFF)) - 1
-                same, first = starts[known + 1] - starts[known] == length + 1, starts[known]
-                for place in range(length if same else 0):
-                    same &= spellings[u64(first + place)] == data[u64(start + place)]
-                word = known if same else -1
-            slot = (slot + u64(1)) & mask
-        counts[word] += 1
-        out[count] = word
-        count += 1
-    return at, count
 
 
 class Corpus:
@@ -193,7 +78,7 @@ def _reopened(arguments: tuple[Any, ...], content: str) -> Corpus:
 
 
 def _write(files: list[Path], encoding: str | None, folder: Path, file: BinaryIO) -> None:
-    tokeniser = _Tokeniser()
+    tokeniser = Tokeniser()
     hasher = xxhash.xxh3_64()
     writer = BundleWriter(file)
     total = lines = 0
@@ -205,7 +90,7 @@ def _write(files: list[Path], encoding: str | None, folder: Path, file: BinaryIO
 
         def noted(tokens: Array) -> Array:
             nonlocal total, lines
-            starts = np.flatnonzero(tokens < _ENDS_LINE)
+            starts = np.flatnonzero(tokens < ENDS_LINE)
             marks.write((starts[(lines - total) % _PAIRS_A_MARK :: _PAIRS_A_MARK] + total).data)
             marked = np.arange(-total % _TOKENS_A_MARK, len(tokens), _TOKENS_A_MARK)
             lines_before = lines + marked - np.searchsorted(starts, marked)
@@ -230,7 +115,7 @@ def _read_back(file: IO[bytes]) -> Iterator[Array]:
 
 
 def _token_chunks(
-    files: list[Path], encoding: str | None, tokeniser: _Tokeniser, advance: Callable[[int], None]
+    files: list[Path], encoding: str | None, tokeniser: Tokeniser, advance: Callable[[int], None]
 ) -> Iterator[Array]:
     """A chunk is held back until it is known whether its last token ends a line."""
     held = np.zeros(0, np.uint32)
@@ -238,7 +123,7 @@ def _token_chunks(
         for text in _whole_words(path, text_chunks(path, encoding, advance=advance)):
             tokens, line_ended = tokeniser.tokens(text)
             if line_ended:
-                held[-1:] |= _ENDS_LINE
+                held[-1:] |= ENDS_LINE
             if len(tokens):
                 yield held
                 held = tokens
@@ -260,7 +145,7 @@ def _whole_words(path: Path, chunks: Iterator[str]) -> Iterator[str]:
 
 @inlined
 def _put(out: Array, row: int, place: int, cells: Array, first: int, second: int) -> None:
-    word, next_word = u64(first & (_ENDS_LINE - 1)), u64(second & (_ENDS_LINE - 1))
+    word, next_word = u64(first & (ENDS_LINE - 1)), u64(second & (ENDS_LINE - 1))
     out[0, row, place] = cells[word, 1]
     out[1, row, place] = out[2, row, place] = cells[word, 2]
     out[3, row, place] = cells[next_word, 1]
@@ -284,13 +169,13 @@ def _within(
             at = marks[first_pairs[row] // _PAIRS_A_MARK]
             for _ in range(first_pairs[row] % _PAIRS_A_MARK):
                 at += 1
-                while tokens[u64(at)] >= _ENDS_LINE:
+                while tokens[u64(at)] >= ENDS_LINE:
                     at += 1
         for place in range(counts[row]):
-            while not has_end_marker and tokens[u64(at)] >= _ENDS_LINE:
+            while not has_end_marker and tokens[u64(at)] >= ENDS_LINE:
                 at += 1
             token = tokens[u64(at)]
-            following = len(cells) - 1 if token >= _ENDS_LINE else i64(tokens[u64(at + 1)])
+            following = len(cells) - 1 if token >= ENDS_LINE else i64(tokens[u64(at + 1)])
             _put(out, row, place, cells, token, following)
             at += 1
 
@@ -312,7 +197,7 @@ def _across(
             at, place = mark * _TOKENS_A_MARK, marks[mark] - at
         word = i64(tokens[u64(at)])
         while place < counts[row]:
-            if has_end_marker and word >= _ENDS_LINE:
+            if has_end_marker and word >= ENDS_LINE:
                 following = len(cells) - 1
             else:
                 at += 1
