@@ -19,7 +19,7 @@ from feedline.core.serialising import pickled_with_code
 from feedline.pipelines.loader.loader import Loader
 from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.plan.calls import HOLDERS, Built
-from feedline.pipelines.plan.node import Node, Order
+from feedline.pipelines.plan.node import Flat, Node, Order
 from feedline.pipelines.plan.reading import differs_by_epoch, read_at
 from feedline.pipelines.plan.tree import first_in_order, unshuffled
 
@@ -56,7 +56,7 @@ class PipelineDataset(torch.utils.data.Dataset[Sample]):
         self._watch = _RepeatWatch(built.node.size) if _is_random(built.node) else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_node": pickled_with_code(self._node), "_built": None}
+        return vars(self) | {"_node": pickled_with_code(Flat(self._node)), "_built": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _node=pickle.loads(state["_node"]))

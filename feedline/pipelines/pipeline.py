@@ -26,6 +26,7 @@ from feedline.core.batch import (
 from feedline.core.checking import field_name
 from feedline.core.errors import UsageError, listing
 from feedline.core.serialising import pickled_with_code
+from feedline.core.terminal import printable
 from feedline.pipelines.loader.loader import Loader, Options
 from feedline.pipelines.loader.passes import Delivery
 from feedline.pipelines.loader.ranks import Placement
@@ -115,7 +116,7 @@ class Pipeline(Staging[Node]):
         if not any(store.is_remote for store in self._stores()):  # Printing downloads nothing.
             # A pipeline whose first sample fails must still print.
             with contextlib.suppress(Exception):
-                fields = f" ({listing(field_names(self._node))})"
+                fields = f" ({printable(listing(field_names(self._node)))})"
         return f"<Pipeline of {len(self):,} samples{fields}: {self._built.lineage.shown_text}>"
 
     def __reduce__(self) -> tuple[Any, ...]:

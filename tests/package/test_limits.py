@@ -1,5 +1,7 @@
 """Sizes and depths past the limits get a clear refusal, and those within them work."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -26,6 +28,7 @@ PAST_A_LIMIT = {
     "windowed balance": lambda: gaussian(99).balance(size=10**12, window=2)[0],
     "repeat": lambda: gaussian().repeat(10**30),
     "windowed repeat": lambda: gaussian(99).repeat(10**12).shuffle(window=2)[0],
+    "subset": lambda: gaussian(2**32).subset(range(2**31)),
     "position": lambda: gaussian().read([10**30]),
     "batch": lambda: next(iter(gaussian().loader(10**12))),
     "ranks": lambda: next(iter(gaussian().loader(4, rank=0, world_size=10**19))),
@@ -66,3 +69,14 @@ def test_a_deep_chain_is_read_and_written(tmp_path):
     deep = chained(lambda p: p.map(dict).take(4), numbered(4), 95)
     assert [batch["id"].tolist() for batch in deep.loader(4)] == [[0, 1, 2, 3]]
     assert epoch(deep.write(tmp_path)) == [0, 1, 2, 3]
+
+
+@pytest.mark.slow
+def test_the_longest_chain_is_pickled():
+    deep = chained(lambda p: p.take(4), numbered(4), 395)
+    assert epoch(pickle.loads(pickle.dumps(deep))) == [0, 1, 2, 3]
+
+
+def test_excluded_samples_stay_out_at_the_last_positions():
+    kept = numbered(1000, label=np.arange(1000) % 100).where("label", lambda label: label == 7)
+    assert {*kept.read(2**63 - 1 - np.arange(50))["label"].tolist()} == {7}

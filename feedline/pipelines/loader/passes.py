@@ -7,7 +7,7 @@ import inspect
 import pickle
 import time
 import weakref
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
 
@@ -28,7 +28,7 @@ from feedline.pipelines.loader.state import STATE_VERSION, version_of
 from feedline.pipelines.plan.calls import Built
 
 #: How many loaders have begun at epoch 0, by the place in the program and by what they read.
-_beginnings = collections.Counter[tuple[int, str, tuple[int, int]]]()
+_beginnings = collections.Counter[Hashable]()
 
 
 class Delivery(NamedTuple):
@@ -264,7 +264,7 @@ class Passes:
                 f"the loader world_size={world_size}."
             )
         if self._is_for_training():
-            key = site, repr(self), self._placement.resolve()
+            key = site, repr(self), self._built.lineage, self._placement.resolve()
             # A sweep whose loaders go on to later epochs starts the count again.
             _beginnings[key] = _beginnings[key] + 1 if is_new else 0
             if _beginnings[key] == 3:

@@ -17,7 +17,7 @@ from feedline.kernels.random import row_keys
 from feedline.pipelines.loader.collating import Collation
 from feedline.pipelines.loader.steps import Steps
 from feedline.pipelines.nodes.transform import Transform
-from feedline.pipelines.plan.node import Node
+from feedline.pipelines.plan.node import Flat, Node
 from feedline.pipelines.plan.reading import read_at
 from feedline.pipelines.plan.tree import code_of, running
 
@@ -42,6 +42,9 @@ class StepReader:
     node: Node
     skips_errors: bool
     collation: Collation | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StepReader, (Flat(self.node), self.skips_errors, self.collation)
 
     @property
     def users_code(self) -> list[Any]:

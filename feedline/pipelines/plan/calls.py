@@ -12,6 +12,7 @@ from feedline.contract.facts import Facts
 from feedline.contract.secrets import as_given, for_storage, masked
 from feedline.core.checking import whole_number
 from feedline.core.digest import derive_key, digest
+from feedline.pipelines.plan.node import Flat
 
 Body = TypeVar("Body")
 
@@ -155,7 +156,7 @@ class Built(Generic[Body]):
     call: Call | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Built, (self.node, self.lineage, self.facts)
+        return Built, (Flat(self.node), self.lineage, self.facts)
 
     def then(self, node: Body, lineage: Lineage) -> "Built[Body]":
         return Built(node, lineage, self.facts)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import operator
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -193,6 +194,11 @@ class Wrapper(Node):
     def locate(self, positions: Indices) -> Indices:
         return positions
 
+    def epoch_starts(self, epochs: Indices) -> Indices:
+        """In a larger parent. Its epochs wrap, far beyond any real run, before they overflow."""
+        most = max(1, 2**62 // self.parent.size)
+        return (epochs % most if epochs.max(initial=0) >= most else epochs) * self.parent.size
+
     @property
     def size(self) -> int:
         return self.parent.size
@@ -248,6 +254,16 @@ def walk(node: Node) -> Iterator[Node]:
     while pending:
         yield (each := pending.pop())
         pending += reversed(each.parents)
+
+
+class Flat:
+    """Pickles as its node, with those below it first, so that a long chain needs no deep stack."""
+
+    def __init__(self, node: Any) -> None:
+        self._nodes = [*walk(node)][::-1] if isinstance(node, Node) else [node]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, (self._nodes, -1)
 
 
 def depth_of(node: Node) -> int:

@@ -1,8 +1,9 @@
 """Codecs from bytes to bytes, which follow another in an extension such as ``npy.gz``."""
 
+import functools
 import io
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any
 
 from annotated_types import Ge, Le
@@ -13,7 +14,7 @@ from feedline.storage.compressed import open_zstd
 from feedline.storage.members import Buffer, Members, as_members
 
 _GZIP_WINDOW = 31
-_PIECE_BYTES = 2**16
+_PIECE_BYTES, _KEPT_BYTES = 2**16, 2**26
 
 
 class Gzip(BytesCodec):
@@ -38,17 +39,7 @@ class Gzip(BytesCodec):
         return deflated(_to_compress(column), self._level, "gzip")
 
     def decode(self, data: bytes) -> bytes:
-        parts: list[bytes] = []
-        size = 0
-        while data or not parts:  # A file may be several gzip streams, end to end.
-            inflater = zlib.decompressobj(_GZIP_WINDOW)
-            parts.append(inflater.decompress(data, limits.DECOMPRESSED_MEMBER_BYTES - size + 1))
-            size += len(parts[-1])
-            _check_size(size)
-            if not inflater.eof:
-                raise ValueError("its gzip stream is cut short")
-            data = inflater.unused_data.lstrip(b"\0")
-        return b"".join(parts)
+        return _within_limit(functools.partial(_inflated, data))
 
     def decode_batch(self, members: Members) -> Any:
         from feedline.plugins.codecs.compressors import gzip_sizes, inflated
@@ -87,17 +78,39 @@ class Zstd(BytesCodec):
 
         _check_size(zstandard.frame_content_size(data))
         # A member may be several frames, which need not state their sizes.
-        stream, content = open_zstd(io.BytesIO(data)), io.BytesIO()
-        while piece := stream.read(_PIECE_BYTES):
-            _check_size(content.tell() + len(piece))
-            content.write(piece)
-        return content.getvalue()
+
+        def pieces() -> Iterator[bytes]:
+            return iter(functools.partial(open_zstd(io.BytesIO(data)).read, _PIECE_BYTES), b"")
+
+        return _within_limit(pieces)
 
     def decode_batch(self, members: Members) -> Any:
         from feedline.plugins.codecs.compressors import zstd_decompressed
 
         contents, done = zstd_decompressed(members)
         return contents if done.all() else with_the_rest(map(bytes, contents), done, members, self)
+
+
+def _inflated(data: bytes) -> Iterator[bytes]:
+    """A file may be several gzip streams, end to end."""
+    inflater, fed = zlib.decompressobj(_GZIP_WINDOW), memoryview(data)
+    for start in range(0, len(data), _PIECE_BYTES):
+        piece = bytes(fed[start : start + _PIECE_BYTES])
+        while piece := piece.lstrip(b"\0") if inflater.eof else piece:
+            inflater = zlib.decompressobj(_GZIP_WINDOW) if inflater.eof else inflater
+            yield inflater.decompress(piece)
+            piece = inflater.unused_data
+    if not inflater.eof:
+        raise ValueError("its gzip stream is cut short")
+
+
+def _within_limit(pieces: Callable[[], Iterator[bytes]]) -> bytes:
+    """A large one is first only counted, so that refusing it takes little memory."""
+    kept, size = [], 0
+    for piece in pieces():
+        _check_size(size := size + len(piece))
+        kept += [piece] if size <= _KEPT_BYTES else []
+    return b"".join(kept if size <= _KEPT_BYTES else pieces())
 
 
 def _to_compress(column: Any) -> Members:

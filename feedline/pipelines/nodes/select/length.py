@@ -28,9 +28,7 @@ class Take(Wrapper):
 
     def locate(self, positions: Indices) -> Indices:
         epochs = positions // self.count
-        # Epochs of a huge parent wrap, far beyond any real run, before positions can overflow.
-        wrapped = epochs % max(1, 2**62 // self.parent.size)
-        return positions - epochs * self.count + wrapped * self.parent.size
+        return positions - epochs * self.count + self.epoch_starts(epochs)
 
     @property
     def blocks(self) -> Indices:

@@ -177,6 +177,8 @@ def _is_lazy(given: Any) -> bool:
 def _as_array(given: Any, subject: str) -> Indices:
     if isinstance(given, set | frozenset):
         raise UsageError(f"{subject} indices in order, and a set has none. Use sorted().")
+    if isinstance(given, range) or getattr(given, "ndim", 0) == 1:
+        check_table_fits(len(given))
     try:
         return np.asarray(list(given) if _is_lazy(given) else given)
     except (TypeError, ValueError) as error:

@@ -35,7 +35,7 @@ class Subset(Wrapper):
 
     def locate(self, positions: Indices) -> Indices:
         epochs = positions // self.size
-        return np.asarray(epochs * self.parent.size + self.indices[positions - epochs * self.size])
+        return self.epoch_starts(epochs) + self.indices[positions - epochs * self.size]
 
     def column(self, name: str, positions: Indices | None = None) -> Column:
         if positions is None and 2 * self.size >= self.parent.size:
@@ -72,7 +72,7 @@ class Runs(Wrapper):
     def locate(self, positions: Indices) -> Indices:
         epochs, indices = np.divmod(positions, self.size)
         runs, offsets = locate_in_runs(self._starts, indices)
-        return epochs * self.parent.size + self.firsts[runs] + offsets
+        return self.epoch_starts(epochs) + self.firsts[runs] + offsets
 
     @property
     def blocks(self) -> Indices:
@@ -98,7 +98,7 @@ class Span(Wrapper):
 
     def locate(self, positions: Indices) -> Indices:
         epochs, indices = np.divmod(positions, self.count)
-        return epochs * self.parent.size + self.first + indices
+        return self.epoch_starts(epochs) + self.first + indices
 
     @property
     def blocks(self) -> Indices:
