@@ -238,6 +238,8 @@ class Encoder:
             if (needs_layout := _needs_layout(values[row], back)) is None:
                 exact = _natural_codec(values[row], self.codecs)
                 advice = f", which {exact.extension} would not" if exact else ""
+                if codec.holds(values[row]) is None:
+                    advice += "; if that is meant, set feedline_lossy = True on the codec"
                 raise RowError(row) from ValueError(f"that would change its value{advice}")
             # Whoever chooses JSON for lists of numbers, which are arrays here, expects lists.
             if self.choice is Choice.CHOSEN and isinstance(back, list):
@@ -246,11 +248,7 @@ class Encoder:
         return members
 
     def _is_in_doubt(self, codec: CodecChain, value: Any) -> bool:
-        if self.choice is Choice.CHOSEN and codec.is_lossy:
-            return False
-        holds = codec.holds(value)
-        # A codec that does not say may be lossy on purpose, if the user chose it.
-        return self.choice is not Choice.CHOSEN if holds is None else not holds
+        return not ((self.choice is Choice.CHOSEN and codec.is_lossy) or codec.holds(value))
 
     def _joined(self, values: Column, members: Sequence[_Member]) -> FieldMembers:
         """From each sample's own description and bytes."""
@@ -326,7 +324,6 @@ class CodecChoice:
             values = promoted(decoded(others, self.codecs))
         if name in self.chosen:
             codec, choice = self.codecs(self.chosen[name]), Choice.CHOSEN
-            _warn_if_changed(name, codec, values)
         else:
             codec, choice = self._unchosen(name, values, others, files)
         scalar_dtype = dtype_name(values.dtype) if _is_scalars(values) else None
@@ -377,18 +374,3 @@ def _plain_extension(values: Column) -> str:
         if all(isinstance(value, kind) for value in values):
             return extension
     return "png" if all(map(is_pil, values)) else "json"
-
-
-def _warn_if_changed(name: str, codec: CodecChain, values: Column) -> None:
-    """For a codec that says neither what it holds nor that it is lossy."""
-    if codec.is_lossy or not len(values) or codec.holds(values[0]) is not None:
-        return
-    try:
-        codec.encode(values[:1])
-    except RowError:
-        return  # The write is about to say so.
-    if not _survives(values[0], codec):
-        warn(
-            f"Field {name!r} does not come back from codec {codec.extension!r} as it was written. "
-            "If that is meant, set feedline_lossy = True on the codec."
-        )

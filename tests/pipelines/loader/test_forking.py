@@ -49,6 +49,8 @@ def test_while_a_thread_is_in_a_codec(plugin, tmp_path):
     gate = Gate()
 
     class Slow:
+        feedline_lossy = True  # Or the write would decode, to check.
+
         def encode(self, value):
             return value.encode()
 

@@ -301,12 +301,12 @@ def test_a_plugins_preferred_codec_is_used_just_where_it_is_exact(plugin, tmp_pa
     assert_same(whole(shards)["v"], values)
 
 
-def test_a_chosen_codec_that_loses_values_without_saying_so_is_warned_of(plugin, tmp_path, recwarn):
+def test_a_chosen_codec_that_loses_values_without_saying_so_is_refused(plugin, tmp_path, recwarn):
     plugin(codecs={"u1": Bytes, "lossy": type("Lossy", (Bytes,), {"feedline_lossy": True})})
     column([np.float32([0.5])]).write(tmp_path / "declared", codecs={"v": "lossy"})
     assert not recwarn
-    with pytest.warns(UserWarning, match="does not come back from codec 'u1'"):
-        column([np.float32([0.5])]).write(tmp_path / "silent", codecs={"v": "u1"})
+    with pytest.raises(fl.SampleError, match=r"position 1.*feedline_lossy"):
+        column([np.uint8([1]), np.float32([0.5])]).write(tmp_path / "silent", codecs={"v": "u1"})
 
 
 def test_a_missing_codec_names_its_field_and_plugin_and_each_remedy_works(plugin, tmp_path):
