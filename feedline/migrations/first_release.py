@@ -25,7 +25,6 @@ from feedline.plugins.sources.shards import Shards
 from feedline.plugins.sources.table.options import Choices, is_of
 from feedline.plugins.sources.table.source import FormattedDataset, Table
 from feedline.shards.foreign.headers import TarListing
-from feedline.shards.foreign.indexing import Rules
 
 _Builder = Callable[..., Built[Any]]
 _PICTURE_SUFFIXES = (
@@ -42,7 +41,7 @@ def order_as_stored(lineage: Lineage) -> tuple[str, ...]:
     return tuple(_IDENTITY_STAMP.sub("", as_given(step)) for step in lineage.order)
 
 
-class FirstRules(Rules):
+class FirstRules(second_release.SecondRules):
     """It knew fewer compressions, took litter in subfolders for samples, and told keys apart that
     differ only in Unicode form."""
 

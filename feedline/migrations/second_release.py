@@ -11,6 +11,7 @@ import numpy as np
 from feedline.contract.bases import Upstream
 from feedline.contract.fields import Field
 from feedline.contract.numbering import aligned
+from feedline.contract.values.pictures import PICTURE_MODES
 from feedline.core.batch import Array, Batch, Indices, Keys, promoted
 from feedline.core.columns import categories
 from feedline.core.digest import call_text, derive_key, digest, literal
@@ -46,19 +47,27 @@ from feedline.pipelines.staging import Staging
 from feedline.plugins.sources.base import BuiltinSource, GeneratedSource
 from feedline.plugins.sources.landcover.source import LandCover
 from feedline.plugins.sources.shards import Shards
+from feedline.plugins.sources.table.source import Table
 from feedline.plugins.stages.colour import ColourStage
 from feedline.plugins.stages.figures import Figures
 from feedline.plugins.stages.normalize import Normalize
+from feedline.shards.foreign.headers import TarListing
+from feedline.shards.foreign.indexing import Rules
 
 _Builder = Callable[..., Any]
 _GOLDEN_FRACTION = 0.6180339887498949
 
 
-class _Alone:
-    """It never looked at the training data beside its files."""
+class _AsItWas:
+    #: A test split's -1 was a class like any other.
+    placeholders = ()
 
     def _taking_over(self, trained: Sequence[Any]) -> Sequence[Any]:
+        """It never looked at the training data beside its files."""
         return ()
+
+    def _in_order(self, bands: list[Any]) -> list[Any]:
+        return bands
 
 
 def _follows_training(source: Any) -> bool:
@@ -72,13 +81,27 @@ def _nan_as_zero(source: Any) -> dict[str, Any]:
     return {names[field]: 0 for field, each in labellings.items() if each.stands_for_nan}
 
 
+def _has_placeholders(source: Any) -> bool:
+    return isinstance(source, Table) and source.has_placeholders
+
+
+class SecondRules(Rules):
+    """It passed over links."""
+
+    def linked(self, tar: Array, members: TarListing, shown: str) -> TarListing:
+        return members
+
+
 def as_it_was(source: Any, values: dict[str, Any]) -> Any:
-    if zeros := _nan_as_zero(source):
-        return LandCover(**values | zeros)
-    if _follows_training(source):
-        return type(type(source).__name__, (_Alone, type(source)), {"__module__": __name__})(
-            **values
-        )
+    is_reordered, zeros = (
+        isinstance(source, LandCover) and source.is_reordered,
+        _nan_as_zero(source),
+    )
+    if zeros or is_reordered or _follows_training(source) or _has_placeholders(source):
+        kind = type(type(source).__name__, (_AsItWas, type(source)), {"__module__": __name__})
+        return kind(**values | zeros)
+    if isinstance(source, Shards) and source.has_links:
+        return source.indexed_by(SecondRules(PICTURE_MODES))
     return source.seeded_by_default(0) if isinstance(source, GeneratedSource) else source
 
 
@@ -191,7 +214,7 @@ def gave_other_values(built: Built[Any]) -> bool:
     figures = [each for stage in stages if isinstance(stage, Normalize) for each in stage.figures]
     renumbered = [each.field for each in nodes if isinstance(each, Renumbered)]
     return (
-        any(_nan_as_zero(s) or _follows_training(s) for s in sources)
+        any(_nan_as_zero(s) or _follows_training(s) or _has_placeholders(s) for s in sources)
         or any(each.has_no_data or (is_part and not each.are_given) for each in figures)
         or any(isinstance(each, ColourStage) and each.record.image_nodata for each in stages)
         or any(isinstance(each, Pack) and len(each.fills) > 1 for each in nodes)

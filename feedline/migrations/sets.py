@@ -24,6 +24,7 @@ from feedline.kernels.random import row_keys
 from feedline.migrations import second_release
 from feedline.migrations.first_release import FirstRules, order_as_stored
 from feedline.migrations.releases import as_released
+from feedline.migrations.second_release import SecondRules
 from feedline.pipelines.nodes.source import from_name
 from feedline.pipelines.plan.calls import Built, Lineage
 from feedline.pipelines.plan.node import Node
@@ -39,7 +40,7 @@ from feedline.storage.cache.disk_cache import DiskCache
 from feedline.storage.folder import Folder
 from feedline.storage.remote.stores import Stores
 
-EARLIER_RULES = [FirstRules(PICTURE_MODES)]
+EARLIER_RULES = [SecondRules(PICTURE_MODES), FirstRules(PICTURE_MODES)]
 _LAST_BITS = 2e-6
 
 

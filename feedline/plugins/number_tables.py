@@ -36,7 +36,7 @@ def read_legend(path: Path) -> tuple[Array, list[str] | None]:
     header, lines = _lines(path)
     first = next(iter(lines.values()))
     columns = itertools.zip_longest(*lines.values(), fillvalue="")
-    is_name = [any(each) and not any(map(_is_numeric, each)) for each in columns][: len(first)]
+    is_name = [not any(map(_is_numeric, each)) for each in columns][: len(first)]
     kept = [place for place in range(len(first)) if not is_name[place]]
     if not kept:
         raise UsageError(f"{path} has no column of numbers alone. Give a code and its new value.")

@@ -158,7 +158,7 @@ def _find_one(url: str, stores: Stores) -> OwnSet | list[Listed]:
     path = urls.split_query(url)[0]
     if not exists and _BRACES.search(url):
         return [Listed.at(each, stores) for each in _expanded(url)]
-    if not exists and glob.has_magic(path.partition("://")[2] or path) and not urls.is_http(url):
+    if glob.has_magic(path.partition("://")[2] or path) and not stores.kind_at(url):
         return _matching(url, stores)
     is_file = os.path.isfile(url) if exists else path.lower().endswith((*_TAR_SUFFIXES, ".json"))
     if not is_file:

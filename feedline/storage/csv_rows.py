@@ -6,11 +6,12 @@ import importlib.util
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from feedline.core import limits
+
 #: How many of a file's first lines tell its layout.
 SNIFFED_LINES = 40
 _DELIMITERS = ",\t;|"
 _SNIFFED_CHARACTERS = 2**13
-_LONGEST_CELL = 2**30
 
 
 def _own_parser() -> Any:
@@ -24,7 +25,7 @@ def _own_parser() -> Any:
     spec.loader.exec_module(parser)
     # On a Python whose instances share their state, a long cell is an error that names the limit.
     if parser.Error is not csv.Error:
-        parser.field_size_limit(_LONGEST_CELL)
+        parser.field_size_limit(limits.CELL_CHARACTERS)
     return parser
 
 

@@ -19,6 +19,11 @@ TOOLS_LITTER = frozenset(
 # What GIS programs and Windows put beside a file.
 _COMPANIONS = (".aux.xml", ".ovr", ".tif.msk", ".tfw", ":zone.identifier")
 _NAMED = 3
+_NOTE = re.compile(
+    r"((read_?me|licen[cs]e|copying|notice|citation|changelog|authors)(\W.*|_.*|s)?)"
+    r"|(md5|sha\d+)sums(\.txt)?|.*\.md",
+    re.IGNORECASE,
+)
 _HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|dev|test|testing)(?![a-z])", re.IGNORECASE)
 _SHARD_NUMBER = re.compile(r"\d+-of-\d+")
 
@@ -61,7 +66,7 @@ def _trained_beside(folder: Path, name: str) -> list[Path]:
 
 
 def warn_of_left_out(place: object, names: Sequence[object], wanted: str) -> None:
-    if names:
+    if names := [name for name in names if not _NOTE.fullmatch(os.path.basename(str(name)))]:
         some = ", ".join(map(str, names[:_NAMED])) + (", ..." if len(names) > _NAMED else "")
         count = "1 file is" if len(names) == 1 else f"{len(names):,} files are"
         warn(f"{count} left out of {place}, as not {wanted}: {some}")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
+from feedline.core import limits
 from feedline.core.errors import UsageError
 from feedline.storage import compressed
 from feedline.storage.file_kinds import TELLING_BYTES, kind_of
@@ -38,6 +39,20 @@ def text_chunks(
                 done = file.tell()
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror or error}.") from error
+
+
+def next_line(text: TextIO, shown: str) -> str:
+    """Empty at the end. One that is too long is refused before all of it is in memory."""
+    if len(line := text.readline(limits.CELL_CHARACTERS)) == limits.CELL_CHARACTERS:
+        raise too_long(shown)
+    return line
+
+
+def too_long(shown: str) -> UsageError:
+    return UsageError(
+        f"{shown} has a line or cell of {limits.CELL_CHARACTERS:,} characters or more, the limit. "
+        "Keep such values in files of their own, and name those with files=."
+    )
 
 
 @contextlib.contextmanager

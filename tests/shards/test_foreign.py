@@ -18,7 +18,7 @@ from feedline.kernels.crc32c import crc32c
 from feedline.shards.foreign.indexing import Rules, index_tar
 from feedline.shards.format import npy
 from feedline.shards.format.sidecar import parse_sidecar
-from tests.support import assert_same, contents, epoch, feedline, whole
+from tests.support import as_released, assert_same, contents, epoch, feedline, whole
 from tests.support.tars import counting, make, tar_bytes
 
 pytestmark = pytest.mark.kernels
@@ -80,7 +80,6 @@ def test_untidy_tars(form, zipped, tmp_path):
         "dir/._a.txt": b"junk",
         "__MACOSX/a.txt": b"junk",
         "README": b"junk",
-        "link.txt": (tarfile.SYMTYPE, "../../etc/passwd"),
         "../up.txt": b"",
         f"{long}.note.json": b"[1]",
         "a.note.txt": b"late",
@@ -88,8 +87,7 @@ def test_untidy_tars(form, zipped, tmp_path):
     }
     data = tar_bytes(members, form)
     (tmp_path / "a.tar").write_bytes(gzip.compress(data) if zipped else data)
-    with pytest.warns(UserWarning, match="1 links"):
-        batch = whole(fl.open(tmp_path, fields=["__key__", "txt", "note", "pkl"]))
+    batch = whole(fl.open(tmp_path, fields=["__key__", "txt", "note", "pkl"]))
     assert batch == {
         "txt": ["first", "second", ""],
         "note": ["late", [1], None],
@@ -230,3 +228,19 @@ def test_fuzzed_tars_and_sidecars_are_refused_or_stay_in_bounds():
 def test_cbor_members(tmp_path):
     make(tmp_path / "a.tar", {"a.cbor": b"\xa1\x61n\x82\x01\x02"})
     assert fl.open(tmp_path)[0]["cbor"] == {"n": [1, 2]}
+
+
+def test_links_are_followed_within_the_tar(tmp_path):
+    members = {
+        "d/a.txt": b"first",
+        "d/b.txt": (tarfile.LNKTYPE, "d/a.txt"),
+        "d/c.txt": (tarfile.SYMTYPE, "b.txt"),
+        "d/d.txt": b"last",
+    }
+    shards = fl.open(make(tmp_path / "a.tar", members))
+    assert whole(shards)["txt"] == ["first", "first", "first", "last"]
+    assert whole(shards.write(tmp_path / "set"))["txt"] == whole(shards)["txt"]
+    assert whole(as_released(shards, "4abc4dd"))["txt"] == ["first", "last"]
+    (tmp_path / "outside.txt").write_text("private")
+    with pytest.raises(fl.ShardError, match=r"link 'e\.txt'.*no file within it"):
+        fl.open(make(tmp_path / "b.tar", members | {"e.txt": (tarfile.SYMTYPE, "outside.txt")}))

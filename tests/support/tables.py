@@ -2,13 +2,22 @@
 
 import json
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.feather
 import pyarrow.parquet as pq
 
 import feedline as fl
+from feedline.core.nested import map_leaves
 from tests.support import put
+
+
+def as_python(samples):
+    def plain(value):
+        return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+    return [map_leaves(plain, sample) for sample in samples]
 
 
 def table(path, **arguments):

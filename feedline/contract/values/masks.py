@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline.contract.encoded import Encoded
 from feedline.contract.values.pictures import is_palette_png, is_pil
-from feedline.core.errors import warn
+from feedline.core.errors import ChainError
 
 _MASK_WORDS = re.compile(
     r"(mask|seg|segm|segmap|segmentation|label|labelmap|annotation|target|trimap|instance)s?"
@@ -46,10 +46,10 @@ def is_named_as_picture(name: str) -> bool:
     return _has_word(_PICTURE_WORDS, name) and not re.search("mask|seg|label", str(name).lower())
 
 
-def warn_of_palette(name: str, remedy: str) -> None:
-    warn(
-        f"Field {name!r} holds palette pictures, which are read as colours. If they are masks of "
-        f"class numbers, {remedy}."
+def palette_in_doubt(name: str, remedy: str) -> ChainError:
+    return ChainError(
+        f"field {name!r} holds palette pictures, whose pixels may be colours or class numbers. If "
+        f"they are masks, {remedy}."
     )
 
 

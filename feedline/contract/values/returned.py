@@ -9,7 +9,7 @@ from feedline.contract.values.masks import (
     has_palette,
     is_named_as_mask,
     is_named_as_picture,
-    warn_of_palette,
+    palette_in_doubt,
     with_class_numbers,
 )
 from feedline.contract.values.pictures import from_pil, is_pil
@@ -29,7 +29,7 @@ def as_sample(item: Any, fields: tuple[str, ...] | None) -> Sample:
     pictures = [name for name, value in sample.items() if is_pil(value)]
     for name in pictures:
         if has_palette(sample[name]) and len(pictures) > 1 and not is_named_as_picture(name):
-            warn_of_palette(name, "name it 'mask', or give np.asarray() of them")
+            raise palette_in_doubt(name, "give np.asarray() of them. If not, convert('RGB') them")
     return sample | {name: from_pil(sample[name]) for name in pictures}
 
 

@@ -32,7 +32,8 @@ from feedline.core.runtime import buffers
 _UNREAD_FORMATS = {"BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"}
 _TIFF = re.compile(rb"II[*+]\0|MM\0[*+]")
 _DEEP_PPM = re.compile(rb"P6\s+(#.*\n\s*)*\d+\s+\d+\s+(\d{4,}|[3-9]\d\d)\s")
-_BITS_TAG, _SAMPLES_TAG = 258, 277
+_BITS_TAG, _SAMPLES_TAG, _PLANES_TAG, _FORMAT_TAG = 258, 277, 284, 339
+_IN_PLANES, _SIGNED = 2, 2
 
 _EXIF, _SCAN, _FILL, _FRAMES = 0xE1, 0xDA, 0xFF, (0xC0, 0xC1, 0xC2)
 _END = b"\xff\xd9"
@@ -103,9 +104,38 @@ def opened(data: bytes) -> Any:
     """A Pillow image of which only the header has been read, or None."""
     from PIL import Image, UnidentifiedImageError
 
-    with contextlib.suppress(UnidentifiedImageError):
+    if is_tiff(data) and _has_too_many_bands(data):
+        return None
+    try:
         return Image.open(io.BytesIO(data), formats=_formats())
-    return None
+    except UnidentifiedImageError:
+        return None
+    except ValueError:
+        if picture_extension(data) != "png" or (plain := _without_profile(data)) == data:
+            raise
+    return opened(plain)
+
+
+def _has_too_many_bands(data: bytes) -> bool:
+    """Pillow would log an error for each such file before it gives up."""
+    from PIL import TiffImagePlugin
+
+    with contextlib.suppress(Exception), ignoring_warnings(UserWarning):  # Opening will say why.
+        tags = TiffImagePlugin.ImageFileDirectory_v2(data[: 16 if b"+" in data[2:4] else 8])
+        (file := io.BytesIO(data)).seek(tags.next)
+        tags.load(file)
+        return bool(tags.get(_SAMPLES_TAG, 1) > TiffImagePlugin.MAX_SAMPLESPERPIXEL)
+    return False
+
+
+def _without_profile(png: bytes) -> bytes:
+    """Pillow refuses a colour profile or a note of over 1 MiB. Neither changes the pixels."""
+    at, kept = 8, [png[:8]]
+    while at < len(png):
+        stop = at + 12 + int.from_bytes(png[at : at + 4])
+        kept += [] if png[at + 4 : at + 8] in (b"iCCP", b"zTXt", b"iTXt") else [png[at:stop]]
+        at = stop
+    return b"".join(kept)
 
 
 def _driver_for(data: bytes, image: Any, upright: bool) -> str | None:
@@ -119,7 +149,9 @@ def _driver_for(data: bytes, image: Any, upright: bool) -> str | None:
     loses_bands = samples > len(image.getbands()) or image.mode == "RGBX"
     loses_bits = bits > 8 and (samples > 1 or not image.mode.startswith(("I;16", "F")))
     would_be_turned = not upright and orientation_of(image) != AS_STORED
-    return "GTiff" if loses_bands or loses_bits or would_be_turned else None
+    is_signed = np.max(image.tag_v2.get(_FORMAT_TAG, 1)) == _SIGNED
+    is_misread = is_signed or (bits > 8 and image.tag_v2.get(_PLANES_TAG) == _IN_PLANES)
+    return "GTiff" if loses_bands or loses_bits or is_misread or would_be_turned else None
 
 
 def _by_gdal(data: bytes, driver: str) -> Array:

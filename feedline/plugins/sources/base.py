@@ -1,6 +1,7 @@
 """What the built-in sources share."""
 
 import copy
+import glob
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
@@ -75,6 +76,11 @@ def value_shares(labels: Array) -> tuple[Array, Array]:
     """The distinct values of an array, and the share of its entries that holds each."""
     values, counts = np.unique(labels, return_counts=True)
     return values, counts / labels.size
+
+
+def remote_files_below(folder: str, stores: "Stores") -> list[str]:
+    """The folder's own name is no glob, whatever it holds."""
+    return remote_matches(f"{glob.escape(folder.rstrip('/'))}/**", stores)
 
 
 def remote_matches(pattern: str, stores: "Stores") -> list[str]:

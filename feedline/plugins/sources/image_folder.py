@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -10,7 +10,7 @@ from unicodedata import normalize
 
 import numpy as np
 
-from feedline.contract.argument_types import Incidental
+from feedline.contract.argument_types import Incidental, as_names
 from feedline.contract.encoded import Encoded
 from feedline.contract.facts import NOTES
 from feedline.contract.numbering import extended, lookalikes
@@ -36,6 +36,9 @@ _NO_CLASS = {
     *("unlabeled", "unlabelled", "test", "testing", "val", "valid", "validation"),
 }
 _HASHED_FILES = 16
+#: Photos that Pillow reads only with a plugin, or not at all.
+_OTHER_PHOTOS = (".heic", ".heif", ".avif", ".jxl", ".dcm", ".exr", ".svg")
+_RAW_PHOTOS = (".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2")
 
 
 @dataclass
@@ -64,7 +67,9 @@ def _composed(name: str) -> str:
     return normalize("NFC", name)
 
 
-def _list_pictures(root: Path, split: str | None, has_classes: bool) -> Listing:
+def _list_pictures(
+    root: Path, split: str | None, has_classes: bool, ignore: Collection[str]
+) -> Listing:
     folder, splits = choose_split(root, split)
     is_bare = split is None and not subfolders(root) and training_siblings(root)
     labelled = [] if is_bare else _with_classes(splits)
@@ -93,8 +98,24 @@ def _list_pictures(root: Path, split: str | None, has_classes: bool) -> Listing:
             f"{folder} has no pictures inside class folders. Lay them out as <class>/<picture>, "
             f"or name them in a table, for fl.source('table', files=...).{advice_for(tables)}"
         )
-    warn_of_left_out(folder, found.left_out, "pictures inside class folders")
+    endings = tuple(f".{each.lstrip('.').lower()}" for each in ignore)
+    left_out = [name for name in found.left_out if not name.lower().endswith(endings)]
+    _refuse_unread_photos(found, left_out)
+    warn_of_left_out(folder, left_out, "pictures inside class folders")
     return found
+
+
+def _refuse_unread_photos(found: Listing, left_out: list[str]) -> None:
+    """A camera's raw file beside its JPEG is the same photo."""
+    raw = [name for name in left_out if name.lower().endswith(_RAW_PHOTOS)]
+    stems = {os.path.splitext(name)[0] for name in found.names} if raw else set()
+    lost = [name for name in left_out if name.lower().endswith(_OTHER_PHOTOS)]
+    if lost := lost + [name for name in raw if os.path.splitext(name)[0] not in stems]:
+        raise UsageError(
+            f"{found.folder} has {len(lost):,} photos that Pillow cannot read, such as {lost[0]}. "
+            "Convert them, register a plugin with Pillow first, or leave them out with "
+            f"ignore=[{os.path.splitext(lost[0])[1].lower()!r}]."
+        )
 
 
 def _classes_in(folder: Path) -> list[str]:
@@ -188,11 +209,14 @@ class ImageFolder(BuiltinSource):
         split: Which split's folder to read. ``training``, ``val``, ``validation`` and ``testing``
             are found too. All splits number their classes alike, even if one lacks a class. In a
             split without class folders every label is -1.
-        as_rgb: False keeps each picture's own depth and bands.
+        as_rgb: False keeps each picture's own depth and bands. By default they become 8-bit RGB,
+            but one that this would spoil is refused. True converts those too.
         exif: Whether to turn pictures upright by their EXIF tag.
         names: Whether to add the field ``file``: the picture's path from ``path``.
         classes: All the class names, in the order of their numbers, for a folder that has only
             some of them or should number them otherwise.
+        ignore: Suffixes of files in the class folders that cannot be read and are to be left out,
+            as in ``[".heic"]``.
     """
 
     feedline_leaves_encoded = True
@@ -201,10 +225,11 @@ class ImageFolder(BuiltinSource):
         self,
         path: Path,
         split: Literal["train", "valid", "test"] | None = None,
-        as_rgb: Annotated[bool, Incidental] = True,
+        as_rgb: Annotated[bool | None, Incidental] = None,
         exif: Annotated[bool, Incidental] = True,
         names: Annotated[bool, Incidental] = False,
         classes: Sequence[str] | None = None,
+        ignore: Annotated[Sequence[str] | str, Incidental] = (),
     ) -> None:
         self._root, self._split = Path(path).expanduser().absolute(), split
         if not self._root.is_dir():
@@ -213,10 +238,12 @@ class ImageFolder(BuiltinSource):
                 f"{self._root} is not a folder. Give one that has a folder for each class."
                 + (f" This is {kind.name}. {kind.remedy}" if kind else "")
             )
-        self._pictures, self._with_names = PictureField("image", as_rgb, exif), names
+        as_rgb, refuses_loss = as_rgb is not False, as_rgb is None
+        self._pictures = PictureField("image", as_rgb, exif, refuses_loss=refuses_loss)
+        self._with_names = names
         self.feedline_evidence = None if as_rgb and exif else f"as_rgb={as_rgb} exif={exif}"
         self._classes = None if classes is None else [*map(_composed, classes)]
-        self._take(_list_pictures(self._root, split, classes is not None))
+        self._take(_list_pictures(self._root, split, classes is not None, as_names(ignore)))
         self._follow_training_folder()
 
     def _take(self, found: Listing) -> None:

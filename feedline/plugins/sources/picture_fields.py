@@ -1,7 +1,7 @@
 """What the picture files of one field mean: colours or class numbers, turned or as stored."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from feedline.contract.values.masks import (
     is_named_as_mask,
     is_named_as_picture,
     is_named_as_target,
-    warn_of_palette,
+    palette_in_doubt,
 )
 from feedline.contract.values.pictures import (
     PNG_COLOUR_AT,
@@ -22,7 +22,7 @@ from feedline.contract.values.pictures import (
     picture_extension,
 )
 from feedline.core.batch import Array
-from feedline.core.errors import unknown, warn
+from feedline.core.errors import ChainError, unknown
 from feedline.plugins.codecs.picture_reading import (
     AS_STORED,
     decode_image,
@@ -32,6 +32,7 @@ from feedline.plugins.codecs.picture_reading import (
     without_orientation,
 )
 
+_OPAQUE, _LIKE_COLOUR = 255, 8
 _PNG_WITH_ALPHA = (b"\4", b"\6")
 
 
@@ -45,7 +46,8 @@ class PictureField:
     is_in_doubt: bool = False
     #: Whether it surely holds classes. A ``target`` may as well be a picture.
     is_class_map: bool = False
-    _warned: set[str] = field(default_factory=set)
+    #: Whether it is RGB only by default, so that a picture which that would spoil is refused.
+    refuses_loss: bool = False
 
     @property
     def may_be_mask(self) -> bool:
@@ -64,11 +66,12 @@ class PictureField:
         if extension and not self._must_decode(data, extension):
             return Encoded(extension, data, mode)  # type: ignore[arg-type]
         pixels = decode_image(data, self.exif, self.is_mask)
-        if self.is_in_doubt and has_palette(opened(data)) and self._is_first("palette"):
-            warn_of_palette(self.name, f"give masks=[{self.name!r}]. If not, give masks=[]")
+        if self.is_in_doubt and has_palette(opened(data)):
+            raise palette_in_doubt(self.name, f"give masks=[{self.name!r}]. If not, give masks=[]")
         if not self.as_rgb:
             return pixels
-        self._warn_of_loss(pixels, data)
+        if self.refuses_loss:
+            self._refuse_loss(pixels, data)
         if extension and (self.exif or turn_of(data) == AS_STORED):
             return Encoded(extension, data, "RGB", is_checked=True)
         is_float = pixels.dtype.kind == "f"
@@ -84,22 +87,32 @@ class PictureField:
         if not self.as_rgb:
             return self.may_be_mask and is_palette_png(data)
         depth, colour = (data[at : at + 1] for at in (PNG_DEPTH_AT, PNG_COLOUR_AT))
-        return depth == b"\x10" or (colour in _PNG_WITH_ALPHA and "loss" not in self._warned)
+        return depth == b"\x10" or (colour in _PNG_WITH_ALPHA and self.refuses_loss)
 
-    def _warn_of_loss(self, pixels: Array, data: bytes) -> None:
+    def _refuse_loss(self, pixels: Array, data: bytes) -> None:
         bands = len(pixels)
-        is_drawn_in_alpha = bands in (2, 4) and np.ptp(pixels[-1]) and not np.ptp(pixels[:-1])
-        has_more = pixels.dtype != np.uint8 or (is_tiff(data) and bands not in (1, 3))
-        if (has_more or is_drawn_in_alpha) and self._is_first("loss"):
-            warn(
-                f"Field {self.name!r} has a picture with {bands} bands of {pixels.dtype}, of which "
-                "8-bit RGB keeps only a part. Give as_rgb=False to keep its depth and bands."
+        # A TIFF's further band may be infrared. One that is opaque throughout is only alpha.
+        has_bands = is_tiff(data) and bands not in (1, 3) and pixels[-1].min() < _OPAQUE
+        if (
+            pixels.dtype != np.uint8
+            or has_bands
+            or (bands in (2, 4) and _is_drawn_in_alpha(pixels))
+        ):
+            raise ChainError(
+                f"field {self.name!r} has a picture with {bands} bands of {pixels.dtype}, which "
+                "8-bit RGB would spoil. Give as_rgb=False to keep its depth and bands, or "
+                "as_rgb=True to convert it all the same."
             )
 
-    def _is_first(self, warning: str) -> bool:
-        is_first = warning not in self._warned
-        self._warned.add(warning)
-        return is_first
+
+def _is_drawn_in_alpha(pixels: Array) -> bool:
+    """Whether most of what shows has the very colour that the transparent ground would get."""
+    colours, shows = pixels[:-1].astype(np.int16), pixels[-1] > _OPAQUE // 2
+    if shows.all() or not shows.any():
+        return bool(np.ptp(pixels[-1]) and not np.ptp(colours))
+    ground = np.median(colours[:, ~shows], axis=1, keepdims=True)
+    is_hidden = (np.abs(colours[:, shows] - ground) <= _LIKE_COLOUR).all(axis=0)
+    return bool(is_hidden.mean() > 0.5 and shows.mean() < 0.9)
 
 
 def picture_fields(

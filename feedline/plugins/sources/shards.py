@@ -123,7 +123,11 @@ class Shards(BuiltinSource):
         self._opening = functools.partial(open_files, path, Stores(storage_options, timeout), cache)
         self._given_fields, self._verify, self._decode = fields, verify, decode or {}
         self._masks, self._exif = as_optional_names(masks), exif
-        self._start(self._opening(Rules(PICTURE_MODES, unclosed), version))
+        files = self._opening(Rules(PICTURE_MODES, unclosed), version)
+        if files.doubt and fields is None:
+            raise UsageError(files.doubt)
+        self.has_links = files.has_links
+        self._start(files)
 
     def indexed_by(self, rules: "Rules") -> Self:
         """A copy that reads other tools' tars by other rules."""

@@ -1,6 +1,7 @@
 """Walking the headers of a tar in compiled code: ustar, GNU and PAX."""
 
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
@@ -33,7 +34,7 @@ _SIZE_KEY = np.frombuffer(b"size=", np.uint8)
 _SPARSE_KEY = np.frombuffer(b"GNU.sparse.", np.uint8)
 _USTAR = np.frombuffer(b"ustar\0", np.uint8)
 _SPLIT, _UNSPLIT, _HIDDEN = range(3)
-_AT, _COUNT, _NAMES_USED, _LINKS, _NO_SUFFIX = range(5)
+_AT, _COUNT, _NAMES_USED, _LINKS = range(4)
 
 
 class CutShortError(ValueError):
@@ -54,12 +55,12 @@ class TarListing:
     records: Array
     links: int
     #: The files that are left out for having no dot in their names.
-    without_suffix: int
+    without_suffix: list[bytes]
 
 
 def walk(tar: Array, may_be_unclosed: bool = False) -> TarListing:
     """Raises ValueError for a damaged tar."""
-    state, status = np.zeros(5, np.int64), _FULL
+    state, status = np.zeros(4, np.int64), _FULL
     records, names = np.empty((0, 3), np.uint32), np.empty(0, np.uint8)
     while status == _FULL:
         room = 2 * len(records) + 4096
@@ -71,8 +72,11 @@ def walk(tar: Array, may_be_unclosed: bool = False) -> TarListing:
         kind = UnclosedError if is_unclosed else CutShortError if status == _CUT else ValueError
         raise kind(f"{_FAULTS[status]} (at byte {state[_AT]:,})")
     parts = names[: state[_NAMES_USED]].tobytes().split(b"\0")
-    left_out = int(state[_LINKS]), int(state[_NO_SUFFIX])
-    return TarListing(parts[0:-1:2], parts[1::2], records[: state[_COUNT]], *left_out)
+    keys, suffixes, records, bare = parts[0:-1:2], parts[1::2], records[: state[_COUNT]], []
+    if not all(suffixes):
+        bare = [key for key, suffix in zip(keys, suffixes, strict=True) if not suffix]
+        keys, records = [*compress(keys, suffixes)], records[[*map(bool, suffixes)]]
+    return TarListing(keys, [*filter(None, suffixes)], records, int(state[_LINKS]), bare)
 
 
 @helper
@@ -167,7 +171,7 @@ def _walk(tar: Array, state: Array, records: Array, names: Array) -> int:
     # What extended headers say of the next member: its name's place and length, and its size.
     given, at, address = np.full(3, -1), state[_AT], i64(tar.ctypes.data)
     while True:
-        if state[_COUNT] == len(records) or state[_NAMES_USED] + _NAME_BYTES + 2 > len(names):
+        if state[_COUNT] == len(records) or state[_NAMES_USED] + _NAME_BYTES + 3 > len(names):
             return _FULL
         if at + BLOCK > len(tar):
             return _CUT
@@ -219,14 +223,14 @@ def _walk(tar: Array, state: Array, records: Array, names: Array) -> int:
             names[end + place] = tar[given[0] + place]
         end += given[1]
         outcome = _split_name(names, start, end)
-        state[_NO_SUFFIX] += outcome == _UNSPLIT and kind in (0, _FILE, _CONTIGUOUS)
-        if outcome == _SPLIT:
-            state[_LINKS] += kind in (_LINK, _SYMLINK)
-            if kind in (0, _FILE, _CONTIGUOUS):
-                row = state[_COUNT]
-                checksum = feed(ALL_ONES, address + data, size, i64(0), address + at, i64(0))
-                records[row, 0] = data // BLOCK
-                records[row, 1] = size
-                records[row, 2] = checksum ^ ALL_ONES
-                names[end], state[_NAMES_USED], state[_COUNT] = 0, end + 1, row + 1
+        state[_LINKS] += outcome == _SPLIT and kind in (_LINK, _SYMLINK)
+        if outcome != _HIDDEN and kind in (0, _FILE, _CONTIGUOUS):
+            if outcome == _UNSPLIT:
+                names[end], end = 0, end + 1
+            row = state[_COUNT]
+            checksum = feed(ALL_ONES, address + data, size, i64(0), address + at, i64(0))
+            records[row, 0] = data // BLOCK
+            records[row, 1] = size
+            records[row, 2] = checksum ^ ALL_ONES
+            names[end], state[_NAMES_USED], state[_COUNT] = 0, end + 1, row + 1
         given[:], state[_AT] = -1, at

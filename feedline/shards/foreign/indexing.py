@@ -3,7 +3,9 @@
 import ctypes
 import io
 import itertools
+import os
 import re
+import tarfile
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -14,17 +16,18 @@ from numpy.lib import format as npy_format
 
 from feedline.core import limits
 from feedline.core.batch import KEY, Array
-from feedline.core.errors import ShardError, ignoring_warnings, warn
+from feedline.core.errors import ShardError, ignoring_warnings
 from feedline.kernels.crc32c import crc32c
 from feedline.kernels.intrinsics import load8
 from feedline.kernels.jit import kernel
 from feedline.shards.foreign.headers import TarListing, UnclosedError, walk
+from feedline.shards.foreign.links import with_links
 from feedline.shards.foreign.suffixes import INTEGER_SUFFIXES, extension_of
 from feedline.shards.format.schema import Modes, StoredField, dtype_name
 from feedline.shards.format.sidecar import BLOCK, MEMBER, Sidecar
 from feedline.shards.reading import gather
 from feedline.storage.file_kinds import TAR, TELLING_BYTES, wrong_kind
-from feedline.storage.paths import TOOLS_LITTER
+from feedline.storage.paths import TOOLS_LITTER, warn_of_left_out
 
 Name = TypeVar("Name", bound=Hashable)
 
@@ -50,6 +53,9 @@ class Rules:
     def is_litter(self, member: bytes) -> bool:
         return not _LITTER.isdisjoint(member.split(b"/"))
 
+    def linked(self, tar: Array, members: TarListing, shown: str) -> TarListing:
+        return with_links(tar, members, shown, self.is_litter) if members.links else members
+
     def keys_of(self, members: TarListing) -> list[bytes]:
         """Keys that differ only in Unicode form get the first spelling, unless members clash."""
         if b"".join(members.keys).isascii():
@@ -69,18 +75,16 @@ def damaged_or_no_tar(shown: str, start: bytes, fault: object) -> ShardError:
 
 def index_tar(tar: Array, shown: str, plan: str, rules: Rules) -> Sidecar:
     try:
-        members = _without_litter(walk(tar, rules.unclosed), rules)
+        members = _without_litter(rules.linked(tar, walk(tar, rules.unclosed), shown), rules)
     except UnclosedError:
         raise ShardError(
             f"{shown} is damaged, or its writer was never closed: it is cut short after a member, "
             "with no end marker. Restore it from a copy, or read what it holds with unclosed=True."
         ) from None
-    except ValueError as error:
+    except (ValueError, tarfile.TarError) as error:
         raise damaged_or_no_tar(shown, bytes(tar[:TELLING_BYTES]), error) from None
-    if members.links:
-        warn(f"{shown} has {members.links} links, which are passed over.")
-    if count := members.without_suffix:
-        warn(f"{shown} has {count:,} files with no extension, which are passed over.")
+    bare = [os.fsdecode(name) for name in members.without_suffix if not rules.is_litter(name)]
+    warn_of_left_out(shown, bare, "named with an extension")
     keys, rows = _numbered(rules.keys_of(members))
     spellings, places = _numbered(members.suffixes)
     suffixes, lowered = _numbered([each.decode(errors="replace").lower() for each in spellings])

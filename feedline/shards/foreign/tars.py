@@ -11,7 +11,8 @@ import numpy as np
 
 from feedline.core import limits
 from feedline.core.batch import KEY, Array
-from feedline.core.errors import RefusedError, ShardError, warn
+from feedline.core.errors import RefusedError, ShardError
+from feedline.core.relatives import has_repeats
 from feedline.core.runtime.parallel import for_each
 from feedline.kernels.origins import LOST, file_names
 from feedline.shards.foreign.headers import CutShortError, walk
@@ -83,7 +84,7 @@ class ForeignTar:
     @property
     def index_key(self) -> str:
         rules = type(self.rules).__name__, self.rules.unclosed
-        return f"index {rules} {self.stamp} {self.published_stamp}"
+        return f"index 2 {rules} {self.stamp} {self.published_stamp}"
 
     @property
     def _plan(self) -> str:
@@ -211,6 +212,7 @@ class _Summary(NamedTuple):
     #: The stems that some sample has twice, and how many samples have each suffix.
     shared: set[str]
     counts: dict[str, int]
+    has_links: bool
 
 
 class ForeignFiles(ShardFiles):
@@ -227,8 +229,8 @@ class ForeignFiles(ShardFiles):
         found = [each for each in found if each.entry.nsamples]
         if not found:
             raise ShardError(f"{listed[0].folder.show(listed[0].name)} holds no WebDataset samples")
-        _warn_of_dotted_keys(found)
-        self._tars, entries, schemas, shared, _ = (list(each) for each in zip(*found, strict=True))
+        self.doubt, self.has_links = _doubt_of_keys(found), any(each.has_links for each in found)
+        self._tars, entries, schemas, shared, *_ = (list(each) for each in zip(*found, strict=True))
         self._names = field_names({s for schema in schemas for s in schema}, set().union(*shared))
         self.index = Index(entries, self._merged(schemas), {}, "", "foreign tars", "another tool")
         self.are_cached = any(tar.is_cached for tar in self._tars)
@@ -250,7 +252,8 @@ class ForeignFiles(ShardFiles):
         }
         entry = ShardEntry(tar.name, count, sidecar.tar_size, sidecar.tar_crc32c, 0, {})
         counts = dict(zip(sidecar.schema, present.sum(axis=0).tolist(), strict=True))
-        return _Summary(tar, entry, sidecar.schema, shared, counts)
+        has_links = has_repeats(sidecar.members["block"][present].astype(np.int64))
+        return _Summary(tar, entry, sidecar.schema, shared, counts, has_links)
 
     def _merged(self, schemas: list[Schema]) -> Schema:
         merged: Schema = {}
@@ -331,17 +334,19 @@ class ForeignFiles(ShardFiles):
         return next((column for suffix, column in columns if self._names.get(suffix) == name), None)
 
 
-def _warn_of_dotted_keys(found: list[_Summary]) -> None:
+def _doubt_of_keys(found: list[_Summary]) -> str | None:
     counts: collections.Counter[str] = collections.Counter()
     for each in found:
         counts.update(each.counts)
     sample_count = sum(each.entry.nsamples for each in found)
     if suffixes := parts_of_keys(counts, sample_count):
-        warn(
-            f"A sample's key ends at the first dot of a name, so the tars at {found[0].tar.folder} "
+        return (
+            f"a sample's key ends at the first dot of a name, so the tars at {found[0].tar.folder} "
             f"make {sample_count:,} samples with {len(suffixes):,} fields such as {suffixes[0]!r} "
-            f"and {suffixes[1]!r}. If each file is a sample, replace the dots within its name."
+            f"and {suffixes[1]!r}. If each file is a sample, replace the dots within its name. "
+            "If those are fields, name the ones that you want with fields=."
         )
+    return None
 
 
 def each_tar(

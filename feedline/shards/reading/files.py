@@ -56,6 +56,9 @@ class ShardFiles:
     are_cached: bool
     is_remote: bool
     is_foreign = False
+    #: Why its fields may not be what was meant, and whether some members are links to others.
+    doubt: str | None = None
+    has_links = False
     #: The remedy for a damaged file.
     repair: str
 

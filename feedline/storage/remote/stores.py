@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, BinaryIO, TypeVar
 
 from feedline.core import limits
-from feedline.core.errors import FeedlineError, UsageError, warn
+from feedline.core.errors import FeedlineError, RefusedError, UsageError, warn
 from feedline.core.runtime.locks import Lock
 from feedline.storage import urls
 from feedline.storage.folder import Folder, LocalFolder, content_fault
@@ -105,6 +105,12 @@ class RemoteFolder(Folder):
             )
         facts = [self._url(name), info.get("size"), version or secrets.token_hex()]
         return info.get("size"), repr(facts)
+
+    def kind(self) -> str | None:
+        try:
+            return str(self._call("", "info")["type"])
+        except (FileNotFoundError, RefusedError):  # Stores answer "forbidden" for what they lack.
+            return None
 
     def exists(self, name: str) -> bool:
         try:
@@ -246,6 +252,14 @@ class Stores:
 
     def folder(self, url: str) -> Folder:
         return self.remote_folder(url) if urls.is_remote(url) else LocalFolder(url)
+
+    def kind_at(self, url: str) -> str | None:
+        """``"file"`` or ``"directory"``. None if nothing has that very name, as with a glob."""
+        if not urls.is_remote(url):
+            return "file" if os.path.isfile(url) else "directory" if os.path.exists(url) else None
+        if urls.is_http(url) or "*" in url:  # A web server lists no folders.
+            return "file" if urls.is_http(url) else None
+        return self.remote_folder(url).kind()
 
     def remote_folder(self, url: str) -> RemoteFolder:
         return RemoteFolder(url, self._connections)

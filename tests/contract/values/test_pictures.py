@@ -72,10 +72,10 @@ def test_a_palette_mask_that_a_plugin_leaves_encoded(tmp_path):
 
 
 @pytest.mark.parametrize("holder", [in_tar, in_table])
-def test_a_palette_of_unknown_meaning_is_warned_of(holder, tmp_path):
+def test_a_palette_of_unknown_meaning_is_refused(holder, tmp_path):
     files = {"jpg": photo("JPEG"), "png": palette_mask()}
-    with pytest.warns(UserWarning, match=r"palette.*masks=\['png'\]"):
-        assert_same(holder(tmp_path, files)[0]["png"], as_stored(files["png"]))
+    with pytest.raises(fl.UsageError, match=r"palette.*masks=\['png'\]"):
+        holder(tmp_path, files)[0]
     assert_same(holder(tmp_path, files, masks=[])[0]["png"], as_stored(files["png"]))
     assert_gives(holder(tmp_path, files, masks="png"), "png", CLASSES[None], tmp_path)
 
@@ -94,25 +94,33 @@ DEEP_FILES = {
     "planes.tif": (DEEP, lambda folder, p: raster(folder, p, interleave="band", compress="lzw")),
     "infrared.tif": (np.uint8(DEEP[:4]), lambda f, p: raster(f, p, photometric="RGB", alpha="no")),
     "signed.tif": (np.int16(DEEP[:1]), raster),
+    "band.tif": (DEEP[:1], lambda folder, p: raster(folder, p, interleave="band")),
+    "int8.tif": (DEEP[:1].astype(np.int8), raster),
+    "profile.png": (
+        DEEP[:1],
+        lambda _, p: saved(Image.fromarray(p[0]), "PNG", icc_profile=bytes(2**21)),
+    ),
     "float.tif": (np.float32(DEEP[:1] / 7), raster),
 }
 
 
 @pytest.mark.parametrize("name", DEEP_FILES)
 @pytest.mark.parametrize("holder", [in_tar, in_table, in_folder])
-def test_depth_and_bands_are_kept(holder, name, tmp_path):
+def test_depth_and_bands_are_kept(holder, name, tmp_path, caplog):
     pixels, encode = DEEP_FILES[name]
     files = {f"image.{name.partition('.')[2]}": bytes(encode(tmp_path, pixels))}
     if holder is in_folder:
-        with pytest.warns(UserWarning, match="as_rgb=False"):
-            assert in_folder(tmp_path, files)[0]["image"].shape == (3, 12, 16)
+        with pytest.raises(fl.UsageError, match="as_rgb=False"):
+            in_folder(tmp_path, files)[0]
+        assert in_folder(tmp_path, files, as_rgb=True)[0]["image"].shape == (3, 12, 16)
     source = holder(tmp_path, files, **({"as_rgb": False} if holder is in_folder else {}))
     assert_gives(source, "image", pixels, tmp_path)
+    assert not [each for each in caplog.records if each.levelname == "ERROR"]
 
 
-def test_a_picture_that_is_drawn_in_alpha_is_warned_of(tmp_path):
+def test_a_picture_that_is_drawn_in_alpha_is_refused(tmp_path):
     glyph = Image.fromarray(np.stack([CLASSES * 0, CLASSES], axis=-1))
-    with pytest.warns(UserWarning, match="2 bands.*as_rgb=False"):
+    with pytest.raises(fl.UsageError, match="2 bands.*as_rgb=False"):
         in_folder(tmp_path, {"a.png": saved(glyph, "PNG")})[0]
 
 

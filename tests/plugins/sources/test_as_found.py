@@ -63,10 +63,14 @@ def test_litter_is_passed_over_and_other_files_are_counted(tmp_path):
     assert len(fl.open(put(tmp_path / "a.tar", tar_bytes(members)))) == 1
 
     folder_of(tmp_path / "in", "c/1.heic", "loose.ppm")
-    with pytest.warns(UserWarning, match=r"2 files are left out.*c/1\.heic, loose\.ppm"):
+    folder_of(tmp_path / "in", "README.md", "c/LICENSE")
+    with pytest.raises(fl.UsageError, match=r"c/1\.heic.*ignore="):
         fl.source("image_folder", path=tmp_path / "in")
-    with pytest.warns(UserWarning, match="1 files with no extension"):
-        fl.open(put(tmp_path / "a.tar", tar_bytes(members | {"c/README": b""})))
+    with pytest.warns(UserWarning, match=r"1 file is left out.*: loose\.ppm$"):
+        fl.source("image_folder", path=tmp_path / "in", ignore=[".heic"])
+    assert len(fl.open(put(tmp_path / "b.tar", tar_bytes({"README": b"!"} | members)))) == 1
+    with pytest.warns(UserWarning, match="1 file is left out.*extension: c/photo$"):
+        fl.open(put(tmp_path / "c.tar", tar_bytes(members | {"c/photo": b""})))
 
 
 def test_globs_pass_over_neighbours(tmp_path):
@@ -140,9 +144,10 @@ def test_mixed_extensions_become_one_field(tmp_path):
         [f"img{number}_jpg.rf.{'abcdef'[number]}.txt" for number in range(6)],
     ],
 )
-def test_dotted_names_are_pointed_out(names, tmp_path):
-    with pytest.warns(UserWarning, match="first dot"):
+def test_dotted_names_are_refused_unless_they_are_fields(names, tmp_path):
+    with pytest.raises(fl.UsageError, match=r"first dot.*fields="):
         fl.open(put(tmp_path / "a.tar", tar_bytes(dict.fromkeys(names, b"x"))))
+    assert fl.open(tmp_path / "a.tar", fields="__key__")[0]["__key__"] == names[0].split(".")[0]
 
 
 def test_numbered_views_of_each_sample_are_no_fault(tmp_path):

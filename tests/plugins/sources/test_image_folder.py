@@ -68,7 +68,10 @@ def test_a_png_that_is_named_jpg(tmp_path):
 
 def test_sixteen_bits_are_scaled_not_clipped(tmp_path):
     put(tmp_path / "cat" / "a.png", Image.fromarray(np.array([[0, 0x8000, 0xFFFF]], np.uint16)))
-    assert fl.source("image_folder", path=tmp_path)[0]["image"].tolist() == [[[0, 128, 255]]] * 3
+    assert (
+        fl.source("image_folder", path=tmp_path, as_rgb=True)[0]["image"].tolist()
+        == [[[0, 128, 255]]] * 3
+    )
 
 
 def test_litter_is_passed_over(tmp_path):

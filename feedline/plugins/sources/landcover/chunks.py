@@ -131,7 +131,7 @@ class LabelLayer(Layer):
         present = ~missing if missing.any() else slice(None)
         values = np.full(codes.shape, self.labelling.nodata, self.dtype)
         codes = codes[present]
-        if codes.dtype.kind == "f" and (codes != np.rint(codes)).any():
+        if codes.dtype.kind == "f" and self.dtype.kind != "f" and (codes != np.rint(codes)).any():
             raise UsageError(f"{labels.path} holds fractions, not class codes. Round it.")
         values[present] = remap.apply(codes, labels.path) if remap else codes
         if not self.labelling.nodata_is_declared and missing.any() and not values[present].all():

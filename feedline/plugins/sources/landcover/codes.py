@@ -12,7 +12,7 @@ from feedline.core.batch import Array
 from feedline.core.errors import UsageError, listing, unknown
 from feedline.plugins.number_tables import read_legend
 
-RemapArgument: TypeAlias = Mapping[int, int] | str | Path | None
+RemapArgument: TypeAlias = Mapping[int | str | tuple[int, int, int], int] | str | Path | None
 
 NLCD_CODES = (0, 11, 12, 21, 22, 23, 24, 31, 41, 42, 43,
               51, 52, 71, 72, 73, 74, 81, 82, 90, 95, 255)  # fmt: skip
@@ -27,6 +27,8 @@ class Remap:
     otherwise: int | None = None
     #: Whether 0 surely stands for no data.
     knows_nodata: bool = False
+    #: Whether its codes are colours, as ``colour_codes`` gives them.
+    is_by_colour: bool = False
 
     def apply(self, codes: Array, file: object) -> Array:
         if codes.dtype not in (np.uint8, np.uint16):
@@ -41,7 +43,8 @@ class Remap:
         places = np.searchsorted(known, codes).clip(max=len(known) - 1)
         found = known[places] == codes
         if self.otherwise is None and not found.all():
-            missing = listing(np.unique(codes[~found]).tolist())
+            lacking = np.unique(codes[~found]).tolist()
+            missing = listing(f"#{int(c):06x}" if self.is_by_colour else c for c in lacking)
             raise UsageError(f"{file} holds values that remap lacks: {missing}. Add them to it.")
         return np.where(found, values[places], self.otherwise or 0)
 
@@ -83,24 +86,54 @@ def as_remap(given: RemapArgument) -> Remap | None:
     if isinstance(given, Mapping):
         if not given:
             raise UsageError("remap is empty. Leave it out to keep the values as they are.")
-        return Remap(dict(sorted(given.items())))
+        table = {_as_code(code): value for code, value in given.items()}
+        return Remap(dict(sorted(table.items())), is_by_colour=any(map(_is_colour, given)))
     if str(given) in _NAMED:
         return _NAMED[str(given)]
     path = Path(given).expanduser()
     if not path.exists():
         raise UsageError(f"{unknown('remap', str(given), _NAMED)} Nor is there such a file.")
     rows, titles = read_legend(path)
+    if is_by_colour := rows.shape[1] == 4:
+        is_first = [each[:1].lower() for each in titles or ()][1:] == [*"rgb"]
+        rows = np.roll(rows, -is_first, axis=1)
+        rows, titles = np.c_[colour_codes(rows.T[:3]), rows[:, 3]], None
     if rows.shape[1] != 2:
         raise UsageError(
-            f"{path} must have two columns of numbers, code and new value, not {rows.shape[1]}"
+            f"{path} must have two columns of numbers, code and new value, not {rows.shape[1]}. "
+            "For colours it has four: red, green, blue and the value."
         )
     if titles and _is_code(titles[1]) and not _is_code(titles[0]):
         rows = rows[:, ::-1]
-    table: dict[int, int] = {}
+    table = {}
     for code, value in sorted(rows.tolist()):
         if table.setdefault(code, value) != value:
             raise UsageError(f"{path} maps {code} to both {table[code]} and {value}. Keep one.")
-    return Remap(table)
+    return Remap(table, is_by_colour=is_by_colour)
+
+
+def colour_codes(planes: Array) -> Array:
+    red, green, blue = planes.astype(np.int32)
+    return np.asarray(red << 16 | green << 8 | blue)
+
+
+def _is_colour(code: object) -> bool:
+    return isinstance(code, tuple) or str(code).startswith("#")
+
+
+def _as_code(code: int | str | tuple[int, int, int]) -> int:
+    try:
+        if isinstance(code, tuple):
+            return int.from_bytes(bytes(code))
+        return (
+            int(code[1:], 16)
+            if isinstance(code, str) and re.fullmatch("#.{6}", code)
+            else int(code)
+        )
+    except ValueError:
+        raise UsageError(
+            f"remap has the code {code!r}. Give whole numbers, or colours such as '#00ff00'."
+        ) from None
 
 
 def _is_code(title: str) -> bool:

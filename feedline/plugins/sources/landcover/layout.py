@@ -4,7 +4,7 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -56,7 +56,12 @@ def tiles_by_name(finder: Finder, folder: Given, imagery: str | None) -> list[Ti
 
 
 def tiles_as_given(
-    finder: Finder, images: Images, masks: LabelFiles, coarse: LabelFiles, are_polygons: bool
+    finder: Finder,
+    images: Images,
+    masks: LabelFiles,
+    coarse: LabelFiles,
+    are_polygons: bool,
+    in_order: Callable[[list[Place]], list[Place]],
 ) -> list[TileFiles]:
     """With ``are_polygons``, a folder of labels is searched for those."""
     scenes: list[tuple[Place, ...]] = []
@@ -64,7 +69,9 @@ def tiles_as_given(
         if isinstance(entry, Given):
             scenes += [(file,) for file in finder.find(entry, _SUFFIXES)]
         else:
-            scenes.append(tuple(file for each in entry for file in finder.find(each, _SUFFIXES)))
+            scenes.append(
+                tuple(file for each in entry for file in in_order(finder.find(each, _SUFFIXES)))
+            )
     if not (scenes and all(scenes)):
         raise UsageError("images= is an empty list, or has one")
     paths = [_path_of(scene) for scene in scenes]
@@ -75,6 +82,16 @@ def tiles_as_given(
     paired = (_pair(finder, paths, given, name, suffixes) for name, given in labels.items())
     names = _short_names([path.with_suffix("") for path in paths])
     return [TileFiles(*row) for row in zip(names, scenes, *paired, strict=True)]
+
+
+def by_their_numbers(bands: list[Place]) -> list[Place]:
+    """B2 comes before B10, and B8A after B8."""
+
+    def key(place: Place) -> list[str | int]:
+        parts = re.split(r"([0-9]+)", str(as_path(place)).replace("_", "."))
+        return [int(part) if at % 2 else part for at, part in enumerate(parts)]
+
+    return sorted(bands, key=key)
 
 
 def check_needed(files: list[TileFiles], attribute: object, layer: object, names: object) -> None:

@@ -1,11 +1,13 @@
 """What the values of a label field mean: no data, their dtype, their names and colours."""
 
 import collections
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
+from rasterio.windows import Window
 
 from feedline.contract.argument_types import as_names
 from feedline.core.errors import UsageError
@@ -49,6 +51,9 @@ _KNOWN = {
         95: ("herbaceous wetlands", "6c9fb8"),
     },
 }
+_PROBED_FILES, _PROBED_SIDE = 16, 128
+#: No data among measurements whose files name no whole number for it.
+_NO_MEASURE = -9999
 _CHESAPEAKE_MERGED = {4: ["barren", "impervious"]}
 
 
@@ -85,6 +90,11 @@ class Labelling:
         with_gaps = [f for f in files if isinstance(f, Polygons) and f.classes is not None]
         tags = [file.nodata for file in rasters if file.nodata is not None]
         tag = next((int(each) for each in tags if each.is_integer() and abs(each) < 2**31), None)
+        if not (remap or choices.names or choices.scheme) and any(
+            map(_has_fractions, rasters[:_PROBED_FILES])
+        ):
+            gap = nodata if nodata is not None else _NO_MEASURE if tag is None else tag
+            return cls(None, gap, True, np.dtype(np.float32), None, None, False)
         declared = (
             nodata is not None
             or bool(tags or with_gaps)
@@ -112,6 +122,19 @@ class Labelling:
         if dtype.kind == "f" or not np.iinfo(dtype).min <= nodata <= np.iinfo(dtype).max:
             dtype = np.dtype(np.int64)
         return cls(remap, nodata, declared, dtype, choices.names, choices.scheme, stands_for_nan)
+
+
+def _has_fractions(file: Raster) -> bool:
+    """In some windows from all over it. Classes are often stored as floats too."""
+    if "float" not in file.dtype:
+        return False
+    starts = ({*np.linspace(0, max(side - _PROBED_SIDE, 0), 5, dtype=int)} for side in file.shape)
+    with file.reading() as dataset:
+        for top, left in itertools.product(*starts):
+            values = dataset.read(1, window=Window(left, top, _PROBED_SIDE, _PROBED_SIDE))
+            if (values[np.isfinite(values) & (values != file.nodata)] % 1).any():
+                return True
+    return False
 
 
 def _check_unused(nodata: int, polygons: Polygons, remap: Remap | None) -> None:

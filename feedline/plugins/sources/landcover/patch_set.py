@@ -98,6 +98,8 @@ class PatchSet:
         """For each extra column, its label field, and what of a patch's labels it follows from."""
         found: dict[str, tuple[str, Callable[[Array], Any]] | None] = {}
         for field, labelling in self._tile_set.labellings.items():
+            if labelling.dtype.kind == "f":  # It holds no classes.
+                continue
             classes, shares = CLASS_COLUMNS[field]
             found |= {classes: (field, np.unique), shares: (field, value_shares)}
             if field == "mask":

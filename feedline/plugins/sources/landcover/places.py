@@ -28,7 +28,7 @@ from rasterio.abc import FileContainer
 from feedline.core.digest import digest
 from feedline.core.errors import RefusedError, UsageError
 from feedline.core.runtime.locks import Lock
-from feedline.plugins.sources.base import remote_matches
+from feedline.plugins.sources.base import remote_files_below, remote_matches
 from feedline.plugins.sources.landcover.arguments import Given
 from feedline.storage import urls
 from feedline.storage.folder import LocalFolder
@@ -187,9 +187,9 @@ class Finder:
         _gdal_prefix()  # On the user's own thread, where GDAL may close a file of ours as well.
         if self.is_one_file(url):
             return [Remote(url, self.files)]
-        pattern = url if glob.has_magic(url) else f"{url.rstrip('/')}/**"
-        found = remote_matches(pattern, self.files.stores)
-        kept = [each for each in found if pattern == url or each.lower().endswith(suffixes)]
+        is_glob = glob.has_magic(url) and not self.files.stores.kind_at(url)
+        found = (remote_matches if is_glob else remote_files_below)(url, self.files.stores)
+        kept = [each for each in found if is_glob or each.lower().endswith(suffixes)]
         shown, kinds = urls.shown(url), " or ".join(suffixes)
         if not kept:
             raise UsageError(f"there are no files that end in {kinds} at {shown}. Check the URL.")
@@ -202,7 +202,11 @@ class Finder:
         if not urls.is_remote(url := urls.checked(given)):
             return Path(url).is_file()
         has_suffix = "." in url.partition("://")[2].partition("/")[2].rpartition("/")[2]
-        return urls.is_http(url) or (has_suffix and not glob.has_magic(url))
+        return (
+            self.files.stores.kind_at(url) == "file"
+            if glob.has_magic(url) or urls.is_http(url)
+            else has_suffix
+        )
 
 
 @contextlib.contextmanager

@@ -139,15 +139,20 @@ def read_polygons(
     try:
         with _local(place) as file:
             layer = _chosen_layer(place, pyogrio.list_layers(file), layer, remedy)
-            names = pyogrio.read_info(file, layer)["fields"].tolist()
-            wanted = _chosen_attribute(place, names, attribute)
+            info = pyogrio.read_info(file, layer)
+            # A file without features, as for a tile with nothing on it, has no attributes either.
+            wanted = (
+                _chosen_attribute(place, info["fields"].tolist(), attribute)
+                if info["features"]
+                else []
+            )
             about, _, geometry, columns = pyogrio.raw.read(
                 file, layer, columns=wanted, force_2d=True
             )
         shapes = shapely.from_wkb(geometry, on_invalid="fix")
     except (RuntimeError, shapely.errors.ShapelyError) as error:
         raise UsageError(f"{place} cannot be read as polygons ({error}).") from error
-    values = columns[0] if wanted else None
+    values = columns[0] if wanted else np.zeros(0) if attribute else None
     kept = ~(shapely.is_missing(shapes) | shapely.is_empty(shapes))
     kept &= True if values is None else np.array([not _is_blank(v) for v in values.tolist()], bool)
     if not kept.all():

@@ -15,6 +15,7 @@ from feedline.core.digest import digest
 from feedline.core.errors import UsageError
 from feedline.core.runtime.locks import cached_property
 from feedline.plugins.sources.landcover import ground
+from feedline.plugins.sources.landcover.codes import colour_codes
 from feedline.plugins.sources.landcover.rasters import Raster
 
 # GDAL interpolates between exactly transformed points, to within this many label pixels.
@@ -178,10 +179,13 @@ def _valid(bands: list[int], raster: Raster, dataset: Any, window: Window) -> Ar
     return ~(invalid | raster.masked_out(dataset, window))[None]
 
 
-def check_labels(labels: Raster, image: Raster) -> None:
-    if labels.bands != 1:
+def check_labels(labels: Raster, image: Raster, is_by_colour: bool) -> None:
+    if is_by_colour and (labels.bands not in (3, 4) or labels.dtype != "uint8"):
+        raise UsageError(f"remap= has colours, but {labels.path} is not 8-bit RGB. Give its codes.")
+    if labels.bands != 1 and not is_by_colour:
         raise UsageError(
-            f"{labels.path} has {labels.bands} bands. Labels need one, of class codes."
+            f"{labels.path} has {labels.bands} bands. Labels need one, of class codes. If they are "
+            "colours, give those as in remap={'#00ff00': 1, '#0000ff': 2}."
         )
     ground.check_overlap(labels, image)
 
@@ -201,18 +205,26 @@ def read_labels(labels: Raster, image: Raster, window: Window) -> tuple[Array, A
     """Codes by nearest neighbour, and where there are none."""
     with labels.reading() as dataset:
         if labels.lies_on(image):
-            codes = dataset.read(1, window=window)
+            codes = _codes(labels, dataset, window)
             return codes, _missing(labels, codes) | labels.masked_out(dataset, window)
         (top, bottom), columns = window.toranges()
         step = warp_shape(image)[0]
         bands = [((row, min(row + step, bottom)), columns) for row in range(top, bottom, step)]
         with _warped(dataset, labels, image) as warped:  # It applies the mask band.
-            codes = np.concatenate([warped.read(1, window=band) for band in bands])
+            codes = np.concatenate([_codes(labels, warped, band) for band in bands])
     missing = _missing(labels, codes)
     # Labels that are no data throughout are allowed, and look the same after a warp.
     if codes.shape == image.shape and labels.nodata is None and missing.all():
         raise ground.missed(labels.path, image)
     return codes, missing
+
+
+def _codes(labels: Raster, dataset: Any, window: Any) -> Array:
+    if labels.bands == 1:
+        return dataset.read(1, window=window)
+    planes = dataset.read([1, 2, 3], window=window)
+    codes = colour_codes(np.nan_to_num(planes))
+    return np.where(np.isnan(planes[0]), np.nan, codes) if planes.dtype.kind == "f" else codes
 
 
 def _missing(labels: Raster, codes: Array) -> Array:
@@ -231,4 +243,5 @@ def _warped(dataset: Any, labels: Raster, image: Raster) -> Any:
         dtype=np.result_type(labels.dtype, np.float32).name,
         nodata=np.nan,
         tolerance=_WARP_TOLERANCE,
+        **({} if labels.bands == 1 else {"src_nodata": None}),
     )

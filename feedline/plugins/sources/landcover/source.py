@@ -44,16 +44,19 @@ class LandCover(BuiltinSource):
             are flush with the tile's edge. With 1, ``shuffle`` gives random crops.
         images: In place of ``path``, the imagery as a file, folder, glob, URL or list. An inner
             list is one scene's bands or dates, which are stacked on the finest grid among them.
+            A glob in it gives its files in the order of their numbers.
         masks: The fine labels of ``images``, as rasters or polygons. A folder or glob is paired
             with them by name. A list is paired by order, with None for a tile that has none. One
-            georeferenced file may serve all the images.
+            georeferenced file may serve all the images. Rasters that hold fractions, such as
+            heights, give a float32 ``mask``.
         coarse: The coarse labels of ``images``, given as ``masks`` is.
         imagery: With ``path``, another ending for the imagery's names, such as ``"naip-old"``.
         bands: The bands to read, counted from 0. By default, all.
         remap: New values for the fine labels: ``{code: value}``, a table file with those two
             columns, ``"chesapeake"`` or ``"nlcd"``. ``"chesapeake"`` maps 5 and 6 to 4, and 15 to
             0. ``"nlcd"`` maps NLCD codes to 0 to 21, and goes to the coarse labels if there are any
-            and ``coarse_remap`` is not given. By default values are unchanged.
+            and ``coarse_remap`` is not given. For RGB labels, a code is a colour such as
+            ``"#00ff00"``, and a file has four columns. By default values are unchanged.
         coarse_remap: The same, for the coarse labels.
         nodata: The value of ``mask`` where there is no label. By default the files' own no-data
             value after ``remap``, -1 if that is NaN, else 0. ``meta["nodata"]`` records it.
@@ -87,6 +90,8 @@ class LandCover(BuiltinSource):
     """
 
     feedline_blocks_are_originals = True
+    #: Whether a glob's band files were put into another order than that of their letters.
+    is_reordered = False
 
     def __init__(
         self,
@@ -129,7 +134,9 @@ class LandCover(BuiltinSource):
         grid = Grid(as_pair(patch), as_pair(stride or patch), as_pair(block) if block else None)
         finder = Finder(RemoteFiles(Stores(storage_options, timeout)))
         if images is not None and path is None:
-            files = layout.tiles_as_given(finder, images, masks, coarse, attribute is not None)
+            files = layout.tiles_as_given(
+                finder, images, masks, coarse, attribute is not None, self._in_order
+            )
         elif path is not None and images is masks is coarse is None:
             files = layout.tiles_by_name(finder, path, imagery)
         else:
@@ -147,7 +154,9 @@ class LandCover(BuiltinSource):
         }
         cache = DiskCache("tiles", cache_dir, cache_size)
         given = None if image_nodata == "none" else image_nodata
-        inspector = Inspector(finder.files, grid.patch, given, bool(scaled), attribute, layer)
+        inspector = Inspector(
+            finder.files, grid.patch, given, bool(scaled), attribute, layer, remaps
+        )
         self._tile_set = TileSet(files, inspector, bands, choices, cache, on_error == "skip")
         tiles = self._tile_set.tiles
         if min_valid and not image_nodata and not any(tile.scene.may_lack_data for tile in tiles):
@@ -178,6 +187,12 @@ class LandCover(BuiltinSource):
         self.feedline_evidence = digest(*others) if any(others) else None
         self.feedline_details = remaps_as_given(remaps)
         self.meta, self.labellings = self._tile_set.meta(), self._tile_set.labellings
+
+    def _in_order(self, bands: list[Any]) -> list[Any]:
+        from feedline.plugins.sources.landcover.layout import by_their_numbers
+
+        self.is_reordered |= (ordered := by_their_numbers(bands)) != bands
+        return ordered
 
     def __len__(self) -> int:
         return self.patches.size

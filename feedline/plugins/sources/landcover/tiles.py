@@ -24,6 +24,7 @@ from feedline.plugins.sources.landcover.chunks import (
     Layer,
     ValidLayer,
 )
+from feedline.plugins.sources.landcover.codes import Remap
 from feedline.plugins.sources.landcover.layout import TileFiles
 from feedline.plugins.sources.landcover.legends import (
     LabelChoices,
@@ -91,10 +92,13 @@ class Inspector:
     scaled: bool
     attribute: str | Literal[False] | None
     layer: str | None
+    remaps: dict[str, Remap | None]
 
     def labels(self, place: Place) -> Labels:
         if not holds_polygons(place):
-            return rasters.inspect(place, self.remote)
+            labels = rasters.inspect(place, self.remote)
+            # A value for no data would apply to each band of a colour by itself.
+            return labels if labels.bands == 1 else dataclasses.replace(labels, nodata=None)
         return read_polygons(place, self.attribute, self.layer, "Choose one with layer=.")
 
     def tile(self, files: TileFiles, labels: dict[str, Labels], shared: set[Place]) -> Tile:
@@ -105,9 +109,11 @@ class Inspector:
             raise UsageError(
                 f"{image.path} is {image.shape}, smaller than a patch of {self.patch}. Lower patch."
             )
-        for each in labels.values():
+        for field, each in labels.items():
             if isinstance(each, Raster):
-                check_labels(each, image)
+                check_labels(
+                    each, image, bool((remap := self.remaps[field]) and remap.is_by_colour)
+                )
                 if each.path in shared and not (each.transform and image.transform):
                     raise UsageError(
                         f"{each.path} is given for several images, which takes georeferencing."
@@ -198,6 +204,8 @@ class TileSet:
             if any(pair != (1, 0) for pair in pairs):
                 meta[BY_FIELD] = {"image": {"coding": f"scales and offsets {pairs}"}}
         for field, labelling in self.labellings.items():
+            if labelling.dtype.kind == "f":
+                continue
             entry = legend([t.labels[field] for t in tiles if field in t.labels], labelling)
             if labelling.nodata_is_declared:
                 entry["unlabelled"] = labelling.nodata

@@ -14,6 +14,7 @@ from feedline.core.errors import UsageError, explain
 from feedline.plugins.sources.table.stored import (
     StoredRows,
     TableFile,
+    repeated,
     schema_from_text,
     schema_to_text,
     unified_type,
@@ -38,17 +39,16 @@ class ColumnarRows(StoredRows):
                 schema, rows = reader.schema, sum(map(len, _batches_of(reader)))
             raw.seek(0)
             content = hashlib.file_digest(raw, xxhash.xxh3_64).hexdigest()  # type: ignore[call-overload]
-        if twice := [name for name in schema.names if schema.names.count(name) > 1]:
-            raise UsageError(f"{file} has two columns named {twice[0]!r}. Rename one.")
-        text = schema_to_text(schema)
-        return {"rows": rows, "content": content, "names": schema.names, "schema": text}
+        names = {"names": schema.names, "repeated": repeated(schema.names)}
+        return {"rows": rows, "content": content, **names, "schema": schema_to_text(schema)}
 
     def check_use(self, names: Sequence[str]) -> None:
         super().check_use(names)
+        described = [*map(features_of, self._schemas)]
         for name in names:
             self._common_type(name)
-            for file, schema in zip(self._files, self._schemas, strict=True):
-                classes = [class_names(of.get(name)) for of in (self.features, features_of(schema))]
+            for file, features in zip(self._files, described, strict=True):
+                classes = [class_names(of.get(name)) for of in (self.features, features)]
                 if classes[0] != classes[1]:
                     raise UsageError(
                         f"column {name!r} has other class names in {file} than in "
@@ -79,7 +79,7 @@ class ColumnarRows(StoredRows):
                     column.validate(full=True)  # Its offsets are then trusted.
                     yield {name: column if column.type == kind else column.cast(kind)}
 
-        return file.chunks(name, f"column {name!r} {kind}", convert)
+        return [*file.table(f"column {name!r} {kind}", convert).column(name).chunks]
 
 
 def features_of(schema: pa.Schema) -> dict[str, Any]:

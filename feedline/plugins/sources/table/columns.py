@@ -53,7 +53,10 @@ class ArrowColumn(TableColumn):
         self, chunks: Sequence[pa.Array], order: Array | None = None, is_wide: bool = False
     ) -> None:
         """``order`` gives the stored row of each. ``is_wide`` gives numbers Python's 64 bits."""
-        self._chunks = [_stored(chunk) for chunk in chunks if len(chunk)]
+        self._chunks = [chunk for chunk in chunks if len(chunk)]
+        self._shaping = _shaping(self._chunks[0].type)
+        if isinstance(self._chunks[0], pa.ExtensionArray):
+            self._chunks = [*map(_stored, self._chunks)]
         self._starts = run_starts(list(map(len, self._chunks)))
         self._order, self._type = order, self._chunks[0].type
         self._stored_dtype = self._dtype = _leaf_dtype(self._type)
@@ -88,6 +91,14 @@ class ArrowColumn(TableColumn):
         return (value for chunk in self._chunks for value in chunk.unique().to_pylist())
 
     def read(self, indices: Indices) -> Any:
+        values = self._read(indices)
+        if self._shaping is None:
+            return values
+        shape, axes = self._shaping
+        shaped = (v if v is None else np.reshape(v, shape).transpose(axes).copy() for v in values)
+        return stack([*shaped])
+
+    def _read(self, indices: Indices) -> Any:
         if self._places is None:
             return stack(list(map(self._typed, self.cells(indices))))
         numbers, rows = self._locate(indices)
@@ -121,6 +132,11 @@ class ArrowColumn(TableColumn):
             return cell
 
 
+def _shaping(kind: pa.DataType) -> tuple[list[int], list[int] | None] | None:
+    """Of Arrow's tensors, the shape in which each is stored, and the order of its axes."""
+    return (kind.shape, kind.permutation) if isinstance(kind, pa.FixedShapeTensorType) else None
+
+
 def _stored(chunk: pa.Array) -> pa.Array:
     """Without an extension type of arrays, whose values differ with the packages in use."""
     is_wrapped = isinstance(chunk, pa.ExtensionArray) and types.is_nested(chunk.type.storage_type)
@@ -151,17 +167,15 @@ def _places(chunks: Sequence[pa.Array]) -> Array | None:
     kind = chunks[0].type
     if not is_number(kind.value_type if is_list(kind) else kind):
         return None
-    places = []
-    for chunk in chunks:
-        values = chunk.values if is_list(kind) else chunk
-        if chunk.null_count or values.null_count:
-            return None
-        if types.is_fixed_size_list(kind):
-            values = chunk.flatten()
-        places.append(
-            [_address(values), _address(chunk.offsets) if hasattr(chunk, "offsets") else 0]
-        )
-    return np.array(places, np.int64).T
+    if any(chunk.null_count for chunk in chunks):
+        return None
+    if not is_list(kind):
+        return np.array([[*map(_address, chunks)], [0] * len(chunks)], np.int64)
+    if any(chunk.values.null_count for chunk in chunks):
+        return None
+    if types.is_fixed_size_list(kind):
+        return np.array([[_address(chunk.flatten()), 0] for chunk in chunks], np.int64).T
+    return np.array([[_address(c.values), _address(c.offsets)] for c in chunks], np.int64).T
 
 
 def _address(numbers: pa.Array) -> int:

@@ -5,16 +5,18 @@ import glob
 import json
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from feedline.core.errors import UsageError, listing
-from feedline.plugins.sources.base import remote_matches
+from feedline.plugins.sources.base import remote_files_below, remote_matches
 from feedline.plugins.sources.table.columnar import ColumnarRows
 from feedline.plugins.sources.table.delimited import DelimitedRows
 from feedline.plugins.sources.table.json_lines import JsonRows
 from feedline.plugins.sources.table.options import TextOptions
+from feedline.plugins.sources.table.partitions import PartitionedRows, partitions_of
+from feedline.plugins.sources.table.splits import several_configurations, split_files, usual_name
 from feedline.plugins.sources.table.stored import Rows, TableFile
 from feedline.storage import urls
 from feedline.storage.cache.disk_cache import DiskCache
@@ -38,13 +40,11 @@ from feedline.storage.paths import (
 from feedline.storage.remote.stores import Stores
 
 _TABLE_KINDS = (PARQUET, ARROW, DELIMITED, JSON)
-_SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("valid", "val", "validation", "dev"), "valid"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-_STATE = "state.json"
-_DESCRIPTIONS = (_STATE, "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+_STATE, _DICT = "state.json", "dataset_dict.json"
+_LOG = re.compile(r"(?<![^/])(_delta_log|_spark_metadata|metadata(?=/[^/]*\.metadata\.json$))(?=/)")
+_JOB_MARK = re.compile(r"(?<![^/])_(started|committed)_\d+$")
+_HIDDEN = re.compile(r"(?<![^/])_([^/=]*/|[^/.]*$|[^/]*\.parquet$)")
+_DESCRIPTIONS = (_STATE, "dataset_info.json", "dataset_infos.json", _DICT)
 
 
 class Found(NamedTuple):
@@ -54,6 +54,10 @@ class Found(NamedTuple):
     #: If these are held out, the name of their split, and the files that are trained on.
     held_out: str | None = None
     trained: Sequence[str] = ()
+    #: If the files that are trained on are among ``others``, those.
+    reference: Sequence[str] = ()
+    #: For each file that lies in folders such as ``year=2024``, what those say.
+    partitions: Mapping[str, Mapping[str, str]] = {}
 
 
 def find_tables(where: Any, split: str | None, stores: Stores) -> Found:
@@ -61,9 +65,14 @@ def find_tables(where: Any, split: str | None, stores: Stores) -> Found:
     if not places:
         raise UsageError("path= is an empty list")
     parts = [_find_one(urls.checked(place), split, stores) for place in places]
-    found = Found([f for part in parts for f in part.files], [o for p in parts for o in p.others])
+    found = Found(
+        [file for part in parts for file in part.files],
+        [files for part in parts for files in part.others],
+        reference=[file for part in parts for file in part.reference],
+        partitions={file: each for part in parts for file, each in part.partitions.items()},
+    )
     if split is not None:
-        is_held_out = _SPLITS.get(split.lower()) in ("valid", "test")
+        is_held_out = usual_name(split) in ("valid", "test")
         return found._replace(held_out=split if is_held_out and found.others else None)
     paths = [Path(each).absolute() for each in found.files if not urls.is_remote(each)]
     if not paths or not all(map(held_out_name, paths)):
@@ -80,24 +89,55 @@ def find_tables(where: Any, split: str | None, stores: Stores) -> Found:
 
 def _find_one(url: str, split: str | None, stores: Stores) -> Found:
     shown, is_remote = urls.shown(url), urls.is_remote(url)
-    is_there = not is_remote and os.path.exists(url)
-    is_pattern = not is_there and not urls.is_http(url) and glob.has_magic(url)
-    is_file = os.path.isfile(url) or (is_remote and (urls.is_http(url) or bool(kind_of(url))))
-    if is_file and not is_pattern:
+    kind = stores.kind_at(url)
+    is_pattern = kind is None and not urls.is_http(url) and glob.has_magic(url)
+    if kind == "file" or (kind is None and is_remote and not is_pattern and kind_of(url)):
         if split is not None:
             raise UsageError(f"split= picks among a folder's files, and {shown} is one file")
         return Found([url], [])
-    if not (is_there or is_remote or is_pattern):
+    if not (kind or is_remote or is_pattern):
         raise UsageError(f"{shown} does not exist. Check the path.")
     root = re.sub(r"[^/]*[*?[].*", "", url) if is_pattern else url.rstrip("/") + "/"
     if is_remote:
-        every = remote_matches(url if is_pattern else f"{root}**", stores)
+        every = remote_matches(url, stores) if is_pattern else remote_files_below(root, stores)
     else:
         every = list(map(str, files_matching(url) if is_pattern else files_below(Path(root))))
-    names = _tables_among([each.removeprefix(root) for each in every], root, shown, stores)
+    start = root if is_remote or is_pattern else os.path.join(Path(root), "").removeprefix("./")
+    every = [each.removeprefix(start) for each in every]
+    names = _tables_among(_committed(every, shown), root, shown, stores)
+    partitions = {root + name: partitions_of(name) for name in names}
     # A glob says by itself which files it means.
-    groups = {"": names} if is_pattern and split is None else _by_split(names, split)
-    return _chosen({key: [root + n for n in group] for key, group in groups.items()}, split, shown)
+    if is_pattern and split is None:
+        return Found([root + name for name in names], [], partitions=partitions)
+    if not is_pattern and "README.md" in every:
+        _refuse_configurations(root, shown, stores)
+    own, others, trained = split_files(names, split, shown, _DICT in every, is_pattern)
+    files, reference, *beside = ([root + name for name in each] for each in (own, trained, *others))
+    return Found(files, beside, reference=reference, partitions=partitions)
+
+
+def _committed(names: list[str], shown: str) -> list[str]:
+    """Spark keeps what is unfinished, and its own notes, under a leading underscore."""
+    for name in names:
+        if log := _LOG.search(name):
+            raise UsageError(
+                f"{shown} is a Delta, Iceberg or streaming table, and only its log in {log[0]} "
+                "says which files count. Read it with its own library, as in "
+                "DeltaTable(path).to_pyarrow_table(), and give fl.source that table."
+            )
+    marks = [name.rpartition("/")[2].split("_") for name in names if _JOB_MARK.search(name)]
+    failed = {job for _, mark, job in marks if ["", "committed", job] not in marks}
+    kept = [name for name in names if not any(f"-tid-{job}-" in name for job in failed)]
+    return [name for name in kept if not _HIDDEN.search(name)] or kept
+
+
+def _refuse_configurations(root: str, shown: str, stores: Stores) -> None:
+    """Hugging Face's repositories list theirs at the top of the README."""
+    folder, name = stores.around(f"{root}README.md")
+    head = re.match(rb"---\s.*?\n---", folder.read(name), re.DOTALL)
+    found = {*re.findall(rb"config_name: *[\"']?([^\s\"']+)", head[0] if head else b"")}
+    if len(found) > 1:
+        raise several_configurations(shown, sorted(map(os.fsdecode, found)))
 
 
 def _tables_among(names: list[str], root: str, shown: str, stores: Stores) -> list[str]:
@@ -137,44 +177,20 @@ def _saved_files(root: str, state: str, names: Sequence[str], stores: Stores) ->
     return [state.removesuffix(_STATE) + file for file in files]
 
 
-def _by_split(names: Sequence[str], asked: str | None) -> dict[str, list[str]]:
-    known = _SPLITS | (
-        {asked.lower(): asked.lower()} if asked and asked.lower() not in _SPLITS else {}
-    )
-    groups: dict[str, list[str]] = {}
-    for name in names:
-        words = (
-            word
-            for word in known
-            if re.search(rf"(?<![a-z]){re.escape(word)}(?![a-z])", name.lower())
-        )
-        groups.setdefault(known.get(max(words, key=len, default=""), ""), []).append(name)
-    return groups
-
-
-def _chosen(groups: dict[str, list[str]], split: str | None, shown: str) -> Found:
-    if split is None:
-        if len(groups) > 1:
-            some = listing(key or os.path.basename(files[0]) for key, files in groups.items())
-            raise UsageError(
-                f"{shown} holds several splits: {some}. Add split={max(groups)!r}, or name the "
-                "files by a glob or a list."
-            )
-        return Found(next(iter(groups.values())), [])
-    if (key := _SPLITS.get(split.lower(), split.lower())) not in groups:
-        some = listing(filter(None, groups)) or "none"
-        raise UsageError(f"{shown} has no files of the split {split!r}. Its splits: {some}.")
-    return Found(groups[key], [files for other, files in groups.items() if other not in (key, "")])
-
-
 def open_rows(
     urls: Sequence[str],
     stores: Stores,
     cache: DiskCache,
     options: TextOptions,
     spelled: Collection[str],
+    partitions: Mapping[str, Mapping[str, str]],
 ) -> Rows:
-    files = [TableFile(url, stores, cache) for url in urls]
+    rows = _rows_in([TableFile(url, stores, cache) for url in urls], options, spelled)
+    of_files = [partitions.get(url, {}) for url in urls]
+    return PartitionedRows(rows, of_files) if any(of_files) else rows
+
+
+def _rows_in(files: list[TableFile], options: TextOptions, spelled: Collection[str]) -> Rows:
     kinds = {_reading_of(file): file for file in files}
     if len(kinds) > 1:
         found = " and ".join(f"{file} is {kind.name}" for kind, file in kinds.items())
@@ -201,7 +217,7 @@ def _reading_of(file: TableFile) -> Kind:
 
 def refuse_text_options(options: TextOptions, shown: str, *allowed: str) -> None:
     for name, value in dataclasses.asdict(options).items():
-        if value and name not in allowed:
+        if value not in (None, {}) and name not in allowed:
             raise UsageError(
                 f"{name}= is for CSV and TSV files, and {shown} is none. Leave it out."
             )

@@ -1,18 +1,25 @@
-"""JSON Lines, and JSON files that hold one list of objects.
+"""JSON Lines, and JSON documents that hold a table.
 
-pyarrow's own reader makes dates of text and floats of long integers, and stops at a column of
-mixed types. So the lines are parsed as JSON, and pyarrow types the values.
+pyarrow's own reader makes dates of text and floats of long integers, and gives every object the
+keys of all others. So the lines are parsed as JSON, and only numbers, text and their lists get a
+type. Any other value is kept as it was written.
 """
 
+import gc
+import itertools
 import json
+import marshal
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
 import pyarrow as pa
 import xxhash
 
-from feedline.core.batch import Indices
-from feedline.core.errors import UsageError
+from feedline.contract.values.copies import own_value
+from feedline.core import limits
+from feedline.core.batch import Indices, stack
+from feedline.core.errors import UsageError, listing
 from feedline.core.nested import leaf_types
 from feedline.plugins.sources.table.columns import TableColumn
 from feedline.plugins.sources.table.options import TextOptions
@@ -23,20 +30,28 @@ from feedline.plugins.sources.table.stored import (
     schema_to_text,
     unified_type,
 )
-from feedline.storage.text_files import open_text
+from feedline.storage.compressed import plain_suffix
+from feedline.storage.text_files import next_line, open_text
+
+_Records = list[dict[str, Any]]
 
 _CHUNK_CHARACTERS = 2**20
 _LISTED_ROWS = 4096
+_DEEPEST_LIST = 8
 #: Stands for a column that no Arrow type holds exactly. JSON has no bytes of its own.
 _MIXED = pa.large_binary()
-# Objects that are keyed by ids would have every key in every row.
-_MOST_TYPE_CHARACTERS = 2**14
+#: A batch may have no other column.
+_ROWS = "\0rows"
+_NAMES_OF_ROWS = {"data", "rows", "records", "items", "examples", "samples", "results"}
 
 
 class JsonRows(StoredRows):
     def __init__(self, files: Sequence[TableFile], options: TextOptions) -> None:
-        self._encoding = options.encoding
-        super().__init__(files, f"json survey {self._encoding}")
+        self._encoding, self._is_alone = options.encoding, len(files) == 1
+        # Values are kept in marshal's format, which is the quickest, and may change with Python.
+        self._layout = f"{self._encoding} {self._is_alone} {sys.version_info[:2]}"
+        self._batches: dict[TableFile, list[pa.RecordBatch]] = {}
+        super().__init__(files, f"json survey {self._layout}")
         self._types: dict[str, pa.DataType] = {}
         for survey in self._surveys:
             for each in schema_from_text(survey["schema"]):
@@ -45,86 +60,173 @@ class JsonRows(StoredRows):
     def check_use(self, names: Sequence[str]) -> None:
         """A key that a line lacks is None there, in any file."""
 
+    def _as_parsed(self, file: TableFile) -> list[pa.RecordBatch]:
+        """Each has the types that suit its own rows. The last one has the content's digest."""
+
+        def parse() -> Iterator[dict[str, pa.Array]]:
+            content = xxhash.xxh3_64()
+            for records, may_be_true in self._records(file, content):
+                names = dict.fromkeys(itertools.chain.from_iterable(records))
+                columns = {n: [record.get(n) for record in records] for n in names}
+                typed = {n: _typed(each, may_be_true, str(file)) for n, each in columns.items()}
+                yield typed | {_ROWS: pa.nulls(len(records))}
+            yield {"content": pa.array([content.hexdigest()])}
+
+        if file not in self._batches:
+            self._batches[file] = file.batches(f"json {self._layout}", parse)
+        return self._batches[file]
+
     def _survey(self, file: TableFile) -> dict[str, Any]:
+        *batches, last = self._as_parsed(file)
         types: dict[str, pa.DataType] = {}
-        count, content = 0, xxhash.xxh3_64()
-        for records in self._records(file, content):
-            count += len(records)
-            for name in dict.fromkeys(name for record in records for name in record):
-                kind = _type_of([record.get(name) for record in records])
-                types[name] = _common(types.get(name), kind)
-        schema = schema_to_text(pa.schema(types))
-        return {"rows": count, "content": content.hexdigest(), "names": [*types], "schema": schema}
+        for each in (each for batch in batches for each in batch.schema if each.name != _ROWS):
+            types[each.name] = _common(types.get(each.name), each.type)
+        counted = {"rows": sum(map(len, batches)), "content": last["content"][0].as_py()}
+        return counted | {"names": [*types], "schema": schema_to_text(pa.schema(types))}
 
     def _chunks(self, number: int, name: str) -> list[pa.Array]:
-        file = self._files[number]
+        file, kind = self._files[number], self._types[name]
+        batches = self._as_parsed(file)[:-1]
+        if all(name in each.schema.names and each[name].type == kind for each in batches):
+            return [batch[name] for batch in batches]
 
         def convert() -> Iterator[dict[str, pa.Array]]:
-            for records in self._records(file):
-                yield {each: self._as_array(file, each, records) for each in self._types}
+            for records, _ in self._records(file, xxhash.xxh3_64()):
+                values = [record.get(name) for record in records]
+                try:
+                    yield {name: _as_written(values) if kind == _MIXED else pa.array(values, kind)}
+                except pa.ArrowInvalid as error:
+                    raise UsageError(
+                        f"{file}, column {name!r}, has fractions, and an integer that no float "
+                        f"holds ({error}). Quote it."
+                    ) from None
 
-        return file.chunks(name, f"json {self._encoding} {self._types}", convert)
-
-    def _as_array(self, file: TableFile, name: str, records: list[dict[str, Any]]) -> pa.Array:
-        values, kind = [record.get(name) for record in records], self._types[name]
-        try:
-            return pa.array([*map(json.dumps, values)] if kind == _MIXED else values, kind)
-        except pa.ArrowInvalid as error:
-            raise UsageError(
-                f"{file}, column {name!r}, has fractions, and an integer that no float holds "
-                f"({error}). Quote it."
-            ) from None
+        return [*file.table(f"json {self._layout} {name!r} {kind}", convert).column(name).chunks]
 
     def column(self, name: str) -> TableColumn:
         column = super().column(name)
         return _MixedColumn(column) if self._types[name] == _MIXED else column
 
-    def _records(self, file: TableFile, content: Any = None) -> Iterator[list[dict[str, Any]]]:
-        with file.opened() as raw, open_text(raw, str(file), self._encoding) as text:
-            for numbered in _numbered_values(text, str(file), content):
-                for place, value in numbered:
-                    if not isinstance(value, dict):
-                        raise UsageError(
-                            f"{file}, {place}, holds no object. Give each row as "
-                            '{"column": value, ...}, on a line of its own.'
-                        )
-                yield [value for _, value in numbered]
+    def _records(self, file: TableFile, content: Any) -> Iterator[tuple[_Records, bool]]:
+        """Some rows at a time, and whether they may hold a boolean."""
+        shown, before = str(file), 0
+        with file.opened() as raw, open_text(raw, shown, self._encoding) as text:
+            for block in _blocks(text, shown):
+                lines = [line.strip("\ufeff \t") for line in block.removesuffix("\n").split("\n")]
+                filled = [*filter(None, lines)]
+                if filled and not before and _is_document(file.name, filled):
+                    rows = self._rows_of(shown, block.lstrip("\ufeff") + text.read(), content)
+                    for start in range(0, len(rows), _LISTED_ROWS):
+                        yield rows[start : start + _LISTED_ROWS], True
+                    return
+                content.update("".join(filled).encode())
+                if filled:
+                    may_be_true = "true" in block or "false" in block
+                    yield _objects(shown, before, lines, filled), may_be_true
+                before += len(lines)
+
+    def _rows_of(self, shown: str, text: str, content: Any) -> _Records:
+        rows = document = _parsed(shown, 1, text)
+        if isinstance(document, dict):
+            rows = _rows_in(shown, document, self._is_alone)
+        is_as_a_line = len(rows) == 1 and rows[0] is document
+        content.update(
+            (text.strip() if is_as_a_line else json.dumps([*enumerate(rows, 1)])).encode()
+        )
+        for number, row in enumerate(rows, 1):
+            _check_object(row, f"{shown}, item {number}")
+        return list(rows)
 
 
 class _MixedColumn(TableColumn):
-    """Values of several types, each kept as its JSON text."""
-
-    def __init__(self, texts: TableColumn) -> None:
-        self._texts = texts
+    def __init__(self, packed: TableColumn) -> None:
+        self._packed = packed
 
     def cells(self, indices: Indices) -> list[Any]:
-        return [None if text is None else json.loads(text) for text in self._texts.cells(indices)]
+        return [*map(marshal.loads, self._packed.cells(indices))]
+
+    def read(self, indices: Indices) -> Any:
+        """They are new already, so only lists of numbers need a change."""
+        return stack([own_value(c) if _is_of_numbers(c) else c for c in self.cells(indices)])
 
 
-def _numbered_values(text: TextIO, shown: str, content: Any) -> Iterator[list[tuple[str, Any]]]:
-    before, has_begun = 0, False
-    while lines := text.readlines(_CHUNK_CHARACTERS):
-        lines = [line.strip("\ufeff \t\n") for line in lines]
-        filled = [(number, line) for number, line in enumerate(lines, before + 1) if line]
-        if filled and not has_begun and filled[0][1].startswith("["):
-            whole = "\n".join([*lines, text.read()])
-            items = [*enumerate(_parsed(shown, before + 1, whole), 1)]
-            if content:
-                content.update(json.dumps(items).encode())
-            for start in range(0, len(items), _LISTED_ROWS):
-                yield [(f"item {n}", item) for n, item in items[start : start + _LISTED_ROWS]]
-            return
-        if content:
-            content.update("".join(line for _, line in filled).encode())
-        if filled:
-            yield [(f"line {number}", _parsed(shown, number, line)) for number, line in filled]
-        before, has_begun = before + len(lines), has_begun or bool(filled)
+def _is_of_numbers(cell: Any) -> bool:
+    return isinstance(cell, list) and bool(cell) and not isinstance(cell[0], dict | str)
+
+
+def _blocks(text: TextIO, shown: str) -> Iterator[str]:
+    """Of whole lines. A document may be one line of any length."""
+    is_first = True
+    while block := text.read(_CHUNK_CHARACTERS):
+        may_be_document = is_first and (plain_suffix(shown) == ".json" or block.lstrip()[:1] == "[")
+        yield block + (
+            text.readline() + text.readline() if may_be_document else next_line(text, shown)
+        )
+        is_first = False
+
+
+def _is_document(name: str, lines: list[str]) -> bool:
+    """A ``.json`` file may also be JSON Lines, of which the first is then a whole object."""
+    if lines[0].startswith("["):
+        return True
+    if plain_suffix(name) != ".json" or not lines[0].startswith("{"):
+        return False
+    try:
+        return len(lines) == 1 or not isinstance(json.loads(lines[0]), dict)
+    except (ValueError, RecursionError):
+        return True
+
+
+def _rows_in(shown: str, document: dict[str, Any], is_alone: bool) -> list[Any]:
+    """One of several files may be a single row, with a list of objects in it."""
+    values = [*document.values()]
+    lists = [n for n, v in document.items() if v and isinstance(v, list) and isinstance(v[0], dict)]
+    if len(lists) == 1 and (is_alone or lists[0].lower() in _NAMES_OF_ROWS):
+        return list(document[lists[0]])
+    if {"columns", "data"} <= document.keys() <= {"columns", "index", "data"}:  # pandas' "split"
+        return [dict(zip(document["columns"], row, strict=False)) for row in document["data"]]
+    if values and all(isinstance(each, dict) for each in values):
+        by_column, by_row = (all(map(str.isdecimal, each)) for each in (values[0], document))
+        if by_column and all(each.keys() == values[0].keys() for each in values):
+            return [{name: each[row] for name, each in document.items()} for row in values[0]]
+        if by_row:
+            return values
+    if is_alone and (lists or all(isinstance(each, dict | list) for each in values)):
+        raise UsageError(
+            f"{shown} is one object with the keys {listing(document)}, and it is unclear what its "
+            "rows are. Give fl.source the list that json.load finds, or save it as JSON Lines."
+        )
+    return [document]
+
+
+def _objects(shown: str, before: int, lines: list[str], filled: list[str]) -> _Records:
+    """All in one call, unless some line is at fault."""
+    try:
+        records: _Records = json.loads(f"[{','.join(filled)}]")
+        ends = {line[0] + line[-1] for line in filled}
+        if len(records) == len(filled) and ends == {"{}"} and {*map(type, records)} == {dict}:
+            return records
+    except (ValueError, RecursionError):
+        pass
+    numbered = ((number, line) for number, line in enumerate(lines, before + 1) if line)
+    return [_check_object(_parsed(shown, n, line), f"{shown}, line {n}") for n, line in numbered]
+
+
+def _check_object(value: Any, place: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise UsageError(
+            f'{place}, holds no object. Give each row as {{"column": value, ...}}, on a line of '
+            "its own."
+        )
+    return value
 
 
 def _parsed(shown: str, first_line: int, text: str) -> Any:
     try:
         return json.loads(text)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise _too_deep(shown) from None
+    except ValueError as error:
         line = first_line + getattr(error, "lineno", 1) - 1
         raise UsageError(
             f"{shown}, line {line}, is not valid JSON ({getattr(error, 'msg', error)}). A table "
@@ -132,21 +234,47 @@ def _parsed(shown: str, first_line: int, text: str) -> Any:
         ) from None
 
 
-def _type_of(values: list[Any]) -> pa.DataType:
+def _too_deep(shown: str) -> UsageError:
+    return UsageError(
+        f"{shown} has a value that is nested over {limits.JSON_DEPTH} levels deep, the limit. "
+        "Flatten it, or store it as text."
+    )
+
+
+def _typed(values: list[Any], may_be_true: bool, shown: str) -> pa.Array:
+    first = next(filter(None, values), None)
+    has_objects = dict in map(type, values) or (
+        isinstance(first, list) and dict in map(type, first)
+    )
     try:
-        kind = pa.array(values).type
-    except (pa.ArrowException, OverflowError, UnicodeError):
-        return _MIXED
-    # Among floats, pyarrow takes true for 1.0.
-    hides_truths = "double" in str(kind) and "bool" not in str(kind) and bool in leaf_types(values)
-    return _MIXED if hides_truths else kind
+        kind = _MIXED if has_objects else pa.infer_type(values)
+        is_plain = "struct" not in str(kind) and str(kind).count("list") <= _DEEPEST_LIST
+        # Among floats, pyarrow takes true for 1.0.
+        hides_truths = may_be_true and "double" in str(kind) and bool in leaf_types(values)
+        if kind != _MIXED and is_plain and not hides_truths:
+            return pa.array(values, kind)
+    except (pa.ArrowException, OverflowError, UnicodeError, TypeError):
+        pass
+    _check_depth(values, shown)
+    return _as_written(values)
+
+
+def _as_written(values: list[Any]) -> pa.Array:
+    return pa.array([*map(marshal.dumps, values)], _MIXED)
+
+
+def _check_depth(values: list[Any], shown: str) -> None:
+    level = values
+    for _ in range(limits.JSON_DEPTH + 1):
+        if not (level := gc.get_referents(*level)):
+            return
+    raise _too_deep(shown)
 
 
 def _common(earlier: pa.DataType | None, kind: pa.DataType) -> pa.DataType:
-    if kind == _MIXED or (earlier is not None and earlier == _MIXED):
-        return _MIXED
+    if earlier is None or earlier == kind:
+        return kind
     try:
-        common = unified_type([kind if earlier is None else earlier, kind])
+        return _MIXED if _MIXED in (earlier, kind) else unified_type([earlier, kind])
     except pa.ArrowException:
         return _MIXED
-    return common if len(str(common)) <= _MOST_TYPE_CHARACTERS else _MIXED

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from typing import Any
 
 import numpy as np
@@ -23,10 +24,11 @@ from feedline.plugins.sources.table.columns import (
     is_number,
 )
 from feedline.plugins.sources.table.options import is_of
-from feedline.plugins.sources.table.stored import Rows
+from feedline.plugins.sources.table.stored import Rows, repeated
 from feedline.storage.folder import Folder, LocalFolder
 
 _HASHED_BYTES, _HASHED_RUNS, _HASHED_ROWS = 64 * 2**20, 64, 2**14
+_AS_STORED = re.compile(r"'_type': '(Audio|Video|Json)'")
 
 
 class HeldRows(Rows):
@@ -79,7 +81,9 @@ class DatasetRows(HeldRows):
         column, feature = self._columns[name], self.features[name]
         kind = column.type.value_type if is_list(column.type) else column.type
         is_plain = is_number(kind) or types.is_string(kind) or types.is_large_string(kind)
-        if is_plain or feature.get("_type") == "Image":
+        # These are read as they are from a file, and not decoded by the Dataset.
+        is_as_stored = feature.get("_type") == "Image" or _AS_STORED.search(str(feature))
+        if is_plain or is_as_stored:
             return ArrowColumn(column.chunks, self._order, is_wide=True)
         alone = self._dataset.select_columns([name])
         return ObjectColumn(lambda rows: alone[rows][name])
@@ -104,7 +108,7 @@ def rows_of(data: Any) -> Rows:
         rows = HeldRows(
             "the Table", dict(zip(data.column_names, data.columns, strict=True)), len(data)
         )
-        rows.features = features_of(data.schema)
+        rows.features, rows.repeated = features_of(data.schema), repeated(data.column_names)
         return rows
     if is_of(data, "pandas", "Series"):
         data = data.to_frame("value" if data.name is None else data.name)
@@ -116,9 +120,9 @@ def rows_of(data: Any) -> Rows:
     named = [name for name in data.index.names if name is not None and name not in data.columns]
     frame = data.reset_index(named) if named else data
     columns = {str(name): _from_pandas(series) for name, series in frame.items()}
-    if len(columns) < frame.shape[1]:
-        raise UsageError("two columns of the DataFrame have one name. Rename one.")
-    return HeldRows("the DataFrame", columns, len(frame))
+    rows = HeldRows("the DataFrame", columns, len(frame))
+    rows.repeated = repeated(map(str, frame.columns))
+    return rows
 
 
 def _from_pandas(series: Any) -> Any:

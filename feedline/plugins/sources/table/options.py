@@ -22,6 +22,7 @@ class TextOptions:
     header: int | Sequence[str] | None = None
     decimal: str | None = None
     dtypes: Mapping[str, str] = field(default_factory=dict)
+    totals: bool | None = None
 
 
 @dataclass(frozen=True)

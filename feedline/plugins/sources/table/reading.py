@@ -1,11 +1,11 @@
 """The fields of a table: its columns, its label, and the files that its rows name."""
 
-import collections
 import contextlib
+import json
 import os
 import re
 import string
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 from unicodedata import normalize
 
@@ -13,12 +13,12 @@ import numpy as np
 
 from feedline.contract.encoded import Encoded
 from feedline.contract.facts import BY_FIELD
-from feedline.contract.numbering import extended, lookalikes
 from feedline.contract.registry import registry
+from feedline.contract.values.copies import own_value
 from feedline.contract.values.masks import with_class_numbers
 from feedline.contract.values.pictures import as_rgb, from_pil, is_pil, picture_extension
 from feedline.contract.values.returned import as_sample
-from feedline.core.batch import Array, Indices, row_by_row, stack
+from feedline.core.batch import Indices, row_by_row, stack
 from feedline.core.digest import digest
 from feedline.core.errors import ChainError, FeedlineError, UsageError, listing
 from feedline.core.runtime.locks import Lock
@@ -38,7 +38,8 @@ from feedline.plugins.sources.picture_fields import (
 )
 from feedline.plugins.sources.table.columnar import class_names
 from feedline.plugins.sources.table.columns import ArrowColumn, ObjectColumn, TableColumn
-from feedline.plugins.sources.table.options import Choices, spelling_of
+from feedline.plugins.sources.table.labels import Beside, Labels
+from feedline.plugins.sources.table.options import Choices
 from feedline.plugins.sources.table.stored import Rows
 from feedline.storage import urls
 from feedline.storage.folder import Folder
@@ -50,9 +51,8 @@ _MEDIA = re.compile(r"'_type': '(Image|Audio|Video|Pdf|Nifti)'")
 
 class TableReader:
     def __init__(
-        self, rows: Rows, choices: Choices, other_splits: Iterable[Rows], trained: Iterable[Rows]
+        self, rows: Rows, choices: Choices, beside: Beside, placeholders: Collection[str]
     ) -> None:
-        """``trained`` is the table of training, if that lies beside this one under its own path."""
         self.rows, self.size = rows, sum(rows.counts)
         if not self.size:
             raise UsageError(f"{rows} is empty: it has no rows")
@@ -68,12 +68,13 @@ class TableReader:
         self._columns: dict[str, TableColumn] = {}
         self._lock = Lock()
         self._labels = (
-            None if label is None else _Labels(rows, label, choices.classes, other_splits, trained)
+            None if label is None else Labels(rows, label, choices.classes, beside, placeholders)
         )
+        self.has_placeholders = bool(self._labels and self._labels.gaps)
 
         #: Hugging Face's description of each field that is a column, if it has one.
         self._features = {name: rows.features.get(column) for name, column in self._plain.items()}
-        held = [name for name, each in self._features.items() if _holds_images(each)]
+        held = [name for name, each in self._features.items() if _holds(each, _is_image)]
         self.pictures = picture_fields(
             [*self._templates, *held], choices.masks, choices.exif is not False
         )
@@ -171,6 +172,9 @@ class TableReader:
             return self._labels.read(indices)
         if name not in self._templates:
             column = self._column(self._plain[name])
+            if name not in self.pictures and _holds(feature := self._features[name], _is_json):
+                cells = (_decoded(c, feature, _is_json, _from_json) for c in column.cells(indices))
+                return stack([*map(own_value, cells)])
             if name not in self.pictures:
                 return _plain_values(name, column, indices)
             if not isinstance(column, ArrowColumn):
@@ -223,7 +227,8 @@ class TableReader:
             # Only a field's own value may stay a file.
             return value.decode() if isinstance(value, Encoded) and cell is not cells else value
 
-        return _with_pictures(cells, self._features[name], decode)
+        cells = _decoded(cells, self._features[name], _is_json, _from_json)
+        return _decoded(cells, self._features[name], _is_image, decode)
 
     def _check_masks(self, name: str, index: int, data: bytes) -> None:
         if not self._masks or turn_of(data) == AS_STORED:
@@ -341,25 +346,36 @@ def _is_image(feature: Any) -> bool:
     return is_declared and feature.get("decode", True)
 
 
-def _holds_images(feature: Any) -> bool:
-    """Whether it is an image, or has one at any depth."""
-    if isinstance(feature, dict):
-        return _is_image(feature) or any(map(_holds_images, feature.values()))
-    return isinstance(feature, list) and any(map(_holds_images, feature))
+def _is_json(feature: Any) -> bool:
+    is_declared = isinstance(feature, dict) and feature.get("_type") == "Json"
+    return is_declared and feature.get("decode", True)
 
 
-def _with_pictures(cell: Any, feature: Any, decode: Callable[[Any, Any], Any]) -> Any:
-    """A cell in which ``decode(cell, feature)`` has replaced each image, however deep."""
-    if cell is None or not _holds_images(feature):
+def _from_json(cell: Any, feature: Any) -> Any:
+    return json.loads(cell)
+
+
+def _holds(feature: Any, is_wanted: Callable[[Any], bool]) -> bool:
+    """Whether it is such a feature, or has one at any depth."""
+    parts = feature.values() if isinstance(feature, dict) else feature
+    has_parts = isinstance(feature, dict | list)
+    return is_wanted(feature) or (has_parts and any(_holds(each, is_wanted) for each in parts))
+
+
+def _decoded(
+    cell: Any, feature: Any, is_wanted: Callable[[Any], bool], decode: Callable[[Any, Any], Any]
+) -> Any:
+    """A cell in which ``decode(cell, feature)`` has replaced each such part, however deep."""
+    if cell is None or not _holds(feature, is_wanted):
         return cell
-    if _is_image(feature):
+    if is_wanted(feature):
         return decode(cell, feature)
     if isinstance(feature, list) or "_type" in feature:
         item = feature[0] if isinstance(feature, list) else feature["feature"]
         if isinstance(cell, dict):  # The older Sequence of a dict is stored as a dict of lists.
-            return {key: _with_pictures(cell[key], [item[key]], decode) for key in cell}
-        return [_with_pictures(each, item, decode) for each in cell]
-    return {key: _with_pictures(each, feature.get(key), decode) for key, each in cell.items()}
+            return {key: _decoded(cell[key], [item[key]], is_wanted, decode) for key in cell}
+        return [_decoded(each, item, is_wanted, decode) for each in cell]
+    return {key: _decoded(each, feature.get(key), is_wanted, decode) for key, each in cell.items()}
 
 
 def _in_mode(data: bytes, mode: str, pictures: PictureField) -> Any:
@@ -369,111 +385,3 @@ def _in_mode(data: bytes, mode: str, pictures: PictureField) -> Any:
     image = image.convert(mode)
     pixels = from_pil(with_class_numbers("mask", image) if pictures.is_mask else image)
     return turned(pixels, turn_of(data)) if pictures.exif else pixels
-
-
-class _Labels:
-    """A column of class names or numbers as int64 labels."""
-
-    def __init__(
-        self,
-        rows: Rows,
-        name: str,
-        classes: Sequence[Any] | None,
-        others: Iterable[Rows],
-        trained: Iterable[Rows],
-    ) -> None:
-        """``others`` are the other splits, whose classes get numbers too."""
-        self._rows, self._name, self._column = rows, name, rows.column(name)
-        self._declared = class_names(rows.features.get(name))
-        found = {
-            self._cell(value): self._class_of(value) for value in self._distinct(rows, self._column)
-        }
-        if classes is not None:
-            self.class_to_idx = _listed([_named(each) for each in classes], "classes=")
-        elif self._declared:
-            self.class_to_idx = _listed(list(map(_named, self._declared)), f"column {name!r}")
-        else:
-            self.class_to_idx = _numbered({*found.values(), *self._classes_in(others)} - {None})
-            _refuse_lookalikes(self.class_to_idx, name, str(rows))
-            if any(str(number) != name for name, number in self.class_to_idx.items()):
-                self._follow(_numbered(self._classes_in(trained) - {None}))
-        self._numbers = {
-            cell: self.class_to_idx.get(str(each)) if each is not None else None
-            for cell, each in found.items()
-        }
-        if None in self._numbers.values():
-            self._refuse_first_without_number()
-
-    def _classes_in(self, tables: Iterable[Rows]) -> set[str | int | None]:
-        named = ((table, spelling_of(self._name, table.names)) for table in tables)
-        return {self._class_of(v) for t, n in named if n for v in self._distinct(t, t.column(n))}
-
-    def _follow(self, trained: dict[str, int]) -> None:
-        """The classes of a few-shot split have nothing to do with those of training."""
-        own = self.class_to_idx
-        if own.keys() & trained.keys() or lookalikes(own, among=trained):
-            self.class_to_idx = extended(trained, own)
-
-    def _distinct(self, rows: Rows, column: TableColumn) -> Iterable[Any]:
-        for value in column.distinct(sum(rows.counts)):
-            is_whole = isinstance(value, float | np.floating) and (value != value or value % 1 == 0)
-            if not (is_whole or isinstance(value, str | int | np.integer | np.bool_ | None)):
-                raise UsageError(
-                    f"column {self._name!r} of {rows} holds {value!r:.40}, which is no class. "
-                    "Leave out label=, and rename the column or map() it to a label."
-                )
-            yield value
-
-    @staticmethod
-    def _cell(value: Any) -> Any:
-        return None if value != value else value
-
-    def _class_of(self, value: Any) -> str | int | None:
-        if self._cell(value) is None:
-            return None
-        if self._declared:
-            return _named(self._declared[value]) if 0 <= value < len(self._declared) else None
-        if isinstance(value, str | bool | np.bool_):
-            return _named(value) or None
-        return int(value)
-
-    def _refuse_first_without_number(self) -> None:
-        for index, cell in enumerate(self._column.all_cells(sum(self._rows.counts))):
-            if self._numbers[self._cell(cell)] is not None:
-                continue
-            place = f"{self._rows.name_row(index)}, column {self._name!r},"
-            if self._class_of(cell) is None:
-                raise UsageError(
-                    f"{place} has an empty label. Fill it in, drop the row, or omit label=."
-                )
-            raise UsageError(f"{place} holds {cell!r}, which is not in classes=. Add it there.")
-
-    def read(self, indices: Indices) -> Array:
-        return np.array([self._numbers[cell] for cell in self._column.cells(indices)], np.int64)
-
-
-def _named(value: Any) -> str:
-    return normalize("NFC", str(value).strip())
-
-
-def _listed(names: list[str], owner: str) -> dict[str, int]:
-    if twice := [name for name, count in collections.Counter(names).items() if count > 1]:
-        raise UsageError(f"{owner} names the class {twice[0]!r} twice. Rename one.")
-    return {name: number for number, name in enumerate(names)}
-
-
-def _numbered(classes: set[Any]) -> dict[str, int]:
-    """Whole numbers from 0 up stay as they are, so that they need not all occur."""
-    are_numbers = all(isinstance(each, int) for each in classes)
-    if are_numbers and all(0 <= each < 2**63 for each in classes):
-        return {str(each): each for each in sorted(classes)}
-    names = map(str, sorted(classes)) if are_numbers else sorted(set(map(str, classes)))
-    return {name: number for number, name in enumerate(names)}
-
-
-def _refuse_lookalikes(classes: Iterable[str], column: str, shown: str) -> None:
-    if pair := lookalikes(classes):
-        raise UsageError(
-            f"column {column!r} of {shown} has both {pair[0]!r} and {pair[1]!r}. Spell them alike. "
-            "If they are two classes, list all the classes in classes=."
-        )

@@ -1,8 +1,9 @@
 """A table as a source."""
 
+import functools
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -52,12 +53,17 @@ class Table(BuiltinSource):
         header: The number of a CSV file's header line, from 1, or the names if it has none.
         decimal: The decimal mark of a CSV file, if the other mark may stand between thousands.
         encoding: That of a text file that is not UTF-8 and has no byte-order mark.
+        totals: Whether a CSV file's last row, if it begins with a word such as ``Total``, is left
+            out. By default such a file is refused.
         storage_options: Passed to fsspec for a remote store, such as credentials or an endpoint.
         cache_dir: The disk cache's folder. By default ``FEEDLINE_CACHE_DIR``, else the user's cache
             folder.
         cache_size: How much the disk cache keeps of tables, in bytes or as in ``"20GB"``.
         timeout: How many seconds a remote store may fail or stay silent, retries included.
     """
+
+    #: What stands for no label in a held-out split, unless training has it as a class.
+    placeholders: Collection[str] = ("-1", "?", "-", "-100", "unknown", "unlabeled", "unlabelled")
 
     def __init__(
         self,
@@ -80,6 +86,7 @@ class Table(BuiltinSource):
         cache_dir: Annotated[Path | None, Incidental] = None,
         cache_size: Annotated[int | str | None, Incidental] = None,
         timeout: Annotated[float | None, Incidental] = None,
+        totals: Annotated[bool | None, Incidental] = None,
     ) -> None:
         if (path is None) == (data is None):
             raise UsageError("source 'table' needs either path= or data=, not both")
@@ -93,7 +100,7 @@ class Table(BuiltinSource):
         fields = as_optional_names(columns), label, classes, files or {}, as_optional_names(masks)
         self.choices = Choices(*fields, as_rgb, exif)
         types = {name: _type_name(dtype) for name, dtype in (dtypes or {}).items()}
-        self._options = TextOptions(encoding, delimiter, header, decimal, types)
+        self._options = TextOptions(encoding, delimiter, header, decimal, types, totals)
         self._stores = Stores(storage_options, timeout)
         self._cache = DiskCache("tables", cache_dir, cache_size)
         if path is None and split is not None:
@@ -105,6 +112,7 @@ class Table(BuiltinSource):
         reader = self._reader
         self._size, self.blocks = reader.size, reader.rows.counts
         self.meta = reader.meta | {NOTES: {"held_out": self._found.held_out}}
+        self.has_placeholders = reader.has_placeholders
         self.preferred_codecs = {n: "png" for n in reader.pictures if reader.pictures[n].is_mask}
         self._content = values, named_files = reader.content()
         self.feedline_changes_unseen = reader.names_unseen_files()
@@ -130,19 +138,26 @@ class Table(BuiltinSource):
     def _reader(self) -> "TableReader":
         """Made again in a process that this was sent to."""
         from feedline.plugins.sources.table.finding import open_rows, refuse_text_options
+        from feedline.plugins.sources.table.labels import Beside
         from feedline.plugins.sources.table.objects import rows_of
         from feedline.plugins.sources.table.reading import TableReader, Template
 
         if self.data is not None:
             refuse_text_options(self._options, "this table")
-            reader = TableReader(rows_of(self.data), self.choices, [], [])
+            reader = TableReader(
+                rows_of(self.data), self.choices, Beside([], [], None), self.placeholders
+            )
         else:
             spelled = [c for pair in self.choices.files.items() for c in Template(*pair).columns]
-            opening = self._stores, self._cache, self._options, spelled
+            opening = self._stores, self._cache, self._options, spelled, self._found.partitions
             others = (open_rows(files, *opening) for files in self._found.others)
             trained = (open_rows(files, *opening) for files in [self.trained] if files)
             rows = open_rows(self._found.files, *opening)
-            reader = TableReader(rows, self.choices, others, trained)
+            files = self._found.reference or self.trained
+            reference = functools.partial(open_rows, files, *opening) if files else None
+            reader = TableReader(
+                rows, self.choices, Beside(others, trained, reference), self.placeholders
+            )
         if self._content is not None and self._content != reader.content():
             raise StoreError(f"{reader.rows} has changed since it was opened. Open it again.")
         return reader

@@ -1,11 +1,14 @@
 """A table in files of one format, whose columns are converted when they are first needed."""
 
+import collections
 import contextlib
 import functools
 import io
+import itertools
 import json
+import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -14,6 +17,7 @@ import pyarrow as pa
 from feedline.core.digest import digest
 from feedline.core.errors import StoreError, UsageError, listing, unknown
 from feedline.core.runs import locate_in_runs, run_starts
+from feedline.core.runtime.locks import cached_property
 from feedline.core.runtime.parallel import for_each
 from feedline.plugins.sources.table.columns import ArrowColumn, TableColumn
 from feedline.plugins.sources.table.options import spelling_of
@@ -23,7 +27,8 @@ from feedline.storage.file_kinds import TELLING_BYTES
 from feedline.storage.folder import Folder, LocalFolder
 from feedline.storage.remote.stores import RemoteFolder, Stores
 
-_FORMAT = "table 1"
+_FORMAT = "table 2"
+_SCHEMA = operator.attrgetter("schema")
 
 
 class TableFile:
@@ -32,6 +37,7 @@ class TableFile:
     def __init__(self, url: str, stores: Stores, cache: DiskCache) -> None:
         self.folder, self.name = stores.around(url)
         self._cache = cache
+        self._tables: dict[str, pa.Table] = {}
         with self._reading():
             self._size, self.stamp = self.folder.stat(self.name)
 
@@ -69,29 +75,37 @@ class TableFile:
         data = self._cache.get(self._key(what), lambda f: f.write(json.dumps(find()).encode()))
         return json.loads(bytes(data))
 
-    def chunks(
-        self, name: str, what: str, convert: Callable[[], Iterator[dict[str, pa.Array]]]
-    ) -> list[pa.Array]:
-        """One of the columns that ``convert`` gives piece by piece, mapped from the cache."""
+    def table(self, what: str, convert: Callable[[], Iterator[dict[str, pa.Array]]]) -> pa.Table:
+        """The columns that ``convert`` gives piece by piece, mapped from the cache."""
+        if what not in self._tables:
+            batches = self.batches(what, convert)
+            self._tables[what] = pa.Table.from_batches(batches) if batches else pa.table({})
+        return self._tables[what]
+
+    def batches(
+        self, what: str, convert: Callable[[], Iterator[dict[str, pa.Array]]]
+    ) -> list[pa.RecordBatch]:
+        """Each may have other columns and types than the one before."""
 
         def make(file: BinaryIO) -> None:
-            writer = None
-            for batch in map(pa.record_batch, convert()):
-                writer = writer or pa.ipc.new_stream(file, batch.schema)
-                writer.write_batch(batch)
-            if writer:
-                writer.close()
+            for schema, run in itertools.groupby(map(pa.record_batch, convert()), _SCHEMA):
+                with pa.ipc.new_stream(file, schema) as writer:
+                    for batch in run:
+                        writer.write_batch(batch)
 
-        data = self._cache.get(self._key(what), make)
-        batches = pa.ipc.open_stream(pa.py_buffer(data)) if len(data) else []
-        return [batch.column(name) for batch in batches]
+        data, batches = pa.BufferReader(pa.py_buffer(self._cache.get(self._key(what), make))), []
+        while data.tell() < data.size():
+            batches += pa.ipc.open_stream(data)
+        return batches
 
     def _key(self, what: str) -> str:
         return f"{_FORMAT} {what} {self.stamp}"
 
     def _download(self, folder: RemoteFolder, file: BinaryIO) -> None:
-        folder.download(self.name, file, self._size)
-        self._check_unchanged()
+        try:
+            folder.download(self.name, file, self._size)
+        finally:
+            self._check_unchanged()
 
     def _check_unchanged(self) -> None:
         """A store that has no versions gives another stamp each time, which tells nothing."""
@@ -117,6 +131,8 @@ class Rows(ABC):
     counts: list[int]
     #: Hugging Face's description of each column that has one, as JSON.
     features: dict[str, Any]
+    #: The names that several columns have.
+    repeated: Collection[str] = ()
 
     @abstractmethod
     def content(self) -> str:
@@ -136,12 +152,20 @@ class Rows(ABC):
     def folder_of(self, index: int) -> Folder:
         """What the paths in a row are relative to."""
 
-    def check_use(self, names: Sequence[str]) -> None:  # noqa: B027
+    def check_use(self, names: Sequence[str]) -> None:
         """Refuse or warn of what is wrong with these columns."""
+        if twice := [name for name in names if name in self.repeated]:
+            raise UsageError(
+                f"{self} has two columns {twice[0]!r}. Rename one, or leave them out with columns=."
+            )
+
+    @cached_property
+    def _known(self) -> set[str]:
+        return set(self.names)
 
     def column_for(self, name: str, owner: str) -> str:
         """The table's own spelling of a name that the argument ``owner`` gives."""
-        if (found := spelling_of(name, self.names)) is None:
+        if (found := name if name in self._known else spelling_of(name, self.names)) is None:
             raise unknown("column", name, self.names, owner)
         return found
 
@@ -159,6 +183,7 @@ class StoredRows(Rows):
         self.names = list(dict.fromkeys(name for each in self._surveys for name in each["names"]))
         self.counts = [each["rows"] for each in self._surveys]
         self.features = {}
+        self.repeated = {name for each in self._surveys for name in each.get("repeated", ())}
         self._starts = run_starts(self.counts)
 
     def __str__(self) -> str:
@@ -179,13 +204,16 @@ class StoredRows(Rows):
         return digest(*(file.stamp for file in self._files))
 
     def column(self, name: str) -> TableColumn:
+        if len(self._files) == 1:
+            return ArrowColumn(self._chunks(0, name))
         numbers = np.flatnonzero(self.counts).tolist()
         parts = for_each(f"Reading column {name!r}", lambda n: self._chunks(n, name), numbers)
         return ArrowColumn([chunk for chunks in parts for chunk in chunks])
 
     def check_use(self, names: Sequence[str]) -> None:
+        super().check_use(names)
         for file, survey in zip(self._files, self._surveys, strict=True):
-            if survey["rows"] and (missing := [n for n in names if n not in survey["names"]]):
+            if survey["rows"] and (missing := sorted({*names} - {*survey["names"]})):
                 raise UsageError(
                     f"{file} has no column {missing[0]!r}, which other files of the table have. "
                     f"Pick among its own with columns=: {listing(survey['names'])}."
@@ -201,6 +229,10 @@ class StoredRows(Rows):
     def _locate(self, index: int) -> tuple[int, int]:
         numbers, rows = locate_in_runs(self._starts, np.array([index]))
         return int(numbers[0]), int(rows[0])
+
+
+def repeated(names: Iterable[str]) -> list[str]:
+    return [name for name, count in collections.Counter(names).items() if count > 1]
 
 
 def schema_to_text(schema: pa.Schema) -> str:

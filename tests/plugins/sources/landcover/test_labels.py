@@ -13,7 +13,7 @@ from PIL import Image
 
 import feedline as fl
 from feedline.plugins.sources.landcover import chunks
-from tests.support import assert_same, feedline, whole
+from tests.support import as_released, assert_same, feedline, put, whole
 from tests.support.geodata import (
     ORIGIN,
     RNG,
@@ -271,3 +271,67 @@ def test_balancing_draws_every_labelled_patch_of_real_tiles(data, silent):
     counts = np.bincount(patches.read(range(100 * 704))["id"], minlength=704)
     assert counts.min() > 0
     assert np.sort(counts)[:100].mean() > 4
+
+
+COLOURS = np.uint8([[0, 0, 0], [0, 255, 0], [0, 0, 255], [255, 255, 255]])
+
+
+@pytest.mark.parametrize("pixel", [1, 2])
+@pytest.mark.parametrize(
+    "remap",
+    [
+        {f"#{bytes(colour).hex()}": n for n, colour in enumerate(COLOURS)},
+        {tuple(colour): n for n, colour in enumerate(COLOURS.tolist())},
+        "name,r,g,b,value\n"
+        + "".join(f"c{n},{r},{g},{b},{n}\n" for n, (r, g, b) in enumerate(COLOURS)),
+        "id;red;green;blue\n"
+        + "".join(f"{n};{r};{g};{b}\n" for n, (r, g, b) in enumerate(COLOURS)),
+    ],
+)
+def test_labels_that_are_colours(remap, pixel, image, tmp_path):
+    classes = codes(40 // pixel, 50 // pixel) % 4
+    path = write(tmp_path / "b.tif", COLOURS[classes].transpose(2, 0, 1), pixel=pixel)
+    remap = put(tmp_path / "legend.csv", remap) if isinstance(remap, str) else remap
+    assert_same(mask_of(image, path, remap=remap), classes.repeat(pixel, 0).repeat(pixel, 1))
+    with pytest.raises(fl.UsageError, match=r"3 bands.*remap="):
+        mask_of(image, path)
+    with pytest.raises(fl.FeedlineError, match=r"lacks.*#0000ff"):
+        mask_of(image, path, remap={"#000000": 0, "#00ff00": 1})
+
+
+def test_heights_are_targets(image, tmp_path):
+    heights = RNG.random((40, 50), np.float32) * 30
+    heights[:3] = np.nan
+    path = write(tmp_path / "b.tif", heights, nodata=np.nan)
+    source = landcover(images=image, masks=path, patch=(40, 50))
+    expected = np.nan_to_num(heights, nan=source.meta["nodata"]["mask"])
+    assert_same(source[0]["mask"], expected)
+    assert_same(source.write(tmp_path / "set")[0]["mask"], expected)
+    assert "class_to_idx" not in source.meta
+
+
+def test_a_legend_whose_names_are_blank(image, tmp_path):
+    path = write(tmp_path / "b.tif", classes := codes())
+    legend = put(
+        tmp_path / "a.csv", "code,name,new\n" + "".join(f"{n},,{n // 2}\n" for n in range(7))
+    )
+    assert_same(mask_of(image, path, remap=legend), classes // 2)
+
+
+def test_a_tile_whose_polygon_file_is_empty(tmp_path):
+    for number in range(2):
+        write(tmp_path / f"tile{number}.tif", imagery())
+    write_polygons(tmp_path / "tile0.geojson", THIRDS[:1], {"kind": ["house"]})
+    put(tmp_path / "tile1.geojson", '{"type": "FeatureCollection", "features": []}')
+    files = {"images": tmp_path / "*.tif", "masks": tmp_path / "*.geojson"}
+    patches = landcover(**files, attribute="kind", patch=(40, 50))
+    assert [(each["mask"] == 1).sum() for each in patches] == [300, 0]
+
+
+def test_band_files_come_in_the_order_of_their_numbers(tmp_path):
+    names = ["B2", "B8", "B8A", "B9", "B10"]
+    for place, name in enumerate(names):
+        write(tmp_path / f"scene_{name}.tif", np.full((8, 8), place, np.uint8))
+    source = landcover(images=[[tmp_path / "scene_*.tif"]], patch=8)
+    assert source[0]["image"][:, 0, 0].tolist() == [0, 1, 2, 3, 4]
+    assert as_released(source, "4abc4dd")[0]["image"][:, 0, 0].tolist() == [4, 0, 1, 2, 3]

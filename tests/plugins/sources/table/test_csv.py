@@ -6,13 +6,16 @@ import sys
 import threading
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import feedline as fl
+from feedline.core import limits
+from feedline.plugins.sources.table import sheets
 from tests.support import assert_same, put, seeded, whole
-from tests.support.tables import table
+from tests.support.tables import save, table
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 CLEAN = 'id,name,weight,count\n007,Zoë,1.5,1200\n012,"Smith, J",-0.25,3\n100,NA,2.0,7\n'
@@ -96,26 +99,90 @@ def test_one_column_of_sentences_and_a_tsv_that_quotes_nothing(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "warning", "remedy", "values"),
+    ("content", "doubt", "remedy", "values"),
     [
-        ("Report\n\nx,y\n1,2\n", "header.*line 3", {"header": 3}, [1]),
-        ("By,me\nOn,Monday\n\nx,y,z,w\n1,2,3,4\n", "header.*line 4", {"header": 4}, [1]),
-        ("5,6\n1,2\n", "holds numbers.*header=", {"header": ["x", "y"]}, [5, 1]),
+        ("id,x\na,1\nTotal,1\n", "totals=True", {"totals": True}, [1]),
+        ("id,x\na,1\nTotal,1\n", "totals=False", {"totals": False}, [1, 1]),
+        ("cat,a\ndog,b\ncat,c\n", "no header", {"header": ["x", "y"]}, ["cat", "dog", "cat"]),
+        ("5,6\n1,2\n", "no header.*header=", {"header": ["x", "y"]}, [5, 1]),
         ("x;y\n1.200;a\n3;b\n", "fractions or for thousands", {"decimal": ","}, [1200.0, 3.0]),
         ('x,y\n"1,234.5",a\n3,b\n', "line 2.*'1,234.5'", {"decimal": "."}, [1234.5, 3.0]),
         ("x,y\n1,a\n#DIV/0!,b\n", "line 3.*'x'", {"dtypes": {"x": "str"}}, ["1", "#DIV/0!"]),
     ],
 )
-def test_a_doubt_is_warned_of_and_its_remedy_works(content, warning, remedy, values, tmp_path):
+def test_a_doubt_is_refused_until_it_is_settled(content, doubt, remedy, values, tmp_path):
     path = put(tmp_path / "a.csv", content)
-    with pytest.warns(UserWarning, match=warning):
+    with pytest.raises(fl.UsageError, match=doubt):
         table(path)
     assert_same(list(whole(table(path, **remedy))["x"]), values)
 
 
-def test_totals_and_classes_that_look_alike_are_noticed(tmp_path):
-    with pytest.warns(UserWarning, match="line 3.*totals"):
-        table(put(tmp_path / "a.csv", "id,x\na,1\nTotal,1\n"))
+@pytest.mark.parametrize("above", ["Report\n\n", "By,me\nOn,Monday\n\n"])
+def test_lines_above_the_header_are_left_out(above, tmp_path):
+    path, line = put(tmp_path / "a.csv", above + CLEAN), above.count("\n") + 1
+    with pytest.warns(UserWarning, match=f"header.*line {line}"):
+        assert_same(whole(table(path)), VALUES)
+    assert_same(whole(table(path, header=line)), VALUES)
+
+
+def test_years_are_names_and_repeated_names_matter_only_if_read(tmp_path):
+    assert table(put(tmp_path / "a.csv", "land,2020,2021\nfr,1.5,2\n"))[0]["2020"] == 1.5
+    path = put(tmp_path / "b.csv", "id,note,note\na,x,y\n")
+    assert table(path, columns="id")[0] == {"id": "a"}
+    with pytest.raises(fl.UsageError, match="two columns 'note'"):
+        table(path)
+
+
+@seeded
+@given(
+    st.lists(st.tuples(*[st.text('a ,"\n\ré', max_size=6)] * 2), max_size=30), st.integers(1, 60)
+)
+def test_blocks_that_arrow_parses_give_what_pythons_reader_does(tmp_path_factory, rows, size):
+    rows = [
+        ("key", "left", "right"),
+        *((f"k{n}", *row) for n, row in enumerate([("b", "c")] * 300 + rows)),
+    ]
+    csv.writer(text := io.StringIO()).writerows(rows)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sheets, "_LARGEST_BLOCK", size)
+        patch.setattr(sheets, "UnusualError", AssertionError)
+        found = whole(table(put(tmp_path_factory.mktemp("csv") / "a.csv", text.getvalue())))
+    assert [tuple(found), *zip(*found.values(), strict=True)] == rows
+
+
+def test_a_stray_quote_far_down_swallows_no_rows(tmp_path):
+    lines = ["id,text", *(f"{n},fine" for n in range(900)), '900,"open', '901,"a" b', "902,c", ""]
+    with pytest.raises(fl.UsageError, match=r"line 902.*quote"):
+        table(put(tmp_path / "a.csv", "\n".join(lines)))
+
+
+@pytest.mark.parametrize("texts", [['"Yes', "no", 'maybe"'], ['"Yes" he said', 'a "b"', '"open']])
+def test_a_tsv_that_quotes_nothing_keeps_its_rows(texts, tmp_path):
+    lines = "".join(f"{n}\t{text}\n" for n, text in enumerate(texts))
+    assert whole(table(put(tmp_path / "a.tsv", f"id\ttext\n{lines}")))["text"] == texts
+
+
+def test_a_tsv_that_quotes_keeps_its_cells(tmp_path):
+    rows = pa.table({"id": [1, 2], "text": ["two\nlines", 'a\t"tab"']})
+    assert whole(table(save(rows, tmp_path / "a.tsv")))["text"] == rows["text"].to_pylist()
+
+
+@pytest.mark.parametrize(
+    ("name", "form"), [("a.csv", "x,y\n1,@"), ("a.csv", 'x,y\n1,"@'), ("a.jsonl", '{"x": "@"}')]
+)
+def test_a_huge_cell_is_refused(name, form, tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "CELL_CHARACTERS", 2**10)
+    with pytest.raises(fl.UsageError, match="limit"):
+        table(put(tmp_path / name, form.replace("@", "a" * 2**21)))
+
+
+def test_escape_codes_in_a_name_stay_text(tmp_path):
+    shown = repr(table(put(tmp_path / "a.csv", "id,\x1b[31mnote\n1,a\n")))
+    assert "\x1b" not in shown
+    assert "[31mnote" in shown
+
+
+def test_classes_that_look_alike_are_noticed(tmp_path):
     with pytest.raises(fl.UsageError, match="both 'Cat' and 'cat'"):
         table(put(tmp_path / "a.csv", "id,y\na,cat\nb,Cat\n"), label="y")
 

@@ -17,21 +17,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import feedline as fl
-from feedline.core.nested import map_leaves
 from feedline.plugins.sources.table import columnar, json_lines
 from feedline.testing import check_source
 from tests.support import assert_same, feedline, put, seeded, whole
 from tests.support.servers import s3_bucket, web_server
-from tests.support.tables import FLOWERS, save, table
+from tests.support.tables import FLOWERS, as_python, save, table
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-
-
-def as_python(samples):
-    def plain(value):
-        return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
-
-    return [map_leaves(plain, sample) for sample in samples]
 
 
 def by_pyarrow(path):
@@ -114,6 +106,13 @@ def test_on_s3(tmp_path):
             system.pipe_file(f"{url}/set/data/{split}-00000-of-00001.parquet", file.read_bytes())
         assert ids(table(f"{url}/set", split="test", storage_options=options)) == ["c3", "d4"]
         assert len(table(f"{url}/set/data/*.parquet", storage_options=options)) == 4
+        for folder in ("out.parquet", "run[1]"):
+            system.call_s3(
+                "put_object", Bucket=url[5:], Key=f"{folder}/a.parquet", Body=file.read_bytes()
+            )
+            system.invalidate_cache()
+            for path in (folder, f"{folder}/a.parquet"):
+                assert ids(table(f"{url}/{path}", storage_options=options)) == ["c3", "d4"]
 
 
 @pytest.mark.parametrize(("suffix", "compress"), [("gz", gzip.compress), ("xz", lzma.compress)])
@@ -179,7 +178,10 @@ def test_the_fingerprint_follows_the_content(suffix, tmp_path):
     save(FLOWERS.set_column(2, "petals", [[5, 3, 7, 8]]), path)
     with pytest.raises(fl.CheckpointError, match="source differs"):
         table(path).loader(2).load_state_dict(state)
-    for stale in (opened, pickle.loads(pickle.dumps(opened))):
+    # Text is parsed when it is opened, and Parquet when it is read.
+    if suffix != "parquet":
+        assert opened.column("petals").tolist() == [5, 3, 7, 6]
+    for stale in [pickle.loads(pickle.dumps(opened)), *[opened] * (suffix == "parquet")]:
         with pytest.raises(fl.FeedlineError, match="changed since it was opened"):
             whole(stale)
 
@@ -257,11 +259,10 @@ def test_recipes_and_the_command_line(tmp_path):
 
 
 def test_a_remote_table_that_changes_after_its_copy_was_evicted(tmp_path):
-    rows = "id,x\na,1\n"
-    with web_server(put(tmp_path / "a.csv", rows).parent) as server:
-        opened = table(f"{server.url}/a.csv")
-        put(tmp_path / "a.csv", rows.replace("1", "2"))
+    with web_server(save(pa.table({"x": [1]}), tmp_path / "a.parquet").parent) as server:
+        opened = table(f"{server.url}/a.parquet")
+        save(pa.table({"x": [2, 3]}), tmp_path / "a.parquet")
         opened._node.adapter.source._cache.shrink(0)
         with pytest.raises(fl.FeedlineError, match="changed since it was opened"):
             opened[0]
-        assert table(f"{server.url}/a.csv")[0]["x"] == 2
+        assert table(f"{server.url}/a.parquet")[0]["x"] == 2
