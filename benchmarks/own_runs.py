@@ -16,7 +16,7 @@ import numpy as np
 import webdataset
 
 import feedline as fl
-from benchmarks import costs, encoded_workloads, landcover, photos, words
+from benchmarks import costs, encoded_workloads, landcover, photos, tables, words
 from benchmarks.harness import Run
 from benchmarks.workloads import Workload, workload
 
@@ -119,6 +119,17 @@ def text(folder: Path) -> Runs:
     return {"Word positions": _epochs(source, 20, tail="drop"), "Preparing a corpus": prepare}
 
 
+def large_text(folder: Path) -> Runs:
+    if not (folder / "words.txt").exists():
+        words.make_corpus(folder / "words.txt", 10**9, 800_000)
+
+    def prepare() -> int:
+        with tempfile.TemporaryDirectory(dir=folder) as cache:
+            return words.prepare(str(folder / "words.txt"), cache)[1]
+
+    return {"Preparing a large corpus": prepare}
+
+
 def foreign(folder: Path) -> Runs:
     work = workload("image")
     if not (tars := folder / "tars").exists():
@@ -200,9 +211,10 @@ GROUPS: dict[str, Callable[[Path], Runs]] = {
         f"read-{name}": functools.partial(encoded_workloads.reading, name)
         for name in encoded_workloads.WORKLOADS
     },
+    "tables": tables.first_openings,
     "write-drawings": encoded_workloads.writing_drawings,
     **{
         group.__name__: group
-        for group in (jpeg, svrt, tiles, text, foreign, features, many_shards, members)
+        for group in (jpeg, svrt, tiles, text, large_text, foreign, features, many_shards, members)
     },
 }

@@ -1,9 +1,11 @@
 """Token lists from Parquet beside ``datasets``, a CSV of photos beside a folder, and memory."""
 
 import functools
+import json
 import os
+import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 import feedline as fl
-from benchmarks.harness import REAL_DATA, Settings, figure, race, table, times
+from benchmarks.harness import REAL_DATA, Run, Settings, figure, race, table, times
 from benchmarks.memory import isolated, megabytes
 from benchmarks.sizes import sized
 
@@ -24,7 +26,9 @@ _ROWS, _BATCH_SIZE, _GROUP_ROWS = sized(50_000, 5_000), 64, sized(10_000, 1_000)
 
 
 def run(settings: Settings) -> str:
-    return "\n\n".join([_tokens(settings), _photos(settings), _memory(settings)])
+    return "\n\n".join(
+        [_tokens(settings), _photos(settings), _openings(settings), _memory(settings)]
+    )
 
 
 def _write_tokens(path: Path, rows: int) -> None:
@@ -148,6 +152,65 @@ def _write_texts(path: Path, rows: int) -> None:
     texts = [f"Row {row} holds a sentence, of no great length." * 4 for row in range(_GROUP_ROWS)]
     group = pa.table({"text": texts, "label": np.arange(_GROUP_ROWS) % 10})
     pyarrow.csv.write_csv(pa.concat_tables([group] * (rows // _GROUP_ROWS)), path)
+
+
+def _write_numbers(path: Path, rows: int, columns: int, are_whole: bool = True) -> None:
+    rng = np.random.default_rng(0)
+    cells = (
+        rng.integers(256, size=(columns, rows)) if are_whole else rng.normal(size=(columns, rows))
+    )
+    pyarrow.csv.write_csv(pa.table({f"x{n}": each for n, each in enumerate(cells)}), path)
+
+
+def _write_lines(path: Path, rows: int, are_chats: bool) -> None:
+    with path.open("w") as file:
+        for row in range(rows):
+            text = f"Row {row} holds a sentence, of no great length." * 4
+            turns = [{"role": role, "content": text} for role in ("user", "assistant")]
+            own = {"messages": turns} if are_chats else {"text": text, "label": row % 10}
+            print(json.dumps({"id": row} | own), file=file)
+
+
+def first_openings(folder: Path) -> dict[str, Run]:
+    """Each opens a file with an empty cache, and reads a sample."""
+    writers: dict[str, Callable[[Path], None]] = {
+        "texts.csv": lambda path: _write_texts(path, 2 * _ROWS),
+        "integers.csv": lambda path: _write_numbers(path, 2 * _ROWS, 50),
+        "floats.csv": lambda path: _write_numbers(path, 2 * _ROWS, 10, are_whole=False),
+        "texts.jsonl": lambda path: _write_lines(path, 2 * _ROWS, are_chats=False),
+        "chats.jsonl": lambda path: _write_lines(path, _ROWS, are_chats=True),
+    }
+    for name, write in writers.items():
+        if not (folder / name).exists():
+            write(folder / name)
+
+    def first_opening(path: Path) -> int:
+        with tempfile.TemporaryDirectory(dir=folder) as cache:
+            return _opened(path, Path(cache)) * path.stat().st_size
+
+    return {f"`{name}`": functools.partial(first_opening, folder / name) for name in writers}
+
+
+def _opened(path: Path, cache: Path) -> int:
+    return len([fl.source("table", path=path, cache_dir=cache)[0]])
+
+
+def _openings(settings: Settings) -> str:
+    with settings.scratch() as folder:
+        first = race("opening", first_openings(folder), settings.rounds)
+        rows = sized(42_000, 4_200)
+        _write_numbers(folder / "wide.csv", rows, 785)
+        _write_numbers(folder / "narrow.csv", rows * 785 // 10, 10)
+        runs = {
+            n: functools.partial(_opened, folder / f"{n}.csv", folder) for n in ("wide", "narrow")
+        }
+        for each in runs.values():
+            each()
+        again = race("reopening", runs, settings.rounds, close=tuple(runs))
+    column = {f"{name}, first": f"{1e9 / first.rate(name):.0f} ms a MB" for name in first.rates}
+    column[f"785 columns and {rows:,} rows, again"] = f"{1e3 / again.rate('wide'):.0f} ms"
+    column["The same over as many cells in 10 columns"] = times(again.ratio("narrow", "wide"))
+    return table("Opening, and one sample", {"time": column})
 
 
 def _memory(settings: Settings) -> str:

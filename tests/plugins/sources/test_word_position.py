@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import feedline as fl
 from feedline.plugins.sources.words import corpus
-from feedline.plugins.sources.words.tokeniser import Tokeniser
+from feedline.plugins.sources.words.tokeniser import Tokeniser, encoded
 from feedline.storage import text_files
 from tests.support import assert_same, seeded, whole
 
@@ -281,5 +281,7 @@ def test_words_of_every_length_are_told_apart():
     words = ["".join(rng.choice([*"ab\x01é"], length)) for length in rng.integers(1, 20, 20_000)]
     numbers = {word: number for number, word in enumerate(dict.fromkeys(words))}
     tokeniser = Tokeniser()
-    assert tokeniser.tokens(" ".join(words) + " ")[0].tolist() == [*map(numbers.get, words)]
+    assert tokeniser.tokens(encoded(" ".join(words) + " "))[0].tolist() == [
+        *map(numbers.get, words)
+    ]
     assert bytes(tokeniser.spellings).decode().splitlines() == [*numbers]

@@ -22,6 +22,8 @@ _READINGS = {
     ".": rf"[-+]?({_WHOLE}|[1-9]\d{{0,2}}((,|{_GAP})\d{{3}})+)?(\.\d+)?{_EXPONENT}|{_SPECIAL}",
     ",": rf"[-+]?({_WHOLE}|[1-9]\d{{0,2}}((\.|{_GAP})\d{{3}})+)?(,\d+)?{_EXPONENT}|{_SPECIAL}",
 }
+#: As programs write numbers, which saves a pass for each reading that includes it.
+_PLAIN = rf"-?{_WHOLE}(\.\d+)?{_EXPONENT}"
 _LIKE_A_NUMBER = (
     rf"[-+\x{{2212}}(]?[$€£]?\p{{Nd}}+((,|\.|{_GAP})\p{{Nd}}{{3}})*([.,]\p{{Nd}}+)?[-)%]?"
 )
@@ -62,6 +64,8 @@ class Evidence:
                 self.like_numbers + len(cells),
             )
             self.is_blank = False
+        elif len(self.words) > _FEW_ODD and 2 * self.like_numbers < self.filled:  # Plainly text.
+            self.filled += int(np.count_nonzero(pc.binary_length(cells)))
         elif len(cells):
             self._add_any(cells)
         self.rows += len(cells)
@@ -69,18 +73,21 @@ class Evidence:
     def _add_any(self, cells: pa.Array) -> None:
         if pc.max(pc.binary_length(cells)).as_py() > _LONGEST_NUMBER:
             cells = pc.utf8_slice_codeunits(cells, 0, _LONGEST_NUMBER + 1)
-        cells = pc.utf8_trim_whitespace(cells)
-        is_filled = pc.invert(pc.is_in(cells, pa.array(_MISSING)))
-        filled = cells if _all(is_filled) else cells.filter(is_filled)
+        if is_plain := "float" in self.readings and _are_plain(cells):
+            filled = cells
+        else:
+            cells = pc.utf8_trim_whitespace(cells)
+            is_filled = pc.invert(pc.is_in(cells, pa.array(_MISSING)))
+            filled = cells if _all(is_filled) else cells.filter(is_filled)
         self.is_blank = self.is_blank and not pc.max(pc.binary_length(cells)).as_py()
         self.filled += len(filled)
         if not len(filled):
             return
         is_short = pc.max(pc.binary_length(filled)).as_py() <= _LONGEST_NUMBER
-        for some in (filled[:16], filled):  # Most readings fail at once.
-            self.readings = [
-                r for r in self.readings if is_short and _all(_match(some, _READINGS[r]))
-            ]
+        sure = ("float", ".") if is_plain else ()
+        self.readings = [
+            r for r in self.readings if is_short and (r in sure or _all_match(filled, _READINGS[r]))
+        ]
         if self.readings and not self.has_mark:
             self.has_mark = pc.any(_match(filled, ".*[.,].*")).as_py()
         if "int" in self.readings:
@@ -96,7 +103,8 @@ class Evidence:
         if len(self.words) <= _FEW_ODD:
             self._note(filled.filter(pc.invert(is_like)).unique()[: _FEW_ODD + 1].to_pylist())
         if self.odd is None:
-            is_odd = pc.and_not(is_filled, _match(cells, rf"[-+]?\d+|{_READINGS['float']}"))
+            is_number = _match(cells, rf"[-+]?\d+|{_READINGS['float']}")
+            is_odd = pc.invert(pc.or_(is_number, pc.is_in(cells, pa.array(_MISSING))))
             if (row := pc.index(is_odd, True).as_py()) >= 0:
                 self.odd = self.rows + row, cells[row].as_py()
 
@@ -150,8 +158,19 @@ def _are_integers(cells: pa.Array) -> bool:
     return False
 
 
+def _are_plain(cells: pa.Array) -> bool:
+    """One match over all is quicker than one for each. No UTF-8 text has the byte between them."""
+    row = pa.ListArray.from_arrays([0, len(cells)], cells.view(pa.binary()))
+    return _all(_match(pc.binary_join(row, b"\xff"), rf"{_PLAIN}(\xff{_PLAIN})*"))
+
+
 def _match(cells: pa.Array, pattern: str) -> pa.Array:
     return pc.match_substring_regex(cells, f"^({pattern})$")
+
+
+def _all_match(cells: pa.Array, pattern: str) -> bool:
+    """Most patterns fail at once."""
+    return _all(_match(cells[:16], pattern)) and _all(_match(cells, pattern))
 
 
 def _all(truths: pa.Array) -> bool:

@@ -14,9 +14,10 @@ import xxhash
 
 from feedline.core.digest import digest
 from feedline.core.errors import UsageError, warn
+from feedline.core.runtime.parallel import in_order
 from feedline.plugins.sources.table.cell_types import TEXT, Evidence, as_values
 from feedline.plugins.sources.table.options import TextOptions, folded, spelling_of
-from feedline.plugins.sources.table.sheets import QuotingError, Sheet, UnusualError
+from feedline.plugins.sources.table.sheets import THREADS, QuotingError, Sheet, UnusualError
 from feedline.plugins.sources.table.stored import StoredRows, TableFile, repeated
 from feedline.storage.text_files import open_text
 
@@ -116,13 +117,9 @@ class DelimitedRows(StoredRows):
         cells, totals = self._cells(file, quoted), self._options.totals
         has_totals = len(cells) > 1 and folded(cells.column(0)[-1].as_py()) in _TOTALS
         cells = cells[:-1] if has_totals and totals else cells
-        evidence, contents = [Evidence() for _ in names], [xxhash.xxh3_64() for _ in names]
-        for column, known, content in zip(cells.columns, evidence, contents, strict=False):
-            for chunk in filter(len, column.chunks):
-                known.add(chunk)
-                ended = pc.binary_join_element_wise(chunk, "", "\x1f")
-                _, offsets, data = ended.buffers()
-                content.update(data[: int(np.frombuffer(offsets, np.int32)[len(ended)])])
+        columns = cells.columns or [pa.chunked_array([], pa.string())] * len(names)
+        examined = [*in_order(_examined, columns, THREADS)]
+        evidence = [each for each, _ in examined]
         places, doubt = _named_places(sheet, evidence), None
         if has_totals and totals is None and any(each.is_numeric for each in evidence):
             doubt = (
@@ -136,7 +133,7 @@ class DelimitedRows(StoredRows):
             )
         return {
             "rows": len(cells),
-            "content": " ".join(sorted(contents[place].hexdigest() for place in places.values())),
+            "content": " ".join(sorted(examined[place][1] for place in places.values())),
             "names": list(places),
             "repeated": repeated([*filter(None, names)]),
             "places": places,
@@ -173,6 +170,17 @@ class DelimitedRows(StoredRows):
         half = len(cells) // 2
         halves = (cells[:half], first), (cells[half:], first + half)
         return pa.concat_arrays([self._as_numbers(number, name, *each) for each in halves])
+
+
+def _examined(column: pa.ChunkedArray) -> tuple[Evidence, str]:
+    """With a digest of its cells."""
+    evidence, content = Evidence(), xxhash.xxh3_64()
+    for chunk in filter(len, column.chunks):
+        evidence.add(chunk)
+        ended = pc.binary_join_element_wise(chunk, "", "\x1f")
+        _, offsets, data = ended.buffers()
+        content.update(data[: int(np.frombuffer(offsets, np.int32)[len(ended)])])
+    return evidence, content.hexdigest()
 
 
 def _is_as_regular(bare: dict[str, Any], quoted: dict[str, Any]) -> bool:

@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
 import pyarrow as pa
+import pydantic_core
 import xxhash
 
 from feedline.contract.values.copies import own_value
@@ -65,10 +66,10 @@ class JsonRows(StoredRows):
 
         def parse() -> Iterator[dict[str, pa.Array]]:
             content = xxhash.xxh3_64()
-            for records, may_be_true in self._records(file, content):
+            for records, text in self._records(file, content):
                 names = dict.fromkeys(itertools.chain.from_iterable(records))
                 columns = {n: [record.get(n) for record in records] for n in names}
-                typed = {n: _typed(each, may_be_true, str(file)) for n, each in columns.items()}
+                typed = {n: _typed(each, text, str(file)) for n, each in columns.items()}
                 yield typed | {_ROWS: pa.nulls(len(records))}
             yield {"content": pa.array([content.hexdigest()])}
 
@@ -107,8 +108,8 @@ class JsonRows(StoredRows):
         column = super().column(name)
         return _MixedColumn(column) if self._types[name] == _MIXED else column
 
-    def _records(self, file: TableFile, content: Any) -> Iterator[tuple[_Records, bool]]:
-        """Some rows at a time, and whether they may hold a boolean."""
+    def _records(self, file: TableFile, content: Any) -> Iterator[tuple[_Records, str | None]]:
+        """Some rows at a time, and their text if they are lines."""
         shown, before = str(file), 0
         with file.opened() as raw, open_text(raw, shown, self._encoding) as text:
             for block in _blocks(text, shown):
@@ -117,12 +118,11 @@ class JsonRows(StoredRows):
                 if filled and not before and _is_document(file.name, filled):
                     rows = self._rows_of(shown, block.lstrip("\ufeff") + text.read(), content)
                     for start in range(0, len(rows), _LISTED_ROWS):
-                        yield rows[start : start + _LISTED_ROWS], True
+                        yield rows[start : start + _LISTED_ROWS], None
                     return
                 content.update("".join(filled).encode())
                 if filled:
-                    may_be_true = "true" in block or "false" in block
-                    yield _objects(shown, before, lines, filled), may_be_true
+                    yield _objects(shown, before, lines, filled), block
                 before += len(lines)
 
     def _rows_of(self, shown: str, text: str, content: Any) -> _Records:
@@ -202,11 +202,11 @@ def _rows_in(shown: str, document: dict[str, Any], is_alone: bool) -> list[Any]:
 def _objects(shown: str, before: int, lines: list[str], filled: list[str]) -> _Records:
     """All in one call, unless some line is at fault."""
     try:
-        records: _Records = json.loads(f"[{','.join(filled)}]")
+        records: _Records = pydantic_core.from_json(f"[{','.join(filled)}]", cache_strings="keys")
         ends = {line[0] + line[-1] for line in filled}
         if len(records) == len(filled) and ends == {"{}"} and {*map(type, records)} == {dict}:
             return records
-    except (ValueError, RecursionError):
+    except ValueError:
         pass
     numbered = ((number, line) for number, line in enumerate(lines, before + 1) if line)
     return [_check_object(_parsed(shown, n, line), f"{shown}, line {n}") for n, line in numbered]
@@ -241,7 +241,7 @@ def _too_deep(shown: str) -> UsageError:
     )
 
 
-def _typed(values: list[Any], may_be_true: bool, shown: str) -> pa.Array:
+def _typed(values: list[Any], text: str | None, shown: str) -> pa.Array:
     first = next(filter(None, values), None)
     has_objects = dict in map(type, values) or (
         isinstance(first, list) and dict in map(type, first)
@@ -250,7 +250,8 @@ def _typed(values: list[Any], may_be_true: bool, shown: str) -> pa.Array:
         kind = _MIXED if has_objects else pa.infer_type(values)
         is_plain = "struct" not in str(kind) and str(kind).count("list") <= _DEEPEST_LIST
         # Among floats, pyarrow takes true for 1.0.
-        hides_truths = may_be_true and "double" in str(kind) and bool in leaf_types(values)
+        is_in_doubt = "double" in str(kind) and (not text or "true" in text or "false" in text)
+        hides_truths = is_in_doubt and bool in leaf_types(values)
         if kind != _MIXED and is_plain and not hides_truths:
             return pa.array(values, kind)
     except (pa.ArrowException, OverflowError, UnicodeError, TypeError):

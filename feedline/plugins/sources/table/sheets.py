@@ -12,12 +12,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 from unicodedata import normalize
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
 from feedline.core import limits
 from feedline.core.errors import UsageError
+from feedline.core.runtime.parallel import in_order
 from feedline.plugins.sources.table.options import TextOptions
 from feedline.storage.compressed import plain_suffix
 from feedline.storage.csv_rows import SNIFFED_LINES, find_delimiter, parser
@@ -26,7 +28,9 @@ from feedline.storage.text_files import next_line, too_long
 #: The number of a row's first line, and its cells.
 _Row = tuple[int, list[str]]
 
-_BLOCK_CHARACTERS, _CHARACTERS_A_COLUMN, _LARGEST_BLOCK = 2**22, 2**15, 2**24
+_BLOCK_CHARACTERS, _CHARACTERS_A_COLUMN, _LARGEST_BLOCK = 2**20, 2**15, 2**24
+#: For each file. One thread can read and check text for about so many.
+THREADS = 2
 _STATED_DELIMITER = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 
 
@@ -77,17 +81,19 @@ class Sheet:
             yield from self._gathered(self.rows())
             return
         first = [*self._gathered(itertools.starmap(self._fitted, self._first))]
+        for columns in in_order(self._by_arrow, self._checked_blocks(), THREADS):
+            if first:
+                columns = [pa.concat_arrays(parts) for parts in zip(*first, columns, strict=True)]
+            yield columns
+            first = []
+        yield from first
+
+    def _checked_blocks(self) -> Iterator[bytes]:
         size = min(max(_BLOCK_CHARACTERS, _CHARACTERS_A_COLUMN * len(self.names)), _LARGEST_BLOCK)
         start = "".join(self._head)
         while block := start + self._text.read(size) + next_line(self._text, self.shown):
-            columns, start = self._by_arrow(self._closed(block)), ""
-            yield (
-                [pa.concat_arrays(parts) for parts in zip(*first, columns, strict=True)]
-                if first
-                else columns
-            )
-            first = []
-        yield from first
+            yield self._closed(block)
+            start = ""
 
     def _gathered(self, rows: Iterator[_Row]) -> Iterator[list[pa.Array]]:
         held, size = [], 0
@@ -103,7 +109,7 @@ class Sheet:
         """With the rest of a cell that is still open. Every quoted cell must end with its quote."""
         # Arrow would take a mark at the very start for that of a file.
         data, between = b"\n" + block.encode(), rf"\x{{{ord(self.delimiter):x}}}\r\n"
-        if not self._quoted or b'"' not in data:
+        if not self._quoted or b'"' not in data or _quotes_only_enclose(data, self.delimiter):
             return data
         opened = '"([^"]|"")*'
         cell = f'({opened}"|[^"{between}][^{between}]*)?'
@@ -178,6 +184,14 @@ class Sheet:
             f"any cell that holds {self.delimiter!r}, or give delimiter= or header= if those were "
             "misread."
         )
+
+
+def _quotes_only_enclose(data: bytes, delimiter: str) -> bool:
+    """The usual case, which is quicker to see: they come in pairs, around cells or doubled."""
+    codes, may_adjoin = np.frombuffer(data, np.uint8), [*f'{delimiter}\r\n"'.encode()]
+    quotes = np.flatnonzero(codes == ord('"'))
+    outside = codes.take(np.r_[quotes[::2] - 1, quotes[1::2] + 1], mode="clip")
+    return len(quotes) % 2 == 0 and bool(np.isin(outside, may_adjoin).all())
 
 
 def _matches(data: bytes, pattern: str) -> bool:

@@ -12,9 +12,10 @@ import xxhash
 from feedline.core.batch import Array, Indices
 from feedline.core.errors import FeedlineError, UsageError
 from feedline.core.runtime import buffers
+from feedline.core.runtime.parallel import in_order
 from feedline.core.terminal import progress
 from feedline.kernels.jit import i64, inlined, kernel, u64
-from feedline.plugins.sources.words.tokeniser import ENDS_LINE, Tokeniser
+from feedline.plugins.sources.words.tokeniser import ENDS_LINE, Tokeniser, encoded
 from feedline.storage.cache.disk_cache import BundleWriter, DiskCache, read_bundle
 from feedline.storage.paths import file_stamp
 from feedline.storage.text_files import text_chunks
@@ -120,8 +121,9 @@ def _token_chunks(
     """A chunk is held back until it is known whether its last token ends a line."""
     held = np.zeros(0, np.uint32)
     for path in files:
-        for text in _whole_words(path, text_chunks(path, encoding, advance=advance)):
-            tokens, line_ended = tokeniser.tokens(text)
+        texts = _whole_words(path, text_chunks(path, encoding, advance=advance))
+        # Words are numbered in order, so one thread does that while this one reads and writes.
+        for tokens, line_ended in in_order(tokeniser.tokens, map(encoded, texts), threads=1):
             if line_ended:
                 held[-1:] |= ENDS_LINE
             if len(tokens):

@@ -1,5 +1,6 @@
 """Word positions as a source."""
 
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from types import MappingProxyType
@@ -113,8 +114,9 @@ class WordPosition(BuiltinSource):
         )
         if table is not None and vocab is None:
             vocabulary.check_built_vocabulary(table, self._table, self._vocab)
-        ids = _ids_of(words, self._vocab, eos)
-        _check_known(words, self._corpus.counts, self._vocab, is_given=bool(given))
+        ids, is_known = _ids_of(words, self._vocab, eos)
+        lost = np.where(is_known, 0, self._corpus.counts)
+        _check_lost(words, lost, self._corpus.counts.sum(), given)
         places = np.argsort(self._table, axis=None)[-size:][ids]
         self._cells = np.stack([ids, *np.divmod(places, len(self._table))], axis=1).astype(np.int32)
         sizes = {"vocab_size": size, "side": len(self._table)}
@@ -173,29 +175,27 @@ def _built(corpus: "Corpus", words: list[str], size: int, eos: str | None) -> li
     return vocabulary.commonest(words, counts, size, list(dict.fromkeys([eos or UNKNOWN, UNKNOWN])))
 
 
-def _ids_of(words: list[str], vocab: list[str], eos: str | None) -> Array:
-    """The id of each word of the corpus, and then that of the end marker."""
-    numbers = {word: number for number, word in enumerate(vocab)}
+def _ids_of(words: list[str], vocab: list[str], eos: str | None) -> tuple[Array, Array]:
+    """The id of each word of the corpus and then of the end marker; and which words are known."""
+    numbers = dict(zip(vocab, itertools.count()))
     if eos is not None and eos not in numbers:
         raise UsageError(f"the vocabulary lacks the end marker {eos!r}. Add it, or leave out eos=.")
-    unknown = numbers.get(UNKNOWN, -1)
-    ids = np.array([*(numbers.get(word, unknown) for word in words), numbers.get(eos or "", 0)])
+    found = np.fromiter(map(numbers.get, words, itertools.repeat(-1)), np.int64, len(words))
+    ids = np.append(np.where(found < 0, numbers.get(UNKNOWN, -1), found), numbers.get(eos or "", 0))
     if ids.min() < 0:
         raise UsageError(
             f"the word {words[ids.argmin()]!r} is not in the vocabulary, which has no {UNKNOWN} to "
             "stand for it. Add either."
         )
-    return ids
+    return ids, found >= 0
 
 
-def _check_known(words: list[str], counts: Array, vocab: list[str], is_given: bool) -> None:
+def _check_lost(words: list[str], lost: Array, total: int, given: list[str] | None) -> None:
     """A vocabulary that is small on purpose has words that the text has too."""
-    known = set(vocab)
-    lost = np.where([word in known for word in words], 0, counts)
-    if (share := lost.sum() / counts.sum()) <= _MOSTLY:
+    if (share := lost.sum() / total) <= _MOSTLY:
         return
     cause = f"{share:.0%} of the text becomes {UNKNOWN}, even the word {words[lost.argmax()]!r}."
-    if is_given and 2 * np.count_nonzero(lost == 0) < len(known - {UNKNOWN}):
+    if given and 2 * np.count_nonzero(lost == 0) < len({*given} - {UNKNOWN}):
         raise UsageError(
             f"{cause} Give a vocab= of this text's language, in the same letter case and encoding."
         )

@@ -9,7 +9,7 @@ import re
 import numpy as np
 
 from feedline.core.batch import Array
-from feedline.kernels.intrinsics import bit_length, load64, prefetch
+from feedline.kernels.intrinsics import bit_length, load8, load64, prefetch
 from feedline.kernels.jit import i64, inlined, kernel, u64
 
 #: Set in the last token of each line.
@@ -23,6 +23,12 @@ _AT_ONCE = 256
 _SHORT, _HASHED = 7, u64(2**63)
 _ONES, _HIGH_BITS = u64(0x0101010101010101), u64(0x8080808080808080)
 _ODD = u64(0x9E3779B97F4A7C15)
+
+
+def encoded(text: str) -> Array:
+    """A text that ends in whitespace, with room after it: words are read eight bytes at a time."""
+    text = text if text.isascii() else _OTHER_SPACES.sub(" ", text)
+    return np.frombuffer(text.encode() + bytes(8), np.uint8)[:-8]
 
 
 class Tokeniser:
@@ -43,11 +49,8 @@ class Tokeniser:
         """The words as UTF-8, each followed by a newline."""
         return self._spellings[: self._sizes[_BYTES]]
 
-    def tokens(self, text: str) -> tuple[Array, bool]:
-        """Those of a text that ends in whitespace, and whether a line ends before the first."""
-        text = text if text.isascii() else _OTHER_SPACES.sub(" ", text)
-        # Words are read eight bytes at a time.
-        data = np.frombuffer(text.encode() + bytes(8), np.uint8)[:-8]
+    def tokens(self, data: Array) -> tuple[Array, bool]:
+        """Those of an ``encoded`` text, and whether a line ends before the first."""
         out = np.empty(len(data) // 2 + 2, np.uint32)
         at, count, out[0] = 0, 1, 0
         while at < len(data):
@@ -65,7 +68,9 @@ class Tokeniser:
             self._counts, self._starts = (
                 np.pad(e, (0, more)) for e in (self._counts, self._starts)
             )
-            self._slots = _rehashed(self._slots, 2 * len(self._counts))
+            # NumPy asks for huge pages, and numba does not.
+            old, self._slots = self._slots, np.zeros((2 * len(self._counts), 2), np.uint64)
+            _rehash(old, self._slots)
 
 
 @inlined
@@ -79,8 +84,8 @@ def _slot_of(key: int, mask: int) -> int:
 
 
 @kernel
-def _rehashed(old: Array, length: int) -> Array:
-    slots, mask = np.zeros((length, 2), np.uint64), u64(length - 1)
+def _rehash(old: Array, slots: Array) -> None:
+    mask = u64(len(slots) - 1)
     for row in range(len(old)):
         key = old[row, 0]
         if key != 0:
@@ -88,24 +93,23 @@ def _rehashed(old: Array, length: int) -> Array:
             while slots[slot, 0] != 0:
                 slot = (slot + u64(1)) & mask
             slots[slot, 0], slots[slot, 1] = key, old[row, 1]
-    return slots
 
 
 @inlined
-def _word_at(data: Array, start: int) -> tuple[int, int]:
+def _word_at(address: int, start: int) -> tuple[int, int]:
     """Its key and its end."""
-    eight = u64(load64(i64(data.ctypes.data) + start))
+    eight = u64(load64(address + start))
     # The lowest bit of this lies in the first byte that is 32 or less.
     low = (eight - _ONES * u64(33)) & ~eight & _HIGH_BITS
     end = start + (i64(bit_length(low & (~low + u64(1))) >> u64(3)) - 1 if low else 8)
-    while not _is_space(data[u64(end)]):
+    while not _is_space(load8(address + end)):
         end += 1
     length = u64(end - start)
     if length <= u64(_SHORT):
         return eight & ((u64(1) << length * u64(8)) - u64(1)) | length << u64(56), end
     hashed = length
     for at in range(start, end, 8):
-        hashed = (hashed ^ u64(load64(i64(data.ctypes.data) + min(at, end - 8)))) * _ODD
+        hashed = (hashed ^ u64(load64(address + min(at, end - 8)))) * _ODD
         hashed ^= hashed >> u64(32)
     return hashed | _HASHED, end
 
@@ -130,7 +134,7 @@ def _tokenise(
         while at < len(data) and found < _AT_ONCE:
             if not _is_space(data[u64(at)]):
                 spans[found, 0] = at
-                keys[found], at = _word_at(data, at)
+                keys[found], at = _word_at(i64(data.ctypes.data), at)
                 prefetch(i64(slots.ctypes.data) + 16 * i64(_slot_of(keys[found], mask)))
                 spans[found, 1], out[count + found], found = at, 0, found + 1
             if data[u64(at)] == _NEWLINE:

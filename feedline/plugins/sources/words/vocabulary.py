@@ -26,8 +26,8 @@ def commonest(words: list[str], counts: Array, size: int, always: list[str]) -> 
     if size < len(always):
         raise UsageError(f"vocab_size must leave room for {' and '.join(always)}")
     least = np.partition(counts, -size)[-size] if size < len(counts) else 0
-    chosen = sorted(np.flatnonzero(counts >= least).tolist(), key=words.__getitem__)
-    ranked = [words[n] for n in np.array(chosen)[np.argsort(-counts[chosen], kind="stable")][:size]]
+    chosen = np.array(sorted(np.flatnonzero(counts >= least).tolist(), key=words.__getitem__))
+    ranked = [words[n] for n in chosen[np.argsort(-counts[chosen], kind="stable")][:size].tolist()]
     missing = [word for word in always if word not in ranked]
     for _ in range(len(ranked) + len(missing) - size):
         del ranked[next(n for n in reversed(range(len(ranked))) if ranked[n] not in always)]
