@@ -1,5 +1,6 @@
 """``feedline compile``: small jobs that between them run every kernel, on every usual dtype."""
 
+import importlib.util
 import io
 import sys
 import tarfile
@@ -145,7 +146,13 @@ def _words(folder: Path) -> None:
     _run(fl.source("word_position", **settings, across_lines=True).take(1))
 
 
+def _tables(folder: Path) -> None:
+    if importlib.util.find_spec("pyarrow"):
+        (path := folder / "rows.jsonl").write_text('{"id": 1, "tokens": [1, 2]}')
+        _run(fl.source("table", path=path, cache_dir=folder))
+
+
 _JOBS = [
     *(_orders, _codecs, _foreign_tars, *map(_stages_on, _PIXEL_DTYPES)),
-    *(_masks, _drawings, _land_cover, _words),
+    *(_masks, _drawings, _land_cover, _words, _tables),
 ]

@@ -10,7 +10,7 @@ from feedline.core.batch import Indices
 
 def run_starts(lengths: ArrayLike) -> Indices:
     """Where each run starts, and then where the last one ends."""
-    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+    return np.concatenate([[0], np.asarray(lengths).cumsum(dtype=np.int64)])
 
 
 def locate_in_runs(starts: Indices, indices: Any) -> tuple[Any, Any]:

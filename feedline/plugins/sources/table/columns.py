@@ -15,7 +15,7 @@ from feedline.core.compact import Ragged
 from feedline.core.nested import leaves, map_leaves
 from feedline.core.runs import locate_in_runs, run_starts
 from feedline.core.runtime import buffers
-from feedline.kernels.copying import copy_runs
+from feedline.kernels.copying import copy_runs, take_from_chunks
 
 _SCANNED_ROWS = 2**16
 
@@ -65,10 +65,16 @@ class ArrowColumn(TableColumn):
         self._has_nanoseconds = "[ns" in str(self._type)
         self._places = _places(self._chunks)
 
+    def _stored(self, indices: Indices) -> Indices:
+        return np.array(indices if self._order is None else self._order[indices], np.int64)
+
+    def _no_such_row(self) -> IndexError:
+        return IndexError(f"this table has the rows 0 to {self._starts[-1] - 1}")
+
     def _locate(self, indices: Indices) -> tuple[Indices, Indices]:
-        rows = indices if self._order is None else self._order[indices].astype(np.int64)
+        rows = self._stored(indices)
         if len(rows) and not 0 <= rows.min() <= rows.max() < self._starts[-1]:
-            raise IndexError(f"this table has the rows 0 to {self._starts[-1] - 1}")
+            raise self._no_such_row()
         return locate_in_runs(self._starts, rows)
 
     def cells(self, indices: Indices) -> list[Any]:
@@ -101,12 +107,14 @@ class ArrowColumn(TableColumn):
     def _read(self, indices: Indices) -> Any:
         if self._places is None:
             return stack(list(map(self._typed, self.cells(indices))))
-        numbers, rows = self._locate(indices)
-        values_at, offsets_at = self._places[:, numbers]
         stored = np.dtype(self._stored_dtype)
         if types.is_primitive(self._type):
-            values = _gathered(values_at + rows * stored.itemsize, np.ones_like(rows), stored)
-            return values.astype(self._dtype, copy=False)
+            out, rows = np.empty((len(indices), stored.itemsize), np.uint8), self._stored(indices)
+            if not take_from_chunks(self._places[0], self._starts, rows, out):
+                raise self._no_such_row()
+            return out.view(stored)[:, 0].astype(self._dtype, copy=False)
+        numbers, rows = self._locate(indices)
+        values_at, offsets_at = self._places[:, numbers]
         if types.is_fixed_size_list(self._type):
             lengths = np.full(len(rows), self._type.list_size)
             firsts = rows * lengths
@@ -170,7 +178,7 @@ def _places(chunks: Sequence[pa.Array]) -> Array | None:
     if any(chunk.null_count for chunk in chunks):
         return None
     if not is_list(kind):
-        return np.array([[*map(_address, chunks)], [0] * len(chunks)], np.int64)
+        return np.array([[*map(_address, chunks)]], np.int64)
     if any(chunk.values.null_count for chunk in chunks):
         return None
     if types.is_fixed_size_list(kind):
