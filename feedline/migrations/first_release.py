@@ -66,11 +66,11 @@ def _pictures(root: Path, split: str | None) -> Listing:
 
 
 def _as_it_was(source: Any, values: dict[str, Any]) -> Any:
+    if isinstance(source, Shards):
+        return source.indexed_by(FirstRules(PICTURE_MODES))
     source = second_release.as_it_was(source, values)
     if isinstance(source, ImageFolder):
         return source.listed_by(_pictures)
-    if isinstance(source, Shards):
-        return source.indexed_by(FirstRules(PICTURE_MODES))
     if isinstance(source, LandCover):  # It knew only the named files, and named its sets by those.
         source = copy.copy(source)
         source.feedline_evidence = None

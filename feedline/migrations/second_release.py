@@ -86,9 +86,9 @@ def _has_placeholders(source: Any) -> bool:
 
 
 class SecondRules(Rules):
-    """It passed over links."""
+    """It passed over links, and took a README.md for a sample."""
 
-    def linked(self, tar: Array, members: TarListing, shown: str) -> TarListing:
+    def of_samples(self, tar: Array, members: TarListing, shown: str) -> TarListing:
         return members
 
 
@@ -100,7 +100,7 @@ def as_it_was(source: Any, values: dict[str, Any]) -> Any:
     if zeros or is_reordered or _follows_training(source) or _has_placeholders(source):
         kind = type(type(source).__name__, (_AsItWas, type(source)), {"__module__": __name__})
         return kind(**values | zeros)
-    if isinstance(source, Shards) and source.has_links:
+    if isinstance(source, Shards):
         return source.indexed_by(SecondRules(PICTURE_MODES))
     return source.seeded_by_default(0) if isinstance(source, GeneratedSource) else source
 

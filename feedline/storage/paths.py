@@ -24,7 +24,11 @@ _NOTE = re.compile(
     r"|(md5|sha\d+)sums(\.txt)?|.*\.md",
     re.IGNORECASE,
 )
-_HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|dev|test|testing)(?![a-z])", re.IGNORECASE)
+# Also as in fraudTest and testset.
+_HELD_OUT = re.compile(
+    r"((?<![a-zA-Z])|(?=[A-Z][a-z]))(?i:val|valid|validation|dev|test|testing|eval|holdout)"
+    r"(?=(?i:set|data)?(?![a-zA-Z])|[A-Z][a-z])"
+)
 _SHARD_NUMBER = re.compile(r"\d+-of-\d+")
 
 
@@ -51,6 +55,9 @@ def training_siblings(path: Path) -> list[Path]:
     folders = _trained_beside(path.parent.parent, path.parent.name) or [path.parent]
     found = [each for folder in folders for each in _trained_beside(folder, path.name)]
     found = found or [folder / path.name for folder in folders if folder != path.parent]
+    if not found and (word := _HELD_OUT.search(path.name)):  # As train.tsv to dev_matched.tsv
+        plain = path.name[: word.end()] + "".join(path.suffixes)
+        found = _trained_beside(path.parent, plain) if path.is_file() else []
     return [each for each in found if each.exists() and each.is_dir() == path.is_dir()]
 
 

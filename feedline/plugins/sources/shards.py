@@ -126,7 +126,6 @@ class Shards(BuiltinSource):
         files = self._opening(Rules(PICTURE_MODES, unclosed), version)
         if files.doubt and fields is None:
             raise UsageError(files.doubt)
-        self.has_links = files.has_links
         self._start(files)
 
     def indexed_by(self, rules: "Rules") -> Self:

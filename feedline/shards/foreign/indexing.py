@@ -1,5 +1,6 @@
 """Making the sidecar of a foreign tar. Its fields are the suffixes of the tar's members."""
 
+import collections
 import ctypes
 import io
 import itertools
@@ -34,6 +35,7 @@ Name = TypeVar("Name", bound=Hashable)
 _METADATA = re.compile(rb"(\./)?__[^/]*(__/|MACOSX/)|__.*__$")
 _LITTER = frozenset(name.encode() for name in TOOLS_LITTER)
 _LITTER_STEMS = [re.sub(rb"\b\..*", b"", name) for name in _LITTER]
+_NOTE = re.compile(rb"(?<![^/])(readme|licen[cs]e)\.(md|txt|rst)$", re.IGNORECASE)
 _LONGEST_INT64 = 18
 _LARGEST_KEY_TABLE = 2**30
 
@@ -53,8 +55,15 @@ class Rules:
     def is_litter(self, member: bytes) -> bool:
         return not _LITTER.isdisjoint(member.split(b"/"))
 
-    def linked(self, tar: Array, members: TarListing, shown: str) -> TarListing:
-        return with_links(tar, members, shown, self.is_litter) if members.links else members
+    def of_samples(self, tar: Array, members: TarListing, shown: str) -> TarListing:
+        """With links, and without a README or licence that would be a sample by itself."""
+        members = with_links(tar, members, shown, self.is_litter) if members.links else members
+        every_key = b"/".join(members.keys).lower()
+        if b"readme" not in every_key and b"licen" not in every_key:
+            return members
+        counts = collections.Counter(members.keys)
+        named = zip(members.keys, members.suffixes, strict=True)
+        return _only(members, [counts[k] > 1 or not _NOTE.search(k + b"." + s) for k, s in named])
 
     def keys_of(self, members: TarListing) -> list[bytes]:
         """Keys that differ only in Unicode form get the first spelling, unless members clash."""
@@ -75,7 +84,7 @@ def damaged_or_no_tar(shown: str, start: bytes, fault: object) -> ShardError:
 
 def index_tar(tar: Array, shown: str, plan: str, rules: Rules) -> Sidecar:
     try:
-        members = _without_litter(rules.linked(tar, walk(tar, rules.unclosed), shown), rules)
+        members = _without_litter(rules.of_samples(tar, walk(tar, rules.unclosed), shown), rules)
     except UnclosedError:
         raise ShardError(
             f"{shown} is damaged, or its writer was never closed: it is cut short after a member, "
@@ -120,6 +129,10 @@ def _without_litter(members: TarListing, rules: Rules) -> TarListing:
         not (_METADATA.match(key) or rules.is_litter(key + b"." + suffix))
         for key, suffix in zip(members.keys, members.suffixes, strict=True)
     ]
+    return _only(members, kept)
+
+
+def _only(members: TarListing, kept: list[bool]) -> TarListing:
     keys = list(itertools.compress(members.keys, kept))
     suffixes = list(itertools.compress(members.suffixes, kept))
     return replace(members, keys=keys, suffixes=suffixes, records=members.records[kept])

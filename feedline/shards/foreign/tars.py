@@ -12,7 +12,6 @@ import numpy as np
 from feedline.core import limits
 from feedline.core.batch import KEY, Array
 from feedline.core.errors import RefusedError, ShardError
-from feedline.core.relatives import has_repeats
 from feedline.core.runtime.parallel import for_each
 from feedline.kernels.origins import LOST, file_names
 from feedline.shards.foreign.headers import CutShortError, walk
@@ -212,7 +211,6 @@ class _Summary(NamedTuple):
     #: The stems that some sample has twice, and how many samples have each suffix.
     shared: set[str]
     counts: dict[str, int]
-    has_links: bool
 
 
 class ForeignFiles(ShardFiles):
@@ -229,7 +227,7 @@ class ForeignFiles(ShardFiles):
         found = [each for each in found if each.entry.nsamples]
         if not found:
             raise ShardError(f"{listed[0].folder.show(listed[0].name)} holds no WebDataset samples")
-        self.doubt, self.has_links = _doubt_of_keys(found), any(each.has_links for each in found)
+        self.doubt = _doubt_of_keys(found)
         self._tars, entries, schemas, shared, *_ = (list(each) for each in zip(*found, strict=True))
         self._names = field_names({s for schema in schemas for s in schema}, set().union(*shared))
         self.index = Index(entries, self._merged(schemas), {}, "", "foreign tars", "another tool")
@@ -252,8 +250,7 @@ class ForeignFiles(ShardFiles):
         }
         entry = ShardEntry(tar.name, count, sidecar.tar_size, sidecar.tar_crc32c, 0, {})
         counts = dict(zip(sidecar.schema, present.sum(axis=0).tolist(), strict=True))
-        has_links = has_repeats(sidecar.members["block"][present].astype(np.int64))
-        return _Summary(tar, entry, sidecar.schema, shared, counts, has_links)
+        return _Summary(tar, entry, sidecar.schema, shared, counts)
 
     def _merged(self, schemas: list[Schema]) -> Schema:
         merged: Schema = {}

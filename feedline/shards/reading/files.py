@@ -58,7 +58,6 @@ class ShardFiles:
     is_foreign = False
     #: Why its fields may not be what was meant, and whether some members are links to others.
     doubt: str | None = None
-    has_links = False
     #: The remedy for a damaged file.
     repair: str
 

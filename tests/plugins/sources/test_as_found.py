@@ -68,7 +68,16 @@ def test_litter_is_passed_over_and_other_files_are_counted(tmp_path):
         fl.source("image_folder", path=tmp_path / "in")
     with pytest.warns(UserWarning, match=r"1 file is left out.*: loose\.ppm$"):
         fl.source("image_folder", path=tmp_path / "in", ignore=[".heic"])
-    assert len(fl.open(put(tmp_path / "b.tar", tar_bytes({"README": b"!"} | members)))) == 1
+    assert (
+        len(
+            fl.open(
+                put(
+                    tmp_path / "b.tar", tar_bytes({"README": b"!", "c/LICENSE.txt": b"!"} | members)
+                )
+            )
+        )
+        == 1
+    )
     with pytest.warns(UserWarning, match="1 file is left out.*extension: c/photo$"):
         fl.open(put(tmp_path / "c.tar", tar_bytes(members | {"c/photo": b""})))
 

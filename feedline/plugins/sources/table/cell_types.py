@@ -29,6 +29,8 @@ _LIKE_A_NUMBER = (
 )
 #: Among numbers these are None, as in pyarrow and pandas. Among text they are text.
 _MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None"]
+#: These are too, in a column that is declared to be numbers.
+_MARKS = ["?", "-", "--", ".", "#DIV/0!", "#VALUE!", "#NUM!", "#REF!"]
 _LONGEST_NUMBER = 64
 TEXT = "str"
 #: So many odd cells among numbers are gaps or slips. With more, a column may be codes.
@@ -186,7 +188,7 @@ def as_values(cells: pa.Array, dtype: str, decimal: str | None) -> pa.Array:
         if not decimal:
             return cells.cast(kind)
     cells = pc.utf8_trim_whitespace(cells)
-    cells = pc.if_else(pc.is_in(cells, pa.array(_MISSING)), None, cells)
+    cells = pc.if_else(pc.is_in(cells, pa.array(_MISSING + _MARKS)), None, cells)
     if decimal:
         if not _all(_match(cells.drop_null(), _READINGS[decimal])) and len(cells.drop_null()):
             raise pa.ArrowInvalid("no number")

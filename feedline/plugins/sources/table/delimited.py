@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from feedline.plugins.sources.table.stored import StoredRows, TableFile, repeate
 from feedline.storage.text_files import open_text
 
 _TOTALS = ("total", "totals", "total:", "sum", "grand total")
+_FILE = re.compile(r"\.(jpe?g|png|tiff?|webp|bmp|wav|flac|mp[34]|np[yz]|txt)$", re.IGNORECASE)
 _YEARS = {str(year) for year in range(1700, 2200)}
 
 
@@ -66,8 +68,9 @@ class DelimitedRows(StoredRows):
             if (evidence := self._evidence.get(name)) and (cause := evidence.doubt()):
                 place = self._line_of(*self._locate(evidence.odd[0])) if evidence.odd else self
                 raise UsageError(
-                    f"{place}: column {name!r} looks like numbers, but {cause}. Mend it, give "
-                    f"decimal=',' or decimal='.', or if it is text, dtypes={{{name!r}: 'str'}}."
+                    f"{place}: column {name!r} looks like numbers, but {cause}. Mend it, or give "
+                    f"decimal=',' or '.'. If it is text, give dtypes={{{name!r}: 'str'}}, and if "
+                    "marks such as ? stand for gaps, 'float64'."
                 )
 
     @contextlib.contextmanager
@@ -210,12 +213,17 @@ def _named_places(sheet: Sheet, evidence: list[Evidence]) -> dict[str, int]:
 
 
 def _is_data(names: list[str], evidence: list[Evidence], cells: pa.Table) -> bool:
-    """Whether each column of numbers is named by a number or, with none, a name comes again."""
+    """Whether each column of numbers is named by a number or, with none, a name is a cell."""
     named = [name for name in names if name]
     numeric = [at for at, each in enumerate(evidence) if each.filled and "float" in each.readings]
     if named == [*map(str, range(len(named)))]:  # As pandas numbers them.
         return False
     if not numeric:
+        if any(
+            _FILE.search(name) and _FILE.search(cells[at][0].as_py())
+            for at, name in enumerate(names)
+        ):
+            return True
         found = (pc.index(cells.column(at), name).as_py() for at, name in enumerate(names) if name)
         return len(named) > 1 and any(row >= 0 for row in found)
     titles, firsts = [names[at] for at in numeric], {cells[at][0].as_py() for at in numeric}

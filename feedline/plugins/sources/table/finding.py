@@ -4,6 +4,7 @@ import dataclasses
 import glob
 import json
 import os
+import posixpath
 import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -11,12 +12,13 @@ from typing import Any, NamedTuple
 
 from feedline.core.errors import UsageError, listing
 from feedline.plugins.sources.base import remote_files_below, remote_matches
+from feedline.plugins.sources.table.cards import declared_files
 from feedline.plugins.sources.table.columnar import ColumnarRows
 from feedline.plugins.sources.table.delimited import DelimitedRows
 from feedline.plugins.sources.table.json_lines import JsonRows
 from feedline.plugins.sources.table.options import TextOptions
 from feedline.plugins.sources.table.partitions import PartitionedRows, partitions_of
-from feedline.plugins.sources.table.splits import several_configurations, split_files, usual_name
+from feedline.plugins.sources.table.splits import Splits, pick_split, split_files, usual_name
 from feedline.plugins.sources.table.stored import Rows, TableFile
 from feedline.storage import urls
 from feedline.storage.cache.disk_cache import DiskCache
@@ -40,7 +42,7 @@ from feedline.storage.paths import (
 from feedline.storage.remote.stores import Stores
 
 _TABLE_KINDS = (PARQUET, ARROW, DELIMITED, JSON)
-_STATE, _DICT = "state.json", "dataset_dict.json"
+_STATE, _DICT, _CARD = "state.json", "dataset_dict.json", "README.md"
 _LOG = re.compile(r"(?<![^/])(_delta_log|_spark_metadata|metadata(?=/[^/]*\.metadata\.json$))(?=/)")
 _JOB_MARK = re.compile(r"(?<![^/])_(started|committed)_\d+$")
 _HIDDEN = re.compile(r"(?<![^/])_([^/=]*/|[^/.]*$|[^/]*\.parquet$)")
@@ -60,11 +62,11 @@ class Found(NamedTuple):
     partitions: Mapping[str, Mapping[str, str]] = {}
 
 
-def find_tables(where: Any, split: str | None, stores: Stores) -> Found:
+def find_tables(where: Any, split: str | None, config: str | None, stores: Stores) -> Found:
     places = [where] if isinstance(where, str | os.PathLike) else list(where)
     if not places:
         raise UsageError("path= is an empty list")
-    parts = [_find_one(urls.checked(place), split, stores) for place in places]
+    parts = [_find_one(urls.checked(place), split, config, stores) for place in places]
     found = Found(
         [file for part in parts for file in part.files],
         [files for part in parts for files in part.others],
@@ -87,10 +89,12 @@ def find_tables(where: Any, split: str | None, stores: Stores) -> Found:
     return found._replace(held_out=held_out_name(paths[0]), trained=[*map(str, trained)])
 
 
-def _find_one(url: str, split: str | None, stores: Stores) -> Found:
+def _find_one(url: str, split: str | None, config: str | None, stores: Stores) -> Found:
     shown, is_remote = urls.shown(url), urls.is_remote(url)
     kind = stores.kind_at(url)
     is_pattern = kind is None and not urls.is_http(url) and glob.has_magic(url)
+    if config is not None and (is_pattern or kind == "file"):
+        raise UsageError(f"config= picks among a folder's files, and {shown} is no folder")
     if kind == "file" or (kind is None and is_remote and not is_pattern and kind_of(url)):
         if split is not None:
             raise UsageError(f"split= picks among a folder's files, and {shown} is one file")
@@ -103,15 +107,15 @@ def _find_one(url: str, split: str | None, stores: Stores) -> Found:
     else:
         every = list(map(str, files_matching(url) if is_pattern else files_below(Path(root))))
     start = root if is_remote or is_pattern else os.path.join(Path(root), "").removeprefix("./")
-    every = [each.removeprefix(start) for each in every]
-    names = _tables_among(_committed(every, shown), root, shown, stores)
-    partitions = {root + name: partitions_of(name) for name in names}
-    # A glob says by itself which files it means.
-    if is_pattern and split is None:
-        return Found([root + name for name in names], [], partitions=partitions)
-    if not is_pattern and "README.md" in every:
-        _refuse_configurations(root, shown, stores)
-    own, others, trained = split_files(names, split, shown, _DICT in every, is_pattern)
+    every = _committed([each.removeprefix(start) for each in every], shown)
+    if not is_pattern:
+        own, others, trained = _splits_in(root, every, split, config, shown, stores)
+    elif split is None:  # A glob says by itself which files it means.
+        own, others, trained = _tables_among(every, root, shown, stores), [], []
+    else:
+        names = _tables_among(every, root, shown, stores)
+        own, others, trained = split_files(names, split, shown, _DICT in every, True)
+    partitions = {root + name: partitions_of(name) for name in every}
     files, reference, *beside = ([root + name for name in each] for each in (own, trained, *others))
     return Found(files, beside, reference=reference, partitions=partitions)
 
@@ -131,13 +135,22 @@ def _committed(names: list[str], shown: str) -> list[str]:
     return [name for name in kept if not _HIDDEN.search(name)] or kept
 
 
-def _refuse_configurations(root: str, shown: str, stores: Stores) -> None:
-    """Hugging Face's repositories list theirs at the top of the README."""
-    folder, name = stores.around(f"{root}README.md")
-    head = re.match(rb"---\s.*?\n---", folder.read(name), re.DOTALL)
-    found = {*re.findall(rb"config_name: *[\"']?([^\s\"']+)", head[0] if head else b"")}
-    if len(found) > 1:
-        raise several_configurations(shown, sorted(map(os.fsdecode, found)))
+def _splits_in(
+    root: str, every: list[str], split: str | None, config: str | None, shown: str, stores: Stores
+) -> Splits:
+    folder, declared = config or "", dict[str, list[str]]()
+    if _CARD in every:
+        place, name = stores.around(root + _CARD)
+        folder, declared = declared_files(place.read(name), config, every, shown)
+    if declared:
+        tables = {key: _tables_among(each, root, shown, stores) for key, each in declared.items()}
+        return pick_split(tables, split, shown)
+    below = f"{posixpath.normpath(folder)}/".removeprefix("./")
+    if not (every := [name for name in every if name.startswith(below)]) and config:
+        raise UsageError(f"{shown} has no configuration {config!r}. Check its name.")
+    return split_files(
+        _tables_among(every, root, shown, stores), split, shown, _DICT in every, False
+    )
 
 
 def _tables_among(names: list[str], root: str, shown: str, stores: Stores) -> list[str]:

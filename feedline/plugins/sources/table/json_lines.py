@@ -44,6 +44,7 @@ _MIXED = pa.large_binary()
 #: A batch may have no other column.
 _ROWS = "\0rows"
 _NAMES_OF_ROWS = {"data", "rows", "records", "items", "examples", "samples", "results"}
+_NAMES_OF_TURNS = {"messages", "conversation", "conversations", "turns"}
 
 
 class JsonRows(StoredRows):
@@ -181,6 +182,8 @@ def _rows_in(shown: str, document: dict[str, Any], is_alone: bool) -> list[Any]:
     """One of several files may be a single row, with a list of objects in it."""
     values = [*document.values()]
     lists = [n for n, v in document.items() if v and isinstance(v, list) and isinstance(v[0], dict)]
+    if len(lists) == 1 and lists[0].lower() in _NAMES_OF_TURNS:
+        return [document]
     if len(lists) == 1 and (is_alone or lists[0].lower() in _NAMES_OF_ROWS):
         return list(document[lists[0]])
     if {"columns", "data"} <= document.keys() <= {"columns", "index", "data"}:  # pandas' "split"
@@ -190,7 +193,8 @@ def _rows_in(shown: str, document: dict[str, Any], is_alone: bool) -> list[Any]:
         if by_column and all(each.keys() == values[0].keys() for each in values):
             return [{name: each[row] for name, each in document.items()} for row in values[0]]
         if by_row:
-            return values
+            is_counted = [*document] == [*map(str, range(len(values)))]
+            return values if is_counted else [{"index": n} | row for n, row in document.items()]
     if is_alone and (lists or all(isinstance(each, dict | list) for each in values)):
         raise UsageError(
             f"{shown} is one object with the keys {listing(document)}, and it is unclear what its "

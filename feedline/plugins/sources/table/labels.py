@@ -66,12 +66,21 @@ class Labels:
             cell: numbers.get(str(each)) if each is not None else None
             for cell, each in found.items()
         }
+        if self._declared and beside.reference and _NO_LABEL in self._numbers:
+            self._numbers[_NO_LABEL] = _NO_LABEL
         if None in self._numbers.values():
             self._refuse_first_without_number()
 
     def _classes_in(self, tables: Iterable[Rows]) -> set[str | int | None]:
         named = ((table, spelling_of(self._name, table.names)) for table in tables)
-        return {self._class_of(v) for t, n in named if n for v in self._distinct(t, t.column(n))}
+        try:
+            return {
+                self._class_of(v) for t, n in named if n for v in self._distinct(t, t.column(n))
+            }
+        except UsageError as error:
+            raise UsageError(
+                f"{error} That table is read only for its classes, which classes= can list instead."
+            ) from error
 
     def _follow(self, trained: dict[str, int]) -> None:
         """The classes of a few-shot split have nothing to do with those of training."""

@@ -36,6 +36,7 @@ class Table(BuiltinSource):
         path: A file, folder, glob or URL, or a list of them. Text files may be compressed.
         data: In place of ``path``, a Hugging Face Dataset, a pandas DataFrame or an Arrow table.
         split: Which split to read of a folder that has several, such as ``"train"``.
+        config: Which configuration to read of a Hugging Face repository that has several.
         columns: The columns to give as fields. By default, all.
         label: The column to give as an int64 ``label``, as ``meta["class_to_idx"]`` records. Whole
             numbers from 0 up stay as they are, and other classes are numbered in sorted order. A
@@ -87,6 +88,7 @@ class Table(BuiltinSource):
         cache_size: Annotated[int | str | None, Incidental] = None,
         timeout: Annotated[float | None, Incidental] = None,
         totals: Annotated[bool | None, Incidental] = None,
+        config: Annotated[str | None, Incidental] = None,
     ) -> None:
         if (path is None) == (data is None):
             raise UsageError("source 'table' needs either path= or data=, not both")
@@ -103,9 +105,13 @@ class Table(BuiltinSource):
         self._options = TextOptions(encoding, delimiter, header, decimal, types, totals)
         self._stores = Stores(storage_options, timeout)
         self._cache = DiskCache("tables", cache_dir, cache_size)
-        if path is None and split is not None:
-            raise UsageError("split= picks among a folder's files. Give data= the split itself.")
-        self._found = Found([], []) if path is None else find_tables(path, split, self._stores)
+        if path is None and (split is not None or config is not None):
+            raise UsageError(
+                "split= and config= pick among a folder's files. Give data= the split itself."
+            )
+        self._found = (
+            Found([], []) if path is None else find_tables(path, split, config, self._stores)
+        )
         self._taking_over(self._found.trained if label and classes is None else ())
         self.data = data
         self._content: tuple[str, str] | None = None

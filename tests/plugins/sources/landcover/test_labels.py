@@ -316,6 +316,8 @@ def test_a_legend_whose_names_are_blank(image, tmp_path):
         tmp_path / "a.csv", "code,name,new\n" + "".join(f"{n},,{n // 2}\n" for n in range(7))
     )
     assert_same(mask_of(image, path, remap=legend), classes // 2)
+    with pytest.raises(fl.UsageError, match=r"line 2.*cell that is missing"):
+        mask_of(image, path, remap=put(legend, "code,name,new\n,none,0\n1,water,1\n"))
 
 
 def test_a_tile_whose_polygon_file_is_empty(tmp_path):

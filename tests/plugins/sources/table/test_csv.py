@@ -101,6 +101,8 @@ def test_one_column_of_sentences_and_a_tsv_that_quotes_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("content", "doubt", "remedy", "values"),
     [
+        ("x,y\n1,a\n?,b\n", "gaps, 'float64'", {"dtypes": {"x": "float64"}}, [np.float64(1), None]),
+        ("1.jpg,cat\n2.jpg,dog\n", "no header", {"header": ["y", "x"]}, ["cat", "dog"]),
         ("id,x\na,1\nTotal,1\n", "totals=True", {"totals": True}, [1]),
         ("id,x\na,1\nTotal,1\n", "totals=False", {"totals": False}, [1, 1]),
         ("cat,a\ndog,b\ncat,c\n", "no header", {"header": ["x", "y"]}, ["cat", "dog", "cat"]),

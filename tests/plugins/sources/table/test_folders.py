@@ -131,6 +131,12 @@ def folder_of(folder, *names):
         ("validation", ["validation.csv"], ["dev.csv", "train.csv"]),
         ("validation", ["dev.csv"], ["train.csv"]),
         ("train", ["train_test_split/train.csv"], ["train_test_split/test.csv"]),
+        ("train", ["fraudTrain.csv"], ["fraudTest.csv"]),
+        ("test", ["testset.csv"], ["trainset.csv"]),
+        ("train", ["train.csv"], ["train_10.csv", "test.csv"]),
+        ("train", ["train-00000-of-00001.csv"], ["train_10-00000-of-00001.csv"]),
+        ("train", ["c4-train.00000-of-00002.csv", "c4-train.00001-of-00002.csv"], ["c4-val.csv"]),
+        ("train_fold0", ["train_fold0.csv"], ["train_fold1.csv", "val_fold0.csv"]),
         ("train", ["split=train/a.csv"], ["split=test/a.csv"]),
         (None, ["a.parquet"], ["_temporary/0/a.parquet", "_metadata.parquet", ".a.parquet"]),
     ],
@@ -144,6 +150,7 @@ def test_which_files_a_split_has(split, own, others, tmp_path):
     [
         (["en/train.csv", "fr/train.csv", "en/test.csv"], "several configurations.*en.*fr"),
         (["auxiliary_train.csv", "test.csv"], "no files of the split 'train'"),
+        (["train_fold0.csv", "train_fold_1.csv", "val_fold0.csv"], "Its splits.*train_fold_1"),
         (["train/a.parquet", "_delta_log/0.json"], "Delta"),
     ],
 )
@@ -163,6 +170,62 @@ def test_a_test_split_without_labels_shifts_none(trained, gap, tmp_path):
     assert test.column("label").tolist() == [-1, -1]
     assert train.meta["class_to_idx"] == test.meta["class_to_idx"]
     assert len(as_released(train, "4abc4dd").meta["class_to_idx"]) == 4
+
+
+@pytest.mark.parametrize(
+    ("trained", "held_out"),
+    [
+        ("train", "dev_matched"),
+        ("train", "holdout"),
+        ("KDDTrain+", "KDDTest+"),
+        ("trainset", "testset"),
+    ],
+)
+def test_a_held_out_file_has_the_numbers_of_training(trained, held_out, tmp_path):
+    save(pa.table({"y": ["a", "b", "c"]}), tmp_path / f"{trained}.csv")
+    path = save(pa.table({"y": ["c", "-"]}), tmp_path / f"{held_out}.csv")
+    assert table(path, label="y").column("label").tolist() == [2, -1]
+
+
+def test_a_test_split_whose_class_labels_are_hidden(tmp_path):
+    features = datasets.Features({"y": datasets.ClassLabel(names=["b", "a"])})
+    parts = {"train": [1, 0], "test": [-1, -1]}
+    made = {name: datasets.Dataset.from_dict({"y": y}, features) for name, y in parts.items()}
+    datasets.DatasetDict(made).save_to_disk(tmp_path)
+    for name, labels in parts.items():
+        assert table(tmp_path, split=name, label="y").column("label").tolist() == labels
+
+
+CARD = """---
+configs:
+- config_name: years
+  data_files:
+  - {split: train, path: ["2022.csv", "old/*"]}
+  - {split: holdout, path: 2023.csv}
+- config_name: one
+  data_files: test.csv
+- config_name: below
+  data_dir: fr
+---
+"""
+
+
+@pytest.mark.slow
+def test_the_configurations_that_a_readme_declares(tmp_path):
+    names = ["2022.csv", "2023.csv", "old/a.csv", "test.csv", "fr/train.csv", "fr/test.csv"]
+    put((folder := folder_of(tmp_path / "repository", *names)) / "README.md", CARD)
+    for config in ("years", "one", "below"):
+        for split, theirs in datasets.load_dataset(str(folder), config, cache_dir=tmp_path).items():
+            assert rows_in(folder, config=config, split=split) == theirs.to_list()
+    with pytest.raises(fl.UsageError, match=r"several configurations.*config="):
+        table(folder, split="train")
+
+
+def test_documents_keep_their_ids_and_chats_their_turns(tmp_path):
+    chat = {"id": 4, "messages": [{"role": "user"}, {"role": "assistant"}]}
+    assert rows_in(put(tmp_path / "a.json", json.dumps(chat))) == [chat]
+    path = put(tmp_path / "b.json", json.dumps({"216": {"x": 1}, "164": {"x": 2}}))
+    assert rows_in(path) == [{"index": "216", "x": 1}, {"index": "164", "x": 2}]
 
 
 def test_minus_one_is_a_class_where_training_has_it(tmp_path):
