@@ -186,7 +186,8 @@ def test_a_new_plugin_passes_its_own_tests_and_the_checks(run, tmp_path):
     assert run("new-plugin", "my-data")[0] == 0
     assert "3 passed" in python("-m", "pytest", "-q", cwd=tmp_path / "my-data").stdout
     assert (
-        "None of 10" in feedline("check", "my_data", "--plugin=my-data/feedline_my_data.py").stdout
+        "None of 9 checks failed"
+        in feedline("check", "my_data", "--plugin=my-data/feedline_my_data.py").stdout
     )
     assert "not empty" in run("new-plugin", "my-data")[2]
 
