@@ -15,7 +15,7 @@ from feedline.contract.fields import BOXES, Field, Records
 from feedline.contract.values.pictures import from_pil, is_pil
 from feedline.core.batch import Array, Sample
 from feedline.core.checking import whole_number
-from feedline.core.errors import UsageError
+from feedline.core.errors import SampleError, UsageError, store_error_behind, warn
 from feedline.core.nested import Path, entries, shown
 from feedline.core.terminal import printable
 from feedline.pipelines.pipeline import Pipeline
@@ -73,7 +73,14 @@ def preview(
     if chosen is not None and (len(chosen) not in (1, 3) or min(chosen) < 0):
         raise UsageError(f"bands are one number or three, counted from 0, not {bands!r}.")
     if isinstance(data, Pipeline):
-        samples = list(data._spread_over(count))
+        spread = data._spread_over(count)
+        try:
+            samples = list(spread)
+        except SampleError as error:
+            if store_error_behind(error):
+                raise
+            samples = spread._sound_samples(range(len(spread)))
+            warn(f"The sheet leaves out what cannot be read: {error}")
     else:
         samples = list(itertools.islice(data, count))
     if not samples:

@@ -8,7 +8,7 @@ import typer
 import feedline as fl
 from feedline.cli.data import Arguments, AsJson, Source, build, is_registered, parse_pairs
 from feedline.cli.output import bar, console, counted, print_json, print_table, say
-from feedline.core.errors import ignoring_warnings
+from feedline.core.errors import ignoring_warnings, size_text
 
 
 def profile(
@@ -20,12 +20,16 @@ def profile(
     as_json: AsJson = False,
 ) -> None:
     """Measure throughput and each stage's share of the time, and name the bottleneck."""
+    from feedline.pipelines.loader.fetch_costs import fetch_costs, supplying
     from feedline.pipelines.plan.profiling import stage_seconds
     from feedline.pipelines.plan.reading import gains_from_processes
     from feedline.pipelines.plan.tree import code_of
 
     data = _pipeline(build(source, arguments), "profiled")
-    stages = stage_seconds(data._node, batch_size, seconds)
+    fetching = fetch_costs(data._node, batch_size, seconds)
+    with supplying(data._node, batch_size) as supply:
+        stages = stage_seconds(data._node, batch_size, seconds, supply)
+    stages[:0] = [("fetching", fetching.seconds)] if fetching else []
     total = sum(each for _, each in stages)
     slowest = max(stages, key=lambda pair: pair[1])[0]
     rate = _throughput(data.loader(batch_size, workers=workers, steps=10**9), seconds)
@@ -35,7 +39,7 @@ def profile(
     if as_json:
         rows: Any = [{"name": n, "seconds_per_sample": s, "share": s / total} for n, s in stages]
         found = {"samples_per_second": rate, "stages": rows, "bottleneck": slowest}
-        return print_json(found | {"advice": advice})
+        return print_json(found | {"fetching": fetching and fetching._asdict(), "advice": advice})
     rows = [
         [name, f"{each * 1e6:,.2f}", f"{each / total:.0%}", bar(each / total)]
         for name, each in stages
@@ -43,6 +47,12 @@ def profile(
     print_table(rows, "Stage", ">µs a sample", ">Share", "")
     console.print()
     say(f"The loader gives {rate:,.0f} samples a second. The bottleneck is {slowest}.")
+    if fetching:
+        say(
+            f"By itself, fetching gives {1 / fetching.seconds:,.0f} samples a second, with "
+            f"{size_text(fetching.fetched_bytes)} and {fetching.requests:.2g} requests for each. "
+            "It runs beside the other stages."
+        )
     if advice:
         say(advice)
 

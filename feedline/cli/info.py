@@ -24,6 +24,7 @@ from feedline.contract.secrets import masked
 from feedline.core.digest import dtype_text
 from feedline.core.errors import UsageError, size_text
 from feedline.core.serialising import to_json
+from feedline.storage.blocks import SampleStore, needs_whole_blocks
 
 _LONGEST_META = 70
 _LARGEST_CHEAP_COLUMN, _LARGEST_SCAN = 2**24, 1000
@@ -61,6 +62,7 @@ def _report(data: Any) -> dict[str, Any]:
     }
     if index:
         report |= {"shards": len(index.shards), "bytes": index.tar_bytes}
+        report |= {} if source and source.is_size_known else {"is_size_estimated": True}
         report |= {"pipeline": masked(index.pipeline), "written_by": index.written_by}
         report |= {"version": index.version} if index.earlier else {}
         for name in unreadable:  # The index still describes them.
@@ -90,8 +92,13 @@ def _histogram(data: "fl.Pipeline", layouts: dict[str, Field]) -> dict[str, Any]
     if not (is_integer or dtype is str):
         return {}
     cheap = all("column" in source.adapter.methods for source in sources_among(walk(data._node)))
-    whole = len(data) <= (_LARGEST_CHEAP_COLUMN if cheap else _LARGEST_SCAN)
-    column = (data if whole else data.shuffle().take(_LARGEST_SCAN)).column(field)
+    remote = [each for each in data._stores() if each.is_remote and isinstance(each, SampleStore)]
+    cheap &= all(store.has_column(field) for store in remote)
+    whole = len(data) <= (_LARGEST_CHEAP_COLUMN if cheap else 0 if remote else _LARGEST_SCAN)
+    count = min(len(data), _LARGEST_SCAN)
+    if any(map(needs_whole_blocks, remote)):
+        count = min(count, int(data.blocks[0]))
+    column = (data if whole else data._spread_over(count)).column(field)
     if isinstance(column, list):
         counts = dict(sorted(collections.Counter(map(str, column)).items()))
     else:
@@ -123,7 +130,8 @@ def _pixel_shares(data: "fl.Pipeline", layouts: dict[str, Field]) -> dict[str, A
 def _show(report: dict[str, Any], meta: dict[str, Any]) -> None:
     facts = [["Samples", "a stream" if report["samples"] is None else f"{report['samples']:,}"]]
     if "shards" in report:
-        facts += [["Shards", f"{report['shards']:,}"], ["Size", size_text(report["bytes"])]]
+        size = "about " * ("is_size_estimated" in report) + size_text(report["bytes"])
+        facts += [["Shards", f"{report['shards']:,}"], ["Size", size]]
         facts += [["Written by", report["written_by"]]]
     if "version" in report:
         facts.append(["Version", str(report["version"])])

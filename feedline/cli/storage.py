@@ -1,5 +1,6 @@
 """``feedline write``, ``feedline verify``, ``feedline index`` and ``feedline cache``."""
 
+import pickle
 import re
 import time
 from typing import Annotated, Any
@@ -15,6 +16,11 @@ from feedline.storage.cache.disk_cache import KINDS, DiskCache, cache_root
 from feedline.storage.urls import redacted
 
 Shards = Annotated[list[str], typer.Argument(help="A folder, URL, pattern, wids index or tars.")]
+Part = Annotated[
+    str | None,
+    typer.Option(metavar="I/N", help="Do part I, from 0, of N; or 'auto' under torchrun or Slurm."),
+]
+Executor = Annotated[str | None, typer.Option(metavar="ray", help="Hand the parts to Ray.")]
 
 
 def write(
@@ -28,14 +34,10 @@ def write(
         list[str] | None, typer.Option(metavar="FIELD=CODEC", help="As in x=npy.zst; repeatable.")
     ] = None,
     workers: Annotated[int | None, typer.Option(help="Threads, each writing a shard.")] = None,
-    part: Annotated[
-        str | None,
-        typer.Option(
-            metavar="I/N", help="Write part I, from 0, of N; or 'auto' under torchrun or Slurm."
-        ),
-    ] = None,
-    executor: Annotated[
-        str | None, typer.Option(metavar="ray", help="Hand the parts to Ray.")
+    part: Part = None,
+    executor: Executor = None,
+    on_error: Annotated[
+        str | None, typer.Option(metavar="skip", help="Leave out samples that cannot be read.")
     ] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a shard set that is there.")
@@ -57,7 +59,9 @@ def write(
         raise fl.UsageError(f"a stream is written in one piece, without --{next(iter(division))}")
     if append and not isinstance(data, fl.Pipeline):
         raise fl.UsageError("a stream cannot be appended. Write it to a set, and append that set.")
-    division |= {"append": True} if append else {}
+    if on_error and not isinstance(data, fl.Pipeline):
+        raise fl.UsageError("a stream cannot skip. Drop its bad samples with filter().")
+    division |= ({"append": True} if append else {}) | ({"on_error": on_error} if on_error else {})
     written = data.write(dest, samples_per_shard, codecs=codecs, overwrite=overwrite, **division)
     if (index := shard_index(written)) is None:
         which = "this process's part" if part == "auto" else f"part {part}"
@@ -96,24 +100,46 @@ def verify(shards: Shards, as_json: AsJson = False) -> None:
 
 def index(
     shards: Shards,
+    to: Annotated[
+        str | None, typer.Option(help="A folder or URL for the indexes, if not beside the tars.")
+    ] = None,
+    part: Part = None,
+    executor: Executor = None,
     unclosed: Annotated[
         bool, typer.Option("--unclosed", help="Take tars that lack their end marker.")
     ] = False,
 ) -> None:
-    """Index other tools' tars, and put each index beside its tar for every reader to use."""
-    from feedline.shards.finding import OwnSet, find
+    """Index other tools' tars once, so that every reader opens them in a few requests."""
+    from feedline.pipelines.writing.job import checked_part
+    from feedline.pipelines.writing.on_ray import MOST_TASKS, run_on_ray
+    from feedline.shards.finding import OwnSet, find, folder_at
     from feedline.shards.foreign.indexing import Rules
-    from feedline.shards.foreign.tars import each_tar
+    from feedline.shards.foreign.publishing import Indexing
     from feedline.storage.remote.stores import Stores
 
-    found, cache = find(shards, Stores()), DiskCache("shards")
-    if isinstance(found, OwnSet):
+    if executor not in (None, "ray"):
+        raise unknown("executor", executor, ["ray"], "--executor")
+    if executor and part:
+        raise fl.UsageError("give --part or --executor, not both")
+    (number, parts), stores = checked_part(_parse_part(part)), Stores()
+    if isinstance(found := find(shards, stores), OwnSet):
         return say(f"{found.folder} was written by Feedline, and is indexed already.")
-    rules = Rules(PICTURE_MODES, unclosed)
-    faults = each_tar("Indexing", found, lambda tar: tar.publish(cache), rules)
+    job = Indexing(found, Rules(PICTURE_MODES, unclosed), folder_at(to, stores) if to else None)
+    job.check()
+    if executor:
+        tasks = min(len(found), MOST_TASKS)
+        done = run_on_ray("indexing", Indexing.index_part, pickle.dumps(job), tasks, {})
+    else:
+        done = [job.index_part(number, parts)]
+    summaries = {n: summary for each in done for n, summary in each.summaries.items()}
+    faults = [fault for each in done for fault in each.faults]
     for fault in faults:
         complain(fault)
-    say(f"Indexed {len(found) - len(faults):,} of {counted(len(found), 'tar')}.")
+    say(f"Indexed {len(summaries):,} of {counted(len(summaries) + len(faults), 'tar')}.")
+    if parts == 1:
+        job.publish(summaries)
+    elif not job.publish_part(number, parts, summaries):
+        say("The last part to finish writes the manifest.")
     raise typer.Exit(bool(faults))
 
 

@@ -97,8 +97,8 @@ class EncodedColumn(CompactColumn):
     mode: Literal["RGB"] | None
     dtype: str | None
     shape: Shape | None
-    #: Gives the extension under which a member may be stored as it is.
-    extension_of: Callable[[bytes], str | None]
+    #: Gives the extension under which a member may be stored as it is, and its ``is_checked``.
+    describe: Callable[[bytes], tuple[str | None, bool]]
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
@@ -112,7 +112,8 @@ class EncodedColumn(CompactColumn):
             return dataclasses.replace(self, members=self.members[rows])
         data = bytes(self.members[rows])
         facts: dict[str, Any] = {"dtype": self.dtype, "shape": self.shape, "codec": self.codec}
-        return Encoded(self.extension_of(data), data, self.mode, **facts, is_checked=True)
+        extension, is_checked = self.describe(data)
+        return Encoded(extension, data, self.mode, **facts, is_checked=is_checked)
 
     def expanded(self) -> list[Encoded]:
         return list(self)

@@ -86,7 +86,9 @@ def _has_placeholders(source: Any) -> bool:
 
 
 class SecondRules(Rules):
-    """It passed over links, and took a README.md for a sample."""
+    """It passed over links, took a README.md for a sample, and knew all tars by their content."""
+
+    goes_by_counts = False
 
     def of_samples(self, tar: Array, members: TarListing, shown: str) -> TarListing:
         return members

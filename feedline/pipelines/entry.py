@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from feedline.contract.arguments import bind
 from feedline.contract.values.pictures import PICTURE_MODES
@@ -78,12 +78,15 @@ def open(
     exif: bool | None = None,
     unclosed: bool = False,
     version: int | None = None,
+    fetch: Literal["auto", "shards", "ranges"] = "auto",
+    index: str | os.PathLike[str] | None = None,
+    on_error: Literal["raise", "skip"] = "raise",
 ) -> Pipeline:
     """Start a pipeline from WebDataset shards, written by Feedline or by another tool.
 
     Opening a Feedline set reads only its index. Other tools' tars are indexed once into the disk
-    cache, and are never changed. Remote shards are downloaded into that cache as they are needed;
-    if they do not all fit, give ``shuffle`` or ``balance`` a ``window``.
+    cache, and are never changed. Of a remote set, whole shards or single samples are fetched as
+    they are needed, so that any order works on a set of any size.
 
     Args:
         url: A folder, a tar, a list of tars, a glob, a brace pattern or a wids index, as a local
@@ -109,6 +112,12 @@ def open(
             have been cut short.
         version: For a set that has been appended to, the write after which to open it, from 1. It
             then has the samples, splits and orders that it had then. By default, the latest.
+        fetch: How a remote set is read: ``"shards"`` downloads whole tars into the disk cache, and
+            ``"ranges"`` only the samples. ``"auto"`` takes whole tars if they fit the cache for
+            training, or if most of each will be used.
+        index: The folder or URL that ``feedline index --to`` has put these tars' indexes in.
+        on_error: ``"skip"`` leaves out tars that are missing or damaged. It warns, and lists their
+            faults in ``meta["left_out"]``.
 
     Returns:
         A pipeline of the stored samples, in order, with one block for each shard.
@@ -126,8 +135,14 @@ def open(
         {'word': b'B'}
     """
     storage = {"storage_options": storage_options, "cache_dir": cache_dir, "cache_size": cache_size}
-    reading = {"fields": fields, "verify": verify, "decode": decode, "timeout": timeout}
+    reading: dict[str, Any] = {
+        "fields": fields,
+        "verify": verify,
+        "decode": decode,
+        "timeout": timeout,
+    }
     reading |= {"masks": masks, "exif": exif, "unclosed": unclosed, "version": version}
+    reading |= {"fetch": fetch, "index": index, "on_error": on_error}
     return source("shards", path=url, **reading, **storage)
 
 

@@ -5,7 +5,7 @@ import copy
 import operator
 import os
 import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack, overload
 
 import numpy as np
@@ -24,7 +24,7 @@ from feedline.core.batch import (
     samples_of,
 )
 from feedline.core.checking import field_name
-from feedline.core.errors import UsageError, listing
+from feedline.core.errors import SampleError, UsageError, listing, store_error_behind
 from feedline.core.serialising import pickled_with_code
 from feedline.core.terminal import printable
 from feedline.pipelines.loader.loader import Loader, Options
@@ -57,7 +57,7 @@ from feedline.pipelines.plan.tree import (
 from feedline.pipelines.staging import EXAMPLES, Staging
 from feedline.pipelines.writing.claiming import Write, destination
 from feedline.pipelines.writing.job import folders_read_by, write_pipeline
-from feedline.storage.blocks import BlockStore
+from feedline.storage.blocks import BlockStore, needs_whole_blocks
 
 if TYPE_CHECKING:
     from feedline.integrations.torch_data import LoaderNode, PipelineDataset
@@ -76,6 +76,7 @@ class WriteOptions(TypedDict, total=False):
     ray_options: Mapping[str, Any] | None
     storage_options: Mapping[str, Any] | None
     timeout: float | None
+    on_error: Literal["raise", "skip"]
 
 
 class Pipeline(Staging[Node]):
@@ -737,6 +738,7 @@ class Pipeline(Staging[Node]):
         ray_options: Mapping[str, Any] | None = None,
         storage_options: Mapping[str, Any] | None = None,
         timeout: float | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
     ) -> Self | None:
         """Write epoch 0, in order, as WebDataset shards.
 
@@ -775,6 +777,8 @@ class Pipeline(Staging[Node]):
                 endpoint.
             timeout: How many seconds a remote store may fail or stay silent, retries included. By
                 default ``FEEDLINE_TIMEOUT``, else 60.
+            on_error: ``"skip"`` first reads every sample, and leaves out those that fail. It warns,
+                and the set lists them in ``meta["left_out"]``.
 
         Returns:
             The set as it stood after this write, as ``fl.open`` gives it. With ``part``, None while
@@ -794,7 +798,8 @@ class Pipeline(Staging[Node]):
         """
         read_from, folder = folders_read_by(self._node), destination(dest, storage_options, timeout)
         write = Write(self._built, read_from, folder, samples_per_shard, codecs or {}, overwrite)
-        if (version := write_pipeline(write, append, part, executor, workers, ray_options)) is None:
+        version = write_pipeline(write, append, part, executor, workers, ray_options, on_error)
+        if version is None:
             return None
         arguments = {"path": dest, "storage_options": storage_options, "timeout": timeout}
         return type(self)(from_name("shards", arguments | {"version": version}))
@@ -840,7 +845,7 @@ class Pipeline(Staging[Node]):
         as_tuple: str | Sequence[str] | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         on_error: Literal["raise", "skip"] = "raise",
-        max_errors: int = 100,
+        max_errors: int | None = None,
     ) -> Loader:
         """Make a loader of this rank's batches, as dicts of tensors.
 
@@ -887,7 +892,8 @@ class Pipeline(Staging[Node]):
                 name its values. It runs last, in the workers, and its draws follow from the step.
             on_error: ``"raise"`` lets a failing sample raise ``SampleError`` in the loop.
                 ``"skip"`` substitutes another sample, warns, and counts it in ``loader.skipped``.
-            max_errors: How many samples this rank may skip in one pass. One more raises.
+            max_errors: How many samples this rank may skip in one pass. One more raises. By
+                default 100, and 5% of those that it has read.
 
         Returns:
             A ``Loader``. No batch is read until it is iterated.
@@ -955,12 +961,30 @@ class Pipeline(Staging[Node]):
     def _examples(self) -> list[Sample]:
         count = min(len(self), EXAMPLES)
         last = count - 1 if any(store.is_disk_cache for store in self._stores()) else len(self) - 1
-        positions = (np.array([step * last // max(1, count - 1)]) for step in range(count))
-        return [next(samples_of(promoted_batch(read_at(self._node, at)))) for at in positions]
+        return self._sound_samples([step * last // max(1, count - 1) for step in range(count)])
+
+    def _sound_samples(self, positions: Iterable[int]) -> list[Sample]:
+        """Each as it is when it is read alone. Bad ones are left out, unless all are."""
+        samples: list[Sample] = []
+        failures = []
+        for position in positions:
+            try:
+                samples += samples_of(promoted_batch(read_at(self._node, np.array([position]))))
+            except SampleError as error:
+                if store_error_behind(error):
+                    raise
+                failures.append(error)
+        if not samples:
+            raise failures[0]
+        return samples
 
     def _spread_over(self, count: int) -> "Pipeline":
         """Samples from all over an epoch, or its first if the order is random already."""
-        return (self.shuffle() if self._node.is_fixed else self).take(count)
+        if not self._node.is_fixed:
+            return self.take(count)
+        if any(store.is_remote and needs_whole_blocks(store) for store in self._stores()):
+            return self.shuffle(window=1, lanes=1).take(count)
+        return self.shuffle().take(count)
 
     def _stores(self) -> list[BlockStore]:
         stores = (source.adapter.traits.store for source in sources_among(running(self._node)))

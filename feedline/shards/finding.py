@@ -6,7 +6,7 @@ import itertools
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -14,8 +14,17 @@ from feedline.core import limits
 from feedline.core.checking import whole_number
 from feedline.core.errors import RefusedError, ShardError, StoreError, UsageError
 from feedline.core.runtime.parallel import for_each
+from feedline.shards.foreign.files import ForeignFiles
 from feedline.shards.foreign.indexing import Rules
-from feedline.shards.foreign.tars import PUBLISHED, ForeignFiles, Listed, each_tar
+from feedline.shards.foreign.manifest import MANIFEST
+from feedline.shards.foreign.surroundings import (
+    is_companion,
+    manifest_in,
+    place_of,
+    published_names,
+    surveyed,
+)
+from feedline.shards.foreign.tars import PUBLISHED, TAR_ENDING, Listed, each_tar
 from feedline.shards.format.index import (
     INDEX_NAME,
     SHARD_FILE,
@@ -26,7 +35,7 @@ from feedline.shards.format.index import (
     sidecar_name,
 )
 from feedline.shards.format.sidecar import is_sidecar
-from feedline.shards.reading.files import OwnFiles, ShardFiles
+from feedline.shards.reading.files import Opening, OwnFiles, ShardFiles
 from feedline.storage import urls
 from feedline.storage.cache.disk_cache import DiskCache
 from feedline.storage.file_kinds import TAR, advice_for, kind_of
@@ -84,12 +93,12 @@ def _as_own(tars: list[Listed]) -> OwnSet | None:
 
     Read as another tool's, they would lose their origins, dtypes and meta.
     """
-    firsts = {_place(tar.folder): tar for tar in reversed(tars) if SHARD_FILE.fullmatch(tar.name)}
+    firsts = {place_of(tar.folder): tar for tar in reversed(tars) if SHARD_FILE.fullmatch(tar.name)}
     if (own := next(filter(None, map(_set_around, firsts.values())), None)) is None:
         return None
     places = {entry.url: place for place, entry in enumerate(own.index.shards)}
     for tar in tars:
-        if _place(tar.folder) != _place(own.folder):
+        if place_of(tar.folder) != place_of(own.folder):
             raise ShardError(
                 f"these tars lie in the shard set at {own.folder} and also in {tar.folder}. Open "
                 "each folder by itself, and join them with fl.concat()."
@@ -99,11 +108,6 @@ def _as_own(tars: list[Listed]) -> OwnSet | None:
                 f"{tar.name} is no part of the shard set at {own.folder}. Check its name."
             )
     return OwnSet(own.folder, own.index, [places[tar.name] for tar in tars])
-
-
-def _place(folder: Folder) -> str:
-    """A folder's URL without its query, since each tar there may be signed differently."""
-    return urls.split_query(folder.url)[0]
 
 
 def _set_around(tar: Listed) -> OwnSet | None:
@@ -164,6 +168,8 @@ def _find_one(url: str, stores: Stores) -> OwnSet | list[Listed]:
     if not is_file:
         return _in_folder(stores.folder(url), stores)
     folder, name = stores.around(url)
+    if name == MANIFEST:
+        return _in_folder(folder, stores)
     if not name.lower().endswith(".json"):
         return [Listed.at(url, stores)]
     try:
@@ -197,9 +203,14 @@ def _matching(pattern: str, stores: Stores) -> list[Listed]:
     names = [urls.parent_and_name(url)[1] for url in others]
     if len(others) == len(found):
         raise ShardError(f"no tar matches {urls.redacted(pattern)}.{advice_for(names)}")
-    warn_of_left_out(urls.redacted(pattern), names, "tars")
+    _warn_of_others(urls.redacted(pattern), names, (url.rpartition("/")[2] for url in found))
     left_out = set(others)
     return [Listed.at(url, stores) for url in found if url not in left_out]
+
+
+def _warn_of_others(place: object, others: list[str], tars: Iterable[str]) -> None:
+    stems = {TAR_ENDING.sub("", name) for name in tars}
+    warn_of_left_out(place, [name for name in others if not is_companion(name, stems)], "tars")
 
 
 def _is_ours(name: str) -> bool:
@@ -212,22 +223,24 @@ def _in_folder(folder: Folder, stores: Stores) -> OwnSet | list[Listed]:
     except (FileNotFoundError, NotADirectoryError, _NoShardListError):
         pass
     try:
-        names = [name for name in folder.names() if not is_litter(name)]
+        listing = folder.listing()
     except (FileNotFoundError, NotADirectoryError):
+        if urls.is_http(folder.url) and (manifest := manifest_in(folder)) and not manifest.of:
+            return [Listed(folder, name) for name in manifest.tars]
         if kind := kind_of(urls.split_query(folder.url)[0]):
             raise ShardError(f"{folder} names {kind.name}, not a tar. {kind.remedy}") from None
         hint = "it does not exist"
         if urls.is_http(folder.url):
             hint = f"it has no {INDEX_NAME}; name tars as in {{000..099}}.tar"
         raise ShardError(f"there is no shard set at {folder}: {hint}.") from None
+    names = [name for name in listing if not is_litter(name)]
     sidecars = [name for name in names if SHARD_FILE.fullmatch(name) and name.endswith(".idx")]
     _refuse_unfinished(folder, sidecars[:8])
-    # A published index also stands for a tar that has gone missing.
-    published = {name.removesuffix(PUBLISHED) for name in names if name.endswith(PUBLISHED)}
+    published = published_names(names)
     if tars := sorted({name for name in names if name.lower().endswith(_TAR_SUFFIXES)} | published):
         others = sorted(name for name in {*names} - {*tars} if not _is_ours(name))
-        warn_of_left_out(folder, others, "tars")
-        return [Listed(folder, name) for name in tars]
+        _warn_of_others(folder, others, tars)
+        return [Listed(folder, name, listing=listing) for name in tars]
     local = [] if folder.is_remote else names
     inside = [name for name in local if os.path.exists(f"{folder.url}/{name}/{INDEX_NAME}")]
     hint = f" There are sets inside it: {', '.join(inside)}." if inside else advice_for(names)
@@ -295,15 +308,32 @@ def _stores_for(url: str, folder: Folder, stores: Stores) -> Stores:
 
 
 def open_files(
-    where: Where, stores: Stores, cache: DiskCache, rules: Rules, version: int | None = None
+    where: Where,
+    indexes: str | os.PathLike[str] | None,
+    stores: Stores,
+    opening: Opening,
+    rules: Rules,
+    version: int | None = None,
 ) -> ShardFiles:
     found = find(where, stores)
     if version is not None:
         found = _at_version(found, whole_number("version", version))
     if isinstance(found, OwnSet):
-        return OwnFiles(found.folder, found.index, found.chosen, cache)
-    taken = itertools.compress(found, rules.tars_among([tar.name for tar in found]))
-    return ForeignFiles(list(taken), cache, rules)
+        if indexes is not None:
+            raise UsageError(f"Feedline wrote {found.folder}, so it has no use for index=.")
+        files = OwnFiles(found.folder, found.index, found.chosen, opening.cache)
+        return files.without_bad_tars() if opening.skips_bad_tars else files
+    taken = list(itertools.compress(found, rules.tars_among([tar.name for tar in found])))
+    return ForeignFiles(
+        surveyed(taken, folder_at(indexes, stores) if indexes else None), opening, rules
+    )
+
+
+def folder_at(url: str | os.PathLike[str], stores: Stores) -> Folder:
+    """Of indexes, which may also be named by their manifest."""
+    text = urls.checked(url)
+    parent, name = urls.parent_and_name(text)
+    return stores.folder(parent if name == MANIFEST else text)
 
 
 def _at_version(found: OwnSet | list[Listed], version: int) -> OwnSet:

@@ -1,8 +1,14 @@
 """What a loader needs to know of the place where a source holds its blocks."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+from feedline.core.batch import Array, Indices
+
+#: A block is downloaded whole if so much of it will be used.
+WORTHWHILE_SHARE = 0.6
 
 
 @dataclass(eq=False)
@@ -61,3 +67,39 @@ class BlockStore:
             block: Its number.
             stopping: Set once the pass has ended, and the block is no longer wanted.
         """
+
+
+class SampleStore(BlockStore):
+    """One that can also get at single samples and small columns, without their blocks."""
+
+    #: As the ``fetch`` of ``fl.open``.
+    fetch_by: str
+
+    def takes_ranges(self, may_index: bool = False) -> bool:
+        """Whether ``fetch_samples`` works. With ``may_index``, it may download all to that end."""
+        raise NotImplementedError
+
+    def wanted_share(self, fields: Container[str]) -> float:
+        """How much of a block's bytes these fields are."""
+        raise NotImplementedError
+
+    def fetch_samples(self, indices: Indices, fields: Container[str]) -> Any:
+        """Gives something for ``hold``, which can be pickled, or None if they are at hand."""
+        raise NotImplementedError
+
+    def hold(self, samples: Any) -> None:
+        """Reads use them for as long as the caller keeps them."""
+        raise NotImplementedError
+
+    def has_column(self, name: str) -> bool:
+        raise NotImplementedError
+
+    def column_at(self, name: str, indices: Indices) -> Array | None:
+        raise NotImplementedError
+
+
+def needs_whole_blocks(store: BlockStore | None) -> bool:
+    """Whether reading one sample may download or unpack its block."""
+    if store is None or not store.is_disk_cache:
+        return False
+    return not (isinstance(store, SampleStore) and store.takes_ranges())

@@ -5,10 +5,16 @@ import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeAlias
 
 from feedline.core.errors import ShardError
+from feedline.core.runtime.machine import default_threads
 from feedline.storage.paths import file_stamp
+
+#: The size of a file, if the store tells it, and a text that changes when the file does.
+Stat: TypeAlias = tuple[int | None, str]
+#: The names in a folder, sorted, each with its ``stat`` if that came at no cost.
+Listing: TypeAlias = dict[str, Stat | None]
 
 
 def content_fault(found: tuple[int, int], size: int | None, checksum: int | None) -> str | None:
@@ -25,10 +31,17 @@ class Folder:
     #: May hold credentials; ``str(folder)`` and ``show`` do not.
     url: str
     is_remote = False
+    #: Whether it bears hundreds of requests at once, as object stores and web servers do.
+    is_concurrent = False
     storage_options: Mapping[str, Any] | None = None
 
     def __str__(self) -> str:
         return self.url
+
+    @property
+    def waiting_threads(self) -> int:
+        """How many threads should share some small requests. Waiting for a store needs no core."""
+        return default_threads()
 
     def show(self, name: str) -> str:
         return f"{str(self).rstrip('/')}/{name}"
@@ -36,9 +49,14 @@ class Folder:
     def names(self) -> list[str]:
         raise NotImplementedError
 
-    def stat(self, name: str) -> tuple[int | None, str]:
-        """The size of a file, if the store tells it, and a text that changes when the file does."""
+    def listing(self) -> Listing:
+        return dict.fromkeys(self.names())
+
+    def stat(self, name: str) -> Stat:
         raise NotImplementedError
+
+    def size(self, name: str) -> int | None:
+        return self.stat(name)[0]
 
     def exists(self, name: str) -> bool:
         raise NotImplementedError

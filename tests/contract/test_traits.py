@@ -17,7 +17,7 @@ from feedline.plugins.codecs import images
 from feedline.plugins.sources import picture_fields
 from feedline.plugins.stages.geometry import crop_kernels
 from feedline.shards.reading import gather
-from feedline.shards.reading.reader import ShardStore
+from feedline.shards.reading.store import ShardStore
 from tests.stored import pinned
 from tests.support import ROOT, numbered, whole
 from tests.support.plugins import claiming

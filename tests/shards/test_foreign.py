@@ -63,7 +63,8 @@ def test_every_way_to_name_tars_gives_one_set_and_changes_nothing(folder):
     assert contents(folder) == before
     listed = [{"url": tar.name, "nsamples": 5} for tar in tars]
     (folder / "wids.json").write_text(json.dumps({"wids_version": 1, "shardlist": listed}))
-    assert states == [fl.open(folder / "wids.json").shuffle().loader(2).state_dict()] * 5
+    assert states == states[:1] * 5
+    assert_same(whole(fl.open(folder / "wids.json")), whole(fl.open(tars)))
     assert sum(epoch(fl.open(folder).balance("cls", size=20), 0, "cls")) == 10
     assert list(fl.open(tars[0], fields="cls")[0]) == ["cls"]
     assert_same(whole(fl.open(folder, fields=["x", "x", "cls"])), whole(fl.open(folder)))

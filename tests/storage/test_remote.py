@@ -91,7 +91,7 @@ def test_errors_name_the_shard_and_hold_no_credentials(server, status, message, 
 
 
 def test_a_damaged_copy_in_the_cache_is_fetched_again(server, cache_dir):
-    expected = fl.open(server.url)[0]
+    expected = fl.open(server.url, fetch="shards")[0]
     (entry,) = (cache_dir / "shards").glob("*.feedline")
     entry.write_bytes(bytes(entry.stat().st_size))
     assert_same(fl.open(server.url)[0], expected)
@@ -117,14 +117,16 @@ def test_resuming_fetches_only_what_is_still_needed(server):
     loader = pipeline.loader(8)
     loader.load_state_dict(loader.state_dict() | {"position": 2000, "step": 250})
     needed = {f"shard-{index // PER_SHARD:06d}.tar" for index in ids(loader)}
-    assert {name for name in server.sent if name.endswith(".tar")} == needed
+    assert {
+        name for name in server.sent if name.endswith(".tar") and server.sent[name] > 1
+    } == needed
     assert len(needed) < 16
 
 
 def test_shards_download_ahead_of_need(server):
     with fl.open(server.url).loader(4, workers=0) as loader:
         batches, deadline = iter(loader), time.monotonic() + 60
-        next(batches)
+        next(batches), next(batches)
         while "shard-000002.tar" not in server.sent and time.monotonic() < deadline:
             time.sleep(0.01)
     assert "shard-000002.tar" in server.sent
@@ -132,7 +134,7 @@ def test_shards_download_ahead_of_need(server):
 
 
 def test_an_order_that_cannot_work_is_refused_before_any_download(server):
-    shards = fl.open(server.url, cache_size=server.set_bytes // 8)
+    shards = fl.open(server.url, cache_size=server.set_bytes // 8, fetch="shards")
     with pytest.raises(fl.UsageError, match="window="):
         next(iter(shards.shuffle().loader(8)))
     assert list(server.sent) == ["index.json"]

@@ -2,8 +2,12 @@
 
 import contextlib
 import email.utils
+import errno
 import gzip
+import json
 import logging
+import os
+import sys
 import threading
 import time
 
@@ -14,7 +18,8 @@ from fsspec.implementations.memory import MemoryFileSystem
 import feedline as fl
 from feedline.core import limits
 from feedline.storage.remote import stores
-from tests.support import epoch, feedline, numbered, whole
+from feedline.storage.remote.retrying import Retrier
+from tests.support import epoch, feedline, numbered, python, whole
 from tests.support.servers import web_server
 from tests.support.tars import tar_bytes
 
@@ -228,3 +233,103 @@ def test_the_largest_shard_fits_the_parts_that_s3_takes():
     part = stores.part_bytes(limits.SHARD_BYTES)
     assert limits.SHARD_BYTES / part <= 10_000
     assert 5 * 2**20 <= stores.part_bytes(1) <= part <= 5 * 2**30
+
+
+def test_a_missing_aws_profile_is_no_outage(monkeypatch, tmp_path, pauses):
+    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
+        monkeypatch.setenv(name, str(tmp_path / "none"))
+    options = {"profile": "research", "endpoint_url": "http://127.0.0.1:9"}
+    with pytest.raises(fl.ShardError, match="ProfileNotFound.*credentials"):
+        fl.open("s3://bucket/train", storage_options=options)
+    assert pauses == []
+
+
+def test_a_store_that_takes_no_files_is_not_unreachable(monkeypatch, pauses):
+    def refuse(*arguments, **options):
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    monkeypatch.setattr(MemoryFileSystem, "_open", refuse)
+    with pytest.raises(fl.ShardError, match="Read-only.*takes files"):
+        numbered(3).write("memory://read-only")
+    assert pauses == []
+
+
+@pytest.mark.parametrize(
+    ("code", "is_retried"),
+    [("Throttling", 1), ("BadDigest", 1), ("XAmzContentSHA256Mismatch", 1), ("InvalidToken", 0)],
+)
+def test_s3s_bad_requests_that_may_pass_are_tried_again(code, is_retried, pauses):
+    from botocore.exceptions import ClientError
+    from s3fs.errors import translate_boto_error
+
+    def attempt(deadline):
+        if not pauses:
+            answer = {"Error": {"Code": code}, "ResponseMetadata": {"HTTPStatusCode": 400}}
+            raise translate_boto_error(ClientError(answer, "PutObject"))
+
+    with contextlib.nullcontext() if is_retried else pytest.raises(fl.ShardError, match="refused"):
+        Retrier(60, {}).run("s3://bucket/a", "a", attempt)
+    assert len(pauses) == is_retried
+
+
+def test_objects_that_google_unzips_on_their_way_are_sound(monkeypatch, tmp_path):
+    class Transcoding(MemoryFileSystem):
+        """As gcsfs shows what ``gsutil cp -Z`` has uploaded."""
+
+        protocol, store, pseudo_dirs = "gs", {}, [""]
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("gs://"))
+
+        def info(self, path, **options):
+            info = super().info(path, **options)
+            return info | {"size": info["size"] // 9, "contentEncoding": "gzip"}
+
+        def cat_file(self, path, start=None, end=None, **options):
+            return super().cat_file(path)
+
+    monkeypatch.setitem(sys.modules["fsspec.registry"]._registry, "gs", Transcoding)
+    numbered(20).write(tmp_path / "set", 10)
+    for path in (tmp_path / "set").iterdir():
+        Transcoding().pipe_file(f"/b/set/{path.name}", path.read_bytes())
+    Transcoding().pipe_file("/b/a.tar", labelled(7))
+    assert label_at("gs://b/a.tar") == 7
+    assert epoch(fl.open("gs://b/set").balance()) == epoch(fl.open(tmp_path / "set").balance())
+    assert fl.verify("gs://b/set") == []
+
+
+def test_a_cache_without_locks_is_not_called_full(server, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    (server.folder / "a.tar").write_bytes(labelled(1))
+    monkeypatch.setattr("fcntl.flock", refuse)
+    with pytest.raises(fl.ShardError, match="no working locks.*cache_dir="):
+        label_at(f"{server.url}/a.tar")
+
+
+@pytest.mark.slow
+def test_the_hub_is_not_asked_about_each_tar(server, tmp_path):
+    (repository := server.folder / "datasets/some/set/resolve/main").mkdir(parents=True)
+    rows = []
+    for number in range(60):
+        (repository / f"{number:02d}.tar").write_bytes(data := labelled(number))
+        rows.append({"type": "file", "path": f"{number:02d}.tar", "size": len(data), "oid": "1"})
+    (server.folder / "tree").write_text(json.dumps(rows))
+    (server.folder / "about").write_text(json.dumps({"id": "some/set", "sha": "0" * 40}))
+
+    def api(name):
+        if name.startswith("api/"):
+            return 307, {"Location": "/tree" if "/tree/" in name else "/about"}
+        return None
+
+    server.fault = api
+    hub = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_OFFLINE": "0"}
+    opening = "fl.open('hf://datasets/some/set/*.tar', storage_options={'token': False})"
+    for most in (40, 10):
+        server.asked.clear()
+        assert (
+            python("-c", f"import feedline as fl; print(len({opening}))", env=hub).stdout == "60\n"
+        )
+        assert 0 < sum(path.startswith("/api/") for path in server.asked) < most

@@ -84,7 +84,10 @@ def tars_in(record):
 
 @pytest.mark.parametrize("name", RESULTS["writes"])
 def test_written_bytes(name, tmp_path):
-    pinned.WRITES[name](tmp_path)
+    if name == "copy of foreign tars":  # Their JSON now keeps its bytes, unless a stage writes it.
+        pinned.foreign_tars(tmp_path).map(dict, writes="json").write(tmp_path / "own", 12)
+    else:
+        pinned.WRITES[name](tmp_path)
     assert tars_in(pinned.record_set(tmp_path)) == tars_in(RESULTS["writes"][name]) != {}
 
 

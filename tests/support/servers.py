@@ -28,7 +28,8 @@ class Files(http.server.BaseHTTPRequestHandler):
             status, headers = fault if isinstance(fault, tuple) else (fault, {})
             status = status if isinstance(status, int) else 404
             return self.begin(status, headers | {"Content-Length": 0})
-        span = server.ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        takes_ranges = server.ranges and fault != "whole"
+        span = takes_ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         with (server.folder / name).open("rb") as file:
             facts = os.fstat(file.fileno())
             # Hashing a large file for each request would take too long.
@@ -38,9 +39,15 @@ class Files(http.server.BaseHTTPRequestHandler):
             length = max(min(stop, facts.st_size) - start, 0)
             body = os.pread(file.fileno(), length, start) if with_body else b""
         headers = {"ETag": f'"{hashlib.md5(version).hexdigest()}"'}
+        if span:
+            if start >= facts.st_size:
+                return self.begin(416, {"Content-Length": 0})
+            headers["Content-Range"] = f"bytes {start}-{start + length - 1}/{facts.st_size}"
+        body = bytes(255 - byte for byte in body) if fault == "wrong" else body
         self.begin(206 if span else 200, headers | {"Content-Length": length} | server.headers)
         if with_body:
-            server.sent[name] += len(body)
+            with server.counting:
+                server.sent[name] += len(body)
             with contextlib.suppress(ConnectionError):
                 self.wfile.write(body[: len(body) // 2] if fault == "cut" else body)
 
@@ -57,12 +64,15 @@ class Files(http.server.BaseHTTPRequestHandler):
 
 class Server(http.server.ThreadingHTTPServer):
     # A connection that finds the queue full is tried again only after a second.
-    request_queue_size = 128
+    request_queue_size = 1024
+    counting = threading.Lock()
 
 
 @contextlib.contextmanager
 def web_server(folder):
-    """``server.fault(name)`` may give a status, a status with headers, "cut" or "stall".
+    """``server.fault(name)`` may give a status, a status with headers, or a word.
+
+    "cut" and "wrong" spoil the body, "whole" ignores a range, and "stall" never answers.
 
     ``server.sent`` counts bytes by file, ``server.asked`` lists the paths as they arrived, and
     ``server.headers`` replaces those of a file, or with None leaves them out.

@@ -13,6 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from feedline.core.runtime.machine import default_threads
+from feedline.core.runtime.traffic import current_traffic
 from feedline.core.terminal import progress
 
 Item = TypeVar("Item")
@@ -32,14 +33,15 @@ class Stopped(BaseException):
 
 def stoppable(work: Callable[..., Result], *events: threading.Event) -> Callable[..., Result]:
     """For another thread. It is stopped by these events, and by whatever stops this thread."""
-    inherited = (*_events.get(), *events)
+    inherited, traffic = (*_events.get(), *events), current_traffic.get()
 
     def run(*arguments: Any) -> Result:
-        token = _events.set(inherited)
+        token, counted = _events.set(inherited), current_traffic.set(traffic)
         try:
             return work(*arguments)
         finally:
             _events.reset(token)
+            current_traffic.reset(counted)
 
     return run
 

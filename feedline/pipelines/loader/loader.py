@@ -8,15 +8,17 @@ from typing import Any
 from feedline.core import limits
 from feedline.core.batch import SKIPPED, VALID, Batch, Indices
 from feedline.core.checking import whole_number
-from feedline.core.errors import SampleError, UsageError, unknown, warn
+from feedline.core.errors import UsageError, unknown, warn
 from feedline.core.runtime.locks import cached_property
 from feedline.core.runtime.machine import default_threads
 from feedline.integrations.lightning import recount_steps
 from feedline.pipelines.loader.device_stages import split_pipeline
 from feedline.pipelines.loader.epochs import Cursor, EpochKeeper
 from feedline.pipelines.loader.filler import WatchedBatch, hidden_filler
+from feedline.pipelines.loader.mixing import refuse_unmixed_classes
 from feedline.pipelines.loader.passes import Delivery, Passes
 from feedline.pipelines.loader.prefetch import Prefetcher
+from feedline.pipelines.loader.skipping import ErrorBudget
 from feedline.pipelines.loader.state import from_state, notes_on, to_state
 from feedline.pipelines.loader.step_reader import StepReader
 from feedline.pipelines.loader.steps import Steps
@@ -39,14 +41,15 @@ class Options:
     tail: str
     steps: int | None
     on_error: str
-    max_errors: int
+    max_errors: int | None
 
     def __post_init__(self) -> None:
         if self.tail not in _TAILS:
             raise unknown("tail", self.tail, _TAILS, "loader()")
         if self.on_error not in ("raise", "skip"):
             raise unknown("on_error", self.on_error, ("raise", "skip"), "loader()")
-        whole_number("max_errors", self.max_errors, least=0)
+        if self.max_errors is not None:
+            whole_number("max_errors", self.max_errors, least=0)
 
     def worker_count(self, node: Node) -> int:
         if not self.processes:
@@ -86,10 +89,9 @@ class Loader(Passes):
         self._steps = None if steps is None else whole_number("steps", steps, most=limits.POSITION)
         epochs = EpochKeeper(built.node.size, self._steps)
         super().__init__(built, delivery, epochs)
-        #: How many samples ``on_error="skip"`` has replaced on this rank, over all passes.
-        self.skipped = 0
         self._options = options
         self._resumed_at = Cursor(0, 0, 0)
+        self._is_order_checked = False
         self._first_wait: float | None = None
         self._may_suggest_processes = True
         #: The steps of the batch that is out, and its number among them.
@@ -297,17 +299,23 @@ class Loader(Passes):
         start = self._epochs.next_start
         steps = self._plan(start)
         check_steps(self._node, steps.width, crosses_epochs=self._steps is not None)
+        # A run that has begun goes on as it was.
+        if not (self._is_order_checked or self._resumed_at.position) and self._is_for_training():
+            self._traffic.counted(refuse_unmixed_classes, self._node, steps.world_size)
+            self._is_order_checked = True
         watched_step = len(steps) - 1 if self._may_count_filler(steps) else None
         for draws in code_of(self._node).draws:
             draws.look_again()
         if self._options.workers is None:  # The launcher may have spoken since this was made.
             self._prefetcher = self._prefetcher.with_workers(self._options.worker_count(self._node))
         self._epochs.begin_pass(start if len(steps) else start._replace(position=steps.stop))
-        most_skipped = self.skipped + self._options.max_errors
-        with contextlib.closing(self._prefetcher.batches(steps, self._handover.ahead)) as batches:
+        budget = ErrorBudget(self._options.max_errors)
+        batches = self._prefetcher.batches(steps, self._handover.ahead, self._traffic)
+        with contextlib.closing(batches):
             for step, batch in enumerate(self._handover.deliver(batches)):
                 for failure in batch.pop(SKIPPED, ()):
-                    self._count_skipped(failure, most_skipped)
+                    budget.spend(failure, (step + 1) * self.batch_size)
+                    self.skipped += 1
                 done = start.step + step + 1
                 self._epochs.delivered(Cursor(start.epoch, steps.position_after(step), done))
                 self._latest = steps, step
@@ -345,13 +353,3 @@ class Loader(Passes):
         if not is_dict and VALID not in (self._tuple_fields or ()):
             raise hidden_filler(steps.filler)
         return is_dict
-
-    def _count_skipped(self, failure: str, most: int) -> None:
-        if self.skipped == most:
-            reason = (
-                f"more than max_errors={self._options.max_errors} samples of one pass are bad. "
-                f"Mend the data, or raise max_errors. The latest: {failure}"
-            )
-            raise SampleError("on_error='skip'", reason, None)
-        self.skipped += 1
-        warn(f"Skipped a sample: {failure}")

@@ -1,20 +1,31 @@
-"""Telling sources which blocks a pass will need, and noticing orders that fetch them again."""
+"""Getting what a pass will read before it does: whole blocks, or just its samples."""
 
-import math
 import sys
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.core.errors import UsageError, size_text, warn
-from feedline.core.runtime.parallel import shut_down, stoppable
+from feedline.core.batch import Indices
+from feedline.core.errors import ShardError, StoreError
+from feedline.core.runtime.locks import Lock
+from feedline.core.runtime.parallel import POLL_SECONDS, check_stopped, shut_down, stoppable
+from feedline.pipelines.loader.fetching import (
+    check_refetching,
+    fields_read,
+    fits,
+    goes_by_ranges,
+    thinning,
+)
 from feedline.pipelines.loader.steps import Steps
 from feedline.pipelines.nodes.source import SourceNode
-from feedline.pipelines.plan.node import Node, NodeTraits
-from feedline.pipelines.plan.tree import blocks_read, running, sources_among, windowed_orders
-from feedline.storage.blocks import BlockStore
+from feedline.pipelines.plan.node import Node
+from feedline.pipelines.plan.tree import blocks_read, indices_read, running, sources_among
+from feedline.storage.blocks import BlockStore, SampleStore
+
+#: Samples that were fetched, by the number of their source among those of a pipeline.
+Supplies = dict[int, Any]
 
 _BLOCKS_AHEAD = 4
 # Local files are read so fast that looking often would cost more than the reading.
@@ -23,153 +34,167 @@ _PROBED_ROWS = 2048
 _FETCHING_THREADS = 4
 # The rest of a cache is left to what has been read but not yet evicted.
 _USABLE_SHARE = 0.75
-_SIMULATED_ROWS = 100_000
-_MOST_FETCHES = 3
+# How far ahead samples are fetched, in how many orders, and how fast that grows from the start.
+_BYTES_AHEAD, _ROWS_AHEAD, _ORDERS, _GROWTH = 128 * 2**20, 16_384, 8, 4
+# At most this much of a pass comes by ranges while its first blocks are on their way.
+_OPENING_SHARE = 1 / 20
+
+
+class _Order(NamedTuple):
+    steps: range
+    supplies: Future[Supplies]
 
 
 class Lookahead:
     def __init__(self, node: Node, steps: Steps) -> None:
-        self._node, self._steps = node, steps
+        self._node, self._steps, self._sources = node, steps, sources_among(running(node))
         self._stores = {
             source: store
-            for source in sources_among(running(node))
+            for source in self._sources
             if (store := source.adapter.traits.store) and store.fetches
         }
-        self._pool: ThreadPoolExecutor | None = None
-        self._asked: dict[tuple[BlockStore, int], Future[None]] = {}
-        self._stopping = threading.Event()
-        self._next_look = 0
+        self._remote = {
+            source: store
+            for source, store in self._stores.items()
+            if isinstance(store, SampleStore) and store.is_remote
+        }
+        self._fields = fields_read(node) if self._remote else {}
+        #: For each source that can give single samples, up to which step it does.
+        self._ranged = {
+            source: len(steps)
+            for source in self._remote
+            if goes_by_ranges(node, steps, source, self._fields[source])
+        }
+        self._stores = {s: store for s, store in self._stores.items() if s not in self._ranged}
+        for source in dict.fromkeys(s for s in self._sources if s not in self._ranged):
+            check_refetching(node, steps, source)
+
         rows = min((source.size / len(source.blocks) for source in self._stores), default=0)
         cached = any(store.is_disk_cache for store in self._stores.values())
         ahead = max(int(_BLOCKS_AHEAD * rows), 0 if cached else _LEAST_LOCAL_ROWS)
         self._horizon = max(4, ahead // steps.batch_size)
         #: Reads that are under way hold their blocks, so they must not get far ahead of a cache.
         self.most_steps_ahead = self._horizon // 2 if cached else sys.maxsize
+        sizes = [sum(store.block_bytes) / s.size for s, store in self._remote.items()]
+        self._far = max(
+            2, int(min(_BYTES_AHEAD / max(sizes, default=1), _ROWS_AHEAD)) // steps.batch_size
+        )
+        if self._ranged:
+            self.most_steps_ahead = min(self.most_steps_ahead, self._far // 2)
+        for source, store in self._remote.items():
+            if source not in self._ranged and len(steps) and store.takes_ranges():
+                most = len(steps) if fits(store) else self._horizon // _BLOCKS_AHEAD
+                self._ranged[source] = max(1, min(int(_OPENING_SHARE * len(steps)), most))
+
+        self._pool = ThreadPoolExecutor(
+            _FETCHING_THREADS * (2 if self._remote else 1), "feedline-fetch"
+        )
+        self._ordering = ThreadPoolExecutor(_ORDERS, "feedline-fetch")
+        self._asked: dict[tuple[BlockStore, int], Future[None]] = {}
+        self._orders: list[_Order] = []
+        self._stopping, self._lock = threading.Event(), Lock()
+        self._next_look = self._ordered = 0
+
+    @property
+    def is_remote(self) -> bool:
+        return bool(self._remote)
 
     def close(self) -> None:
         self._stopping.set()
-        if self._pool:
-            shut_down(self._pool)
+        shut_down(self._pool)
+        shut_down(self._ordering)
+        self._orders = []
 
-    def advance(self, step: int) -> None:
-        if step < self._next_look or not self._stores:
+    def advance(self, delivered: int, begun: int) -> None:
+        """So many steps have been handed out, and so many are being read."""
+        if self._ranged:
+            self._order_samples(delivered, begun)
+        if delivered < self._next_look or not self._stores:
             return
-        self._next_look = step + self._horizon // 4
-        if all(store.has_everything() for store in self._stores.values()):
+        # Whoever only looks at one batch is spared the downloads.
+        stores = {s: each for s, each in self._stores.items() if begun > 1 or s not in self._remote}
+        if len(stores) == len(self._stores):
+            self._next_look = delivered + self._horizon // 4
+        if all(store.has_everything() for store in stores.values()):
             return
-        every = _thinning(self._horizon * self._steps.batch_size)
-        read = blocks_read(self._node, self._steps.positions(step, self._horizon, every))
-        for source, store in self._stores.items():
-            blocks = [*dict.fromkeys(read.get(source, ()))]
-            sizes = np.cumsum([store.block_bytes[block] for block in blocks])
-            fitting = int(np.searchsorted(sizes, _USABLE_SHARE * store.capacity))
-            for block in store.missing(blocks[:fitting], fitting == len(blocks)):
-                self._fetch(store, block)
+        every = thinning(self._horizon * self._steps.batch_size, _PROBED_ROWS)
+        read = blocks_read(self._node, self._steps.positions(delivered, self._horizon, every))
+        for source, store in stores.items():
+            self._fetch_missing(store, read.get(source, []))
 
-    def _fetch(self, store: BlockStore, block: int) -> None:
+    def wait_for(self, first: int, count: int) -> None:
+        """Until what some steps read of remote sets is at hand. Raises if a store has failed."""
+        orders = (o for o in self._orders if o.steps.start < first + count and first < o.steps.stop)
+        # One that failed long ago is left to the read, since its store may be back.
+        pending: list[Future[Any]] = [o.supplies for o in orders if not o.supplies.done()]
+        whole = [s for s in self._remote if self._ranged.get(s, 0) < first + count]
+        read = blocks_read(self._node, self._positions(first, count)) if whole else {}
+        for source in whole:
+            pending += self._fetch_missing(self._remote[source], read.get(source, []))
+        while pending:
+            done, left = wait(pending, POLL_SECONDS, "FIRST_EXCEPTION")
+            check_stopped()
+            for failure in (each.exception() for each in done):
+                if isinstance(failure, StoreError):
+                    raise failure
+            pending = list(left)
+
+    def supplies(self, first: int, count: int) -> Supplies:
+        """What another process must be given to read some steps."""
+        return self._fetch_samples(range(first, first + count))
+
+    def _positions(self, first: int, count: int) -> Indices:
+        steps = self._steps
+        is_even = count <= steps.most_together(first)
+        return steps.rows(first, count)[0] if is_even else steps.positions(first, count)
+
+    def _order_samples(self, delivered: int, begun: int) -> None:
+        ahead = min(self._far, 2 + _GROWTH * delivered)
+        length, stop = max(1, ahead // _ORDERS), max(self._ranged.values())
+        orders = [each for each in self._orders if each.steps.stop > delivered]
+        while self._ordered < min(stop, max(delivered + ahead - length + 1, begun)):
+            steps = range(self._ordered, min(self._ordered + length, stop))
+            fetch = stoppable(self._fetch_samples, self._stopping)
+            orders.append(_Order(steps, self._ordering.submit(fetch, steps)))
+            self._ordered = steps.stop
+        self._orders = orders
+
+    def _fetch_samples(self, steps: range) -> Supplies:
+        sources = [source for source, stop in self._ranged.items() if steps.start < stop]
+        read = indices_read(self._node, self._positions(steps.start, len(steps))) if sources else {}
+        supplies = {}
+        for source in filter(read.__contains__, sources):
+            store = self._remote[source]
+            if samples := store.fetch_samples(read[source], self._fields[source]):
+                store.hold(samples)
+                supplies[self._sources.index(source)] = samples
+        return supplies
+
+    def _fetch_missing(self, store: BlockStore, blocks: list[int]) -> list[Future[None]]:
         """A failure is dropped here: the read that needs the block meets it again, in its turn."""
-        earlier = self._asked.get((store, block))
-        if earlier is None or earlier.done():
-            self._pool = self._pool or ThreadPoolExecutor(_FETCHING_THREADS, "feedline-fetch")
-            fetch = stoppable(store.fetch, self._stopping)
-            self._asked[store, block] = self._pool.submit(fetch, block, self._stopping)
+        blocks = [*dict.fromkeys(blocks)]
+        sizes = np.cumsum([store.block_bytes[block] for block in blocks])
+        fitting = int(np.searchsorted(sizes, _USABLE_SHARE * store.capacity))
+        missing = store.missing(blocks[:fitting], fitting == len(blocks))
+        with self._lock:
+            for block in missing:
+                earlier = self._asked.get((store, block))
+                if earlier is None or (earlier.done() and not _is_hopeless(earlier)):
+                    fetch = stoppable(store.fetch, self._stopping)
+                    self._asked[store, block] = self._pool.submit(fetch, block, self._stopping)
+            return [self._asked[store, block] for block in missing]
 
 
-def _thinning(rows: int) -> int:
-    """One in how many rows to look at: a prime above 10, so as not to keep step with the lanes."""
-    if rows <= _PROBED_ROWS:
-        return 1
-    every = max(-(-rows // _PROBED_ROWS), 11)
-    while any(every % factor == 0 for factor in range(2, math.isqrt(every) + 1)):
-        every += 1
-    return every
+def _is_hopeless(fetched: Future[None]) -> bool:
+    """Whether a block is itself at fault."""
+    error = fetched.exception()
+    return isinstance(error, ShardError) and not isinstance(error, StoreError)
 
 
-def check_refetching(node: Node, steps: Steps) -> None:
-    """Warn if ranks would share downloads, and refuse a pass that would thrash a cache."""
-    if not len(steps):
-        return
-    for source in sources_among(running(node)):
-        store = source.adapter.traits.store
-        if store is None or not store.is_disk_cache:
-            continue
-        is_windowed = any(traits.lanes for traits in _above(source, node))
-        fits = sum(store.block_bytes) <= store.capacity
-        if is_windowed and (not fits or (store.is_remote and steps.world_size > 1)):
-            _warn_of_redraws(node, source)
-        if is_windowed and store.is_remote and not _warn_of_shared_lanes(node, steps.world_size):
-            _warn_of_shared_blocks(node, steps, source, store)
-        if fits:
-            continue
-        positions = steps.positions(0, -(-_SIMULATED_ROWS // steps.batch_size))
-        blocks = blocks_read(node, positions).get(source, [])
-        # Later epochs of a long pass fetch again by right.
-        fetches = _fetches_a_block(blocks[: -(-node.size // steps.world_size)], store)
-        if fetches > _MOST_FETCHES:
-            raise UsageError(
-                f"in this order, source {source.name!r} would fetch each of its files at least "
-                f"{fetches:.0f} times, since its cache of {size_text(store.capacity)} holds too "
-                "few of them. Give shuffle() or balance() a window=, lower window= or lanes=, or "
-                "raise cache_size."
-            )
-
-
-def _warn_of_shared_lanes(node: Node, world_size: int) -> bool:
-    """Returns whether it has warned."""
-    unfit = {lanes for lanes in windowed_orders(node) if lanes % world_size}
-    for lanes in unfit:
-        warn(
-            f"{world_size} ranks do not divide lanes={lanes}, so each shard is downloaded "
-            f"by {world_size // math.gcd(lanes, world_size)} ranks. "
-            f"Use lanes={world_size * max(1, round(lanes / world_size))}."
-        )
-    return bool(unfit)
-
-
-def _above(source: Node, node: Node) -> list[NodeTraits]:
-    """Of the nodes that a read goes through on its way to a source."""
-    return [each.traits for each in running(node) if source in running(each)]
-
-
-def _warn_of_redraws(node: Node, source: SourceNode) -> None:
-    if any(traits.substitutes for traits in _above(source, node)):
-        warn(
-            f"redraw() takes its substitutes from anywhere, whatever window= is, so each rank may "
-            f"fetch all {len(source.blocks):,} files of source {source.name!r}, and fetch them "
-            "again if its cache is too small. Choose the samples with where(), or write() the "
-            "pipeline to shards first."
-        )
-
-
-def _warn_of_shared_blocks(node: Node, steps: Steps, source: SourceNode, store: BlockStore) -> None:
-    """Whatever follows a window and undoes it, two ranks then begin on the same blocks."""
-    if steps.world_size == 1:
-        return
-    count = min(-(-_SIMULATED_ROWS // steps.batch_size), node.size // steps.width + 1)
-    first, second = (
-        set(blocks_read(node, replace(steps, rank=rank).positions(0, count)).get(source, ()))
-        for rank in (0, 1)
-    )
-    # Even in a sound order a lane shares the block at each of its ends.
-    lanes = sum(windowed_orders(node))
-    shared = len(first & second)
-    if shared > 2 * lanes / steps.world_size + 2 and 2 * shared > len(first):
-        size = size_text(sum(store.block_bytes[block] for block in first))
-        warn(
-            f"A later step undoes window=, so each rank downloads at least {len(first):,} files "
-            f"({size}) of source {source.name!r}, much the same as the other ranks. Give window= "
-            "to the last shuffle() or balance() of the chain."
-        )
-
-
-def _fetches_a_block(blocks: list[int], store: BlockStore) -> float:
-    """By a cache that evicts the least recently used."""
-    held: dict[int, int] = {}
-    used = fetches = 0
-    for block in blocks:
-        if block not in held:
-            fetches, used = fetches + 1, used + store.block_bytes[block]
-        held[block] = held.pop(block, store.block_bytes[block])
-        while used > store.capacity and len(held) > 1:
-            used -= held.pop(next(iter(held)))
-    return fetches / max(1, len(set(blocks)))
+def hold(node: Node, supplies: Supplies) -> None:
+    """For as long as the caller keeps them."""
+    sources: list[SourceNode] = sources_among(running(node)) if supplies else []
+    for number, samples in supplies.items():
+        store = sources[number].adapter.traits.store
+        assert isinstance(store, SampleStore)
+        store.hold(samples)

@@ -19,6 +19,7 @@ from feedline.core.checking import whole_number
 from feedline.core.digest import derive_key
 from feedline.core.errors import UsageError, unknown, warn
 from feedline.core.runtime.callers import call_site, callers, module_of
+from feedline.core.runtime.traffic import Traffic
 from feedline.core.serialising import pickled_with_code
 from feedline.integrations import accelerate, lightning
 from feedline.pipelines.loader.collating import Collation
@@ -42,6 +43,15 @@ class Delivery(NamedTuple):
     collate_fn: Callable[[list[Any]], Any] | None
 
 
+class Stats(NamedTuple):
+    """What a loader has cost on this rank, over all its passes."""
+
+    waited_seconds: float
+    fetched_bytes: int
+    requests: int
+    skipped: int
+
+
 class Passes:
     """The base class of both loaders. A subclass yields one pass's batches in ``_run_pass``."""
 
@@ -56,6 +66,9 @@ class Passes:
         self.batch_size = whole_number("batch_size", delivery.batch_size)
         #: How long the training loop has waited for batches, over all passes.
         self.waited_seconds = 0.0
+        #: How many samples ``on_error="skip"`` has replaced on this rank, over all passes.
+        self.skipped = 0
+        self._traffic = Traffic()
         built.facts.refuse_disputes()
         #: What it was made from, and what it reads: an older state may have asked for its order.
         self._own = self._built = built
@@ -138,6 +151,20 @@ class Passes:
     def batch_sampler(self) -> SimpleNamespace:
         """An object with this loader's ``batch_size``, where Lightning's DeepSpeed looks for it."""
         return SimpleNamespace(batch_size=self.batch_size)
+
+    @property
+    def stats(self) -> Stats:
+        """A named tuple of what this loader has cost on this rank, over all passes.
+
+        It has ``waited_seconds`` of the loop, ``fetched_bytes`` and ``requests`` to remote stores,
+        and ``skipped`` samples. What a stream or your own code fetches is not counted.
+
+        Example:
+            >>> fl.source("gaussian", size=4).loader(2).stats
+            Stats(waited_seconds=0.0, fetched_bytes=0, requests=0, skipped=0)
+        """
+        traffic = self._traffic
+        return Stats(self.waited_seconds, traffic.fetched_bytes, traffic.requests, self.skipped)
 
     @property
     def epoch(self) -> int:

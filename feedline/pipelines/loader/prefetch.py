@@ -10,9 +10,11 @@ from typing import Any
 
 from feedline.contract.values.global_seeds import alone
 from feedline.core.batch import Batch
+from feedline.core.errors import StoreError
 from feedline.core.runtime.chunks import ChunkSizer
 from feedline.core.runtime.parallel import in_order, jobs_under_way
-from feedline.pipelines.loader.lookahead import Lookahead, check_refetching
+from feedline.core.runtime.traffic import Traffic
+from feedline.pipelines.loader.lookahead import Lookahead
 from feedline.pipelines.loader.processes import WorkerProcesses
 from feedline.pipelines.loader.step_reader import Read, StepReader, may_read_ahead
 from feedline.pipelines.loader.steps import Steps
@@ -131,6 +133,8 @@ class Prefetcher:
         self._draws = (*self._code.draws, *([collation.draws] if collation else []))
         #: The first read is made while the loop waits, to see whether the user's code draws.
         self._is_untried = bool(self._draws and workers and not self._processes)
+        #: The first step from a remote store is read alone, since it may be all that is wanted.
+        self._is_opening = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Prefetcher, (self._reader, self._workers, *self._choices)
@@ -143,7 +147,7 @@ class Prefetcher:
 
     @property
     def _is_inline(self) -> bool:
-        if self._is_untried or self._is_light or not self._pacer.uses_threads:
+        if self._is_untried or self._is_opening or self._is_light or not self._pacer.uses_threads:
             return True
         return bool(self._workers and not self._processes and self._code.may_draw)
 
@@ -160,11 +164,10 @@ class Prefetcher:
             self._processes.stop()
 
     def batches(
-        self, steps: Steps, finish: Callable[[Batch, int], list[Batch]]
+        self, steps: Steps, finish: Callable[[Batch, int], list[Batch]], traffic: Traffic
     ) -> Generator[Batch, None, None]:
         """``finish(columns, batch_size)`` cuts what was read into batches, ahead of time too."""
         reader, step, delivered, total = self._reader, 0, 0, len(steps)
-        check_refetching(node := reader.node, steps)
         # Delivered reads, kept for a worker to free: freeing a tensor releases the GIL, which would
         # stall the training loop. Workers free them after reading, not before, or the loop would
         # take the GIL and delay the read.
@@ -174,15 +177,18 @@ class Prefetcher:
             pool = stack.enter_context(self._processes.lent()) if self._processes else None
             threads = 0 if pool else self._workers
             request = stack.enter_context(shared_request(self._code, threads))
-            lookahead = stack.enter_context(contextlib.closing(Lookahead(node, steps)))
+            lookahead = traffic.counted(Lookahead, reader.node, steps)
+            stack.callback(lookahead.close)
+            self._is_opening = is_remote = lookahead.is_remote
 
             def spans(inline: bool) -> Iterator[tuple[int, int]]:
                 nonlocal step
                 while step < total and inline == self._is_inline:
-                    lookahead.advance(delivered)
                     near = lookahead.most_steps_ahead // jobs_under_way(self._workers)
                     count = max(1, min(self._read_length(steps.most_together(step), inline), near))
+                    count, self._is_opening = 1 if self._is_opening else count, False
                     step += count
+                    traffic.counted(lookahead.advance, delivered, step)
                     yield step - count, count
 
             def finished(done: Read, first: int) -> Read:
@@ -191,10 +197,21 @@ class Prefetcher:
                 self._learn(done)
                 return done
 
+            def supplied(span: tuple[int, int]) -> Read:
+                try:
+                    if is_remote:
+                        lookahead.wait_for(*span)
+                    supplies = lookahead.supplies(*span) if pool else {}
+                except StoreError as error:
+                    return Read(error=error)
+                if pool:
+                    return pool.read(steps, *span, supplies)
+                return reader.read(steps, *span, request)
+
             def read(span: tuple[int, int]) -> Read:
                 began = time.thread_time()
                 with alone(self._draws) if self._is_untried else contextlib.nullcontext():
-                    done = pool.read(steps, *span) if pool else reader.read(steps, *span, request)
+                    done = traffic.counted(supplied, span)
                 with contextlib.suppress(IndexError):
                     while len(spent) > 1:
                         spent.popleft()

@@ -25,7 +25,9 @@ import cloudpickle
 from feedline.contract.values.global_seeds import seed_generators
 from feedline.contract.values.reach import stamp_of
 from feedline.core.errors import FeedlineError, UsageError, explain, unknown
+from feedline.core.runtime.traffic import Traffic, count_traffic
 from feedline.core.serialising import pickled_with_code
+from feedline.pipelines.loader.lookahead import Supplies, hold
 from feedline.pipelines.loader.shared_memory import Inbox, Outbox
 from feedline.pipelines.loader.step_reader import Read, StepReader
 from feedline.pipelines.loader.steps import Steps
@@ -70,15 +72,17 @@ class _ProcessPool:
                 ours.sendall(pickle.dumps(work))
                 ours.recv(1)
 
-    def read(self, steps: Steps, step: int, count: int) -> Read:
+    def read(self, steps: Steps, step: int, count: int, supplies: Supplies) -> Read:
         process, connection, inbox = worker = self._free.get()
         try:
             with _watching(process):
-                connection.sendall(pickle.dumps((inbox.returned(), steps, step, count)))
-                reply: tuple[Read, Any] = inbox.receive()
+                job = inbox.returned(), steps, step, count, supplies
+                connection.sendall(pickle.dumps(job, pickle.HIGHEST_PROTOCOL))
+                reply: tuple[Read, Any, Traffic] = inbox.receive()
         finally:
             self._free.put(worker)
-        read, cause = reply
+        read, cause, traffic = reply
+        count_traffic(traffic.requests, traffic.fetched_bytes)
         if read.error is not None:
             read.error.__cause__ = cause
         return read
@@ -174,14 +178,16 @@ def _serve(connection: socket.socket, reader: StepReader | None) -> None:
         seed_generators(secrets.randbits(63))
         outbox = Outbox(connection)
         while True:
-            returned, steps, step, count = pickle.load(channel)
+            returned, steps, step, count, supplies = pickle.load(channel)
             outbox.take_back(returned)
-            read = reader.collated(reader.read(steps, step, count), steps, step)
+            hold(reader.node, supplies)
+            read = (traffic := Traffic()).counted(reader.read, steps, step, count)
+            read = reader.collated(read, steps, step)
             cause = read.error and read.error.__cause__
             if read.error is not None:
                 read.error, cause = _portable(read.error), cause and _portable(cause)
-            outbox.send((read, cause))
-            del read
+            outbox.send((read, cause, traffic))
+            del read, supplies
 
 
 def _portable(error: BaseException) -> BaseException:

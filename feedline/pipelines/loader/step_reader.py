@@ -10,15 +10,15 @@ from feedline.contract.codec_adapter import Codecs
 from feedline.contract.request import ALL_FIELDS, PLAIN, Request
 from feedline.contract.secrets import is_built_in
 from feedline.core.batch import SKIPPED, VALID, Array, Batch, Indices, byte_count, cut
-from feedline.core.digest import derive_key
 from feedline.core.errors import SampleError, store_error_behind
 from feedline.core.runtime.locks import cached_property
 from feedline.kernels.random import row_keys
 from feedline.pipelines.loader.collating import Collation
+from feedline.pipelines.loader.skipping import substitute
 from feedline.pipelines.loader.steps import Steps
 from feedline.pipelines.nodes.transform import Transform
 from feedline.pipelines.plan.node import Flat, Node
-from feedline.pipelines.plan.reading import read_at
+from feedline.pipelines.plan.reading import let_go_of, read_at
 from feedline.pipelines.plan.tree import code_of, running
 
 _SUBSTITUTE_TRIES = 100
@@ -99,6 +99,7 @@ class StepReader:
         """A failure must come at its own step, however many were read together."""
         if len(numbers) == 1 and not self.skips_errors:
             return Read(error=error)
+        let_go_of(error)
         read = Read()
         try:
             for step in numbers:
@@ -121,10 +122,10 @@ class StepReader:
                     raise
                 if valid[row]:
                     skipped.append(str(error))
-            valid[row], size, position = False, self.node.size, int(wanted[row])
+                let_go_of(error)
+            valid[row] = False
             tries[row] += 1
-            pick = derive_key("substitute", position, int(tries[row])) % size
-            positions[row] = position - position % size + pick
+            positions[row] = substitute(self.node, int(wanted[row]), int(tries[row]))
 
 
 def may_read_ahead(node: Node) -> bool:

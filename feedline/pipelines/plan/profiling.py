@@ -3,6 +3,7 @@
 import itertools
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,15 +37,23 @@ class _Timed(Wrapper):
         return batch
 
 
-def stage_seconds(node: Node, batch_size: int, seconds: float) -> list[tuple[str, float]]:
-    """Each stage's own time a sample on one thread, from the source on."""
+def stage_seconds(
+    node: Node, batch_size: int, seconds: float, supply: Callable[[int], None] = lambda step: None
+) -> list[tuple[str, float]]:
+    """Each stage's own time a sample on one thread, from the source on.
+
+    ``supply`` fetches what a step needs, which is not timed.
+    """
     clocks: list[_Clock] = []
     timed, samples = _with_clocks(node, clocks), 0
+    supply(0)
     read_at(timed, np.arange(batch_size))  # Kernels load, and files open.
     for clock in clocks:
         clock.seconds = 0
-    while not samples or timed.clock.seconds < seconds:
+    end = time.perf_counter() + seconds
+    while not samples or time.perf_counter() < end:
         samples += batch_size
+        supply(samples // batch_size)
         read_at(timed, np.arange(samples, samples + batch_size))
     return [(c.name, (c.seconds - sum(each.seconds for each in c.inner)) / samples) for c in clocks]
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -27,6 +28,7 @@ from feedline.pipelines.plan.tree import (
     sources_among,
     windowed_orders,
 )
+from feedline.storage.blocks import needs_whole_blocks
 
 _CHUNK_BYTES = 4 * 2**20
 _FIRST_CHUNK = 16
@@ -126,7 +128,7 @@ def _warn_if_scattered(node: Node, positions: Indices) -> None:
     for source, store in remote:
         blocks = set(read.get(source, ()))
         needed = len(read.get(source, ())) * len(source.blocks) / source.size
-        if len(blocks) > 2 * needed + _FEW_BLOCKS:
+        if len(blocks) > 2 * needed + _FEW_BLOCKS and needs_whole_blocks(store):
             size = size_text(sum(store.block_bytes[block] for block in blocks))
             warn(
                 f"Measuring {len(positions):,} samples downloads {len(blocks):,} files ({size}) on "
@@ -142,3 +144,14 @@ def differs_by_epoch(node: Node) -> bool:
     positions = np.arange(min(node.size, _PROBED_FOR_DRAWS))
     first, second = (read_at(node, start + positions) for start in (0, node.size))
     return not all(same_values(column, second.get(name)) for name, column in first.items())
+
+
+def let_go_of(error: BaseException | None) -> None:
+    """For a failure that is passed over. Its frames would keep their shards in the cache."""
+    seen: list[BaseException] = []
+    pending = [error]
+    while pending:
+        if (each := pending.pop()) and not any(each is other for other in seen):
+            seen.append(each)
+            traceback.clear_frames(each.__traceback__)
+            pending += [each.__cause__, each.__context__]

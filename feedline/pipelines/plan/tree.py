@@ -132,14 +132,22 @@ def true_names(node: Node, positions: Indices) -> list[list[str]]:
     return names
 
 
-def blocks_read(node: Node, positions: Indices) -> dict[Node, list[int]]:
-    """For each source that a read of these positions goes to, the block of each sample there."""
+def routes_read(node: Node, positions: Indices) -> list[Route]:
+    """Those that a read follows."""
+    return node.route(positions) if len(positions) and not node.traits.holds else []
 
-    def route(each: Node, at: Indices) -> list[Route]:
-        return each.route(at) if len(at) and not each.traits.holds else []
 
-    blocks: dict[Node, list[int]] = {}
-    for source, _, found in traced(node, positions, route):
-        numbers = locate_in_runs(run_starts(source.blocks), found % source.size)[0]
-        blocks.setdefault(source, []).extend(numbers.tolist())
-    return blocks
+def indices_read(node: Node, positions: Indices) -> dict[SourceNode, Indices]:
+    """For each source that a read of these positions goes to, its samples there."""
+    parts: dict[SourceNode, list[Indices]] = {}
+    for source, _, found in traced(node, positions, routes_read):
+        parts.setdefault(source, []).append(found % source.size)
+    return {source: np.concatenate(each) for source, each in parts.items()}
+
+
+def blocks_read(node: Node, positions: Indices) -> dict[SourceNode, list[int]]:
+    """Likewise, the block of each sample."""
+    return {
+        source: locate_in_runs(run_starts(source.blocks), indices)[0].tolist()
+        for source, indices in indices_read(node, positions).items()
+    }

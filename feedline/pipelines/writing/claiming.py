@@ -27,7 +27,7 @@ from feedline.core.runtime.parallel import Stopped, stoppable
 from feedline.kernels.origins import LOT_COLUMN
 from feedline.pipelines.plan.calls import Built, Lineage
 from feedline.pipelines.writing.encoding import CodecChoice
-from feedline.shards.format.index import Index
+from feedline.shards.format.index import LEFT_OUT, Index
 from feedline.shards.format.sidecar import Sidecar
 from feedline.shards.writing.destination import BusyError, Destination, Mark, OtherSetError
 from feedline.shards.writing.notes import Grounds
@@ -79,7 +79,7 @@ class Write:
             name=lineage.name,
             meta=functools.partial(_meta_to_store, facts),
             modes=PICTURE_MODES,
-            plugins={each.name: each.package for each in codecs if each.package != PROJECT},
+            plugins={each.name: "" if each.package == PROJECT else each.package for each in codecs},
             derived={name: each.field for name, each in facts.records.derivations().items()},
         )
 
@@ -204,6 +204,8 @@ def _meta_to_store(facts: Facts, before: dict[str, Any] | None) -> dict[str, Any
     """For a set that ends with some samples. ``before`` is its ``meta`` without them."""
     if before is None:
         return facts.stored()
+    if left_out := [*before.get(LEFT_OUT, ()), *facts.meta.get(LEFT_OUT, ())]:
+        before, facts = before | {LEFT_OUT: left_out}, facts.given({LEFT_OUT: left_out})
     parts = [each.facts for each in aligned([Facts().given(before), facts])]
     whole = Facts.of_parts(parts)
     if disputed := [name for name in parts[1].lost_in(whole) if name in before]:

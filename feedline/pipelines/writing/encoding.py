@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import functools
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeGuard
@@ -13,6 +14,7 @@ import numpy as np
 
 from feedline.contract.codec_adapter import CodecChain, Codecs
 from feedline.contract.encoded import Encoded, decoded, restored
+from feedline.contract.registry import registry
 from feedline.contract.values.copies import is_identical
 from feedline.contract.values.pictures import PICTURE_CODECS, PICTURE_MODES, is_pil
 from feedline.core import limits
@@ -333,7 +335,7 @@ class CodecChoice:
         self, name: str, values: Column, given: Column, files: list[Encoded]
     ) -> tuple[CodecChain, Choice]:
         default = self.codecs(self._default_extension(values, files))
-        if name not in self.preferred:
+        if not _is_registered(self.preferred.get(name)):
             return default, Choice.DEFAULT
         codec = self.codecs(self.preferred[name])
         to_encode = [
@@ -357,11 +359,18 @@ class CodecChoice:
     def _default_extension(self, values: Column, files: list[Encoded]) -> str:
         """For the values that are no files, or if there are none, for those that may follow."""
         if not len(values):
-            return "npy" if files[0].extension in PICTURE_CODECS else files[0].extension or ""
+            first = files[0].extension or ""
+            return "npy" if first in PICTURE_CODECS or not _is_registered(first) else first
         extension, tree = _plain_extension(values), self.codecs("tree")
         if extension == "json" and any(_natural_codec(v, self.codecs) is tree for v in values):
             return "tree"
         return extension
+
+
+def _is_registered(spelling: str | None) -> bool:
+    """Other tools' members may be of types that no codec writes."""
+    names = re.sub(r"\(.*?\)", "", spelling or "").split(".")
+    return {*names} <= {*registry().names("codec")}
 
 
 def _plain_extension(values: Column) -> str:

@@ -32,6 +32,7 @@ from feedline.pipelines.writing.claiming import Inputs, Write
 from feedline.pipelines.writing.encoding import CodecChoice
 from feedline.pipelines.writing.on_ray import write_on_ray
 from feedline.pipelines.writing.samples import NewSamples
+from feedline.pipelines.writing.sifting import without_bad_samples
 from feedline.shards.format.index import Index
 from feedline.shards.writing.destination import Destination
 from feedline.shards.writing.planning import FIRST_LOOK, rows_at_once
@@ -45,15 +46,18 @@ def write_pipeline(
     executor: str | None,
     workers: int | None,
     ray_options: Mapping[str, Any] | None,
+    on_error: str,
 ) -> int | None:
     """The version of the set that ends with these samples; None while other parts are missing."""
     if write.overwrite and append:
         raise UsageError("give append= to keep the set that is there, or overwrite= to replace it")
     if executor not in (None, "ray"):
         raise unknown("executor", executor, ["ray"], "write()")
+    if on_error not in ("raise", "skip"):
+        raise unknown("on_error", on_error, ("raise", "skip"), "write()")
     if ray_options is not None and not executor:
         raise UsageError("ray_options= is used only with executor='ray'. Give both or neither.")
-    number, parts = _checked_part(part)
+    number, parts = checked_part(part)
     if part is not None and (write.overwrite or executor):
         raise UsageError(
             "part= goes with neither overwrite= nor executor=: one part would remove what "
@@ -61,9 +65,11 @@ def write_pipeline(
         )
     if workers is not None:
         whole_number("workers", workers, least=0)
-    node, facts, folder = write.built.node, write.built.facts, write.folder
-    facts.refuse_disputes()
+    write.built.facts.refuse_disputes()
     write.refuse_to_replace_input()
+    if on_error == "skip":
+        write = replace(write, built=without_bad_samples(write.built))
+    node, facts, folder = write.built.node, write.built.facts, write.folder
     settings = literal((write.samples_per_shard, write.codecs)), json.dumps(facts.stored())
     write = replace(write, grounds=grounds_of(node, (*write.built.lineage.name, *settings)))
     refuse_stale_fields(node, facts.records.derivations())
@@ -110,7 +116,7 @@ def folders_read_by(node: Node) -> Inputs:
     }
 
 
-def _checked_part(part: Any) -> tuple[int, int]:
+def checked_part(part: Any) -> tuple[int, int]:
     if part is None:
         return 0, 1
     if part == "auto":

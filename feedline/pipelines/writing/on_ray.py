@@ -8,9 +8,9 @@ import re
 import site
 import sys
 import sysconfig
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 
 import cloudpickle
@@ -23,7 +23,9 @@ from feedline.core.terminal import progress
 from feedline.pipelines.plan.node import Node, walk
 from feedline.shards.writing.set_writer import SetWriter, explaining_failures
 
-_MOST_TASKS = 1024
+Result = TypeVar("Result")
+
+MOST_TASKS = 1024
 # What says how to reach the data. Those that describe one machine, such as its cache, stay behind.
 _CARRIED_VARIABLES = re.compile(
     r"FEEDLINE_TIMEOUT|AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|SESSION_TOKEN|(DEFAULT_)?REGION"
@@ -38,23 +40,34 @@ def write_on_ray(
 
     Each task gets a copy of ``writer``, and ``node`` is the pipeline that it writes.
     """
+    parts = min(workers or MOST_TASKS, writer.plan.shard_count)
+    run_on_ray("writing", _write_part, _with_user_code(writer, node), parts, options)
+
+
+def run_on_ray(
+    doing: str,
+    work: Callable[[Any, int, int], Result],
+    pickled: bytes,
+    parts: int,
+    options: Mapping[str, Any],
+) -> list[Result]:
+    """``work`` is given what was pickled, its part and the number of parts."""
     try:
         import ray
     except ImportError:
         raise UsageError("executor='ray' needs Ray. Install the ray extra of Feedline.") from None
     try:
-        task: Any = ray.remote(_write_part).options(**options)
+        task: Any = ray.remote(_run_part).options(**options)
     except (TypeError, ValueError) as error:
         raise UsageError(f"Ray does not take these ray_options: {error}") from None
     # Not as a runtime_env, which Ray shows on its dashboard and in its logs.
-    payload = ray.put((_variables_beside(options), _with_user_code(writer, node)))
-    parts = min(workers or _MOST_TASKS, writer.plan.shard_count)
-    pending = [task.remote(payload, part, parts) for part in range(parts)]
+    payload = ray.put((_variables_beside(options), pickled))
+    pending, results = [task.remote(work, payload, part, parts) for part in range(parts)], []
     try:
-        with progress("Writing parts on Ray", parts) as advance:
+        with progress(f"{doing.capitalize()} parts on Ray", parts) as advance:
             while pending:
                 done, pending = ray.wait(pending)
-                ray.get(done)
+                results += ray.get(done)
                 advance(len(done))
     except ray.exceptions.RayError as error:
         if isinstance(cause := getattr(error, "cause", None), FeedlineError):
@@ -64,19 +77,28 @@ def write_on_ray(
                 f"Ray's workers cannot import {cause.name}. Install it there, or send it with "
                 "ray.init(runtime_env={'py_modules': [...]}). The same write then continues."
             ) from error
-        raise ShardError(f"writing on Ray failed; the same write continues it. {error}") from error
+        raise ShardError(f"{doing} on Ray failed. Run the same again. {error}") from error
     finally:
         for each in pending:
             ray.cancel(each, force=True)
+    return results
 
 
-def _write_part(payload: tuple[dict[str, str], bytes], part: int, parts: int) -> None:
+def _run_part(
+    work: Callable[[Any, int, int], Result],
+    payload: tuple[dict[str, str], bytes],
+    part: int,
+    parts: int,
+) -> Result:
     variables, pickled = payload
     # Ray gives this process other tasks afterwards.
     with mock.patch.dict(os.environ, variables):
-        writer = pickle.loads(pickled)
-        with explaining_failures(writer.folder):
-            writer.write_part(part, parts, workers=0)
+        return work(pickle.loads(pickled), part, parts)
+
+
+def _write_part(writer: SetWriter, part: int, parts: int) -> None:
+    with explaining_failures(writer.folder):
+        writer.write_part(part, parts, workers=0)
 
 
 def _variables_beside(options: Mapping[str, Any]) -> dict[str, str]:

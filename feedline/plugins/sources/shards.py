@@ -8,7 +8,7 @@ import itertools
 import zipfile
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import numpy as np
 
@@ -47,7 +47,7 @@ from feedline.plugins.sources.base import (
 )
 from feedline.plugins.sources.picture_fields import class_maps_among, parting, picture_fields
 from feedline.shards.foreign.suffixes import INTEGER_SUFFIXES
-from feedline.shards.format.index import Index
+from feedline.shards.format.index import LEFT_OUT, OTHER_TOOL, Index
 from feedline.shards.format.schema import StoredField
 from feedline.storage.cache.disk_cache import DiskCache
 from feedline.storage.members import Members
@@ -56,8 +56,6 @@ if TYPE_CHECKING:
     from feedline.shards.foreign.indexing import Rules
     from feedline.shards.reading.files import ShardFiles
 
-# Another tool's members of these types are stored anew, in whatever codec suits their values.
-_GENERAL_CODECS = {"bin", "cls", "gz", "json", "npy", "txt", "zst"}
 _ALIASES = {
     **dict.fromkeys(INTEGER_SUFFIXES, "cls"),
     **dict.fromkeys(("text", "transcript"), "txt"),
@@ -96,6 +94,12 @@ class Shards(BuiltinSource):
             have been cut short.
         version: For a set that has been appended to, the write after which to open it, from 1. It
             then has the samples, splits and orders that it had then. By default, the latest.
+        fetch: How a remote set is read: ``"shards"`` downloads whole tars into the disk cache, and
+            ``"ranges"`` only the samples. ``"auto"`` takes whole tars if they fit the cache for
+            training, or if most of each will be used.
+        index: The folder or URL that ``feedline index --to`` has put these tars' indexes in.
+        on_error: ``"skip"`` leaves out tars that are missing or damaged. It warns, and lists their
+            faults in ``meta["left_out"]``.
     """
 
     feedline_leaves_encoded = True
@@ -114,18 +118,26 @@ class Shards(BuiltinSource):
         exif: Annotated[bool | None, Incidental] = None,
         unclosed: Annotated[bool, Incidental] = False,
         version: Annotated[int | None, Incidental] = None,
+        fetch: Annotated[Literal["auto", "shards", "ranges"], Incidental] = "auto",
+        index: Annotated[str | Path | None, Incidental] = None,
+        on_error: Annotated[Literal["raise", "skip"], Incidental] = "raise",
     ) -> None:
         from feedline.shards.finding import open_files
         from feedline.shards.foreign.indexing import Rules
+        from feedline.shards.reading.files import Opening
         from feedline.storage.remote.stores import Stores
 
         cache = DiskCache("shards", cache_dir, cache_size)
-        self._opening = functools.partial(open_files, path, Stores(storage_options, timeout), cache)
+        opening = Opening(cache, on_error == "skip", fields is not None)
+        stores, self._fetch = Stores(storage_options, timeout, only_reads=True), fetch
+        self._opening = functools.partial(open_files, path, index, stores, opening)
         self._given_fields, self._verify, self._decode = fields, verify, decode or {}
         self._masks, self._exif = as_optional_names(masks), exif
         files = self._opening(Rules(PICTURE_MODES, unclosed), version)
         if files.doubt and fields is None:
             raise UsageError(files.doubt)
+        if faults := [*files.left_out.values()]:
+            warn(f"{len(faults):,} of these tars are left out. " + listing(faults))
         self._start(files)
 
     def indexed_by(self, rules: "Rules") -> Self:
@@ -137,13 +149,14 @@ class Shards(BuiltinSource):
 
     def _start(self, files: "ShardFiles") -> None:
         from feedline.shards.reading.origins import StoredOrigins
-        from feedline.shards.reading.reader import ShardReader, ShardStore
+        from feedline.shards.reading.reader import ShardReader
+        from feedline.shards.reading.store import ShardStore
 
         masks, exif = self._masks, self._exif is not False
         self.index = index = files.index
         self._decoder = _MemberDecoder(index, files.is_foreign, self._decode, masks, exif)
         self.feedline_evidence = None if exif and masks is None else f"masks={masks} exif={exif}"
-        self._reader = ShardReader(files, self._decoder, self._verify)
+        self._reader = ShardReader(files, self._decoder, self._verify, self._fetch)
         wanted = dict.fromkeys(as_names(self._given_fields or index.schema))
         for name in wanted:
             if name not in index.schema and name != KEY:
@@ -165,12 +178,14 @@ class Shards(BuiltinSource):
             and pictures[mask].may_be_mask
             and not set(index.schema[photo].codecs).isdisjoint(JPEG_SUFFIXES)
         ]
+        self.is_size_known = files.is_wholly_indexed
         self.blocks = np.diff(index.starts)
-        self.feedline_store = ShardStore(self._reader)
+        self.feedline_store = ShardStore(self._reader, self.fields)
         self.feedline_folders = {folder.url: folder.storage_options for folder in files.folders()}
         self.feedline_columns = {name: (field, _shares) for name, field in index.derived.items()}
         self.meta = index.meta | {BY_FIELD: class_maps_among(pictures.values()) | stated}
-        self.fingerprint = index.fingerprint
+        self.meta |= {LEFT_OUT: [*files.left_out.values()]} if files.left_out else {}
+        self.fingerprint = files.fingerprint
         self.preferred_codecs = {
             name: codec
             for name, field in index.schema.items()
@@ -209,6 +224,8 @@ class Shards(BuiltinSource):
         is_plain = self._decoder.is_plain(self.index.schema[name])
         if is_plain and (stored := self._reader.stored_column(name)) is not None:
             return stored
+        if name in self.fields:
+            raise KeyError(name)  # It is then read like any field, and only as far as it is needed.
         return scanned_column(self._reader.read, name, len(self))
 
     def feedline_lengths(self, name: str) -> Indices | None:
@@ -235,7 +252,9 @@ class Shards(BuiltinSource):
         return unsettled(*self.origins.at(indices), self.index.families)
 
     def feedline_inputs(self, portable: bool) -> Iterable[Any]:
-        return () if portable else (self.fields, self._with_keys, self.index.checksum, self._decode)
+        if portable:
+            return ()
+        return self.fields, self._with_keys, self._reader.files.evidence(), self._decode
 
     def name_sample(self, index: int) -> str:
         name = f"sample {self._reader.name_sample(index)}"
@@ -274,8 +293,10 @@ class _MemberDecoder:
         self._plugins, self._is_foreign = index.plugins, is_foreign
         functions = {extension.lstrip(".").lower(): each for extension, each in decode.items()}
         self._check_matches(functions)
-        self._codecs = (_ForeignCodecs if is_foreign else Codecs)(functions)
-        self._file_types = set(registry().names("codec")) - _GENERAL_CODECS
+        parts = {part for each in self._extensions for part in each.split(".")}
+        foreign = {each for each in parts if is_foreign or index.plugins.get(each) == OTHER_TOOL}
+        self._codecs = _ForeignCodecs(functions, foreign) if foreign else Codecs(functions)
+        self._unclaimed = foreign - set(registry().names("codec"))
         files = [name for name, field in index.schema.items() if self._holds_pictures(field)]
         self.pictures = picture_fields(files, masks, exif)
         for name, picture in self.pictures.items():
@@ -292,9 +313,8 @@ class _MemberDecoder:
     def _is_picture(self, extension: str) -> bool:
         if self._codecs.is_overridden(extension):
             return False
-        is_built_in = extension in PICTURE_CODECS
-        is_unclaimed = self._is_foreign and extension not in self._file_types
-        return is_built_in or (is_unclaimed and _is_picture_suffix(extension))
+        is_unclaimed = extension in self._unclaimed
+        return extension in PICTURE_CODECS or (is_unclaimed and _is_picture_suffix(extension))
 
     def __getstate__(self) -> dict[str, Any]:
         # The codecs that have been made travel along, to where they may not be registered.
@@ -334,14 +354,15 @@ class _MemberDecoder:
         column = EncodedColumn(members, codec, mode, dtype, shape, storable)
         return column if encoded else column.decoded()
 
-    def _storable(self, extension: str | None, data: bytes) -> str | None:
-        """The extension under which a member may go into another set as it is."""
-        if extension in PICTURE_CODECS:
-            return extension if picture_extension(data) == extension else None
-        if self._is_foreign:
-            return extension if extension in self._file_types else None
+    def _storable(self, extension: str | None, data: bytes) -> tuple[str | None, bool]:
+        """The extension under which a member may go into another set as it is, and whether it can
+        be taken to decode. Pictures are too slow to try, and are judged by their first bytes."""
+        if extension in (*PICTURE_CODECS, *JPEG_SUFFIXES):
+            return extension if extension in PICTURE_CODECS else "jpg", bool(
+                picture_extension(data)
+            )
         # Arrays are as quick to encode as to copy, and their layout is then known exactly.
-        return None if extension in ("npy", "cls") else extension
+        return None if extension in ("npy", "cls") else extension, not self._is_foreign
 
     def codec(self, name: str, extension: str) -> CodecChain:
         try:
@@ -369,7 +390,13 @@ def _is_picture_suffix(name: str) -> bool:
 
 
 class _ForeignCodecs(Codecs):
+    def __init__(self, functions: Mapping[str, Callable[[bytes], Any]], foreign: set[str]) -> None:
+        super().__init__(functions)
+        self._foreign = foreign
+
     def _make(self, name: str) -> Any:
+        if name not in self._foreign:
+            return super()._make(name)
         registered = registry().names("codec")
         if name in registered or name in _ALIASES:
             return super()._make(name if name in registered else _ALIASES[name])

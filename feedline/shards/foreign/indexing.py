@@ -9,7 +9,7 @@ import re
 import tarfile
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 from unicodedata import normalize
 
 import numpy as np
@@ -47,6 +47,8 @@ class Rules:
     modes: Modes
     #: Whether a tar may lack its end marker.
     unclosed: bool = False
+    #: Whether the counts that other tools state for their tars stand for those tars' content.
+    goes_by_counts: ClassVar[bool] = True
 
     def tars_among(self, names: list[str]) -> list[bool]:
         """Which of the tars that were found are read."""
@@ -161,7 +163,7 @@ def _describe(
     members[:, 0, gather.ADDRESS], members[:, 0, gather.SIZE] = addresses, present["size"]
     job = np.array([[0, gather.PARSE_DECIMAL, values.ctypes.data, 8]])
     fits_int64 = present["size"].max() <= _LONGEST_INT64
-    if complete and fits_int64 and gather.gather_located(members, job):
+    if complete and fits_int64 and gather.gather_located(members, job, False) == gather.DONE:
         return StoredField(("cls",), "int64", ()), values
     texts = map(ctypes.string_at, addresses.tolist(), np.minimum(present["size"], 64).tolist())
     numeric = all(re.fullmatch(rb"\s*[-+]?\d+\s*", text) for text in texts)

@@ -1,36 +1,33 @@
-"""Other tools' tars: fetching, unzipping and indexing each, and reading all as one set."""
+"""Other tools' tars: fetching, unzipping and indexing each."""
 
-import collections
 import re
 import tempfile
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
-from typing import Any, BinaryIO, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from feedline.core import limits
-from feedline.core.batch import KEY, Array
+from feedline.core.batch import Array
 from feedline.core.errors import RefusedError, ShardError
 from feedline.core.runtime.parallel import for_each
-from feedline.kernels.origins import LOST, file_names
 from feedline.shards.foreign.headers import CutShortError, walk
 from feedline.shards.foreign.indexing import Rules, damaged_or_no_tar, index_tar
-from feedline.shards.foreign.suffixes import field_names, parts_of_keys, stem_of
-from feedline.shards.format.index import Index, ShardEntry, is_own_tar
-from feedline.shards.format.schema import Schema, StoredField
-from feedline.shards.format.sidecar import BLOCK, MEMBER, Sidecar, parse_sidecar
-from feedline.shards.reading.files import ShardFiles, fault_of
+from feedline.shards.foreign.manifest import Summary
+from feedline.shards.format.sidecar import BLOCK, Sidecar, parse_sidecar
+from feedline.shards.reading.files import fault_of
 from feedline.storage.cache.disk_cache import DiskCache
 from feedline.storage.cache.page_cache import map_file, map_open_file
 from feedline.storage.compressed import DAMAGE, SIGNATURE_BYTES, decompressed, opener_for
-from feedline.storage.folder import Folder, LocalFolder
+from feedline.storage.folder import Folder, Listing, LocalFolder
 from feedline.storage.remote.stores import RemoteFolder, Stores
 
 PUBLISHED = ".feedline-idx"
-_REINDEX = "If it was changed on purpose, run `feedline index` on it; otherwise restore it."
+REINDEX = "If it was changed on purpose, run `feedline index` on it; otherwise restore it."
+DOWNLOADS_AT_ONCE = 8
 _PIECE_BYTES = 2**22
-_TAR_ENDING = re.compile(r"\.(tar(\.\w+)?|t[gbx]z2?|tzst)$", re.IGNORECASE)
+TAR_ENDING = re.compile(r"\.(tar(\.\w+)?|t[gbx]z2?|tzst)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -40,32 +37,63 @@ class Listed:
     folder: Folder
     name: str
     nsamples: int | None = None
+    #: That of its folder, if it was listed.
+    listing: Listing | None = field(default=None, repr=False)
+    #: Where its index lies, if not beside it.
+    indexes: Folder | None = None
+    #: What a manifest says of it.
+    summary: Summary | None = None
+
+    @property
+    def stated(self) -> Summary | None:
+        """That summary, unless the listing shows that it is out of date."""
+        if self.listing is None or self.summary is None:
+            return self.summary
+        size, _ = self.listing.get(self.name) or (None, "")
+        return (
+            self.summary if self.name in self.listing and _agree(size, self.summary.size) else None
+        )
+
+    def has_published_index(self) -> bool:
+        if self.indexes is None and self.listing is not None:
+            return self.name + PUBLISHED in self.listing
+        try:
+            return (self.indexes or self.folder).exists(self.name + PUBLISHED)
+        except RefusedError:  # Stores answer "forbidden" for what they lack.
+            return False
 
     @classmethod
     def at(cls, url: str, stores: Stores, nsamples: int | None = None) -> "Listed":
         return cls(*stores.around(url), nsamples)
 
 
+def _agree(size: int | None, other: int | None) -> bool:
+    return None in (size, other) or size == other
+
+
 @dataclass(frozen=True)
 class ForeignTar:
-    folder: Folder
-    name: str
+    listed: Listed
     #: None if its server does not tell.
     size: int | None
-    stamp: str
-    #: That of its published index, if it has one.
-    published_stamp: str | None
+    #: Its store's. Empty if it is known by its manifest alone.
+    version: str
+    summary: Summary | None
     #: Whether what is read is a copy in the cache.
     is_cached: bool
     rules: Rules
 
     @classmethod
-    def find(cls, folder: Folder, name: str, rules: Rules) -> "ForeignTar":
+    def find(cls, listed: Listed, rules: Rules) -> "ForeignTar":
+        folder, name, summary = listed.folder, listed.name, listed.stated
+        stat = (listed.listing or {}).get(name)
+        if summary and folder.is_remote and not stat:
+            stat = summary.size, ""
         try:
-            size, stamp = folder.stat(name)
+            size, version = stat or folder.stat(name)
             is_cached = folder.is_remote or bool(opener_for(folder.read(name, 0, SIGNATURE_BYTES)))
-            published = _stamp_if_there(folder, name + PUBLISHED)
-            return cls(folder, name, size, stamp, published, is_cached, rules)
+            summary = summary if summary and _agree(size, summary.size) else None
+            return cls(listed, size, version, summary, is_cached, rules)
         except FileNotFoundError:
             raise ShardError(
                 f"{folder.show(name)} is missing. Check its name, or restore it."
@@ -77,13 +105,37 @@ class ForeignTar:
         return self.folder.show(self.name)
 
     @property
+    def folder(self) -> Folder:
+        return self.listed.folder
+
+    @property
+    def name(self) -> str:
+        return self.listed.name
+
+    @property
+    def stamp(self) -> str:
+        """Changes when its content does."""
+        content = self.summary and (self.summary.tar_size, self.summary.tar_crc32c)
+        return f"{self.version or (self.folder.url, self.name)} {content}"
+
+    def is_replaced(self) -> bool:
+        try:
+            size, version = self.folder.stat(self.name)
+        except FileNotFoundError:
+            return False
+        return version != self.version if self.version else not _agree(size, self.size)
+
+    def is_indexed(self, indexes: DiskCache) -> bool:
+        return bool(self.summary) or indexes.touch(self.index_key)
+
+    @property
     def cache_key(self) -> str:
         return f"tar {self.stamp}"
 
     @property
     def index_key(self) -> str:
         rules = type(self.rules).__name__, self.rules.unclosed
-        return f"index 2 {rules} {self.stamp} {self.published_stamp}"
+        return f"index 3 {rules} {self.stamp}"
 
     @property
     def _plan(self) -> str:
@@ -108,10 +160,11 @@ class ForeignTar:
                 indexes.discard(self.index_key)
         raise ShardError(f"the index of {self} cannot be kept in {indexes.folder}")
 
-    def publish(self, cache: DiskCache) -> None:
+    def publish(self, cache: DiskCache) -> Summary:
         sidecar = self._index_afresh(cache)
-        with self.folder.publishing(self.name + PUBLISHED) as file:
+        with (self.listed.indexes or self.folder).publishing(self.name + PUBLISHED) as file:
             file.write(sidecar.to_bytes())
+        return Summary.of(sidecar, self.size)
 
     def check(self, cache: DiskCache, others: Iterable[Rules]) -> None:
         """Its published index may also have been made by ``others`` than its own rules."""
@@ -124,7 +177,7 @@ class ForeignTar:
             return
         indexes = (replace(self, rules=rules)._index(cache).to_bytes() for rules in others)
         if found.to_bytes() not in indexes:
-            raise ShardError(f"{self} differs from its published index. {_REINDEX}")
+            raise ShardError(f"{self} differs from its published index. {REINDEX}")
 
     def _index_afresh(self, cache: DiskCache) -> Sidecar:
         cache.discard(self.cache_key)
@@ -139,19 +192,23 @@ class ForeignTar:
             raise
 
     def _published(self) -> bytes | None:
-        shown = f"{self}{PUBLISHED}"
-        if self.published_stamp is None:
+        listed, folder, name = (
+            self.listed,
+            self.listed.indexes or self.folder,
+            self.name + PUBLISHED,
+        )
+        if listed.indexes is None and listed.listing is not None and name not in listed.listing:
             return None
         try:
-            data = self.folder.read(self.name + PUBLISHED)
-        except FileNotFoundError:
+            data, shown = folder.read(name), folder.show(name)
+        except (FileNotFoundError, RefusedError):  # Stores answer "forbidden" for what they lack.
             return None
         try:
             plan = parse_sidecar(np.frombuffer(data, np.uint8)).plan
         except ValueError as error:
             raise ShardError(f"{shown} is damaged: {error}. Run `feedline index` again.") from None
         if self.size is not None and plan != self._plan:
-            raise ShardError(f"{self} is not of the size that {shown} was made for. {_REINDEX}")
+            raise ShardError(f"{self} is not of the size that {shown} was made for. {REINDEX}")
         return data
 
     def _copy(self, file: BinaryIO, cache: DiskCache) -> None:
@@ -197,161 +254,14 @@ class ForeignTar:
             raise damaged_or_no_tar(str(self), start, fault)
 
 
-def _stamp_if_there(folder: Folder, name: str) -> str | None:
-    try:
-        return folder.stat(name)[1]
-    except (FileNotFoundError, RefusedError):  # Stores answer "forbidden" for what they lack.
-        return None
-
-
-class _Summary(NamedTuple):
-    tar: ForeignTar
-    entry: ShardEntry
-    schema: Schema
-    #: The stems that some sample has twice, and how many samples have each suffix.
-    shared: set[str]
-    counts: dict[str, int]
-
-
-class ForeignFiles(ShardFiles):
-    """Foreign tars as one set, with one schema."""
-
-    is_foreign = True
-    repair = _REINDEX
-
-    def __init__(self, listed: list[Listed], cache: DiskCache, rules: Rules) -> None:
-        self._rules = rules
-        self.cache, self._indexes = cache, cache.sibling("indexes")
-        self._keys: dict[int, Array] = {}
-        found = for_each("Indexing", self._summarise, listed)
-        found = [each for each in found if each.entry.nsamples]
-        if not found:
-            raise ShardError(f"{listed[0].folder.show(listed[0].name)} holds no WebDataset samples")
-        self.doubt = _doubt_of_keys(found)
-        self._tars, entries, schemas, shared, *_ = (list(each) for each in zip(*found, strict=True))
-        self._names = field_names({s for schema in schemas for s in schema}, set().union(*shared))
-        self.index = Index(entries, self._merged(schemas), {}, "", "foreign tars", "another tool")
-        self.are_cached = any(tar.is_cached for tar in self._tars)
-        self.is_remote = any(tar.folder.is_remote for tar in self._tars)
-
-    def _summarise(self, listed: Listed) -> _Summary:
-        tar = ForeignTar.find(listed.folder, listed.name, self._rules)
-        with self.reading(str(tar)):
-            sidecar = tar.sidecar(self.cache, self._indexes)
-        count, present = len(sidecar.members), sidecar.members["block"] > 0
-        if listed.nsamples not in (None, count):
-            raise ShardError(
-                f"{tar} has {count:,} samples, but its index lists {listed.nsamples:,}. "
-                "Restore it, or make that index again."
-            )
-        stems = np.array([stem_of(suffix) for suffix in sidecar.schema])
-        shared = {
-            stem for stem in stems.tolist() if (present[:, stems == stem].sum(axis=1) > 1).any()
-        }
-        entry = ShardEntry(tar.name, count, sidecar.tar_size, sidecar.tar_crc32c, 0, {})
-        counts = dict(zip(sidecar.schema, present.sum(axis=0).tolist(), strict=True))
-        return _Summary(tar, entry, sidecar.schema, shared, counts)
-
-    def _merged(self, schemas: list[Schema]) -> Schema:
-        merged: Schema = {}
-        covered: collections.Counter[str] = collections.Counter()
-        for schema in schemas:
-            covered.update({self._names[suffix] for suffix in schema})
-            for suffix, field in schema.items():
-                name = self._names[suffix]
-                merged[name] = merged.get(name, field).merge(field, self._rules.modes)
-        for name, field in merged.items():
-            if covered[name] < len(schemas) or field.fixed_shape is None or len(field.codecs) > 1:
-                merged[name] = StoredField(field.codecs, mode=field.mode)
-            if set(field.codecs) == {"cls", "txt"}:  # Class names, of which some are numerals.
-                merged[name] = StoredField(("txt",))
-        return merged
-
-    def folders(self) -> list[Folder]:
-        return list({tar.folder.url: tar.folder for tar in self._tars}.values())
-
-    def show(self, number: int) -> str:
-        return str(self._tars[number])
-
-    def name_sample(self, number: int, row: int) -> str:
-        try:
-            return f"{self.key(number, row)!r} in {self.show(number)}"
-        except ShardError:
-            return f"number {row} in {self.show(number)}"
-
-    def key(self, number: int, row: int) -> str:
-        if (table := self._keys.get(number)) is None:
-            table = self._keys[number] = self._own_sidecar(number).columns[KEY].copy()
-        return bytes(table[row]).rstrip(b"\0").decode(errors="surrogateescape")
-
-    def cache_key(self, number: int) -> str | None:
-        return self._tars[number].cache_key if self._tars[number].is_cached else None
-
-    def discard_copies(self, number: int) -> None:
-        self.cache.discard(self._tars[number].cache_key)
-        self._indexes.discard(self._tars[number].index_key)
-
-    def tar(self, number: int) -> Array:
-        with self.reading(self.show(number)):
-            return self._tars[number].load(self.cache)
-
-    def _own_sidecar(self, number: int) -> Sidecar:
-        with self.reading(self.show(number)):
-            sidecar = self._tars[number].sidecar(self.cache, self._indexes)
-        entry = self.index.shards[number]
-        if (len(sidecar.members), sidecar.tar_crc32c) != (entry.nsamples, entry.crc32c):
-            raise ShardError(f"{self.show(number)} has changed since it was opened. Open it again.")
-        return sidecar
-
-    def sidecar(self, number: int) -> Sidecar:
-        """With the set's fields, in the set's order. A member at block 0 is absent."""
-        own, schema = self._own_sidecar(number), self.index.schema
-        members = np.zeros((len(own.members), len(schema)), MEMBER)
-        for place, (suffix, field) in enumerate(own.schema.items()):
-            name, rows = self._names[suffix], own.members["block"][:, place] > 0
-            column, codecs = list(schema).index(name), schema[name].codecs
-            members[rows, column] = own.members[rows, place]
-            members["codec"][rows, column] = codecs.index(field.codecs[0]) if len(codecs) > 1 else 0
-        return replace(own, schema=schema, members=members)
-
-    def origins(self, number: int) -> tuple[Array, Array | None]:
-        tar, keys = self._tars[number], self._own_sidecar(number).columns[KEY]
-        stem = _TAR_ENDING.sub("", tar.name)
-        texts = (
-            key.decode(errors="surrogateescape") for key in keys.view(f"S{keys.shape[1]}").flat
-        )
-        is_ours = self.key(number, 0).isdecimal() and is_own_tar(tar.folder, tar.name)
-        lots = np.full(len(keys), LOST if is_ours else 0, np.uint32)
-        return file_names(f"{stem}/{text}" for text in texts), lots
-
-    def column(self, number: int, name: str) -> Array | None:
-        if self.index.schema[name].fixed_shape is None:
-            return None
-        columns = self._own_sidecar(number).columns.items()
-        return next((column for suffix, column in columns if self._names.get(suffix) == name), None)
-
-
-def _doubt_of_keys(found: list[_Summary]) -> str | None:
-    counts: collections.Counter[str] = collections.Counter()
-    for each in found:
-        counts.update(each.counts)
-    sample_count = sum(each.entry.nsamples for each in found)
-    if suffixes := parts_of_keys(counts, sample_count):
-        return (
-            f"a sample's key ends at the first dot of a name, so the tars at {found[0].tar.folder} "
-            f"make {sample_count:,} samples with {len(suffixes):,} fields such as {suffixes[0]!r} "
-            f"and {suffixes[1]!r}. If each file is a sample, replace the dots within its name. "
-            "If those are fields, name the ones that you want with fields=."
-        )
-    return None
-
-
 def each_tar(
     what: str, listed: list[Listed], work: Callable[[ForeignTar], object], rules: Rules
 ) -> list[str]:
     """Do something to every tar, and return the faults."""
 
-    def attempt(each: Listed) -> str:
-        return fault_of(lambda: work(ForeignTar.find(each.folder, each.name, rules)))
+    threads = DOWNLOADS_AT_ONCE if any(each.folder.is_remote for each in listed) else None
 
-    return [fault for fault in for_each(what, attempt, listed) if fault]
+    def attempt(each: Listed) -> str:
+        return fault_of(lambda: work(ForeignTar.find(each, rules)))
+
+    return [fault for fault in for_each(what, attempt, listed, threads) if fault]

@@ -19,6 +19,10 @@ from feedline.storage.folder import Folder
 
 INDEX_NAME = "index.json"
 FORMAT_VERSION = 1
+#: The entry of ``meta`` that lists what ``on_error="skip"`` has left out.
+LEFT_OUT = "left_out"
+#: In place of a plugin's name, for members that came from other tools' tars as they were.
+OTHER_TOOL = "another tool"
 SHARD_FILE = re.compile(r"shard-(\d{6,})\.(tar|idx)")
 _OWN_HEADER = re.compile(rb"(?=\d{9,}\.[^\0]+\.\w).{136}0{11}", re.DOTALL)
 

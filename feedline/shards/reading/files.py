@@ -4,27 +4,28 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from feedline.core.batch import ORIGIN, Array
 from feedline.core.errors import ShardError, StoreError, UnreachableError, warn
+from feedline.core.runtime.locks import cached_property
 from feedline.core.runtime.parallel import for_each
 from feedline.kernels.crc32c import crc32c
 from feedline.kernels.origins import LOST, LOT_COLUMN
 from feedline.kernels.random import row_keys
 from feedline.shards.format.index import Index, ShardEntry, key_width, sidecar_name
 from feedline.shards.format.schema import StoredField
-from feedline.shards.format.sidecar import Sidecar, parse_sidecar, stated_checksum
+from feedline.shards.format.sidecar import PREAMBLE_BYTES, Sidecar, parse_sidecar, stated_checksum
 from feedline.shards.reading.rebuilding import can_rebuild, rebuilt
 from feedline.storage.cache.disk_cache import DiskCache
 from feedline.storage.cache.page_cache import map_file
-from feedline.storage.folder import Folder, LocalFolder
+from feedline.storage.folder import Folder, LocalFolder, content_fault
+from feedline.storage.remote.in_flight import MOST_IN_FLIGHT
 from feedline.storage.remote.stores import RemoteFolder
 
-_REMOTE_THREADS = 8
 _ORIGINS = {ORIGIN: StoredField((), "uint64", ()), LOT_COLUMN: StoredField((), "uint32", ())}
 _WATCHED_AT_ONCE = 64
 
@@ -36,6 +37,32 @@ def overwritten(shown: str) -> StoreError:
     )
 
 
+def replaced(shown: str, remedy: str = "") -> StoreError:
+    return StoreError(f"{shown} has changed since it was opened. {remedy or 'Open it again.'}")
+
+
+def bad_tars(
+    title: str, check: Callable[[int], object], count: int, threads: int
+) -> dict[int, str]:
+    """The fault of each tar to leave out. All ranks must agree, so an outage is raised."""
+
+    def attempt(number: int) -> str:
+        try:
+            check(number)
+        except StoreError:
+            raise
+        except ShardError as error:
+            return str(error)
+        return ""
+
+    faults = {
+        n: each for n, each in enumerate(for_each(title, attempt, range(count), threads)) if each
+    }
+    if len(faults) == count:
+        raise ShardError(f"every tar is bad. The first: {faults[0]}")
+    return faults
+
+
 def fault_of(check: Callable[[], object]) -> str:
     """Empty if there is none. An outage is raised, since it says nothing about a file."""
     try:
@@ -45,6 +72,13 @@ def fault_of(check: Callable[[], object]) -> str:
     except (ShardError, OSError) as error:
         return str(error)
     return ""
+
+
+class Opening(NamedTuple):
+    cache: DiskCache
+    skips_bad_tars: bool = False
+    #: Whether the user has named the fields to read.
+    takes_some_fields: bool = False
 
 
 class ShardFiles:
@@ -60,6 +94,12 @@ class ShardFiles:
     doubt: str | None = None
     #: The remedy for a damaged file.
     repair: str
+    #: Decides the set's orders.
+    fingerprint: str
+    #: False if tars are indexed only as they arrive. Their sizes in ``index`` are then estimates.
+    is_wholly_indexed = True
+    #: The faults of the tars that were skipped.
+    left_out: Mapping[int, str] = {}
 
     def show(self, number: int) -> str:
         raise NotImplementedError
@@ -89,6 +129,49 @@ class ShardFiles:
         """None for a tar that is mapped where it lies."""
         raise NotImplementedError
 
+    def cache_key_if_known(self, number: int) -> str | None:
+        """Empty where that would take a request."""
+        return self.cache_key(number)
+
+    def is_at_hand(self, number: int) -> bool:
+        """Whether its tar can be read without a download."""
+        if not (key := self.cache_key_if_known(number)):
+            return key is None
+        return self.cache.held(key) is not None or self.cache.touch(key)
+
+    def has_column(self, name: str) -> bool:
+        raise NotImplementedError
+
+    def evidence(self) -> Any:
+        """Changes when the content of a tar does."""
+        return self.index.checksum
+
+    def place_of(self, number: int) -> tuple[RemoteFolder, str]:
+        raise NotImplementedError
+
+    def is_indexed(self, number: int) -> bool:
+        """Whether its sidecar can be had without its tar."""
+        return True
+
+    def index_all(self) -> None:
+        """Make sure of that for all."""
+
+    def takes_ranges(self, number: int) -> bool:
+        folder, name = self.place_of(number)
+        try:
+            return folder.serves_ranges(name)
+        except FileNotFoundError:
+            return True  # Fetching the range will say so.
+
+    def check_not_replaced(self, number: int) -> None:
+        """For a remote tar that has given wrong bytes."""
+        raise NotImplementedError
+
+    @cached_property
+    def request_weight(self) -> int:
+        """Some stores need a connection of their own for each request, and bear only a few."""
+        return 1 if all(each.is_concurrent for each in self.folders()) else MOST_IN_FLIGHT // 8
+
     def discard_copies(self, number: int) -> None:
         """Forget what the cache holds of a shard that has a ``cache_key``."""
         raise NotImplementedError
@@ -103,7 +186,7 @@ class ShardFiles:
         self, title: str, work: Callable[[int], Any], numbers: Sequence[int] = ()
     ) -> list[Any]:
         """Or for just some."""
-        threads = _REMOTE_THREADS if self.is_remote else 1
+        threads = self.folders()[0].waiting_threads if self.is_remote else 1
         return for_each(title, work, numbers or range(len(self.index.shards)), threads)
 
     @contextlib.contextmanager
@@ -131,12 +214,45 @@ class OwnFiles(ShardFiles):
         self._key_digits = key_width(int(index.starts[-1]))
         self._sidecar_cache = cache.sibling("indexes")
         self.are_cached = self.is_remote = folder.is_remote
+        self.fingerprint = self.index.fingerprint
         #: The inode and time of each local sidecar as it was checked, and whose turn is next.
         self._mapped: dict[int, tuple[int, int]] = {}
         self._next_watched = 0
 
+    def without_bad_tars(self) -> "OwnFiles":
+        """Those that are missing or of another size. Other damage shows only as they are read."""
+
+        def check(number: int) -> None:
+            entry = self.index.shards[number]
+            with self.reading(self.show(number)):
+                size = self._folder.size(entry.url)
+            if fault := size is not None and content_fault((size, 0), entry.filesize, None):
+                raise ShardError(f"{self.show(number)} is damaged: {fault}. {self.repair}")
+
+        count, threads = len(self._places), self._folder.waiting_threads
+        faults = bad_tars("Looking at tars", check, count, threads)
+        kept = [place for number, place in enumerate(self._places) if number not in faults]
+        files = OwnFiles(self._folder, self._whole, kept, self.cache)
+        files.left_out = faults
+        return files
+
     def folders(self) -> list[Folder]:
         return [self._folder]
+
+    def place_of(self, number: int) -> tuple[RemoteFolder, str]:
+        assert isinstance(self._folder, RemoteFolder)
+        return self._folder, self.index.shards[number].url
+
+    def check_not_replaced(self, number: int) -> None:
+        """A write replaces a tar and its sidecar together."""
+        entry = self.index.shards[number]
+        with contextlib.suppress(FileNotFoundError):
+            start = self._folder.read(sidecar_name(entry.url), 0, PREAMBLE_BYTES)
+            if len(start) == PREAMBLE_BYTES and stated_checksum(start) != entry.sidecar_crc32c:
+                raise replaced(self.show(number))
+
+    def has_column(self, name: str) -> bool:
+        return name in self.index.shards[0].columns
 
     def show(self, number: int) -> str:
         return self._folder.show(self.index.shards[number].url)

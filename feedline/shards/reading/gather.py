@@ -197,10 +197,6 @@ def new_probe() -> Array:
     return np.array([function, 0, 1, advice, *[0] * (C_ARGUMENTS - 3)], np.int64)
 
 
-def gather_located(members: Array, jobs: Array) -> bool:
-    """For members that have no checksums yet. Whether all went well."""
+def gather_located(members: Array, jobs: Array, verify: bool) -> int:
     none = np.zeros(0, np.int64)
-    return (
-        locate_and_gather(none, none, none.reshape(0, 6), none, 0, jobs, members, False, GATHER)
-        == DONE
-    )
+    return locate_and_gather(none, none, none.reshape(0, 6), none, 0, jobs, members, verify, GATHER)

@@ -43,9 +43,12 @@ class MappedShards:
         self.addresses = np.zeros((shard_count, 6), np.int64)
         #: For each open shard, the number of the first that was found to have its schema.
         self.first_alike = np.zeros(shard_count, np.int64)
+        #: What else the members of a read lie in: ranges that were fetched.
+        self.pieces: list[Array] = []
 
-    def tars(self, numbers: Array) -> list[Array]:
-        return [self.shards[number].tar for number in np.unique(numbers).tolist()]
+    def owners(self, numbers: Array) -> list[Array]:
+        shards = filter(None, map(self.shards.get, np.unique(numbers).tolist()))
+        return [each.tar for each in shards] + [*{id(each): each for each in self.pieces}.values()]
 
 
 class UnopenableError(ShardError):
@@ -89,7 +92,7 @@ class OpenShards:
                 raise UnopenableError(str(error), number) from cause
             # Another thread may have been quicker, and its addresses may be in use.
             shard = mapped.shards.setdefault(number, shard)
-            mapped.first_alike[number] = self._first_alike(number, shard.sidecar.schema)
+            mapped.first_alike[number] = self.first_alike(number, shard.sidecar.schema)
             # The kernel takes a tar's address as the sign that the rest is there too.
             mapped.addresses[number, RECORDS:] = shard.places
             mapped.addresses[number, TAR] = shard.tar.ctypes.data
@@ -98,7 +101,7 @@ class OpenShards:
     def forget(self, number: int) -> None:
         self._sidecars.pop(number, None)
 
-    def _first_alike(self, number: int, schema: Schema) -> int:
+    def first_alike(self, number: int, schema: Schema) -> int:
         fields = tuple(schema.values())
         if fields not in self._first_with:
             self.schemas[number] = schema

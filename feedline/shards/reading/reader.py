@@ -1,9 +1,8 @@
-"""Reading batches from a shard set by index, and getting its tars ahead of need."""
+"""Reading batches from a shard set by index."""
 
 import ctypes
 import functools
 import math
-import threading
 import time
 from collections.abc import Container, Sequence
 from typing import Any, Protocol
@@ -11,13 +10,13 @@ from typing import Any, Protocol
 import numpy as np
 
 from feedline.core.batch import Array, Batch, Column, Indices, join, stack
-from feedline.core.errors import RowError, ShardError, in_rows
+from feedline.core.errors import RowError, ShardError, StoreError, in_rows
 from feedline.core.runs import locate_in_runs
 from feedline.core.runtime import buffers
-from feedline.core.runtime.machine import job_memory
 from feedline.shards.format import npy
 from feedline.shards.format.schema import StoredField
 from feedline.shards.reading import gather
+from feedline.shards.reading.field_copies import FieldCopies
 from feedline.shards.reading.files import ShardFiles, overwritten
 from feedline.shards.reading.mapped import (
     MOST_OPEN_SHARDS,
@@ -25,7 +24,8 @@ from feedline.shards.reading.mapped import (
     OpenShards,
     UnopenableError,
 )
-from feedline.storage.blocks import BlockStore
+from feedline.shards.reading.parcels import Parcel
+from feedline.shards.reading.ranges import RangeReader
 from feedline.storage.cache import page_cache
 from feedline.storage.members import Members, members_at
 
@@ -34,8 +34,6 @@ _LEFT_TO_CODEC = gather.CHECK_ONLY, (0,), np.uint8
 # A probe of one shard takes under a hundredth of this.
 _SECONDS_A_PROBE, _ALWAYS_PROBED_ROWS = 5e-4, 64
 _SHARE_FOR_WATCHING = 0.01
-# For this long, a local tar that was in memory, or was sent for, is not looked at again.
-_TRUSTED_SECONDS = 30
 
 
 class MemberDecoder(Protocol):
@@ -53,8 +51,10 @@ class MemberDecoder(Protocol):
 class ShardReader:
     """Safe to call from several threads. Shards open when first read."""
 
-    def __init__(self, files: ShardFiles, decoder: MemberDecoder, verify: bool) -> None:
-        self.files = files
+    def __init__(self, files: ShardFiles, decoder: MemberDecoder, verify: bool, fetch: str) -> None:
+        self.files, self.fetch = files, fetch
+        self.ranges = RangeReader(files, fetch) if files.is_remote else None
+        self._copies = self.ranges and FieldCopies(files, self.ranges)
         #: Set while reads are spread over more tars than memory holds.
         self.is_scattered = False
         self._schema = files.index.schema
@@ -70,7 +70,7 @@ class ShardReader:
         self._next_probe = self._next_watch = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ShardReader, (self.files, self._decoder, self._verify)
+        return ShardReader, (self.files, self._decoder, self._verify, self.fetch)
 
     def read(self, indices: Indices, names: Sequence[str], encoded: Container[str] = ()) -> Batch:
         """Some fields of some samples. Those in ``encoded`` need not be decoded."""
@@ -96,12 +96,73 @@ class ShardReader:
 
     def files_of(self, indices: Indices, name: str) -> list[bytes]:
         """The members of one field as they are stored, and empty where a sample has none."""
-        jobs = np.array([[self._places[name], gather.CHECK_ONLY, 0, 0]])
-        members, _kept_mapped = self._gather(indices, [name], jobs)
+        members, _kept_mapped = self._gather(indices, [name], self._checking([name]))
         places = members[:, 0, [gather.ADDRESS, gather.SIZE]].tolist()
         return [ctypes.string_at(address, size) for address, size in places]
 
+    def _checking(self, names: Sequence[str]) -> Array:
+        return np.array([[self._places[name], gather.CHECK_ONLY, 0, 0] for name in names])
+
+    def _bytes_of(self, indices: Indices, name: str) -> Array:
+        """The members of one field end to end, fetched without the rest of their tars."""
+        assert self.ranges
+        parcel = self.ranges.now(indices, [self._places[name]], may_buy=False)
+        members, _kept = self._gather_with(parcel, indices, [name], self._checking([name]))
+        return members_at(members[:, 0, gather.ADDRESS], members[:, 0, gather.SIZE], list).joined()
+
     def _gather(
+        self, indices: Indices, names: Sequence[str], jobs: Array
+    ) -> tuple[Array, MappedShards]:
+        if not (self.ranges and self._copies and len(indices)):
+            return self._gather_mapped(indices, names, jobs)
+        self._check_bounds(indices)
+        parcel = self._copies.parcel(indices, names[0], self._bytes_of) if len(names) == 1 else None
+        parcel = parcel or self.ranges.now(indices, jobs[:, gather.PLACE].tolist(), may_buy=True)
+        return self._gather_with(parcel, indices, names, jobs)
+
+    def _gather_with(
+        self, parcel: Parcel | None, indices: Indices, names: Sequence[str], jobs: Array
+    ) -> tuple[Array, MappedShards]:
+        """From a parcel, and the other samples from their tars. What was fetched is checked."""
+        if not (parcel and self.ranges):
+            return self._gather_mapped(indices, names, jobs)
+        members = np.empty((len(indices), len(names), 4), np.int64)
+        is_here, rows = parcel.find(indices)
+        members[is_here], mapped = parcel.members[rows], MappedShards(len(self._starts) - 1)
+        if len(others := np.flatnonzero(~is_here)):
+            with in_rows(others):
+                members[others], mapped = self._gather_mapped(
+                    indices[others], names, self._checking(names)
+                )
+        mapped.pieces += parcel.owners.ravel().tolist()
+        numbers, firsts = np.unique(self._shards_of(parcel.indices), return_index=True)
+        schemas = parcel.schemas[firsts]
+        mapped.first_alike[numbers] = [*map(self._open.first_alike, numbers.tolist(), schemas)]
+
+        refetched = set()
+        while (outcome := gather.gather_located(members, jobs, verify=True)) != gather.DONE:
+            row, job = divmod(outcome, len(names))
+            index, member = int(indices[row]), members[row, job]
+            try:
+                if outcome in refetched:
+                    raise ShardError
+                data = self.ranges.again(index, int(jobs[job, gather.PLACE]), member)
+            except StoreError as error:
+                raise RowError(row) from error
+            except ShardError:
+                raise RowError(row) from self._damaged(names[job], index)
+            refetched.add(outcome)
+            mapped.pieces.append(data)
+            member[gather.ADDRESS] = data.ctypes.data
+        return members, mapped
+
+    def _damaged(self, name: str, index: int) -> ShardError:
+        return ShardError(
+            f"field {name!r} of {self.name_sample(index)} is damaged: its checksum does not match. "
+            + self.files.repair
+        )
+
+    def _gather_mapped(
         self, indices: Indices, names: Sequence[str], jobs: Array
     ) -> tuple[Array, MappedShards]:
         members = buffers.empty((len(indices), len(names), 4), np.int64)
@@ -120,10 +181,7 @@ class ShardReader:
             if number in refetched or not self.files.cache_key(number):
                 if has_changed:
                     raise RowError(row) from overwritten(self.files.show(number))
-                raise RowError(row) from ShardError(
-                    f"field {names[job]!r} of {self.name_sample(int(indices[row]))} is damaged: "
-                    f"its checksum does not match. {self.files.repair}"
-                )
+                raise RowError(row) from self._damaged(names[job], int(indices[row]))
             refetched.add(number)
             self.files.discard_copies(number)
             self._open.forget(number)
@@ -154,9 +212,12 @@ class ShardReader:
         self._next_probe = now + _SECONDS_A_PROBE * min(len(self._starts), rows, gather.MOST_PROBED)
         return gather.new_probe()
 
-    def _opened_for(self, indices: Indices) -> MappedShards:
+    def _check_bounds(self, indices: Indices) -> None:
         if indices.min() < 0 or indices.max() >= self._starts[-1]:
             raise IndexError(f"this shard set has samples 0 to {self._starts[-1] - 1}")
+
+    def _opened_for(self, indices: Indices) -> MappedShards:
+        self._check_bounds(indices)
         numbers = self._shards_of(indices)
         try:
             return self._open.including(np.unique(numbers).tolist())
@@ -213,8 +274,9 @@ class ShardReader:
         numbers = self._shards_of(indices)
         kinds = mapped.first_alike[numbers] << 32 | codecs
         # An optional field of a foreign shard.
-        kinds[(addresses == mapped.addresses[numbers, gather.TAR]) & (sizes == 0)] = _ABSENT
-        every = members_at(addresses, sizes, functools.partial(mapped.tars, numbers))
+        is_nowhere = (addresses == mapped.addresses[numbers, gather.TAR]) | (addresses == 0)
+        kinds[is_nowhere & (sizes == 0)] = _ABSENT
+        every = members_at(addresses, sizes, functools.partial(mapped.owners, numbers))
 
         values: list[Any] = [None] * len(indices)
         groups: dict[tuple[StoredField, str], list[int]] = {}
@@ -265,44 +327,3 @@ def stored_lengths(files: ShardFiles, name: str) -> Indices | None:
 
     files.for_each_shard(f"Reading the lengths of {name!r}", fill)
     return lengths
-
-
-class ShardStore(BlockStore):
-    """Gets tars into the disk cache, or if they are local, into memory."""
-
-    def __init__(self, reader: ShardReader) -> None:
-        files = reader.files
-        sizes = [entry.filesize for entry in files.index.shards]
-        capacity = files.cache.capacity if files.are_cached else job_memory()
-        super().__init__(sizes, capacity, files.are_cached, files.is_remote)
-        self._reader = reader
-        self._trusted_until = [0.0] * len(sizes)
-
-    def __reduce__(self) -> tuple[type["ShardStore"], tuple[ShardReader]]:
-        return ShardStore, (self._reader,)  # Another machine has its own memory and clock.
-
-    def has_everything(self) -> bool:
-        return min(self._trusted_until) > time.monotonic()
-
-    def missing(self, blocks: list[int], all_fit: bool) -> list[int]:
-        self._reader.is_scattered = not (all_fit or self.is_disk_cache)
-        if self._reader.is_scattered:
-            return []
-        if not self.is_disk_cache:
-            now = time.monotonic()
-            blocks = [block for block in blocks if self._trusted_until[block] < now]
-            for block in blocks:
-                self._trusted_until[block] = now + _TRUSTED_SECONDS
-        return [block for block in blocks if not self._is_at_hand(block)]
-
-    def fetch(self, block: int, stopping: threading.Event) -> None:
-        files = self._reader.files
-        tar = files.tar(block)
-        if files.cache_key(block):
-            files.sidecar(block)
-        else:
-            page_cache.read_ahead(tar, stopping)
-
-    def _is_at_hand(self, block: int) -> bool:
-        key = self._reader.files.cache_key(block)
-        return self._reader.files.cache.touch(key) if key else self._reader.is_resident(block)

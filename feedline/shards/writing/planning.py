@@ -53,7 +53,7 @@ class Samples:
     modes: Modes
     #: False if a value may depend on its batch, as a model's output does in its last bits.
     row_wise: bool
-    #: The package of each codec that comes from a plugin.
+    #: The package of each codec that is known. Empty for a built-in one.
     plugins: Mapping[str, str]
     #: For each column that describes a field, that field.
     derived: Mapping[str, str]

@@ -16,7 +16,14 @@ from feedline.core.runtime.parallel import Stopped, stoppable
 from feedline.core.terminal import progress
 from feedline.core.version import __version__
 from feedline.kernels.origins import LOT_COLUMN
-from feedline.shards.format.index import INDEX_NAME, Index, ShardEntry, sidecar_name, tar_name
+from feedline.shards.format.index import (
+    INDEX_NAME,
+    OTHER_TOOL,
+    Index,
+    ShardEntry,
+    sidecar_name,
+    tar_name,
+)
 from feedline.shards.format.schema import Schema, merge_schemas
 from feedline.shards.format.sidecar import (
     PREAMBLE_BYTES,
@@ -144,6 +151,10 @@ class SetWriter:
         used = {
             part for each in schema.values() for codec in each.codecs for part in codec.split(".")
         }
+        packages = {
+            **samples.plugins,
+            **dict.fromkeys(sorted(used - {*samples.plugins}), OTHER_TOOL),
+        }
         return Index(
             shards=list(entries),
             schema=schema,
@@ -153,7 +164,7 @@ class SetWriter:
             written_by=f"feedline {__version__}",
             families=dict(samples.families),
             source=samples.source,
-            plugins={name: package for name, package in samples.plugins.items() if name in used},
+            plugins={name: each for name, each in packages.items() if each and name in used},
             derived={
                 name: field
                 for name, field in samples.derived.items()

@@ -286,6 +286,12 @@ def _try_lock(file: BinaryIO, how: int) -> bool:
         fcntl.flock(file, how | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
+    except OSError as error:
+        raise StoreError(
+            f"the file system of the cache in {Path(file.name).parent} has no working locks "
+            f"({error.strerror}). Mount it with the option flock, or choose a folder on a local "
+            "disk with cache_dir= or FEEDLINE_CACHE_DIR."
+        ) from error
     return True
 
 

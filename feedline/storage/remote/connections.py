@@ -5,12 +5,14 @@ import concurrent.futures
 import functools
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, TypeVar
 
 from feedline.core.errors import UsageError
 from feedline.core.runtime.parallel import POLL_SECONDS, check_stopped
+from feedline.core.runtime.traffic import count_traffic
 from feedline.storage import urls
+from feedline.storage.remote.in_flight import MOST_IN_FLIGHT
 from feedline.storage.remote.retrying import Deadline, Retrier
 
 Result = TypeVar("Result")
@@ -34,11 +36,16 @@ class Connection:
     def call(self, method: str, *more: Any, nbytes: int = 0, **options: Any) -> Any:
         """The method is given the URL first. ``nbytes`` is how much it may transfer."""
         system, arguments = self.system, (self.url, *more)
-        if not system.async_impl:
-            return self.run(lambda: getattr(system, method)(*arguments, **options), nbytes)
-        # As a coroutine it really ends when it is given up.
-        request = getattr(system, f"_{method}")(*arguments, **options)
-        return self._wait(asyncio.run_coroutine_threadsafe(request, system.loop), nbytes)
+        count_traffic(requests=1)
+        if system.async_impl:  # As a coroutine it really ends when it is given up.
+            result = self.awaited(getattr(system, f"_{method}")(*arguments, **options), nbytes)
+        else:
+            result = self.run(lambda: getattr(system, method)(*arguments, **options), nbytes)
+        count_traffic(fetched_bytes=len(result) if isinstance(result, bytes) else 0)
+        return result
+
+    def awaited(self, request: Coroutine[Any, Any, Result], nbytes: int = 0) -> Result:
+        return self._wait(asyncio.run_coroutine_threadsafe(request, self.system.loop), nbytes)
 
     def run(self, work: Callable[[], Result], nbytes: int = 0) -> Result:
         """On a thread that is left behind if it is given up, and that does not delay the exit."""
@@ -69,10 +76,16 @@ class Connection:
 class Connections:
     """Idle file systems, kept by process and host, since some take their host from the URL."""
 
-    def __init__(self, options: Mapping[str, Any], timeout: float) -> None:
-        self.options, self._silent_seconds = options, timeout * _SILENT_SHARE
+    def __init__(self, options: Mapping[str, Any], timeout: float, only_reads: bool) -> None:
+        self.options, self.timeout, self.silent_seconds = options, timeout, timeout * _SILENT_SHARE
+        self._only_reads = only_reads
+        #: What has been found out about a host, or about the files of one type on it.
+        self.findings: dict[tuple[str, ...], bool] = {}
         self._retrier = Retrier(timeout, options)
         self._idle: dict[tuple[int, str, str], list[Any]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Connections, (self.options, self.timeout, self._only_reads)
 
     def request(self, url: str, shown: str, work: Callable[[Connection], Result]) -> Result:
         """``work`` is called again, with another connection, after a failure that may pass."""
@@ -114,7 +127,7 @@ class Connections:
         return system
 
     def _options_for(self, scheme: str) -> dict[str, Any]:
-        options, seconds = dict(self.options), self._silent_seconds
+        options, seconds = dict(self.options), self.silent_seconds
         if scheme.startswith("http"):
             import aiohttp
 
@@ -128,6 +141,8 @@ class Connections:
             }
         if scheme.startswith("s3"):
             config = {"connect_timeout": seconds, "read_timeout": seconds}
+            config["max_pool_connections"] = MOST_IN_FLIGHT
             config |= {"retries": {"total_max_attempts": 1}}  # type: ignore[dict-item]
             options["config_kwargs"] = config | (options.get("config_kwargs") or {})
-        return options | {"use_listings_cache": False}
+        # Without it, the Hub lists a folder for every read of a file, and soon refuses.
+        return options | {"use_listings_cache": scheme == "hf" and self._only_reads}

@@ -1,6 +1,7 @@
 """What a store's exception means, and the one layer of retries, with one deadline."""
 
 import email.utils
+import errno
 import ftplib
 import secrets
 import time
@@ -22,6 +23,12 @@ from feedline.storage import urls
 Result = TypeVar("Result")
 
 _WORTH_A_RETRY = (408, 425, 429)
+# What S3 and its kin report as a bad request, although the next attempt may pass.
+_PASSING_CODES = (
+    *("RequestTimeout", "Throttl", "SlowDown", "LimitExceeded", "TooManyRequests"),
+    *("BadDigest", "SHA256Mismatch", "ChecksumMismatch", "IncompleteBody", "OperationAborted"),
+)
+_PAST_THE_END = 416
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 15
 _WRONG_DOWNLOADS = 3
 _QUIET_SECONDS = 10
@@ -55,6 +62,8 @@ class _Failure:
         is_disguised = isinstance(error, FileNotFoundError) and status != 404
         is_unlisted = isinstance(error.__cause__, LookupError | StopIteration)
         cause = error.__cause__ if is_disguised and error.__cause__ and not is_unlisted else error
+        if status == _PAST_THE_END:
+            return cls(WrongContentError("it is cut short"), None, 0)
         wait = next((text for name, text in headers.items() if name.lower() == "retry-after"), "")
         return cls(cause, status, _seconds_until(str(wait)))
 
@@ -69,27 +78,36 @@ class _Failure:
     @property
     def is_refusal(self) -> bool:
         if self.status:
-            # S3 reports an idle connection as a bad request.
-            is_idle = "RequestTimeout" in repr(self.cause.__cause__)
-            return 400 <= self.status < 500 and self.status not in _WORTH_A_RETRY and not is_idle
+            said = " ".join(map(_code_in, _chain(self.cause)))
+            may_pass = self.status in _WORTH_A_RETRY or any(c in said for c in _PASSING_CODES)
+            return 400 <= self.status < 500 and not may_pass
         cause = self.cause
         # gcsfs gives a plain OSError for 403.
         is_forbidden = type(cause) is OSError and str(cause).startswith("Forbidden")
         is_denied = isinstance(cause, PermissionError | ftplib.error_perm)
-        return is_forbidden or is_denied or "Credentials" in type(cause).__name__
+        words = "Credential", "ProfileNotFound", "SSOToken", "TokenRetrieval", "ConfigParse"
+        return is_forbidden or is_denied or any(word in type(cause).__name__ for word in words)
 
     @property
     def is_hopeless(self) -> bool:
         """The request cannot be made as it is, as with a wrong option or certificate."""
         is_malformed = isinstance(self.cause, TypeError | NotImplementedError)
+        is_read_only = getattr(self.cause, "errno", None) == errno.EROFS or self.status == 501
         words = ("Certificate", "InvalidURL", "ParamValidation")
-        return is_malformed or any(word in type(self.cause).__name__ for word in words)
+        return (
+            is_malformed or is_read_only or any(word in type(self.cause).__name__ for word in words)
+        )
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         error = error.__cause__
+
+
+def _code_in(error: Any) -> str:
+    response = getattr(error, "response", None)
+    return str(response.get("Error", {}).get("Code")) if isinstance(response, Mapping) else ""
 
 
 def _answer_in(error: Any) -> tuple[int, Mapping[str, Any]] | None:
@@ -153,9 +171,14 @@ class Retrier:
             _raise_if_absent_or_refused(failure, shown, reason)
             if wrong == _WRONG_DOWNLOADS:
                 raise ShardError(f"{shown} is damaged: {failure.cause}. Restore it from a copy.")
+            if failure.is_hopeless:
+                raise RefusedError(
+                    f"the request for {shown} cannot be made ({reason}). Check the URL and "
+                    "storage_options, and for a write, that the store takes files."
+                )
             left = deadline.seconds_left
             is_given_up = self._given_up.get(url, 0) > began
-            if failure.is_hopeless or is_given_up or failure.retry_after >= left:
+            if is_given_up or failure.retry_after >= left:
                 break
             wait = max(min(_backoff(attempts), left), failure.retry_after)
             waited = time.monotonic() - began

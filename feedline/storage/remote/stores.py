@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import os
 import secrets
 import tempfile
@@ -9,11 +10,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, BinaryIO, TypeVar
 
 from feedline.core import limits
-from feedline.core.errors import FeedlineError, RefusedError, UsageError, warn
+from feedline.core.errors import FeedlineError, RefusedError, StoreError, UsageError, warn
 from feedline.core.runtime.locks import Lock
+from feedline.core.runtime.traffic import count_traffic
 from feedline.storage import urls
-from feedline.storage.folder import Folder, LocalFolder, content_fault
+from feedline.storage.folder import Folder, Listing, LocalFolder, Stat, content_fault
 from feedline.storage.remote.connections import Connection, Connections
+from feedline.storage.remote.quick_ranges import RANGES_AT_ONCE, QuickRanges
 from feedline.storage.remote.retrying import Deadline, WrongContentError
 
 Result = TypeVar("Result")
@@ -23,11 +26,17 @@ _PIECE_BYTES = 32 * 2**20
 # S3 takes an object in at most 10,000 parts.
 _MOST_PARTS = 9000
 # What HTTP, S3, Google, Azure, Hugging Face, FTP and others call a file's version, in lower case.
-_STAMPS = {
+# The first that is there counts, since a listing may give fewer than a look at one file.
+_STAMPS = (
     *("etag", "digest", "content-md5", "md5hash", "crc32c", "generation", "versionid"),
     *("blob_id", "xet_hash", "sha"),
     *("lastmodified", "last-modified", "last_modified", "updated", "mtime", "modify", "created"),
-}
+)
+_CONCURRENT = ("http", "https", "s3", "s3a", "gs", "gcs", "az", "abfs", "abfss")
+
+
+class RangeIgnoredError(StoreError):
+    """A web server has begun to send a whole file for a part of it."""
 
 
 class _Sink:
@@ -68,23 +77,34 @@ class RemoteFolder(Folder):
     is_remote = True
 
     def __init__(
-        self, url: str, connections: Connections, spelling: tuple[str, str] | None = None
+        self, url: str, quick: QuickRanges, spelling: tuple[str, str] | None = None
     ) -> None:
         """``spelling`` pairs a file's name with that name as the user's URL escapes it."""
-        self.url, self._connections, self._spelling = url, connections, spelling
-        self.storage_options = connections.options
+        self.url, self._spelling = url, spelling
+        self._quick, self._connections = quick, quick.connections
+        self.storage_options = self._connections.options
+        self.is_concurrent = url.partition("://")[0].lower() in _CONCURRENT
+
+    @property
+    def waiting_threads(self) -> int:
+        return 32 if self.is_concurrent else 8
 
     def __str__(self) -> str:
         return urls.shown(self.url)
 
     def names(self) -> list[str]:
+        return list(self.listing())
+
+    def listing(self) -> Listing:
         if urls.is_http(self.url):
             raise FileNotFoundError(str(self))  # A web server has no listing to rely on.
         listed = self._call("", "ls", detail=True, nbytes=_PIECE_BYTES)
         # Consoles mark an empty folder with an object of its own name.
         own = self._path().strip("/")
-        paths = (each["name"].strip("/") for each in listed if not _is_marker(each, own))
-        return sorted(path.rpartition("/")[2] for path in paths)
+        found = {
+            e["name"].strip("/").rpartition("/")[2]: e for e in listed if not _is_marker(e, own)
+        }
+        return {name: self._stat_in(name, found[name]) for name in sorted(found)}
 
     def matches(self) -> list[str]:
         """The files that match, when the URL is a glob."""
@@ -95,16 +115,23 @@ class RemoteFolder(Folder):
         root = self.url.removesuffix(path) if self.url.endswith(path) else f"{scheme}://"
         return sorted(root + each.lstrip("/") for each in found)
 
-    def stat(self, name: str) -> tuple[int | None, str]:
-        info = self._call(name, "info")
-        version = sorted((k, str(v)) for k, v in info.items() if v and k.lower() in _STAMPS)
-        if not version:
-            warn(
-                f"The store at {self} gives its files no version or time, so they are downloaded "
-                "again whenever they are opened. Copy them here, or write a Feedline set there."
-            )
-        facts = [self._url(name), info.get("size"), version or secrets.token_hex()]
-        return info.get("size"), repr(facts)
+    def stat(self, name: str) -> Stat:
+        if stat := self._stat_in(name, info := self._call(name, "info")):
+            return stat
+        warn(
+            f"The store at {self} gives its files no version or time, so they are downloaded "
+            "again whenever they are opened. Copy them here, or write a Feedline set there."
+        )
+        return _size_in(info), secrets.token_hex()
+
+    def _stat_in(self, name: str, info: Mapping[str, Any]) -> Stat | None:
+        facts = {key.lower(): value for key, value in info.items()}
+        version = next((str(facts[key]) for key in _STAMPS if facts.get(key)), None)
+        return (
+            (_size_in(info), repr([self._url(name), info.get("size"), version]))
+            if version
+            else None
+        )
 
     def kind(self) -> str | None:
         try:
@@ -118,41 +145,91 @@ class RemoteFolder(Folder):
         except FileNotFoundError:
             return False
 
+    def size(self, name: str) -> int | None:
+        return _size_in(self._call(name, "info"))
+
     def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
-        span = {"start": start, "end": stop} if start or stop is not None else {}
+        is_part = bool(start) or stop is not None
+        if is_part and self._is_encoded(name):
+            return self.read(name)[start:stop]
+        span = {"start": start, "end": stop} if is_part else {}
         size = _PIECE_BYTES if stop is None else stop - start
         data: bytes = self._call(name, "cat_file", nbytes=size, **span)
         # A web server may answer a request for a range with the whole file.
         return data[start:stop] if stop is not None and len(data) > stop - start else data
 
+    def ranges_at_once(self, name: str) -> int:
+        """How many ranges ``read_ranges`` fetches side by side."""
+        return RANGES_AT_ONCE if self._quick.serves(self._url(name)) else 1
+
+    def read_ranges(self, name: str, starts: list[int], sizes: list[int]) -> list[Any]:
+        """A buffer of the right size for each. Its bytes are for the caller to check."""
+        quick, url = self._quick, self._url(name)
+        if found := quick.get(url, starts, sizes):
+            return found
+        found = [self.read_range(name, *span) for span in zip(starts, sizes, strict=True)]
+        if quick.serves(url):
+            quick.note_failure(self.show(name))
+        return found
+
+    def read_range(self, name: str, start: int, size: int, checksum: int | None = None) -> bytes:
+        def attempt(connection: Connection) -> bytes:
+            sink = _Sink(file := io.BytesIO(), size, connection.deadline)
+            if not urls.is_http(self.url):
+                sink.write(connection.call("cat_file", nbytes=size, start=start, end=start + size))
+            else:
+                wanted = {
+                    "Range": f"bytes={start}-{start + size - 1}",
+                    "Accept-Encoding": "identity",
+                }
+                try:
+                    _get(connection, sink, self._connections.options.get("headers", {}) | wanted)
+                except WrongContentError:
+                    self._connections.findings["ranges", self._host] = False
+                    raise RangeIgnoredError(f"{self} does not serve byte ranges") from None
+            if sink.size < size:
+                raise WrongContentError("it is cut short")
+            if fault := content_fault((size, sink.checksum), size, checksum):
+                raise WrongContentError(fault)
+            return file.getvalue()
+
+        return self._retrying(name, attempt)
+
     def serves_ranges(self, name: str) -> bool:
         """Whether the store sends parts of a file. If not, each ``read`` downloads all of it."""
+        if not urls.is_http(self.url):
+            return not self._is_encoded(name)
+        findings, key = self._connections.findings, ("ranges", self._host)
+        if key not in findings:
+            with contextlib.suppress(RangeIgnoredError):
+                self.read_range(name, 0, 1)
+        return findings.setdefault(key, True)
 
-        def attempt(connection: Connection) -> bool:
-            headers = self._connections.options.get("headers", {}) | {"Range": "bytes=0-0"}
-            try:
-                connection.call("get_file", _Sink(None, 1, connection.deadline), headers=headers)
-            except WrongContentError:
-                return False
-            return True
-
-        return not urls.is_http(self.url) or self._retrying(name, attempt)
+    def _is_encoded(self, name: str) -> bool:
+        """Google's store unzips what was uploaded with ``gsutil -z``, which goes by extension."""
+        if not self.url.lower().startswith(("gs://", "gcs://")):
+            return False
+        findings, key = self._connections.findings, ("encoded", self.url, name.rpartition(".")[2])
+        if key not in findings:
+            findings[key] = self.size(name) is None
+        return findings[key]
 
     def measure(self, name: str) -> tuple[int, int]:
-        size = None if urls.is_http(self.url) else self._call(name, "info")["size"]
+        size = None if urls.is_http(self.url) else self.size(name)
         return self.download(name, None, size)
 
     def download(
         self, name: str, file: BinaryIO | None, size: int | None, checksum: int | None = None
     ) -> tuple[int, int]:
-        """Gives its size and checksum. Only a web server's file may be of unknown size."""
+        """Gives its size and checksum."""
+        is_in_pieces = size is not None and not self._is_encoded(name)
 
         def attempt(connection: Connection) -> _Sink:
             if file:
                 file.seek(0)
             sink = _Sink(file, limits.SHARD_BYTES if size is None else size, connection.deadline)
             try:
-                _copy(connection, sink, size or 0)
+                _copy(connection, sink, size if is_in_pieces else None)
             except FeedlineError:
                 if sink.failure:
                     return sink
@@ -182,6 +259,10 @@ class RemoteFolder(Folder):
         if urls.is_http(self.url):
             raise UsageError(f"{self} can only be read. Write to a folder or an object store.")
 
+    @property
+    def _host(self) -> str:
+        return self.url.split("/")[2]
+
     def _path(self) -> str:
         import fsspec
 
@@ -207,10 +288,25 @@ def _is_marker(entry: dict[str, Any], folder: str) -> bool:
     return not entry["size"] and (name.endswith("/") or name.strip("/") == folder)
 
 
-def _copy(connection: Connection, sink: _Sink, size: int) -> None:
+def _size_in(info: Mapping[str, Any]) -> int | None:
+    """None for an object that is unzipped on its way, whose stated size is the zipped one."""
+    return None if info.get("contentEncoding") == "gzip" else info.get("size")
+
+
+def _get(connection: Connection, sink: _Sink, headers: Mapping[str, str] | None = None) -> None:
+    """From a web server, as it arrives."""
+    try:
+        options: dict[str, Any] = {"headers": headers} if headers else {}
+        connection.call("get_file", sink, chunk_size=2**20, **options)
+    finally:
+        count_traffic(fetched_bytes=sink.size)
+
+
+def _copy(connection: Connection, sink: _Sink, size: int | None) -> None:
     if urls.is_http(connection.url):
-        connection.call("get_file", sink, chunk_size=2**20)
-        return
+        return _get(connection, sink)
+    if size is None:
+        return sink.write(connection.call("cat_file", nbytes=limits.MEMBER_BYTES))
     while sink.size < size:
         # One byte more at the end shows a file that is too long.
         length = min(_PIECE_BYTES, size + 1 - sink.size)
@@ -243,12 +339,14 @@ def _upload(file: BinaryIO, size: int, connection: Connection) -> None:
 
 
 class Stores:
-    def __init__(self, options: Mapping[str, Any] | None = None, timeout: Any = None) -> None:
+    def __init__(
+        self,
+        options: Mapping[str, Any] | None = None,
+        timeout: Any = None,
+        only_reads: bool = False,
+    ) -> None:
         self.options, self.timeout = dict(options or {}), _checked_timeout(timeout)
-        self._connections = Connections(self.options, self.timeout)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Stores, (self.options, self.timeout)
+        self._quick = QuickRanges(Connections(self.options, self.timeout, only_reads))
 
     def folder(self, url: str) -> Folder:
         return self.remote_folder(url) if urls.is_remote(url) else LocalFolder(url)
@@ -262,14 +360,14 @@ class Stores:
         return self.remote_folder(url).kind()
 
     def remote_folder(self, url: str) -> RemoteFolder:
-        return RemoteFolder(url, self._connections)
+        return RemoteFolder(url, self._quick)
 
     def around(self, url: str) -> tuple[Folder, str]:
         """The folder and name of a file, which is asked for just as ``url`` spells it."""
         parent, name = urls.parent_and_name(url)
         if not urls.is_http(url):
             return self.folder(parent), name
-        return RemoteFolder(parent, self._connections, (name, urls.spelled_name(url))), name
+        return RemoteFolder(parent, self._quick, (name, urls.spelled_name(url))), name
 
 
 def _checked_timeout(timeout: Any) -> float:

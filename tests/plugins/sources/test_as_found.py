@@ -86,6 +86,7 @@ def test_globs_pass_over_neighbours(tmp_path):
     put(tmp_path / "tars" / "0.tar", tar_bytes(counting(0, 3)))
     put(tmp_path / "tars" / "@eaDir" / "0.tar", b"junk")
     put(tmp_path / "tars" / "0.parquet", b"PAR1"), put(tmp_path / "tars" / "0_stats.json", "{}")
+    put(tmp_path / "tars" / "labels.parquet", b"PAR1"), put(tmp_path / "tars" / "a.json", "{}")
     for place in ("tars", "tars/*", "tars/**"):
         with pytest.warns(UserWarning, match="2 files are left out"):
             assert len(fl.open(f"{tmp_path}/{place}")) == 3

@@ -1,6 +1,7 @@
 """Choosing samples by a column, and checking at each read that it has not changed since."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,11 +13,13 @@ from feedline.core.batch import Array, Batch, Column, Indices, promoted, same_va
 from feedline.core.checking import field_name
 from feedline.core.digest import call_text, digest
 from feedline.core.errors import SampleError, UsageError, explain
+from feedline.pipelines.nodes.select.lazy_column import CHUNK_ROWS, LazyColumn
 from feedline.pipelines.nodes.select.subset import restricted
 from feedline.pipelines.plan.calls import Built
 from feedline.pipelines.plan.node import Node, SamePositions, every_position, walk
 from feedline.pipelines.plan.scanning import probed_positions, read_field
-from feedline.pipelines.plan.tree import fixed_order, name_sample, rekeyed
+from feedline.pipelines.plan.tree import fixed_order, name_sample, rekeyed, running, sources_among
+from feedline.storage.blocks import SampleStore
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,13 +83,13 @@ def where(base: Built[Node], field: str, predicate: Callable[[Array], Any]) -> B
         raise UsageError(f"where() takes a function, such as lambda v: v == {predicate!r}")
     node, field = base.node, field_name("the field of where()", field)
     fixed = fixed_order(node, "where()")
-    column = promoted(fixed.column(field))
+    column = _column_for_predicate(fixed, field)
     rule = (
         f"the predicate of where() gets the whole column {field!r} and must return one boolean a "
         f"sample, as `lambda {field}: np.isin({field}, [1, 2])` does."
     )
     try:
-        keep = np.asarray(predicate(_as_array(column)))
+        keep = np.asarray(predicate(column))
     except (ValueError, TypeError, AttributeError) as error:
         raise UsageError(f"{rule} It raised {explain(error)}") from error
     if keep.dtype != bool or keep.shape != (fixed.size,):
@@ -97,8 +100,23 @@ def where(base: Built[Node], field: str, predicate: Callable[[Array], Any]) -> B
     untouched = set(walk(node))
     subset = rekeyed(restricted(node, keep), digest(keep), lambda each: each not in untouched)
     if subset.varies(field):
-        subset = guarded(subset, field, take(column, np.flatnonzero(keep)), "where()")
+        expected = take(promoted(fixed.column(field)), np.flatnonzero(keep))
+        subset = guarded(subset, field, expected, "where()")
     return base.then(subset, base.lineage.part(call_text("where", field), digest(keep)))
+
+
+def _column_for_predicate(node: Node, field: str) -> Any:
+    """The text or JSON of a large shard set could fill the memory."""
+
+    def whole() -> Array:
+        return _as_array(promoted(node.column(field)))
+
+    stores = (source.adapter.traits.store for source in sources_among(running(node)))
+    if node.size <= CHUNK_ROWS or not all(isinstance(each, SampleStore) for each in stores):
+        return whole()
+    if not isinstance(promoted(node.column(field, probed_positions(node))), list):
+        return whole()
+    return LazyColumn(functools.partial(node.column, field), whole, node.size, field)
 
 
 def _as_array(column: Column) -> Array:
