@@ -16,6 +16,8 @@ SUITES = (
     "encoded",
     "recipe",
     "own_code",
+    "stores",
+    "fetched",
     "packing",
     "tables",
     "landcover",

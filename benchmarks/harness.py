@@ -25,7 +25,7 @@ Run = Callable[[], int]
 
 #: The chart's headings.
 REAL_DATA, RAW_ARRAYS, GENERATED = "Files and ragged data", "Raw arrays", "Built-in sources"
-OWN_CODE = "Your own Datasets"
+OWN_CODE, STORES = "Your own Datasets", "From an object store"
 
 # Warming up also uses up the batches that a contender prefetched while it waited for its turn.
 # A run of this many seconds is not repeated, since both would be lost in its noise.

@@ -30,7 +30,8 @@ def downloaded(server):
 
 
 def captions(data, **options):
-    return [batch["txt"] for batch in data.shuffle(window=1, lanes=2).loader(4, **options)]
+    (loader := data.shuffle(window=1, lanes=2).loader(4, **options)).set_epoch(0)
+    return [batch["txt"] for batch in loader]
 
 
 def state_counts(folder, tool):

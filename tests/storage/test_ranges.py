@@ -206,7 +206,7 @@ def test_many_requests_are_in_flight_whatever_the_cores(server):
     together = threading.Barrier(100, timeout=30)
     data = fl.open(server.url, fetch="ranges")
     data.read(np.arange(0, SIZE, PER_SHARD))
-    server.fault = lambda name: together.wait() and None or None
+    server.fault = lambda name: None if together.wait() >= 0 else 500
     data.read(np.arange(1, 401, 4))
     assert not together.broken
 

@@ -48,7 +48,8 @@ def ids(loader):
 @pytest.mark.parametrize("ranges", [True, False])
 def test_http_equals_the_folder_and_downloads_once(server, stored, ranges):
     server.ranges = ranges
-    local, fetched = (fl.open(where).balance().take(40) for where in (stored, server.url))
+    options = {"fetch": "shards"} if ranges else {}
+    local, fetched = (fl.open(w, **options).balance().take(40) for w in (stored, server.url))
     assert_same(whole(fetched), whole(local))
     server.sent.clear()
     whole(fl.open(server.url).balance().take(40))

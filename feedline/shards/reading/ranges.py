@@ -27,6 +27,7 @@ _LONGEST_GAP = 4096
 _PIECE_BYTES = 4 * 2**20
 # A tar is downloaded once reads that nobody announced have fetched so much of it.
 _RENTED_SHARE, _LEAST_RENTED_BYTES = 1 / 16, 2**20
+_SHORTEST_RUN = 8
 # A failed read is made again without its bad sample, and some fields are read twice.
 _KEPT_PARCELS, _KEPT_BYTES = 32, 64 * 2**20
 _NOTHING = np.zeros(1, np.uint8)
@@ -166,12 +167,13 @@ class RangeReader:
 
     def _buys(self, number: int, rows: Indices, records: Array) -> bool:
         """Whether a tar looks set to be used, and would stay in the cache until then."""
-        is_run = 1 < len(rows) > WORTHWHILE_SHARE * (rows[-1] - rows[0])
+        is_run = _SHORTEST_RUN <= len(rows) > WORTHWHILE_SHARE * (rows[-1] - rows[0])
         if self._fetch != "auto" or not (self._fits or is_run):
             return False
         size = self._files.index.shards[number].filesize
         self._rented[number] += int(records["size"].sum()) + BLOCK * records.size
-        enough = min(WORTHWHILE_SHARE * size, max(_RENTED_SHARE * size, _LEAST_RENTED_BYTES))
+        least = 0 if is_run else min(WORTHWHILE_SHARE * size, _LEAST_RENTED_BYTES)
+        enough = max(_RENTED_SHARE * size, least)
         if buys := self._rented[number] >= enough:
             self._rented[number] = 0
         return buys

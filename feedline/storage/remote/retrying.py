@@ -165,6 +165,8 @@ class Retrier:
                 raise
             except Exception as error:
                 failure = _Failure.of(error)
+                # It would tie the callers' frames into a cycle, with any shards that they map.
+                error.__traceback__ = None
             attempts += 1
             wrong += isinstance(failure.cause, WrongContentError)
             reason = urls.redacted(explain(failure.cause), url, self._options).rstrip(": ")
