@@ -16,6 +16,7 @@ from feedline.contract.registry import registry
 from tests.support import ROOT, python
 from tests.support.geodata import zion_as_delivered
 from tests.support.pages import Exemption, faults_of, manual_in, run_page, still_to_run
+from tests.support.tars import crawl
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
@@ -50,6 +51,8 @@ def test_examples_run(page, blocks, data, tmp_path, monkeypatch, silent):
         Path(name).symlink_to(target)
     if Path(page).stem == "landcover":
         zion_as_delivered(data, tmp_path)
+    if Path(page).stem == "crawls":
+        crawl(Path("crawl"), 4, 25, is_broken=lambda number: number % 50 == 7)
     if Path(page).stem == "detection":
         Path("coco").mkdir()
         for file in (data / "coco" / "boxes").iterdir():

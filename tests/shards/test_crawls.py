@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import tarfile
 import warnings
 
@@ -10,7 +11,17 @@ import pytest
 from PIL import Image
 
 import feedline as fl
-from tests.support import assert_identical, contents, feedline, numbered, one_pass, whole
+from tests.support import (
+    ROOT,
+    STORED,
+    assert_identical,
+    contents,
+    feedline,
+    numbered,
+    one_pass,
+    whole,
+)
+from tests.support.pages import manual_in, run_page
 from tests.support.servers import s3_bucket, web_server
 from tests.support.tars import crawl, make
 
@@ -296,3 +307,24 @@ def test_a_window_over_class_sorted_shards(tmp_path, labels, world_size, is_refu
             next(iter(loader))
         loader.load_state_dict(loader.state_dict() | {"position": 512, "step": 1})
     assert len(next(iter(loader))["label"]) == 64
+
+
+@pytest.mark.slow
+def test_the_guide_runs_on_a_store(server, tmp_path, monkeypatch, silent):
+    monkeypatch.chdir(server.folder)
+    crawl(server.folder / "crawl", 4, 25, is_broken=lambda number: number % 50 == 7)
+    remote = f'fl.open("{server.url}/crawl", cache_size=1)'
+    blocks = manual_in(ROOT)["docs/guides/crawls.md"]
+    run_page("crawls", [(kind, code.replace('fl.open("crawl")', remote)) for kind, code in blocks])
+    assert len(fl.open("clean")) == 48
+    assert downloaded(server)
+
+
+def test_a_stored_manifest_opens(tmp_path):
+    shutil.copytree(ROOT / "tests" / "stored" / "4abc4dd" / "sets" / "foreign", tmp_path / "tars")
+    shutil.copy(STORED / "feedline-index.json", tmp_path / "tars")
+    with web_server(tmp_path / "tars") as server:
+        data = fl.open(server.url, masks=[])
+        assert not [path for path in server.asked if ".tar" in path]
+        (tmp_path / "tars" / "feedline-index.json").unlink()
+        assert_identical(whole(data), whole(fl.open(tmp_path / "tars", masks=[])))

@@ -4,6 +4,7 @@ import collections
 import gzip
 import itertools
 import json
+import multiprocessing
 import os
 import pickle
 import shutil
@@ -391,3 +392,31 @@ def test_profile_shows_fetching_apart(server):
     report = json.loads(feedline(*words).stdout)
     assert [stage["name"] for stage in report["stages"]] == ["fetching", "source shards"]
     assert report["fetching"]["fetched_bytes"] > 8000
+
+
+def read_until_killed(url, folder, rank, world_size, state, steps):
+    data = fl.open(url, cache_dir=folder / f"{world_size}-{rank}", cache_size=500_000).balance()
+    loader, seen = data.loader(24 // world_size, rank=rank, world_size=world_size), []
+    state and loader.load_state_dict(state)
+    for batch in itertools.islice(batches := iter(loader), steps):
+        seen.append([*zip(batch["id"].tolist(), batch["x"].sum(1).tolist(), strict=True)])
+    (folder / f"{world_size}-{rank}.json").write_text(json.dumps([seen, loader.state_dict()]))
+    assert batches  # Its requests are still in flight.
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.slow
+def test_four_processes_are_killed_and_three_go_on(server, tmp_path):
+    state, rows = None, []
+    for world_size, steps in ((4, 9), (3, None)):
+        jobs = [(server.url, tmp_path, r, world_size, state, steps) for r in range(world_size)]
+        ranks = [multiprocessing.Process(target=read_until_killed, args=job) for job in jobs]
+        [rank.start() for rank in ranks], [rank.join() for rank in ranks]
+        assert {rank.exitcode for rank in ranks} == {-signal.SIGKILL}
+        found = [
+            json.loads(path.read_text()) for path in sorted(tmp_path.glob(f"{world_size}-*.json"))
+        ]
+        by_rank, state = [[row for step in seen for row in step] for seen, _ in found], found[0][1]
+        rows += [row for together in zip(*by_rank, strict=True) for row in together]
+    local = whole(fl.open(server.folder).balance())
+    assert rows == np.stack([local["id"], local["x"].sum(1, int)], 1).tolist()

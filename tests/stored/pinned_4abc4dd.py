@@ -664,6 +664,9 @@ CORRECTED = {
     "labels of NaN": lambda: fl.source(
         "landcover", images=INPUTS / "gaps" / "a.tif", masks=INPUTS / "gaps" / "b.tif", patch=4
     ).balance("shares"),
+    "foreign tars by a wids index": lambda: fl.open(
+        INPUTS / "wids" / "list.json", masks=[]
+    ).shuffle(),
     "words of validation": lambda: words(path=INPUTS / "corpus" / "valid.txt", across_lines=True),
     "photos of validation": lambda: photos("val").repeat(4).shuffle(),
     "table of a test": lambda: table("../corpus/test.csv", label="kind").repeat(4).shuffle(),
@@ -1027,7 +1030,14 @@ def make_corpus(folder):
     (folder / "test.csv").write_text("id,kind\n3,iris\n4,tulip\n5,tulip\n")
 
 
+def make_wids(folder):
+    urls = [f"../../sets/foreign/part-{number}.tar" for number in range(2)]
+    listed = [{"url": url, "nsamples": len(fl.open(INPUTS / url[3:], masks=[]))} for url in urls]
+    (folder / "list.json").write_text(json.dumps({"wids_version": 1, "shardlist": listed}))
+
+
 FOLDERS = {
+    INPUTS / "wids": make_wids,
     INPUTS / "gaps": make_gaps,
     INPUTS / "corpus": make_corpus,
     INPUTS / "arrays": make_arrays,
