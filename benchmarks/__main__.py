@@ -15,6 +15,7 @@ from benchmarks.sizes import be_quick, sized
 SUITES = (
     "encoded",
     "recipe",
+    "gil",
     "own_code",
     "stores",
     "fetched",

@@ -127,10 +127,18 @@ def _resaved(size: tuple[int, int], kind: str, **options: Any) -> list[bytes]:
     return files
 
 
+def unlike(files: list[bytes]) -> list[bytes]:
+    """Each JPEG file gets a comment of its own, since equal files would share their decoding."""
+    return [
+        file.replace(b"\xff\xd8", b"\xff\xd8\xff\xfe\0\x0a%08d" % number, file[0] == 0xFF)
+        for number, file in enumerate(files)
+    ]
+
+
 def _pictures(files: Callable[[], list[bytes]]) -> Callable[[int], fl.Pipeline]:
     def make(size: int) -> fl.Pipeline:
         distinct = files()
-        return _labelled(image=[distinct[number % len(distinct)] for number in range(size)])
+        return _labelled(image=unlike([distinct[n % len(distinct)] for n in range(size)]))
 
     return make
 

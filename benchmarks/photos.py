@@ -11,6 +11,7 @@ from PIL import Image
 from torchvision.io import decode_jpeg
 from torchvision.transforms.v2 import functional
 
+from benchmarks.encoded_workloads import unlike
 from benchmarks.sizes import sized
 
 SIZE, BATCH_SIZE, SIDE = sized(4_000, 400), 64, 224
@@ -31,7 +32,7 @@ def make_photos() -> list[bytes]:
         buffer = io.BytesIO()
         Image.fromarray(pixels.transpose(1, 2, 0)).save(buffer, "JPEG", quality=90)
         files.append(buffer.getvalue())
-    return files * (SIZE // _DISTINCT)
+    return unlike(files * (SIZE // _DISTINCT))
 
 
 def _random_box(full_height: int, full_width: int) -> tuple[int, int, int, int]:

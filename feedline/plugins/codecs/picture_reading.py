@@ -35,7 +35,7 @@ _DEEP_PPM = re.compile(rb"P6\s+(#.*\n\s*)*\d+\s+\d+\s+(\d{4,}|[3-9]\d\d)\s")
 _BITS_TAG, _SAMPLES_TAG, _PLANES_TAG, _FORMAT_TAG = 258, 277, 284, 339
 _IN_PLANES, _SIGNED = 2, 2
 
-_EXIF, _SCAN, _FILL, _FRAMES = 0xE1, 0xDA, 0xFF, (0xC0, 0xC1, 0xC2)
+_EXIF, _SCAN, _FILL, _SEQUENTIAL = 0xE1, 0xDA, 0xFF, (0xC0, 0xC1)
 _END = b"\xff\xd9"
 # Colour is interpolated between rows, so a row is exact only with some more below it.
 _SPARE_ROWS = 16
@@ -222,11 +222,11 @@ class JpegFile:
     def _down_to(self, bottom: int, reduction: int) -> Array | None:
         """The decoder stops early if the header says that the picture ends there.
 
-        It cannot skip anything else safely: libjpeg's own interface for regions ends the process
-        on a bad file. One that may be cut short is decoded to its end, so that this is noticed.
+        A file that may be cut short is decoded to its end, so that this is noticed. So is a
+        progressive one, whose blocks may be smoothed with those below.
         """
         height = bottom + _SPARE_ROWS
-        frame = _segment(self.data, _FRAMES)
+        frame = _segment(self.data, _SEQUENTIAL)
         if height >= self.height or frame is None or not self.data.endswith(_END):
             return self.pixels(reduction)
         shortened = bytearray(self.data)

@@ -1,7 +1,6 @@
 """Images that reach a crop still encoded."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ import numpy as np
 from feedline.contract.bases import FusedPass
 from feedline.contract.codec_adapter import Codecs
 from feedline.contract.encoded import Encoded, EncodedColumn, decoded
-from feedline.contract.values.pictures import Box, OpenPicture, Region, picture_extension
+from feedline.contract.values.pictures import picture_extension
 from feedline.core.batch import (
     Array,
     Batch,
@@ -19,43 +18,18 @@ from feedline.core.batch import (
     cut,
     interleave,
     join,
-    row_by_row,
     take,
 )
-from feedline.core.errors import ChainError, PluginError, in_rows
+from feedline.core.errors import ChainError, in_rows
 from feedline.core.runtime.chunks import ChunkSizer
 from feedline.plugins.codecs.picture_reading import opened, turn_of
 from feedline.plugins.stages.geometry.declared import Declared
+from feedline.plugins.stages.geometry.pictures import Pictures
 
 #: Boxes often end a pixel or two beyond their picture.
 _SLACK = 2
 _FIRST_SLICE = 16
 _SLICE_BYTES = 6 * 2**20
-
-
-@dataclass(frozen=True, slots=True)
-class Picture:
-    """A file of which only the header has been read."""
-
-    file: Encoded
-    opened: OpenPicture
-    #: As it would be decoded.
-    shape: tuple[int, int, int]
-
-    def region(self, box: Box, most_reduction: int) -> Region:
-        """Contiguous pixels with this picture's channels, which are known to cover the box."""
-        found = self.opened.region(box, most_reduction)
-        if found is None:
-            found = np.moveaxis(self.file.decode(), 0, -1), 0, 0, 1
-        pixels, top, left, reduction = found
-        if pixels.shape[2] < self.shape[0]:
-            pixels = np.repeat(pixels, self.shape[0], axis=2)
-        high, wide, channels = pixels.shape
-        covers = top <= box[0] and box[0] + box[2] <= top + high * reduction
-        covers &= left <= box[1] and box[1] + box[3] <= left + wide * reduction
-        if not (covers and channels == self.shape[0] and pixels.dtype == np.uint8):
-            raise PluginError(f"the region that {self.file!r} decodes to does not hold {box}")
-        return Region(pixels if pixels.flags.carray else pixels.copy(), top, left, reduction)
 
 
 class PictureFiles:
@@ -82,19 +56,17 @@ class PictureFiles:
                 return self._decoding(batch, keys, on_decoded)
         elif isinstance(column, np.ndarray) or Encoded not in map(type, column):
             return on_decoded(batch, keys)
-        values = list(column)
-        pictures = row_by_row(self.picture, values) if on_pictures else [None]
-        if on_pictures is None or not any(pictures):
-            return self._decoding({**batch, self._field: values}, keys, on_decoded)
-        if all(pictures):
+        pictures = Pictures.of(column, self._codecs) if on_pictures else None
+        if not (on_pictures and pictures and (is_open := pictures.shapes[:, 0] > 0).any()):
+            return self._decoding({**batch, self._field: list(column)}, keys, on_decoded)
+        if is_open.all():
             return on_pictures({**batch, self._field: pictures}, keys)
 
         # Each row goes its own way, since a draft must not depend on its neighbours.
-        is_open = np.array(list(map(bool, pictures)))
-        mixed = {**batch, self._field: [a or b for a, b in zip(pictures, values, strict=True)]}
+        mixed = {**batch, self._field: list(column)}
         groups = np.flatnonzero(is_open), np.flatnonzero(~is_open)
         with in_rows(groups[0]):
-            opened = on_pictures(*_some(mixed, keys, groups[0]))
+            opened = self.apply(*_some(mixed, keys, groups[0]), on_pictures, on_decoded)
         with in_rows(groups[1]):
             others = self._decoding(*_some(mixed, keys, groups[1]), on_decoded)
         moved = (name for name in self._moved if name in batch)
@@ -112,19 +84,6 @@ class PictureFiles:
                         "keypoints fit only the pixels as stored. Give its source exif=False. For "
                         "your own source, decode such files yourself or remove their tag."
                     )
-
-    def picture(self, value: Any) -> Picture | None:
-        if not isinstance(value, Encoded):
-            return None
-        if value.shape is not None and (value.dtype, len(value.shape)) != ("uint8", 3):
-            return None
-        codec = value.codec or self._codecs(value.extension or "")
-        if not (file := codec.open_picture and codec.open_picture(value.data)):
-            return None
-        channels, height, width = file.shape
-        if value.mode and channels not in (1, 3):
-            return None
-        return Picture(value, file, (3 if value.mode else channels, height, width))
 
     def _decoding(self, batch: Batch, keys: Sequence[Keys], on_decoded: FusedPass) -> Batch:
         parts = []

@@ -1,21 +1,19 @@
 """Running a chain of resizing, crops, flips, quarter turns and a ``normalize`` as one pass."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
 from feedline.contract.argument_types import Fields
 from feedline.contract.bases import FusedPass
-from feedline.core.batch import Array, Batch, Column, Keys, column_of, join, row_by_row, stack
+from feedline.core.batch import Array, Batch, Column, Keys, column_of, join, row_by_row
 from feedline.core.runtime import buffers
 from feedline.plugins.stages.base import highest_value, on_arrays, one_row, pixel_planes
-from feedline.plugins.stages.geometry.files import Picture
+from feedline.plugins.stages.geometry.pictures import Pictures, Windows
 from feedline.plugins.stages.geometry.targets import Scaling, SpatialStage, Step, alike, by_kind
 
 Filter: TypeAlias = Literal["bilinear", "bicubic"]
-
-_UINT8_HIGHEST = np.float32(255)
 
 
 class Crops(NamedTuple):
@@ -223,55 +221,44 @@ class _WindowPass(SpatialPass):
         return out
 
     def of_pictures(self, batch: Batch, keys: Sequence[Keys]) -> Batch:
-        """For a batch whose images are ``Picture``s. Each is resampled as soon as it is decoded."""
+        """For a batch whose images are ``Pictures``. Each is resampled as soon as it is decoded."""
         field, *masks = self._first.moved_fields(batch)
-        pictures: list[Picture] = batch[field]
-        shapes = np.array([picture.shape for picture in pictures])
-        plans, sizes = self._plans(keys, shapes[:, 1:])
+        pictures = cast(Pictures, batch[field])
+        shapes = pictures.shapes.copy()
+        plans, sizes = self._plans(keys, pictures.shapes[:, 1:])
         shapes[:, 1:] = sizes
-        dtype = np.float32 if self._scaling else np.uint8
-        images: Column
-        if (shapes == shapes[0]).all():
-            images = buffers.empty((len(shapes), *shapes[0].tolist()), dtype)
-        else:
-            images = [np.empty(shape, dtype) for shape in shapes.tolist()]
         coefficients = {
             channels: self._coefficients(field, np.empty((1, channels, 1, 1), np.uint8))
             or unscaled(channels)
             for channels in set(shapes[:, 0].tolist())
         }
-        boxes, reductions = self._needed(plans, sizes)
-
-        def draw(row: int) -> None:
-            region = pictures[row].region(boxes[row], reductions[row])
-            out = images[row]
-            _draw(region, plans[row : row + 1].copy(), self._is_cubic, coefficients[len(out)], out)
-
-        row_by_row(draw, range(len(pictures)))
+        reductions, dtype = self._narrow(plans, sizes), np.float32 if self._scaling else np.uint8
+        images = pictures.drawn(
+            Windows(plans, reductions, shapes, self._is_cubic, dtype, coefficients)
+        )
         moved = {name: self._beside_pictures(name, batch, plans, sizes) for name in masks}
-        return {**batch, field: stack(images) if isinstance(images, list) else images, **moved}
+        return {**batch, field: images, **moved}
 
-    def _needed(self, plans: Array, sizes: Array) -> tuple[list[list[int]], list[int]]:
-        """The box to decode of each picture, and the most that decoding may shrink it."""
+    def _narrow(self, plans: Array, sizes: Array) -> Array:
+        """Leave as little to decode as may be. Gives the most that decoding may shrink each."""
         from feedline.plugins.stages.geometry import resize_kernels as kernels
 
         if self._resampler is None:
-            # Without resizing, the box shrinks to the crop itself, so that less is decoded.
+            # Without resizing, the box shrinks to the crop itself.
             back = (sizes - 1) * (plans[..., kernels.STEP] < 0)
             plans[..., kernels.START] = plans[..., kernels.FIRST] - back
             plans[..., kernels.LENGTH] = plans[..., kernels.RESIZED] = sizes
             plans[..., kernels.FIRST] = back
-        starts, lengths = plans[..., kernels.START], plans[..., kernels.LENGTH]
-        shrinking = (lengths // plans[..., kernels.RESIZED]).min(axis=1)
-        is_draft = self._resampler is not None and self._resampler.draft
-        return np.hstack([starts, lengths]).tolist(), np.maximum(shrinking * is_draft, 1).tolist()
+        if not (self._resampler and self._resampler.draft):
+            return np.ones(len(plans), np.int64)
+        return (plans[..., kernels.LENGTH] // plans[..., kernels.RESIZED]).min(axis=1).clip(1)
 
     def _beside_pictures(self, name: str, batch: Batch, plans: Array, sizes: Array) -> Column:
-        column, pictures = column_of(batch, name), batch[self._first.field]
+        column, pictures = column_of(batch, name), cast(Pictures, batch[self._first.field])
 
         def move(row: int) -> Array:
             mask = one_row(name, column[row])
-            planes = self._first.planes_beside(name, mask, pictures[row].shape[1:])
+            planes = self._first.planes_beside(name, mask, tuple(pictures.shapes[row, 1:].tolist()))
             size = tuple(sizes[row].tolist())
             return self._resampled(name, mask, planes, plans[row : row + 1], size)
 
@@ -281,19 +268,6 @@ class _WindowPass(SpatialPass):
 def unscaled(planes: int) -> tuple[Array, Array]:
     """The factors and offsets that change nothing."""
     return np.ones(planes, "f4"), np.zeros(planes, "f4")
-
-
-def _draw(
-    region: Any, plan: Array, is_cubic: bool, coefficients: tuple[Array, Array], out: Array
-) -> None:
-    from feedline.plugins.stages.geometry.resize_kernels import START, resample
-
-    pixels, top, left, reduction = region
-    plan[0, 0, START] -= top
-    plan[0, 1, START] -= left
-    source, layout = pixels.reshape(-1), (1, *pixels.shape)
-    target, size = out.reshape(-1), out.shape[1:]
-    resample(source, layout, plan, reduction, is_cubic, _UINT8_HIGHEST, *coefficients, target, size)
 
 
 def _nearest(masks: Array, planes: Array, plans: Array, size: tuple[int, ...]) -> Array:

@@ -19,7 +19,8 @@ from feedline.core.errors import ChainError, UsageError, in_rows
 from feedline.core.nested import shown
 from feedline.plugins.stages.base import BuiltinStage, one_row, planes_of
 from feedline.plugins.stages.geometry.declared import MAPS, SIZES, Declared
-from feedline.plugins.stages.geometry.files import Picture, PictureFiles
+from feedline.plugins.stages.geometry.files import PictureFiles
+from feedline.plugins.stages.geometry.pictures import Pictures
 
 #: N×2×3 maps from input to output, as (x, y) from the top left pixel's outer corner, and the
 #: output's height and width.
@@ -198,13 +199,9 @@ def alike(sizes: Array) -> list[tuple[list[int], Any]]:
 def _sizes(images: Column, name: str) -> Array:
     if isinstance(images, np.ndarray):
         return np.tile(planes_of(images[:1], name).shape[2:], (len(images), 1))
-
-    def size(image: Any) -> tuple[int, ...]:
-        return (
-            image if isinstance(image, Picture) else planes_of(one_row(name, image), name)
-        ).shape[-2:]
-
-    return np.array(row_by_row(size, images))
+    if isinstance(images, Pictures):
+        return images.shapes[:, 1:]
+    return np.array(row_by_row(lambda each: planes_of(one_row(name, each), name).shape[2:], images))
 
 
 def plan_steps(stages: Sequence[SpatialStage], keys: Sequence[Keys], sizes: Array) -> Batch:
