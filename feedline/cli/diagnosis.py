@@ -7,7 +7,7 @@ import typer
 
 import feedline as fl
 from feedline.cli.data import Arguments, AsJson, Source, build, is_registered, parse_pairs
-from feedline.cli.output import bar, console, counted, print_json, print_table, say
+from feedline.cli.output import bar, complain, console, counted, print_json, print_table, say
 from feedline.core.errors import ignoring_warnings, size_text
 
 
@@ -32,10 +32,13 @@ def profile(
     stages[:0] = [("fetching", fetching.seconds)] if fetching else []
     total = sum(each for _, each in stages)
     slowest = max(stages, key=lambda pair: pair[1])[0]
-    rate = _throughput(data.loader(batch_size, workers=workers, steps=10**9), seconds)
+    loader = data.loader(batch_size, workers=workers, steps=10**9, on_error="skip")
+    rate = _throughput(loader, seconds)
     advice = None
     if workers is None and gains_from_processes(code_of(data._node)):
         advice = "Your own code runs in the training loop. With processes=True it is read ahead."
+    if loader.skipped:
+        complain(f"Warning: {counted(loader.skipped, 'sample')} failed, and had to be skipped.")
     if as_json:
         rows: Any = [{"name": n, "seconds_per_sample": s, "share": s / total} for n, s in stages]
         found = {"samples_per_second": rate, "stages": rows, "bottleneck": slowest}

@@ -315,7 +315,8 @@ def open_files(
     rules: Rules,
     version: int | None = None,
 ) -> ShardFiles:
-    found = find(where, stores)
+    apart = folder_at(indexes, stores) if indexes else None
+    found = (apart and _listed_apart(where, apart, stores)) or find(where, stores)
     if version is not None:
         found = _at_version(found, whole_number("version", version))
     if isinstance(found, OwnSet):
@@ -324,9 +325,15 @@ def open_files(
         files = OwnFiles(found.folder, found.index, found.chosen, opening.cache)
         return files.without_bad_tars() if opening.skips_bad_tars else files
     taken = list(itertools.compress(found, rules.tars_among([tar.name for tar in found])))
-    return ForeignFiles(
-        surveyed(taken, folder_at(indexes, stores) if indexes else None), opening, rules
-    )
+    return ForeignFiles(surveyed(taken, apart), opening, rules)
+
+
+def _listed_apart(where: Where, indexes: Folder, stores: Stores) -> list[Listed]:
+    """A web server cannot list its folder, but the manifest that was made of it can."""
+    manifest = manifest_in(indexes) if isinstance(where, str) and urls.is_http(where) else None
+    if not manifest or manifest.of != urls.shown(str(where)).rstrip("/"):
+        return []
+    return [Listed(stores.folder(str(where)), name) for name in manifest.tars]
 
 
 def folder_at(url: str | os.PathLike[str], stores: Stores) -> Folder:

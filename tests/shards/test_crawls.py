@@ -143,6 +143,7 @@ def test_indexing_in_parts_to_another_place(server, tmp_path):
 
     server.asked.clear()
     data = fl.open(server.tars, index=tmp_path / "parts", cache_dir=tmp_path / "new")
+    assert len(fl.open(server.url, index=tmp_path / "parts")) == len(data)
     assert not [path for path in server.asked if ".tar" in path]
     assert_identical(data[77], fl.open(server.folder)[77])
     other = feedline("index", server.folder, "--to", tmp_path / "whole", check=False)
@@ -251,9 +252,31 @@ def test_open_leaves_out_bad_tars_but_none_for_an_outage(server, is_own, pauses)
         fl.open(url, on_error="skip", timeout=2)
 
 
-def test_fields_info_and_preview_survive_a_broken_picture(server):
+def test_a_tar_that_fails_or_changes_beside_a_manifest_is_never_dropped_unseen(server, tmp_path):
+    crawl(server.folder, 4, PER_TAR)
+    tars = sorted(server.folder.glob("*.tar"))
+    tars[0].write_bytes(tars[0].read_bytes()[:3000])
+    assert feedline("index", server.folder, check=False).returncode == 1
+    with pytest.raises(fl.ShardError, match=r"00000\.tar is damaged"):
+        fl.open(server.url)
+    tars[1].unlink()
+    tars[2].write_bytes(tars[2].read_bytes().replace(b"number 25", b"NUMBER 25"))
+    for fetch in ("ranges", "shards"):
+        with pytest.warns(fl.FeedlineWarning, match="2 of these tars are left out"):
+            data = fl.open(server.url, on_error="skip", fetch=fetch)
+        with pytest.raises(fl.ShardError, match=r"00002\.tar differs from its index"):
+            one_pass([data.loader(4, on_error="skip")])
+
+
+def test_looks_and_measurements_survive_a_broken_picture(server):
     crawl(server.folder, 2, 4, is_broken=lambda number: number == 0)
     url = f"{server.url}/{{00000..00001}}.tar"
+    sound, dirty = (
+        data.apply("normalize", field="jpg").meta["normalize"]
+        for data in (fl.open(url).subset(range(1, 8)), fl.open(url))
+    )
+    assert dirty == sound
+    assert "had to be skipped" in feedline("profile", url, "--batch-size=4", "--seconds=0").stderr
     assert fl.open(url).fields["jpg"].shape == (3, 24, 24)
     with pytest.warns(fl.FeedlineWarning, match="leaves out what cannot be read"):
         assert fl.preview(fl.open(url)).info["samples"] == 7

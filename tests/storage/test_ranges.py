@@ -293,6 +293,7 @@ def test_a_missing_tar_costs_only_its_samples(server):
     loader = fl.open(server.url, fetch="ranges").shuffle().loader(32, on_error="skip")
     found = sorted(index for step in one_pass([loader]) for (index,) in step)
     assert found == [n for n in range(SIZE) if n // PER_SHARD != 2]
+    assert server.asked.count("/shard-000002.tar") <= PER_SHARD
 
 
 def test_without_ranges_an_order_that_would_thrash_is_refused_with_the_cause(server):

@@ -7,21 +7,21 @@ from typing import Any
 import numpy as np
 
 from feedline.contract.request import ALL_FIELDS, FieldSet, Request
-from feedline.core.batch import Batch, Indices, byte_count
+from feedline.core.batch import Batch, Indices, byte_count, cut
 from feedline.core.digest import derive_key
-from feedline.core.errors import UsageError
+from feedline.core.errors import SampleError, UsageError
 from feedline.core.runs import run_starts
 from feedline.pipelines.nodes.combine.concat import Concat
 from feedline.pipelines.ordering.permutation import shuffled
 from feedline.pipelines.plan.calls import Built
 from feedline.pipelines.plan.node import Node, Order, walk
-from feedline.pipelines.plan.reading import fair_sample, read_in_chunks
+from feedline.pipelines.plan.reading import fair_sample, read_in_chunks, read_sound
 from feedline.pipelines.plan.scanning import field_names
 from feedline.pipelines.plan.tree import running, sources_among
 
 #: Pictures come at their full size, so there may be fewer than were asked for.
 _MOST_BYTES, _LEAST_SAMPLES = 2**30, 256
-_LEAST_REMOTE_BLOCKS = 8
+_LEAST_REMOTE_BLOCKS = _TRIED_SAMPLES = 8
 
 
 def training_sample(built: Built[Node], most: int, fields: Sequence[str]) -> Iterator[Batch]:
@@ -34,7 +34,11 @@ def training_sample(built: Built[Node], most: int, fields: Sequence[str]) -> Ite
     )
     if held_out and not is_at_hand:
         raise _not_at_hand(held_out)
-    row_bytes = byte_count(trained.read(np.arange(1)))
+    try:
+        row_bytes = byte_count(trained.read(np.arange(1)))
+    except SampleError:
+        some = read_sound(trained, np.arange(min(trained.size, _TRIED_SAMPLES)))
+        row_bytes = byte_count(cut(some, slice(1)))
     most = min(most, max(_MOST_BYTES // max(row_bytes, 1), _LEAST_SAMPLES))
     stores = (source.adapter.traits.store for source in sources_among(running(trained)))
     if any(store and store.is_remote for store in stores):

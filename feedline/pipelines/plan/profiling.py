@@ -11,7 +11,7 @@ import numpy as np
 from feedline.contract.request import PLAIN, Request
 from feedline.core.batch import Batch, Indices
 from feedline.pipelines.plan.node import Node, Wrapper, walk
-from feedline.pipelines.plan.reading import read_at
+from feedline.pipelines.plan.reading import read_sound
 from feedline.pipelines.plan.tree import sources_among
 
 
@@ -47,14 +47,14 @@ def stage_seconds(
     clocks: list[_Clock] = []
     timed, samples = _with_clocks(node, clocks), 0
     supply(0)
-    read_at(timed, np.arange(batch_size))  # Kernels load, and files open.
+    read_sound(timed, np.arange(batch_size))  # Kernels load, and files open.
     for clock in clocks:
         clock.seconds = 0
     end = time.perf_counter() + seconds
     while not samples or time.perf_counter() < end:
         samples += batch_size
         supply(samples // batch_size)
-        read_at(timed, np.arange(samples, samples + batch_size))
+        read_sound(timed, np.arange(samples, samples + batch_size))
     return [(c.name, (c.seconds - sum(each.seconds for each in c.inner)) / samples) for c in clocks]
 
 

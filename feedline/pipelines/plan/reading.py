@@ -15,7 +15,7 @@ from feedline.contract.request import PLAIN, Request
 from feedline.contract.traits import RunTraits
 from feedline.core.batch import Batch, Indices, byte_count, same_values
 from feedline.core.checking import whole_number
-from feedline.core.errors import SampleError, size_text, warn
+from feedline.core.errors import SampleError, size_text, store_error_behind, warn
 from feedline.core.runtime.chunks import ChunkSizer
 from feedline.core.runtime.machine import default_threads
 from feedline.core.runtime.parallel import in_order, shut_down, stoppable
@@ -84,20 +84,34 @@ def read_at(node: Node, positions: Indices, request: Request = PLAIN) -> Batch:
         raise
 
 
+def read_sound(node: Node, positions: Indices) -> Batch:
+    """Without the bad samples, unless all are bad."""
+    while True:
+        try:
+            return read_at(node, positions)
+        except SampleError as error:
+            if len(positions) == 1 or error.row is None or store_error_behind(error):
+                raise
+            positions = np.delete(positions, error.row)
+            let_go_of(error)
+
+
 def read_in_chunks(node: Node, positions: Indices | range, fixed: bool = False) -> Iterator[Batch]:
     """Some positions in order, a few megabytes at a time, on threads where that is safe.
 
-    With ``fixed`` the chunks follow from the data alone; otherwise slow reads get short ones.
+    ``fixed`` is for measuring: the chunks follow from the data alone, and bad samples are left for
+    the loader to report or skip. Otherwise slow reads get short chunks.
     """
     longest = _LONGEST_FIXED_CHUNK if fixed else _LONGEST_CHUNK
     sizer = ChunkSizer(_FIRST_CHUNK, longest, _CHUNK_BYTES, _CHUNK_SECONDS)
-    first = read_at(node, np.asarray(positions[:_FIRST_CHUNK]))
+    read_some = functools.partial(read_sound if fixed else read_at, node)
+    first = read_some(np.asarray(positions[:_FIRST_CHUNK]))
     sizer.learn(_FIRST_CHUNK, byte_count(first))
     yield first
 
     def read(span: slice) -> Batch:
         part, began = positions[span], time.perf_counter()
-        batch = read_at(node, np.arange(part.start, part.stop) if isinstance(part, range) else part)
+        batch = read_some(np.arange(part.start, part.stop) if isinstance(part, range) else part)
         if not fixed:
             sizer.learn(len(part), byte_count(batch), time.perf_counter() - began)
         return batch

@@ -23,7 +23,8 @@ _NOTED = {"mean", "std", "scale", "field", "axis"}
 class Normalize(BuiltinStage):
     """(value·scale − mean) / std as float32; mean and std are computed unless given.
 
-    They are computed when the stage is added, and come out the same on every rank. After a
+    They are computed when the stage is added, from the samples that can be read, and come out the
+    same on every rank. After a
     ``split``, every part gets those of the part that is trained on. Pixels that are NaN, or hold a
     value in ``meta["image_nodata"]``, are left out of them and come out as 0.
     ``meta["normalize"]`` then holds the arguments that repeat it on other data, as in

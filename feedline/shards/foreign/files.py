@@ -46,6 +46,7 @@ class ForeignFiles(ShardFiles):
             opening.takes_some_fields,
         )
         self.cache, self._indexes = opening.cache, opening.cache.sibling("indexes")
+        self._looks = opening.skips_bad_tars
         self._keys: dict[int, Array] = {}
         self._tars: dict[int, ForeignTar] = {}
         #: Of the tars whose content is known.
@@ -129,7 +130,7 @@ class ForeignFiles(ShardFiles):
 
     def _tar(self, number: int) -> ForeignTar:
         if number not in self._tars:
-            self._tars[number] = ForeignTar.find(self._listed[number], self._rules)
+            self._tars[number] = ForeignTar.find(self._listed[number], self._rules, self._looks)
         return self._tars[number]
 
     def _summarised(self, number: int) -> Summary:
@@ -145,10 +146,12 @@ class ForeignFiles(ShardFiles):
         if stated not in (None, found):
             is_by_wids = self._listed[number].nsamples is not None
             says = "its index lists" if is_by_wids else "the counts beside it give"
-            remedy = "make that index again." if is_by_wids else f"correct those. Or: {_INDEX_THEM}"
+            remedy = (
+                "make that index again" if is_by_wids else "correct those, or run `feedline index`"
+            )
             raise kind(
                 f"{self.show(number)} has {found:,} samples, but {says} {stated:,}. Restore it, "
-                f"or {remedy}"
+                f"or {remedy}."
             )
 
     def _entry(self, number: int, count: int, first: Summary) -> ShardEntry:
@@ -225,8 +228,11 @@ class ForeignFiles(ShardFiles):
         return tar.folder.is_remote and is_plain and super().takes_ranges(number)
 
     def check_not_replaced(self, number: int) -> None:
-        if self._tar(number).is_replaced():
-            raise replaced(self.show(number), REINDEX)
+        """Such a tar has no checksum of its own, and a store changes far likelier than it rots."""
+        raise StoreError(
+            f"{self.show(number)} differs from its index, or has changed since it was opened. "
+            + REINDEX
+        )
 
     def index_all(self, numbers: Sequence[int] = ()) -> None:
         numbers = [n for n in numbers or range(len(self._listed)) if n not in self._summaries]

@@ -43,7 +43,8 @@ class Summary:
 class Manifest:
     #: The folder of the tars, if that is not the manifest's own.
     of: str | None
-    tars: dict[str, Summary]
+    #: None for a tar that could not be indexed, which must not drop out of its set unseen.
+    tars: dict[str, Summary | None]
 
     @classmethod
     def read(cls, folder: Folder, name: str = MANIFEST) -> "Manifest":
@@ -55,7 +56,7 @@ class Manifest:
             if document["checksum"] != _checksum(document["tars"]):
                 raise ValueError("its checksum does not match")
             tars = {
-                tar: Summary(**each | {"schema": schema_from_json(each["schema"])})
+                tar: each and Summary(**each | {"schema": schema_from_json(each["schema"])})
                 for tar, each in document["tars"].items()
             }
             return cls(document["of"], tars)
@@ -66,7 +67,7 @@ class Manifest:
 
     def publish(self, folder: Folder, name: str = MANIFEST) -> None:
         tars = {
-            tar: vars(each) | {"schema": schema_to_json(each.schema)}
+            tar: each and vars(each) | {"schema": schema_to_json(each.schema)}
             for tar, each in sorted(self.tars.items())
         }
         document = {"format_version": _VERSION, "of": self.of, "checksum": _checksum(tars)}

@@ -63,12 +63,10 @@ class Indexing:
     def publish(self, summaries: dict[int, Summary]) -> None:
         """Of all parts. What a manifest says of other tars stays."""
         for numbers in by_folder(self.listed):
-            folder, ours = self._folder_for(numbers), {self.listed[n].name for n in numbers}
-            there = manifest_in(folder)
-            tars = {n: each for n, each in (there.tars if there else {}).items() if n not in ours}
-            tars |= {self.listed[n].name: summaries[n] for n in numbers if n in summaries}
-            if tars or there:
-                Manifest(self._subject, tars).publish(folder)
+            there = manifest_in(folder := self._folder_for(numbers))
+            ours = {self.listed[n].name: summaries.get(n) for n in numbers}
+            if there or any(ours.values()):
+                Manifest(self._subject, (there.tars if there else {}) | ours).publish(folder)
 
     def publish_part(self, part: int, parts: int, summaries: dict[int, Summary]) -> bool:
         """The last part to finish publishes the manifest. Gives whether this was that."""
@@ -80,7 +78,9 @@ class Indexing:
             return False
         with contextlib.suppress(FileNotFoundError):  # Another part has just done all this.
             found = [Manifest.read(folder, name).tars for name in names]
-            self.publish({int(n): summary for each in found for n, summary in each.items()})
+            self.publish(
+                {int(n): summary for each in found for n, summary in each.items() if summary}
+            )
             for name in names:
                 folder.remove(name)
         return True

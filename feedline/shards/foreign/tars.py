@@ -84,10 +84,11 @@ class ForeignTar:
     rules: Rules
 
     @classmethod
-    def find(cls, listed: Listed, rules: Rules) -> "ForeignTar":
+    def find(cls, listed: Listed, rules: Rules, looks: bool = False) -> "ForeignTar":
+        """Unless it ``looks``, a remote tar is taken to be as its manifest says."""
         folder, name, summary = listed.folder, listed.name, listed.stated
         stat = (listed.listing or {}).get(name)
-        if summary and folder.is_remote and not stat:
+        if summary and folder.is_remote and not (stat or looks):
             stat = summary.size, ""
         try:
             size, version = stat or folder.stat(name)
@@ -117,13 +118,6 @@ class ForeignTar:
         """Changes when its content does."""
         content = self.summary and (self.summary.tar_size, self.summary.tar_crc32c)
         return f"{self.version or (self.folder.url, self.name)} {content}"
-
-    def is_replaced(self) -> bool:
-        try:
-            size, version = self.folder.stat(self.name)
-        except FileNotFoundError:
-            return False
-        return version != self.version if self.version else not _agree(size, self.size)
 
     def is_indexed(self, indexes: DiskCache) -> bool:
         return bool(self.summary) or indexes.touch(self.index_key)

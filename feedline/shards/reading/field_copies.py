@@ -43,7 +43,7 @@ class FieldCopies:
             )
         except (RowError, ShardError) as error:
             if failure := store_error_behind(error):
-                raise RowError(0) from failure
+                raise failure from None
             return None  # An ordinary read fails on just the rows that are at fault.
         parts = [each for each in found if each]
         return Parcel.joined(parts) if len(parts) == len(found) else None

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import time
 import weakref
 from collections.abc import Iterator
 
@@ -30,6 +31,8 @@ _RENTED_SHARE, _LEAST_RENTED_BYTES = 1 / 16, 2**20
 _SHORTEST_RUN = 8
 # A failed read is made again without its bad sample, and some fields are read twice.
 _KEPT_PARCELS, _KEPT_BYTES = 32, 64 * 2**20
+#: Each sample of a missing tar would ask for it, and its substitutes too.
+_FAULT_SECONDS = 30
 _NOTHING = np.zeros(1, np.uint8)
 
 
@@ -43,6 +46,8 @@ class RangeReader:
         self._held: weakref.WeakSet[Parcel] = weakref.WeakSet()
         self._latest: collections.deque[tuple[Parcel, int]] = collections.deque()
         self._rented: collections.Counter[int] = collections.Counter()
+        #: What is wrong with some tars, and until when that is believed.
+        self._faults: dict[int, tuple[str, float]] = {}
         self._lock = Lock()
 
     def serves(self, number: int) -> bool:
@@ -59,14 +64,16 @@ class RangeReader:
         parts += self._fetched(missing, places, {}, is_urgent=False, may_buy=False)
         return Parcel.joined(parts) if parts else None
 
+    def held(self, indices: Indices, places: list[int]) -> Parcel | None:
+        """None unless all of these samples have been fetched."""
+        parts, missing = self._from_held(np.unique(indices), places)
+        return None if len(missing) else Parcel.joined(parts)
+
     def now(self, indices: Indices, places: list[int], may_buy: bool) -> Parcel | None:
         """Without the samples that are to be read from their whole tars."""
         parts, missing = self._from_held(np.unique(indices), places)
         faults: dict[int, ShardError] = {}
-        try:
-            fetched = self._fetched(missing, places, faults, is_urgent=True, may_buy=may_buy)
-        except StoreError as error:
-            raise RowError(int((indices == missing[0]).argmax())) from error
+        fetched = self._fetched(missing, places, faults, is_urgent=True, may_buy=may_buy)
         for parcel in fetched:
             self._keep(parcel)
         if faults:
@@ -129,6 +136,10 @@ class RangeReader:
         wanted = [number for number in shards if not files.is_at_hand(number)]
         if not (wanted and places) or self._fetch == "shards":
             return []
+        for number in filter(self._faults.__contains__, wanted):
+            text, until = self._faults[number]
+            faults |= {number: ShardError(text)} if time.monotonic() < until else {}
+        wanted = [number for number in wanted if number not in faults]
         is_ranged, schemas = np.zeros(len(indices), bool), np.empty(len(indices), object)
         records = np.zeros((len(indices), len(files.index.schema)), MEMBER)
         for number, sidecar in self._sidecars_of(wanted, faults, is_urgent).items():
@@ -152,7 +163,7 @@ class RangeReader:
         found = {n: each for n in numbers if (each := self._sidecars.get(n))}
 
         def load(number: int) -> None:
-            with _noting(number, faults):
+            with self._noting(number, faults):
                 if self._files.is_indexed(number):
                     found[number] = self.sidecar(number)
 
@@ -161,7 +172,7 @@ class RangeReader:
         run_together(new, is_urgent)
         served: dict[int, Sidecar] = {}
         for number, sidecar in list(found.items()):
-            with _noting(number, faults):
+            with self._noting(number, faults):
                 served |= {number: sidecar} if self.serves(number) else {}
         return served
 
@@ -221,7 +232,7 @@ class RangeReader:
 
         def get(number: int, own: slice) -> None:
             folder, name = self._files.place_of(number)
-            with _noting(number, faults), self._blaming(number):
+            with self._noting(number, faults), self._blaming(number):
                 found = folder.read_ranges(name, starts[own].tolist(), sizes[own].tolist())
                 for at, data in enumerate(found, own.start):
                     buffers[at] = np.frombuffer(data, np.uint8)
@@ -244,21 +255,23 @@ class RangeReader:
         except StoreError:
             raise
         except (ShardError, OSError) as error:
-            self._files.check_not_replaced(number)
+            if isinstance(error, ShardError):
+                self._files.check_not_replaced(number)
             with self._files.reading(self._files.show(number)):
                 raise error from None
 
-
-@contextlib.contextmanager
-def _noting(number: int, faults: dict[int, ShardError]) -> Iterator[None]:
-    try:
-        yield
-    except RangeIgnoredError:
-        pass  # Its samples are left to their whole tar.
-    except StoreError:
-        raise
-    except ShardError as error:
-        faults[number] = error
+    @contextlib.contextmanager
+    def _noting(self, number: int, faults: dict[int, ShardError]) -> Iterator[None]:
+        try:
+            yield
+        except RangeIgnoredError:
+            pass  # Its samples are left to their whole tar.
+        except StoreError:
+            raise
+        except ShardError as error:
+            faults[number] = error
+            if isinstance(error.__context__, FileNotFoundError):
+                self._faults[number] = str(error), time.monotonic() + _FAULT_SECONDS
 
 
 def _range_starts(numbers: Indices, indices: Indices, starts: Array, stops: Array) -> Array:
