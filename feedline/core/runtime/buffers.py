@@ -32,7 +32,7 @@ def empty(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
         return np.empty(shape, dtype)
     block = _take(size)
     # Every view and tensor of the result keeps this one array alive.
-    lease = np.frombuffer(block.data, dtype, count, -block.ctypes.data % _LINE)
+    lease = np.frombuffer(block.data, dtype, count)
     weakref.finalize(lease, _give_back, block).atexit = False
     return lease.reshape(shape)
 
@@ -41,10 +41,11 @@ def _take(size: int) -> NDArray[Any]:
     """The latest idle block that fits, which is the likeliest to be in the processor's cache."""
     unfit = []
     try:
-        while not size + _LINE <= len(block := _idle.pop()) <= 2 * size:
+        while not size <= len(block := _idle.pop()) <= 2 * size:
             unfit.append(block)
     except IndexError:
         block = np.empty(size + _LINE, np.uint8)
+        block = block[-block.ctypes.data % _LINE :]
     _idle.extend(reversed(unfit))
     return block
 

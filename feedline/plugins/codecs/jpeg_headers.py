@@ -17,14 +17,13 @@ _BASELINE, _PROGRESSIVE, _HUFFMAN, _LAST_FRAME = 0xFFC0, 0xFFC2, 0xFFC4, 0xFFCF
 _ORIENTATION, _SHORT, _ENTRY_BYTES = 0x0112, 3, 12
 _EXIF_WORD, _XMP_WORD = (int.from_bytes(word, "little") for word in (b"Exif\0\0", b"iff:Orie"))
 _XMP_WORD_BYTES = len("iff:Orientation")
-_MOST_PIXELS = limits.IMAGE_PIXELS
 #: How far back a repeat is looked for.
 _NEAR_ROWS = 1024
 
 
 def headers_of(members: Members) -> Array:
     facts = np.zeros((len(members), 5), np.int64)
-    _read_headers(members.addresses, members.sizes, facts)
+    _read_headers(members.addresses, members.sizes, limits.IMAGE_PIXELS, facts)
     return facts
 
 
@@ -84,7 +83,7 @@ def _are_equal(left: int, right: int, size: int) -> bool:
 
 
 @kernel
-def _read_headers(addresses: Array, sizes: Array, facts: Array) -> None:
+def _read_headers(addresses: Array, sizes: Array, most_pixels: int, facts: Array) -> None:
     for row in range(len(sizes)):
         at, end, channels = addresses[row] + 2, addresses[row] + sizes[row], 0
         marker = _short(at - 2, False) if sizes[row] > 8 else 0
@@ -105,7 +104,7 @@ def _read_headers(addresses: Array, sizes: Array, facts: Array) -> None:
                     is_sound = channels > 0
             at = stop
         pixels = facts[row, HEIGHT] * facts[row, WIDTH]
-        is_taken = is_sound and marker == _SCAN and 0 < pixels <= _MOST_PIXELS
+        is_taken = is_sound and marker == _SCAN and 0 < pixels <= most_pixels
         facts[row, CHANNELS], facts[row, FIRST_ALIKE] = channels * is_taken, row
         for other in range(max(row - _NEAR_ROWS, 0), row * is_taken):
             if sizes[other] == sizes[row] and _are_equal(

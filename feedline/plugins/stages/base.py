@@ -105,18 +105,12 @@ def random_boxes(
 
     The pictures have one size, or one each.
     """
-    limits = np.empty((len(keys), 2), np.int64)
-    limits[:, 0], limits[:, 1] = height, width
-    draws = chances(keys, 2 * _BOX_TRIES + 2)
-    areas = limits.prod(axis=1)[:, None] * (
-        scale[0] + (scale[1] - scale[0]) * draws[:, :_BOX_TRIES]
-    )
-    ratios = ratio[0] * (ratio[1] / ratio[0]) ** draws[:, _BOX_TRIES:-2]
-    sides = np.rint(np.sqrt(np.stack([areas / ratios, areas * ratios], axis=-1)))
-    fits: Any = ((sides >= 1) & (sides <= limits[:, None])).all(axis=-1)
-    chosen = sides[np.arange(len(keys)), fits.argmax(axis=1)]
-    corners = draws[:, -2:] * (limits - chosen + 1)
-    return np.hstack([corners, chosen]).astype(np.int64), fits.any(axis=1)
+    from feedline.plugins.stages.box_kernels import draw_boxes
+
+    boxes, found = np.zeros((len(keys), 4), np.int64), np.empty(len(keys), bool)
+    boxes[:, 2], boxes[:, 3] = height, width
+    draw_boxes(chances(keys, 2 * _BOX_TRIES + 2), *map(float, (*scale, *ratio)), boxes, found)
+    return boxes, found
 
 
 def on_tensors(change: Callable[[Any], Any], batch: Batch, name: str) -> Batch:

@@ -116,8 +116,10 @@ class ShardReader:
         if not (self.ranges and self._copies and len(indices)):
             return self._gather_mapped(indices, names, jobs)
         self._check_bounds(indices)
-        parcel = self._copies.parcel(indices, names[0], self._bytes_of) if len(names) == 1 else None
-        parcel = parcel or self.ranges.now(indices, jobs[:, gather.PLACE].tolist(), may_buy=True)
+        places, parcel = jobs[:, gather.PLACE].tolist(), None
+        if len(names) == 1 and not (parcel := self.ranges.held(indices, places)):
+            parcel = self._copies.parcel(indices, names[0], self._bytes_of)
+        parcel = parcel or self.ranges.now(indices, places, may_buy=True)
         return self._gather_with(parcel, indices, names, jobs)
 
     def _gather_with(
@@ -181,6 +183,8 @@ class ShardReader:
             if number in refetched or not self.files.cache_key(number):
                 if has_changed:
                     raise RowError(row) from overwritten(self.files.show(number))
+                if self.files.is_remote:
+                    self.files.check_not_replaced(number)
                 raise RowError(row) from self._damaged(names[job], int(indices[row]))
             refetched.add(number)
             self.files.discard_copies(number)

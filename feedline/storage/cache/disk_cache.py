@@ -52,8 +52,9 @@ def cache_root(folder: Path | None = None) -> Path:
 
 
 @dataclass(slots=True)
-class _Held:
+class Held:
     data: Array
+    address: int
     last_used: float
 
 
@@ -66,7 +67,7 @@ class DiskCache:
         given = (os.environ.get("FEEDLINE_CACHE_SIZE") or _DEFAULT_SIZE) if size is None else size
         self.capacity = byte_size("cache_size", given)
         #: The maps that this process keeps.
-        self._held: dict[str, _Held] = {}
+        self._held: dict[str, Held] = {}
         #: The files whose seals have been checked.
         self._sound: dict[str, tuple[Any, ...]] = {}
         self._pressure_seen = 0
@@ -86,7 +87,7 @@ class DiskCache:
         data = self._map(path)
         while data is None:
             data = self._make(path, make, expected_bytes)
-        self._held[key] = _Held(data, time.time())
+        self._held[key] = Held(data, data.ctypes.data, time.time())
         return data
 
     def held(self, key: str) -> Array | None:
@@ -95,6 +96,13 @@ class DiskCache:
             held.last_used = time.time()
             return held.data
         return None
+
+    def all_held(self, keys: list[Any]) -> list[Held] | None:
+        """None unless this process has them all mapped."""
+        found, now = [*filter(None, map(self._held.get, keys))], time.time()
+        for each in found:
+            each.last_used = now
+        return found if len(found) == len(keys) else None
 
     def sibling(self, kind: str) -> "DiskCache":
         """Another kind's cache in the same place, of the default size."""

@@ -12,7 +12,7 @@ from PIL import Image
 import feedline as fl
 from feedline.pipelines.nodes.transform import unfused
 from feedline.plugins.codecs import images, picture_reading
-from feedline.plugins.stages.geometry import crop_kernels
+from feedline.plugins.stages.geometry import crop_kernels, pictures
 from tests.support import assert_same, ranks, seeded, whole
 from tests.support.mutations import saved
 from tests.support.tars import make
@@ -114,7 +114,12 @@ def test_a_crop_of_a_file_is_a_slice_of_its_picture(height, width, subsampling, 
 
 
 @pytest.fixture
-def decoded_sizes(monkeypatch):
+def without_libjpeg(monkeypatch):
+    monkeypatch.setattr(pictures, "_sound_library", lambda dtype: None)
+
+
+@pytest.fixture
+def decoded_sizes(monkeypatch, without_libjpeg):
     sizes, decode = [], simplejpeg.decode_jpeg
 
     def noting(*arguments, **options):

@@ -5,6 +5,7 @@ memory, where plain rows would give it a page each.
 """
 
 import bisect
+import contextlib
 import functools
 import math
 from collections.abc import Generator, Sequence
@@ -187,17 +188,25 @@ class Chunks:
         needed = sorted({*pieces[:, 0].tolist()})
         for first in range(0, len(needed), self._at_once):
             chunks = needed[first : first + self._at_once]
-            loaded = [self.cache.held(self._keys.get(chunk, "")) for chunk in chunks]
-            if missing := [n for n, each in enumerate(loaded) if each is None]:
-                made = self._load_all([chunks[n] for n in missing])
-                for n in missing:
-                    try:
-                        loaded[n] = next(made)
-                    except FeedlineError as error:
-                        raise RowError(int(pieces[pieces[:, 0] == chunks[n]][0, 1])) from error
-                made.close()
-            addresses = np.array([each.ctypes.data for each in loaded])  # type: ignore[union-attr]
-            _copy_pieces(pieces, np.array(chunks), addresses, out.view(np.uint8), out.itemsize)
+            # Either list keeps its chunks mapped.
+            if held := self.cache.all_held([*map(self._keys.get, chunks)]):
+                addresses = [each.address for each in held]
+            else:
+                loaded = self._loaded(chunks, pieces)
+                addresses = [each.ctypes.data for each in loaded]
+            places = np.array(chunks), np.array(addresses)
+            _copy_pieces(pieces, *places, out.view(np.uint8), out.itemsize)
+
+    def _loaded(self, chunks: list[int], pieces: Array) -> list[Array]:
+        loaded: list[Any] = [self.cache.held(self._keys.get(chunk, "")) for chunk in chunks]
+        missing = [n for n, each in enumerate(loaded) if each is None]
+        with contextlib.closing(self._load_all([chunks[n] for n in missing])) as made:
+            for n in missing:
+                try:
+                    loaded[n] = next(made)
+                except FeedlineError as error:
+                    raise RowError(int(pieces[pieces[:, 0] == chunks[n]][0, 1])) from error
+        return loaded
 
     def window(self, tile: int, window: Window) -> Array:
         """The first plane of a layer that has but one."""
