@@ -48,8 +48,27 @@ def _lane_table() -> Array:
     return states.astype(np.uint32)
 
 
+def _product(left: U64, right: U64) -> U64:
+    """Of two polynomials, modulo the CRC's. The highest of 32 bits is the constant term."""
+    product = u64(0)
+    for bit in range(31, -1, -1):
+        product ^= right * ((left >> u64(bit)) & u64(1))
+        right = (right >> u64(1)) ^ ((right & u64(1)) * u64(_POLYNOMIAL))
+    return product
+
+
+def _zeros_table() -> Array:
+    """The factor by which 1, 2, 4 and so on bytes of zeros change a state."""
+    factors = [u64(1 << 23)]
+    for _ in range(40):
+        factors.append(_product(factors[-1], factors[-1]))
+    return np.array(factors)
+
+
 _BYTE_TABLE = _byte_table()
 _LANE_TABLE = _lane_table()
+_ZEROS_TABLE = _zeros_table()
+helper(_product)
 
 
 def _has_feature(name: str) -> bool:
@@ -148,6 +167,16 @@ def feed_few(state: U64, source: int, count: int) -> U64:
         state = _feed_byte(state, load8(source + done))
         done += 1
     return state
+
+
+@helper
+def feed_known(state: U64, from_ones: U64, count: int) -> U64:
+    """As ``feed``, without reading bytes that are known to take ALL_ONES to ``from_ones``."""
+    state ^= ALL_ONES
+    for power in range(len(_ZEROS_TABLE)):
+        if (count >> power) & 1:
+            state = _product(state, _ZEROS_TABLE[power])
+    return state ^ from_ones
 
 
 @kernel

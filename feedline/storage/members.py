@@ -107,6 +107,10 @@ def members_at(addresses: Array, sizes: Array, owners: Callable[[], Sequence[Arr
     return members
 
 
+def owners_of(several: Sequence[Members]) -> list[Array]:
+    return [owner for members in several for owner in members._owners()]
+
+
 def as_members(values: Sequence[Buffer]) -> Members:
     if isinstance(values, Members):
         return values

@@ -134,12 +134,13 @@ class Holdings:
     def _summary(self, plan: Plan, chunks: Iterable[Chunk]) -> _New:
         parts = []
         for origins, fields, keys in chunks:
-            (data, records), names = pack(fields, keys, plan.key_digits), origins[ORIGIN]
+            packed = pack(fields, keys, plan.key_digits)
+            records, names = packed.records, origins[ORIGIN]
             contents = _contents(member_keys(records))
             if not plan.samples.row_wise:
                 for row, match in enumerate(self._likeliest(names, keys - plan.first_key).tolist()):
                     is_open = match >= 0 and contents[row] != self.stored.contents[match]
-                    if is_open and self._is_close(data, records[row], match):
+                    if is_open and self._is_close(packed.data, records[row], match):
                         contents[row] = self.stored.contents[match]
             headers = _NPY_HEADER_BYTES * sum("npy" in f.field.codecs for f in fields.values())
             parts.append((contents, names, records["size"].sum(axis=1) >= headers + _TELLING_BYTES))

@@ -29,6 +29,8 @@ from feedline.shards.writing.shard_writer import FieldMembers, check_field_names
 FIRST_LOOK = 32
 _SHARD_BYTES = 128 * 2**20
 _CHUNK_BYTES = 2 * 2**20
+# Large samples are not copied, so more of them at once save Python's steps and cost no cache.
+_LONG_CHUNK, _LONG_CHUNK_BYTES = 512, 8 * 2**20
 #: Of samples as they are read, which may be far larger than their members.
 _HELD_BYTES = 32 * 2**20
 _CHUNK_SECONDS = 0.25
@@ -152,6 +154,9 @@ class Plan:
         self.most_threads = most_rows = max(1, 2 * _HELD_BYTES // weight)
         #: How many samples are best packed at once.
         self.chunk = max(1, min(_CHUNK_BYTES // sample_bytes, most_rows))
+        self._longest_chunk = max(
+            self.chunk, min(_LONG_CHUNK, _LONG_CHUNK_BYTES // max(sample_bytes, weight))
+        )
         self.per_shard = _shard_length(samples.count, sample_bytes, samples_per_shard)
         chosen = {name: encoder.spelling for name, encoder in self._encoders.items()}
         self.settings: list[Any] = [samples.count, self.per_shard, chosen]
@@ -175,7 +180,7 @@ class Plan:
 
     def chunks(self, number: int, threads: int) -> Generator[Chunk, None, None]:
         """All of one shard, in order."""
-        sizer = ChunkSizer(self.first_chunk, self.chunk, most_seconds=_CHUNK_SECONDS)
+        sizer = ChunkSizer(self.first_chunk, self._longest_chunk, most_seconds=_CHUNK_SECONDS)
 
         def make(rows: slice) -> Chunk:
             positions, began = np.arange(rows.start, rows.stop), time.perf_counter()
@@ -197,8 +202,8 @@ class Plan:
 
     def _measure(self, batch: Batch, positions: Indices) -> tuple[int, list[int]]:
         """The size of these samples in a tar, and their members' checksums."""
-        data, records = pack(self.encode(batch, positions), positions, self.key_digits)
-        return len(data), records["crc32c"].tolist()
+        packed = pack(self.encode(batch, positions), positions, self.key_digits)
+        return packed.size, packed.records["crc32c"].tolist()
 
     def encode(self, batch: Batch, positions: Indices) -> dict[str, FieldMembers]:
         with self._naming_the_sample(positions):

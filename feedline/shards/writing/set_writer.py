@@ -283,11 +283,11 @@ class SetWriter:
         may_differ = not (is_exact or self._samples.row_wise)
         read = functools.partial(self.folder.read, self._tar(number))
         for _, fields, keys in chunks:
-            data, records = pack(fields, keys, plan.key_digits)
+            records = (packed := pack(fields, keys, plan.key_digits)).records
             stored = sidecar.members[(positions := keys - plan.first_key) - span.start]
             for row, column in np.argwhere(member_keys(records) != member_keys(stored)):
                 name, pair = list(fields)[column], (records[row, column], stored[row, column])
-                if may_differ and are_close(data, pair[0], read, pair[1], OTHER_MACHINE):
+                if may_differ and are_close(packed.data, pair[0], read, pair[1], OTHER_MACHINE):
                     continue
                 raise self._destination.occupied(
                     f"in which field {name!r} of sample {positions[row]} differs from what this "

@@ -12,20 +12,23 @@ from feedline.core import limits
 from feedline.core.batch import Array, Column
 from feedline.core.errors import UsageError
 from feedline.core.runtime import buffers
-from feedline.kernels.crc32c import ALL_ONES, crc32c, feed
+from feedline.core.runtime.locks import cached_property
+from feedline.kernels.crc32c import ALL_ONES, crc32c, feed, feed_known
 from feedline.kernels.intrinsics import copy_bytes, fill_bytes
-from feedline.kernels.jit import helper, i64, kernel
+from feedline.kernels.jit import helper, i64, kernel, u64
 from feedline.shards.format import npy
 from feedline.shards.format.schema import Modes, Schema, StoredField, dtype_name
 from feedline.shards.format.sidecar import BLOCK, MEMBER, Sidecar
 from feedline.storage.cache.page_cache import HugePageWriter
-from feedline.storage.members import Members
+from feedline.storage.members import Members, as_members, members_at, owners_of
 
 #: Fields of up to this many bytes a sample are repeated in the sidecar, for ``column``.
 SMALL_COLUMN_BYTES = 128
 _EXACT_CODECS = ("cls", "npy")
 _END_OF_ARCHIVE = bytes(2 * BLOCK)
 _LONGEST_NAME = 100
+# From this size on, a member goes to the file from where it lies, and is checksummed only once.
+_LARGE_BYTES = 8192
 _SIZE_END = 135
 _CHECKSUM_START, _CHECKSUM_END = 148, 154
 # What the packing kernel is told about each member.
@@ -51,7 +54,9 @@ class FieldMembers:
         field = StoredField(("npy",), dtype_name(column.dtype), column.shape[1:])
         data = np.ascontiguousarray(column).reshape(-1).view(np.uint8)
         prefix = npy.header(column.dtype, column.shape[1:])
-        parts = Members(data, np.full(len(column), column[0].nbytes))
+        size = column[0].nbytes
+        addresses = np.arange(len(column)) * size + data.ctypes.data
+        parts = members_at(addresses, np.full(len(column), size), lambda: [data])
         return cls(field, column, np.zeros(len(column), int), prefix, parts)
 
     @classmethod
@@ -90,8 +95,26 @@ def check_field_names(names: list[str]) -> None:
             )
 
 
-def pack(fields: Mapping[str, FieldMembers], keys: Array, key_digits: int) -> tuple[Array, Array]:
-    """The tar bytes of some samples, and their records with blocks from 0."""
+@dataclass(frozen=True)
+class Packed:
+    """Some samples as a stretch of a tar."""
+
+    runs: Members
+    size: int
+    #: With blocks from 0.
+    records: Array
+    #: Of the tar up to their end.
+    checksum: int
+
+    @cached_property
+    def data(self) -> Array:
+        return self.runs.joined()
+
+
+def pack(
+    fields: Mapping[str, FieldMembers], keys: Array, key_digits: int, checksum: int = 0
+) -> Packed:
+    """``checksum`` is that of the tar before them."""
     jobs = np.empty((len(keys), len(fields), 5), np.int64)
     records = np.empty(jobs.shape[:2], MEMBER)
     templates: list[bytes] = []
@@ -105,13 +128,17 @@ def pack(fields: Mapping[str, FieldMembers], keys: Array, key_digits: int) -> tu
         job[:, _DATA_SIZE] = members.parts.sizes
         records["codec"][:, place] = members.codecs
         templates += [_template(key_digits, name, each) for each in members.field.codecs]
-    most = int(jobs[..., _PREFIX_SIZE].sum() + jobs[..., _DATA_SIZE].sum())
-    most += 2 * BLOCK * records.size
-    out = buffers.empty((most,), np.uint8)
+    sizes = jobs[..., _DATA_SIZE]
+    most = int(sizes[sizes < _LARGE_BYTES].sum())
+    most += len(keys) * sum(2 * BLOCK + len(each) for each in prefixes)
+    out, runs = buffers.empty((most,), np.uint8), np.empty((2, 2 * records.size + 1), np.int64)
     headers = np.frombuffer(b"".join(templates), np.uint8).reshape(-1, BLOCK)
     words = records.view(np.uint32).reshape(*records.shape, 4)
-    used = _pack(jobs, keys, key_digits, headers, headers.sum(axis=1, dtype=np.int64), out, words)
-    return out[:used], records
+    sums = headers.sum(axis=1, dtype=np.int64)
+    count, size, checksum = _pack(jobs, keys, key_digits, headers, sums, checksum, out, runs, words)
+    parts = [each.parts for each in fields.values()]
+    members = members_at(runs[0, :count], runs[1, :count], lambda: [out, *owners_of(parts)])
+    return Packed(members, size, records, checksum)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -138,32 +165,58 @@ def _write_digits(out: Array, end: int, number: int, base: int) -> int:
 
 @kernel
 def _pack(
-    jobs: Array, keys: Array, digits: int, headers: Array, sums: Array, out: Array, records: Array
-) -> int:
-    base = i64(out.ctypes.data)
-    at = 0
+    jobs: Array,
+    keys: Array,
+    digits: int,
+    headers: Array,
+    sums: Array,
+    checksum: int,
+    out: Array,
+    runs: Array,
+    records: Array,
+) -> tuple[int, int, int]:
+    """Put all but the large members into ``out``, and the tar's addresses and sizes into ``runs``.
+
+    Returns the number of runs, their bytes, and the checksum after them.
+    """
+    base, none, whole = i64(out.ctypes.data), i64(0), u64(checksum) ^ ALL_ONES
+    at = run_start = in_tar = run = none
     for row in range(jobs.shape[0]):
         for place in range(jobs.shape[1]):
             job = jobs[row, place]
-            size = job[_PREFIX_SIZE] + job[_DATA_SIZE]
+            prefix, data, count = job[_PREFIX_SIZE], job[_DATA_AT], job[_DATA_SIZE]
+            size = prefix + count
             copy_bytes(base + at, i64(headers.ctypes.data) + job[_TEMPLATE] * BLOCK, BLOCK)
-            total = sums[job[_TEMPLATE]] + _write_digits(out, at + digits, keys[row], 10)
-            total += _write_digits(out, at + _SIZE_END, size, 8)
+            total = sums[job[_TEMPLATE]] + _write_digits(out, at + digits, keys[row], i64(10))
+            total += _write_digits(out, at + _SIZE_END, size, i64(8))
             fill_bytes(base + at + _CHECKSUM_START, 48, _CHECKSUM_END - _CHECKSUM_START)
             out[at + _CHECKSUM_END] = 0
-            _write_digits(out, at + _CHECKSUM_END, total, 8)
+            _write_digits(out, at + _CHECKSUM_END, total, i64(8))
             at += BLOCK
 
-            data, count = job[_DATA_AT], job[_DATA_SIZE]
-            state = feed(ALL_ONES, job[_PREFIX_AT], job[_PREFIX_SIZE], base + at, data, i64(0))
-            state = feed(state, data, count, base + at + job[_PREFIX_SIZE], data + count, i64(0))
-            records[row, place, 0] = at // BLOCK
+            is_large = count >= _LARGE_BYTES
+            state = feed(ALL_ONES, job[_PREFIX_AT], prefix, base + at, data, none)
+            target = none if is_large else base + at + prefix
+            state = feed(state, data, count, target, data + count, none)
+            if is_large:
+                whole = feed(whole, base + run_start, at - run_start, none, base, none)
+                whole = feed_known(whole, state, size)
+                runs[0, run], runs[1, run] = base + run_start, at + prefix - run_start
+                runs[0, run + 1], runs[1, run + 1] = data, count
+                run += 2
+                at = run_start = at + prefix
+            else:
+                at += size
+            records[row, place, 0] = in_tar // BLOCK + 1
             records[row, place, 1] = size
             records[row, place, 2] = state ^ ALL_ONES
-            end = at + (size + BLOCK - 1) // BLOCK * BLOCK
-            fill_bytes(base + at + size, 0, end - at - size)
-            at = end
-    return at
+            padding = -size & (BLOCK - 1)
+            fill_bytes(base + at, 0, padding)
+            at += padding
+            in_tar += BLOCK + size + padding
+    runs[0, run], runs[1, run] = base + run_start, at - run_start
+    whole = feed(whole, base + run_start, at - run_start, none, base, none)
+    return run + 1, in_tar, i64(whole ^ ALL_ONES)
 
 
 class ShardWriter:
@@ -180,8 +233,9 @@ class ShardWriter:
     def add(
         self, origins: Mapping[str, Array], fields: Mapping[str, FieldMembers], keys: Array
     ) -> None:
-        data, records = pack(fields, keys, self._key_digits)
-        if self._size + len(data) >= limits.SHARD_BYTES:
+        packed = pack(fields, keys, self._key_digits, self._checksum)
+        records = packed.records
+        if self._size + packed.size >= limits.SHARD_BYTES:
             raise UsageError("a shard holds at most 2 TiB. Lower samples_per_shard.")
         schema = {name: members.field for name, members in fields.items()}
         earlier = self._schema or schema
@@ -199,18 +253,20 @@ class ShardWriter:
         for name, column in origins.items():
             self._columns.setdefault(name, []).append(column)
         self._records.append(records)
-        self._write(data)
+        self._file.write(packed.runs)
+        self._size, self._checksum = self._size + packed.size, packed.checksum
 
     def finish(self, plan: str) -> Sidecar:
-        self._write(np.frombuffer(_END_OF_ARCHIVE, np.uint8))
+        self._file.write(as_members([_END_OF_ARCHIVE]))
         self._file.finish()
+        size, checksum = self._size + len(_END_OF_ARCHIVE), crc32c(_END_OF_ARCHIVE, self._checksum)
         columns = {
             name: np.concatenate(parts)
             for name, parts in self._columns.items()
             if name not in self._schema or self._is_small(name)
         }
         records = np.concatenate(self._records)
-        return Sidecar(plan, self._size, self._checksum, self._schema, records, columns)
+        return Sidecar(plan, size, checksum, self._schema, records, columns)
 
     def _check_layouts(self, fields: Mapping[str, FieldMembers]) -> None:
         self._need_layout.update(name for name in fields if fields[name].needs_layout)
@@ -228,8 +284,3 @@ class ShardWriter:
         size = field.fixed_bytes
         exact = all(codec.split(".")[0] in _EXACT_CODECS for codec in field.codecs)
         return exact and size is not None and size <= SMALL_COLUMN_BYTES
-
-    def _write(self, data: Array) -> None:
-        self._checksum = crc32c(data, self._checksum)
-        self._size += len(data)
-        self._file.write(data)

@@ -1,6 +1,7 @@
 """Memory maps and Linux's page cache: mapping files, reading ahead, and writing in huge pages."""
 
 import ctypes
+import errno
 import functools
 import mmap
 import os
@@ -15,6 +16,7 @@ import numpy as np
 
 from feedline.core.batch import Array
 from feedline.core.errors import StoreError
+from feedline.storage.members import Members
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -22,6 +24,8 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_libc.writev.restype = ctypes.c_ssize_t
+_libc.writev.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_int]
 _MAP_FAILED = ctypes.c_void_p(-1).value
 # A file's time moves in ticks of up to this length.
 _TICK_SECONDS = 0.02
@@ -29,8 +33,9 @@ _POPULATE_READ = 22  # Linux 5.14 and later.
 _PIECE_BYTES = 2**23
 _PROBES = 8
 _HUGE_PAGE_BYTES = 2**21
-# Well within the number of buffers that one system call takes.
 _MOST_HELD = 256
+# As many as one system call takes.
+_MOST_RUNS = 1024
 
 
 class _Mapping:
@@ -147,7 +152,7 @@ def ask_for(addresses: Array, sizes: Array) -> None:
 
 
 class HugePageWriter:
-    """Writes whole pieces of 2 MiB, and holds on to the arrays that it is given until then.
+    """Writes whole pieces of 2 MiB, and holds on to the members that it is given until then.
 
     A recent Linux caches such a piece as one huge page, and a shuffled read of small samples from a
     set that was just written is then a quarter faster.
@@ -155,30 +160,41 @@ class HugePageWriter:
 
     def __init__(self, file: BinaryIO) -> None:
         self._descriptor = file.fileno()
-        self._held: list[Array] = []
+        self._held: list[Members] = []
+        #: The address and size of each run that is still to be written, as ``writev`` takes them.
+        self._runs = np.empty((0, 2), np.int64)
         self._written = self._given = 0
 
-    def write(self, data: Array) -> None:
-        self._held.append(data)
-        self._given += len(data)
+    def write(self, runs: Members) -> None:
+        self._held.append(runs)
+        self._runs = np.concatenate([self._runs, np.column_stack([runs.addresses, runs.sizes])])
+        self._given += int(runs.sizes.sum())
         spare = self._given % _HUGE_PAGE_BYTES if len(self._held) < _MOST_HELD else 0
-        self._write_up_to(self._given - spare)
+        if self._given - spare > self._written:
+            self._write_up_to(self._given - spare)
+            self._held = [runs]
 
     def finish(self) -> None:
         self._write_up_to(self._given)
 
     def _write_up_to(self, stop: int) -> None:
         while self._written < stop:  # The system may take less than it is offered.
-            offered, _ = _cut(self._held, stop - self._written)
-            count = os.writev(self._descriptor, [part.data for part in offered])
-            _, self._held = _cut(self._held, count)
+            offered = self._runs[:_MOST_RUNS].copy()
+            ends, wanted = np.cumsum(offered[:, 1]), stop - self._written
+            if (most := int(ends[-1])) < wanted and most > _HUGE_PAGE_BYTES:
+                wanted = most - (self._written + most) % _HUGE_PAGE_BYTES
+            starts = ends - offered[:, 1]
+            offered[:, 1] = np.minimum(offered[:, 1], np.maximum(wanted - starts, 0))
+            count = _write_runs(self._descriptor, offered)
+            last = np.searchsorted(starts, count, "right") - 1
+            self._runs = self._runs[last:]
+            self._runs[0] += count - starts[last], starts[last] - count
             self._written += count
 
 
-def _cut(parts: list[Array], at: int) -> tuple[list[Array], list[Array]]:
-    """The bytes before and after an offset."""
-    for number, part in enumerate(parts):
-        if at < len(part):
-            return [*parts[:number], part[:at]], [part[at:], *parts[number + 1 :]]
-        at -= len(part)
-    return parts, []
+def _write_runs(descriptor: int, runs: Array) -> int:
+    """``os.writev`` would need an object for each."""
+    count: int = _libc.writev(descriptor, runs.ctypes.data, len(runs))
+    if count < 0 and (code := ctypes.get_errno()) != errno.EINTR:
+        raise OSError(code, os.strerror(code))
+    return max(count, 0)

@@ -1,9 +1,14 @@
+import ctypes
+import json
 import os
+import tarfile
 
 import numpy as np
 import pytest
 
 import feedline as fl
+from feedline.kernels.crc32c import crc32c
+from feedline.storage.cache import page_cache
 from tests.support import assert_same, contents, epoch, numbered, whole, with_noise
 
 
@@ -225,21 +230,63 @@ def test_a_pattern_does_not_open_a_broken_write(tmp_path):
         fl.open(tmp_path / "*.tar")
 
 
-def test_tars_are_written_in_whole_pieces_and_survive_short_writes(tmp_path, monkeypatch):
-    source, ends, writev = fl.source("gaussian", size=900, shape=2000), [], os.writev
+@pytest.mark.parametrize("shape", [2000, 2100])
+def test_tars_are_written_in_whole_pieces_and_survive_short_writes(shape, tmp_path, monkeypatch):
+    source, ends, write = fl.source("gaussian", size=900, shape=shape), [], page_cache._write_runs
 
-    def noting(descriptor, parts):
-        count = writev(descriptor, parts)
+    def noting(descriptor, runs):
+        count = write(descriptor, runs)
         ends.append(os.lseek(descriptor, 0, os.SEEK_CUR))
         return count
 
-    monkeypatch.setattr(os, "writev", noting)
+    def short(descriptor, runs):
+        return os.write(
+            descriptor, b"".join(ctypes.string_at(*each) for each in runs.tolist())[:300_001]
+        )
+
+    monkeypatch.setattr(page_cache, "_write_runs", noting)
     assert_same(whole(source.write(tmp_path / "whole")), whole(source))
     assert len(ends) > 3
     assert not any(end % 2**21 for end in ends[:-1])
-    monkeypatch.setattr(os, "writev", lambda fd, parts: os.write(fd, b"".join(parts)[:300_001]))
+    monkeypatch.setattr(page_cache, "_write_runs", short)
     source.write(tmp_path / "short")
     assert contents(tmp_path / "short") == contents(tmp_path / "whole")
+
+
+@pytest.mark.kernels
+def test_large_members_give_the_tar_and_the_checksum_that_others_would(tmp_path):
+    rng = np.random.default_rng(0)
+    sizes = [0, 1, 511, 512, 8191, 8192, 8193, 2**21, *rng.integers(0, 40_000, 1200)]
+    values = {name: [rng.bytes(size) for size in rng.permutation(sizes)] for name in "ab"}
+    fl.source("arrays", data=values).write(tmp_path, len(sizes))
+    (entry,) = json.loads((tmp_path / "index.json").read_text())["shardlist"]
+    with tarfile.open(tmp_path / entry["url"]) as tar:
+        found = [tar.extractfile(member).read() for member in tar]
+    assert found == [each for pair in zip(*values.values(), strict=True) for each in pair]
+    assert entry["crc32c"] == crc32c((tmp_path / entry["url"]).read_bytes())
+
+
+@pytest.mark.parametrize("kind", ["source", "map_batch"])
+def test_code_that_reuses_its_buffer_is_written_exactly(kind, tmp_path):
+    room = np.empty((500, 20_000), np.uint8)
+
+    def rows(indices):
+        room[: len(indices)] = indices[:, None] % 256
+        return {"x": room[: len(indices)]}
+
+    class Reusing:
+        def __len__(self):
+            return len(room)
+
+        def read(self, indices):
+            return rows(indices)
+
+    numbers = fl.source("arrays", data={"n": np.arange(len(room))})
+    pipeline = (
+        fl.source(Reusing()) if kind == "source" else numbers.map_batch(lambda b: rows(b["n"]))
+    )
+    found = whole(pipeline.write(tmp_path, workers=0))["x"]
+    assert (found == np.arange(len(room))[:, None] % 256).all()
 
 
 @pytest.mark.parametrize("width", [768, 1600, 1601])

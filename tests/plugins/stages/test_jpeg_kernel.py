@@ -56,7 +56,7 @@ def test_it_serves_shards_tars_folders_and_tables(tmp_path):
         files_of(files, "RGB").write(tmp_path / "set"),
         fl.open(make(tmp_path / "a.tar", {f"{n}.image.jpeg": f for n, f in enumerate(files)})),
         fl.source("image_folder", path=tmp_path / "photos"),
-        fl.source("table", path=tmp_path / "photos" / "list.csv", files="image"),
+        fl.source("table", path=tmp_path / "photos" / "list.csv", files={"image": "{image}"}),
     ]
     positions = np.arange(len(files))
     expected = files_of(files, "RGB").map(dict).apply("resize", size=20).read(positions)["image"]
