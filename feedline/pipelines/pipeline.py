@@ -862,7 +862,7 @@ class Pipeline(Staging[Node]):
         Args:
             batch_size: The number of samples in a batch on each rank.
             workers: How many threads or processes read ahead; 0 reads in the loop itself. By
-                default, this rank's share of the cores, up to 8. Threads are used by default only
+                default, this rank's share of the cores, up to 32. Threads are used by default only
                 if all the pipeline's code is thread-safe and they turn out to be the faster way,
                 and never if it may draw from the global generators.
             processes: Whether the workers are processes, which suits code that spends its time in

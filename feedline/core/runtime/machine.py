@@ -9,10 +9,9 @@ from typing import NamedTuple
 from feedline.core.runtime.launchers import neighbours, number_in
 
 _MEMBERSHIPS, _MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-_MOST_DEFAULT_THREADS = 8
 
 
-def default_threads() -> int:
+def default_threads(most: int = 8) -> int:
     """This rank's share of the cores that its job has here."""
     everything = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else everything
@@ -20,7 +19,7 @@ def default_threads() -> int:
     tasks, ranks_in_task = neighbours()
     # If the launcher has bound this task to some cores, those are its share already.
     of_task = min(allowed, int(of_job) // tasks)
-    return max(1, min(of_task // ranks_in_task, _MOST_DEFAULT_THREADS))
+    return max(1, min(of_task // ranks_in_task, most))
 
 
 def job_memory() -> int:

@@ -12,6 +12,7 @@ from feedline.contract.values.global_seeds import alone
 from feedline.core.batch import Batch
 from feedline.core.errors import StoreError
 from feedline.core.runtime.chunks import ChunkSizer
+from feedline.core.runtime.machine import default_threads, memory_share
 from feedline.core.runtime.parallel import in_order, jobs_under_way
 from feedline.core.runtime.traffic import Traffic
 from feedline.pipelines.loader.lookahead import Lookahead
@@ -40,6 +41,15 @@ _READ_BYTES = 16 * 2**20
 _MOST_STEPS = 48
 # Threads cost more than they save on a step this quick, in handing over the interpreter's lock.
 _LIGHT_SECONDS = 15e-6
+# Starting threads takes a millisecond or two, which quick steps in a short pass do not earn back.
+_QUICK_STEP_SECONDS, _SHORT_PASS_SECONDS = 0.0006, 0.03
+# A first read also opens files.
+_FIRST_READ_ALLOWANCE = 10
+# With so many steps for each worker, making the first without them costs little.
+_MANY_STEPS = 8
+_MOST_THREADS = 32
+#: Of a rank's memory, what the reads of more threads than the usual may hold.
+_MEMORY_SHARE = 0.25
 
 
 @dataclass
@@ -69,6 +79,20 @@ class Pacer:
         self._gain = 0.0
         #: The seconds a step in the stint before a trial, and then in the trial.
         self._timings: list[float] = []
+        #: While guessing, how many times slower than a quick one a step may be. Before, None.
+        self._allowance: int | None = None
+
+    def begin(self, steps: int, workers: int) -> None:
+        """A trial takes longer than many a pass, so the first reads decide how to begin."""
+        if self._allowance is None:
+            self.uses_threads = steps < _MANY_STEPS * workers
+            self._allowance = 0 if self.uses_threads else _FIRST_READ_ALLOWANCE
+
+    def guess(self, step_seconds: float, steps: int) -> None:
+        if self._allowance:
+            quick = min(_QUICK_STEP_SECONDS, _SHORT_PASS_SECONDS / steps)
+            self.uses_threads = step_seconds > quick * self._allowance
+            self._allowance = 0 if self.uses_threads else 1
 
     def note(self, steps: int, seconds: float, busy_seconds: float) -> None:
         """A read was delivered ``seconds`` after the last, and took so much processor time."""
@@ -78,7 +102,7 @@ class Pacer:
         stint.seconds += seconds
         stint.busy_seconds += busy_seconds
         if stint.reads >= _STINT_READS and stint.seconds >= _STINT_SECONDS and stint.steps:
-            self._stint = _Stint()
+            self._stint, self._allowance = _Stint(), 0
             self._judge(stint.seconds / stint.steps, stint.busy_seconds / stint.seconds)
 
     def _judge(self, step_seconds: float, busy_cores: float) -> None:
@@ -129,6 +153,8 @@ class Prefetcher:
         #: Whether steps are so quick that threads cannot pay, whatever the pacer says.
         self._is_light = False
         self._pacer = Pacer()
+        #: More than ``workers`` once the size of a step is known, if cores and memory allow.
+        self._threads, self._largest_step = workers, 0.0
         collation = reader.collation
         self._draws = (*self._code.draws, *([collation.draws] if collation else []))
         #: The first read is made while the loop waits, to see whether the user's code draws.
@@ -146,10 +172,10 @@ class Prefetcher:
         return Prefetcher(self._reader, workers, *self._choices)
 
     @property
-    def _is_inline(self) -> bool:
+    def _threads_now(self) -> int:
         if self._is_untried or self._is_opening or self._is_light or not self._pacer.uses_threads:
-            return True
-        return bool(self._workers and not self._processes and self._code.may_draw)
+            return 0
+        return 0 if self._code.may_draw and not self._processes else self._threads
 
     @property
     def _collates_ahead(self) -> bool:
@@ -180,12 +206,14 @@ class Prefetcher:
             lookahead = traffic.counted(Lookahead, reader.node, steps)
             stack.callback(lookahead.close)
             self._is_opening = is_remote = lookahead.is_remote
+            if self._adapts and self._merges_steps and not is_remote:
+                self._pacer.begin(total, self._workers)
 
-            def spans(inline: bool) -> Iterator[tuple[int, int]]:
+            def spans(threads: int) -> Iterator[tuple[int, int]]:
                 nonlocal step
-                while step < total and inline == self._is_inline:
-                    near = lookahead.most_steps_ahead // jobs_under_way(self._workers)
-                    count = max(1, min(self._read_length(steps.most_together(step), inline), near))
+                while step < total and threads == self._threads_now:
+                    near = lookahead.most_steps_ahead // jobs_under_way(self._threads)
+                    count = max(1, min(self._read_length(steps.most_together(step), threads), near))
                     count, self._is_opening = 1 if self._is_opening else count, False
                     step += count
                     traffic.counted(lookahead.advance, delivered, step)
@@ -194,7 +222,7 @@ class Prefetcher:
             def finished(done: Read, first: int) -> Read:
                 done = done if pool else self._reader.collated(done, steps, first)
                 done.batches = [b for each in done.batches for b in finish(each, steps.batch_size)]
-                self._learn(done)
+                self._learn(done, total)
                 return done
 
             def supplied(span: tuple[int, int]) -> Read:
@@ -226,35 +254,40 @@ class Prefetcher:
                 return done
 
             while step < total:
-                inline, is_ahead = self._is_inline, self._collates_ahead
+                threads, is_ahead = self._threads_now, self._collates_ahead
                 abort = pool.stop if pool else None
-                reads = in_order(read, spans(inline), 0 if inline else self._workers, abort)
+                reads = in_order(read, spans(threads), threads, abort)
                 with contextlib.closing(reads):
                     ready = map(in_the_loop, reads) if self._draws else reads
-                    for each in self._paced(ready, inline) if self._adapts else ready:
+                    for each in self._paced(ready, threads) if self._adapts else ready:
                         yield from each.batches
                         spent.append(each)
                         delivered += len(each.batches)
                         if each.error is not None:
                             raise each.error
 
-    def _paced(self, reads: Iterator[Read], inline: bool) -> Iterator[Read]:
+    def _paced(self, reads: Iterator[Read], threads: int) -> Iterator[Read]:
         """The time of a read includes that of the loop, which threads may overlap with it."""
         began = time.perf_counter()
         for read in reads:
             yield read
             before, began = began, time.perf_counter()
-            if inline == self._is_inline and not self._is_light:
+            if threads == self._threads_now and not self._is_light:
                 self._pacer.note(len(read.batches), began - before, read.busy_seconds)
 
-    def _read_length(self, steps_left: int, inline: bool) -> int:
+    def _read_length(self, steps_left: int, threads: int) -> int:
         """Down to half towards the end, so that no worker is left with a long last read."""
-        fair = steps_left if inline else steps_left // max(1, 2 * self._workers)
+        fair = steps_left // max(1, 2 * threads)
         return min(max(fair, self._sizer.rows // 2), self._sizer.rows, steps_left)
 
-    def _learn(self, read: Read) -> None:
+    def _learn(self, read: Read, total: int) -> None:
+        if self._adapts and read.nbytes > self._largest_step:
+            self._largest_step = read.nbytes
+            fitting = _MEMORY_SHARE * memory_share() / (2 * max(read.nbytes, _READ_BYTES))
+            self._threads = max(self._workers, min(int(fitting), default_threads(_MOST_THREADS)))
         if self._merges_steps and read.seconds:
             steps = len(read.batches)
             self._sizer.learn(steps, read.nbytes * steps, read.seconds * steps)
             limit = _LIGHT_SECONDS * (4 if self._is_light else 1)
             self._is_light = self._adapts and read.seconds < limit
+            self._pacer.guess(read.seconds, total)
