@@ -29,6 +29,7 @@ SUITES = (
     "words",
     "svrt",
     "costs",
+    "starting",
     "cold",
     "scale",
 )

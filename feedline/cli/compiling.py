@@ -1,34 +1,33 @@
-"""``feedline compile``: small jobs that between them run every kernel, on every usual dtype."""
+"""``feedline compile``: filling the kernel cache, for good or for a process that is starting."""
 
-import importlib.util
-import io
 import sys
-import tarfile
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-import numpy as np
+import typer
 
-import feedline as fl
+from feedline.cli.compile_jobs import EVERY_JOB, jobs_for
 from feedline.cli.data import AsJson
 from feedline.cli.output import counted, print_json, say
 from feedline.core.errors import UsageError, listing
 from feedline.core.terminal import progress
-
-_PIXEL_DTYPES = ("uint8", "uint16", "float32")
-_MASK_DTYPES = ("uint8", "uint16", "int32", "int64")
-_ROWS = 8
+from feedline.kernels.ahead import helpers
 
 
-def compile_kernels(as_json: AsJson = False) -> None:
+def compile_kernels(
+    as_json: AsJson = False,
+    beside: Annotated[Path | None, typer.Option(hidden=True)] = None,
+    names: Annotated[list[str] | None, typer.Option("--for", hidden=True)] = None,
+) -> None:
     """Fill the kernel cache, as for a container image or before a cluster's first job."""
     from feedline.kernels.jit import keep_quiet
 
     keep_quiet()
-    with tempfile.TemporaryDirectory() as scratch, progress("Compiling", len(_JOBS)) as advance:
-        for job in _JOBS:
+    if beside:
+        return _help(beside, names or [])
+    with tempfile.TemporaryDirectory() as scratch, progress("Compiling", len(EVERY_JOB)) as advance:
+        for job in EVERY_JOB:
             job(Path(tempfile.mkdtemp(dir=scratch)))
             advance(1)
     used = [kernel for kernel in loaded_kernels().values() if kernel.signatures]
@@ -57,102 +56,12 @@ def loaded_kernels() -> dict[str, Any]:
     }
 
 
-def _run(pipeline: "fl.Pipeline") -> None:
-    for _ in pipeline.loader(_ROWS, workers=0):
-        pass
-
-
-def _table(**columns: Any) -> "fl.Pipeline":
-    return fl.source("arrays", data={**columns, "label": np.arange(_ROWS) % 2})
-
-
-def _orders(folder: Path) -> None:
-    shards = fl.source("gaussian", size=_ROWS, classes=2).write(folder, 2)
-    _run(fl.mix([shards.shuffle(), shards.shuffle(window=2), shards.balance(window=2)]))
-    _run(shards.split({"a": 0.5, "b": 0.5})["a"].shuffle())
-    _run(fl.join([ids := _table(id=np.arange(_ROWS)).apply("select", fields="id"), ids], on="id"))
-    _run(_table(several=np.ones((_ROWS, 2), bool)).balance("several"))
-    _run(fl.mix([shards, shards], {0: [99, 1], 1: [1, 1]}))
-    _run(shards.balance(weights=[99, 1]))
-    _run(shards.balance(max_repeats=2, window=2))
-    _run(_table(name=["a", "b"] * (_ROWS // 2)).balance("name"))
-
-
-def _codecs(folder: Path) -> None:
-    image = np.zeros((_ROWS, 3, 16, 16), np.uint8)
-    tokens = [np.zeros(row, np.int32) for row in range(_ROWS)]
-    table = _table(a=image, b=image, c=image, tokens=tokens, text=["text"] * _ROWS)
-    shards = table.write(folder, codecs={"a": "png", "b": "jpg", "c": "npy.gz"})
-    _run(shards.apply("pad", field="tokens"))
-    _run(shards.pack("tokens", 4))
-    _run(shards.pack("tokens", 4, whole=False))
-    _run(table.cache())
-
-
-def _foreign_tars(folder: Path) -> None:
-    np.save(member := io.BytesIO(), np.zeros(2))
-    with tarfile.open(folder / "other.tar", "w") as tar:
-        header = tarfile.TarInfo("0.npy")
-        header.size = member.tell()
-        tar.addfile(header, io.BytesIO(member.getvalue()))
-    _run(fl.open(folder / "other.tar", cache_dir=folder))
-
-
-def _stages_on(dtype: str) -> Callable[[Path], None]:
-    def job(folder: Path) -> None:
-        table = _table(image=np.zeros((_ROWS, 3, 8, 8), dtype))
-        moved, resized = table.apply("random_crop", size=4), table.apply("resize", size=4)
-        for each in (table, moved.apply("flip"), resized):
-            _run(each)
-            _run(each.apply("normalize", mean=1, std=2))
-        _run(table.apply("random_resized_crop", size=4))
-        _run(table.apply("affine", degrees=9))
-        _run(table.apply("affine", degrees=9).apply("normalize", mean=1, std=2))
-        _run(table.apply("erase", value="random").apply("mixup", classes=2))
-        _run(table.apply("color_jitter", brightness=0.1))
-        _run(table.apply("band_jitter"))
-        _run(table.apply("gaussian_noise", std=1))
-
-    return job
-
-
-def _masks(folder: Path) -> None:
-    for dtype in _MASK_DTYPES:
-        table = _table(image=np.zeros((_ROWS, 8, 8), "uint8"), mask=np.zeros((_ROWS, 8, 8), dtype))
-        _run(table.apply("flip").apply("resize", size=4).apply("rand_augment"))
-
-
-def _drawings(folder: Path) -> None:
-    _run(fl.source("svrt", size=_ROWS))
-
-
-def _land_cover(folder: Path) -> None:
-    import rasterio
-
-    for dtype in ("uint8", "uint16"):
-        path = folder / f"{dtype}.tif"
-        place = {"crs": "EPSG:3857", "transform": rasterio.Affine(1, 0, 10, 0, -1, 10)}
-        with rasterio.open(path, "w", "GTiff", 8, 8, 1, dtype=dtype, **place) as raster:
-            raster.write(np.ones((1, 8, 8), dtype))
-        layers = {"images": path, "masks": path, "image_nodata": 0, "cache_dir": folder}
-        _run(fl.source("landcover", patch=4, min_valid=0.5, **layers).balance("classes"))
-
-
-def _words(folder: Path) -> None:
-    # Enough for the table of words to grow.
-    (path := folder / "words.txt").write_text(" ".join(map(str, range(100_000))))
-    settings = {"path": path, "cache_dir": folder, "vocab_size": 50_000}
-    _run(fl.source("word_position", **settings).take(1))
-    _run(fl.source("word_position", **settings, across_lines=True).take(1))
-
-
-def _tables(folder: Path) -> None:
-    if importlib.util.find_spec("pyarrow"):
-        (path := folder / "rows.jsonl").write_text('{"id": 1, "tokens": [1, 2]}')
-        _run(fl.source("table", path=path, cache_dir=folder))
-
-
-_JOBS = [
-    *(_orders, _codecs, _foreign_tars, *map(_stages_on, _PIXEL_DTYPES)),
-    *(_masks, _drawings, _land_cover, _words, _tables),
-]
+def _help(folder: Path, names: list[str]) -> None:
+    """Last first, since the process that is helped begins with the first."""
+    helpers.folder = folder
+    for job in reversed(jobs_for(names)):
+        try:
+            (own := folder / job.__name__).mkdir()
+        except FileExistsError:  # Another helper has taken it.
+            continue
+        job(own)

@@ -19,7 +19,15 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.serialize import dumps
 
 from feedline.core.digest import digest
+from feedline.core.errors import UsageError
 from feedline.core.seals import seal_for, unsealed
+from feedline.kernels.ahead import helpers
+
+if numba.config.DISABLE_JIT:
+    raise UsageError(
+        "NUMBA_DISABLE_JIT is set, but Feedline's kernels work on raw memory and only run "
+        "compiled. Unset it, or set it to 0."
+    )
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -124,6 +132,8 @@ class _KernelFiles:
         self._name = name
         #: Where its latest signature was found or put; None if no folder could be written.
         self.folder: Path | None = None
+        #: From finding that a signature is missing until it is saved.
+        self._turn = contextlib.ExitStack()
 
     def _file_name(self, key: Any) -> str:
         versions = numba.__version__, np.__version__, sys.implementation.cache_tag
@@ -131,7 +141,15 @@ class _KernelFiles:
         return f"{self._name}-{digest(repr((key, versions, options)))}.nbc"
 
     def load(self, key: Any) -> Any:
-        name = self._file_name(key)
+        self._turn.close()
+        if (found := self._found(name := self._file_name(key))) is None:
+            helpers.start()
+            self._turn.enter_context(helpers.turn_at(name))
+            if (found := self._found(name)) is not None:
+                self._turn.close()
+        return found
+
+    def _found(self, name: str) -> Any:
         for folder in _kernel_folders():
             with contextlib.suppress(OSError):
                 if (content := unsealed(np.fromfile(folder / name, np.uint8), name)) is not None:
@@ -140,8 +158,11 @@ class _KernelFiles:
         return None
 
     def save(self, key: Any, compiled: Any) -> None:
+        with self._turn:
+            self._store(self._file_name(key), dumps(compiled))
+
+    def _store(self, name: str, content: bytes) -> None:
         """A full or read-only disk only means that the next run compiles again."""
-        name, content = self._file_name(key), dumps(compiled)
         for folder in _kernel_folders():
             part = folder / f".{secrets.token_hex(8)}.part"
             try:

@@ -1,12 +1,14 @@
 """Compiling says so, and ``feedline compile`` leaves nothing to compile."""
 
 import json
+import os
 import re
 import shutil
 
 import pytest
 
-from tests.support import ROOT, python
+from feedline.cli import compile_jobs
+from tests.support import ROOT, feedline, python
 
 pytestmark = pytest.mark.slow
 
@@ -37,7 +39,56 @@ def test_compile_runs_every_kernel():
     }
     assert set(json.loads(ran)) == written
     assert json.loads(report)["compiled"] + json.loads(report)["cached"] > len(written)
-    assert json.loads(python("-m", "feedline", "compile", "--json").stdout)["compiled"] == 0
+    again = python("-m", "feedline", "compile", "--json")
+    assert (json.loads(again.stdout)["compiled"], again.stderr) == (0, "")
+
+
+HELPED = """
+import functools, numpy as np, feedline as fl
+from feedline.kernels import ahead
+ahead.default_threads = functools.wraps(ahead.default_threads)(lambda: 3)
+data = fl.source("arrays", data={"image": np.ones((8, 3, 8, 8), "f4"), "label": np.arange(8) % 2})
+mixed = data.apply("mixup", classes=2)
+data.shuffle().read([0])
+print(*(each.pid for each in ahead.helpers._processes))
+"""
+AND_WAITED_FOR = """
+print(*(each.wait() for each in ahead.helpers._processes), mixed.read([0, 1])["image"].mean())
+from feedline.plugins.stages.mixup_kernels import mix
+print(len(mix.stats.cache_hits), len(mix.stats.cache_misses))
+"""
+
+
+@pytest.mark.parametrize("switch", ["1", "0"])
+def test_a_helper_compiles_what_a_later_stage_needs(switch, tmp_path):
+    env = {"NUMBA_CACHE_DIR": str(tmp_path), "FEEDLINE_COMPILE_AHEAD": switch}
+    _, *lines = python("-c", HELPED + AND_WAITED_FOR, env=env).stdout.splitlines()
+    assert lines == (["0 1.0", "1 0"] if switch == "1" else ["1.0", "0 1"])
+
+
+def test_helpers_end_with_their_process_and_leave_nothing(tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    env = {"NUMBA_CACHE_DIR": str(tmp_path), "FEEDLINE_COMPILE_AHEAD": "1", "TMPDIR": str(scratch)}
+    (helper,) = python("-c", HELPED, env=env).stdout.split()
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(helper), 0)
+    assert not list(scratch.iterdir())
+
+
+def test_every_job_for_a_helper_runs_and_is_for_a_real_name(tmp_path):
+    known = {each["name"] for each in json.loads(feedline("plugins", "--json").stdout)}
+    assert compile_jobs._JOBS_FOR.keys() - known == {"write"}
+    for names in (["write"], list(compile_jobs._JOBS_FOR)):
+        (folder := tmp_path / str(len(names))).mkdir()
+        feedline("compile", f"--beside={folder}", *(f"--for={name}" for name in names))
+        ran = {path.name for path in folder.iterdir() if path.is_dir()}
+        assert ran == {job.__name__ for job in compile_jobs.jobs_for(names)} != set()
+
+
+def test_kernels_cannot_run_uncompiled_and_say_so():
+    code = "import feedline as fl; fl.source('gaussian', size=9).shuffle()[0]"
+    done = python("-c", code, env={"NUMBA_DISABLE_JIT": "1"}, check=False)
+    assert "NUMBA_DISABLE_JIT is set" in done.stderr.splitlines()[-1]
 
 
 def test_a_long_compilation_is_announced_once(tmp_path):

@@ -12,6 +12,7 @@ from feedline.contract.facts import Facts
 from feedline.contract.secrets import as_given, for_storage, masked
 from feedline.core.checking import whole_number
 from feedline.core.digest import derive_key, digest
+from feedline.kernels.ahead import helpers
 from feedline.pipelines.plan.node import Flat
 
 Body = TypeVar("Body")
@@ -182,6 +183,8 @@ HOLDERS: weakref.WeakSet[Holder] = weakref.WeakSet()
 def called(build: Callable[..., Any], /, *inputs: Built[Any], **arguments: Any) -> Any:
     """Run a builder, and record the call on what it gives: a ``Built``, or a dict of parts."""
     call = Call(build, tuple(each.last_call for each in inputs), arguments)
+    if isinstance(name := arguments.get("name"), str) and name.isidentifier():
+        helpers.expect(name)
     made = build(*inputs, **arguments)
     if isinstance(made, dict):
         return {name: replace(each, call=call._replace(part=name)) for name, each in made.items()}

@@ -18,6 +18,7 @@ from feedline.core.digest import digest, literal
 from feedline.core.errors import ShardError, UsageError, unknown, warn
 from feedline.core.runtime.launchers import array_launch, number_in, task_launch, training_launch
 from feedline.core.terminal import progress
+from feedline.kernels.ahead import helpers
 from feedline.kernels.origins import LOT_COLUMN, family_of, numbered, settled
 from feedline.pipelines.plan.derived import refuse_stale_fields
 from feedline.pipelines.plan.evidence import grounds_of
@@ -65,6 +66,7 @@ def write_pipeline(
         )
     if workers is not None:
         whole_number("workers", workers, least=0)
+    helpers.expect("write")
     write.built.facts.refuse_disputes()
     write.refuse_to_replace_input()
     if on_error == "skip":

@@ -109,7 +109,8 @@ def random_boxes(
 
     boxes, found = np.zeros((len(keys), 4), np.int64), np.empty(len(keys), bool)
     boxes[:, 2], boxes[:, 3] = height, width
-    draw_boxes(chances(keys, 2 * _BOX_TRIES + 2), *map(float, (*scale, *ratio)), boxes, found)
+    least, most, narrowest, widest = map(float, (*scale, *ratio))
+    draw_boxes(chances(keys, 2 * _BOX_TRIES + 2), least, most, narrowest, widest, boxes, found)
     return boxes, found
 
 

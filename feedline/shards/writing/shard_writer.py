@@ -137,8 +137,8 @@ def pack(
     sums = headers.sum(axis=1, dtype=np.int64)
     count, size, checksum = _pack(jobs, keys, key_digits, headers, sums, checksum, out, runs, words)
     parts = [each.parts for each in fields.values()]
-    members = members_at(runs[0, :count], runs[1, :count], lambda: [out, *owners_of(parts)])
-    return Packed(members, size, records, checksum)
+    in_order = members_at(runs[0, :count], runs[1, :count], lambda: [out, *owners_of(parts)])
+    return Packed(in_order, size, records, checksum)
 
 
 @functools.lru_cache(maxsize=1024)

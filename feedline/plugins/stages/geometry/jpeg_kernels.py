@@ -141,7 +141,7 @@ def crop_files(
                     at = room
                 resample(
                     pixels[at:],
-                    (1, lines, width, channels),
+                    (i64(1), lines, width, channels),
                     plans[row : row + 1],
                     file[REDUCTION],
                     is_cubic,

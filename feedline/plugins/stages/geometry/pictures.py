@@ -149,8 +149,8 @@ class Pictures(Sequence[Any]):
         tables = np.empty((2, 4, 3), np.float32)
         for channels in windows.coefficients.keys() & {1, 3}:
             tables[:, channels, :channels] = windows.coefficients[channels]
-        plans = windows.plans.copy()
-        kernels.crop_files(library, files, plans, windows.is_cubic, *tables, out, outcomes)
+        plans, (factors, offsets) = windows.plans.copy(), tables
+        kernels.crop_files(library, files, plans, windows.is_cubic, factors, offsets, out, outcomes)
         return (outcomes != kernels.DONE).nonzero()[0].tolist()
 
     def _draw(self, row: int, windows: Windows, out: Array) -> None:
