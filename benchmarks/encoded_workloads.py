@@ -83,7 +83,8 @@ class Encoded:
         return count
 
     def epochs(self, pipeline: fl.Pipeline, workers: int | None = None) -> Run:
-        return functools.partial(self.consume, pipeline.loader(self.batch_size, workers=workers))
+        (loader := pipeline.loader(self.batch_size, workers=workers)).set_epoch(0)
+        return functools.partial(self.consume, loader)
 
 
 def _labelled(**columns: Any) -> fl.Pipeline:

@@ -224,7 +224,9 @@ def test_faults_on_the_way_change_no_sample(server, fault):
     server.fault = now_and_then
     found = np.concatenate([batch["x"] for batch in data.loader(8)])
     assert_same(found, whole(fl.open(server.folder).shuffle().take(120))["x"])
-    assert sum(count >= 2 for name, count in counts.items() if name.endswith(".tar")) > 10
+    # Once a server has ignored a range, each further shard is fetched whole, in one request.
+    faults = sum(count >= 2 for name, count in counts.items() if name.endswith(".tar"))
+    assert faults > (0 if fault == "whole" else 10)
 
 
 @pytest.mark.usefixtures("client")

@@ -5,9 +5,12 @@ import signal
 import time
 
 import pytest
+import typer
 
 import feedline as fl
+from feedline.cli.storage import index
 from tests.support import contents, numbered, with_noise
+from tests.support.tars import crawl
 
 # One worker runs them all, and so starts one cluster.
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
@@ -94,3 +97,13 @@ def test_helpers_variables_and_requests_reach_the_workers(tmp_path, monkeypatch)
         pipeline.write(tmp_path / "other", executor="ray", ray_options={"cpus": 1})
     with pytest.raises(fl.UsageError, match="only with executor='ray'"):
         pipeline.write(tmp_path / "other", ray_options=options)
+
+
+def test_tars_are_indexed_on_the_cluster_as_they_are_here(tmp_path):
+    crawl(tmp_path / "tars", 5, 7)
+    for name, executor in (("ray", "ray"), ("here", None)):
+        with pytest.raises(typer.Exit) as end:
+            index([str(tmp_path / "tars")], to=str(tmp_path / name), executor=executor)
+        assert not end.value.exit_code
+    assert contents(tmp_path / "ray") == contents(tmp_path / "here")
+    assert len(fl.open(tmp_path / "tars", index=tmp_path / "ray")) == 35
