@@ -1,7 +1,11 @@
 """``feedline compile``: filling the kernel cache, for good or for a process that is starting."""
 
+import os
+import shutil
 import sys
 import tempfile
+import threading
+import time
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -59,9 +63,18 @@ def loaded_kernels() -> dict[str, Any]:
 def _help(folder: Path, names: list[str]) -> None:
     """Last first, since the process that is helped begins with the first."""
     helpers.folder = folder
+    threading.Thread(target=_end_with, args=[os.getppid(), folder], daemon=True).start()
     for job in reversed(jobs_for(names)):
         try:
             (own := folder / job.__name__).mkdir()
         except FileExistsError:  # Another helper has taken it.
             continue
         job(own)
+
+
+def _end_with(parent: int, folder: Path) -> None:
+    """A process that is killed cannot end its helpers, or tidy up."""
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)

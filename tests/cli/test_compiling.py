@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import time
 
 import pytest
 
@@ -72,6 +73,24 @@ def test_helpers_end_with_their_process_and_leave_nothing(tmp_path):
     (helper,) = python("-c", HELPED, env=env).stdout.split()
     with pytest.raises(ProcessLookupError):
         os.kill(int(helper), 0)
+    assert not list(scratch.iterdir())
+
+
+AND_KILLED = """
+import os, time
+while not (ahead.helpers.folder / "_mixtures").exists():
+    time.sleep(0.01)
+os.kill(os.getpid(), 9)
+"""
+
+
+def test_a_helper_tidies_up_after_a_process_that_is_killed(tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    env = {"NUMBA_CACHE_DIR": str(tmp_path), "FEEDLINE_COMPILE_AHEAD": "1", "TMPDIR": str(scratch)}
+    assert python("-c", HELPED + AND_KILLED, env=env, check=False).returncode == -9
+    deadline = time.monotonic() + 60
+    while list(scratch.iterdir()) and time.monotonic() < deadline:
+        time.sleep(0.1)
     assert not list(scratch.iterdir())
 
 

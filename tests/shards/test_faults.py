@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from feedline.shards.writing.shard_writer import ShardWriter
+from feedline.storage.cache.page_cache import HugePageWriter
 from tests.support import assert_same, contents, whole, with_noise
 
 
@@ -96,7 +96,7 @@ def test_twenty_kills_of_a_writer(expected, tmp_path):
 
 
 def test_a_full_disk(expected, tmp_path, monkeypatch):
-    room, write = iter(range(9, -1, -1)), ShardWriter._write
+    room, write = iter(range(9, -1, -1)), HugePageWriter.write
 
     def filling(*arguments):
         if not next(room, 0):
@@ -104,7 +104,7 @@ def test_a_full_disk(expected, tmp_path, monkeypatch):
         write(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(ShardWriter, "_write", filling)
+        patch.setattr(HugePageWriter, "write", filling)
         with pytest.raises(fl.ShardError, match="No space left.*same write continues"):
             data().write(tmp_path, 20)
     data().write(tmp_path, 20)
@@ -138,3 +138,9 @@ def test_parts_at_the_same_time(expected, tmp_path):
 def test_bad_divisions(options, message, tmp_path):
     with pytest.raises(fl.UsageError, match=message):
         data().write(tmp_path, **options)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_the_systems_refusal_to_write_is_raised():
+    with open("/dev/full", "wb") as file, pytest.raises(OSError, match="No space left"):
+        HugePageWriter(file).write(fl.Members(np.zeros(2**21, np.uint8), [2**21]))

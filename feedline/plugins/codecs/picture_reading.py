@@ -87,7 +87,7 @@ def decode_image(data: bytes, upright: bool = True, as_numbers: bool = False) ->
     if (image := opened(data)) is None:
         if is_tiff(data):
             return _by_gdal(data, "GTiff")
-        raise ValueError("it is not a picture in any known format")
+        raise ValueError("it is not a picture in any known format" if data else "the file is empty")
     with image:
         _check_size(image.height, image.width)
         driver = _driver_for(data, image, upright)

@@ -87,8 +87,18 @@ COSTLY = {
 @pytest.mark.slow
 @pytest.mark.parametrize("message", COSTLY)
 def test_a_chain_that_fetches_everything_says_so(server, message):
+    shards = fl.open(f"{server.url}/a", fetch="shards")
     with pytest.warns(UserWarning, match=message):
+        next(iter(COSTLY[message](shards).loader(8, rank=0, world_size=8)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("message", list(COSTLY)[:3])
+def test_ranges_make_such_a_chain_cheap_and_silent(server, stored, message):
+    with warnings.catch_warnings(action="error", category=UserWarning):
         next(iter(COSTLY[message](fl.open(f"{server.url}/a")).loader(8, rank=0, world_size=8)))
+    fetched = sum(size for name, size in server.sent.items() if name.endswith(".tar"))
+    assert fetched < sum(tar.stat().st_size for tar in (stored / "a").glob("*.tar")) / 3
 
 
 def test_measuring_after_the_window_stays_local(server):
