@@ -93,7 +93,7 @@ def _labelled(**columns: Any) -> fl.Pipeline:
 
 
 def _drawings(size: int) -> fl.Pipeline:
-    return fl.source("svrt", problem="all", size=size)
+    return fl.source("svrt", problem="all", size=size, seed=0)
 
 
 def token_counts(rng: np.random.Generator, size: int) -> np.ndarray:
