@@ -5,7 +5,7 @@ import os
 
 import feedline as fl
 from benchmarks import peers
-from benchmarks.harness import Settings, figure, race, table, times
+from benchmarks.harness import Settings, figure, first_epoch, race, table, times
 from benchmarks.workloads import Workload, workload
 
 
@@ -29,7 +29,7 @@ def _column(work: Workload, settings: Settings) -> dict[str, str]:
 
         def read(**order: int) -> int:
             return work.consume(
-                fl.open(folder / "feedline").shuffle(**order).loader(work.batch_size)
+                first_epoch(fl.open(folder / "feedline").shuffle(**order).loader(work.batch_size))
             )
 
         runs = {

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 import feedline as fl
-from benchmarks.harness import Run
+from benchmarks.harness import Run, first_epoch
 from benchmarks.sizes import sized
 
 SIDE = 224
@@ -83,7 +83,7 @@ class Encoded:
         return count
 
     def epochs(self, pipeline: fl.Pipeline, workers: int | None = None) -> Run:
-        (loader := pipeline.loader(self.batch_size, workers=workers)).set_epoch(0)
+        loader = first_epoch(pipeline.loader(self.batch_size, workers=workers))
         return functools.partial(self.consume, loader)
 
 

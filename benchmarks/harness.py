@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks.sizes import sized
 
@@ -171,3 +171,9 @@ def table(title: str, columns: Mapping[str, Mapping[str, str]]) -> str:
     lines = [[title, *columns], ["---", *["--:"] * len(columns)]]
     lines += [[row, *(cells.get(row, "") for cells in columns.values())] for row in rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def first_epoch(loader: Any) -> Any:
+    """A new loader that says that it is a run of its own."""
+    loader.set_epoch(0)
+    return loader

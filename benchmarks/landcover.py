@@ -13,7 +13,7 @@ import rasterio
 from rasterio.transform import from_origin
 
 import feedline as fl
-from benchmarks.harness import REAL_DATA, Settings, figure, race, table, times
+from benchmarks.harness import REAL_DATA, Settings, figure, first_epoch, race, table, times
 from benchmarks.memory import isolated, megabytes
 from benchmarks.sizes import sized
 
@@ -32,7 +32,7 @@ def run(settings: Settings) -> str:
 
         def first_pass() -> int:
             shutil.rmtree(folder / "cold", ignore_errors=True)
-            return consume(crops(tiles, folder / "cold", _PATCH).loader(_BATCH_SIZE))
+            return consume(first_epoch(crops(tiles, folder / "cold", _PATCH).loader(_BATCH_SIZE)))
 
         runs["first"] = first_pass
         for workers in (0, 2):

@@ -17,7 +17,7 @@ import webdataset
 
 import feedline as fl
 from benchmarks import costs, encoded_workloads, landcover, photos, tables, words
-from benchmarks.harness import Run
+from benchmarks.harness import Run, first_epoch
 from benchmarks.workloads import Workload, workload
 
 Runs = dict[str, Run]
@@ -72,7 +72,9 @@ def cold(name: str, folder: Path) -> Runs:
         for path in (folder / name).iterdir():
             with path.open("rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        return work.consume(fl.open(folder / name).shuffle(**order).loader(work.batch_size))
+        return work.consume(
+            first_epoch(fl.open(folder / name).shuffle(**order).loader(work.batch_size))
+        )
 
     return {f"Cold {name}": read, f"Cold {name}, windowed": lambda: read(window=2, lanes=2)}
 
@@ -102,7 +104,9 @@ def tiles(folder: Path) -> Runs:
 
     def first_pass() -> int:
         shutil.rmtree(folder / "cold", ignore_errors=True)
-        return landcover.consume(landcover.crops(folder / "tiles", folder / "cold", 256).loader(32))
+        return landcover.consume(
+            first_epoch(landcover.crops(folder / "tiles", folder / "cold", 256).loader(32))
+        )
 
     return {"Land cover": lambda: landcover.consume(cached), "Land cover, first pass": first_pass}
 

@@ -19,7 +19,18 @@ import numpy as np
 import feedline as fl
 from benchmarks import nginx, photos
 from benchmarks.encoded_workloads import WORKLOADS
-from benchmarks.harness import STORES, Race, Run, Settings, figure, library, race, table, times
+from benchmarks.harness import (
+    STORES,
+    Race,
+    Run,
+    Settings,
+    figure,
+    first_epoch,
+    library,
+    race,
+    table,
+    times,
+)
 from benchmarks.sizes import sized
 
 _LATENCIES = {"30 ms": 0.03, "no delay": 0.0}
@@ -119,8 +130,7 @@ def _first_batch(start: _Start) -> int:
 
 def _feedline(fetch: str, cache: Path) -> Iterable[dict[str, Any]]:
     shards = fl.open("s3://bucket/photos", fetch=fetch, cache_dir=cache)
-    (loader := _WORK.ready(shards).loader(_WORK.batch_size)).set_epoch(0)
-    return loader
+    return first_epoch(_WORK.ready(shards).loader(_WORK.batch_size))
 
 
 def _collate(samples: list[dict[str, Any]]) -> dict[str, Any]:

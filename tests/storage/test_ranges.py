@@ -19,7 +19,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from feedline.storage.remote import quick_ranges, retrying, stores
+from feedline.storage.remote import quick_ranges, stores
 from tests.support import (
     assert_identical,
     assert_same,
@@ -46,14 +46,6 @@ def source(seed=0):
 def stored(tmp_path_factory):
     source().write(folder := tmp_path_factory.mktemp("served"), PER_SHARD)
     return folder
-
-
-@pytest.fixture
-def server(stored, monkeypatch):
-    monkeypatch.setattr(retrying, "_FIRST_PAUSE", 0.001)
-    with web_server(stored) as server:
-        server.set_bytes = sum(path.stat().st_size for path in stored.iterdir())
-        yield server
 
 
 @pytest.fixture(params=["obstore", "fsspec"])

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import feedline as fl
-from feedline.storage.remote import retrying
 from tests.support import assert_same, contents, epoch, numbered, rows_of, whole
 from tests.support.servers import s3_bucket, web_server
 from tests.support.tars import counting, tar_bytes
@@ -24,14 +23,6 @@ def stored(tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
     source().write(folder, PER_SHARD)
     return folder
-
-
-@pytest.fixture
-def server(stored, monkeypatch):
-    monkeypatch.setattr(retrying, "_FIRST_PAUSE", 0.001)
-    with web_server(stored) as server:
-        server.set_bytes = sum(path.stat().st_size for path in stored.iterdir())
-        yield server
 
 
 @pytest.fixture(scope="module")

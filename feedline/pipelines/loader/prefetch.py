@@ -79,12 +79,14 @@ class Pacer:
         self._gain = 0.0
         #: The seconds a step in the stint before a trial, and then in the trial.
         self._timings: list[float] = []
-        #: While guessing, how many times slower than a quick one a step may be. Before, None.
-        self._allowance: int | None = None
+        self._has_begun = False
+        #: While guessing, how many times slower than a quick one a step may be.
+        self._allowance = 0
 
     def begin(self, steps: int, workers: int) -> None:
         """A trial takes longer than many a pass, so the first reads decide how to begin."""
-        if self._allowance is None:
+        if not self._has_begun:
+            self._has_begun = True
             self.uses_threads = steps < _MANY_STEPS * workers
             self._allowance = 0 if self.uses_threads else _FIRST_READ_ALLOWANCE
 
@@ -102,7 +104,7 @@ class Pacer:
         stint.seconds += seconds
         stint.busy_seconds += busy_seconds
         if stint.reads >= _STINT_READS and stint.seconds >= _STINT_SECONDS and stint.steps:
-            self._stint, self._allowance = _Stint(), 0
+            self._stint, self._allowance, self._has_begun = _Stint(), 0, True
             self._judge(stint.seconds / stint.steps, stint.busy_seconds / stint.seconds)
 
     def _judge(self, step_seconds: float, busy_cores: float) -> None:

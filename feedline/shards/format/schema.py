@@ -1,5 +1,6 @@
 """What a shard, or a whole set, says about each of its fields."""
 
+import functools
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -66,6 +67,7 @@ class StoredField:
 Schema: TypeAlias = dict[str, StoredField]
 
 
+@functools.lru_cache(maxsize=64)  # NumPy works each name out anew, in Python.
 def dtype_name(dtype: np.dtype[Any]) -> str | None:
     """A name that gives the dtype back; records and text have none."""
     return dtype.name if dtype.kind in "biufcmM" and dtype.isnative else None
