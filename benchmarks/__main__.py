@@ -15,11 +15,13 @@ from benchmarks.sizes import be_quick, sized
 SUITES = (
     "encoded",
     "recipe",
+    "views",
     "gil",
     "own_code",
     "stores",
     "fetched",
     "packing",
+    "budgets",
     "tables",
     "landcover",
     "mosaic",

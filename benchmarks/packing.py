@@ -12,13 +12,12 @@ import grain
 import numpy as np
 
 import feedline as fl
-from benchmarks.encoded_workloads import WORKLOADS, token_counts
+from benchmarks.budgets import PLANNED, Blank
+from benchmarks.encoded_workloads import WORKLOADS
 from benchmarks.harness import REAL_DATA, Run, Settings, figure, race, table, times
 from benchmarks.peers import endless, write_records
-from benchmarks.sizes import sized
 
 _ROW, _BATCH_SIZE = 2048, 8
-_PLANNED = sized(10**7, 10**6)
 _BINS = (16, 128)
 
 
@@ -106,26 +105,8 @@ def _padding(documents: fl.Pipeline, batch_size: int, total: int) -> str:
     return f"{1 - total / sum(batch['tokens'].numel() for batch in batches):.1%}"
 
 
-class _Blank:
-    """Documents that take no storage."""
-
-    thread_safe = True
-
-    def __init__(self) -> None:
-        self._lengths = token_counts(np.random.default_rng(0), _PLANNED)
-
-    def __len__(self) -> int:
-        return _PLANNED
-
-    def feedline_lengths(self, field: str) -> np.ndarray:
-        return self._lengths.copy()  # So that they count as the plan's memory.
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        return {"tokens": np.zeros(self._lengths[index], np.uint16)}
-
-
 def _planning(whole: bool, rounds: int) -> dict[str, str]:
-    blank = _Blank()
+    blank = Blank()
 
     def first_batch(state: dict[str, Any] | None = None) -> int:
         with fl.source(blank).pack("tokens", _ROW, whole).shuffle().loader(_BATCH_SIZE) as loader:
@@ -145,7 +126,7 @@ def _planning(whole: bool, rounds: int) -> dict[str, str]:
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     return {
-        f"Planning {_PLANNED:,} documents": f"{seconds:.1f} s",
-        "Peak memory for each of them": f"{peak / _PLANNED:.0f} bytes",
+        f"Planning {PLANNED:,} documents": f"{seconds:.1f} s",
+        "Peak memory for each of them": f"{peak / PLANNED:.0f} bytes",
         "Time to the first batch, a resume over a start": times(result.ratio("start", "resume")),
     }

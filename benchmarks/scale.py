@@ -165,7 +165,7 @@ def _many_ranks() -> str:
     classes = fl.mix([fl.source(_Positions(_SAMPLES // 10, part)).shuffle() for part in range(10)])
     plans = [Steps(0, 0, _SAMPLES, rank, _RANKS, _BATCH_SIZE, "keep") for rank in range(_RANKS)]
     steps = {len(source.loader(_BATCH_SIZE, rank=r, world_size=_RANKS)) for r in range(_RANKS)}
-    epochs = [positions[valid] for positions, valid in (p.rows(0, len(p)) for p in plans[::128])]
+    epochs = [rows.positions[rows.valid] for rows in (p.rows(0, len(p)) for p in plans[::128])]
     shares = np.array([np.bincount(classes.read(each)["label"]) / len(each) for each in epochs])
 
     def touched(pipeline: fl.Pipeline) -> str:

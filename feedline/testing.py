@@ -337,11 +337,11 @@ class _StageTrial:
         return Skipped("It fuses neither with the data's stages nor with itself.")
 
     def steps(self) -> _Outcome:
-        rows, step_rows = self._rows, 3
-        written = self._stage.for_steps(self._batch(rows), row_keys(1, rows), step_rows)
+        rows = self._rows
+        steps = [step for step in np.split(rows, [3, 5, 8]) if len(step)]
+        written = self._stage.for_steps(self._batch(rows), row_keys(1, rows), [*map(len, steps)])
         if written is None:
             return Skipped("It does not work on several steps at once.")
-        steps = np.split(rows, rows[step_rows::step_rows])
         apart = [sample for step in steps for sample in self._run(step)]
         merged = (self._batch(step) | new for step, new in zip(steps, written, strict=True))
         found = [sample for batch in merged for sample in samples_of(batch)]

@@ -44,6 +44,7 @@ def _codecs(folder: Path) -> None:
     shards = table.write(folder, codecs={"a": "png", "b": "jpg", "c": "npy.gz"})
     _run(shards.apply("pad", field="tokens"))
     _run(shards.pack("tokens", 4))
+    shards.batch("tokens", budget=_ROWS).read([0])
     _run(shards.pack("tokens", 4, whole=False))
     _run(table.cache())
 
@@ -89,6 +90,10 @@ def _jitters(folder: Path) -> None:
     _read(_pictures().apply("color_jitter", brightness=0.1))
 
 
+def _blurs(folder: Path) -> None:
+    _read(_pictures().apply("blur"))
+
+
 def _erasures(folder: Path) -> None:
     _read(_pictures().apply("normalize", mean=1, std=2).apply("erase", p=1, value="random"))
 
@@ -119,6 +124,7 @@ def _stages_on(dtype: str) -> Callable[[Path], None]:
         _run(table.apply("erase", value="random").apply("mixup", classes=2))
         _run(table.apply("color_jitter", brightness=0.1))
         _run(table.apply("band_jitter"))
+        _run(table.apply("blur").apply("grayscale").apply("solarize"))
         _run(table.apply("gaussian_noise", std=1))
 
     return job
@@ -173,6 +179,7 @@ _JOBS_FOR = {
     **{name: [_moves] for name in ("flip", "dihedral", "random_crop", "center_crop")},
     "rand_augment": [_policies],
     "color_jitter": [_jitters],
+    "blur": [_blurs],
     "erase": [_erasures],
     "mixup": [_mixtures],
 }

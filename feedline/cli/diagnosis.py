@@ -21,6 +21,7 @@ def profile(
 ) -> None:
     """Measure throughput and each stage's share of the time, and name the bottleneck."""
     from feedline.pipelines.loader.fetch_costs import fetch_costs, supplying
+    from feedline.pipelines.loader.whole_batches import batching_of
     from feedline.pipelines.plan.profiling import stage_seconds
     from feedline.pipelines.plan.reading import gains_from_processes
     from feedline.pipelines.plan.tree import code_of
@@ -32,7 +33,8 @@ def profile(
     stages[:0] = [("fetching", fetching.seconds)] if fetching else []
     total = sum(each for _, each in stages)
     slowest = max(stages, key=lambda pair: pair[1])[0]
-    loader = data.loader(batch_size, workers=workers, steps=10**9, on_error="skip")
+    size = None if batching_of(data._node) else batch_size
+    loader = data.loader(size, workers=workers, steps=10**9, on_error="skip")
     rate = _throughput(loader, seconds)
     advice = None
     if workers is None and gains_from_processes(code_of(data._node)):

@@ -243,8 +243,10 @@ class Stage(ABC):
         """See a few input samples, with the fields that it does not read. True asks for more."""
         return None
 
-    def feedline_for_steps(self, batch: Batch, keys: Keys, step_rows: int, /) -> list[Batch] | None:
-        """What it writes in each of several steps, or None to be called step by step."""
+    def feedline_for_steps(
+        self, batch: Batch, keys: Keys, step_rows: list[int], /
+    ) -> list[Batch] | None:
+        """What it writes in each of several steps of so many rows. None is for one at a time."""
         return None
 
     def feedline_fuse(self, earlier: list[Any], /) -> FusedPass | None:

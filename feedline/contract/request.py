@@ -10,7 +10,7 @@ import numpy as np
 from feedline.contract.codec_adapter import Codecs
 from feedline.contract.encoded import decoded, decoded_compactly, expanded
 from feedline.contract.traits import Form
-from feedline.core.batch import ORIGIN, Batch, byte_count
+from feedline.core.batch import ORIGIN, Batch, Indices, byte_count
 from feedline.core.compact import Ragged
 
 
@@ -35,6 +35,11 @@ class FieldSet:
     def minus(self, names: Iterable[str]) -> "FieldSet":
         changed = self.names.union(names) if self.is_inverted else self.names.difference(names)
         return FieldSet(changed, self.is_inverted)
+
+    def __and__(self, other: "FieldSet") -> "FieldSet":
+        if other.is_inverted:
+            return self.minus(other.names)
+        return FieldSet.of(filter(self.__contains__, other.names))
 
     def before(self, renames: Mapping[str, str]) -> "FieldSet":
         """The same fields, as they were named before a renaming."""
@@ -75,11 +80,14 @@ class Request:
     forms: Mapping[str, Form] = dataclasses.field(default_factory=dict)
     #: The values of these may be left ``Mapped``. Only the stage that asks gets them so.
     mapped: FieldSet = NO_FIELDS
+    #: Within a branch of ``views``, the positions that were read for all branches, and their batch.
+    shared: tuple[Indices, Batch] | None = None
 
     def asking(
         self, fields: FieldSet, encoded: FieldSet, forms: Mapping[str, Form] | None = None
     ) -> "Request":
-        return Request(fields, encoded, self.origins, self.scan, self.run_serial, forms or {})
+        kept = self.origins, self.scan, self.run_serial
+        return Request(fields, encoded, *kept, forms or {}, NO_FIELDS, self.shared)
 
     @property
     def left_encoded(self) -> FieldSet:

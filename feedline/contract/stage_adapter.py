@@ -147,7 +147,7 @@ class StageAdapter:
             merged |= {n: batch[n] for n in result if self._stays_encoded(n, batch, request)}
         return request.fitted(merged, self._codecs)
 
-    def for_steps(self, batch: Batch, keys: Keys, step_rows: int) -> list[Batch] | None:
+    def for_steps(self, batch: Batch, keys: Keys, step_rows: list[int]) -> list[Batch] | None:
         """What the stage writes in each step, if it has a way to work on several at once."""
         traits = self.traits
         if not (traits.for_steps and traits.pure and self.code.thread_safe):
@@ -155,12 +155,11 @@ class StageAdapter:
         given = {name: column for name, column in batch.items() if traits.is_given(name)}
         if (results := traits.for_steps(self._in_forms(given), keys, step_rows)) is None:
             return None
-        starts = range(0, len(keys), step_rows)
-        if len(results) != len(starts) or not all(map(traits.may_write, set().union(*results))):
+        if len(results) != len(step_rows) or not all(map(traits.may_write, set().union(*results))):
             raise PluginError("its feedline_for_steps must give the fields that it writes, a step")
         return [
-            checked_batch(result, min(step_rows, len(keys) - start), {}, traits.returns_copies)
-            for result, start in zip(results, starts, strict=True)
+            checked_batch(result, rows, {}, traits.returns_copies)
+            for result, rows in zip(results, step_rows, strict=True)
         ]
 
     def _given(self, batch: Batch) -> Batch:
@@ -219,7 +218,7 @@ class StageAdapter:
     def _snapshot(self, given: Batch) -> Batch:
         """Copies of the fields that it must not change, since it might do so in place."""
         untouchable = (name for name in given if not self.traits.may_write(name))
-        return {name: map_leaves(_copy_if_mutable, given[name]) for name in untouchable}
+        return {name: map_leaves(copy_if_mutable, given[name]) for name in untouchable}
 
     def _check_writes(self, result: Batch, before: Batch) -> None:
         traits = self.traits
@@ -295,7 +294,7 @@ def _first_samples(batch: Batch) -> list[Sample]:
     return list(itertools.islice(samples_of(_without_origins(batch)), _INSPECTED_ROWS))
 
 
-def _copy_if_mutable(value: Any) -> Any:
+def copy_if_mutable(value: Any) -> Any:
     if isinstance(value, np.ndarray) or is_pil(value):
         return value.copy()
     if isinstance(value, Ragged):

@@ -203,7 +203,7 @@ class StageTraits(_Traits):
     final: tuple[str, ...] = _trait(_names, ())
     seeds_globals: bool = _trait(_flag, False)
     function: Callable[..., Any] | None = _trait(_function)
-    for_steps: Callable[[Batch, Keys, int], list[Batch] | None] | None = _trait(_function)
+    for_steps: Callable[[Batch, Keys, list[int]], list[Batch] | None] | None = _trait(_function)
     partners: int = _trait(_count, 0)
     partner_distance: int = _trait(_count, 32)
     inspect: Callable[[list[Sample]], bool | None] | None = _trait(_function)

@@ -47,9 +47,12 @@ _ADVICE = {
         "loader(batch_size) makes the batches.": "batch batched",
         "Use where() or redraw().": "filter",
         _OWN_CODE: (
-            "gaussian_blur grayscale random_grayscale auto_augment aug_mix random_perspective "
-            "random_solarize random_posterize random_equalize elastic_transform"
+            "auto_augment aug_mix random_perspective random_posterize random_equalize "
+            "elastic_transform"
         ),
+        "Use 'blur'.": "gaussian_blur",
+        "Use 'grayscale', with p=.": "random_grayscale greyscale",
+        "Use 'solarize', with p=.": "random_solarize solarise",
     },
     "codec": {"Use 'jpg'.": "jpeg", "Use 'gz'.": "gzip", "Use 'zst'.": "zstd zstandard"},
 }
@@ -77,7 +80,7 @@ _LOADER_ARGUMENTS = {
     "drop_last": "Use tail='drop'.",
     "pin_memory": "Use device=, which pins batches and copies them ahead.",
     "sampler": "Ranks need none. For other orders use shuffle(), balance(), sample() or reorder().",
-    "batch_sampler": "Use reorder() or bucket() on the pipeline.",
+    "batch_sampler": "Use batch(), bucket() or reorder() on the pipeline.",
     "persistent_workers": "Worker processes stay between passes by themselves.",
 }
 

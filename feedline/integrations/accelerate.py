@@ -6,7 +6,6 @@ may end unevenly, so they need a gathering of their own.
 
 import contextlib
 import functools
-import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -82,7 +81,7 @@ class _Pass:
 
     @property
     def end_of_dataloader(self) -> bool:
-        return bool(self.loader._latest_step()[1])
+        return bool(self.loader._latest_step().is_last)
 
 
 @contextlib.contextmanager
@@ -140,29 +139,31 @@ def _gather_for_metrics(
     loader, ranks = _active_loader(accelerator), accelerator.num_processes
     if loader is None or loader._placement.count() != ranks:
         return original(accelerator, input_data, use_gather_object)
-    total = loader._latest_step()[0]
-    rows = [max(len(range(rank, total, ranks)), 1) for rank in range(ranks)]
+    total, _, whole = loader._latest_step()
+    dealt = [len(range(rank, total, ranks)) for rank in range(ranks)]
+    held, counted = zip(*(whole or [(max(rows, 1), rows) for rows in dealt]), strict=True)
+    #: The rank and the row of each sample.
+    places = [(rank, row) for rank, rows in enumerate(counted) for row in range(rows)]
+    places = places if whole else sorted(places, key=lambda place: place[::-1])
 
-    def are_rows(lengths: list[int]) -> bool:
+    def in_order(lengths: list[int]) -> list[tuple[int, int]]:
         """A loss comes repeated for a full batch."""
-        return lengths in (rows, [loader.batch_size] * ranks)
+        if lengths in ([*held], [loader._loss_repeats] * ranks):
+            return [(rank, min(row, lengths[rank] - 1)) for rank, row in places]
+        return [(rank, row) for rank, rows in enumerate(lengths) for row in range(rows)]
 
     def of_tensor(own: Any) -> Any:
         if not own.ndim:
             return accelerator.gather(own)
         lengths = accelerator.gather(torch.tensor([len(own)], device=own.device)).tolist()
         full = torch.cat([own, own.new_zeros(max(lengths) - len(own), *own.shape[1:])])
-        parts = accelerator.gather(full).unflatten(0, (ranks, max(lengths)))
-        if are_rows(lengths):
-            return parts.transpose(0, 1).flatten(0, 1)[:total]
-        return torch.cat([part[:length] for part, length in zip(parts, lengths, strict=True)])
+        longest = max(lengths)
+        return accelerator.gather(full)[[rank * longest + row for rank, row in in_order(lengths)]]
 
     def of_objects(own: Any) -> Any:
         if not hasattr(own, "__len__") or isinstance(own, str):
             return gather_object([own])
         parts = [list(part) for part in gather_object([own])]
-        if not are_rows([*map(len, parts)]):
-            return [each for part in parts for each in part]
-        return [each for row in itertools.zip_longest(*parts) for each in row][:total]
+        return [parts[rank][row] for rank, row in in_order([*map(len, parts)])]
 
     return of_objects(input_data) if use_gather_object else _each(input_data, of_tensor, of_objects)

@@ -64,6 +64,12 @@ def _calling_trainer() -> Any:
     return None
 
 
+def hide_length(call: str) -> None:
+    """It would end each epoch at the first one's length. Without a length it reads to the end."""
+    if _calling_trainer():
+        raise TypeError(f"the batches of {call} differ in number from epoch to epoch")
+
+
 def set_epoch(loader: Any, epoch: int) -> None:
     """The shorter of two loaders goes through several of its epochs in one of Lightning's."""
     trainer = _calling_trainer()
@@ -114,6 +120,8 @@ def recount_steps(loader: Any, steps_done: int, count_left: Callable[[], int]) -
             f"Lightning {version} counts a checkpoint from mid-epoch one step short. Upgrade it to "
             "2.5 or later, or resume from the end of an epoch."
         )
+    if not math.isfinite(trainer.num_training_batches) and loader.batch_size is None:
+        return
     loop, length = trainer.fit_loop, len(loader)
     lengths = [len(each) for each in loop._combined_loader.flattened if hasattr(each, "__len__")]
     is_whole = trainer.limit_train_batches == 1 and isinstance(trainer.limit_train_batches, float)

@@ -12,6 +12,7 @@ from feedline.core.errors import CheckpointError, UsageError
 from feedline.pipelines.loader.collating import takes_lists, tokens_as_list
 from feedline.pipelines.loader.loader import Loader
 from feedline.pipelines.loader.passes import Passes
+from feedline.pipelines.loader.whole_batches import batching_of
 from feedline.pipelines.nodes.sequence.steps import step_shape
 from feedline.pipelines.pipeline import Pipeline
 from feedline.pipelines.stream import Stream
@@ -21,7 +22,7 @@ _STATE_KEY = "FeedlineLoader"
 
 
 class Share(NamedTuple):
-    """How many rows of a step are not filler. A rank with none has one row of filler."""
+    """How many rows of a step are not filler. A rank with none has only filler."""
 
     own: int
     total: int
@@ -71,10 +72,11 @@ class _TrainerBatches:
         if first:
             self.loader._skip_to(first)
         for batch in self.loader:
-            total = self.loader._latest_step()[0]
+            total, _, whole = self.loader._latest_step()
+            own = whole[self._rank][1] if whole else len(range(self._rank, total, self._ranks))
             del batch[VALID]
             inputs = Inputs(self._collate(batch))
-            inputs.share = Share(len(range(self._rank, total, self._ranks)), total, self._ranks)
+            inputs.share = Share(own, total, self._ranks)
             yield inputs
 
 
@@ -96,12 +98,25 @@ class PipelineTrainer(Trainer):  # type: ignore[misc]
         self._refuse_other_divisions()
         if is_training := options.get("is_training", False):
             dataset = self._in_order(dataset)
-        loader = dataset.loader(batch_size, **self._options_of_loader(is_training))
+        batching = batching_of(dataset._node)
+        if batching and is_training and not batching.is_steady:
+            raise UsageError(
+                f"the batches of {batching.name} may differ in number from epoch to epoch, and a "
+                "Trainer needs one number. Give every epoch the same samples: in place of mix() "
+                "or balance(), use concat() and repeat(), or write() their results first."
+            )
+        is_whole = batching is not None and not batching.is_given
+        options = self._options_of_loader(is_training)
+        loader = dataset.loader(None if is_whole else batch_size, **options)
+        loader._loss_repeats = batch_size
         collate = functools.partial(self._collated, description)
         batches = _TrainerBatches(dataset, loader, collate, self.accelerator)
         if is_training:
+            step_size = self.get_total_train_batch_size(self.args) // (
+                batch_size if is_whole else 1
+            )
             self.pop_callback(_Checkpointing)
-            self.add_callback(_Checkpointing(batches, self.get_total_train_batch_size(self.args)))
+            self.add_callback(_Checkpointing(batches, step_size))
         return batches
 
     def _options_of_loader(self, is_training: bool) -> dict[str, Any]:
@@ -255,8 +270,9 @@ class _Checkpointing(TrainerCallback):  # type: ignore[misc]
                 f"order. {remedy}"
             )
         if saved["step_size"] != self._step_size:
+            unit = "samples" if self._loader.batch_size else "batches"
             raise CheckpointError(
-                f"this checkpoint was saved with {saved['step_size']:,} samples a step, and there "
+                f"this checkpoint was saved with {saved['step_size']:,} {unit} a step, and there "
                 f"are {self._step_size:,} now, so the Trainer would miscount its steps. Keep batch "
                 f"size × ranks × gradient_accumulation_steps the same. {remedy}"
             )

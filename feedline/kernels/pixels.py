@@ -47,3 +47,9 @@ def cubic(away: float, slope: float) -> float:
     if away < 1:
         return ((slope + 2) * away - (slope + 3)) * away * away + 1
     return (((away - 5) * away + 8) * away - 4) * slope if away < 2 else 0.0
+
+
+@inlined
+def reflected(index: int, size: int) -> int:
+    index = abs(index) % max(2 * size - 2, 1)
+    return min(index, max(2 * size - 2, 1) - index)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import operator
 import os
 import pickle
@@ -13,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from feedline.contract.stage_adapter import StageAdapter
 from feedline.contract.usual_names import with_advice_on_arguments
+from feedline.contract.values.functions import PerPart
 from feedline.core.batch import (
     Array,
     Batch,
@@ -24,13 +26,21 @@ from feedline.core.batch import (
     samples_of,
 )
 from feedline.core.checking import field_name
-from feedline.core.errors import SampleError, UsageError, listing, store_error_behind
+from feedline.core.errors import (
+    SampleError,
+    UnknownNameError,
+    UsageError,
+    listing,
+    store_error_behind,
+)
 from feedline.core.serialising import pickled_with_code
 from feedline.core.terminal import printable
 from feedline.pipelines.loader.loader import Loader, Options
 from feedline.pipelines.loader.passes import Delivery
 from feedline.pipelines.loader.ranks import Placement
+from feedline.pipelines.loader.whole_batches import batching_of, cut_batches
 from feedline.pipelines.nodes.cache import cache
+from feedline.pipelines.nodes.combine.views import views
 from feedline.pipelines.nodes.draw.balance import balance
 from feedline.pipelines.nodes.draw.redraw import redraw
 from feedline.pipelines.nodes.draw.shuffle import shuffle
@@ -39,6 +49,8 @@ from feedline.pipelines.nodes.select.length import repeat, repeat_each, take_fir
 from feedline.pipelines.nodes.select.listed import reorder, subset
 from feedline.pipelines.nodes.select.split import split
 from feedline.pipelines.nodes.select.where import where
+from feedline.pipelines.nodes.sequence.batches import batch
+from feedline.pipelines.nodes.sequence.expand import expand
 from feedline.pipelines.nodes.sequence.pack import pack
 from feedline.pipelines.nodes.sequence.steps import bucket, tracks
 from feedline.pipelines.nodes.source import from_name
@@ -54,7 +66,7 @@ from feedline.pipelines.plan.tree import (
     stages_among,
     true_names,
 )
-from feedline.pipelines.staging import EXAMPLES, Staging
+from feedline.pipelines.staging import EXAMPLES, Fields, Staging, named_entry
 from feedline.pipelines.writing.claiming import Write, destination
 from feedline.pipelines.writing.job import folders_read_by, write_pipeline
 from feedline.storage.blocks import BlockStore, needs_whole_blocks
@@ -229,7 +241,8 @@ class Pipeline(Staging[Node]):
 
         Args:
             name: A field, or a further column that the source offers, such as the ``classes`` of
-                ``landcover``.
+                ``landcover``. ``<field>_length`` gives the lengths of a field of sequences, which
+                shards and arrays know without reading them.
 
         Returns:
             A new array, or a list if the values are not numbers of one shape.
@@ -241,7 +254,12 @@ class Pipeline(Staging[Node]):
             >>> fl.source("arrays", data={"x": [5, 6, 7], "label": [0, 1, 1]}).column("label")
             array([0, 1, 1])
         """
-        return copy.deepcopy(promoted(self._node.column(field_name("a column", name))))
+        try:
+            return copy.deepcopy(promoted(self._node.column(field_name("a column", name))))
+        except UnknownNameError:
+            if (stem := name.removesuffix("_length")) not in field_names(self._node):
+                raise
+        return self._node.lengths(stem).copy()
 
     def split(
         self,
@@ -488,7 +506,8 @@ class Pipeline(Staging[Node]):
 
         Args:
             fn: ``fn(epoch, rng)``, which returns that epoch's indices, or a list of batches of
-                them. ``rng`` is a NumPy generator seeded for that epoch.
+                them, which ``loader()`` delivers whole. ``rng`` is a NumPy generator seeded for
+                that epoch.
             size: How many indices every epoch has. By default, as many as epoch 0.
             seed: Seeds ``rng``. By default, the last seed given earlier in the chain, else 0.
 
@@ -598,6 +617,99 @@ class Pipeline(Staging[Node]):
         """
         return self._then(repeat_each, k=k)
 
+    def expand(
+        self,
+        counts: int | str | Sequence[int] | Array,
+        fn: Callable[..., Sample],
+        *,
+        seed: int | None = None,
+        reads: Fields = None,
+        writes: Fields = None,
+        thread_safe: bool = False,
+    ) -> Self:
+        """Make several samples of each row, such as chunks, windows or patches.
+
+        The parts of a row follow each other, and ``split`` keeps them together. One read gets a row
+        once for all its parts. After ``shuffle(window=...)`` they stay near each other.
+
+        Args:
+            counts: How many samples a row gives: one number, an array with one for each row, or a
+                column of them. A field of sequences gives a sample for each item. A count may be 0.
+            fn: ``fn(sample, part)``, which returns the new sample. ``part`` counts from 0 in each
+                row. If it has a parameter named ``rng``, it gets a NumPy generator seeded for that
+                position. The row's arrays are read-only, since its parts share them.
+            seed: Seeds the random draws. By default, the last seed given earlier in the chain, else
+                0.
+            reads: The only fields that it needs, as for ``map``. The others pass to every part.
+            writes: The only fields that it changes or adds, as for ``map``.
+            thread_safe: Whether it may be called from several threads at once.
+
+        Returns:
+            A pipeline with the sum of the counts as its length.
+
+        Raises:
+            UsageError: If a count is no whole number from 0 on, or the counts would differ from
+                epoch to epoch, as those of a field do after ``balance`` or ``mix``.
+
+        Example:
+            >>> rows = fl.source("arrays", data={"x": [[1, 2, 3, 4], [5, 6]]})
+            >>> pairs = rows.expand([2, 1], lambda row, n: {"x": row["x"][2 * n : 2 * n + 2]})
+            >>> pairs.column("x").tolist()
+            [[1, 2], [3, 4], [5, 6]]
+        """
+        stage = PerPart(fn, reads, writes, thread_safe, False)
+        staged = functools.partial(self._map, kind="each", stage=stage, seed=seed)
+        return self._then(expand, counts=counts, staged=staged)
+
+    def views(
+        self,
+        branches: Mapping[str, Callable[[Self], Self] | Sequence[str | Mapping[str, Any]]],
+        *,
+        seed: int | None = None,
+    ) -> Self:
+        """Put each sample through several chains of stages, with other random draws in each.
+
+        The sample is read and decoded once. A field that a branch writes comes as
+        ``<name>_<field>``, so masks and boxes go with their view. The other fields come once. If a
+        function does not say what it ``writes``, a few samples are read now to see that.
+
+        Args:
+            branches: ``{name: branch}``. A branch is a function that adds stages to the pipeline it
+                is given, or a list of stages as in a recipe: names, or dicts with ``name`` and the
+                arguments.
+            seed: Seeds the branches. By default, the last seed given earlier in the chain, else 0.
+
+        Returns:
+            A pipeline of the same samples in the same order.
+
+        Raises:
+            UsageError: If a branch does more than add stages, or two fields would have one name.
+
+        Example:
+            >>> def small(view):
+            ...     return view.apply("random_crop", size=8).apply("flip")
+            >>> images = fl.source("gaussian", size=4, as_image=True)
+            >>> sorted(images.views({"a": small, "b": small})[0])
+            ['a_image', 'b_image', 'label']
+        """
+        if not (isinstance(branches, Mapping) and branches and {*map(type, branches)} == {str}):
+            raise UsageError("views() takes a dict of names and branches, as in {'a': fn, 'b': fn}")
+        builders = {n: functools.partial(self._branch, n, each) for n, each in branches.items()}
+        return self._then(views, branches=builders, seed=seed)
+
+    @classmethod
+    def _branch(cls, name: str, branch: Any, stem: Built[Node]) -> Built[Node]:
+        view = cls(stem)
+        if isinstance(branch, list | tuple):
+            for stage, arguments in (named_entry(each, f"a stage of {name!r}") for each in branch):
+                view = view.apply(stage, **arguments)
+        elif not (callable(branch) and isinstance(view := branch(view), Pipeline)):
+            raise UsageError(
+                f"the view {name!r} must be a list of stages, or a function from pipeline to "
+                "pipeline, as in lambda view: view.apply('flip')."
+            )
+        return view._built
+
     def pack(
         self,
         field: str | Sequence[str],
@@ -679,6 +791,41 @@ class Pipeline(Staging[Node]):
             [['a', 'cc'], ['bbbb', 'ddddd']]
         """
         return self._then(bucket, by=by, size=size, pool=pool, seed=seed)
+
+    def batch(
+        self,
+        by: str,
+        *,
+        budget: float | None = None,
+        size: int | None = None,
+        seed: int | None = None,
+    ) -> Self:
+        """Plan batches within a budget, or of samples that share a value. Follow with ``loader()``.
+
+        Each sample comes once an epoch, in other batches each time, whatever the world size. The
+        batches keep roughly to the order before, and one that is fixed is shuffled. Planning reads
+        only lengths or a column, and keeps about 20 bytes a sample. Put it after all that orders or
+        chooses samples, and before ``pad``.
+
+        Args:
+            by: With ``budget``, a field of sequences, or a column of lengths such as seconds. With
+                ``size``, a column of numbers, texts or rows of numbers, such as height and width.
+            budget: The most that a batch's rows times its longest length may be, on one rank.
+            size: The rows of a batch. Each value's last batch of an epoch may be short.
+            seed: Seeds the order. By default, the last seed given earlier in the chain, else 0.
+
+        Returns:
+            A pipeline with the same samples in each epoch, whose batches are runs of positions.
+
+        Raises:
+            UsageError: If there is no such field, or a sample alone is over the budget.
+
+        Example:
+            >>> words = fl.source("arrays", data={"text": ["a", "b", "c", "long", "word", "d"]})
+            >>> sorted(len(batch["text"]) for batch in words.batch("text", budget=4).loader())
+            [1, 1, 4]
+        """
+        return self._then(batch, by=by, budget=budget, size=size, seed=seed)
 
     def tracks(self, n: int) -> Self:
         """Let position p + n continue position p, for a model that carries a state between steps.
@@ -831,7 +978,7 @@ class Pipeline(Staging[Node]):
     @with_advice_on_arguments
     def loader(
         self,
-        batch_size: int,
+        batch_size: int | None = None,
         *,
         workers: int | None = None,
         processes: bool | Literal["fork", "spawn", "forkserver"] = False,
@@ -860,7 +1007,8 @@ class Pipeline(Staging[Node]):
         samples, so they are safe to train on, but metrics must leave them out.
 
         Args:
-            batch_size: The number of samples in a batch on each rank.
+            batch_size: The number of samples in a batch on each rank. Leave it out after ``batch``,
+                or a ``reorder`` that gives batches: each rank then gets one of those a step.
             workers: How many threads or processes read ahead; 0 reads in the loop itself. By
                 default, this rank's share of the cores, up to 32. Threads are used by default only
                 if all the pipeline's code is thread-safe and they turn out to be the faster way,
@@ -932,13 +1080,15 @@ class Pipeline(Staging[Node]):
         """
         from feedline.integrations.torch_data import PipelineDataset
 
+        if (batching := batching_of(self._node)) and not (batching.is_given and batching.size):
+            raise cut_batches(batching, "a DataLoader")
         return PipelineDataset(self._built)
 
-    def node(self, batch_size: int, **options: Any) -> "LoaderNode":
+    def node(self, batch_size: int | None = None, **options: Any) -> "LoaderNode":
         """Wrap this rank's batches as a node of a ``torchdata.nodes`` graph.
 
         Args:
-            batch_size: The number of samples in a batch on each rank.
+            batch_size: The number of samples in a batch on each rank, as for ``loader``.
             **options: Any other arguments of ``loader``.
 
         Returns:

@@ -1,5 +1,6 @@
 """Recipes: a source and its stages in a TOML file. They name code, and never hold any."""
 
+import functools
 import glob
 import os
 import tomllib
@@ -15,12 +16,14 @@ from feedline.contract.signatures import is_iterated_only, parameters_of, path_k
 from feedline.core.errors import UsageError, unknown
 from feedline.pipelines import entry
 from feedline.pipelines.pipeline import Pipeline
+from feedline.pipelines.staging import named_entry
 from feedline.pipelines.stream import Stream, stream
 from feedline.storage.text_files import read_text
 from feedline.storage.urls import is_remote
 
 _METHODS = (
     "balance",
+    "batch",
     "bucket",
     "cache",
     "pack",
@@ -32,6 +35,7 @@ _METHODS = (
     "subset",
     "take",
     "tracks",
+    "views",
     "where",
     "with_meta",
 )
@@ -54,11 +58,12 @@ def load(
 ) -> Pipeline | Stream | dict[str, Pipeline]:
     """Build a pipeline from a recipe: a TOML file that names a source and a list of stages.
 
-    A stage is a registered one, or ``balance``, ``bucket``, ``cache``, ``pack``, ``repeat``,
-    ``repeat_each``, ``sample``, ``shuffle``, ``split``, ``subset``, ``take``, ``tracks``, ``where``
-    or ``with_meta``. ``split`` also takes ``part``, to pick one part, and ``where`` takes ``field``
-    with ``values``, ``min`` or ``max``. The sources ``mix``, ``concat`` and ``join`` take
-    ``parts``, a list of recipes, inline or by file name. A recipe holds no code.
+    A stage is a registered one, or ``balance``, ``batch``, ``bucket``, ``cache``, ``pack``,
+    ``repeat``, ``repeat_each``, ``sample``, ``shuffle``, ``split``, ``subset``, ``take``,
+    ``tracks``, ``views``, ``where`` or ``with_meta``. ``split`` also takes ``part``, to pick one
+    part, and ``where`` takes ``field`` with ``values``, ``min`` or ``max``. The sources ``mix``,
+    ``concat`` and ``join`` take ``parts``, a list of recipes, inline or by file name. A recipe
+    holds no code.
 
     Args:
         path: The recipe file. Paths inside it are relative to its folder.
@@ -130,8 +135,8 @@ def _build(recipe: Any, folder: Path, overrides: dict[str, Any], depth: int) -> 
         raise UsageError(
             'it needs source = { name = "..." }, and may have stages = [{ name = "..." }]'
         )
-    name, arguments = _named(recipe["source"], "the source")
-    stages = [_named(each, f"stage {n}") for n, each in enumerate(recipe.get("stages", []), 1)]
+    name, arguments = named_entry(recipe["source"], "the source")
+    stages = [named_entry(each, f"stage {n}") for n, each in enumerate(recipe.get("stages", []), 1)]
     parts = arguments.pop("parts", None) if name in _COMBINATIONS else []
     if not isinstance(parts, list):
         raise UsageError(f"{name} needs parts = [...], a list of recipes")
@@ -147,16 +152,6 @@ def _build(recipe: Any, folder: Path, overrides: dict[str, Any], depth: int) -> 
     for stage, given in stages:
         result = _add_stage(result, stage, given, routed[stage], folder)
     return result
-
-
-def _named(entry: Any, what: str) -> tuple[str, dict[str, Any]]:
-    if isinstance(entry, str):
-        return entry, {}
-    if not isinstance(entry, dict) or not isinstance(entry.get("name"), str):
-        raise UsageError(f'{what} must be a name, or a table that has name = "..."')
-    arguments = {key: value for key, value in entry.items() if key != "name"}
-    nested = arguments.pop("arguments") if isinstance(arguments.get("arguments"), dict) else {}
-    return entry["name"], arguments | nested
 
 
 def _route(overrides: dict[str, Any], stages: list[str], parts: int) -> dict[str, dict[str, Any]]:
@@ -188,7 +183,17 @@ def _add_stage(
         raise UsageError(f"a stream has no {name}. Write it to shards first.")
     method: Any = _ADAPTED.get(name) or getattr(type(data), name)
     first = next(iter(parameters_of(method)))
-    return method(data, **bind(name, method, given | overrides, [first]).values)
+    arguments = bind(name, method, given | overrides, [first]).values
+    if name == "views":
+        lists = arguments["branches"].items()
+        arguments["branches"] = {n: functools.partial(_branch, each, folder) for n, each in lists}
+    return method(data, **arguments)
+
+
+def _branch(stages: Sequence[Any], folder: Path, view: Pipeline) -> Pipeline:
+    for each in stages:
+        view = _add_stage(view, *named_entry(each, "a stage of a view"), {}, folder)
+    return view
 
 
 def _seed(seed: int | None = None) -> None:
@@ -257,8 +262,21 @@ def _where(
     return data.where(field, predicate)
 
 
+def _views(
+    data: Pipeline, branches: Mapping[str, Sequence[Any]], seed: int | None = None
+) -> Pipeline:
+    """Put each sample through several lists of stages, with other random draws in each.
+
+    Args:
+        branches: Each view's name and its stages. A field that they write comes as
+            ``<name>_<field>``, and the others once.
+        seed: Seeds the branches.
+    """
+    return data.views(branches, seed=seed)
+
+
 #: Methods whose arguments or results TOML cannot express as they are.
-_ADAPTED: dict[str, Callable[..., Any]] = {"split": _split, "where": _where}
+_ADAPTED: dict[str, Callable[..., Any]] = {"split": _split, "views": _views, "where": _where}
 
 
 def _anchored(

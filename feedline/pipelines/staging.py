@@ -293,3 +293,14 @@ class Staging(Generic[Body]):
         adapter, facts = adapted(stage, masked(name), cls._upstream(base))
         lineage, key = base.lineage.keyed(kind, seed)
         return Built(cls._attached(base, adapter, key), lineage.then(call), facts)
+
+
+def named_entry(entry: Any, what: str) -> tuple[str, dict[str, Any]]:
+    """The name and arguments of a source or stage, as a recipe spells them."""
+    if isinstance(entry, str):
+        return entry, {}
+    if not isinstance(entry, dict) or not isinstance(entry.get("name"), str):
+        raise UsageError(f'{what} must be a name, or a table that has name = "..."')
+    arguments = {key: value for key, value in entry.items() if key != "name"}
+    nested = arguments.pop("arguments") if isinstance(arguments.get("arguments"), dict) else {}
+    return entry["name"], arguments | nested

@@ -27,6 +27,7 @@ from feedline.plugins.stages import (
     super_resolution,
 )
 from feedline.plugins.stages.geometry import crops, warping
+from feedline.plugins.stages.media import audio, video
 
 
 @hookimpl
@@ -48,14 +49,18 @@ def feedline_stages() -> dict[str, Callable[..., Any]]:
     return {
         "affine": warping.affine,
         "band_jitter": colour.BandJitter,
+        "blur": colour.Blur,
         "cast": conversion.Cast,
         "causal_labels": padding.CausalLabels,
-        "center_crop": crops.CenterCrop,
+        "center_crop": crops.center_crop,
         "color_jitter": colour.ColorJitter,
+        "decode_audio": audio.DecodeAudio,
+        "decode_video": video.DecodeVideo,
         "dihedral": crops.Dihedral,
         "erase": colour.Erase,
-        "flip": crops.Flip,
+        "flip": crops.flip,
         "gaussian_noise": colour.GaussianNoise,
+        "grayscale": colour.Grayscale,
         "label_intervals": super_resolution.LabelIntervals,
         "mixup": mixup.Mixup,
         "multiview": crops.Multiview,
@@ -63,11 +68,12 @@ def feedline_stages() -> dict[str, Callable[..., Any]]:
         "one_hot": conversion.OneHot,
         "pad": padding.Pad,
         "rand_augment": policies.RandAugment,
-        "random_crop": crops.RandomCrop,
-        "random_resized_crop": crops.RandomResizedCrop,
+        "random_crop": crops.random_crop,
+        "random_resized_crop": crops.random_resized_crop,
         "rename": fields.Rename,
-        "resize": crops.Resize,
+        "resize": crops.resize,
         "select": fields.Select,
+        "solarize": colour.Solarize,
         "to_pil": conversion.ToPil,
         "trivial_augment": policies.TrivialAugment,
         "weight_map": super_resolution.WeightMap,

@@ -6,6 +6,7 @@ import json
 import pytest
 
 from tests.support import JOBS, ON_LOOPBACK, ROOT, free_port, python, torchrun
+from tests.support.jobs import whole_batches
 from tests.support.jobs.frameworks import EPOCHS, data
 
 pytestmark = pytest.mark.slow
@@ -58,6 +59,30 @@ def test_training_evaluation_and_resumes_are_exact(job, launch, steps, resumes, 
     assert len(runs) == resumes
     for run in runs:
         assert steps_of(tmp_path, run) == expected[int(run.rpartition("=")[2]) :], run
+
+
+def test_whole_batches_arrive_count_and_resume_under_each_trainer(tmp_path):
+    def planned(pipeline, epochs):
+        loader = pipeline.loader()
+        return [[*map(whole_batches.rows_of, loader)] for _ in range(epochs)]
+
+    def dealt(*ranks):
+        return [rows for step in zip(*ranks, strict=True) for rows in step if rows]
+
+    def flat(lists):
+        return [*itertools.chain(*lists)]
+
+    torchrun(2, "--module", whole_batches.__name__, tmp_path, cwd=ROOT)
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
+    epochs, drawn = planned(whole_batches.data(), 4), planned(whole_batches.drawn(), 4)
+    assert len(epochs[0]) % 2, "the last step is to have filler"
+    assert len({-(-len(each) // 2) for each in drawn}) > 1, "epochs are to differ in steps"
+    assert first["accelerate"] == second["accelerate"] == flat(flat(epochs[:2]))
+    assert dealt(first["lightning"], second["lightning"]) == flat(epochs)
+    assert dealt(first["drawn"], second["drawn"]) == flat(drawn)
+    unbroken, resumed, predicted, losses = zip(first["trainer"], second["trainer"], strict=True)
+    assert (dealt(*unbroken), dealt(*resumed)) == (flat(epochs[:2]), flat(epochs[:2])[4:])
+    assert (predicted[0], losses[0]) == (flat(epochs[0]), pytest.approx(9.5))
 
 
 @pytest.fixture(scope="module")

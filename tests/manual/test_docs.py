@@ -15,6 +15,7 @@ from feedline.contract.hooks import KINDS
 from feedline.contract.registry import registry
 from tests.support import ROOT, python
 from tests.support.geodata import zion_as_delivered
+from tests.support.media import for_the_guides
 from tests.support.pages import Exemption, faults_of, manual_in, run_page, still_to_run
 from tests.support.tars import crawl
 
@@ -51,6 +52,8 @@ def test_examples_run(page, blocks, data, tmp_path, monkeypatch, silent):
         Path(name).symlink_to(target)
     if Path(page).stem == "landcover":
         zion_as_delivered(data, tmp_path)
+    if Path(page).stem in ("speech", "video", "volumes", "aspect-ratios"):
+        for_the_guides(Path("photos"))
     if Path(page).stem == "crawls":
         crawl(Path("crawl"), 4, 25, is_broken=lambda number: number % 50 == 7)
     if Path(page).stem == "detection":

@@ -50,7 +50,23 @@ def packed(pipeline, whole):
     return rows.map(lambda row: {"id": row["id"].sum(), "noise": row["noise"][0]})
 
 
+def piece(sample, part, rng):
+    return sample | {"noise": sample["noise"] ^ int(rng.integers(2**62))}
+
+
+def viewed(pipeline):
+    def branch(view):
+        return view.map(with_noise, writes="noise", thread_safe=True)
+
+    views = pipeline.views({"a": branch, "b": branch})
+    return views.map(lambda s: s | {"noise": s["a_noise"] ^ s["b_noise"]}, thread_safe=True)
+
+
 CHAINS = {
+    "expand": lambda p: p.expand((np.arange(len(p)) + 1) % 3, piece).shuffle(window=2),
+    "expand of shuffled rows": lambda p: p.shuffle().expand(2, piece, thread_safe=True),
+    "views": lambda p: viewed(p.shuffle()),
+    "views of draws": lambda p: viewed(p.balance()).repeat_each(2),
     "pack": lambda p: packed(p, True).shuffle(),
     "pack and cut": lambda p: packed(p, False),
     "bucket": lambda p: p.shuffle().bucket("id", 4, pool=3),

@@ -69,6 +69,7 @@ ORDERS = {
     "balance": lambda data: data.balance(),
     "sample": lambda data: data.sample(np.arange(SIZE) % 7 + 1),
     "evaluation": lambda data: data,
+    "views": lambda data: data.shuffle().views({"a": [{"name": "rename", "word": "w"}], "b": []}),
 }
 
 
@@ -94,6 +95,19 @@ def test_four_ranks_then_three_give_a_local_run_for_about_the_sets_bytes(server,
     server.sent.clear()
     one_pass(machines(server, tmp_path / "again", 4, chain))
     assert fetched(server) <= 1.15 * server.set_bytes
+
+
+@pytest.mark.filterwarnings("error::feedline.FeedlineWarning")
+@pytest.mark.parametrize("parts", [1, 2])
+def test_whole_batches_and_parts_fetch_about_what_they_read(server, parts, tmp_path):
+    def chain(data):
+        data = data.shuffle().expand(parts, lambda s, n: s | {"noise": s["x"][n]}, writes="noise")
+        return data.batch("label", size=8)
+
+    steps = zip(*machines(server, tmp_path, 3, chain, None), strict=True)
+    found = [rows for step in steps for rows in map(rows_of, step) if rows]
+    assert found == [*map(rows_of, chain(fl.open(server.folder)).loader())]
+    assert fetched(server) <= 1.15 * parts * server.set_bytes
 
 
 @pytest.mark.usefixtures("client")

@@ -52,14 +52,14 @@ def test_built_in_stages(data):
         "rename": {"label": "y"},
         "select": {"fields": "image"},
     }
-    assert len(names("stage")) == 25
+    assert len(names("stage")) == 30
     check_stage(
         "mixup",
         {"image": np.arange(96.0, dtype="f4").reshape(24, 2, 2), "label": np.arange(24)},
         classes=24,
     )
     check_stage("causal_labels", {"input_ids": [np.arange(size + 1) for size in range(24)]})
-    for name in names("stage") - {"mixup", "causal_labels"}:
+    for name in names("stage") - {"mixup", "causal_labels", "decode_audio", "decode_video"}:
         check_stage(name, **arguments.get(name, {}))
 
 

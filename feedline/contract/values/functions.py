@@ -22,6 +22,8 @@ from feedline.core.errors import UsageError, unknown
 from feedline.core.runtime.locks import cached_property
 
 Names = str | Iterable[str] | None
+#: On its way to ``PerPart``, the number of each part among those of its row.
+PART = "__part__"
 
 
 def _samples_in(batch: Batch) -> Iterator[Sample]:
@@ -138,6 +140,25 @@ class PerSampleTransform(PerSample):
 
     def feedline_inspect(self, samples: list[Sample]) -> bool:
         return self._transform.refuse_what_stays(samples)
+
+
+class PerPart(PerSample):
+    """For the function of ``expand``. The parts of a row share its arrays, which are read-only."""
+
+    feedline_pure = True
+
+    def __init__(self, function: Callable[..., Sample], *settings: Any) -> None:
+        super().__init__(function, *settings)
+        self._called = self._with_part
+        self.feedline_reads = self.feedline_reads and (*self.feedline_reads, PART)
+
+    @cached_property
+    def _look(self) -> Look:
+        return Look.at(self.feedline_function)
+
+    def _with_part(self, sample: Sample, **rng: Any) -> Any:
+        part = int(sample.pop(PART))
+        return self.feedline_function(sample, part, **rng)
 
 
 class PerBatch(_FunctionStage):

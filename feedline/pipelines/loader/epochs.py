@@ -81,8 +81,8 @@ class EpochKeeper:
         self._before_looks = None
         self._stays = not self._is_finished(cursor)
 
-    def set_epoch(self, epoch: int, step_width: Callable[[], int]) -> None:
-        """``step_width`` is asked only if it is needed, since ranks may not be known yet."""
+    def set_epoch(self, epoch: int, start_of: Callable[[int, Cursor], int]) -> None:
+        """``start_of`` is asked only if it is needed, since ranks may not be known yet."""
         latest = self._loaded or self.cursor
         self._before_looks, self._is_chosen = None, True
         if self._loaded is not None and epoch == latest.epoch:
@@ -94,9 +94,7 @@ class EpochKeeper:
         elif self._steps is None:
             self.cursor = Cursor(epoch, epoch * self._size, 0)
         else:
-            steps_away = (epoch - latest.epoch) * self._steps - latest.step
-            position = latest.position + steps_away * step_width()
-            self.cursor = Cursor(epoch, max(position, 0) if epoch else 0, 0)
+            self.cursor = Cursor(epoch, max(start_of(epoch, latest), 0) if epoch else 0, 0)
         self._stays = True
 
     def begin_pass(self, start: Cursor) -> None:

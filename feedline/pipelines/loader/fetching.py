@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from feedline.contract.request import ALL_FIELDS, PLAIN, FieldSet
 from feedline.core.errors import UsageError, size_text, warn
-from feedline.pipelines.loader.steps import Steps
+from feedline.pipelines.loader.whole_batches import AnySteps
 from feedline.pipelines.nodes.source import SourceNode
 from feedline.pipelines.plan.node import Node, NodeTraits
 from feedline.pipelines.plan.tree import blocks_read, running, sources_among, windowed_orders
@@ -34,7 +34,7 @@ def fields_read(node: Node) -> dict[SourceNode, FieldSet]:
     return found
 
 
-def goes_by_ranges(node: Node, steps: Steps, source: SourceNode, fields: FieldSet) -> bool:
+def goes_by_ranges(node: Node, steps: AnySteps, source: SourceNode, fields: FieldSet) -> bool:
     store = source.adapter.traits.store
     if not isinstance(store, SampleStore) or store.fetch_by == "shards" or not len(steps):
         return False
@@ -44,7 +44,7 @@ def goes_by_ranges(node: Node, steps: Steps, source: SourceNode, fields: FieldSe
 
 
 def _blocks_pay(
-    node: Node, steps: Steps, source: SourceNode, store: SampleStore, fields: FieldSet
+    node: Node, steps: AnySteps, source: SourceNode, store: SampleStore, fields: FieldSet
 ) -> bool:
     in_epoch = min(len(steps) * steps.batch_size, -(-node.size // steps.world_size))
     rows = min(in_epoch, _SIMULATED_BLOCKS * source.size // len(source.blocks))
@@ -74,7 +74,7 @@ def thinning(rows: int, most: int) -> int:
     return every
 
 
-def check_refetching(node: Node, steps: Steps, source: SourceNode) -> None:
+def check_refetching(node: Node, steps: AnySteps, source: SourceNode) -> None:
     """Warn if ranks would share downloads, and refuse a pass that would thrash a cache."""
     store = source.adapter.traits.store
     if not len(steps) or store is None or not store.is_disk_cache:
@@ -130,7 +130,9 @@ def _warn_of_redraws(node: Node, source: SourceNode) -> None:
         )
 
 
-def _warn_of_shared_blocks(node: Node, steps: Steps, source: SourceNode, store: BlockStore) -> None:
+def _warn_of_shared_blocks(
+    node: Node, steps: AnySteps, source: SourceNode, store: BlockStore
+) -> None:
     """Whatever follows a window and undoes it, two ranks then begin on the same blocks."""
     if steps.world_size == 1:
         return

@@ -10,7 +10,7 @@ import torch
 
 from feedline.contract.values.copies import is_plain_array
 from feedline.contract.values.pictures import from_pil, is_pil
-from feedline.core.batch import COLLATED, Array, Batch, promoted, stack
+from feedline.core.batch import COLLATED, Array, Batch, promoted, row_count, stack
 from feedline.core.errors import SampleError, UsageError, explain, warn
 from feedline.core.nested import leaf_types, map_leaves
 from feedline.pipelines.loader.device_stages import DeviceStage
@@ -73,10 +73,11 @@ class Handover:
             with torch.cuda.device(self._device):
                 self._side = torch.cuda.Stream(self._device)
 
-    def ahead(self, columns: Batch, batch_size: int) -> list[Batch]:
-        """The batches of tensors in the columns of one step or several."""
-        is_made = COLLATED in columns
-        batches = [columns] if is_made else tensor_batches(columns, batch_size, self._final)
+    def ahead(self, columns: Batch, batch_size: int | None) -> list[Batch]:
+        """The batches of tensors in the columns of several steps or, with no size, of one."""
+        batches = [columns]
+        if COLLATED not in columns:
+            batches = tensor_batches(columns, batch_size or row_count(columns), self._final)
         if self._on_cuda:
             # Pinning on a fresh thread would otherwise open a context on device 0.
             with torch.cuda.device(self._device):

@@ -11,7 +11,7 @@ from feedline.core.checking import whole_number
 from feedline.core.errors import UsageError, unknown, warn
 from feedline.core.runtime.locks import cached_property
 from feedline.core.runtime.machine import default_threads
-from feedline.integrations.lightning import recount_steps
+from feedline.integrations.lightning import hide_length, recount_steps
 from feedline.pipelines.loader.device_stages import split_pipeline
 from feedline.pipelines.loader.epochs import Cursor, EpochKeeper
 from feedline.pipelines.loader.filler import WatchedBatch, hidden_filler
@@ -21,15 +21,25 @@ from feedline.pipelines.loader.prefetch import Prefetcher
 from feedline.pipelines.loader.skipping import ErrorBudget
 from feedline.pipelines.loader.state import from_state, notes_on, to_state
 from feedline.pipelines.loader.step_reader import StepReader
-from feedline.pipelines.loader.steps import Steps
+from feedline.pipelines.loader.steps import Step, Steps
+from feedline.pipelines.loader.whole_batches import (
+    AnySteps,
+    Bounds,
+    WholeSteps,
+    batching_of,
+    check_even,
+    goes_whole,
+    refuse_batch_size,
+)
 from feedline.pipelines.nodes.sequence.steps import check_steps, step_shape
 from feedline.pipelines.plan.calls import HOLDERS, Built
-from feedline.pipelines.plan.node import Node, walk
+from feedline.pipelines.plan.node import Batching, Node, walk
 from feedline.pipelines.plan.reading import gains_from_processes, thread_count
 from feedline.pipelines.plan.tree import code_of, sources_among, stages_among
 
 _LONG_WAIT, _MUCH_WAITING = 2.0, 1 / 3
 _TAILS = ("keep", "pad", "drop")
+_BEGINNING = Cursor(0, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -71,7 +81,7 @@ class Loader(Passes):
     between finished passes.
 
     Attributes:
-        batch_size: The number of samples in a full batch on this rank.
+        batch_size: The number of samples in a full batch on this rank, if that was given.
         skipped: How many samples ``on_error="skip"`` has replaced on this rank, over all passes.
         waited_seconds: How long the training loop has waited for batches, over all passes.
 
@@ -84,18 +94,19 @@ class Loader(Passes):
     """
 
     def __init__(self, built: Built[Node], delivery: Delivery, options: Options) -> None:
-        whole_number("batch_size", delivery.batch_size, most=limits.COUNT)
+        if delivery.batch_size is not None:
+            whole_number("batch_size", delivery.batch_size, most=limits.COUNT)
         steps = options.steps
         self._steps = None if steps is None else whole_number("steps", steps, most=limits.POSITION)
         epochs = EpochKeeper(built.node.size, self._steps)
         super().__init__(built, delivery, epochs)
         self._options = options
-        self._resumed_at = Cursor(0, 0, 0)
+        self._resumed_at = _BEGINNING
         self._is_order_checked = False
         self._first_wait: float | None = None
         self._may_suggest_processes = True
         #: The steps of the batch that is out, and its number among them.
-        self._latest: tuple[Steps, int] | None = None
+        self._latest: tuple[AnySteps, int] | None = None
         #: Whether filler is harmless, since whoever takes the batches gives it no weight.
         self._discounts_filler = False
         self._read_from(built.node)
@@ -108,6 +119,8 @@ class Loader(Passes):
         collation = self._collation(stages_among(walk(node)), sources)
         # collate_fn comes last, so nothing can be left for the device.
         on_host, self._handover.stages = (node, []) if collation else split_pipeline(node)
+        self._batching = batching_of(on_host)
+        refuse_batch_size(self._batching, self.batch_size)
         reader = StepReader(on_host, options.on_error == "skip", collation)
         self._prefetcher = Prefetcher(
             reader, options.worker_count(node), options.processes, options.workers is None
@@ -131,24 +144,46 @@ class Loader(Passes):
         return notes_on(self._node)
 
     def _length(self, world_size: int) -> int:
-        return len(self._plan(Cursor(0, 0, 0), (0, world_size)))
+        if self._steps is not None:
+            return self._steps
+        epoch = 0
+        if self._batching and not self._batching.is_steady:
+            hide_length(self._batching.name)
+            epoch = self.epoch
+        return len(self._plan(Cursor(epoch, epoch * self._size, 0), (0, world_size)))
 
-    def _latest_step(self) -> tuple[int, bool]:
+    def _latest_step(self) -> Step:
         assert self._latest
         steps, step = self._latest
-        return steps.samples_in(step), step == len(steps) - 1
+        return steps.step(step)
 
     def _is_for_training(self) -> bool:
         import torch
 
-        return not self._node.is_fixed and torch.is_grad_enabled()
+        is_unshuffled = self._batching.is_unshuffled if self._batching else self._node.is_fixed
+        return not is_unshuffled and torch.is_grad_enabled()
 
     def _skip_to(self, step: int, epoch: int | None = None) -> None:
         """For a trainer that counts the steps of an epoch itself; by default, of the coming one."""
         epoch = self.epoch if epoch is None else epoch
-        length = self._size if self._steps is None else self._steps * self._step_width()
-        steps = self._plan(Cursor(epoch, epoch * length, 0))
+        steps = self._plan(Cursor(epoch, self._start_of(epoch, _BEGINNING), 0))
         self._epochs.load(Cursor(epoch, steps.position_at(min(step, len(steps))), step))
+
+    def _start_of(self, epoch: int, known: Cursor) -> int:
+        if self._steps is None:
+            return epoch * self._size
+        steps_away, world_size = (
+            (epoch - known.epoch) * self._steps - known.step,
+            self._placement.count(),
+        )
+        if not (batching := self._whole_batches(world_size)):
+            return known.position + steps_away * self._step_width()
+        start, steps = (known.position, steps_away) if steps_away >= 0 else (0, epoch * self._steps)
+        return int(Bounds(batching.cuts, self._size, start)(0, steps * world_size)[-1])
+
+    def _whole_batches(self, world_size: int) -> Batching | None:
+        batching = self._batching
+        return batching if batching and goes_whole(batching, self.batch_size, world_size) else None
 
     def close(self) -> None:
         """End any unfinished pass, and all worker threads and processes.
@@ -252,23 +287,18 @@ class Loader(Passes):
                 f"{step:,}. For a step that counts on across epochs, use "
                 "epoch, step = divmod(step, len(loader))."
             )
-        return steps.rows(step - start.step, 1)[0]
+        return steps.rows(step - start.step, 1).positions
 
     def _start_before(self, step: int, epoch: int) -> Cursor:
         """Where the pass that held a step began, or was resumed."""
-        resumed, width = self._resumed_at, self._step_width()
+        resumed = self._resumed_at
         if epoch == resumed.epoch and step >= resumed.step:
             return resumed
-        if self._steps is None:
-            start = Cursor(epoch, epoch * self._size, 0)
-            first = Cursor(resumed.epoch, resumed.epoch * self._size, 0)
-            is_known = epoch > resumed.epoch or (
-                resumed.position == self._plan(first).position_after(resumed.step - 1)
-            )
-        else:
-            steps_away = (epoch - resumed.epoch) * self._steps - resumed.step
-            start = Cursor(epoch, resumed.position + steps_away * width, 0)
-            is_known = epoch > resumed.epoch or start.position == epoch * self._steps * width
+        start = Cursor(epoch, self._start_of(epoch, resumed), 0)
+        first = Cursor(resumed.epoch, self._start_of(resumed.epoch, _BEGINNING), 0)
+        is_known = epoch > resumed.epoch or (
+            resumed.position == self._plan(first).position_after(resumed.step - 1)
+        )
         if not is_known:
             raise UsageError(
                 f"step {step:,} of epoch {epoch:,} came before the state that was loaded, under "
@@ -276,8 +306,13 @@ class Loader(Passes):
             )
         return start
 
-    def _plan(self, cursor: Cursor, place: tuple[int, int] | None = None) -> Steps:
+    def _plan(self, cursor: Cursor, place: tuple[int, int] | None = None) -> AnySteps:
         rank, world_size = place or self._placement.resolve()
+        if batching := self._whole_batches(world_size):
+            return self._plan_whole(batching, cursor, rank, world_size)
+        if self._batching:
+            epoch = cursor.position // self._size
+            check_even(self._batching, epoch, self._size, crosses_epochs=self._steps is not None)
         width = world_size * self.batch_size
         if self._steps is not None:
             first, stop = cursor.position, cursor.position + (self._steps - cursor.step) * width
@@ -294,6 +329,30 @@ class Loader(Passes):
         return Steps(
             first, cursor.position, stop, rank, world_size, self.batch_size, tail, may_borrow
         )
+
+    def _plan_whole(
+        self, batching: Batching, cursor: Cursor, rank: int, world_size: int
+    ) -> WholeSteps:
+        import torch
+
+        size, tail = self._size, self._options.tail
+        bounds, end = Bounds(batching.cuts, size, cursor.position), None
+        in_epoch = len(batching.cuts(cursor.position // size if self._steps else cursor.epoch)) - 1
+        if self._steps is not None:
+            count = (self._steps - cursor.step) * world_size
+        else:
+            if tail == "drop" and in_epoch < world_size:
+                raise UsageError(
+                    f"tail='drop' leaves no batches: a step takes {world_size:,}, and an epoch has "
+                    f"{in_epoch:,}. Make smaller ones, or use tail='keep' or steps=."
+                )
+            bounds.to_end_of(cursor.epoch)
+            # Filler does no harm in training, where batches must not follow the world size.
+            if tail == "keep" and not (batching.is_given or torch.is_grad_enabled()):
+                bounds.divide_last(world_size)
+            count, end = len(bounds.to_end_of(cursor.epoch)) - 1, (cursor.epoch + 1) * size
+            count -= count % world_size * (tail == "drop")
+        return WholeSteps(bounds, count, rank, world_size, -(-size // in_epoch), end)
 
     def _run_pass(self) -> Generator[Batch, None, None]:
         start = self._epochs.next_start
@@ -314,7 +373,7 @@ class Loader(Passes):
         with contextlib.closing(batches):
             for step, batch in enumerate(self._handover.deliver(batches)):
                 for failure in batch.pop(SKIPPED, ()):
-                    budget.spend(failure, (step + 1) * self.batch_size)
+                    budget.spend(failure, (step + 1) * steps.batch_size)
                     self.skipped += 1
                 done = start.step + step + 1
                 self._epochs.delivered(Cursor(start.epoch, steps.position_after(step), done))
@@ -342,7 +401,7 @@ class Loader(Passes):
                 "inside it. Give loader() processes=True to read ahead, or workers=0 to keep that."
             )
 
-    def _may_count_filler(self, steps: Steps) -> bool:
+    def _may_count_filler(self, steps: AnySteps) -> bool:
         """Whether the loop has to be watched for that. It is refused where it could not know."""
         # Accelerate's gather_for_metrics leaves it out.
         if not steps.filler or self._discounts_filler or self._is_prepared:

@@ -18,7 +18,7 @@ from feedline.pipelines.loader.fetching import (
     goes_by_ranges,
     thinning,
 )
-from feedline.pipelines.loader.steps import Steps
+from feedline.pipelines.loader.whole_batches import AnySteps
 from feedline.pipelines.nodes.source import SourceNode
 from feedline.pipelines.plan.node import Node
 from feedline.pipelines.plan.tree import blocks_read, indices_read, running, sources_among
@@ -46,7 +46,7 @@ class _Order(NamedTuple):
 
 
 class Lookahead:
-    def __init__(self, node: Node, steps: Steps) -> None:
+    def __init__(self, node: Node, steps: AnySteps) -> None:
         self._node, self._steps, self._sources = node, steps, sources_among(running(node))
         self._stores = {
             source: store
@@ -146,7 +146,7 @@ class Lookahead:
     def _positions(self, first: int, count: int) -> Indices:
         steps = self._steps
         is_even = count <= steps.most_together(first)
-        return steps.rows(first, count)[0] if is_even else steps.positions(first, count)
+        return steps.rows(first, count).positions if is_even else steps.positions(first, count)
 
     def _order_samples(self, delivered: int, begun: int) -> None:
         ahead = min(self._far, 2 + _GROWTH * delivered)

@@ -17,6 +17,8 @@ _BATCHES = 1, 16
 
 def refuse_unmixed_classes(node: Node, world_size: int) -> None:
     """Judged by rank 0, so that all ranks agree, and only by labels that cost no block."""
+    # Batches may be meant to have one class each.
+    node = next((each.parents[0] for each in running(node) if each.traits.batching), node)
     if node.size < 2 * _ROWS * world_size:
         return
     windowed = (each for each in running(node) if each.traits.lanes)

@@ -23,9 +23,10 @@ from feedline.core.runtime.traffic import Traffic
 from feedline.core.serialising import pickled_with_code
 from feedline.integrations import accelerate, lightning
 from feedline.pipelines.loader.collating import Collation
-from feedline.pipelines.loader.epochs import EpochKeeper
+from feedline.pipelines.loader.epochs import Cursor, EpochKeeper
 from feedline.pipelines.loader.ranks import Placement
 from feedline.pipelines.loader.state import STATE_VERSION, version_of
+from feedline.pipelines.loader.steps import Step
 from feedline.pipelines.plan.calls import Built
 
 #: How many loaders have begun at epoch 0, by the place in the program and by what they read.
@@ -35,7 +36,7 @@ _beginnings = collections.Counter[Hashable]()
 class Delivery(NamedTuple):
     """The arguments of a loader that say which rank gets its batches, and in what form."""
 
-    batch_size: int
+    batch_size: int | None
     placement: Placement
     device: Any
     channels_last: bool
@@ -63,7 +64,10 @@ class Passes:
     def __init__(self, built: Built[Any], delivery: Delivery, epochs: EpochKeeper) -> None:
         from feedline.pipelines.loader.handover import Handover
 
-        self.batch_size = whole_number("batch_size", delivery.batch_size)
+        size = delivery.batch_size
+        self.batch_size: Any = None if size is None else whole_number("batch_size", size)
+        #: How often an evaluation repeats a batch's loss, to gather it as rows.
+        self._loss_repeats = self.batch_size
         #: How long the training loop has waited for batches, over all passes.
         self.waited_seconds = 0.0
         #: How many samples ``on_error="skip"`` has replaced on this rank, over all passes.
@@ -88,7 +92,8 @@ class Passes:
         self._passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
     def __repr__(self) -> str:
-        return f"<Loader of {self.batch_size} samples a batch: {self._built.lineage.shown_text}>"
+        batches = f"{self.batch_size} samples a batch" if self.batch_size else "whole batches"
+        return f"<Loader of {batches}: {self._built.lineage.shown_text}>"
 
     def __getstate__(self) -> bytes:
         """A copy has this loader's place, and none of its passes, threads or processes."""
@@ -201,13 +206,17 @@ class Passes:
         """
         if self._epochs.takes_back(epoch=(epoch := whole_number("epoch", epoch, least=0))):
             self._rewind()
-        self._epochs.set_epoch(epoch, self._step_width)
+        self._epochs.set_epoch(epoch, self._start_of)
+
+    def _start_of(self, epoch: int, known: Cursor) -> int:
+        """The first position of a pass of ``steps``, as reckoned from a place that is known."""
+        raise NotImplementedError
 
     def _rewind(self) -> None:
         """For a loader that cannot tell its place from the cursor, once looks are taken back."""
 
-    def _latest_step(self) -> tuple[int, bool]:
-        """The samples of the batch that is out, over all ranks, and whether it ends its pass."""
+    def _latest_step(self) -> Step:
+        """That of the batch that is out."""
         raise NotImplementedError
 
     def _deliver_to(self, device: Any, is_prepared: bool = False) -> None:
@@ -236,7 +245,7 @@ class Passes:
         return Collation(self._collate_fn, self._as_tuple, seed, stages, sources)
 
     def _step_width(self) -> int:
-        return self._placement.count() * self.batch_size
+        return int(self._placement.count() * self.batch_size)
 
     def _run_pass(self) -> Generator[Batch, None, None]:
         raise NotImplementedError
@@ -282,7 +291,8 @@ class Passes:
     def _check_in_earnest(self, site: int, is_new: bool) -> None:
         """Once a pass has proved to be no look."""
         world_size, self._has_run = self._placement.count(), True
-        if (told := self._told_length) and told[1] != (length := self._length(world_size)):
+        told = self._told_length
+        if told and told[0] != world_size and told[1] != (length := self._length(world_size)):
             is_in_accelerate = accelerate.is_running_on(world_size)
             advice = "Give the loader to prepare()" if is_in_accelerate else "Ask once they have"
             raise UsageError(

@@ -10,7 +10,7 @@ from typing import Any
 
 from feedline.contract.values.global_seeds import alone
 from feedline.core.batch import Batch
-from feedline.core.errors import StoreError
+from feedline.core.errors import StoreError, UsageError
 from feedline.core.runtime.chunks import ChunkSizer
 from feedline.core.runtime.machine import default_threads, memory_share
 from feedline.core.runtime.parallel import in_order, jobs_under_way
@@ -18,7 +18,7 @@ from feedline.core.runtime.traffic import Traffic
 from feedline.pipelines.loader.lookahead import Lookahead
 from feedline.pipelines.loader.processes import WorkerProcesses
 from feedline.pipelines.loader.step_reader import Read, StepReader, may_read_ahead
-from feedline.pipelines.loader.steps import Steps
+from feedline.pipelines.loader.whole_batches import AnySteps
 from feedline.pipelines.plan.reading import shared_request
 from feedline.pipelines.plan.tree import code_of
 
@@ -192,7 +192,7 @@ class Prefetcher:
             self._processes.stop()
 
     def batches(
-        self, steps: Steps, finish: Callable[[Batch, int], list[Batch]], traffic: Traffic
+        self, steps: AnySteps, finish: Callable[[Batch, int | None], list[Batch]], traffic: Traffic
     ) -> Generator[Batch, None, None]:
         """``finish(columns, batch_size)`` cuts what was read into batches, ahead of time too."""
         reader, step, delivered, total = self._reader, 0, 0, len(steps)
@@ -221,9 +221,11 @@ class Prefetcher:
                     traffic.counted(lookahead.advance, delivered, step)
                     yield step - count, count
 
-            def finished(done: Read, first: int) -> Read:
-                done = done if pool else self._reader.collated(done, steps, first)
-                done.batches = [b for each in done.batches for b in finish(each, steps.batch_size)]
+            def finished(done: Read) -> Read:
+                if not (rows := done.rows):
+                    return done
+                done = done if pool else self._reader.collated(done, rows)
+                done.batches = [b for each in done.batches for b in finish(each, rows.batch_size)]
                 self._learn(done, total)
                 return done
 
@@ -232,11 +234,12 @@ class Prefetcher:
                     if is_remote:
                         lookahead.wait_for(*span)
                     supplies = lookahead.supplies(*span) if pool else {}
-                except StoreError as error:
+                    rows = steps.rows(*span)
+                except (StoreError, UsageError) as error:
                     return Read(error=error)
-                if pool:
-                    return pool.read(steps, *span, supplies)
-                return reader.read(steps, *span, request)
+                done = pool.read(rows, supplies) if pool else reader.read(rows, request)
+                done.rows = rows
+                return done
 
             def read(span: tuple[int, int]) -> Read:
                 began = time.thread_time()
@@ -245,13 +248,13 @@ class Prefetcher:
                 with contextlib.suppress(IndexError):
                     while len(spent) > 1:
                         spent.popleft()
-                done = finished(done, span[0]) if is_ahead else done
+                done = finished(done) if is_ahead else done
                 done.busy_seconds = time.thread_time() - began
                 return done
 
             def in_the_loop(done: Read) -> Read:
                 with alone(self._draws) if self._is_untried else contextlib.nullcontext():
-                    done = done if is_ahead else finished(done, delivered)
+                    done = done if is_ahead else finished(done)
                 self._is_untried = False
                 return done
 

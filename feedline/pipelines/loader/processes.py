@@ -30,7 +30,7 @@ from feedline.core.serialising import pickled_with_code
 from feedline.pipelines.loader.lookahead import Supplies, hold
 from feedline.pipelines.loader.shared_memory import Inbox, Outbox
 from feedline.pipelines.loader.step_reader import Read, StepReader
-from feedline.pipelines.loader.steps import Steps
+from feedline.pipelines.loader.steps import Rows
 
 _BUFFER_BYTES = 4 * 2**20
 _our_ends: weakref.WeakSet[socket.socket] = weakref.WeakSet()
@@ -72,11 +72,11 @@ class _ProcessPool:
                 ours.sendall(pickle.dumps(work))
                 ours.recv(1)
 
-    def read(self, steps: Steps, step: int, count: int, supplies: Supplies) -> Read:
+    def read(self, rows: Rows, supplies: Supplies) -> Read:
         process, connection, inbox = worker = self._free.get()
         try:
             with _watching(process):
-                job = inbox.returned(), steps, step, count, supplies
+                job = inbox.returned(), rows, supplies
                 connection.sendall(pickle.dumps(job, pickle.HIGHEST_PROTOCOL))
                 reply: tuple[Read, Any, Traffic] = inbox.receive()
         finally:
@@ -178,11 +178,11 @@ def _serve(connection: socket.socket, reader: StepReader | None) -> None:
         seed_generators(secrets.randbits(63))
         outbox = Outbox(connection)
         while True:
-            returned, steps, step, count, supplies = pickle.load(channel)
+            returned, rows, supplies = pickle.load(channel)
             outbox.take_back(returned)
             hold(reader.node, supplies)
-            read = (traffic := Traffic()).counted(reader.read, steps, step, count)
-            read = reader.collated(read, steps, step)
+            read = (traffic := Traffic()).counted(reader.read, rows)
+            read = reader.collated(read, rows)
             cause = read.error and read.error.__cause__
             if read.error is not None:
                 read.error, cause = _portable(read.error), cause and _portable(cause)

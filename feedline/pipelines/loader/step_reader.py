@@ -15,7 +15,7 @@ from feedline.core.runtime.locks import cached_property
 from feedline.kernels.random import row_keys
 from feedline.pipelines.loader.collating import Collation
 from feedline.pipelines.loader.skipping import substitute
-from feedline.pipelines.loader.steps import Steps
+from feedline.pipelines.loader.steps import Rows
 from feedline.pipelines.nodes.transform import Transform
 from feedline.pipelines.plan.node import Flat, Node
 from feedline.pipelines.plan.reading import let_go_of, read_at
@@ -35,6 +35,8 @@ class Read:
     nbytes: float = 0
     #: The processor time of the whole read.
     busy_seconds: float = 0
+    #: What was asked for.
+    rows: Rows | None = None
 
 
 @dataclass(frozen=True)
@@ -51,17 +53,17 @@ class StepReader:
         objects = (*code_of(self.node).objects, self.collation and self.collation.function)
         return [each for each in objects if each is not None and not is_built_in(each)]
 
-    def collated(self, read: Read, steps: Steps, step: int) -> Read:
+    def collated(self, read: Read, rows: Rows) -> Read:
         """With a batch for each step, if there is a ``collate_fn``."""
         if self.collation is None:
             return read
-        began, size, given, read.batches = time.perf_counter(), steps.batch_size, read.batches, []
+        began, given, read.batches = time.perf_counter(), read.batches, []
+        firsts = (int(rows.positions[span.start]) for span in rows.spans)
         try:
             for batch in given:
-                skipped = batch.pop(SKIPPED, ())
+                skipped, size = batch.pop(SKIPPED, ()), rows.batch_size or len(batch[VALID])
                 for start in range(0, len(batch[VALID]), size):
-                    position = steps.position_at(step + len(read.batches)) + steps.rank
-                    made = self.collation(cut(batch, slice(start, start + size)), position)
+                    made = self.collation(cut(batch, slice(start, start + size)), next(firsts))
                     read.batches.append(made | {SKIPPED: skipped})
         except SampleError as error:
             read.error = error
@@ -73,44 +75,41 @@ class StepReader:
     def _is_row_wise(self) -> bool:
         return code_of(self.node).row_wise
 
-    def read(self, steps: Steps, step: int, count: int, request: Request = PLAIN) -> Read:
-        began = time.perf_counter()
-        positions, valid = steps.rows(step, count)
+    def read(self, rows: Rows, request: Request = PLAIN) -> Read:
+        began, count = time.perf_counter(), len(rows.sizes)
         try:
-            if count == 1 or self._is_row_wise:
-                batches = [read_at(self.node, positions, request)]
+            if count == 1 or (self._is_row_wise and rows.batch_size):
+                batches = [read_at(self.node, rows.positions, request) | {VALID: rows.valid}]
             else:
-                starts = range(0, len(positions), steps.batch_size)
-                spans = [slice(start, start + steps.batch_size) for start in starts]
-                batches = read_steps(self.node, positions, spans, request)
+                parts = read_steps(self.node, rows.positions, spans := rows.spans, request)
+                batches = [b | {VALID: rows.valid[s]} for b, s in zip(parts, spans, strict=True)]
         except Exception as error:
-            return self._read_singly(steps, range(step, step + count), request, error)
-        rows = len(positions) if len(batches) == 1 else steps.batch_size
-        read = Read([{**b, VALID: valid[n * rows : (n + 1) * rows]} for n, b in enumerate(batches)])
+            return self._read_singly(rows, request, error)
+        read = Read(batches)
         # A short last step would make the next pass begin with reads that are far too long.
-        if len(positions) == count * steps.batch_size:
+        if rows.batch_size in (None, rows.sizes[-1]):
             read.seconds = (time.perf_counter() - began) / count
             read.nbytes = byte_count(batches[0]) * len(batches) / count
         return read
 
-    def _read_singly(
-        self, steps: Steps, numbers: range, request: Request, error: Exception
-    ) -> Read:
+    def _read_singly(self, rows: Rows, request: Request, error: Exception) -> Read:
         """A failure must come at its own step, however many were read together."""
-        if len(numbers) == 1 and not self.skips_errors:
+        if len(rows.sizes) == 1 and not self.skips_errors:
             return Read(error=error)
         let_go_of(error)
-        read = Read()
+        read, is_whole = Read(), rows.batch_size is None
         try:
-            for step in numbers:
-                read.batches.append(self._read_step(*steps.rows(step, 1), request))
+            for span in rows.spans:
+                step = self._read_step(rows.positions[span], rows.valid[span], is_whole, request)
+                read.batches.append(step)
         except Exception as own_error:
             read.error = own_error
         return read
 
-    def _read_step(self, positions: Indices, valid: Array, request: Request) -> Batch:
-        wanted, tries = positions.copy(), np.zeros(len(positions), int)
+    def _read_step(self, wanted: Indices, valid: Array, is_whole: bool, request: Request) -> Batch:
+        positions, valid, tries = wanted.copy(), valid.copy(), np.zeros(len(wanted), int)
         skipped: list[str] = []
+        is_bad = np.zeros(len(wanted), bool)
         while True:
             try:
                 batch = {**read_at(self.node, positions, request), VALID: valid}
@@ -125,7 +124,12 @@ class StepReader:
                 let_go_of(error)
             valid[row] = False
             tries[row] += 1
-            positions[row] = substitute(self.node, int(wanted[row]), int(tries[row]))
+            is_bad |= wanted == positions[row]
+            # Only a sample of the same batch is sure to keep to its budget, or to have its value.
+            if is_whole and len(fellows := wanted[~is_bad]):
+                positions[row] = fellows[row % len(fellows)]
+            else:
+                positions[row] = substitute(self.node, int(wanted[row]), int(tries[row]))
 
 
 def may_read_ahead(node: Node) -> bool:
@@ -159,10 +163,9 @@ def read_steps(node: Node, positions: Indices, spans: list[slice], request: Requ
 def _through_stage(
     node: Transform, positions: Indices, spans: list[slice], request: Request
 ) -> list[Batch]:
-    (parent, needed), step_rows = node.input_for(request), spans[0].stop
+    (parent, needed), step_rows = node.input_for(request), [s.stop - s.start for s in spans]
     wants_all = request.fields is ALL_FIELDS and not request.forms
-    is_even = all(span.stop - span.start == step_rows for span in spans)
-    takes_steps = node.stage.traits.for_steps and is_even and not node.fusion
+    takes_steps = node.stage.traits.for_steps and not node.fusion
     if takes_steps and wants_all and code_of(parent).row_wise:
         batch = parent.read(positions, needed)
         if written := node.stage.for_steps(batch, row_keys(node.key, positions), step_rows):

@@ -1,6 +1,8 @@
 """Which positions a rank reads at each step of a pass. Pure arithmetic."""
 
+import itertools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +11,33 @@ from feedline.core.batch import Array, Indices
 from feedline.core.errors import UsageError
 from feedline.core.runtime.locks import cached_property
 from feedline.kernels.jit import brief_kernel
+
+
+class Rows(NamedTuple):
+    """What one rank reads in some steps."""
+
+    positions: Indices
+    #: False on filler.
+    valid: Array
+    #: The number of rows in each step.
+    sizes: list[int]
+    #: The batch size. None if each step is a whole batch of the pipeline's own.
+    batch_size: int | None
+
+    @property
+    def spans(self) -> list[slice]:
+        ends = [*itertools.accumulate(self.sizes)]
+        return [*map(slice, [0, *ends], ends)]
+
+
+class Step(NamedTuple):
+    """One step of all ranks."""
+
+    #: Without filler.
+    samples: int
+    is_last: bool
+    #: If they have whole batches, each rank's rows, and how many of those are no filler.
+    whole: list[tuple[int, int]] | None = None
 
 
 @dataclass(frozen=True)
@@ -71,9 +100,9 @@ class Steps:
     def position_at(self, step: int) -> int:
         return self.position_after(step - 1) if step else self.start
 
-    def samples_in(self, step: int) -> int:
-        """Over all ranks, without filler."""
-        return min(self.position_after(step) - self.position_at(step), self.width)
+    def step(self, step: int) -> Step:
+        samples = min(self.position_after(step) - self.position_at(step), self.width)
+        return Step(samples, step == self._last)
 
     def most_together(self, step: int) -> int:
         """Of steps that are read together, only the last may be short."""
@@ -84,8 +113,14 @@ class Steps:
         begin = self.start + step * self.width + self.rank
         return np.arange(begin, min(begin + count * self.width, self.stop), every * self.world_size)
 
-    def rows(self, step: int, count: int) -> tuple[Indices, Array]:
-        """This rank's positions in ``count`` steps, and which of them are not filler."""
+    def rows(self, step: int, count: int) -> Rows:
+        positions, valid = self._rows(step, count)
+        size = self.batch_size
+        return Rows(
+            positions, valid, [size] * (count - 1) + [len(valid) - size * (count - 1)], size
+        )
+
+    def _rows(self, step: int, count: int) -> tuple[Indices, Array]:
         begin, rows = self.position_at(step) + self.rank, count * self.batch_size
         stop = min(self.position_after(step + count - 1), begin + rows * self.world_size)
         positions, valid = _strided(begin, self.world_size, rows, stop)

@@ -74,6 +74,8 @@ def _training_data(node: Node, needed: FieldSet, is_seen: bool) -> Node:
     if not node.parents:
         return node
     stage, parent = node.traits.stage, node.parents[0]
+    if node.traits.remade:
+        return node.traits.remade(_training_data(parent, ALL_FIELDS, is_seen=True))
     if not stage or stage.traits.partners or not stage.affects(needed):
         return _training_data(parent, needed, is_seen)
     if stage.traits.augments and not is_seen:

@@ -1,7 +1,7 @@
 """Epochs: orders that need a table for each, and spare ones for the repeats of a sample."""
 
 from collections.abc import Callable
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
@@ -32,15 +32,17 @@ Kept = TypeVar("Kept", bound=Plan)
 class RecentPlans(Generic[Kept]):
     """Makes each plan when it is first needed, and keeps the latest."""
 
-    def __init__(self) -> None:
+    def __init__(self, kept_bytes: int = _KEPT_BYTES) -> None:
         self._plans: dict[int, Kept] = {}
+        self._kept_bytes = kept_bytes
         self._lock = Lock()
 
     def get(self, number: int, make: Callable[[int], Kept]) -> Kept:
         with self._lock:
             plan = self._plans.pop(number) if number in self._plans else make(number)
             self._plans[number] = plan
-            while len(self._plans) > max(_LEAST_KEPT, min(_KEPT_BYTES // plan.nbytes, _MOST_KEPT)):
+            most = max(_LEAST_KEPT, min(self._kept_bytes // plan.nbytes, _MOST_KEPT))
+            while len(self._plans) > most:
                 del self._plans[next(iter(self._plans))]
             return plan
 
@@ -48,16 +50,19 @@ class RecentPlans(Generic[Kept]):
 class EpochOrders:
     """Plans each epoch when it is first read."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, kept_bytes: int = _KEPT_BYTES) -> None:
         self._size = size
-        self._plans: RecentPlans[EpochOrder] = RecentPlans()
+        self.plans: RecentPlans[Any] = RecentPlans(kept_bytes)
 
     def locate(self, positions: Indices, plan: Callable[[int], EpochOrder]) -> Indices:
         epochs, indices = np.divmod(positions, self._size)
+        if len(epochs) and epochs.min() == epochs.max():
+            found: Indices = self.plans.get(int(epochs[0]), plan)(indices)
+            return found
         out = np.empty_like(positions)
         for epoch in np.unique(epochs).tolist():
             rows = epochs == epoch
-            out[rows] = self._plans.get(epoch, plan)(indices[rows])
+            out[rows] = self.plans.get(epoch, plan)(indices[rows])
         return out
 
 

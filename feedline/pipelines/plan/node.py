@@ -56,6 +56,23 @@ class StepShape(NamedTuple):
     purpose: str
 
 
+class Batching(NamedTuple):
+    """For an order that is made of batches, each of which goes to one rank whole."""
+
+    #: Its call.
+    name: str
+    #: For an epoch, the index at which each batch starts, and then the number of samples.
+    cuts: Callable[[int], Indices]
+    #: The batch size that a loader may name, if there is one.
+    size: int | None
+    #: Whether every epoch has as many batches.
+    is_steady: bool
+    #: Whether the user has put them together, and not Feedline.
+    is_given: bool = False
+    #: Whether the user has asked for no random order, as for an evaluation.
+    is_unshuffled: bool = False
+
+
 @dataclass(frozen=True)
 class NodeTraits:
     """What the planner asks of a node by itself, ignoring its parents."""
@@ -93,6 +110,9 @@ class NodeTraits:
     #: The ``lanes=`` of a windowed order; 0 for any other.
     lanes: int = 0
     step: StepShape | None = None
+    batching: Batching | None = None
+    #: For one that makes fields and is no stage: the same on other samples, with fixed keys.
+    remade: Callable[["Node"], "Node"] | None = None
     #: For a mix, the weights from each position on. A state binds them only up to its position.
     weights: Mapping[int, Array] | None = None
 

@@ -14,6 +14,7 @@ from feedline.pipelines.loader.device_stages import split_stream
 from feedline.pipelines.loader.epochs import Cursor, EpochKeeper
 from feedline.pipelines.loader.passes import Delivery, Passes
 from feedline.pipelines.loader.state import checked_cursor, to_state
+from feedline.pipelines.loader.steps import Step
 from feedline.pipelines.plan.calls import Built
 from feedline.pipelines.plan.reading import thread_count
 from feedline.pipelines.streams.run import Bookmark, Run, StreamChain, on_batch
@@ -62,6 +63,7 @@ class StreamLoader(Passes):
         workers: int | None,
         replay: bool,
     ) -> None:
+        whole_number("batch_size", delivery.batch_size)
         self._steps = whole_number("steps", steps)
         epochs = EpochKeeper(None, self._steps)
         super().__init__(built, delivery, epochs)
@@ -82,8 +84,8 @@ class StreamLoader(Passes):
     def _length(self, world_size: int) -> int:
         return self._steps
 
-    def _latest_step(self) -> tuple[int, bool]:
-        return self._step_width(), self._epochs.cursor.step == self._steps
+    def _latest_step(self) -> Step:
+        return Step(self._step_width(), self._epochs.cursor.step == self._steps)
 
     def close(self) -> None:
         """End any unfinished pass and its thread, and release the source's iterator.

@@ -1,18 +1,19 @@
 """Stages that change the values of an image and leave its masks alone."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from annotated_types import Ge, Le
 
-from feedline.contract.argument_types import Amount, Share, as_range
+from feedline.contract.argument_types import Amount, Share, Side, as_range
 from feedline.contract.bases import FusedPass, Upstream
 from feedline.contract.fields import Field
-from feedline.core.batch import Array, Batch, Keys
+from feedline.core.batch import Array, Batch, Indices, Keys
 from feedline.core.checking import fill_value
-from feedline.core.errors import UsageError
+from feedline.core.errors import ChainError, UsageError
 from feedline.core.runtime import buffers
 from feedline.plugins.stages import no_data
 from feedline.plugins.stages.base import (
@@ -25,13 +26,17 @@ from feedline.plugins.stages.base import (
 )
 from feedline.plugins.stages.normalize import Normalize
 
+_WIDEST_BLUR = 1024
+#: Jitter and noise take floats a little beyond 1.
+_HIGHEST_FRACTION = 4
+
 
 class ColourStage(BuiltinStage):
     random = True
     feedline_augments = True
 
-    def __init__(self, field: str) -> None:
-        self._field, self.record = field, Field()
+    def __init__(self, field: str, p: float = 1) -> None:
+        self._field, self._p, self.record = field, p, Field()
         self.feedline_reads = self.writes = (field,)
 
     def prepare(self, upstream: Upstream) -> None:
@@ -42,11 +47,20 @@ class ColourStage(BuiltinStage):
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
         def change(arrays: Batch, rows: slice) -> Batch:
-            images = arrays[self._field]
-            changed = self._around_gaps if self.record.image_nodata else self._change
-            return {self._field: changed(images, keys[rows]).reshape(images.shape)}
+            return {self._field: self._by_chance(arrays[self._field], keys[rows])}
 
         return on_arrays(change, batch, [self._field])
+
+    def _by_chance(self, images: Array, keys: Keys) -> Array:
+        changed = self._around_gaps if self.record.image_nodata else self._change
+        if self._p == 1 or len(chosen := _chosen(keys, self._p)) == len(keys):
+            return changed(images, keys).reshape(images.shape)
+        pixel_planes(images, self._field)  # So that no refusal is left to chance.
+        out = buffers.empty(images.shape, images.dtype)
+        out[:] = images
+        if len(chosen):
+            out[chosen] = changed(images[chosen], keys[chosen]).reshape(-1, *images.shape[1:])
+        return out
 
     def _around_gaps(self, images: Array, keys: Keys) -> Array:
         """No data keeps its value, for ``normalize`` to find, and has no part in a band's mean."""
@@ -61,6 +75,16 @@ class ColourStage(BuiltinStage):
         """N×bands×pixels."""
         planes = pixel_planes(images, self._field)
         return planes.reshape(*planes.shape[:2], -1)
+
+    def _pictures(self, images: Array) -> Array:
+        """Pictures×bands×pixels. Views and frames are pictures of their own."""
+        bands = self._bands(images)
+        return bands.reshape(-1, images.shape[-3] if images.ndim > 3 else 1, bands.shape[2])
+
+
+def _chosen(keys: Keys, p: float) -> Indices:
+    """A key's own bits are independent of the draws that it gives."""
+    return np.flatnonzero(keys * 2.0**-64 < p)
 
 
 def _factors(draws: Array, spread: float) -> Array:
@@ -82,6 +106,7 @@ class ColorJitter(ColourStage):
         saturation: Distances from each pixel's grey are multiplied by a factor drawn likewise.
         hue: The most that the hue turns either way, as a share of a full turn, up to 0.5.
         field: The field that holds the image, as C×H×W or H×W.
+        p: The chance that a sample is changed.
     """
 
     def __init__(
@@ -91,8 +116,9 @@ class ColorJitter(ColourStage):
         saturation: Amount = 0,
         hue: Annotated[float, Ge(0), Le(0.5)] = 0,
         field: str = "image",
+        p: Share = 1,
     ) -> None:
-        super().__init__(field)
+        super().__init__(field, p)
         self._spreads, self._hue = (brightness, contrast, saturation), hue
         if not (any(self._spreads) or hue):
             raise UsageError(
@@ -108,12 +134,117 @@ class ColorJitter(ColourStage):
             _factors(each, spread) for each, spread in zip(draws[:3], self._spreads, strict=True)
         ]
         settings = np.stack([*factors, (2 * draws[3] - 1) * self._hue], axis=1).astype(np.float32)
-        bands = self._bands(images)
-        # Views and frames are pictures of their own, which share their sample's draw.
-        pictures = bands.reshape(-1, images.shape[-3] if images.ndim > 3 else 1, bands.shape[2])
-        settings = np.repeat(settings, len(pictures) // len(bands), axis=0)
+        pictures = self._pictures(images)
+        settings = np.repeat(settings, len(pictures) // len(images), axis=0)
         out = np.empty_like(pictures)
         kernels.jitter(pictures, settings, highest_value(images), out)
+        return out
+
+
+class Blur(ColourStage):
+    """A Gaussian blur of random width, as torchvision's ``GaussianBlur``. Edges are reflected.
+
+    The image keeps its dtype, which is uint8, uint16 or float32.
+
+    Args:
+        sigma: The standard deviation in pixels, as one number or (lowest, highest) to draw from.
+        kernel_size: The odd number of pixels that it spans. By default it reaches three times the
+            highest sigma either way.
+        p: The chance that a sample is blurred.
+        field: The field that holds the image, as C×H×W or H×W.
+    """
+
+    def __init__(
+        self,
+        sigma: float | tuple[float, float] = (0.1, 2.0),
+        kernel_size: Side | None = None,
+        p: Share = 1,
+        field: str = "image",
+    ) -> None:
+        super().__init__(field, p)
+        self._sigma = as_range("sigma", sigma if isinstance(sigma, tuple) else (sigma, sigma))
+        if kernel_size is not None and kernel_size % 2 == 0:
+            raise UsageError(f"kernel_size must be odd, not {kernel_size}. Give {kernel_size + 1}.")
+        reach = 3 * self._sigma[1] if kernel_size is None else kernel_size // 2
+        if reach > _WIDEST_BLUR:
+            raise UsageError(f"a blur reaches at most {_WIDEST_BLUR:,} pixels. Resize first.")
+        self._reach = math.ceil(reach)
+        self.random = 0 < p < 1 or self._sigma[0] < self._sigma[1]
+
+    def _change(self, images: Array, keys: Keys) -> Array:
+        from feedline.plugins.stages import colour_kernels as kernels
+
+        (lowest, highest), planes = self._sigma, pixel_planes(images, self._field)
+        sigmas = lowest + (highest - lowest) * chances(keys, 1)
+        weights = np.exp(-0.5 * (np.arange(self._reach + 1) / sigmas) ** 2)
+        weights /= 2 * weights.sum(axis=1, keepdims=True) - weights[:, :1]
+        out = buffers.empty(planes.shape, planes.dtype)
+        kernels.blur(planes, weights.astype(np.float32), highest_value(images), out)
+        return out
+
+
+class Grayscale(ColourStage):
+    """Put each pixel's grey into its three channels, as torchvision's ``RandomGrayscale``.
+
+    The image keeps its shape and its dtype, which is uint8, uint16 or float32. The first three
+    bands count as RGB, and with fewer it stays as it is.
+
+    Args:
+        p: The chance that a sample is made grey.
+        field: The field that holds the image, as C×H×W or H×W.
+    """
+
+    def __init__(self, p: Share = 1, field: str = "image") -> None:
+        super().__init__(field, p)
+        self.random = 0 < p < 1
+
+    def _change(self, images: Array, keys: Keys) -> Array:
+        from feedline.plugins.stages import colour_kernels as kernels
+
+        out = self._pictures(images).copy()
+        if out.shape[1] >= 3:
+            kernels.make_grey(out)
+        return out
+
+
+class Solarize(ColourStage):
+    """Invert the values at or above a threshold, as torchvision's ``RandomSolarize``.
+
+    The image keeps its dtype, which is uint8, uint16, or float32 from 0 to 1.
+
+    Args:
+        threshold: In the field's own units. By default the middle of its range: 128 for uint8.
+        p: The chance that a sample is changed.
+        field: The field that holds the image, as C×H×W or H×W.
+    """
+
+    def __init__(self, threshold: Amount | None = None, p: Share = 1, field: str = "image") -> None:
+        super().__init__(field, p)
+        self._threshold, self.random = threshold, 0 < p < 1
+
+    def prepare(self, upstream: Upstream) -> None:
+        super().prepare(upstream)
+        if any((self.record.figures or {}).get("mean", ())):
+            raise UsageError("it takes values from 0 to their highest. Put it before normalize.")
+
+    def _change(self, images: Array, keys: Keys) -> Array:
+        from feedline.plugins.stages import colour_kernels as kernels
+
+        values = self._bands(images).reshape(-1)
+        top = highest_value(images) or np.float32(1)
+        threshold = top / 2 if self._threshold is None else self._threshold
+        if threshold > top or (top > 1 and 0 < threshold < 1):
+            raise ChainError(
+                f"threshold={threshold:g} does not suit {images.dtype}, whose values go from 0 to "
+                f"{top:g}. Give it in those units."
+            )
+        if top == 1 and values.max() > _HIGHEST_FRACTION:
+            raise ChainError(
+                f"it takes floats from 0 to 1, and field {self._field!r} reaches {values.max():g}. "
+                "Put it before the stage that makes floats, or give cast scale=1/255."
+            )
+        out = np.empty_like(values)
+        kernels.solarize(values, np.float32(threshold), top, out)
         return out
 
 
@@ -197,7 +328,7 @@ class Erase(ColourStage):
         field: str = "image",
     ) -> None:
         super().__init__(field)
-        self._p, self._value = p, value
+        self._chance, self._value = p, value
         self._scale = as_range("scale", scale)
         self._ratio = as_range("ratio", ratio)
 
@@ -216,8 +347,8 @@ class Erase(ColourStage):
 
         height, width = planes.shape[2:]
         boxes, found = random_boxes(keys, height, width, self._scale, self._ratio)
-        # A key's own bits are independent of the draws that it gives.
-        chosen = np.flatnonzero(found & (keys * 2.0**-64 < self._p))
+        chosen = _chosen(keys, self._chance)
+        chosen = chosen[found[chosen]]
         if isinstance(self._value, str):
             kernels.fill_with_noise(planes, chosen, boxes, keys, highest_value(planes))
             return planes

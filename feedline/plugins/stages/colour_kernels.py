@@ -6,12 +6,14 @@ import numpy as np
 
 from feedline.core.batch import Array, Indices, Keys
 from feedline.kernels.jit import f32, helper, i32, i64, inlined, kernel, u64
-from feedline.kernels.pixels import store
+from feedline.kernels.pixels import reflected, store
 from feedline.kernels.random import below, draw, fill_normal, subkey
 from feedline.plugins.stages.policy_operations import Operation
 
 _RED, _GREEN, _BLUE = f32(0.2989), f32(0.587), f32(0.114)
 _SUMMED_AT_ONCE = 16
+#: A smaller weight is lost in float32 beside the middle one.
+_LEAST_WEIGHT = 1e-8
 _BRIGHTNESS, _COLOR = int(Operation.BRIGHTNESS), int(Operation.COLOR)
 _CONTRAST, _SHARPNESS = int(Operation.CONTRAST), int(Operation.SHARPNESS)
 _POSTERIZE, _SOLARIZE = int(Operation.POSTERIZE), int(Operation.SOLARIZE)
@@ -94,6 +96,62 @@ def jitter(pictures: Array, settings: Array, highest: Any, out: Array) -> None:
         for band in range(depth):
             for at in range(pixels):
                 store(target, (row * depth + band) * pixels + at, work[band, at], highest)
+
+
+@kernel
+def blur(planes: Array, weights: Array, highest: Any, out: Array) -> None:
+    """Of N×planes×H×W. A row of ``weights`` has the middle one, and then those to either side."""
+    count, depth, height, width = planes.shape
+    padded = np.empty(width + 2 * weights.shape[1], np.float32)
+    sums = np.empty(width, np.float32)
+    for row in range(count):
+        own, reach = weights[row], weights.shape[1] - 1
+        while own[reach] < _LEAST_WEIGHT:
+            reach -= 1
+        line = padded[reach:]
+        for number in range(depth * height):
+            plane, y = planes[row, number // height], number % height
+            middle, weight = plane[y], own[0]
+            for x in range(width):
+                line[x] = weight * f32(middle[x])
+            for away in range(1, reach + 1):
+                above, under = (
+                    plane[reflected(y - away, height)],
+                    plane[reflected(y + away, height)],
+                )
+                weight = own[away]
+                for x in range(width):
+                    line[x] += weight * (f32(above[x]) + f32(under[x]))
+            for away in range(1, reach + 1):
+                padded[reach - away] = line[reflected(-away, width)]
+                line[width - 1 + away] = line[reflected(width - 1 + away, width)]
+            weight = own[0]
+            for x in range(width):
+                sums[x] = weight * line[x]
+            for away in range(1, reach + 1):
+                left, right, weight = padded[reach - away :], padded[reach + away :], own[away]
+                for x in range(width):
+                    sums[x] += weight * (left[x] + right[x])
+            target = out[row, number // height, y]
+            for x in range(width):
+                store(target, x, sums[x], highest)
+
+
+@kernel
+def make_grey(pictures: Array) -> None:
+    """In place. Integers are truncated, as torchvision's are."""
+    for row in range(len(pictures)):
+        red, green, blue = pictures[row, 0], pictures[row, 1], pictures[row, 2]
+        for at in range(len(red)):
+            grey = _RED * f32(red[at]) + _GREEN * f32(green[at]) + _BLUE * f32(blue[at])
+            red[at] = green[at] = blue[at] = grey
+
+
+@kernel
+def solarize(values: Array, threshold: Any, top: Any, out: Array) -> None:
+    for at in range(len(values)):
+        value = f32(values[at])
+        out[at] = top - value if value >= threshold else value
 
 
 @kernel

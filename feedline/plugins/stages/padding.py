@@ -16,6 +16,7 @@ from feedline.core.batch import Array, Batch, Keys, column_of
 from feedline.core.checking import fill_value
 from feedline.core.compact import Ragged
 from feedline.core.errors import ChainError, RowError, UsageError, unknown
+from feedline.core.runs import run_starts
 from feedline.core.runtime import buffers
 from feedline.plugins.stages.base import BuiltinStage, on_arrays
 
@@ -99,15 +100,17 @@ class Pad(BuiltinStage):
         batch = dict(batch)
         for name in self._fields:
             column = column_of(batch, name)
-            if padded := self._pad_ends(column, name, len(column)):
+            if padded := self._pad_ends(column, name, [len(column)]):
                 batch |= padded[0]
             else:
                 values = [np.asarray(as_array(value)) for value in column]
                 batch[name], batch[f"{name}_length"] = self._pad(values, name)
         return self._with_mask(batch)
 
-    def feedline_for_steps(self, batch: Batch, keys: Keys, step_rows: int) -> list[Batch] | None:
-        steps: list[Batch] = [{} for _ in range(0, len(keys), step_rows)]
+    def feedline_for_steps(
+        self, batch: Batch, keys: Keys, step_rows: list[int]
+    ) -> list[Batch] | None:
+        steps: list[Batch] = [{} for _ in step_rows]
         for name in self._fields:
             if not (padded := self._pad_ends(column_of(batch, name), name, step_rows)):
                 return None
@@ -123,7 +126,7 @@ class Pad(BuiltinStage):
             masks[mask] = is_own.astype(np.int64)
         return batch | masks
 
-    def _pad_ends(self, rows: Any, name: str, step_rows: int) -> list[Batch] | None:
+    def _pad_ends(self, rows: Any, name: str, step_rows: list[int]) -> list[Batch] | None:
         """For each step. None but in the usual case, in which each row is one run of memory."""
         from feedline.kernels.copying import fill_rows
 
@@ -132,7 +135,7 @@ class Pad(BuiltinStage):
         lengths, inner = rows.shapes[:, 0].copy(), rows.shapes[0, 1:].tolist()
         if inner and (self._axis != 0 or (rows.shapes[:, 1:] != inner).any()):
             return None
-        firsts = np.arange(0, len(rows), step_rows)
+        firsts = run_starts(step_rows)[:-1]
         longest = np.maximum.reduceat(lengths, firsts)
         if self._length is not None:
             if longest.max() > self._length and not self._truncate:
@@ -141,15 +144,15 @@ class Pad(BuiltinStage):
 
         dtype, fill = padded_as(rows.values.dtype, self.fills[name])
         values, unit = rows.values.astype(dtype, copy=False), dtype.itemsize
-        rooms = np.repeat(longest * math.prod(inner), step_rows)[: len(rows)]
+        rooms = np.repeat(longest * math.prod(inner), step_rows)
         out = buffers.empty((int(rooms.sum()),), dtype)
         blank = np.full(rooms.max(), fill_value(fill, dtype, name)[0], dtype)
         runs = rows.starts * unit, rows.sizes * unit, rooms * unit, self._is_left
         fill_rows(values.view(np.uint8), *runs, blank.view(np.uint8), out.view(np.uint8))
 
         steps, at = [], 0
-        for first, length in zip(firsts.tolist(), longest.tolist(), strict=True):
-            own = lengths[first : first + step_rows]
+        for first, count, length in zip(firsts.tolist(), step_rows, longest.tolist(), strict=True):
+            own = lengths[first : first + count]
             shape = len(own), length, *inner
             padded = out[at : (at := at + math.prod(shape))].reshape(shape)
             steps.append({name: padded, f"{name}_length": own})

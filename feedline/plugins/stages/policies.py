@@ -67,18 +67,19 @@ class _Policy(Warping):
     def _of_pixels(self, batch: Batch, keys: Sequence[Keys]) -> Batch:
         def change(arrays: Batch, rows: slice) -> Batch:
             planes, images = self.planes(arrays), arrays[self.field]
-            if images.dtype != np.uint8 or images.ndim > 4:
+            if images.dtype != np.uint8:
                 raise UsageError(
-                    f"field {self.field!r} is {images.dtype} of {images.shape[1:]}, and a policy "
-                    "takes one uint8 picture. Put it before normalize, cast and multiview."
+                    f"field {self.field!r} is {images.dtype}, and a policy takes uint8 pictures. "
+                    "Put it before normalize and cast."
                 )
+            bands = images.shape[-3] if images.ndim > 3 else 1
             fills = {name: self.fill_for(name, arrays[name]) for name in planes}
             for number in range(self._picks):
                 maps = batch[MAPS][rows, number]
                 # Contiguous, or the kernel would be compiled again for strided arrays.
                 pick = [batch[name][rows, number].copy() for name in (_OPERATIONS, _STRENGTHS)]
                 planes = {
-                    name: self._picked(name, each, fills[name], maps, *pick)
+                    name: self._picked(name, each, fills[name], bands, maps, *pick)
                     for name, each in planes.items()
                 }
             return {name: each.reshape(arrays[name].shape) for name, each in planes.items()}
@@ -90,6 +91,7 @@ class _Policy(Warping):
         name: str,
         planes: Array,
         fill: Array,
+        bands: int,
         maps: Array,
         operations: Indices,
         strengths: Array,
@@ -101,8 +103,12 @@ class _Policy(Warping):
         whole = Crops.of((height, width), count).maps
         self.warp(name, planes, fill, np.flatnonzero(moving), maps, whole, out)
         if name == self.field:
-            flat, target = (each.reshape(count, depth, -1) for each in (planes, out))
-            change_values(flat, width, np.flatnonzero(~moving), operations, strengths, target)
+            # Frames are pictures of their own, which share their sample's draw.
+            flat, target = (each.reshape(-1, bands, height * width) for each in (planes, out))
+            still, *pick = (
+                each.repeat(depth // bands) for each in (~moving, operations, strengths)
+            )
+            change_values(flat, width, np.flatnonzero(still), pick[0], pick[1], target)
         else:
             out[~moving] = planes[~moving]
         return out

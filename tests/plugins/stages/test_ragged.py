@@ -132,7 +132,9 @@ def test_the_kit_holds_a_stage_to_its_way_through_several_steps(shards):
         return {**batch, "rank": np.arange(len(keys))}
 
     def across_steps(batch, keys, step_rows):
-        return [{"rank": part} for part in np.split(np.arange(len(keys)), range(3, len(keys), 3))]
+        return [
+            {"rank": part} for part in np.split(np.arange(len(keys)), np.cumsum(step_rows)[:-1])
+        ]
 
     check_stage("pad", shards, field="tokens")
     traits = {"thread_safe": True, "feedline_pure": True, "feedline_follows_batch": True}

@@ -1,7 +1,7 @@
 """The fields of several pipelines side by side."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline.contract.facts import Facts
 from feedline.contract.request import PLAIN, Request
-from feedline.core.batch import Batch, Column, Indices, promoted
+from feedline.core.batch import Batch, Column, Indices, promoted, same_values
 from feedline.core.checking import field_name
 from feedline.core.columns import id_text
 from feedline.core.errors import UnknownNameError, UsageError, listing, unknown
@@ -21,10 +21,10 @@ from feedline.pipelines.nodes.select.listed import Listed
 from feedline.pipelines.plan.calls import Built, Lineage
 from feedline.pipelines.plan.node import Node, NodeTraits, Order, Route
 from feedline.pipelines.plan.origins import origins
-from feedline.pipelines.plan.scanning import field_names
-from feedline.pipelines.plan.tree import reordered_by
+from feedline.pipelines.plan.scanning import field_names, probed_positions, read_field
+from feedline.pipelines.plan.tree import key_of, reordered_by
 
-_COMPARED_ORIGINS = 2**20
+_COMPARED_ORIGINS, _PROBED_DRAWS = 2**20, 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,6 +109,7 @@ def joined(*parts: Built[Node], on: str | None) -> Built[Node]:
     for part in (first, *others):
         fields.append(tuple(name for name in field_names(part) if name != on or not fields))
         _refuse_shared({name for earlier in fields[:-1] for name in earlier} & set(fields[-1]), on)
+    _refuse_same_draws([first, *others], fields)
     facts = Facts.side_by_side([each.facts for each in parts], fields)
     lineage = Lineage.of_joined([p.lineage for p in parts], "" if on is None else f", on={on!r}")
     return Built(Join((first, *others), tuple(fields), on), lineage, facts)
@@ -135,6 +136,36 @@ def _refuse_shared(names: set[str], on: str | None) -> None:
         f"join() found {listing(sorted(names))} in two parts. {by_key}To replace a field, leave "
         "the old one out with fields= or apply('select'). To keep both, use apply('rename')."
     )
+
+
+def _refuse_same_draws(parts: Sequence[Node], fields: Sequence[Sequence[str]]) -> None:
+    """An image and its mask may come from two parts, and must then be moved alike."""
+    seen: dict[tuple[int, str], str] = {}
+    for part, names in zip(parts, fields, strict=True):
+        own = {(k, f): (name, node) for name in names for k, f, node in _draws_behind(part, name)}
+        for draw in sorted(own.keys() & seen.keys()):
+            name, node = own[draw]
+            probed = probed_positions(node)[:_PROBED_DRAWS]
+            first, second = (read_field(node, draw[1], at + probed)[0] for at in (0, node.size))
+            if not same_values(first, second):
+                raise UsageError(
+                    f"join() found that {seen[draw]!r} and {name!r} are made from field "
+                    f"{draw[1]!r} with the same random numbers, so they would be alike. For "
+                    "several views of a sample use views(), which also reads it only once. Or give "
+                    "each part's random stages a seed= of their own."
+                )
+        seen |= {draw: name for draw, (name, _) in own.items()}
+
+
+def _draws_behind(node: Node, name: str) -> Iterator[tuple[int, str, Node]]:
+    """The key of each node that may draw a field's values, and the field's name there."""
+    stage, key = node.traits.stage, key_of(node)
+    is_drawn = stage.is_random and stage.traits.may_write(name) if stage else node.varies(name)
+    if key is not None and is_drawn:
+        yield key, name, node
+    for parent in node.parents:
+        for earlier in stage.traits.earlier_names(name) if stage else [name]:
+            yield from _draws_behind(parent, earlier)
 
 
 def _check_rows(first: Node, other: Node, number: int) -> None:

@@ -12,12 +12,12 @@ from feedline.core.batch import Indices
 from feedline.core.checking import whole_number
 from feedline.core.digest import Private, call_text, derive_key, digest
 from feedline.core.errors import UsageError, explain
-from feedline.core.runs import locate_in_runs, run_starts
+from feedline.core.runs import even_size, locate_in_runs, run_starts
 from feedline.core.runtime.locks import cached_property
 from feedline.pipelines.nodes.draw.shuffle import Drawing, refuse_shuffled
 from feedline.pipelines.ordering.epochs import EpochOrders, earlier_repeats
 from feedline.pipelines.plan.calls import Built
-from feedline.pipelines.plan.node import Node, NodeTraits, Order, check_table_fits
+from feedline.pipelines.plan.node import Batching, Node, NodeTraits, Order, check_table_fits
 from feedline.pipelines.plan.tree import fixed_order
 
 Sampler = Callable[[int, np.random.Generator], Any]
@@ -73,6 +73,8 @@ def subset(base: Built[Node], given: Any) -> Built[Node]:
 @dataclass(frozen=True)
 class _Positions:
     table: Indices
+    #: Where each batch starts, and then where the last ends, if the sampler gave batches.
+    cuts: Indices | None
 
     @property
     def nbytes(self) -> int:
@@ -88,6 +90,8 @@ class Reorder(Drawing):
     length: int
     key: int
     draws: Draws
+    #: Those of epoch 0.
+    cuts: Indices | None
 
     @property
     def size(self) -> int:
@@ -97,7 +101,11 @@ class Reorder(Drawing):
     def traits(self) -> NodeTraits:
         # Epochs are planned one at a time, so the sampler never runs beside itself.
         code = RunTraits(objects=(self.sampler,), draws=(self.draws,))
-        return NodeTraits(Order.DRAWN, "reorder()", forwards=True, code=code)
+        batching = None
+        if self.cuts is not None:
+            size = even_size(self.cuts)
+            batching = Batching("reorder()", self._cuts, size, size is not None, is_given=True)
+        return NodeTraits(Order.DRAWN, "reorder()", forwards=True, code=code, batching=batching)
 
     @cached_property
     def _orders(self) -> EpochOrders:
@@ -106,10 +114,21 @@ class Reorder(Drawing):
     def locate(self, positions: Indices) -> Indices:
         return self._orders.locate(positions, self._plan)
 
+    def _cuts(self, epoch: int) -> Indices:
+        cuts: Indices | None = (
+            self._orders.plans.get(epoch, self._plan).cuts if epoch else self.cuts
+        )
+        if cuts is None:
+            raise UsageError(
+                f"the function of reorder() gave batches for epoch 0, and none for epoch "
+                f"{epoch:,}. Give them for every epoch."
+            )
+        return cuts
+
     def _plan(self, epoch: int) -> _Positions:
-        indices = _sampled(self.sampler, self.draws, epoch, self.key, self.parent.size, self.length)
-        epochs = np.full_like(indices, epoch)
-        return _Positions(self.afresh(epochs, indices, earlier_repeats(indices)))
+        given = _sampled(self.sampler, self.draws, epoch, self.key, self.parent.size, self.length)
+        indices, epochs = given.table, np.full_like(given.table, epoch)
+        return _Positions(self.afresh(epochs, indices, earlier_repeats(indices)), given.cuts)
 
 
 def reorder(base: Built[Node], sampler: Sampler, size: int | None, seed: int | None) -> Built[Node]:
@@ -121,8 +140,8 @@ def reorder(base: Built[Node], sampler: Sampler, size: int | None, seed: int | N
         )
     refuse_shuffled(node, "reorder()", "indices")
     draws = Draws(sampler)
-    first, again = (_sampled(sampler, draws, 0, key, node.size, length) for _ in range(2))
-    if not np.array_equal(first, again):
+    given, again = (_sampled(sampler, draws, 0, key, node.size, length) for _ in range(2))
+    if not np.array_equal(first := given.table, again.table):
         raise UsageError(
             "the function of reorder() gave two orders for epoch 0, so ranks would disagree. Draw "
             "from its rng or the global generators, or seed your sampler from the epoch each time."
@@ -133,12 +152,12 @@ def reorder(base: Built[Node], sampler: Sampler, size: int | None, seed: int | N
         call_text("reorder", **settings),
     )
     lineage = lineage.then_ordering(call, deciding, first=digest(first))
-    return base.then(Reorder(node, sampler, len(first), key, draws), lineage)
+    return base.then(Reorder(node, sampler, len(first), key, draws, given.cuts), lineage)
 
 
 def _sampled(
     sampler: Sampler, draws: Draws, epoch: int, key: int, most: int, length: int | None
-) -> Indices:
+) -> _Positions:
     def sample(seed: Seed | None) -> Any:
         if seed:
             seed(derive_key(key, epoch, "globals"))
@@ -154,20 +173,17 @@ def _sampled(
         given = until_settled(draws.by_sample, sample)
     except Exception as error:
         raise UsageError(f"{subject} raised {explain(error)}") from error
-    # A batch sampler gives lists, of which the last may be short.
-    is_batches = isinstance(given, list) and all(np.ndim(each) == 1 for each in given)
-    if is_batches and given:
-        given = np.concatenate(given)
-    indices = _as_array(given, f"{subject} must give")
-    indices = _checked(
-        indices.reshape(-1) if indices.ndim == 2 else indices, most, f"{subject} gave"
-    )
+    is_list = isinstance(given, list | tuple) and all(np.ndim(each) == 1 for each in given)
+    cuts = None
+    if (is_list or getattr(given, "ndim", 0) == 2) and (batches := [*filter(len, given)]):
+        given, cuts = np.concatenate(batches), run_starts([*map(len, batches)])
+    indices = _checked(_as_array(given, f"{subject} must give"), most, f"{subject} gave")
     if length not in (None, len(indices)):
         raise UsageError(
             f"{subject} gave {len(indices):,} indices, but every epoch must have {length:,}. Cut "
             "them to that length, or fill up with repeats."
         )
-    return indices
+    return _Positions(indices, cuts)
 
 
 def _is_lazy(given: Any) -> bool:

@@ -1,5 +1,6 @@
 """Orders that do their job only if a loader's steps fall on their runs: buckets and tracks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +18,7 @@ from feedline.pipelines.ordering.permutation import shuffled
 from feedline.pipelines.plan.calls import Built
 from feedline.pipelines.plan.node import Node, NodeTraits, Order, StepShape, Wrapper
 from feedline.pipelines.plan.origins import origins
-from feedline.pipelines.plan.scanning import probed_positions, read_field
+from feedline.pipelines.plan.scanning import probed_positions
 from feedline.pipelines.plan.tree import first_in_order, running, scattered_by, unshuffled
 
 _PROBED_POSITIONS = 1024
@@ -63,6 +64,13 @@ def _keeps_steps(node: Node, step_width: int) -> bool:
 class SortKey:
     field: str
     is_length: bool
+    #: The call that asks.
+    asker: str
+
+    @classmethod
+    def for_field(cls, node: Node, field: str, asker: str) -> "SortKey":
+        """A sequence counts by its length."""
+        return cls(field, not isinstance(node.column(field, np.arange(1))[0], NUMBERS), asker)
 
     def of(self, node: Node, positions: Indices | None = None) -> Array:
         if self.is_length:
@@ -70,7 +78,7 @@ class SortKey:
         column = promoted(node.column(self.field, positions))
         if not isinstance(column, np.ndarray) or column.ndim > 1 or column.dtype.kind not in "biuf":
             raise UsageError(
-                f"bucket() needs a sequence or one number a sample in field {self.field!r}"
+                f"{self.asker} needs a sequence or one number a sample in field {self.field!r}"
             )
         return column
 
@@ -147,9 +155,8 @@ def bucket(base: Built[Node], by: str, size: int, pool: int, seed: int | None) -
     width = whole_number("the size of bucket()", size, most=limits.COUNT)
     runs = whole_number("the pool of bucket()", pool, most=limits.COUNT)
     lineage, key = base.lineage.keyed("bucket", seed)
-    first = read_field(node, field, np.arange(1))[0].get(field)
-    sort_key = SortKey(field, is_length=first is not None and not isinstance(first[0], NUMBERS))
-    table = _table(node, sort_key)
+    sort_key = SortKey.for_field(node, field, "bucket()")
+    table = fixed_table(node, field, sort_key.of)
     if table is not None and len(table) > width and table.min() == table.max():
         warn(
             f"bucket() has nothing to sort by: field {field!r} has the "
@@ -162,16 +169,16 @@ def bucket(base: Built[Node], by: str, size: int, pool: int, seed: int | None) -
     return base.then(buckets, lineage.then_ordering(call, values=buckets.stamp))
 
 
-def _table(node: Node, by: SortKey) -> Array | None:
-    """None if each pool must be looked at: its samples are drawn, or their values are random."""
+def fixed_table(node: Node, field: str, values_of: Callable[..., Array]) -> Array | None:
+    """The values by ``fixed_index``. None if the samples are drawn, or their values are random."""
     if first_in_order(node, Order.DRAWN):
         return None
     fixed = unshuffled(node)
-    if fixed.varies(by.field):
+    if fixed.varies(field):
         probed = probed_positions(fixed)
-        if not np.array_equal(by.of(fixed, probed), by.of(fixed, fixed.size + probed)):
+        if not np.array_equal(values_of(fixed, probed), values_of(fixed, fixed.size + probed)):
             return None
-    return by.of(fixed)
+    return values_of(fixed)
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ from feedline.core.batch import Array
 from feedline.core.runtime import buffers
 from feedline.kernels.intrinsics import finish_streaming, stream_line
 from feedline.kernels.jit import brief_kernel, f32, i64, inlined, kernel, u64
-from feedline.kernels.pixels import transpose
+from feedline.kernels.pixels import reflected, transpose
 from feedline.kernels.vectors import LANES, copy_lanes, fill_lanes, scaled_for
 
 _TOP, _LEFT, _ROW_STEP, _COLUMN_STEP, _SWAPPED = range(5)
@@ -73,12 +73,6 @@ def compose(maps: Array, later: Array) -> None:
 
 
 @inlined
-def _reflected(index: int, size: int) -> int:
-    index = abs(index) % max(2 * size - 2, 1)
-    return min(index, max(2 * size - 2, 1) - index)
-
-
-@inlined
 def _within(start: int, step: int, length: int, out_length: int) -> tuple[int, int]:
     """The span of an output axis that lies within the input."""
     first = min(max(-start if step > 0 else start - length + 1, 0), out_length)
@@ -135,12 +129,12 @@ def _move(
             if reflect or top == bottom:
                 for y in range(out_height):
                     line, lanes_follow = first_line + line_step * y, top <= y < bottom
-                    base = origin + _reflected(line, line_count) * length
+                    base = origin + reflected(line, line_count) * length
                     for edge in range(out_width - (last - first) * lanes_follow):
                         x = edge if edge < first else edge + (last - first) * lanes_follow
                         shown = reflect or (0 <= line < line_count and first <= x < last)
                         value = (
-                            source[base + _reflected(start + step * x, length)] if shown else fill
+                            source[base + reflected(start + step * x, length)] if shown else fill
                         )
                         target[to + y * out_width + x] = scaled_for(target, value, factor, offset)
             elif has_edges:

@@ -1,18 +1,26 @@
 """The stages that crop, flip, turn and resize. ``passes`` carries them out."""
 
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from feedline.contract.argument_types import Count, Fields, Share, Size, as_pair, as_range
-from feedline.contract.bases import Upstream
+from feedline.contract.argument_types import Count, Fields, Share, Side, Size, as_pair, as_range
+from feedline.contract.bases import Stage, Upstream
 from feedline.contract.facts import BY_FIELD
 from feedline.core.batch import Array, Batch, Keys
 from feedline.core.errors import UsageError
 from feedline.plugins.stages.base import chances, on_arrays, random_boxes
+from feedline.plugins.stages.geometry.axes import AxesCrop, AxesFlip
 from feedline.plugins.stages.geometry.passes import Crops, CropStage, Filter, Resampler
+from feedline.plugins.stages.geometry.sized import SizedByField
 from feedline.plugins.stages.geometry.targets import SpatialStage, by_kind
+
+_CropSize: TypeAlias = Size | tuple[Side] | tuple[Side, Side, Side] | str
+
+
+def _sized(size: Any, of_size: Callable[[tuple[int, int]], SpatialStage]) -> Stage:
+    return SizedByField(size, of_size) if isinstance(size, str) else of_size(as_pair(size))
 
 
 def _slack(size: tuple[int, int], height: int, width: int, remedy: str) -> tuple[int, int]:
@@ -24,12 +32,22 @@ def _slack(size: tuple[int, int], height: int, width: int, remedy: str) -> tuple
     return height - size[0], width - size[1]
 
 
-class RandomCrop(CropStage):
+def random_crop(
+    size: _CropSize,
+    padding: Count | tuple[Count, ...] = 0,
+    padding_mode: Literal["constant", "reflect"] = "constant",
+    fill: float = 0,
+    mask_fill: float | None = None,
+    field: str = "image",
+    masks: Fields | None = None,
+) -> Stage:
     """A crop at a uniformly drawn offset, after padding each edge if asked.
 
     Args:
-        size: The size of the crop, as one number or (height, width). It must fit the padded image.
-        padding: The pixels added to each edge, as one number or (above and below, left and right).
+        size: The size of the crop, as one number, (height, width), or the field that holds those.
+            (length,) crops the last axis, and (depth, height, width) the last three. It must fit
+            the padded image.
+        padding: The pixels added to each edge, as one number or one for each axis.
         padding_mode: ``"constant"`` pads with the fill values, and ``"reflect"`` with a mirror
             image.
         fill: What the image is padded with.
@@ -39,21 +57,29 @@ class RandomCrop(CropStage):
         masks: Further masks that move with the image, beside ``mask``, ``coarse`` and a ``weight``
             map.
     """
+    if isinstance(size, tuple) and len(size) != 2:
+        return AxesCrop(size, field, masks, True, padding, padding_mode, fill, mask_fill)
+    if isinstance(padding, tuple) and len(padding) != 2:
+        raise UsageError("padding must be one number, or (above and below, left and right)")
+    settings = as_pair(padding), padding_mode, fill, mask_fill, field, masks
+    return _sized(size, lambda pair: RandomCrop(pair, *settings))
 
+
+class RandomCrop(CropStage):
     random = True
 
     def __init__(
         self,
-        size: Size,
-        padding: Count | tuple[Count, Count] = 0,
-        padding_mode: Literal["constant", "reflect"] = "constant",
-        fill: float = 0,
-        mask_fill: float | None = None,
-        field: str = "image",
-        masks: Fields | None = None,
+        size: tuple[int, int],
+        padding: tuple[int, int],
+        padding_mode: str,
+        fill: float,
+        mask_fill: float | None,
+        field: str,
+        masks: Fields | None,
     ) -> None:
         super().__init__(field, masks)
-        self._size, self._margins = as_pair(size), as_pair(padding)
+        self._size, self._margins = size, padding
         if any(self._margins):
             self.is_padded, self.reflects = True, padding_mode == "reflect"
             self.fill, self.mask_fill = fill, 0 if self.reflects else mask_fill
@@ -76,30 +102,40 @@ class RandomCrop(CropStage):
         return Crops.of(self._size, len(keys), offsets[:, 0] - above, offsets[:, 1] - beside)
 
 
-class CenterCrop(CropStage):
+def center_crop(
+    size: _CropSize, field: str = "image", masks: Fields | None = None, draft: bool = False
+) -> Stage:
     """The middle of each image.
 
     Args:
-        size: The size of the crop, as one number or (height, width). It must fit the image.
+        size: The size of the crop, as for ``random_crop``. It must fit the image.
         field: The field that holds the image, as C×H×W or H×W.
         masks: Further masks that move with the image, beside ``mask``, ``coarse`` and a ``weight``
             map.
         draft: As for ``resize``. This crop keeps the image's scale, so it is exact either way.
     """
+    if isinstance(size, tuple) and len(size) != 2:
+        return AxesCrop(size, field, masks)
+    return _sized(size, lambda pair: CenterCrop(pair, field, masks))
 
-    def __init__(
-        self, size: Size, field: str = "image", masks: Fields | None = None, draft: bool = False
-    ) -> None:
+
+class CenterCrop(CropStage):
+    def __init__(self, size: tuple[int, int], field: str, masks: Fields | None) -> None:
         super().__init__(field, masks)
         self.feedline_takes_encoded = (field,)
-        self._size = as_pair(size)
+        self._size = size
 
     def crops(self, keys: Keys, height: int, width: int) -> Crops:
         down, across = _slack(self._size, height, width, "")
         return Crops.of(self._size, len(keys), round(down / 2), round(across / 2))
 
 
-class Flip(CropStage):
+def flip(
+    p: Share = 0.5,
+    field: str = "image",
+    masks: Fields | None = None,
+    axis: int | Sequence[int] | None = None,
+) -> Stage:
     """Mirror left to right with probability p.
 
     Args:
@@ -107,9 +143,16 @@ class Flip(CropStage):
         field: The field that holds the image, as C×H×W or H×W.
         masks: Further masks that move with the image, beside ``mask``, ``coarse`` and a ``weight``
             map.
+        axis: Another axis to mirror, counted from the end, or several that are each mirrored with
+            probability p: -1 for a series of C×T, or (-3, -2, -1) for a volume.
     """
+    if axis is None:
+        return Flip(p, field, masks)
+    return AxesFlip([axis] if isinstance(axis, int) else axis, p, field, masks)
 
-    def __init__(self, p: Share = 0.5, field: str = "image", masks: Fields | None = None) -> None:
+
+class Flip(CropStage):
+    def __init__(self, p: float, field: str, masks: Fields | None) -> None:
         super().__init__(field, masks)
         self._p = p
         self.random = 0 < p < 1
@@ -193,14 +236,21 @@ class Multiview(SpatialStage):
         return result
 
 
-class Resize(Resampler):
+def resize(
+    size: Size | str,
+    field: str = "image",
+    masks: Fields | None = None,
+    draft: bool = False,
+    interpolation: Filter = "bilinear",
+) -> Stage:
     """To size=(height, width); one number sets the shorter side and keeps the proportions.
 
     Images are resampled with an antialiased filter, and masks by nearest neighbour. Both
     keep their dtype.
 
     Args:
-        size: The new (height, width), or the new length of the shorter side.
+        size: The new (height, width), the field that holds those, or the new length of the shorter
+            side.
         field: The field that holds the image, as C×H×W or H×W of uint8, uint16 or float32.
         masks: Further masks that move with the image, beside ``mask``, ``coarse`` and a ``weight``
             map.
@@ -208,14 +258,20 @@ class Resize(Resampler):
             long as that stays above the result's. This is quicker, and changes pixels a little.
         interpolation: The filter for images, ``"bilinear"`` or ``"bicubic"``.
     """
+    settings = field, masks, draft, interpolation
+    if isinstance(size, str):
+        return SizedByField(size, lambda pair: Resize(pair, *settings))
+    return Resize(size, *settings)
 
+
+class Resize(Resampler):
     def __init__(
         self,
-        size: Size,
-        field: str = "image",
-        masks: Fields | None = None,
-        draft: bool = False,
-        interpolation: Filter = "bilinear",
+        size: int | tuple[int, int],
+        field: str,
+        masks: Fields | None,
+        draft: bool,
+        interpolation: Filter,
     ) -> None:
         super().__init__(field, masks, draft, interpolation)
         self._size = size
@@ -227,16 +283,26 @@ class Resize(Resampler):
         return whole, np.tile(self._size, (len(keys), 1))
 
 
-class RandomResizedCrop(Resampler):
+def random_resized_crop(
+    size: Size | str,
+    scale: tuple[float, float] = (0.08, 1.0),
+    ratio: tuple[float, float] = (3 / 4, 4 / 3),
+    field: str = "image",
+    masks: Fields | None = None,
+    draft: bool = False,
+    interpolation: Filter = "bilinear",
+) -> Stage:
     """A box of random area (scale) and proportions (ratio), resized to size.
 
     If none of ten drawn boxes fits, the largest centred box of an allowed ratio is used. Images are
     resampled with an antialiased filter, and masks by nearest neighbour.
 
     Args:
-        size: The size of the result, as (height, width) or one number for a square.
+        size: The size of the result, as one number, (height, width), or the field that holds
+            those.
         scale: The lowest and highest area of the box, as shares of the image's.
-        ratio: The lowest and highest width of the box, divided by its height.
+        ratio: The lowest and highest width of the box, divided by its height. With a field for
+            ``size`` it is relative to the result's, so that (1, 1) distorts nothing.
         field: The field that holds the image, as C×H×W or H×W of uint8, uint16 or float32.
         masks: Further masks that move with the image, beside ``mask``, ``coarse`` and a ``weight``
             map.
@@ -245,20 +311,29 @@ class RandomResizedCrop(Resampler):
         interpolation: The filter for images, ``"bilinear"`` or ``"bicubic"``.
     """
 
+    def of_size(pair: tuple[int, int]) -> SpatialStage:
+        own = pair[1] / pair[0] if isinstance(size, str) else 1
+        ratios = ratio[0] * own, ratio[1] * own
+        return RandomResizedCrop(pair, scale, ratios, field, masks, draft, interpolation)
+
+    return _sized(size, of_size)
+
+
+class RandomResizedCrop(Resampler):
     random = True
 
     def __init__(
         self,
-        size: Size,
-        scale: tuple[float, float] = (0.08, 1.0),
-        ratio: tuple[float, float] = (3 / 4, 4 / 3),
-        field: str = "image",
-        masks: Fields | None = None,
-        draft: bool = False,
-        interpolation: Filter = "bilinear",
+        size: tuple[int, int],
+        scale: tuple[float, float],
+        ratio: tuple[float, float],
+        field: str,
+        masks: Fields | None,
+        draft: bool,
+        interpolation: Filter,
     ) -> None:
         super().__init__(field, masks, draft, interpolation)
-        self._size = as_pair(size)
+        self._size = size
         self._scale = as_range("scale", scale)
         self._ratio = as_range("ratio", ratio)
 

@@ -50,16 +50,16 @@ class SpatialStage(BuiltinStage):
 
     def __init__(self, field: str = "image", masks: Fields | None = None) -> None:
         self.field, self._named_masks = field, as_optional_names(masks)
-        self._declare(Records())
+        self.declare(Records())
 
     def prepare(self, upstream: Upstream) -> dict[str, Any]:
-        self._declare(upstream.records)
+        self.declare(upstream.records)
         facts = {"is_moved": True}
         if self.blends and upstream.records[self.field].image_nodata:
             facts["is_blended"] = True
         return {BY_FIELD: {self.field: facts}}
 
-    def _declare(self, records: Records) -> None:
+    def declare(self, records: Records) -> None:
         self._records, declared = records, Declared.of(records)
         named = tuple(name for name in self._named_masks or () if name != self.field)
         for name in (self.field, *named):

@@ -1,0 +1,1 @@
+"""Stages that decode sound and video, through PyAV."""
