@@ -101,7 +101,9 @@ def test_four_ranks_then_three_give_a_local_run_for_about_the_sets_bytes(server,
 @pytest.mark.parametrize("parts", [1, 2])
 def test_whole_batches_and_parts_fetch_about_what_they_read(server, parts, tmp_path):
     def chain(data):
-        data = data.shuffle().expand(parts, lambda s, n: s | {"noise": s["x"][n]}, writes="noise")
+        data = data.shuffle().expand(
+            parts, lambda s, n: s | {"noise": s["x"][n]}, writes="noise", thread_safe=True
+        )
         return data.batch("label", size=8)
 
     steps = zip(*machines(server, tmp_path, 3, chain, None), strict=True)
