@@ -28,9 +28,8 @@ _ADVICE = {
     "stage": {
         "Use 'erase'.": "random_erasing random_erase cutout",
         "Use 'flip'.": "random_horizontal_flip horizontal_flip random_flip hflip mirror",
-        "'flip' mirrors left to right, and 'dihedral' gives all eight turns and mirror images.": (
-            "random_vertical_flip vertical_flip vflip random_rotate90 rot90"
-        ),
+        "Use 'flip', with axis=-2.": "random_vertical_flip vertical_flip vflip",
+        "'dihedral' gives all eight turns and mirror images.": "random_rotate90 rot90",
         "Use 'affine'.": "random_affine random_rotation rotation rotate",
         "Use 'random_crop' or 'center_crop'.": "crop",
         "Use 'multiview'.": "five_crop ten_crop",

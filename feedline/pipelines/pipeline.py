@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from feedline.contract.stage_adapter import StageAdapter
 from feedline.contract.usual_names import with_advice_on_arguments
 from feedline.contract.values.functions import PerPart
+from feedline.contract.values.transforms import is_transform
 from feedline.core.batch import (
     Array,
     Batch,
@@ -658,7 +659,7 @@ class Pipeline(Staging[Node]):
             [[1, 2], [3, 4], [5, 6]]
         """
         stage = PerPart(fn, reads, writes, thread_safe, False)
-        staged = functools.partial(self._map, kind="each", stage=stage, seed=seed)
+        staged = functools.partial(self._map, kind="expand", stage=stage, seed=seed)
         return self._then(expand, counts=counts, staged=staged)
 
     def views(
@@ -675,8 +676,8 @@ class Pipeline(Staging[Node]):
 
         Args:
             branches: ``{name: branch}``. A branch is a function that adds stages to the pipeline it
-                is given, or a list of stages as in a recipe: names, or dicts with ``name`` and the
-                arguments.
+                is given; a list of stages as in a recipe, each a name or a dict with ``name`` and
+                the arguments; or one of torchvision's transforms.
             seed: Seeds the branches. By default, the last seed given earlier in the chain, else 0.
 
         Returns:
@@ -703,6 +704,8 @@ class Pipeline(Staging[Node]):
         if isinstance(branch, list | tuple):
             for stage, arguments in (named_entry(each, f"a stage of {name!r}") for each in branch):
                 view = view.apply(stage, **arguments)
+        elif is_transform(branch):
+            view = view.map(branch)
         elif not (callable(branch) and isinstance(view := branch(view), Pipeline)):
             raise UsageError(
                 f"the view {name!r} must be a list of stages, or a function from pipeline to "

@@ -15,6 +15,7 @@ SOUNDS = {
     "mp3": ("mp3", "libmp3lame"),
     "m4a": ("ipod", "aac"),
     "opus": ("ogg", "libopus"),
+    "aac": ("adts", "aac"),
 }
 VIDEOS = {
     "mp4": ("mp4", "libx264"),
@@ -58,17 +59,17 @@ def numbers_of(frames):
     return (bits << np.arange(8)).sum(axis=1).tolist()
 
 
-def video_file(count, extension="mp4", fps=25, degrees=0):
+def video_file(count, extension="mp4", fps=25, degrees=0, times=None):
     form, codec = VIDEOS[extension]
     with av.open(file := io.BytesIO(), "w", form) as container:
         stream = container.add_stream(codec, fps)
         stream.height, stream.width, stream.gop_size = 32, 64, 12
         if degrees:
             stream.set_display_rotation(degrees)
-        for number in range(count):
-            container.mux(
-                stream.encode(av.VideoFrame.from_ndarray(numbered_frame(number), "rgb24"))
-            )
+        for number, time in enumerate(times or range(count)):
+            frame = av.VideoFrame.from_ndarray(numbered_frame(number), "rgb24")
+            frame.pts = time
+            container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
     return file.getvalue()
 

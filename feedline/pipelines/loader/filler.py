@@ -6,7 +6,7 @@ from typing import Any
 from feedline.core.batch import VALID
 from feedline.core.errors import UsageError, warn
 
-_REMEDY = "A batch size of 2 or more usually needs none, and tail='drop' will do for training."
+_REMEDY = "Batches of 2 or more usually need none, and tail='drop' will do for training."
 
 
 def hidden_filler(count: int) -> UsageError:

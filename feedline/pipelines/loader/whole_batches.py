@@ -33,7 +33,9 @@ def batching_of(node: Node) -> Batching | None:
         )
     if node.size == batched.size:
         return batching
-    return batching._replace(cuts=functools.partial(_cuts_above, batched, batching, node))
+    cuts = functools.partial(_cuts_above, batched, batching, node)
+    is_cut_alike = batching.is_given or node.size % batched.size == 0
+    return batching._replace(cuts=cuts, is_steady=batching.is_steady and is_cut_alike)
 
 
 def _positions_in(batched: Node, node: Node, positions: Indices) -> Indices:
@@ -121,13 +123,19 @@ class Bounds:
             self._known = np.concatenate([self._known, epoch * self._size + cuts[cuts > index]])
 
     def divide_last(self, world_size: int) -> None:
-        """Halve the batches of an incomplete last step, until each rank has one."""
-        full = (len(self._known) - 1) // world_size * world_size
-        last = self._known[full:]
-        while 1 < len(last) <= world_size and (sizes := np.diff(last)).max() > 1:
+        """Halve the batches of an incomplete last step until each rank has one.
+
+        If it has too few rows for that, those of the step before are halved too.
+        """
+        known, count = self._known, len(self._known) - 1
+        first = count - count % world_size
+        if first and 0 < known[-1] - known[first] < world_size:
+            first -= world_size
+        last = known[first:]
+        while (len(last) - 1) % world_size and (sizes := np.diff(last)).max() > 1:
             at = int(sizes.argmax())
             last = np.insert(last, at + 1, last[at] + sizes[at] // 2)
-        self._known = np.concatenate([self._known[:full], last])
+        self._known = np.concatenate([known[:first], last])
 
 
 @dataclass(frozen=True)

@@ -239,3 +239,12 @@ def test_refusals(build, message):
     sound = [np.ones((1, n)) for n in range(1, 5)]
     with pytest.raises(fl.UsageError, match=message):
         build(numbered(4, n=[1, 2, 3, 9], seconds=[1, np.nan, 1, 1], sound=sound))
+
+
+@seeded
+@given(st.integers(16, 120), st.integers(2, 17), st.integers(1, 8))
+def test_an_evaluation_has_each_sample_once_and_no_filler(size, rows, world_size):
+    data = numbered(size, kind=np.arange(size) % 2).batch("kind", size=max(rows, 4))
+    with torch.no_grad():
+        steps = [*zip(*ranks(data, world_size, None), strict=True)]
+    assert sorted(i for step in steps for b in step for i in b["id"].tolist()) == [*range(size)]

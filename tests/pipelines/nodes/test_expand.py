@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 
 import feedline as fl
 from tests.support import assert_same, epoch, numbered, whole
@@ -67,6 +68,16 @@ def test_parts_stay_together_in_a_split_also_through_shards(tmp_path):
     assert sorted(pairs(shards)) == pairs(parts)
 
 
+def test_a_join_cannot_hide_the_parts_from_a_split():
+    parts, scores = numbered(20).expand(3, with_part), fl.source([{"y": n} for n in range(60)])
+    with pytest.raises(fl.UsageError, match="Put that part first"):
+        fl.join([scores, parts]).split({"a": 0.5, "b": 0.5})
+    names = fl.source([{"label": n, "name": str(n)} for n in range(3)])
+    for joined in (fl.join([parts, scores]), fl.join([parts, names], on="label")):
+        first, second = (set(epoch(each)) for each in joined.split({"a": 0.5, "b": 0.5}).values())
+        assert (len(first), len(second - first)) == (10, 10)
+
+
 def test_a_windowed_shuffle_keeps_the_parts_of_a_row_near(tmp_path):
     rows = numbered(60)
     for data, most in ((rows, 2 * 5), (rows.write(tmp_path, 3), 2 * 15)):
@@ -87,6 +98,13 @@ def test_each_part_has_its_own_draws_and_cannot_change_its_row():
 
     with pytest.raises(fl.SampleError, match="sample 2 of Counted.*read-only"):
         fl.source(Counted()).expand(1, spoil)[2]
+
+    def shifted(sample, part):
+        sample["target"]["boxes"] += 1
+        return sample
+
+    tiles = fl.source([{"target": {"boxes": torch.zeros(1)}}]).expand(3, shifted)
+    assert [sample["target"]["boxes"].item() for sample in tiles] == [1, 1, 1]
     notes = fl.source([{"note": {"seen": []}}])
     noted = notes.expand(3, lambda s, part: s["note"]["seen"].append(part) or s)
     assert [sample["note"]["seen"] for sample in noted] == [[0], [1], [2]]

@@ -83,7 +83,7 @@ def test_functions_show_what_they_write_and_spoil_no_other_view():
 
     branches = {
         "dark": lambda v: v.map(darken),
-        "torch": lambda v: v.map(v2.RandomCrop(8)),
+        "torch": v2.RandomCrop(8),
         "raw": [],
     }
     batch = whole(pictures().views(branches))

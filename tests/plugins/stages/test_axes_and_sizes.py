@@ -99,3 +99,15 @@ def test_a_size_from_a_field_gives_what_that_size_would(stage):
         given = data.apply(stage, size=(height, width), **ratio if "resized" in stage else {})
         assert_same(found, given.apply("flip")[number])
     check_stage(stage, data, size="size")
+
+
+def test_upside_down_moves_boxes_and_crops_of_files_alike():
+    data = photos().apply("center_crop", size=(40, 50))
+    for plain, flipped in zip(data, data.apply("flip", axis=-2, p=1), strict=True):
+        assert_same(flipped["image"], plain["image"][:, ::-1])
+        assert_same(flipped["mask"], plain["mask"][::-1])
+        assert_same(flipped["boxes"][:, [1, 3]], 40 - plain["boxes"][:, [3, 1]])
+    small = photos().apply("resize", size=9)
+    assert_same(
+        small.apply("flip", axis=(-1, -2), p=1)[0]["image"], small[0]["image"][:, ::-1, ::-1]
+    )

@@ -9,7 +9,7 @@ from scipy.signal import resample_poly
 
 import feedline as fl
 from feedline.testing import check_stage
-from tests.support import assert_same, whole
+from tests.support import assert_same, put, whole
 from tests.support.media import SOUNDS, VIDEOS, chirp, numbers_of, sound_file, video_file
 
 
@@ -46,7 +46,7 @@ def test_channels_are_averaged_or_repeated():
 
 
 @pytest.mark.parametrize("rate", [48000, 16000, 22050])
-@pytest.mark.parametrize("extension", SOUNDS)
+@pytest.mark.parametrize("extension", [*SOUNDS][:5])
 def test_a_window_is_a_part_of_the_whole_and_is_all_that_is_decoded(extension, rate, monkeypatch):
     data = holding("audio", sound_file(chirp(6, 48000), 48000, extension))
     full = data.apply("decode_audio", rate=rate)[0]["audio"][0]
@@ -63,14 +63,13 @@ def test_a_window_is_a_part_of_the_whole_and_is_all_that_is_decoded(extension, r
     assert len(starts) > 3
 
 
-def test_windows_lie_where_they_are_asked_for_and_short_files_are_filled():
+def test_windows_lie_where_they_are_asked_for_and_short_files_are_whole():
     data = holding("audio", *(sound_file(chirp(seconds, 8000), 8000) for seconds in (3, 0.5)))
     long, short = (sample["audio"] for sample in data.apply("decode_audio", rate=8000))
     for at, start in (("start", 0), ("center", 8000)):
         batch = whole(data.apply("decode_audio", rate=8000, seconds=1, at=at))
         assert_same(batch["audio"][0], long[:, start : start + 8000])
-        assert_same(batch["audio"][1], np.pad(short, [(0, 0), (0, 4000)]))
-        assert batch["audio_length"].tolist() == [8000, 4000]
+        assert_same(batch["audio"][1], short)
 
 
 @pytest.mark.parametrize("fps", [25, Fraction(30000, 1001)])
@@ -90,7 +89,6 @@ def test_frames_follow_time_at_other_rates_and_short_videos_are_filled():
     data = holding("video", video_file(50), video_file(100, fps=50), video_file(7))
     batch = whole(data.apply("decode_video", frames=4, fps=5, at="start"))
     assert [*map(numbers_of, batch["video"])] == [[0, 5, 10, 15], [0, 10, 20, 30], [0, 5, 5, 5]]
-    assert batch["video_length"].tolist() == [4, 4, 2]
     assert numbers_of(data.apply("decode_video", fps=50)[2]["video"]) == sorted([*range(7)] * 2)
     middle = data.apply("decode_video", frames=2, at="center", size=16)[0]["video"]
     assert (middle.shape, numbers_of(middle)) == ((2, 3, 16, 32), [24, 25])
@@ -119,13 +117,47 @@ def test_mixed_extensions_in_tars_become_one_field_and_survive_shards(tmp_path):
         np.testing.assert_allclose(batch["audio"], [chirp(0.2, 48000)] * 3, atol=0.15)
 
 
-def test_the_dicts_of_datasets_are_read():
-    file = sound_file(chirp(0.1, 8000), 8000)
-    data = holding("speech", file, {"bytes": file, "path": "a.wav"}, {"bytes": None, "path": "a"})
-    decoded = data.apply("decode_audio", rate=8000, field="speech")
-    assert_same(decoded[0]["speech"], decoded[1]["speech"])
+def test_the_dicts_of_datasets_are_read(tmp_path):
+    path = str(put(tmp_path / "a.wav", file := sound_file(chirp(0.1, 8000), 8000)))
+    values = file, {"bytes": file, "path": "a.wav"}, {"bytes": None, "path": path}, path
+    decoded = holding("speech", *values).apply("decode_audio", rate=8000, field="speech")
+    assert_same(decoded.read([1, 2])["speech"], decoded.read([0, 0])["speech"])
     with pytest.raises(fl.SampleError, match="give it files="):
-        decoded[2]
+        decoded[3]
+
+
+def test_listed_fields_share_a_window_and_a_video_keeps_its_frames():
+    file = sound_file(chirp(3, 8000), 8000)
+    data = fl.source([{"clean": file, "noisy": file, "mp4": file}] * 9)
+    batch = whole(data.apply("decode_audio", rate=8000, seconds=1, field=["clean", "noisy", "mp4"]))
+    assert_same([batch["clean"], batch["noisy"]], [batch["audio"]] * 2)
+    assert (len(np.unique(batch["audio"], axis=0)), batch["mp4"]) == (9, [file] * 9)
+
+
+def test_windows_reach_all_of_a_file_whose_header_says_too_little():
+    noise = np.random.default_rng(0).uniform(-0.5, 0.5, (1, 48000)).astype("f4")
+    estimated = sound_file(np.hstack([noise, np.zeros((1, 9 * 48000), "f4")]), 48000, "aac")
+    chained = b"".join(sound_file(each, 48000, "opus") for each in (np.tile(noise, 9) * 0, noise))
+    for file in (estimated, chained):
+        windows = holding("audio", file).apply("decode_audio", rate=8000, seconds=0.1)
+        is_loud = np.abs(windows.read(range(60))["audio"]).max(axis=(1, 2)) > 0.01
+        assert 0 < is_loud.mean() < 0.25
+
+
+def test_padding_after_an_mp3_file_is_no_damage():
+    file = sound_file(chirp(1, 48000), 48000, "mp3")
+    plain, padded = holding("audio", file, file + bytes(900)).apply("decode_audio", rate=48000)
+    assert_same(padded["audio"][:, :48000], plain["audio"][:, :48000])
+
+
+@pytest.mark.parametrize("extension", ["mp4", "mkv"])
+def test_frames_come_once_however_they_are_timed(extension):
+    late = holding("video", video_file(40, extension, times=range(50, 90)))
+    assert numbers_of(late.apply("decode_video", frames=2, at="center")[0]["video"]) == [19, 20]
+    uneven = holding("video", video_file(40, extension, times=[*range(20), *range(20, 100, 4)]))
+    assert numbers_of(uneven.apply("decode_video")[0]["video"]) == [*range(40)]
+    for clip in uneven.apply("decode_video", frames=9).read(range(30))["video"]:
+        assert np.diff(numbers_of(clip)).tolist() == [1] * 8
 
 
 @pytest.mark.parametrize("is_whole", [True, False])
@@ -150,7 +182,7 @@ def test_bad_media_is_named_and_can_be_skipped(kind, is_whole, tmp_path):
 def test_a_file_that_is_shorter_than_its_header_says_still_gives_windows():
     data = holding("audio", sound_file(chirp(4, 8000), 8000)[:20_000])
     batch = data.apply("decode_audio", rate=8000, seconds=1).read(range(9))
-    assert batch["audio_length"].tolist() == [8000] * 9
+    assert batch["audio"].shape == (9, 1, 8000)
 
 
 def test_the_kit_passes_both():

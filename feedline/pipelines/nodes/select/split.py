@@ -98,6 +98,8 @@ def split(
         )
     _check_arguments(fractions, seed, stratify, group, key, contiguous, gap)
     _refuse_measured(base.facts)
+    if (group, key, contiguous) == (None, None, False):
+        _refuse_joined_relatives(node)
     settings: dict[str, Any] = {"stratify": stratify, "group": group, "key": key}
     if contiguous:
         parts = _in_order(node, fractions, gap, keeps_relatives=group is not False)
@@ -143,6 +145,21 @@ def _refuse_measured(facts: Facts) -> None:
                 "figures of the training part. To keep these figures, give them as mean= and std=, "
                 f"or say with_meta(feedline_fields={{{name!r}: {{'is_measured': None}}}})."
             )
+
+
+def _refuse_joined_relatives(node: Node) -> None:
+    """A join has the origins of its first part. Rows that it repeats for an id are no relatives."""
+    for join in (e for e in walk(node) if e.traits.order is Order.KEPT and len(e.parents) > 1):
+        rows = np.arange(min(join.size, _SETTLED_AT_ONCE))
+        first, *others = (_settled(each, rows, False, False)[0] for each in join.parents)
+        for number, names in enumerate(others, 1):
+            left, right = neighbours_alike(names)
+            if not join.parents[number].traits.repeats and (first[left] != first[right]).any():
+                raise UsageError(
+                    f"part {number} of join() has samples that were made from one original, and "
+                    "split() goes by part 0, which does not know that. Put that part first, or "
+                    "give group= a field of ids, or False."
+                )
 
 
 def _check_arguments(

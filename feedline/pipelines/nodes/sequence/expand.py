@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from feedline.contract.request import PLAIN, Request
+from feedline.contract.stage_adapter import copy_if_mutable
 from feedline.contract.values.functions import PART
 from feedline.contract.values.mapped import Mapped
-from feedline.contract.values.pictures import is_pil
 from feedline.core.batch import ORIGIN, Array, Batch, Column, Indices, take
 from feedline.core.checking import whole_number
 from feedline.core.digest import digest
@@ -135,7 +135,7 @@ def _shared(column: Any, rows: Indices) -> Column:
 
 def _read_only(value: Any) -> Any:
     if not isinstance(value, np.ndarray | Mapped):
-        return value.copy() if is_pil(value) else value
+        return copy_if_mutable(value)
     view = np.asarray(value).view()
     view.flags.writeable = False
     return view
@@ -148,6 +148,8 @@ def expand(base: Built[Node], counts: Any, staged: Callable[..., Built[Node]]) -
         raise UsageError("expand() follows a pad whose length follows the batch. Put pad last.")
     if isinstance(counts, str):
         by = SortKey.for_field(fixed := fixed_order(node, _CALL), counts, _CALL)
+        if isinstance(fixed.column(counts, np.arange(1))[0], str | bytes):
+            raise UsageError(f"field {counts!r} holds text, and expand() needs counts or lists.")
         if (table := fixed_table(fixed, counts, by.of)) is None:
             raise UsageError(
                 f"a random stage changes the counts in field {counts!r}, so epochs would differ in "
@@ -164,8 +166,10 @@ def expand(base: Built[Node], counts: Any, staged: Callable[..., Built[Node]]) -
     else:
         counts = whole_number("the counts of expand()", counts, most=LONGEST_EPOCH)
     stamp = str(counts) if isinstance(counts, int) else digest(counts)
-    shown = repr(by.field) if by else stamp if isinstance(counts, int) else "<counts>"
-    lineage = base.lineage.then_ordering(f"expand({shown})", _CALL, counts=stamp)
+    # The stage adds the call to the text.
+    lineage = dataclasses.replace(
+        base.lineage.then_ordering(_CALL, counts=stamp), text=base.lineage.text
+    )
     return staged(Built(Parts(node, counts, by), lineage, base.facts))
 
 

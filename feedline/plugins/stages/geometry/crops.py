@@ -146,20 +146,23 @@ def flip(
         axis: Another axis to mirror, counted from the end, or several that are each mirrored with
             probability p: -1 for a series of C×T, or (-3, -2, -1) for a volume.
     """
-    if axis is None:
-        return Flip(p, field, masks)
-    return AxesFlip([axis] if isinstance(axis, int) else axis, p, field, masks)
+    axes = [axis] if isinstance(axis, int) else axis
+    if axes is None or sorted(axes) in ([-2], [-2, -1]):
+        return Flip(p, field, masks, axes or [-1])
+    return AxesFlip(axes, p, field, masks)
 
 
 class Flip(CropStage):
-    def __init__(self, p: float, field: str, masks: Fields | None) -> None:
+    def __init__(self, p: float, field: str, masks: Fields | None, axes: Sequence[int]) -> None:
         super().__init__(field, masks)
-        self._p = p
+        self._p, self._axes = p, list(axes)
         self.random = 0 < p < 1
 
     def crops(self, keys: Keys, height: int, width: int) -> Crops:
-        flipped = chances(keys, 1)[:, 0] < self._p
-        return Crops.of((height, width), len(keys), 0, flipped * (width - 1), 1, 1 - 2 * flipped)
+        drawn = dict(zip(self._axes, (chances(keys, len(self._axes)) < self._p).T, strict=True))
+        up, back = drawn.get(-2, 0), drawn.get(-1, 0)
+        corner = up * (height - 1), back * (width - 1)
+        return Crops.of((height, width), len(keys), *corner, 1 - 2 * up, 1 - 2 * back)
 
 
 class Dihedral(CropStage):

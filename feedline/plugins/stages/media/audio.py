@@ -9,15 +9,15 @@ import numpy as np
 from annotated_types import Gt, Le
 
 from feedline.contract.argument_types import Fields, Side
-from feedline.core.batch import Array, Sample
+from feedline.core.batch import Array
 from feedline.core.errors import UsageError
 from feedline.plugins.stages.media.base import (
     Decoder,
     Place,
     first_time,
+    frames_of,
     seek,
     start_among,
-    stated_seconds,
 )
 
 #: Decoders and the resampler need to hear what comes just before and after.
@@ -30,17 +30,16 @@ class DecodeAudio(Decoder):
 
     Args:
         rate: The samples a second. A file of another rate is resampled.
-        seconds: The length of a window, which is all that is decoded. A shorter file is filled up
-            with silence, and ``<field>_length`` counts its own samples. By default, the whole file.
+        seconds: The length of a window, which is all that is decoded. A shorter file comes whole,
+            so follow with ``pad``. By default, the whole file.
         at: Where the window lies: ``"random"``, ``"center"`` or ``"start"``.
         channels: 1 takes the mean of all, and more repeat a single one. By default, the file's.
         field: The field that holds each file's bytes, and gets the result. By default ``audio``.
-            Fields named by extensions, such as ``flac`` and ``mp3``, become one called ``audio``,
-            as do those of a list.
+            Fields named by extensions, such as ``flac`` and ``mp3``, become one called ``audio``.
+            Other fields in a list each get the same window, if their files are equally long.
     """
 
     kind = "audio"
-    extensions = ("wav", "flac", "mp3", "ogg", "opus", "m4a", "aac", "aiff", "wma", "sph")
 
     def __init__(
         self,
@@ -53,18 +52,14 @@ class DecodeAudio(Decoder):
         super().__init__(field, None if seconds is None else at)
         self._rate, self._channels = rate, channels
         self._length = None if seconds is None else max(round(seconds * rate), 1)
-        if self._length:
-            self.writes = (*self.writes, f"{self.field}_length")
 
-    def _decoded(self, data: bytes, share: float) -> Sample:
+    def _decoded(self, data: bytes, share: float) -> Array:
         if self._length is None:
-            return {self.field: self._whole(data)}
+            return self._whole(data)
         if (sound := self._window(data, share, self._length)) is None:
             whole = self._whole(data)
-            start = start_among(share, whole.shape[1] - self._length)
-            sound = whole[:, start : start + self._length]
-        filled = np.pad(sound, [(0, 0), (0, self._length - sound.shape[1])])
-        return {self.field: filled, f"{self.field}_length": sound.shape[1]}
+            sound = whole[:, start_among(share, whole.shape[1] - self._length) :][:, : self._length]
+        return np.ascontiguousarray(sound)
 
     def _whole(self, data: bytes) -> Array:
         with self._opened(data) as stream:
@@ -73,11 +68,11 @@ class DecodeAudio(Decoder):
             return self._converted(np.hstack(pieces), stream.rate)
 
     def _window(self, data: bytes, share: float, length: int) -> Array | None:
-        """None if the file is short, or does not hold what its header says."""
+        """None if the file is short, or its times do not hold."""
         import av
 
         with self._opened(data) as stream, contextlib.suppress(av.FFmpegError):
-            slack = round((stated_seconds(stream) or 0) * self._rate) - length
+            slack = round(self._seconds(data) * self._rate) - length
             if slack <= 0 or not (rate := stream.rate):
                 return None
             start, margin = start_among(share, slack), int(_MARGIN_SECONDS * self._rate)
@@ -108,7 +103,7 @@ def _pieces(stream: Any) -> Iterator[tuple[float | None, Array]]:
     import av
 
     to_floats, rate = av.AudioResampler("flt"), None
-    for frame in stream.container.decode(stream):
+    for frame in frames_of(stream):
         if frame.rate != (rate := rate or frame.rate):
             raise UsageError("its file changes its rate on the way. Encode it again.")
         for floats in to_floats.resample(frame):

@@ -4,88 +4,96 @@ import contextlib
 import importlib.util
 import io
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeAlias
+
+import numpy as np
 
 from feedline.contract.argument_types import Fields, as_optional_names
 from feedline.contract.encoded import Encoded
-from feedline.core.batch import Batch, Keys, Sample, collate, row_by_row
+from feedline.core.batch import Array, Batch, Keys, Sample, row_by_row, samples_of, stack
 from feedline.core.errors import ChainError, UsageError, listing
 from feedline.plugins.stages.base import BuiltinStage, chances
 
 Place: TypeAlias = Literal["random", "center", "start"]
 
+#: The fields that other tools' tars have such files in.
+_EXTENSIONS = {
+    "audio": ("wav", "flac", "mp3", "ogg", "opus", "m4a", "aac", "aiff", "wma", "mka", "sph"),
+    "video": ("mp4", "webm", "mkv", "avi", "mov", "m4v", "mpg", "mpeg", "ts", "flv", "wmv"),
+}
+_EVERY_EXTENSION = {each for names in _EXTENSIONS.values() for each in names}
+#: Other formats' headers may state an estimate, or the length of another stream.
+_EXACT_FORMATS = {"wav", "flac", "mov"}
+
 
 class Decoder(BuiltinStage):
-    """Replaces the fields that hold a sample's file with one, of its decoded values."""
+    """Replaces the bytes of files with their decoded values."""
 
     #: The kind of stream, and the usual name of the field.
     kind: ClassVar[str]
-    #: The fields that other tools' tars have such files in.
-    extensions: ClassVar[tuple[str, ...]]
 
     def __init__(self, field: Fields | None, at: Place | None) -> None:
         """``at`` is None if files are decoded whole."""
         if importlib.util.find_spec("av") is None:
             raise UsageError(f"decode_{self.kind} needs PyAV. Install Feedline's media extra.")
-        named = as_optional_names(field)
-        self._given = named or (self.kind, *self.extensions)
-        self._are_named = bool(named)
-        self.field = field if isinstance(field, str) and field not in self.extensions else self.kind
+        self._named = as_optional_names(field) or ()
+        usual = self.kind, *_EXTENSIONS[self.kind]
+        #: For each field that it makes, those of which one holds a sample's file.
+        self.targets: dict[str, list[str]] = {}
+        for name in self._named or usual:
+            is_merged = name in _EVERY_EXTENSION or name in _EXTENSIONS
+            self.targets.setdefault(self.kind if is_merged else name, []).append(name)
         self._at, self.random = at, at == "random"
-        self.feedline_reads = self.feedline_takes_encoded = self._given
-        self.writes = tuple(dict.fromkeys([self.field, *self._given]))
+        self.feedline_reads = self.feedline_takes_encoded = self._named or usual
+        # A video whose sound is decoded stays, for its frames.
+        self.writes = (*self.targets, *(name for name in self.feedline_reads if name in usual))
 
-    def _decoded(self, data: bytes, share: float) -> Sample:
+    def _decoded(self, data: bytes, share: float) -> Array:
         """``share``, from 0 to below 1, says where a window lies among those that fit."""
         raise NotImplementedError
 
     def __call__(self, batch: Batch, keys: Keys) -> Batch:
+        shares = np.full(len(keys), 0.5 * (self._at == "center"))
+        shares = chances(keys, 1)[:, 0] if self.random else shares
+        made = {name: column for name, column in batch.items() if name not in self.writes}
+        for target, names in self.targets.items():
+            found = {name: batch[name] for name in names if name in batch}
+            if not found or (self._named and len(found) < len(names)):
+                raise ChainError(
+                    f"the samples have no field {listing(n for n in names if n not in batch)}. "
+                    "Give field= the one that holds the files."
+                )
+            if target in batch and target not in found:
+                raise ChainError(f"there is a field {target!r} already. Rename or drop it first.")
+            made[target] = stack(
+                row_by_row(self._of_row, zip(samples_of(found), shares, strict=True))
+            )
+        return made
+
+    def _of_row(self, row: tuple[Sample, float]) -> Array:
         import av
 
-        found = [name for name in self._given if name in batch]
-        if not found or (self._are_named and len(found) < len(self._given)):
-            missing = [name for name in self._given if name not in batch]
-            raise ChainError(
-                f"the samples have no field {listing(missing)}. Give field= the one that holds "
-                "the files."
-            )
-        if self.field in batch and self.field not in found:
-            raise ChainError(f"there is a field {self.field!r} already. Rename or drop it first.")
-        shares = (
-            chances(keys, 1)[:, 0] if self.random else [0.5 * (self._at == "center")] * len(keys)
-        )
-
-        def decode(row: int) -> Sample:
-            values = {name: self._content(batch[name][row]) for name in found}
-            files = {name: value for name, value in values.items() if value is not None}
-            try:
-                return self._decoded(self._only_file(files), shares[row])
-            except av.FFmpegError as error:
-                raise UsageError(
-                    f"its {self.kind} cannot be decoded: {error.strerror}. Mend the file, or give "
-                    "the loader on_error='skip'."
-                ) from None
-
-        others = {name: column for name, column in batch.items() if name not in found}
-        return others | collate(row_by_row(decode, range(len(keys))))
-
-    def _content(self, value: Any) -> Any:
-        if isinstance(value, Encoded):
-            value = value.data if value.extension in self.extensions else value.decode()
-        # Hugging Face's datasets store a dict.
-        return value.get("bytes") or value.get("path") if isinstance(value, Mapping) else value
-
-    def _only_file(self, files: Mapping[str, Any]) -> bytes:
-        if len(files) != 1:
-            held = f"files in {listing(files)}. Name one with field=" if files else "no file"
-            raise UsageError(f"this sample has {held}.")
-        ((name, value),) = files.items()
-        if not isinstance(value, bytes):
+        try:
+            return self._decoded(_only_file(row[0]), row[1])
+        except av.FFmpegError as error:
             raise UsageError(
-                f"field {name!r} must hold the bytes of a file, not {value!r:.60}. For paths in a "
-                "table, give it files=. In your own source, use path.read_bytes()."
-            )
-        return value
+                f"its {self.kind} cannot be decoded: {error.strerror}. Mend the file, or give the "
+                "loader on_error='skip'."
+            ) from None
+
+    def _seconds(self, data: bytes) -> float:
+        """The length of a file, without decoding it. 0 if its times cannot be relied on."""
+        with self._opened(data) as stream:
+            if stream.duration and stream.container.format.name.split(",")[0] in _EXACT_FORMATS:
+                return float(stream.duration * stream.time_base)
+            packets = [(e.pts, e.duration) for e in stream.container.demux(stream) if e.size]
+            times = [time for time, _ in packets]
+            # Sound whose time begins anew is several files in a chain.
+            if not times or None in times or (self.kind == "audio" and times != sorted(times)):
+                return 0
+            end = max(time + (duration or 0) for time, duration in packets)
+            return float(end * stream.time_base) - first_time(stream)
 
     @contextlib.contextmanager
     def _opened(self, data: bytes) -> Iterator[Any]:
@@ -105,11 +113,47 @@ def first_time(stream: Any) -> float:
     return float((stream.start_time or 0) * stream.time_base)
 
 
-def stated_seconds(stream: Any) -> float | None:
-    """What the header says, which may be an estimate, or that of another stream."""
-    if stream.duration:
-        return float(stream.duration * stream.time_base)
-    return stream.container.duration / 1e6 if stream.container.duration else None
+def _only_file(values: Sample) -> bytes:
+    files = {name: file for name, value in values.items() if (file := _content(value)) is not None}
+    if len(files) != 1:
+        held = f"files in {listing(files)}" if files else f"no file in {listing(values)}"
+        raise UsageError(
+            f"this sample has {held}. Give field= those that hold one for each sample."
+        )
+    ((name, file),) = files.items()
+    if not isinstance(file, bytes):
+        raise UsageError(
+            f"field {name!r} must hold the bytes of a file, not {file!r:.60}. For paths in a "
+            "table, give it files=. In your own source, use path.read_bytes()."
+        )
+    return file
+
+
+def _content(value: Any) -> Any:
+    if isinstance(value, Encoded):
+        value = value.data if value.extension in _EVERY_EXTENSION else value.decode()
+    if not (isinstance(value, Mapping) and value.keys() == {"bytes", "path"}):
+        return value
+    # As Hugging Face's datasets store them.
+    return value["bytes"] or Path(value["path"]).read_bytes()
+
+
+def frames_of(stream: Any) -> Iterator[Any]:
+    """A last packet that cannot be decoded is padding or a tag, as many MP3 files end in."""
+    import av
+
+    failure, has_frames = None, False
+    for packet in stream.container.demux(stream):
+        if failure and packet.size:
+            raise failure
+        try:
+            frames = packet.decode()
+        except av.InvalidDataError as error:
+            frames, failure = [], error
+        has_frames |= bool(frames)
+        yield from frames
+    if failure and not has_frames:
+        raise failure
 
 
 def seek(stream: Any, seconds: float) -> None:

@@ -12,15 +12,15 @@ from annotated_types import Gt, Le
 from feedline.contract.argument_types import Fields, Side, Size
 from feedline.contract.bases import Upstream
 from feedline.contract.facts import BY_FIELD
-from feedline.core.batch import Array, Sample
+from feedline.core.batch import Array
 from feedline.core.errors import UsageError
 from feedline.plugins.stages.media.base import (
     Decoder,
     Place,
     first_time,
+    frames_of,
     seek,
     start_among,
-    stated_seconds,
 )
 
 #: Of a frame's duration. Containers round times, some to whole milliseconds.
@@ -33,19 +33,18 @@ class DecodeVideo(Decoder):
 
     Args:
         frames: The length of a clip, which is decoded from the key frame before it. A shorter video
-            repeats its last frame, and ``<field>_length`` counts its own. By default, all frames.
+            repeats its last frame. By default, all frames.
         fps: The frames a second, each being the one that is on show at its time. By default, the
-            file's own.
+            file's own frames, however they are spaced.
         at: Where the clip lies: ``"random"``, ``"center"`` or ``"start"``.
         size: The frames' (height, width), or the length of their shorter side. This is quicker
             than a later ``resize``.
         field: The field that holds each file's bytes, and gets the result. By default ``video``.
-            Fields named by extensions, such as ``mp4`` and ``webm``, become one called ``video``,
-            as do those of a list.
+            Fields named by extensions, such as ``mp4`` and ``webm``, become one called ``video``.
+            Other fields in a list each get the same clip, if their files are equally long.
     """
 
     kind = "video"
-    extensions = ("mp4", "webm", "mkv", "avi", "mov", "m4v", "mpg", "mpeg", "ts", "flv", "wmv")
 
     def __init__(
         self,
@@ -57,60 +56,56 @@ class DecodeVideo(Decoder):
     ) -> None:
         super().__init__(field, None if frames is None else at)
         self._count, self._fps, self._size = frames, fps, size
-        if frames:
-            self.writes = (*self.writes, f"{self.field}_length")
 
     def prepare(self, upstream: Upstream) -> dict[str, Any]:
-        return {BY_FIELD: {self.field: {"has_views": True}}}
+        return {BY_FIELD: {name: {"has_views": True} for name in self.targets}}
 
-    def _decoded(self, data: bytes, share: float) -> Sample:
+    def _decoded(self, data: bytes, share: float) -> Array:
         if self._count is None:
             with self._opened(data) as stream:
-                return {self.field: self._stacked(self._shown(stream, 0))}
+                return self._stacked(self._paced(frames_of(stream), _own_fps(stream)))
         frames = self._clip(data, share, self._count)
-        filled = frames[np.minimum(np.arange(self._count), len(frames) - 1)]
-        return {self.field: filled, f"{self.field}_length": len(frames)}
+        return frames[np.minimum(np.arange(self._count), len(frames) - 1)]
 
     def _clip(self, data: bytes, share: float, count: int) -> Array:
         import av
 
         with self._opened(data) as stream, contextlib.suppress(av.FFmpegError):
-            if start := self._start(stream, stated_seconds(stream) or 0, share, count):
-                seek(stream, start / _own_fps(stream))
-                frames = [*itertools.islice(self._shown(stream, start, has_sought=True), count)]
+            own = _own_fps(stream)
+            if start := self._start(round(self._seconds(data) * own), own, share, count):
+                frames = [*itertools.islice(self._paced(_sought(stream, start), own), count)]
                 if len(frames) == count:
                     return self._stacked(iter(frames))
-        # The header may say nothing or too much, and seeking may go too far.
+        # Its times may be missing or uneven, and seeking may go too far. So frames are counted.
         with self._opened(data) as stream:
-            packets = sum(1 for packet in stream.container.demux(stream) if packet.size)
-            start = self._start(stream, packets / _own_fps(stream), share, count)
+            packets = (packet for packet in stream.container.demux(stream) if packet.size)
+            start = self._start(sum(not each.is_discard for each in packets), own, share, count)
         with self._opened(data) as stream:
-            return self._stacked(itertools.islice(self._shown(stream, start), count))
+            later = itertools.islice(frames_of(stream), start, None)
+            return self._stacked(itertools.islice(self._paced(later, own), count))
 
-    def _start(self, stream: Any, seconds: float, share: float, count: int) -> int:
-        """As the number of one of the file's own frames."""
-        own = _own_fps(stream)
+    def _start(self, total: int, own: float, share: float, count: int) -> int:
+        """As the number of one of the file's ``total`` frames."""
         spanned = math.floor((count - 1) * own / (self._fps or own) + _EARLY) + 1
-        return start_among(share, round(seconds * own) - spanned)
+        return start_among(share, total - spanned)
 
-    def _shown(self, stream: Any, start: int, has_sought: bool = False) -> Iterator[Any]:
-        """The frame that is on show at each instant from a frame's time on."""
-        own, decoded = _own_fps(stream), stream.container.decode(stream)
-        times = ((start + _EARLY) / own + n / (self._fps or own) for n in itertools.count())
-        due, shown, began = next(times), None, 0.0
-        for number, frame in enumerate(decoded):
-            if frame.time is None and has_sought:
-                return
-            began = number / own if frame.time is None else frame.time - first_time(stream)
-            if shown is None and began > due and has_sought:
-                return
+    def _paced(self, frames: Iterator[Any], own: float) -> Iterator[Any]:
+        """With ``fps``, the frame that is on show at each instant from the first one's on."""
+        if self._fps is None:
+            yield from frames
+            return
+        dues = (_EARLY / own + number / self._fps for number in itertools.count())
+        due, shown, first, began = next(dues), None, None, 0.0
+        for number, frame in enumerate(frames):
+            time = number / own if frame.time is None else frame.time
+            began = time - (first := time if first is None else first)
             while began > due:
-                yield frame if shown is None else shown
-                due = next(times)
+                yield shown
+                due = next(dues)
             shown = frame
         while shown is not None and due < began + 1 / own:
             yield shown
-            due = next(times)
+            due = next(dues)
 
     def _stacked(self, frames: Iterator[Any]) -> Array:
         from av.video.reformatter import VideoReformatter
@@ -134,3 +129,19 @@ class DecodeVideo(Decoder):
 
 def _own_fps(stream: Any) -> float:
     return float(stream.average_rate or stream.guessed_rate or 25)
+
+
+def _sought(stream: Any, start: int) -> Iterator[Any]:
+    """The frames from the time of that one on. None, if seeking has gone too far."""
+    own = _own_fps(stream)
+    seek(stream, start / own)
+    due, shown = first_time(stream) + (start + _EARLY) / own, None
+    for frame in (frames := frames_of(stream)):
+        if frame.time is None or (frame.time > due and shown is None):
+            return
+        if frame.time > due:
+            yield from itertools.chain([shown, frame], frames)
+            return
+        shown = frame
+    if shown is not None:
+        yield shown
