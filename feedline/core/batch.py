@@ -175,6 +175,10 @@ def take(column: Column, rows: Array) -> Column:
     return stack([column[row] for row in rows.tolist()])
 
 
+def take_rows(batch: Batch, rows: Array) -> Batch:
+    return {name: take(column, rows) for name, column in batch.items()}
+
+
 def join(columns: Sequence[Column], name: str) -> Column:
     """Columns of one field, end to end."""
     if len(columns) == 1:
@@ -213,7 +217,7 @@ def interleave(columns: Sequence[Column], rows: Sequence[Array], name: str) -> C
 
 
 def same_values(left: Any, right: Any) -> bool:
-    """Whether two values or columns are equal, counting NaN as equal to itself."""
+    """Whether two values or columns are equal, counting NaN and NaT as equal to themselves."""
     if left is right:
         return True
     if isinstance(left, str | bytes) and isinstance(right, str | bytes):
@@ -230,4 +234,5 @@ def same_values(left: Any, right: Any) -> bool:
     if isinstance(left, dict) and isinstance(right, dict):
         return left.keys() == right.keys() and all(same_values(left[k], right[k]) for k in left)
     left, right = np.asarray(left), np.asarray(right)
-    return np.array_equal(left, right, equal_nan={left.dtype.kind, right.dtype.kind} <= {"f", "c"})
+    kinds = {left.dtype.kind, right.dtype.kind}
+    return np.array_equal(left, right, equal_nan=kinds <= {"f", "c"} or kinds in ({"M"}, {"m"}))

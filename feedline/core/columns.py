@@ -78,9 +78,7 @@ def id_text(value: Any) -> str:
     if isinstance(value, bytes):
         value = value.decode(errors="surrogateescape")
     if not isinstance(value, str | int | float):
-        raise UsageError(
-            f"an id must be a number or text, not {value!r}. Mend or drop that sample."
-        )
+        raise UsageError(f"an id must be a number or text, not {value!r}. Fix or drop that sample.")
     return unicodedata.normalize("NFC", str(value))
 
 

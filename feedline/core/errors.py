@@ -184,6 +184,10 @@ def ignoring_warnings(category: type[Warning]) -> Iterator[None]:
             filters.remove(own)
 
 
+def replaced(shown: object, remedy: str = "") -> StoreError:
+    return StoreError(f"{shown} has changed since it was opened. {remedy or 'Open it again.'}")
+
+
 def store_error_behind(error: BaseException | None) -> StoreError | None:
     while error is not None and not isinstance(error, StoreError):
         error = error.__cause__

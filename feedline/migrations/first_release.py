@@ -42,14 +42,14 @@ def order_as_stored(lineage: Lineage) -> tuple[str, ...]:
 
 
 class FirstRules(second_release.SecondRules):
-    """It knew fewer compressions, took litter in subfolders for samples, and told keys apart that
+    """It knew fewer compressions, took strays in subfolders for samples, and told keys apart that
     differ only in Unicode form."""
 
     def tars_among(self, names: list[str]) -> list[bool]:
         known = [not name.lower().endswith(_LATER_TAR_SUFFIXES) for name in names]
         return known if any(known) else super().tars_among(names)
 
-    def is_litter(self, member: bytes) -> bool:
+    def is_stray(self, member: bytes) -> bool:
         return False
 
     def keys_of(self, members: TarListing) -> list[bytes]:

@@ -91,7 +91,7 @@ def _numbers(path: Path, lines: dict[int, list[str]], whole: bool) -> Array:
             if not _is_number(cell.replace(",", "."), whole):
                 kind = "whole number" if whole else "number"
                 is_short = len(cells) < max(map(len, lines.values()))
-                remedy = "Mend it, or fill in the cell that is missing" if is_short else "Mend it"
+                remedy = "Fix it, or fill in the cell that is missing" if is_short else "Fix it"
                 raise UsageError(f"{path}, line {number}: {cell!r} is not a {kind}. {remedy}.")
         if rows and len(cells) != len(rows[0]):
             raise UsageError(

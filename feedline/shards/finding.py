@@ -40,7 +40,7 @@ from feedline.storage import urls
 from feedline.storage.cache.disk_cache import DiskCache
 from feedline.storage.file_kinds import TAR, advice_for, kind_of
 from feedline.storage.folder import Folder
-from feedline.storage.paths import is_litter, matched_litter, warn_of_left_out
+from feedline.storage.paths import is_stray, matched_stray, warn_of_left_out
 from feedline.storage.remote.stores import Stores
 
 Where: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -197,7 +197,7 @@ def _matching(pattern: str, stores: Stores) -> list[Listed]:
         found = stores.remote_folder(pattern).matches()
     else:
         found = sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
-    found = [url for url in found if not matched_litter(pattern, url) and not _is_ours(url)]
+    found = [url for url in found if not matched_stray(pattern, url) and not _is_ours(url)]
     # A tar may have any name, so only files that are known to be something else are left out.
     others = [url for url in found if kind_of(url) not in (None, TAR) or url.endswith(_NOTES)]
     names = [urls.parent_and_name(url)[1] for url in others]
@@ -233,7 +233,7 @@ def _in_folder(folder: Folder, stores: Stores) -> OwnSet | list[Listed]:
         if urls.is_http(folder.url):
             hint = f"it has no {INDEX_NAME}; name tars as in {{000..099}}.tar"
         raise ShardError(f"there is no shard set at {folder}: {hint}.") from None
-    names = [name for name in listing if not is_litter(name)]
+    names = [name for name in listing if not is_stray(name)]
     sidecars = [name for name in names if SHARD_FILE.fullmatch(name) and name.endswith(".idx")]
     _refuse_unfinished(folder, sidecars[:8])
     published = published_names(names)

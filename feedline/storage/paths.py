@@ -12,7 +12,7 @@ from feedline.core.errors import UsageError, warn
 from feedline.storage.file_kinds import advice_for
 
 #: What file managers, archivers and notebooks leave behind, beside hidden files.
-TOOLS_LITTER = frozenset(
+STRAY_NAMES = frozenset(
     {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini"}
     | {".AppleDouble", ".git", ".ipynb_checkpoints"}
 )
@@ -32,14 +32,14 @@ _HELD_OUT = re.compile(
 _SHARD_NUMBER = re.compile(r"\d+-of-\d+")
 
 
-def is_litter(name: str) -> bool:
-    return name.startswith(".") or name in TOOLS_LITTER or name.lower().endswith(_COMPANIONS)
+def is_stray(name: str) -> bool:
+    return name.startswith(".") or name in STRAY_NAMES or name.lower().endswith(_COMPANIONS)
 
 
-def matched_litter(pattern: str, match: str) -> bool:
-    """Whether a glob has found litter, at any depth below the folder that it spells out."""
+def matched_stray(pattern: str, match: str) -> bool:
+    """Whether a glob has found a stray file, at any depth below the folder that it spells out."""
     spelled = [*itertools.takewhile(lambda name: not glob.has_magic(name), pattern.split("/"))]
-    return any(is_litter(name) and name != ".." for name in match.split("/")[len(spelled) :])
+    return any(is_stray(name) and name != ".." for name in match.split("/")[len(spelled) :])
 
 
 def held_out_name(path: Path) -> str | None:
@@ -80,20 +80,20 @@ def warn_of_left_out(place: object, names: Sequence[object], wanted: str) -> Non
 
 
 def files_below(folder: Path) -> list[Path]:
-    """Sorted and without litter, following links but not their loops."""
+    """Sorted and without stray files, following links but not their loops."""
     found, seen = [], set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         real = os.path.realpath(parent)
-        folders[:] = [] if real in seen else sorted(f for f in folders if not is_litter(f))
+        folders[:] = [] if real in seen else sorted(f for f in folders if not is_stray(f))
         if real not in seen:
-            found += [Path(parent, name) for name in names if not is_litter(name)]
+            found += [Path(parent, name) for name in names if not is_stray(name)]
         seen.add(real)
     return sorted(found)
 
 
 def files_matching(pattern: str) -> list[Path]:
     matches = glob.glob(pattern, recursive=True)
-    wanted = (Path(match) for match in matches if not matched_litter(pattern, match))
+    wanted = (Path(match) for match in matches if not matched_stray(pattern, match))
     return sorted(path for path in wanted if not path.is_dir())
 
 

@@ -53,7 +53,7 @@ def training_launch() -> Launch | None:
     except ValueError:
         raise UsageError(
             f"the variables RANK={rank!r} and WORLD_SIZE={world_size!r} must both be numbers. "
-            "Mend them, initialise the process group first, or pass rank= and world_size=."
+            "Fix them, initialise the process group first, or pass rank= and world_size=."
         ) from None
 
 

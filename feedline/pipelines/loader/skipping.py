@@ -68,7 +68,7 @@ class ErrorBudget:
             limit = f"{most:,} of the first {samples_read:,}"
         if self.skipped >= most:
             reason = (
-                f"more than {limit} samples of one pass are bad. Mend the data, or raise "
+                f"more than {limit} samples of one pass are bad. Fix the data, or raise "
                 f"max_errors. The latest: {failure}"
             )
             raise SampleError("on_error='skip'", reason, None)

@@ -19,7 +19,7 @@ from feedline.core.errors import StoreError, UsageError, explain, listing
 from feedline.plugins.sources.base import BuiltinSource, Wanted, those_wanted
 from feedline.storage.cache.page_cache import WatchedFile
 from feedline.storage.file_kinds import NPY, advice_for, wrong_kind
-from feedline.storage.paths import is_litter, warn_of_left_out
+from feedline.storage.paths import is_stray, warn_of_left_out
 
 _HASHED_BYTES = 256 * 2**20
 _HASHED_RUNS = 64
@@ -152,7 +152,7 @@ def _load_arrays(path: Path) -> tuple[dict[str, Array], list[WatchedFile]]:
         raise UsageError(f"{path} does not exist")
     files = [path]
     if path.is_dir():
-        names = sorted(file.name for file in path.iterdir() if not is_litter(file.name))
+        names = sorted(file.name for file in path.iterdir() if not is_stray(file.name))
         files = [path / name for name in names if name.lower().endswith(".npy")]
         others = [name for name in names if path / name not in files]
         if not files:

@@ -11,7 +11,7 @@ from feedline.contract.bases import Source
 from feedline.contract.encoded import expanded
 from feedline.core.batch import Array, Batch, Column, Indices, byte_count
 from feedline.core.columns import scan
-from feedline.storage.paths import matched_litter
+from feedline.storage.paths import matched_stray
 
 if TYPE_CHECKING:
     from feedline.storage.remote.stores import Stores
@@ -84,6 +84,6 @@ def remote_files_below(folder: str, stores: "Stores") -> list[str]:
 
 
 def remote_matches(pattern: str, stores: "Stores") -> list[str]:
-    """The URLs that match a glob in a remote store, without hidden files and other litter."""
+    """The URLs that match a glob in a remote store, without hidden and other stray files."""
     found = stores.remote_folder(pattern).matches()
-    return [url for url in found if not matched_litter(pattern, url)]
+    return [url for url in found if not matched_stray(pattern, url)]

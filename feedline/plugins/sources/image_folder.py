@@ -22,7 +22,7 @@ from feedline.plugins.codecs.picture_reading import picture_suffixes
 from feedline.plugins.sources.base import BuiltinSource, Wanted, is_wanted
 from feedline.plugins.sources.picture_fields import PictureField
 from feedline.storage.file_kinds import advice_for, kind_of
-from feedline.storage.paths import is_litter, training_siblings, warn_of_left_out
+from feedline.storage.paths import is_stray, training_siblings, warn_of_left_out
 
 _NO_LABEL = -1
 _SPLIT_FOLDERS = {
@@ -57,7 +57,7 @@ class Listing:
                 self.left_out.append(name)
                 continue
             if not entry.is_file():
-                raise UsageError(f"{entry.path} is a broken link. Mend or remove it.")
+                raise UsageError(f"{entry.path} is a broken link. Fix or remove it.")
             self.names.append(name)
             self.labels.append(label)
             self.sizes.append(entry.stat().st_size)
@@ -172,7 +172,7 @@ def choose_split(root: Path, split: str | None) -> tuple[Path, dict[str, Path]]:
 
 def _visible(folder: Path) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as entries:
-        shown = [each for each in entries if not is_litter(each.name)]
+        shown = [each for each in entries if not is_stray(each.name)]
     return sorted(shown, key=lambda entry: entry.name)
 
 

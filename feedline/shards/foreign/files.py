@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline.core.batch import KEY, Array
 from feedline.core.digest import digest
-from feedline.core.errors import ShardError, StoreError, size_text, warn
+from feedline.core.errors import ShardError, StoreError, replaced, size_text, warn
 from feedline.core.runtime.parallel import for_each
 from feedline.kernels.origins import LOST, file_names
 from feedline.shards.foreign.indexing import Rules
@@ -20,7 +20,7 @@ from feedline.shards.foreign.tars import DOWNLOADS_AT_ONCE, REINDEX, TAR_ENDING,
 from feedline.shards.format.index import Index, ShardEntry, is_own_tar
 from feedline.shards.format.schema import Schema, StoredField
 from feedline.shards.format.sidecar import MEMBER, Sidecar
-from feedline.shards.reading.files import Opening, ShardFiles, bad_tars, replaced
+from feedline.shards.reading.files import Opening, ShardFiles, bad_tars
 from feedline.storage.folder import Folder
 from feedline.storage.remote.stores import RemoteFolder
 

@@ -28,13 +28,13 @@ from feedline.shards.format.schema import Modes, StoredField, dtype_name
 from feedline.shards.format.sidecar import BLOCK, MEMBER, Sidecar
 from feedline.shards.reading import gather
 from feedline.storage.file_kinds import TAR, TELLING_BYTES, wrong_kind
-from feedline.storage.paths import TOOLS_LITTER, warn_of_left_out
+from feedline.storage.paths import STRAY_NAMES, warn_of_left_out
 
 Name = TypeVar("Name", bound=Hashable)
 
 _METADATA = re.compile(rb"(\./)?__[^/]*(__/|MACOSX/)|__.*__$")
-_LITTER = frozenset(name.encode() for name in TOOLS_LITTER)
-_LITTER_STEMS = [re.sub(rb"\b\..*", b"", name) for name in _LITTER]
+_STRAY = frozenset(name.encode() for name in STRAY_NAMES)
+_STRAY_STEMS = [re.sub(rb"\b\..*", b"", name) for name in _STRAY]
 _NOTE = re.compile(rb"(?<![^/])(readme|licen[cs]e)\.(md|txt|rst)$", re.IGNORECASE)
 _LONGEST_INT64 = 18
 _LARGEST_KEY_TABLE = 2**30
@@ -54,12 +54,12 @@ class Rules:
         """Which of the tars that were found are read."""
         return [True] * len(names)
 
-    def is_litter(self, member: bytes) -> bool:
-        return not _LITTER.isdisjoint(member.split(b"/"))
+    def is_stray(self, member: bytes) -> bool:
+        return not _STRAY.isdisjoint(member.split(b"/"))
 
     def of_samples(self, tar: Array, members: TarListing, shown: str) -> TarListing:
         """With links, and without a README or licence that would be a sample by itself."""
-        members = with_links(tar, members, shown, self.is_litter) if members.links else members
+        members = with_links(tar, members, shown, self.is_stray) if members.links else members
         every_key = b"/".join(members.keys).lower()
         if b"readme" not in every_key and b"licen" not in every_key:
             return members
@@ -86,7 +86,7 @@ def damaged_or_no_tar(shown: str, start: bytes, fault: object) -> ShardError:
 
 def index_tar(tar: Array, shown: str, plan: str, rules: Rules) -> Sidecar:
     try:
-        members = _without_litter(rules.of_samples(tar, walk(tar, rules.unclosed), shown), rules)
+        members = _without_strays(rules.of_samples(tar, walk(tar, rules.unclosed), shown), rules)
     except UnclosedError:
         raise ShardError(
             f"{shown} is damaged, or its writer was never closed: it is cut short after a member, "
@@ -94,7 +94,7 @@ def index_tar(tar: Array, shown: str, plan: str, rules: Rules) -> Sidecar:
         ) from None
     except (ValueError, tarfile.TarError) as error:
         raise damaged_or_no_tar(shown, bytes(tar[:TELLING_BYTES]), error) from None
-    bare = [os.fsdecode(name) for name in members.without_suffix if not rules.is_litter(name)]
+    bare = [os.fsdecode(name) for name in members.without_suffix if not rules.is_stray(name)]
     warn_of_left_out(shown, bare, "named with an extension")
     keys, rows = _numbered(rules.keys_of(members))
     spellings, places = _numbered(members.suffixes)
@@ -122,13 +122,13 @@ def index_tar(tar: Array, shown: str, plan: str, rules: Rules) -> Sidecar:
     return Sidecar(plan, len(tar), crc32c(tar), schema, records, columns)
 
 
-def _without_litter(members: TarListing, rules: Rules) -> TarListing:
+def _without_strays(members: TarListing, rules: Rules) -> TarListing:
     """Other hidden folders stay, since a tar's whole content may lie below one."""
     every_key = b"/".join(members.keys)
-    if b"__" not in every_key and not any(stem in every_key for stem in _LITTER_STEMS):
+    if b"__" not in every_key and not any(stem in every_key for stem in _STRAY_STEMS):
         return members
     kept = [
-        not (_METADATA.match(key) or rules.is_litter(key + b"." + suffix))
+        not (_METADATA.match(key) or rules.is_stray(key + b"." + suffix))
         for key, suffix in zip(members.keys, members.suffixes, strict=True)
     ]
     return _only(members, kept)

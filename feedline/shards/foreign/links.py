@@ -36,7 +36,7 @@ class _InMemory(io.RawIOBase):
 
 
 def with_links(
-    tar: Array, members: TarListing, shown: str, is_litter: Callable[[bytes], bool]
+    tar: Array, members: TarListing, shown: str, is_stray: Callable[[bytes], bool]
 ) -> TarListing:
     """Each link in its own place, with the bytes of the file that it leads to."""
     with tarfile.open(fileobj=_InMemory(tar), mode="r:") as archive:
@@ -53,7 +53,7 @@ def with_links(
     for name, link in every.items():
         folder, slash, base = os.fsencode(link.name).removeprefix(b"./").rpartition(b"/")
         stem, _, suffix = base.partition(b".")
-        if not ((link.islnk() or link.issym()) and stem and suffix) or is_litter(os.fsencode(name)):
+        if not ((link.islnk() or link.issym()) and stem and suffix) or is_stray(os.fsencode(name)):
             continue
         if (file := _target(link, every)) is None:
             raise ShardError(

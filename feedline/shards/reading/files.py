@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from feedline.core.batch import ORIGIN, Array
-from feedline.core.errors import ShardError, StoreError, UnreachableError, warn
+from feedline.core.errors import ShardError, StoreError, UnreachableError, replaced, warn
 from feedline.core.runtime.locks import cached_property
 from feedline.core.runtime.parallel import for_each
 from feedline.kernels.crc32c import crc32c
@@ -35,10 +35,6 @@ def overwritten(shown: str) -> StoreError:
         f"{shown} has been overwritten or cut short since it was opened. Open the set again, and "
         "replace files only by renaming them."
     )
-
-
-def replaced(shown: str, remedy: str = "") -> StoreError:
-    return StoreError(f"{shown} has changed since it was opened. {remedy or 'Open it again.'}")
 
 
 def bad_tars(

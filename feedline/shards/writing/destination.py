@@ -25,7 +25,7 @@ _TRIES, _LONGEST_PAUSE = 8, 0.3
 _MARK = re.compile(r"\.writing-(\w+)-[0-9a-f]{16}")
 _TEMPORARY = re.compile(rf"\.({SHARD_FILE.pattern}|{re.escape(INDEX_NAME)})\.[0-9a-f]{{16}}\.part")
 # File managers and file systems leave these in any folder.
-_LITTER = re.compile(r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini|lost\+found|\.nfs[0-9a-f]+")
+_STRAY = re.compile(r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini|lost\+found|\.nfs[0-9a-f]+")
 
 
 class Mark:
@@ -86,7 +86,7 @@ class Destination:
             names = self.folder.names()
         except FileNotFoundError:
             return []
-        return [n for n in names if not any(each.fullmatch(n) for each in (_LITTER, _MARK, NOTE))]
+        return [n for n in names if not any(each.fullmatch(n) for each in (_STRAY, _MARK, NOTE))]
 
     def inspect(self, overwrite: bool) -> Index | Sidecar | None:
         """Refuses a folder that cannot take a set, and touches nothing in it.

@@ -53,7 +53,7 @@ def explaining_failures(folder: Folder) -> Iterator[None]:
     except OSError as error:
         raise ShardError(
             f"writing to {folder} failed ({error}). Finished shards are kept: once the cause is "
-            "mended, the same write continues from them."
+            "fixed, the same write continues from them."
         ) from error
 
 

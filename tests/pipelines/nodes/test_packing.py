@@ -211,7 +211,7 @@ def test_lengths_that_a_source_knows_spare_all_reads_but_a_look_at_its_fields(ki
 @pytest.mark.parametrize("stated", [[3, 4, 2], [3, 6, 2]])
 def test_a_wrong_length_is_an_error_that_names_the_sample(stated):
     packed = fl.source(WithColumn([3, 5, 2], stated)).pack("tokens", 6)
-    with pytest.raises(fl.SampleError, match=r"sample 1 of .*length 5, not .*Mend the column"):
+    with pytest.raises(fl.SampleError, match=r"sample 1 of .*length 5, not .*Fix the column"):
         whole(packed)
 
 

@@ -55,11 +55,11 @@ def test_names_change_no_order(tmp_path):
     assert named.column("file") == [f"c{n}/deep/{n}.ppm" for n in plain.column("label")]
 
 
-def test_litter_is_passed_over_and_other_files_are_counted(tmp_path):
-    litter = ["c/x/.DS_Store", "c/x/@eaDir/0.ppm", "c/.ipynb_checkpoints/0.ppm", "c/x/Thumbs.db"]
-    folder_of(tmp_path / "in", "c/0.ppm", "c/__MACOSX/1.ppm", *litter)
+def test_stray_files_are_passed_over_and_other_files_are_counted(tmp_path):
+    strays = ["c/x/.DS_Store", "c/x/@eaDir/0.ppm", "c/.ipynb_checkpoints/0.ppm", "c/x/Thumbs.db"]
+    folder_of(tmp_path / "in", "c/0.ppm", "c/__MACOSX/1.ppm", *strays)
     assert len(fl.source("image_folder", path=tmp_path / "in")) == 1
-    members = dict.fromkeys([".cache/c/0.ppm", "c/__MACOSX/1.ppm", *litter], PICTURE)
+    members = dict.fromkeys([".cache/c/0.ppm", "c/__MACOSX/1.ppm", *strays], PICTURE)
     assert len(fl.open(put(tmp_path / "a.tar", tar_bytes(members)))) == 1
 
     folder_of(tmp_path / "in", "c/1.heic", "loose.ppm")

@@ -74,7 +74,7 @@ def test_sixteen_bits_are_scaled_not_clipped(tmp_path):
     )
 
 
-def test_litter_is_passed_over(tmp_path):
+def test_stray_files_are_passed_over(tmp_path):
     put(tmp_path / "cat" / "a.jpg")
     put(tmp_path / ".ipynb_checkpoints" / "a.jpg")
     for name in (".DS_Store", "cat/.DS_Store", "cat/._a.jpg", "cat/Thumbs.db", "README.txt"):

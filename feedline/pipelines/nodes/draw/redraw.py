@@ -15,7 +15,16 @@ from feedline.contract.signatures import takes
 from feedline.contract.traits import RunTraits
 from feedline.contract.values.functions import verdicts
 from feedline.contract.values.global_seeds import Draws
-from feedline.core.batch import ORIGIN, Array, Batch, Column, Indices, Keys, interleave, take
+from feedline.core.batch import (
+    ORIGIN,
+    Array,
+    Batch,
+    Column,
+    Indices,
+    Keys,
+    interleave,
+    take_rows,
+)
 from feedline.core.checking import whole_number
 from feedline.core.digest import Private, call_text, derive_key
 from feedline.core.errors import SampleError, in_rows
@@ -81,8 +90,7 @@ class Redraw(Wrapper):
                 batch, accepted = self._try(node, drawn, keys, request)
             if accepted.any():
                 rows = np.flatnonzero(accepted)
-                kept = {name: take(column, rows) for name, column in batch.items()}
-                yield Route(node, pending[rows], drawn[rows]), kept
+                yield Route(node, pending[rows], drawn[rows]), take_rows(batch, rows)
             pending = pending[~accepted]
             if not len(pending):
                 return

@@ -58,7 +58,7 @@ class _Budget:
         sample = name_sample(node, row if positions is None else int(positions[row]))
         fault = f"{sample} has the length {lengths[row]:,g} in field {self.by.field!r}"
         if not lengths[row] > self.budget:
-            return UsageError(f"{fault}, and batch() needs numbers from 0 on. Mend that sample.")
+            return UsageError(f"{fault}, and batch() needs numbers from 0 on. Fix that sample.")
         return UsageError(
             f"{fault}, so no batch within budget={self.budget:,g} holds it. {is_over.sum():,} of "
             f"{len(lengths):,} samples are too long. Raise budget, cut them with expand(), or "

@@ -147,10 +147,10 @@ class Pack(Node):
         )
         if (is_wrong := lengths != planned).any():
             row, first = int(is_wrong.argmax()), next(iter(self.fills))
-            remedy = f"It must be as long as {first!r}. Mend it, or leave it out with select."
+            remedy = f"It must be as long as {first!r}. Fix it, or leave it out with select."
             if name == first:
                 remedy = (
-                    "Mend the column that gave its lengths, or put the stage that changes them "
+                    "Fix the column that gave its lengths, or put the stage that changes them "
                     "at random after pack()."
                 )
             reason = f"field {name!r} has the length {rows.shapes[row, 0]:,}, not {planned[row]:,}."

@@ -31,7 +31,7 @@ from feedline.plugins.sources.landcover.places import (
     stamp_of,
 )
 from feedline.storage import urls
-from feedline.storage.paths import is_litter
+from feedline.storage.paths import is_stray
 
 _SETTINGS = {
     "GDAL_ERROR_ON_LIBJPEG_WARNING": True,
@@ -286,7 +286,7 @@ def _files_read_for(dataset: Any, seen: set[Place], remote: RemoteFiles) -> Iter
             yield file
             # Opening every source of a remote mosaic would cost more than most jobs read.
             is_cheap = isinstance(file, Path) or as_path(file).suffix.lower() == ".vrt"
-            if dataset.driver == "VRT" and is_cheap and not is_litter(as_path(file).name):
+            if dataset.driver == "VRT" and is_cheap and not is_stray(as_path(file).name):
                 # A source may be raw bytes, which GDAL cannot open by themselves.
                 with contextlib.suppress(UsageError), opened(file) as source:
                     yield from _files_read_for(source, seen, remote)

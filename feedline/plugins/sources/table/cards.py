@@ -30,7 +30,7 @@ def declared_files(
     except (yaml.YAMLError, KeyError, TypeError, AttributeError) as error:
         raise UsageError(
             f"the README.md of {shown} does not list its configs as Hugging Face does ({error!r}). "
-            "Mend it, or name the files by a glob or a list."
+            "Fix it, or name the files by a glob or a list."
         ) from None
     if files and not any(files.values()):
         raise UsageError(

@@ -68,7 +68,7 @@ class DelimitedRows(StoredRows):
             if (evidence := self._evidence.get(name)) and (cause := evidence.doubt()):
                 place = self._line_of(*self._locate(evidence.odd[0])) if evidence.odd else self
                 raise UsageError(
-                    f"{place}: column {name!r} looks like numbers, but {cause}. Mend it, or give "
+                    f"{place}: column {name!r} looks like numbers, but {cause}. Fix it, or give "
                     f"decimal=',' or '.'. If it is text, give dtypes={{{name!r}: 'str'}}, and if "
                     "marks such as ? stand for gaps, 'float64'."
                 )
@@ -168,7 +168,7 @@ class DelimitedRows(StoredRows):
             if len(cells) == 1:
                 raise UsageError(
                     f"{self._line_of(number, first)}, column {name!r}: {cells[0].as_py()!r} is no "
-                    f"{self._types[name][0]}. Mend it, or give another type in dtypes=."
+                    f"{self._types[name][0]}. Fix it, or give another type in dtypes=."
                 ) from None
         half = len(cells) // 2
         halves = (cells[:half], first), (cells[half:], first + half)

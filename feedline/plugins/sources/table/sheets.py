@@ -180,7 +180,7 @@ class Sheet:
         else:
             fault = f"goes on after the last column, {names[-1]!r}"
         raise UsageError(
-            f"{self.shown}, line {line}, has {len(cells)} cells and {fault}. Mend the row, quoting "
+            f"{self.shown}, line {line}, has {len(cells)} cells and {fault}. Fix the row, quoting "
             f"any cell that holds {self.delimiter!r}, or give delimiter= or header= if those were "
             "misread."
         )

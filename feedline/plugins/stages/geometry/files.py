@@ -18,7 +18,7 @@ from feedline.core.batch import (
     cut,
     interleave,
     join,
-    take,
+    take_rows,
 )
 from feedline.core.errors import ChainError, in_rows
 from feedline.core.runtime.chunks import ChunkSizer
@@ -98,4 +98,4 @@ class PictureFiles:
 
 
 def _some(batch: Batch, keys: Sequence[Keys], rows: Array) -> tuple[Batch, list[Keys]]:
-    return {n: take(column, rows) for n, column in batch.items()}, [each[rows] for each in keys]
+    return take_rows(batch, rows), [each[rows] for each in keys]

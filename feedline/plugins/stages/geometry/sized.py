@@ -7,7 +7,7 @@ import numpy as np
 
 from feedline.contract.bases import Upstream
 from feedline.contract.fields import Records
-from feedline.core.batch import Array, Batch, Keys, Sample, column_of, interleave, take
+from feedline.core.batch import Array, Batch, Keys, Sample, column_of, interleave, take_rows
 from feedline.core.errors import RowError, UsageError, in_rows
 from feedline.plugins.stages.base import BuiltinStage
 from feedline.plugins.stages.geometry.targets import SpatialStage, alike
@@ -47,8 +47,7 @@ class SizedByField(BuiltinStage):
         parts = []
         for size, rows in groups:
             with in_rows(rows):
-                some = {name: take(column, rows) for name, column in batch.items()}
-                parts.append(self._stage(*size)(some, keys[rows]))
+                parts.append(self._stage(*size)(take_rows(batch, rows), keys[rows]))
         places, moved = [rows for _, rows in groups], filter(batch.__contains__, self.writes)
         return batch | {n: interleave([part[n] for part in parts], places, n) for n in moved}
 

@@ -64,7 +64,7 @@ class DecodeAudio(Decoder):
     def _whole(self, data: bytes) -> Array:
         with self._opened(data) as stream:
             if not (pieces := [piece for _, piece in _pieces(stream)]):
-                raise UsageError("its file holds no sound. Mend it, or leave that sample out.")
+                raise UsageError("its file holds no sound. Fix it, or leave that sample out.")
             return self._converted(np.hstack(pieces), stream.rate)
 
     def _window(self, data: bytes, share: float, length: int) -> Array | None:

@@ -78,7 +78,7 @@ class Decoder(BuiltinStage):
             return self._decoded(_only_file(row[0]), row[1])
         except av.FFmpegError as error:
             raise UsageError(
-                f"its {self.kind} cannot be decoded: {error.strerror}. Mend the file, or give the "
+                f"its {self.kind} cannot be decoded: {error.strerror}. Fix the file, or give the "
                 "loader on_error='skip'."
             ) from None
 
@@ -104,7 +104,7 @@ class Decoder(BuiltinStage):
         settings = {"protocol_whitelist": "none"}
         with av.open(io.BytesIO(data), "r", options=settings, metadata_errors="replace") as file:
             if not (streams := getattr(file.streams, self.kind)) or not streams[0].codec_context:
-                raise UsageError(f"its file has no {self.kind}. Mend it, or leave that sample out.")
+                raise UsageError(f"its file has no {self.kind}. Fix it, or leave that sample out.")
             streams[0].codec_context.thread_count = 1  # The loader has a thread for each core.
             yield streams[0]
 

@@ -111,7 +111,7 @@ class DecodeVideo(Decoder):
         from av.video.reformatter import VideoReformatter
 
         if (first := next(frames, None)) is None:
-            raise UsageError("its file holds no frames. Mend it, or leave that sample out.")
+            raise UsageError("its file holds no frames. Fix it, or leave that sample out.")
         turns = round(first.rotation / 90) % 4
         height, width = first.height, first.width
         if isinstance(self._size, int):
