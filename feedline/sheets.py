@@ -95,7 +95,7 @@ def _bands_signature(bands: list[int] | None = None) -> None:
 def draw_sheet(
     samples: list[Sample], known: Facts, title: str, bands: list[int] | None = None
 ) -> Image.Image:
-    pictures, legends = _pictures_of(samples, known.records, _SIDE, bands)
+    pictures, legends = _pictures_of(samples, known.records, bands)
     panel_count = max(map(len, pictures))
     width = panel_count * (_SIDE + 2) - 2 if panel_count else (_WIDTH - 3 * _GAP) // 2
     captions = [_caption(sample, known, width, bool(panel_count)) for sample in samples]
@@ -179,10 +179,10 @@ def _caption(sample: Sample, known: Facts, width: int, is_short: bool) -> list[s
 
 
 def _pictures_of(
-    samples: list[Sample], records: Records, side: int, bands: list[int] | None
+    samples: list[Sample], records: Records, bands: list[int] | None
 ) -> tuple[list[list[Image.Image]], dict[str, list[_Key]]]:
     """Each sample's image and its masks over it, or a plot; and each mask field's legend."""
-    field = _main_field(samples[0])
+    field = _main_field(samples[0], records)
     arrays = [_array(sample.get(field or "")) for sample in samples]
     present = [array for array in arrays if array is not None]
     if bands and (not present or present[0].ndim == 1):
@@ -191,12 +191,12 @@ def _pictures_of(
         return [[] for _ in samples], {}
     if present[0].ndim == 1:
         low, high = _range(present, (0, 100))
-        return [[] if a is None else [_plot((a - low) / (high - low), side)] for a in arrays], {}
+        return [[] if a is None else [_plot((a - low) / (high - low))] for a in arrays], {}
     nodata = records[field or ""].image_nodata or []
     stretch = _stretch([_bands(array, bands) for array in present], nodata)
-    pictures = [[] if a is None else [_fitted(stretch(_bands(a, bands)), side)] for a in arrays]
+    pictures = [[] if a is None else [_fitted(stretch(_bands(a, bands)))] for a in arrays]
     legends = {}
-    for name in records.playing(*_MASKS, "label"):
+    for name in _mask_fields(records):
         masks = [mask for s in samples if (mask := _class_map(s.get(name))) is not None]
         if name != field and len(masks) == len(samples) and all(pictures):
             legends[name] = _add_overlays(pictures, masks, records[name])
@@ -228,10 +228,24 @@ def _add_overlays(
     ]
 
 
-def _main_field(sample: Sample) -> str | None:
+def _of_kind(kind: str, records: Records) -> list[str]:
+    return [name for name, record in records.items() if record.kind == kind]
+
+
+def _mask_fields(records: Records) -> list[str]:
+    class_maps = [name for name, record in records.items() if record.is_class_map]
+    named = records.playing(*_MASKS, "label")
+    return list(dict.fromkeys([*named, *_of_kind("mask", records), *class_maps]))
+
+
+def _main_field(sample: Sample, records: Records) -> str | None:
+    """A mask is the picture only if nothing else could be one."""
     arrays = [name for name, value in sample.items() if _array(value) is not None]
-    named = [name for name in _IMAGES if name in arrays]
-    return next(iter(named or ([] if "word1" in sample else arrays)), None)
+    images = *records.playing("image"), *_of_kind("image", records), *_IMAGES
+    masks = _mask_fields(records)
+    others = [n for n in arrays if n not in masks and np.ndim(sample[n]) > 1]
+    named = [name for name in images if name in arrays]
+    return next(iter(named or ([] if "word1" in sample else others or arrays)), None)
 
 
 def _array(value: Any) -> Array | None:
@@ -280,9 +294,9 @@ def _stretch(images: list[Array], nodata: Sequence[float]) -> Any:
     return stretched
 
 
-def _fitted(image: Array, side: int) -> Image.Image:
+def _fitted(image: Array) -> Image.Image:
     picture = Image.fromarray(np.repeat(image, 3 // len(image), axis=0).transpose(1, 2, 0))
-    scale = side / max(picture.size)
+    scale = _SIDE / max(picture.size)
     size = max(1, round(picture.width * scale)), max(1, round(picture.height * scale))
     return picture.resize(
         size, Image.Resampling.NEAREST if scale >= 1 else Image.Resampling.LANCZOS
@@ -304,10 +318,10 @@ def _colour(rank: int) -> list[float]:
     return [255 * part for part in colorsys.hsv_to_rgb(hue, 0.85, brightness)]
 
 
-def _plot(values: Array, side: int) -> Image.Image:
-    picture = Image.new("RGB", (side, side), "white")
-    heights = (1 - np.nan_to_num(values).clip(0, 1)) * (side - 9) + 4
-    points = zip(np.linspace(4, side - 5, len(values)).tolist(), heights.tolist(), strict=True)
+def _plot(values: Array) -> Image.Image:
+    picture = Image.new("RGB", (_SIDE, _SIDE), "white")
+    heights = (1 - np.nan_to_num(values).clip(0, 1)) * (_SIDE - 9) + 4
+    points = zip(np.linspace(4, _SIDE - 5, len(values)).tolist(), heights.tolist(), strict=True)
     ImageDraw.Draw(picture).line(list(points), (30, 100, 200))
     return picture
 

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import random
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +16,7 @@ from feedline.contract.registry import registry
 from feedline.contract.request import ALL_FIELDS, NO_FIELDS, PLAIN, FieldSet, Request
 from feedline.contract.stage_adapter import StageAdapter, adapted
 from feedline.contract.values.copies import is_identical, own_sample
-from feedline.contract.values.global_seeds import Draws, until_settled
+from feedline.contract.values.global_seeds import changes_generators, until_settled
 from feedline.core.batch import (
     Batch,
     Indices,
@@ -29,7 +28,7 @@ from feedline.core.batch import (
     stack,
     take,
 )
-from feedline.core.errors import RowError, SampleError, explain, listing
+from feedline.core.errors import RowError, SampleError, UsageError, explain, listing
 from feedline.core.serialising import pickled_with_code
 from feedline.kernels.random import row_keys
 from feedline.pipelines import entry
@@ -375,7 +374,7 @@ def check_codec(codec: Any, values: Sequence[Any], /, *, lossy: bool = False) ->
 
     Raises:
         AssertionError: If any check fails. It lists each fault and how to fix it.
-        ValueError: If there are no values, or the extension is unknown.
+        UsageError: If there are no values, or the extension is unknown.
 
     Example:
         >>> from feedline.testing import check_codec
@@ -385,11 +384,11 @@ def check_codec(codec: Any, values: Sequence[Any], /, *, lossy: bool = False) ->
     if isinstance(codec, str):
         first, *wrappers = Codecs()(codec).parts
         if wrappers:
-            raise ValueError(f"check_codec takes one codec at a time, not the chain {codec!r}")
+            raise UsageError(f"check_codec takes one codec at a time, not the chain {codec!r}")
         codec = first.codec
     codec = codec() if isinstance(codec, type) or not hasattr(codec, "decode") else codec
     if not len(values):
-        raise ValueError("check_codec needs at least one value")
+        raise UsageError("check_codec needs at least one value")
     trial = _CodecTrial(CodecAdapter(codec, name), values, lossy)
     checks: _Checks = {
         "encoding": (trial.encoding, "return bytes from encode"),
@@ -549,19 +548,8 @@ def _schema_change(samples: Sequence[Sample]) -> str | None:
 
 
 def _uses_globals(call: Callable[[], object]) -> str | None:
-    def next_draws(work: Callable[[], object]) -> list[float]:
-        with Draws(None).borrowed() as seed:
-            seed(0x5EED)
-            work()
-            return [
-                random.random(),
-                np.random.random(),
-                *([torch.rand(()).item()] if torch else []),
-            ]
-
     call()  # It may import torch.
-    torch = sys.modules.get("torch")
-    return _GLOBAL_RANDOMNESS if next_draws(call) != next_draws(lambda: None) else None
+    return _GLOBAL_RANDOMNESS if changes_generators(call) else None
 
 
 def _on_threads(work: Callable[[int], Any], count: int) -> list[Any]:

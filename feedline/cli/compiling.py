@@ -29,7 +29,7 @@ def compile_kernels(
 
     keep_quiet()
     if beside:
-        return _help(beside, names or [])
+        return _run_as_helper(beside, names or [])
     with tempfile.TemporaryDirectory() as scratch, progress("Compiling", len(EVERY_JOB)) as advance:
         for job in EVERY_JOB:
             job(Path(tempfile.mkdtemp(dir=scratch)))
@@ -60,7 +60,7 @@ def loaded_kernels() -> dict[str, Any]:
     }
 
 
-def _help(folder: Path, names: list[str]) -> None:
+def _run_as_helper(folder: Path, names: list[str]) -> None:
     """Last first, since the process that is helped begins with the first."""
     helpers.folder = folder
     threading.Thread(target=_end_with, args=[os.getppid(), folder], daemon=True).start()

@@ -14,6 +14,7 @@ from feedline.plugins.sources.shards import Shards
 from feedline.shards.format.index import Index
 from feedline.storage.compressed import plain_suffix
 from feedline.storage.file_kinds import ARROW, DELIMITED, PARQUET, kind_of
+from feedline.storage.urls import redacted
 
 Source = Annotated[str, typer.Argument(help="A source's name, a recipe file, or shards.")]
 Arguments = Annotated[
@@ -49,7 +50,7 @@ def build(source: str, words: list[str] | None) -> Any:
     if source.lower().endswith(".toml"):
         if isinstance(made := load(path, **arguments), dict):
             raise fl.UsageError(
-                f"{source} makes the parts {listing(made)}. Add part={next(iter(made))}"
+                f"{redacted(source)} makes the parts {listing(made)}. Add part={next(iter(made))}"
             )
         return made
     if is_registered(source) or not (path.exists() or set(source) & set("/.*{")):
@@ -61,7 +62,7 @@ def build(source: str, words: list[str] | None) -> Any:
         return fl.source("shards", **{"path": source, **arguments})
     except NoTarsError as error:
         name = "table" if "'table'" in str(error) else "image_folder"
-        hint = f"To read other files, name a source, as in: {name} path={source}"
+        hint = f"To read other files, name a source, as in: {name} path={redacted(source)}"
         if source.isidentifier():
             hint += ". If you meant a source of your own, add --plugin with its file."
         raise fl.ShardError(f"{error} {hint}") from None

@@ -8,6 +8,7 @@ import typer
 import feedline as fl
 from feedline.cli.data import Arguments, AsJson, Source, build, is_registered, parse_pairs
 from feedline.cli.output import bar, complain, console, counted, print_json, print_table, say
+from feedline.core.batch import VALID
 from feedline.core.errors import ignoring_warnings, size_text
 
 
@@ -68,7 +69,7 @@ def _throughput(loader: "fl.Loader", seconds: float) -> float:
         next(batches)
         began = time.perf_counter()
         while not count or time.perf_counter() - began < seconds:
-            count += len(next(batches)["__valid__"])
+            count += len(next(batches)[VALID])
         return count / (time.perf_counter() - began)
 
 

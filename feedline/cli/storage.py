@@ -53,16 +53,16 @@ def write(
         )
     began, data = time.monotonic(), build(source, arguments)
     codecs = {field: str(name) for field, name in parse_pairs(codec).items()}
-    division = {"workers": workers, "part": _parse_part(part), "executor": executor}
-    division = {name: value for name, value in division.items() if value is not None}
-    if division and not isinstance(data, fl.Pipeline):
-        raise fl.UsageError(f"a stream is written in one piece, without --{next(iter(division))}")
+    options = {"workers": workers, "part": _parse_part(part), "executor": executor}
+    options = {name: value for name, value in options.items() if value is not None}
+    if options and not isinstance(data, fl.Pipeline):
+        raise fl.UsageError(f"a stream is written in one piece, without --{next(iter(options))}")
     if append and not isinstance(data, fl.Pipeline):
         raise fl.UsageError("a stream cannot be appended. Write it to a set, and append that set.")
     if on_error and not isinstance(data, fl.Pipeline):
         raise fl.UsageError("a stream cannot skip. Drop its bad samples with filter().")
-    division |= ({"append": True} if append else {}) | ({"on_error": on_error} if on_error else {})
-    written = data.write(dest, samples_per_shard, codecs=codecs, overwrite=overwrite, **division)
+    options |= ({"append": True} if append else {}) | ({"on_error": on_error} if on_error else {})
+    written = data.write(dest, samples_per_shard, codecs=codecs, overwrite=overwrite, **options)
     if (index := shard_index(written)) is None:
         which = "this process's part" if part == "auto" else f"part {part}"
         return say(f"Wrote {which} to {redacted(dest)}. The set opens once all parts are there.")

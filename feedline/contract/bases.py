@@ -99,7 +99,10 @@ class Source(ABC):
     feedline_columns: Mapping[str, tuple[str, Callable[[Any], Any]] | None] | None = None
     """What ``column`` knows beyond the fields, each with ``(field, summarise)`` or None."""
     feedline_leaves_encoded: bool = False
-    """Whether ``read`` takes ``encoded``, the fields that it should give as ``fl.Encoded``."""
+    """Whether ``read`` takes ``encoded``, the fields that it should give as ``fl.Encoded``.
+
+    If it also names ``stored``, that is told which of them go into shards, and not to a crop.
+    """
     feedline_store: BlockStore | None = None
     """How large its blocks and their cache are, and how to fetch one ahead of need."""
     feedline_folders: Iterable[str] | Mapping[str, Any] | None = None
@@ -111,7 +114,7 @@ class Source(ABC):
     feedline_changes_unseen: bool = False
     """Whether some of its data can change without its fingerprint, evidence or inputs."""
     feedline_families: Mapping[int, int] | None = None
-    """For a store of pipelines' samples, whose ``feedline_origins`` also gives each one's lot."""
+    """For a source that wraps a shard set: that source's own, with its ``feedline_origins``."""
     feedline_split_caveat: str | None = None
     """A warning for whoever splits it without ``key=``."""
     feedline_size_remedy: str | None = None
@@ -217,7 +220,7 @@ class Stage(ABC):
     feedline_final: _Names = ()
     """Fields whose Pillow images the loader is to deliver as they are."""
     feedline_seeds_globals: bool = False
-    """Whether it seeds the global generators, and so must not run beside the model."""
+    """Whether it draws from the global generators, which are then seeded for each sample."""
     feedline_function: Callable[..., Any] | None = None
     """The user's function that it calls. Stages that share one take turns."""
     feedline_partners: int | None = None

@@ -9,6 +9,7 @@ import numpy as np
 from feedline.contract.values.copies import own_column
 from feedline.core.batch import Array, Column, Indices, same_values, take
 from feedline.core.errors import UsageError
+from feedline.core.loaded import is_instance
 
 _SPREAD_PROBES, _MOST_PROBED_CLASSES = 8, 32
 
@@ -18,7 +19,7 @@ def _torchs(name: str) -> Any:
 
 
 def is_torch_dataset(source: Any) -> bool:
-    return isinstance(source, _torchs("Dataset") or ())
+    return is_instance(source, "torch.utils.data", "Dataset")
 
 
 def _has_items_of(source: Any, name: str) -> bool:

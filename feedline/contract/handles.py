@@ -48,8 +48,12 @@ class Handles:
     def _open(self) -> Any:
         try:
             return self._new()
-        except Exception:
+        except Exception as error:
             for each in (each for each in _every if each._source is self._source and each._copies):
+                # The system's failure, as for too many open files, is no library's refusal, and
+                # threads that shared a file would move each other's position in it.
+                if isinstance(error, OSError):
+                    raise
                 return next(iter(each._copies.values()))
             name = type(self._source).__qualname__
             others = [each for each in _every if type(each._source).__qualname__ == name]

@@ -108,7 +108,11 @@ def registry() -> Registry:
         if _registry is None:
             # Set before discovery, because importing a plugin may call back in here.
             _registry = Registry()
-            _registry.discover()
+            try:
+                _registry.discover()
+            except BaseException:  # After Ctrl-C, the next call must start over.
+                _registry = None
+                raise
             for report in _registry.failure_reports():
                 warn(report, PluginWarning)
         return _registry

@@ -116,7 +116,8 @@ class SourceAdapter:
                 seed(key)
                 with in_rows([row]):
                     batch = self.read(indices[row : row + 1], request)
-                samples += samples_of(request.fitted(batch, self.codecs)) if batch else [{}]
+                batch = request.fitted(batch, self.codecs)
+                samples += samples_of(batch) if batch else [{}]
             return collate(samples)
         source, own = datasets.beneath_subsets(self._opened(), indices.tolist())
 

@@ -1,5 +1,6 @@
 """Calling a stage on a batch and holding it to its traits, for pipelines and streams alike."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -18,6 +19,7 @@ from feedline.contract.request import ALL_FIELDS, NO_FIELDS, PLAIN, FieldSet, Re
 from feedline.contract.secrets import is_built_in
 from feedline.contract.traits import RunTraits, StageTraits
 from feedline.contract.values.copies import is_tensor
+from feedline.contract.values.evidence import Evidence
 from feedline.contract.values.global_seeds import AgainError, Draws, Seed, until_settled
 from feedline.contract.values.pictures import is_pil
 from feedline.contract.values.returned import checked_batch
@@ -226,7 +228,7 @@ class StageAdapter:
             earlier, *merged = traits.earlier_names(name)
             if traits.may_write(name) or merged:
                 continue
-            if not same_values(column, before.get(earlier)):
+            if not _is_unchanged(column, before.get(earlier)):
                 raise PluginError(
                     f"it changed the field {name!r}, but declares that it writes only "
                     f"[{listing(traits.writes or ())}]. Add the field to writes."
@@ -286,6 +288,15 @@ def adapted(stage: Any, name: str, upstream: Upstream) -> tuple[StageAdapter, Fa
     return adapter, adapter.facts_after(facts).given(as_plain_json(entries or {}))
 
 
+def _is_unchanged(column: Any, before: Any) -> bool:
+    """Objects inside a value come back as deep copies, which ``==`` may deny or fail to compare."""
+    with contextlib.suppress(ValueError, RuntimeError):
+        if same_values(column, before):
+            return True
+    evidence = Evidence()
+    return isinstance(column, list) and evidence.of(column) == evidence.of(before)
+
+
 def _without_origins(batch: Batch) -> Batch:
     return {name: column for name, column in batch.items() if name != ORIGIN}
 
@@ -295,7 +306,7 @@ def _first_samples(batch: Batch) -> list[Sample]:
 
 
 def copy_if_mutable(value: Any) -> Any:
-    if isinstance(value, np.ndarray) or is_pil(value):
+    if isinstance(value, (np.ndarray, np.void)) or is_pil(value):
         return value.copy()
     if isinstance(value, Ragged):
         return [row.copy() for row in value]

@@ -160,7 +160,7 @@ class SourceTraits(_Traits):
     thread_safe: bool = _trait(_is_true, False, prefixed=False)
     returns_copies: bool = _trait(_is_true, False, prefixed=False)
     split_group: str | None = _trait(_as_given, prefixed=False)
-    preferred_codecs: Mapping[str, str] | None = _trait(dict, prefixed=False)
+    preferred_codecs: Mapping[str, str] | None = _trait(_mapping, prefixed=False)
     leaves_encoded: bool = _trait(_flag, False)
     columns: Mapping[str, Derivation | None] | None = _trait(_derivations)
     origins: Callable[[Indices], Keys] | None = _trait(_function)

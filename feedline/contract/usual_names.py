@@ -10,8 +10,6 @@ from feedline.core.errors import spelling
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
-_OWN_CODE = "Give that transform to map()."
-
 #: For each kind of name, the advice and the names that get it.
 _ADVICE = {
     "source": {
@@ -45,7 +43,7 @@ _ADVICE = {
         "Give loader() as_tuple=.": "to_tuple",
         "loader(batch_size) makes the batches.": "batch batched",
         "Use where() or redraw().": "filter",
-        _OWN_CODE: (
+        "Give that transform to map().": (
             "auto_augment aug_mix random_perspective random_posterize random_equalize "
             "elastic_transform"
         ),
@@ -83,7 +81,7 @@ _LOADER_ARGUMENTS = {
     "persistent_workers": "Worker processes stay between passes by themselves.",
 }
 
-#: Methods of torch's and webdataset's datasets that a pipeline lacks.
+#: Methods of torch's and webdataset's datasets that a pipeline or a stream lacks.
 _METHODS = {
     "batch": "Use loader(batch_size).",
     "batched": "Use loader(batch_size).",

@@ -2,7 +2,7 @@
 
 import operator
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,9 @@ from feedline.core.errors import UsageError
 
 def checked_weights(weights: Iterable[Any], name: str) -> Array:
     """Weights as float64: finite, none negative, not all zero."""
-    if isinstance(weights, Mapping):
-        raise UsageError(f"{name} must be a list of numbers, in order, not a dict")
+    if isinstance(weights, Mapping | Set | str | bytes):
+        kind = "dict" if isinstance(weights, Mapping) else type(weights).__name__
+        raise UsageError(f"{name} must be a list of numbers, in order, not a {kind}")
     try:
         if isinstance(weights, np.ndarray) and weights.dtype.kind in "biuf" and weights.ndim == 1:
             values = weights.astype(np.float64, copy=False)

@@ -14,6 +14,8 @@ from numpy.typing import ArrayLike, NDArray
 from feedline.core.errors import UsageError
 from feedline.core.runtime import buffers
 
+_RAGGED_TAKES = "Ragged() takes a flat array of numbers, and an N×axes array of shapes"
+
 
 class CompactColumn(Sequence[Any]):
     """A slice of one is compact too."""
@@ -48,18 +50,19 @@ class Ragged(CompactColumn):
     """
 
     def __init__(
-        self, values: NDArray[Any], shapes: ArrayLike, starts: ArrayLike | None = None
+        self, values: ArrayLike, shapes: ArrayLike, starts: ArrayLike | None = None
     ) -> None:
-        shapes = np.array(shapes, np.int64)
+        try:
+            values, shapes = np.asarray(values), np.array(shapes, np.int64)
+        except (TypeError, ValueError):
+            raise UsageError(_RAGGED_TAKES) from None
         if (
             values.ndim != 1
             or values.dtype.kind not in "biufc"
             or shapes.ndim != 2
             or not shapes.shape[1]
         ):
-            raise UsageError(
-                "Ragged() takes a flat array of numbers, and an N×axes array of shapes"
-            )
+            raise UsageError(_RAGGED_TAKES)
         sizes = shapes.prod(axis=1)
         places = np.cumsum(sizes) - sizes if starts is None else np.array(starts, np.int64)
         # Kernels trust these.
@@ -83,9 +86,9 @@ class Ragged(CompactColumn):
         """Give a row as an array, or some rows as a ``Ragged``. Both share this one's memory.
 
         Args:
-            rows: An index, a slice or an array of indices.
+            rows: An index, a slice, or an array or list of indices.
         """
-        if isinstance(rows, slice | np.ndarray):
+        if isinstance(rows, slice | np.ndarray | list):
             return self._some(rows)
         return self.values[self.starts[rows] :][: self.sizes[rows]].reshape(self.shapes[rows])
 

@@ -13,10 +13,6 @@ Path: TypeAlias = tuple[str, ...]
 _CONTAINERS = frozenset({dict, list, tuple, OrderedDict, defaultdict})
 
 
-def is_container(value: Any) -> bool:
-    return _is_container_type(type(value))
-
-
 def _is_container_type(kind: type) -> bool:
     """Other subclasses count as leaves, since only they know how they are put together."""
     return kind in _CONTAINERS or (issubclass(kind, tuple) and hasattr(kind, "_make"))
@@ -36,7 +32,7 @@ def leaf_types(values: list[Any]) -> set[type]:
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    if is_container(value):
+    if _is_container_type(type(value)):
         for item in value.values() if isinstance(value, dict) else value:
             yield from leaves(item)
     else:

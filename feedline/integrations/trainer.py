@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from transformers import Trainer, TrainerCallback, default_data_collator
 
+from feedline.contract.padding import IGNORED
 from feedline.core.batch import VALID, Batch
 from feedline.core.errors import CheckpointError, UsageError
 from feedline.pipelines.loader.collating import takes_lists, tokens_as_list
@@ -17,7 +18,6 @@ from feedline.pipelines.nodes.sequence.steps import step_shape
 from feedline.pipelines.pipeline import Pipeline
 from feedline.pipelines.stream import Stream
 
-_IGNORED_LABEL = -100
 _STATE_KEY = "FeedlineLoader"
 
 
@@ -247,7 +247,7 @@ def _is_filler(inputs: Any) -> bool:
 
 def _without_labels(inputs: Inputs) -> dict[str, Any]:
     names = [name for name in ("labels", "shift_labels") if torch.is_tensor(inputs.get(name))]
-    return inputs | {name: torch.full_like(inputs[name], _IGNORED_LABEL) for name in names}
+    return inputs | {name: torch.full_like(inputs[name], IGNORED) for name in names}
 
 
 class _Checkpointing(TrainerCallback):  # type: ignore[misc]

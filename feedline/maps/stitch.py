@@ -91,6 +91,7 @@ def stitch(
     if is_remote(os.fspath(path)):
         raise UsageError("stitch() writes to a local path. Upload the maps afterwards.")
     records = patches._built.facts.records
+    # Some stored sets mark patches that were flipped only by a patch of None in their meta.
     if any(each.is_moved for each in records.values()) or patches.meta.get("patch", ()) is None:
         raise UsageError(
             "a stage has flipped, turned, cropped or resized these patches, so they no longer lie "
@@ -111,7 +112,7 @@ def stitch(
     with tempfile.TemporaryFile(dir=path.parent) as scratch:
         stitcher = Stitcher(patches.meta, colours, scratch, argmax, nodata)
         yield stitcher
-        stitcher.finish(ranks, files, 0 if partial else len(patches))
+        stitcher.finish(ranks, files, None if partial else patches)
 
 
 def _map_files(path: Path, tiles: list[dict[str, Any]], overwrite: bool) -> list[Path]:
@@ -204,7 +205,7 @@ class Stitcher:
         self._meta, self._scratch, self._argmax, self._nodata = meta, scratch, argmax, nodata
         self._colours = colours
         self._kind: _Kind | None = None
-        self._count = 0
+        self._places: list[Array] = [np.empty((0, len(_PLACES)), np.int64)]
         #: The maps, once they have been written.
         self.files: list[Path] = []
 
@@ -231,7 +232,7 @@ class Stitcher:
         for row in rows.tolist():
             tile, top, left = places[row].tolist()
             self._canvas.add_patch(tile, top, left, values[row])
-        self._count += len(rows)
+        self._places.append(places[rows])
 
     def _checked(self, values: Array, count: int) -> Array:
         patch = tuple(self._meta.get("patch", values.shape[-2:]))
@@ -286,13 +287,19 @@ class Stitcher:
         colours = {value: each for value, each in self._colours.items() if 0 <= value <= limits.max}
         return _MapForm(bands, dtype, nodata, colours)
 
-    def finish(self, ranks: RankGroup, files: list[Path], expected: int) -> None:
-        kinds, counts = zip(*ranks.all_gather((self._kind, self._count)), strict=True)
-        if not sum(counts):
+    def finish(self, ranks: RankGroup, files: list[Path], patches: Pipeline | None) -> None:
+        """``patches`` are those that must all have been added."""
+        own = self._kind, np.concatenate(self._places)
+        kinds, places = zip(*ranks.all_gather(own), strict=True)
+        if not (added := _distinct(np.concatenate(places))):
             raise UsageError("nothing was added to stitch(), so there is no map. Call add().")
-        if sum(counts) < expected:
+        expected = 0
+        # The columns may take a pass over the data, and matter only if a place may be repeated.
+        if patches is not None and added < len(patches):
+            expected = _distinct(np.stack([patches.column(name) for name in _PLACES], axis=1))
+        if added < expected:
             raise UsageError(
-                f"only {sum(counts):,} of {expected:,} patches were added to stitch(), so the maps "
+                f"only {added:,} of {expected:,} patches were added to stitch(), so the maps "
                 "would have holes. Add all batches of all ranks, from a loader that drops no tail. "
                 "For a preview, give partial=True."
             )
@@ -328,6 +335,10 @@ class Stitcher:
         elif not self._canvas.holds_classes:
             values = values / np.maximum(planes[-1], 1)
         return np.where(is_covered, values, form.nodata).astype(form.dtype)
+
+
+def _distinct(places: Array) -> int:
+    return len(np.unique(places, axis=0))
 
 
 def _as_array(values: Any) -> Array:

@@ -3,6 +3,7 @@ import json
 import sys
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
 from PIL import Image
@@ -232,3 +233,22 @@ def test_check_never_calls_a_skipped_check_ok(run, plugin):
 def test_the_files_that_are_said_to_call_plugins_exist():
     files = [path.as_posix() for path in Path(fl.__file__).parent.rglob("*.py")]
     assert [name for name in _CALLERS if not any(file.endswith(name) for file in files)] == []
+
+
+@pytest.mark.parametrize("method", ["__getitem__", "open"])
+def test_the_authors_line_is_shown(run, plugin, method):
+    def fail(self, index=None):
+        return 1 / 0
+
+    members = {"__len__": lambda self: 2, "__getitem__": lambda self, index: {"x": 1}}
+    plugin(sources={"rows": type("Rows", (), members | {method: fail})})
+    status, _, err = run("write", "rows", "set")
+    assert (status, "return 1 / 0" in err) == (1, True)
+
+
+def test_a_hint_shows_no_password(run):
+    (memory := fsspec.filesystem("memory")).pipe(name := "/me:hunter2@host/d/a.txt", b"x")
+    err = run("info", "memory://me:hunter2@host/d")[2]
+    memory.rm(name)
+    assert "name a source" in err
+    assert "hunter2" not in err

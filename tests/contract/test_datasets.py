@@ -1,6 +1,8 @@
 """The short cuts through users' objects give what their items would."""
 
+import errno
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import lmdb
 import numpy as np
@@ -158,3 +160,32 @@ def test_a_library_that_allows_one_handle_a_process(tmp_path):
         for processes in (False, True):
             with data.loader(2, workers=2, processes=processes) as loader:
                 assert torch.cat([b["id"] for b in loader]).tolist() == [*range(0, -40, -1)]
+
+
+def test_a_thread_that_cannot_open_gets_no_other_threads_handle():
+    failures = [OSError(errno.EMFILE, "Too many open files")] * 9 + [None]
+
+    class Rows(list):
+        thread_safe = True
+
+        def open(self):
+            if failure := failures.pop():
+                raise failure
+
+    data = fl.source(Rows([{"x": 1}]))
+    assert data[0]["x"] == 1
+    with ThreadPoolExecutor(1) as pool, pytest.raises(fl.SampleError, match="Too many open"):
+        pool.submit(data.read, [0]).result()
+
+
+def test_a_source_that_draws_is_not_blamed_for_an_unknown_field():
+    class Noise:
+        def __len__(self):
+            return 4
+
+        def read(self, indices):
+            return {"x": np.random.rand(len(indices))}
+
+    (data := fl.source(Noise())).read([0, 1])
+    with pytest.raises(fl.UsageError, match="unknown field 'y'. Valid: x"):
+        data.column("y")

@@ -1,4 +1,5 @@
 import sys
+import warnings
 from pathlib import Path
 from typing import Literal
 
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
+from feedline.contract import registry
 from feedline.contract.arguments import CommandLineText
 from tests.support import epoch, feedline, numbered, python
 from tests.support.plugins import Squares
@@ -149,3 +151,29 @@ def test_an_annotation_may_name_what_only_type_checkers_import():
         return {"x": sample["x"] * 2}
 
     assert fl.source([{"x": 2}]).map(doubled)[0] == {"x": 4}
+
+
+def test_discovery_starts_over_after_ctrl_c(monkeypatch):
+    def interrupted(name):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(registry, "_registry", None)
+    with monkeypatch.context() as patch:
+        patch.setattr(registry, "import_module", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            fl.source("gaussian")
+    assert len(fl.source("gaussian", size=3)) == 3
+
+
+def test_preferred_codecs_are_by_field():
+    with pytest.raises(fl.PluginError, match="preferred_codecs.*must be a dict, not 'png'"):
+        fl.source(type("Rows", (list,), {"preferred_codecs": "png"})([{"x": 1}]))
+
+
+def test_a_sources_caveat_is_told_to_whoever_splits_it_without_a_key():
+    rows = type("Rows", (list,), {"feedline_split_caveat": "Its rows move."})
+    data, shares = fl.source(rows({"id": n} for n in range(8))), {"train": 0.5, "test": 0.5}
+    with pytest.warns(fl.FeedlineWarning, match="Its rows move"):
+        data.split(shares)
+    with warnings.catch_warnings(action="error"):
+        data.split(shares, key="id")

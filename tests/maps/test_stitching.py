@@ -169,3 +169,12 @@ def test_batches_that_another_pipeline_has_moved(patches, processes, tmp_path, s
             places = {name: batch[name] for name in ("tile", "row", "col")}
             maps.add(places, batch["mask"].flip(-1))
     assert_same(pixels_of(tmp_path / "map.tif"), pixels_of(tmp_path / "b.tif"))
+
+
+def test_a_patch_counts_once_however_often_it_comes(patches, tmp_path):
+    two, values = patches.take(2), np.ones((2, 100, 300))
+    with pytest.raises(fl.UsageError, match="only 1 of 2"), fl.stitch(two, tmp_path / "a") as maps:
+        maps.add(two.read([0, 0]), values)
+    with fl.stitch(fl.concat([two, two]), tmp_path / "b") as maps:
+        maps.add(two.read([0, 1]), values)
+    assert (pixels_of(*maps.files)[0, :100, :390] == 1).all()

@@ -128,3 +128,18 @@ def test_a_mask_that_was_not_packed_says_so():
     documents = fl.source("arrays", data={"input_ids": [[1, 2], [3]], "m": [0, 1]})
     with pytest.raises(fl.SampleError, match=r"pack\(\['input_ids', 'm'\], length\)"):
         documents.pack("input_ids", 4).apply("causal_labels", mask="m")[0]
+
+
+def test_preview_goes_by_what_is_known_of_the_fields():
+    def row_of_pictures(data):
+        return np.asarray(fl.preview(data, 1))[-170:-35]
+
+    image = np.random.default_rng(0).integers(0, 255, (1, 3, 8, 8), np.uint8)
+    mask = np.arange(64).reshape(1, 8, 8) % 3
+    usual = fl.source("arrays", data={"mask": mask, "image": image})
+    declared = fl.source("arrays", data={"gt": mask, "photo": image})
+    for data in (
+        usual.apply("rename", image="pixel_values"),
+        declared.with_meta(kinds={"gt": "mask"}),
+    ):
+        assert np.array_equal(row_of_pictures(data), row_of_pictures(usual))

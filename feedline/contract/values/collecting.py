@@ -13,7 +13,9 @@ from feedline.core.batch import Array, Batch, Column, Sample, other_fields, stac
 from feedline.core.errors import RowError
 from feedline.core.runtime import buffers
 
-_KEPT_AS_THEY_ARE = frozenset({bool, int, float, str, bytes, type(None), *np.sctypeDict.values()})
+# A record is a view of its array.
+_SCALARS = {*np.sctypeDict.values()} - {np.void}
+_KEPT_AS_THEY_ARE = frozenset({bool, int, float, str, bytes, type(None), *_SCALARS})
 
 
 class _Cell:
@@ -66,9 +68,9 @@ def collected(
         by_name = [(cell.name, cell) for cell in cells]
         usual = type(item) if type(item) in (dict, tuple) else None
         usual_places: list[tuple[Any, _Cell]] = by_name if usual is dict else [*enumerate(cells)]
-        row = 1
-        for item in items:
-            sample, places = None, usual_places
+        # A loop over the items would take a StopIteration from the user's code for their end.
+        for row in range(1, count):
+            item, sample, places = next(items), None, usual_places
             if type(item) is not usual or len(item) != width:
                 item = sample = _like(own(item), first)
                 places = by_name
@@ -86,7 +88,6 @@ def collected(
                 else:
                     sample = sample or _like(own(item), first)
                     cell.put(row, sample[cell.name])
-            row += 1
     except Exception as error:
         raise RowError(row) from error
     return {cell.name: cell.column() for cell in cells}

@@ -11,6 +11,7 @@ from feedline.contract.values.pictures import from_pil, is_pil
 from feedline.core.batch import NUMBERS, Array, Column, Sample, exact_array, same_values, stack
 from feedline.core.compact import CompactColumn
 from feedline.core.errors import UsageError
+from feedline.core.loaded import is_instance
 from feedline.core.nested import map_leaves
 
 _IMMUTABLE = (*NUMBERS, str, bytes, type(None))
@@ -43,13 +44,20 @@ def own_value(value: Any) -> Any:
     """The value of a field. A tensor, and a list of numbers, become an array."""
     if isinstance(value, _IMMUTABLE):
         return value
-    value = _from_tensor(value)
+    if type(value) is not np.ndarray:
+        value = _from_tensor(value)
     if isinstance(value, list | tuple) and value and isinstance(value[0], (*NUMBERS, list, tuple)):
         array = exact_array(value)
         if array is not None:
             return array
     if isinstance(value, np.ndarray):
-        return value[()] if value.ndim == 0 else _plain_copy(value)
+        if type(value) is not np.ndarray:
+            _refuse_masked(value)
+        if value.ndim:
+            return _plain_copy(value)
+        value = value[()]
+    if isinstance(value, np.void):  # A record is a view of its array.
+        return value.copy()
     if isinstance(value, bytearray | memoryview):
         return bytes(value)
     if isinstance(value, tuple):
@@ -68,6 +76,8 @@ def own_column(values: Any) -> Column:
     if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__len__"):
         raise UsageError(f"a column must be an array or a list, but this is {_brief(values)}")
     if not isinstance(values, list | tuple):
+        if type(values) is not np.ndarray:
+            _refuse_masked(values)
         array = np.asarray(values)
         if array.ndim == 0:
             raise UsageError("a column must have one value a row, but this is a single value")
@@ -75,6 +85,14 @@ def own_column(values: Any) -> Column:
             return _plain_copy(array)
         values = array.tolist()
     return stack([own_value(value) for value in values])
+
+
+def _refuse_masked(value: Any) -> None:
+    if is_instance(value, "numpy.ma", "MaskedArray") and np.count_nonzero(value.mask):
+        raise UsageError(
+            "a masked array would lose its mask, and the entries that it hides would count as "
+            "data. Give its .filled(value), and if need be the mask as a field of its own."
+        )
 
 
 def _plain_copy(array: Array) -> Array:
@@ -86,7 +104,7 @@ def _copied_leaf(value: Any) -> Any:
         return _plain_copy(value)
     if isinstance(value, memoryview):
         return bytes(value)
-    if isinstance(value, np.ndarray | bytearray | dict | list | set):
+    if isinstance(value, np.ndarray | np.void | bytearray | dict | list | set):
         return copy.deepcopy(value)
     return value.detach().clone() if is_tensor(value) else value
 

@@ -13,6 +13,7 @@ import numpy as np
 from feedline.contract.values.pictures import is_pil
 from feedline.core.batch import Array
 from feedline.core.digest import digest
+from feedline.core.loaded import is_instance
 
 #: Every rank pays for these digests at each start, so of more, parts from all over stand for it.
 MOST_BYTES, _MOST_ROWS = 2**30, 2**17
@@ -20,10 +21,6 @@ _ATOMS = (type(None), bool, int, float, complex, range, type(...))
 _FEW, _ROWS_AT_ONCE, _BYTES_AT_ONCE = 32, 4096, 2**24
 _DEEPEST_TABLE = 4
 _PLACE = re.compile(r'"(?:/|\w+://)(?:[^"?]*/)?([^"/?]*)(?:\?[^"]*)?"')
-
-
-def _is_of(value: Any, module: str, *names: str) -> bool:
-    return any(isinstance(value, getattr(sys.modules.get(module), name, ())) for name in names)
 
 
 class Digests:
@@ -59,9 +56,9 @@ class Digests:
             return sorted(map(self.of, value))
         if isinstance(value, os.PathLike):
             return [self.of(os.fsdecode(value))]
-        if _is_of(value, "torch", "Tensor") and str(value.layout) == "torch.strided":
+        if is_instance(value, "torch", "Tensor") and str(value.layout) == "torch.strided":
             return self._of_tensor(value)
-        if _is_of(value, "pandas", "DataFrame", "Series"):
+        if is_instance(value, "pandas", "DataFrame", "Series"):
             frame = value if value.ndim == 2 else value.to_frame()
             columns = [frame.index, *(column for _, column in frame.items())]
             return [
@@ -127,9 +124,9 @@ def tables_of(source: Any) -> dict[str, str]:
 
 
 def _find_tables(value: Any, size: int, place: str, found: dict[str, str], depth: int) -> None:
-    is_array = isinstance(value, np.ndarray) or _is_of(value, "torch", "Tensor")
+    is_array = isinstance(value, np.ndarray) or is_instance(value, "torch", "Tensor")
     is_listed = isinstance(value, list | tuple)
-    if is_array or is_listed or _is_of(value, "pandas", "DataFrame", "Series"):
+    if is_array or is_listed or is_instance(value, "pandas", "DataFrame", "Series"):
         if (not is_array or value.ndim) and len(value) == size:
             if not (place and _is_blank(value)):
                 found[place] = Digests().of(value)

@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.contract.values.digests import Digests
+from feedline.contract.values.mapped import offset_in_file
 from feedline.core.batch import Array
 from feedline.core.digest import digest
 from feedline.storage.paths import file_times
@@ -115,10 +116,7 @@ class Evidence(Digests):
     def _of_array(self, array: Array) -> str:
         if not (isinstance(array, np.memmap) and array.filename and array.mode == "r"):
             return super()._of_array(array)
-        whole = array
-        while isinstance(whole.base, np.memmap):
-            whole = whole.base
-        place = whole.offset + array.ctypes.data - whole.ctypes.data, array.shape, array.strides
+        place = offset_in_file(array), array.shape, array.strides
         return digest(self.of_file(array.filename), f"{array.dtype} {place}")
 
     def _of_tensor(self, tensor: Any) -> list[str]:

@@ -307,6 +307,15 @@ class Draws:
             return result
 
 
+def changes_generators(work: Callable[[], object]) -> bool:
+    """Whether it draws from, or seeds, any of them. They are left as they were."""
+    with Draws(None).borrowed() as seed:
+        seed(0x5EED)  # Or a seed that it has set before would change nothing.
+        start = _States()
+        work()
+        return bool(start.changed_in(_States()))
+
+
 @contextmanager
 def alone(draws: Iterable[Draws]) -> Iterator[None]:
     """While the training loop waits for a read, that can be watched on any thread."""

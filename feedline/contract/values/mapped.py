@@ -34,12 +34,22 @@ def may_be_mapped(value: Any) -> bool:
     return _file_of(value) is not None
 
 
+def offset_in_file(array: Array) -> int:
+    """Of the first element of a memory-mapped array, or of a view of one."""
+    whole: Any = _whole_of(array)
+    return int(whole.offset + array.ctypes.data - whole.ctypes.data)
+
+
+def _whole_of(array: Array) -> Array:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
 def _file_of(value: Any) -> np.memmap[Any, Any] | None:
     if not (isinstance(value, np.ndarray) and value.nbytes >= _LEAST_BYTES):
         return None
-    whole = value
-    while isinstance(whole.base, np.ndarray):
-        whole = whole.base
+    whole = _whole_of(value)
     is_plain = type(value) in (np.ndarray, np.memmap) and value.dtype.isnative
     is_file = isinstance(whole, np.memmap) and whole.filename and whole.mode == "r"
     return whole if isinstance(whole, np.memmap) and is_plain and is_file else None
@@ -59,6 +69,6 @@ def _remapped(value: Any, since: int) -> Mapped | None:
         new = mmap.mmap(file.fileno(), len(old), access=mmap.ACCESS_COPY, offset=start)
         step = len(old) // _COMPARED_BYTES
         if new.size() == old.size() and new[::step] == old[::step]:
-            at = whole.offset - start + value.ctypes.data - whole.ctypes.data
+            at = offset_in_file(value) - start
             return Mapped(np.ndarray(value.shape, value.dtype, new, at, value.strides))
     return None

@@ -87,6 +87,10 @@ def channels_first(pixels: Array) -> Array:
 
 def as_rgb(image: Array) -> Array:
     """Three 8-bit channels: grey is repeated, alpha is dropped, 16 bits are scaled down."""
+    if image.ndim not in (2, 3):
+        raise ValueError(f"a picture is C×H×W or H×W, not of shape {image.shape}")
+    if image.ndim == 2:
+        image = image[None]
     if image.dtype.kind == "f":
         raise ValueError("a floating-point picture has no 8-bit form")
     if image.dtype != np.uint8:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 import re
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,6 +16,7 @@ from feedline.contract.values.copies import as_array, is_tensor
 from feedline.contract.values.pictures import as_pil, is_pil
 from feedline.core.batch import Array, Batch, Sample
 from feedline.core.errors import ChainError, UsageError
+from feedline.core.loaded import is_instance
 from feedline.core.nested import Path, as_nested, entries, leaves, map_leaves, replaced, shown
 
 _V2 = "torchvision.transforms.v2"
@@ -38,18 +38,18 @@ def _steps(transform: Any) -> Iterator[Any]:
         yield from _steps(step)
 
 
-def _is_of(step: Any, home: str) -> bool:
+def _comes_from(step: Any, home: str) -> bool:
     return type(step).__module__.startswith(home)
 
 
 def _is_users(step: Any) -> bool:
-    return not _is_of(step, "torchvision.transforms") or type(step).__name__ == "Lambda"
+    return not _comes_from(step, "torchvision.transforms") or type(step).__name__ == "Lambda"
 
 
 def is_transform(function: Any) -> bool:
     """In version 2, a user's own step expects what any function gets: the whole sample."""
-    is_v2 = _is_of(function, _V2)
-    return _is_of(function, "torchvision.transforms") and not (
+    is_v2 = _comes_from(function, _V2)
+    return _comes_from(function, "torchvision.transforms") and not (
         is_v2 and any(map(_is_users, _steps(function)))
     )
 
@@ -62,7 +62,7 @@ def _name_of(step: Any) -> str:
 
 
 def _has_version_1(transform: Any) -> bool:
-    return not all(_is_of(step, _V2) for step in _steps(transform))
+    return not all(_comes_from(step, _V2) for step in _steps(transform))
 
 
 def _first_converter(transform: Any) -> str | None:
@@ -286,7 +286,7 @@ def exchange_sides(points: Array, pairs: Any) -> None:
 
 
 def _is_typed(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torchvision.tv_tensors"), "TVTensor", ()))
+    return is_instance(value, "torchvision.tv_tensors", "TVTensor")
 
 
 def _holds_text(value: Any) -> bool:

@@ -8,7 +8,7 @@ import contextvars
 import sys
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -69,13 +69,19 @@ def for_each(
     pool = ThreadPoolExecutor(threads or default_threads(), thread_name_prefix="feedline-files")
     try:
         with progress(what, len(items)) as advance:
-            for result in (map if threads == 1 else pool.map)(stoppable(work, stopping), items):
+            run = stoppable(work, stopping)
+            for result in _one_by_one(run, items) if threads == 1 else pool.map(run, items):
                 results.append(result)
                 advance(1)
         return results
     finally:
         stopping.set()
         pool.shutdown(cancel_futures=True)
+
+
+def _one_by_one(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Unlike ``map``, it does not end in silence if the work raises StopIteration."""
+    return (work(item) for item in items)
 
 
 def jobs_under_way(threads: int) -> int:
@@ -94,7 +100,7 @@ def in_order(
     ``abort`` is called if the results are abandoned, before waiting for the threads.
     """
     if not threads:
-        yield from map(work, jobs)
+        yield from _one_by_one(work, jobs)
         return
     pool = ThreadPoolExecutor(threads, thread_name_prefix="feedline-worker")
     work = stoppable(work, stopping := threading.Event())

@@ -1,6 +1,8 @@
 """Values keep their meaning from source to tensor."""
 
 import collections
+import dataclasses
+import io
 import threading
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 from PIL import Image
 
 import feedline as fl
+from feedline.core.checking import checked_weights
 from feedline.core.nested import leaves
 from tests.support import assert_same, numbered, whole
 
@@ -167,3 +170,91 @@ def test_pillow_images_that_were_asked_for_survive_later_functions():
     pictures = fl.source([{"image": PIXELS}]).apply("to_pil")
     (batch,) = pictures.map(lambda s: {"image": s["image"].rotate(180)}).loader(1)
     assert_same(np.asarray(batch["image"][0]), PIXELS.transpose(1, 2, 0)[::-1, ::-1])
+
+
+@pytest.mark.parametrize("in_source", [False, True])
+@pytest.mark.parametrize("value", [1, np.ones(2)])
+def test_a_stop_iteration_is_the_failure_of_its_row(in_source, value):
+    def make(number):
+        return {"id": next(n for n in (0, 1, 3) if n == number), "x": value}
+
+    class Rows:
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return make(index)
+
+    data = fl.source(Rows()) if in_source else numbered(4).map(lambda s: make(s["id"]))
+    with pytest.raises(fl.SampleError, match="position 2.*StopIteration"):
+        data.read(range(4))
+
+
+def test_a_mask_is_never_dropped():
+    masked = np.ma.masked_array([1, -9999], [False, True])
+    for data in (
+        numbered(2).map(lambda s: {"x": masked}),
+        numbered(2).map(lambda s: {"x": masked[s["id"]]}),
+        numbered(2).map_batch(lambda b: {"x": masked}),
+    ):
+        with pytest.raises(fl.SampleError, match=r"\.filled\(value\)"):
+            data.read([0, 1])
+    assert fl.source([{"x": np.ma.masked_array([1, 2], False)}])[0]["x"].tolist() == [1, 2]
+
+
+def test_records_are_copied_from_their_array():
+    held = np.zeros(1, [("a", "i4")])
+
+    def fill(sample):
+        held["a"] = sample["id"]
+        return {"record": held[0], "pair": ("name", held[0])}
+
+    batch = numbered(3).map(fill).read(range(3))
+    assert [each["a"] for each in batch["record"]] == [0, 1, 2]
+    assert [each["a"] for _, each in batch["pair"]] == [0, 1, 2]
+
+
+class Note:
+    def __init__(self):
+        self.values = np.arange(2)
+
+
+@dataclasses.dataclass
+class ComparedNote:
+    values: np.ndarray = dataclasses.field(default_factory=lambda: np.arange(2))
+
+
+@pytest.mark.parametrize("value", [np.datetime64("NaT", "s"), {"a": Note()}, [ComparedNote()]])
+def test_passing_on_what_is_unequal_to_its_copy_is_no_write(value):
+    data = fl.source([{"x": 1, "other": value}] * 2)
+    assert data.map(lambda s: s | {"x": 2}, writes="x").read([0, 1])["x"].tolist() == [2, 2]
+
+
+def test_a_column_with_nat_is_no_write():
+    data = numbered(2, time=np.array(["NaT", "2020-01-01"], "M8[s]"))
+    assert data.map(lambda s: s | {"id": 7}, writes="id").read([0, 1])["id"].tolist() == [7, 7]
+
+
+def test_replacing_a_nested_object_is_a_write():
+    (other := Note()).values += 1
+    data = fl.source([{"x": 1, "other": {"a": Note()}}])
+    with pytest.raises(fl.SampleError, match="changed the field 'other'"):
+        data.map(lambda s: s | {"other": {"a": other}}, writes="x")[0]
+
+
+def test_a_picture_without_channels_becomes_rgb():
+    np.save(file := io.BytesIO(), grey := np.arange(20, dtype=np.uint8).reshape(4, 5))
+    assert_same(fl.Encoded("npy", file.getvalue(), "RGB").decode(), np.stack([grey] * 3))
+
+
+def test_ragged_takes_lists():
+    rows = fl.Ragged([1, 2, 3], [[1], [2]])
+    assert [row.tolist() for row in rows[[1, 0]]] == [[2, 3], [1]]
+    with pytest.raises(fl.UsageError, match="a flat array of numbers"):
+        fl.Ragged([[1], [2, 3]], [[1], [2]])
+
+
+@pytest.mark.parametrize("weights", ["91", {9, 1}])
+def test_weights_have_an_order(weights):
+    with pytest.raises(fl.UsageError, match="a list of numbers, in order"):
+        checked_weights(weights, "weights")
