@@ -7,7 +7,7 @@ from typing import Any
 from feedline.migrations.first_release import order_as_stored
 from feedline.migrations.releases import as_released
 from feedline.migrations.second_release import gave_other_values
-from feedline.pipelines.loader.state import fingerprint, order_of, with_order_of
+from feedline.pipelines.loader.state import fingerprint, order_of
 from feedline.pipelines.plan.calls import Built
 
 
@@ -25,7 +25,8 @@ def migrating(
         lineage = replay.built.lineage
         spellings = lineage.stored_order, lineage.shown_order, order_as_stored(lineage)
         if order_of(state) in map(fingerprint, spellings):
-            yield replay.built, with_order_of(state, lineage)
+            notes = str(state["fingerprint"]).removeprefix(order_of(state))
+            yield replay.built, {**state, "fingerprint": fingerprint(lineage.stored_order) + notes}
             replay.adopt("This run was begun")
             return
     yield built, state

@@ -22,14 +22,12 @@ from feedline.core.batch import (
     Column,
     Indices,
     Sample,
-    promoted,
     promoted_batch,
     samples_of,
 )
 from feedline.core.checking import field_name
 from feedline.core.errors import (
     SampleError,
-    UnknownNameError,
     UsageError,
     listing,
     store_error_behind,
@@ -39,7 +37,7 @@ from feedline.core.terminal import printable
 from feedline.pipelines.loader.loader import Loader, Options
 from feedline.pipelines.loader.passes import Delivery
 from feedline.pipelines.loader.ranks import Placement
-from feedline.pipelines.loader.whole_batches import batching_of, cut_batches
+from feedline.pipelines.loader.whole_batches import refuse_data_loader
 from feedline.pipelines.nodes.cache import cache
 from feedline.pipelines.nodes.combine.views import views
 from feedline.pipelines.nodes.draw.balance import balance
@@ -60,11 +58,10 @@ from feedline.pipelines.nodes.transform import transformed
 from feedline.pipelines.plan.calls import Built, called
 from feedline.pipelines.plan.node import Node, check_limits, depth_of, walk
 from feedline.pipelines.plan.reading import fair_sample, read_at
-from feedline.pipelines.plan.scanning import field_names
+from feedline.pipelines.plan.scanning import Measure, field_names
 from feedline.pipelines.plan.tree import (
-    running,
-    sources_among,
     stages_among,
+    stores_of,
     true_names,
 )
 from feedline.pipelines.staging import EXAMPLES, Fields, Staging, named_entry
@@ -95,9 +92,9 @@ class WriteOptions(TypedDict, total=False):
 class Pipeline(Staging[Node]):
     """An immutable sequence of samples, with new order and augmentation in each epoch.
 
-    Make one with ``fl.source``, ``fl.open``, ``fl.load``, ``fl.mix`` or ``fl.concat``. A sample is
-    a dict of fields. A batch is a dict of columns: an array where the values are numbers of one
-    shape and dtype, and otherwise a list. Only the loader makes tensors.
+    Make one with ``fl.source``, ``fl.open``, ``fl.load``, ``fl.mix``, ``fl.concat`` or ``fl.join``.
+    A sample is a dict of fields. A batch is a dict of columns: an array where the values are
+    numbers of one shape and dtype, and otherwise a list. Only the loader makes tensors.
 
     An epoch has ``len(pipeline)`` samples, and positions run on without end: position p lies in
     epoch ``p // len(pipeline)``. Each position yields the same sample, augmentation included, under
@@ -134,7 +131,7 @@ class Pipeline(Staging[Node]):
         return f"<Pipeline of {len(self):,} samples{fields}: {self._built.lineage.shown_text}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (pickled_with_code(_Parts(self._built)),)
+        return pickle.loads, (pickled_with_code(_AsPipeline(self._built)),)
 
     def __len__(self) -> int:
         """The number of samples in an epoch."""
@@ -168,6 +165,7 @@ class Pipeline(Staging[Node]):
         """What a ``DataLoader`` calls, if it is given the pipeline and not its ``dataset()``."""
         from feedline.integrations.torch_data import epoch_of_bare
 
+        refuse_data_loader(self._node)
         within = np.array([range(len(self))[at] for at in indices], np.int64)
         start = epoch_of_bare(self, self._node, within) * len(self)
         return [next(samples_of(self.read([start + at]))) for at in within.tolist()]
@@ -255,12 +253,7 @@ class Pipeline(Staging[Node]):
             >>> fl.source("arrays", data={"x": [5, 6, 7], "label": [0, 1, 1]}).column("label")
             array([0, 1, 1])
         """
-        try:
-            return copy.deepcopy(promoted(self._node.column(field_name("a column", name))))
-        except UnknownNameError:
-            if (stem := name.removesuffix("_length")) not in field_names(self._node):
-                raise
-        return self._node.lengths(stem).copy()
+        return copy.deepcopy(Measure.named(self._node, field_name("a column", name)).of(self._node))
 
     def split(
         self,
@@ -1083,8 +1076,7 @@ class Pipeline(Staging[Node]):
         """
         from feedline.integrations.torch_data import PipelineDataset
 
-        if (batching := batching_of(self._node)) and not (batching.is_given and batching.size):
-            raise cut_batches(batching, "a DataLoader")
+        refuse_data_loader(self._node)
         return PipelineDataset(self._built)
 
     def node(self, batch_size: int | None = None, **options: Any) -> "LoaderNode":
@@ -1140,8 +1132,7 @@ class Pipeline(Staging[Node]):
         return self.shuffle().take(count)
 
     def _stores(self) -> list[BlockStore]:
-        stores = (source.adapter.traits.store for source in sources_among(running(self._node)))
-        return [store for store in stores if store is not None]
+        return stores_of(self._node)
 
     _attached, _fair_sample = staticmethod(transformed), staticmethod(fair_sample)
     _training_sample = staticmethod(training_sample)
@@ -1151,14 +1142,14 @@ class Pipeline(Staging[Node]):
         return stages_among(walk(node))
 
 
-class _Parts:
+class _AsPipeline:
     """Unpickles as a pipeline."""
 
-    def __init__(self, *parts: Any) -> None:
-        self._parts = parts
+    def __init__(self, built: Built[Node]) -> None:
+        self._built = built
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Pipeline, self._parts
+        return Pipeline, (self._built,)
 
 
 def _checked_positions(method: str, positions: ArrayLike) -> Indices:

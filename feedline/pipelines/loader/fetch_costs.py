@@ -10,7 +10,7 @@ from feedline.core.runtime.traffic import Traffic
 from feedline.pipelines.loader.lookahead import Lookahead
 from feedline.pipelines.loader.steps import Steps
 from feedline.pipelines.plan.node import Node
-from feedline.pipelines.plan.tree import running, sources_among
+from feedline.pipelines.plan.tree import stores_of
 
 
 class FetchCosts(NamedTuple):
@@ -46,8 +46,7 @@ def fetch_costs(node: Node, batch_size: int, seconds: float) -> FetchCosts | Non
                     break
         return min((step + 1) * batch_size, node.size)
 
-    stores = (source.adapter.traits.store for source in sources_among(running(node)))
-    if not any(store and store.is_remote for store in stores):
+    if not any(store.is_remote for store in stores_of(node)):
         return None
     traffic, began = Traffic(), time.perf_counter()
     samples = traffic.counted(run)

@@ -29,7 +29,10 @@ def fields_read(node: Node) -> dict[SourceNode, FieldSet]:
             found[source] = (
                 request.fields if found.get(source) in (None, request.fields) else ALL_FIELDS
             )
-        request = stage.needs(request) if (stage := node.traits.stage) else request
+        if stage := node.traits.stage:
+            request = stage.needs(request)
+        elif node.traits.inner_stages or node.traits.substitutes:
+            request = PLAIN
         pending += [] if node.traits.holds else [(each, request) for each in node.parents]
     return found
 

@@ -34,13 +34,13 @@ _PROBED_ROWS = 2048
 _FETCHING_THREADS = 4
 # The rest of a cache is left to what has been read but not yet evicted.
 _USABLE_SHARE = 0.75
-# How far ahead samples are fetched, in how many orders, and how fast that grows from the start.
-_BYTES_AHEAD, _ROWS_AHEAD, _ORDERS, _GROWTH = 128 * 2**20, 16_384, 8, 4
+# How far ahead samples are fetched, in how many pieces, and how fast that grows from the start.
+_BYTES_AHEAD, _ROWS_AHEAD, _FETCHES_AT_ONCE, _GROWTH = 128 * 2**20, 16_384, 8, 4
 # At most this much of a pass comes by ranges while its first blocks are on their way.
 _OPENING_SHARE = 1 / 20
 
 
-class _Order(NamedTuple):
+class _Fetch(NamedTuple):
     steps: range
     supplies: Future[Supplies]
 
@@ -89,11 +89,11 @@ class Lookahead:
         self._pool = ThreadPoolExecutor(
             _FETCHING_THREADS * (2 if self._remote else 1), "feedline-fetch"
         )
-        self._ordering = ThreadPoolExecutor(_ORDERS, "feedline-fetch")
+        self._range_pool = ThreadPoolExecutor(_FETCHES_AT_ONCE, "feedline-fetch")
         self._asked: dict[tuple[BlockStore, int], Future[None]] = {}
-        self._orders: list[_Order] = []
+        self._fetches: list[_Fetch] = []
         self._stopping, self._lock = threading.Event(), Lock()
-        self._next_look = self._ordered = 0
+        self._next_look = self._asked = 0
 
     @property
     def is_remote(self) -> bool:
@@ -102,13 +102,13 @@ class Lookahead:
     def close(self) -> None:
         self._stopping.set()
         shut_down(self._pool)
-        shut_down(self._ordering)
-        self._orders = []
+        shut_down(self._range_pool)
+        self._fetches = []
 
     def advance(self, delivered: int, begun: int) -> None:
         """So many steps have been handed out, and so many are being read."""
         if self._ranged:
-            self._order_samples(delivered, begun)
+            self._fetch_ahead(delivered, begun)
         if delivered < self._next_look or not self._stores:
             return
         # Whoever only looks at one batch is spared the downloads.
@@ -124,9 +124,10 @@ class Lookahead:
 
     def wait_for(self, first: int, count: int) -> None:
         """Until what some steps read of remote sets is at hand. Raises if a store has failed."""
-        orders = (o for o in self._orders if o.steps.start < first + count and first < o.steps.stop)
+        stop = first + count
+        fetches = (e for e in self._fetches if e.steps.start < stop and first < e.steps.stop)
         # One that failed long ago is left to the read, since its store may be back.
-        pending: list[Future[Any]] = [o.supplies for o in orders if not o.supplies.done()]
+        pending: list[Future[Any]] = [e.supplies for e in fetches if not e.supplies.done()]
         whole = [s for s in self._remote if self._ranged.get(s, 0) < first + count]
         read = blocks_read(self._node, self._positions(first, count)) if whole else {}
         for source in whole:
@@ -148,16 +149,16 @@ class Lookahead:
         is_even = count <= steps.most_together(first)
         return steps.rows(first, count).positions if is_even else steps.positions(first, count)
 
-    def _order_samples(self, delivered: int, begun: int) -> None:
+    def _fetch_ahead(self, delivered: int, begun: int) -> None:
         ahead = min(self._far, 2 + _GROWTH * delivered)
-        length, stop = max(1, ahead // _ORDERS), max(self._ranged.values())
-        orders = [each for each in self._orders if each.steps.stop > delivered]
-        while self._ordered < min(stop, max(delivered + ahead - length + 1, begun)):
-            steps = range(self._ordered, min(self._ordered + length, stop))
+        length, stop = max(1, ahead // _FETCHES_AT_ONCE), max(self._ranged.values())
+        fetches = [each for each in self._fetches if each.steps.stop > delivered]
+        while self._asked < min(stop, max(delivered + ahead - length + 1, begun)):
+            steps = range(self._asked, min(self._asked + length, stop))
             fetch = stoppable(self._fetch_samples, self._stopping)
-            orders.append(_Order(steps, self._ordering.submit(fetch, steps)))
-            self._ordered = steps.stop
-        self._orders = orders
+            fetches.append(_Fetch(steps, self._range_pool.submit(fetch, steps)))
+            self._asked = steps.stop
+        self._fetches = fetches
 
     def _fetch_samples(self, steps: range) -> Supplies:
         sources = [source for source, stop in self._ranged.items() if steps.start < stop]

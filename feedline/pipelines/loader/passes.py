@@ -274,7 +274,7 @@ class Passes:
                     self._loop_seconds += (began := time.perf_counter()) - arrived
                     epochs.keep_looks()
                     if (count := count + 1) == 1:
-                        self._check_in_earnest(site, is_new)
+                        self._check_after_first_batch(site, is_new)
             epochs.keep_looks()
         finally:
             batches.close()
@@ -288,7 +288,7 @@ class Passes:
     def _note_place(self) -> None:
         """Before each pass, for ``_rewind``."""
 
-    def _check_in_earnest(self, site: int, is_new: bool) -> None:
+    def _check_after_first_batch(self, site: int, is_new: bool) -> None:
         """Once a pass has proved to be no look."""
         world_size, self._has_run = self._placement.count(), True
         told = self._told_length

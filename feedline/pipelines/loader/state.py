@@ -55,15 +55,6 @@ def version_of(state: Any) -> int:
     return version
 
 
-def belongs_to(state: Mapping[str, Any], lineage: Lineage) -> bool:
-    return order_of(state) == fingerprint(lineage.stored_order)
-
-
-def with_order_of(state: Mapping[str, Any], lineage: Lineage) -> dict[str, Any]:
-    notes = str(state["fingerprint"]).removeprefix(order_of(state))
-    return {**state, "fingerprint": fingerprint(lineage.stored_order) + notes}
-
-
 def order_of(state: Mapping[str, Any]) -> str:
     return str(state.get("fingerprint")).partition(_CONTENTS)[0].partition(_WEIGHTS)[0]
 
@@ -80,7 +71,7 @@ def _contents_in(text: str) -> dict[str, str]:
 
 
 def checked_cursor(state: Mapping[str, Any], lineage: Lineage) -> Cursor:
-    if not belongs_to(state, lineage):
+    if order_of(state) != fingerprint(lineage.stored_order):
         raise _mismatch(masked(order_of(state)), fingerprint(lineage.stored_order))
     if lineage.evidence and state.get("evidence", lineage.evidence) != lineage.evidence:
         raise _other_data()

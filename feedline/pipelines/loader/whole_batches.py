@@ -31,7 +31,8 @@ def batching_of(node: Node) -> Batching | None:
             f"a later step moves the rows of {batching.name} out of their batches. Put "
             f"{batching.name} after all that orders, mixes or chooses samples, or {remedy}."
         )
-    if node.size == batched.size:
+    second_epoch = np.array([node.size])
+    if node.size == batched.size and _positions_in(batched, node, second_epoch)[0] == node.size:
         return batching
     cuts = functools.partial(_cuts_above, batched, batching, node)
     is_cut_alike = batching.is_given or node.size % batched.size == 0
@@ -67,6 +68,11 @@ def refuse_batch_size(batching: Batching | None, batch_size: int | None) -> None
         return
     if not (batching.is_given and batching.size):
         raise cut_batches(batching, f"batch_size={batch_size:,}")
+
+
+def refuse_data_loader(node: Node) -> None:
+    if (batching := batching_of(node)) and not (batching.is_given and batching.size):
+        raise cut_batches(batching, "a DataLoader")
 
 
 def goes_whole(batching: Batching, batch_size: int | None, world_size: int) -> bool:

@@ -59,7 +59,7 @@ def cache(base: Built[Node], budget: int | str | None) -> Built[Node]:
     held = Cache(node, {}, frozenset(base.facts.records.derivations()))
     done = 0
     with progress("Caching", node.size) as advance:
-        for batch in read_in_chunks(node, range(node.size), not code_of(node).row_wise):
+        for batch in read_in_chunks(node, range(node.size), fixed=not code_of(node).row_wise):
             # What does not say whether it is random shows it by differing in the next epoch.
             if not done or node.varies(None):
                 again = read_at(node, node.size + done + np.arange(row_count(batch)))

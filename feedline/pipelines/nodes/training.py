@@ -17,7 +17,7 @@ from feedline.pipelines.plan.calls import Built
 from feedline.pipelines.plan.node import Node, Order, walk
 from feedline.pipelines.plan.reading import fair_sample, read_in_chunks, read_sound
 from feedline.pipelines.plan.scanning import field_names
-from feedline.pipelines.plan.tree import running, sources_among
+from feedline.pipelines.plan.tree import sources_among, stores_of
 
 #: Pictures come at their full size, so there may be fewer than were asked for.
 _MOST_BYTES, _LEAST_SAMPLES = 2**30, 256
@@ -37,12 +37,12 @@ def training_sample(built: Built[Node], most: int, fields: Sequence[str]) -> Ite
     try:
         row_bytes = byte_count(trained.read(np.arange(1)))
     except SampleError:
-        some = read_sound(trained, np.arange(min(trained.size, _TRIED_SAMPLES)))
+        some = read_sound(trained, np.arange(min(trained.size, _TRIED_SAMPLES)))[1]
         row_bytes = byte_count(cut(some, slice(1)))
     most = min(most, max(_MOST_BYTES // max(row_bytes, 1), _LEAST_SAMPLES))
-    stores = (source.adapter.traits.store for source in sources_among(running(trained)))
-    if any(store and store.is_remote for store in stores):
-        return read_in_chunks(trained, _of_few_blocks(trained.blocks, most), fixed=True)
+    if any(store.is_remote for store in stores_of(trained)):
+        positions = _of_few_blocks(trained.blocks, most)
+        return read_in_chunks(trained, positions, fixed=True, skips_bad=True)
     return fair_sample(trained, most)
 
 

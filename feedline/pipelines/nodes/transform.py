@@ -25,7 +25,6 @@ from feedline.core.batch import (
     Indices,
     byte_count,
     cut,
-    join,
     same_values,
     take,
 )
@@ -47,6 +46,7 @@ from feedline.pipelines.plan.node import (
     SamePositions,
     every_position,
 )
+from feedline.pipelines.plan.reading import read_in_slices
 from feedline.pipelines.plan.scanning import read_field, scanned, scanned_lengths
 from feedline.pipelines.plan.tree import code_of, name_sample
 
@@ -96,13 +96,7 @@ class Transform(SamePositions):
     def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
         if request.scan and not self.stage.affects(request.fields):
             return self.parent.read(positions, request)
-        if self._slices is None:
-            return self._read_at_once(positions, request)
-        parts: list[Batch] = []
-        for span in self._slices.spans(0, len(positions)):
-            with in_rows(range(span.start, span.stop)):
-                parts.append(self._read_at_once(positions[span], request))
-        return {name: join([part[name] for part in parts], name) for name in parts[0]}
+        return read_in_slices(self._slices, self._read_at_once, positions, request)
 
     def _read_at_once(self, positions: Indices, request: Request) -> Batch:
         parent, needed = self.input_for(request)

@@ -36,7 +36,7 @@ def grounds_of(node: Node, name: Iterable[str]) -> Grounds:
         elif each.traits.holds:
             parts += (
                 digest(*_of_batch(batch))
-                for batch in read_in_chunks(each, range(each.size), fixed=True)
+                for batch in read_in_chunks(each, range(each.size), fixed=True, skips_bad=True)
             )
         else:
             parts += map(evidence.of_plugin, each.traits.code.objects)

@@ -88,6 +88,8 @@ class NodeTraits:
     #: How its plugin code may be run.
     code: RunTraits = NO_CODE
     stage: StageAdapter | None = None
+    #: Those that it runs in branches of its own, where fields have other names.
+    inner_stages: tuple[StageAdapter, ...] = ()
     #: How many nodes a read of it does in one pass, itself included.
     fused: int = 1
     #: Whether its key decides the values of samples, and not just their order.

@@ -13,9 +13,9 @@ import numpy as np
 
 from feedline.contract.request import PLAIN, Request
 from feedline.contract.traits import RunTraits
-from feedline.core.batch import Batch, Indices, byte_count, same_values
+from feedline.core.batch import Batch, Indices, byte_count, join, same_values
 from feedline.core.checking import whole_number
-from feedline.core.errors import SampleError, size_text, store_error_behind, warn
+from feedline.core.errors import SampleError, in_rows, size_text, store_error_behind, warn
 from feedline.core.runtime.chunks import ChunkSizer
 from feedline.core.runtime.machine import default_threads
 from feedline.core.runtime.parallel import in_order, shut_down, stoppable
@@ -84,11 +84,11 @@ def read_at(node: Node, positions: Indices, request: Request = PLAIN) -> Batch:
         raise
 
 
-def read_sound(node: Node, positions: Indices) -> Batch:
-    """Without the bad samples, unless all are bad."""
+def read_sound(node: Node, positions: Indices, request: Request = PLAIN) -> tuple[Indices, Batch]:
+    """The positions of the samples that are not bad, and their batch, unless all are bad."""
     while True:
         try:
-            return read_at(node, positions)
+            return positions, read_at(node, positions, request)
         except SampleError as error:
             if len(positions) == 1 or error.row is None or store_error_behind(error):
                 raise
@@ -96,15 +96,20 @@ def read_sound(node: Node, positions: Indices) -> Batch:
             let_go_of(error)
 
 
-def read_in_chunks(node: Node, positions: Indices | range, fixed: bool = False) -> Iterator[Batch]:
+def read_in_chunks(
+    node: Node, positions: Indices | range, *, fixed: bool = False, skips_bad: bool = False
+) -> Iterator[Batch]:
     """Some positions in order, a few megabytes at a time, on threads where that is safe.
 
-    ``fixed`` is for measuring: the chunks follow from the data alone, and bad samples are left for
-    the loader to report or skip. Otherwise slow reads get short chunks.
+    With ``fixed`` the chunks follow from the data alone, and otherwise slow reads get short ones.
+    ``skips_bad`` leaves bad samples for the loader to report or skip.
     """
+
+    def read_some(some: Indices) -> Batch:
+        return read_sound(node, some)[1] if skips_bad else read_at(node, some)
+
     longest = _LONGEST_FIXED_CHUNK if fixed else _LONGEST_CHUNK
     sizer = ChunkSizer(_FIRST_CHUNK, longest, _CHUNK_BYTES, _CHUNK_SECONDS)
-    read_some = functools.partial(read_sound if fixed else read_at, node)
     first = read_some(np.asarray(positions[:_FIRST_CHUNK]))
     sizer.learn(_FIRST_CHUNK, byte_count(first))
     yield first
@@ -121,6 +126,22 @@ def read_in_chunks(node: Node, positions: Indices | range, fixed: bool = False) 
         yield from batches
 
 
+def read_in_slices(
+    sizer: ChunkSizer | None,
+    read: Callable[[Indices, Request], Batch],
+    positions: Indices,
+    request: Request,
+) -> Batch:
+    """For a node whose input is much larger than its output."""
+    if sizer is None:
+        return read(positions, request)
+    parts: list[Batch] = []
+    for span in sizer.spans(0, len(positions)):
+        with in_rows(range(span.start, span.stop)):
+            parts.append(read(positions[span], request))
+    return {name: join([part[name] for part in parts], name) for name in parts[0]}
+
+
 def fair_sample(node: Node, most_samples: int) -> Iterator[Batch]:
     """What a stage's ``prepare`` may read."""
     positions = np.arange(min(most_samples, node.size))
@@ -128,7 +149,7 @@ def fair_sample(node: Node, most_samples: int) -> Iterator[Batch]:
     if most_samples < node.size and node.is_fixed:
         positions = np.sort(shuffled(positions, node.size, np.uint64(0)))
     _warn_if_scattered(node, positions)
-    return read_in_chunks(node, positions, fixed=True)
+    return read_in_chunks(node, positions, fixed=True, skips_bad=True)
 
 
 def _warn_if_scattered(node: Node, positions: Indices) -> None:

@@ -1,14 +1,15 @@
 """Getting one field of many samples by reading it."""
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 
 from feedline.contract.request import ALL_FIELDS, FieldSet, Request, Scan
 from feedline.contract.traits import Form
-from feedline.core.batch import Batch, Column, Indices, byte_count
+from feedline.core.batch import Batch, Column, Indices, byte_count, promoted
 from feedline.core.columns import lengths_of, scan
-from feedline.core.errors import unknown
+from feedline.core.errors import UnknownNameError, unknown
 from feedline.pipelines.plan.node import Node, every_position
 
 #: How many samples stand for all, where a check would otherwise have to read a whole epoch.
@@ -27,6 +28,30 @@ def read_field(
 def field_names(node: Node, position: int = 0) -> list[str]:
     """Those of one sample, which is read but not decoded."""
     return list(node.read(np.array([position]), Request(encoded=ALL_FIELDS)))
+
+
+class Measure(NamedTuple):
+    """What a step goes by: a field's values, or their lengths."""
+
+    field: str
+    is_length: bool = False
+
+    @classmethod
+    def named(cls, node: Node, name: str) -> "Measure":
+        """``<field>_length`` means the lengths of that field, unless it is a column itself."""
+        if (stem := name.removesuffix("_length")) != name:
+            try:
+                node.column(name, np.arange(1))
+            except UnknownNameError:
+                if stem not in field_names(node):
+                    raise
+                return cls(stem, is_length=True)
+        return cls(name)
+
+    def of(self, node: Node, positions: Indices | None = None) -> Column:
+        if self.is_length:
+            return node.lengths(self.field, positions)
+        return promoted(node.column(self.field, positions))
 
 
 def probed_positions(node: Node) -> Indices:

@@ -13,6 +13,7 @@ from feedline.core.errors import UsageError, listing
 from feedline.core.runs import locate_in_runs, run_starts
 from feedline.pipelines.nodes.source import SourceNode
 from feedline.pipelines.plan.node import Node, NodeTraits, Order, Route, walk
+from feedline.storage.blocks import BlockStore
 
 
 def running(node: Node) -> Iterator[Node]:
@@ -28,7 +29,14 @@ def sources_among(nodes: Iterable[Node]) -> list[SourceNode]:
 
 
 def stages_among(nodes: Iterable[Node]) -> list[StageAdapter]:
-    return [stage for node in nodes if (stage := node.traits.stage)]
+    traits = (node.traits for node in nodes)
+    return [stage for each in traits for stage in (each.stage, *each.inner_stages) if stage]
+
+
+def stores_of(node: Node) -> list[BlockStore]:
+    """Those that a read may go to."""
+    stores = (source.adapter.traits.store for source in sources_among(running(node)))
+    return [store for store in stores if store is not None]
 
 
 def windowed_orders(node: Node) -> list[int]:

@@ -180,9 +180,9 @@ class StreamLoader(Passes):
 
         return go_back
 
-    def _check_in_earnest(self, site: int, is_new: bool) -> None:
+    def _check_after_first_batch(self, site: int, is_new: bool) -> None:
         self._end_passes()
-        super()._check_in_earnest(site, is_new)
+        super()._check_after_first_batch(site, is_new)
 
     def _note_place(self) -> None:
         if not self._epochs.has_looked:

@@ -112,7 +112,7 @@ class Encoder:
                 return FieldMembers.as_npy(values)
             if self.spelling == "cls" and values.ndim == 1 and values.dtype.kind in "iu":
                 return FieldMembers.as_decimals(values)
-        if not has_files and all(map(self.codec.holds, values)):
+        if not has_files and all(self.codec.holds(value) for value in values):
             with contextlib.suppress(RowError):  # Value by value, there may be a way or a reason.
                 return self._at_once(values)
         return self._joined(values, self._members(values, column))
@@ -170,7 +170,7 @@ class Encoder:
         return value, _Member(StoredField((extension,), file.dtype, shape), file.data, needs_layout)
 
     def _members(self, values: Column, given: Column) -> list[_Member]:
-        held = list(map(self.codec.holds, values))
+        held = [self.codec.holds(value) for value in values]
         codecs = [
             self.codec if is_held else self._codec_for(value)
             for value, is_held in zip(values, held, strict=True)

@@ -248,3 +248,49 @@ def test_an_evaluation_has_each_sample_once_and_no_filler(size, rows, world_size
     with torch.no_grad():
         steps = [*zip(*ranks(data, world_size, None), strict=True)]
     assert sorted(i for step in steps for b in step for i in b["id"].tolist()) == [*range(size)]
+
+
+@pytest.mark.parametrize("rule", [{"budget": 100}, {"size": 8}])
+def test_values_that_a_stage_changes_only_in_late_rows_never_break_a_batch(rule):
+    def draw(sample, rng):
+        length = int(rng.integers(1, 50)) if sample["id"] >= 64 else 5
+        return sample | {"t": np.zeros(length) if "budget" in rule else length}
+
+    loader = numbered(200).map(draw, writes="t").batch("t", **rule).loader()
+    assert sum(len(batch["id"]) for batch in loader) == 200
+    with pytest.raises(fl.SampleError, match="changes the field 't' from epoch to epoch"):
+        list(loader)
+
+
+def test_a_random_stage_that_keeps_lengths_keeps_the_number_of_batches():
+    def noisy(sample, rng):
+        return sample | {"tokens": rng.permutation(len(sample["tokens"]))}
+
+    loader = documents(100).map(noisy).batch("tokens", budget=200).loader()
+    assert [len(list(loader)) for _ in range(2)] == [len(loader)] * 2
+
+
+def test_an_epoch_of_the_same_size_is_cut_by_its_own_batches():
+    loader = documents(300).batch("n", budget=200).repeat(2).take(300).loader()
+    assert max(len(b["n"]) * b["n"].max() for _ in range(2) for b in loader) <= 200
+
+
+def test_a_bare_data_loader_cannot_cut_the_batches():
+    data = documents(20).batch("n", budget=200)
+    with pytest.raises(fl.UsageError, match="a DataLoader would cut the batches"):
+        next(iter(torch.utils.data.DataLoader(data, batch_size=3)))
+
+
+@pytest.mark.parametrize(
+    "chain",
+    [
+        lambda data, by: data.where(by, lambda lengths: lengths < 20),
+        lambda data, by: data.sample(by, seed=1),
+        lambda data, by: data.batch(by, budget=200, seed=1),
+        lambda data, by: data.batch(by, size=2, seed=1),
+        lambda data, by: data.bucket(by, 4, seed=1),
+    ],
+)
+def test_the_lengths_of_a_field_serve_as_a_column_does(chain):
+    by_name, by_column = (chain(documents(60), by) for by in ("tokens_length", "n"))
+    assert by_name.column("id").tolist() == by_column.column("id").tolist()

@@ -90,3 +90,11 @@ def test_the_budget():
 def test_padding_to_the_longest_is_not_frozen():
     with pytest.raises(fl.UsageError, match="follows the batch"):
         numbered(2, words=[[1], [2, 3]]).apply("pad", field="words").cache()
+
+
+def test_a_bad_sample_before_a_batch_function_is_an_error_and_shifts_no_rows():
+    def fails_once(sample):
+        return sample | {"inverse": 1 / (int(sample["id"]) - 50)}
+
+    with pytest.raises(fl.SampleError, match="position 50"):
+        numbered(100).map(fails_once).map_batch(lambda batch: batch).cache()

@@ -159,7 +159,7 @@ def test_a_state_knows_the_counts_and_a_write_the_function(tmp_path):
         (lambda p: p.shuffle().expand(COUNTS, with_part), "unclear which rows"),
         (lambda p: p.balance().expand("n", with_part), "follows balance"),
         (lambda p: p.map(lambda s, rng: {"n": rng.integers(99)}).expand("n", with_part), "random"),
-        (lambda p: p.shuffle().expand(2, with_part).where("id", lambda i: i > 2), "before shuffle"),
+        (lambda p: p.shuffle().expand(2, with_part).where("id", lambda i: i > 2), "after both"),
     ],
 )
 def test_refusals(chain, message):
@@ -174,3 +174,39 @@ def test_chunks_are_counted_from_the_lengths_that_shards_know(tmp_path):
     assert_same(cut.column("tokens_length"), np.minimum(3 * COUNTS, 4))
     with pytest.raises(fl.UsageError, match="unknown field 'words_length'"):
         documents.column("words_length")
+
+
+@pytest.mark.parametrize("declared", [{}, {"reads": "id", "writes": "part"}])
+def test_parts_share_no_value_that_a_later_stage_may_change(declared):
+    def count(sample):
+        sample["x"] += 1
+        sample["notes"]["seen"].append(1)
+        return sample
+
+    rows = [{"id": i, "x": np.zeros(i + 1), "notes": {"seen": []}} for i in range(2)]
+    batch = whole(fl.source(rows).expand(2, with_part, **declared).map(count))
+    assert [each.tolist() for each in batch["x"]] == [[1], [1], [1, 1], [1, 1]]
+    assert batch["notes"] == [{"seen": [1]}] * 4
+
+
+def test_counts_that_a_stage_changes_only_in_late_rows_are_refused_when_read():
+    def draw(sample, rng):
+        return sample | {"t": np.zeros(rng.integers(1, 9) if sample["id"] >= 64 else 2)}
+
+    data = numbered(100).map(draw, writes="t").expand("t", with_part)
+    assert len(epoch(data, 0)) == len(data)
+    with pytest.raises(fl.SampleError, match="changes the field 't' from epoch to epoch"):
+        epoch(data, 1)
+
+
+def test_figures_are_not_measured_with_the_counts_of_other_rows():
+    def shifted(sample, part):
+        return {"x": np.float32([sample["id"] + part])}
+
+    train = numbered(10).split({"train": 0.8, "valid": 0.2})["train"]
+    counts = [0] * (len(train) - 1) + [5]
+    kept = train.expand(counts, shifted).apply("normalize", field="x")
+    assert kept.column("x").mean() == pytest.approx(0, abs=1e-6)
+    backwards = train.subset(np.arange(len(train))[::-1]).expand(counts, shifted)
+    with pytest.raises(fl.UsageError, match="are for other rows"):
+        backwards.apply("normalize", field="x")

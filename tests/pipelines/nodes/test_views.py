@@ -6,6 +6,7 @@ from PIL import Image
 from torchvision.transforms import v2
 
 import feedline as fl
+from feedline.pipelines.loader.fetching import fields_read
 from tests.support import assert_same, numbered, put, whole
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (40, 3, 24, 24), np.uint8)
@@ -183,3 +184,18 @@ def test_join_refuses_the_same_draws_for_one_field_and_no_others():
     assert alike(*whole(fl.join([first, other])).values()) < 2
     noisy = data.map(lambda sample, rng: sample | {"noise": rng.random()})
     assert len(fl.join([only(noisy, "image", "a"), only(noisy, "image", "b")])) == 40
+
+
+def test_stages_in_a_view_count_as_those_outside_do():
+    judged = pictures().apply("flip").redraw(lambda sample: True)
+    repeats = whole(judged.views({"a": cropped}).repeat_each(2))["a_image"]
+    assert alike(repeats[::2], repeats[1::2]) < 4
+    late = pictures().views({"a": [{"name": "normalize", "on_device": True}]})
+    with pytest.warns(fl.FeedlineWarning, match="runs on the host"):
+        late.loader(2)
+
+
+def test_a_store_is_asked_for_the_fields_that_views_are_made_from():
+    data = pictures().views({"a": cropped}).apply("select", fields=["a_image"])
+    (fields,) = fields_read(data._node).values()
+    assert "image" in fields

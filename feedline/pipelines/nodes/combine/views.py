@@ -21,18 +21,17 @@ from feedline.core.batch import (
     Column,
     Indices,
     byte_count,
-    join,
     same_values,
     take,
 )
 from feedline.core.digest import derive_key
-from feedline.core.errors import ChainError, SampleError, UsageError, in_rows
+from feedline.core.errors import ChainError, SampleError, UsageError, store_error_behind
 from feedline.core.nested import map_leaves
 from feedline.core.runtime.chunks import ChunkSizer
 from feedline.core.runtime.locks import cached_property
 from feedline.pipelines.plan.calls import Built
 from feedline.pipelines.plan.node import Node, NodeTraits, Order, SamePositions, walk
-from feedline.pipelines.plan.reading import read_at
+from feedline.pipelines.plan.reading import read_at, read_in_slices
 from feedline.pipelines.plan.scanning import probed_positions
 from feedline.pipelines.plan.tree import code_of, stages_among
 
@@ -107,8 +106,11 @@ class Views(SamePositions):
 
     @cached_property
     def traits(self) -> NodeTraits:
-        code = RunTraits.together(e.stage.code for branch in self.branches for e in branch.nodes)
-        return NodeTraits(Order.KEPT, code=code, augments=True, remade=self._remade)
+        stages = tuple(each.stage for branch in self.branches for each in branch.nodes)
+        code = RunTraits.together(each.code for each in stages)
+        return NodeTraits(
+            Order.KEPT, code=code, inner_stages=stages, augments=True, remade=self._remade
+        )
 
     def _remade(self, parent: Node) -> Node:
         """Each part of a split has keys of its own, which would give each other figures."""
@@ -124,13 +126,7 @@ class Views(SamePositions):
         return ChunkSizer(_FIRST_SLICE, most_bytes=_SLICE_BYTES) if is_row_wise else None
 
     def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
-        if self._slices is None:
-            return self._read_at_once(positions, request)
-        parts: list[Batch] = []
-        for span in self._slices.spans(0, len(positions)):
-            with in_rows(range(span.start, span.stop)):
-                parts.append(self._read_at_once(positions[span], request))
-        return {name: join([part[name] for part in parts], name) for name in parts[0]}
+        return read_in_slices(self._slices, self._read_at_once, positions, request)
 
     def _read_at_once(self, positions: Indices, request: Request) -> Batch:
         asked = [self._asked_of(branch, request) for branch in self.branches]
@@ -244,6 +240,8 @@ def _changed(top: Node, stem: Node) -> set[str]:
         try:
             before, after = (read_at(node, position) for node in (stem, top))
         except SampleError as error:
+            if store_error_behind(error):
+                raise
             failures.append(error)
             continue
         changed |= {n for n in after if n not in before or not same_values(after[n], before[n])}

@@ -15,7 +15,7 @@ from feedline.pipelines.ordering.epochs import EpochOrders, afresh
 from feedline.pipelines.ordering.permutation import WindowedOrder, shuffled
 from feedline.pipelines.plan.calls import Built
 from feedline.pipelines.plan.node import Node, NodeTraits, Order, Wrapper, walk
-from feedline.pipelines.plan.tree import fixed_order, running, sources_among
+from feedline.pipelines.plan.tree import fixed_order, running, stores_of
 from feedline.storage.blocks import needs_whole_blocks
 
 _SHUFFLED = NodeTraits(Order.SHUFFLED, "shuffle()", forwards=True)
@@ -131,8 +131,7 @@ def beneath_shuffles(node: Node, chooser: str, key: int, is_windowed: bool) -> t
 
 def _loses_a_window(node: Node) -> bool:
     windowed = [each for each in running(node) if each.traits.lanes]
-    stores = (s.adapter.traits.store for each in windowed for s in sources_among(running(each)))
-    return any(map(needs_whole_blocks, stores))
+    return any(needs_whole_blocks(store) for each in windowed for store in stores_of(each))
 
 
 def refuse_shuffled(node: Node, chooser: str, given: str) -> None:

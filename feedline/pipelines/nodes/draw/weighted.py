@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core.batch import Array, Indices, promoted
+from feedline.core.batch import Array, Indices
 from feedline.core.checking import checked_weights, whole_number
 from feedline.core.digest import call_text, derive_key, digest
 from feedline.core.errors import UsageError
@@ -23,6 +23,7 @@ from feedline.pipelines.ordering.permutation import WindowedOrder, shuffled
 from feedline.pipelines.ordering.weighted import Line, fraction_bits, widths_of
 from feedline.pipelines.plan.calls import Built
 from feedline.pipelines.plan.node import Node, NodeTraits, Order, check_table_fits
+from feedline.pipelines.plan.scanning import Measure
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,9 +103,9 @@ def sample(
     check_table_fits(node.size)
     fixed, key = beneath_shuffles(node, "sample()", key, bool(windowing))
     if isinstance(given, str):
-        column = promoted(fixed.column(given))
+        column = (by := Measure.named(fixed, given)).of(fixed)
         weights = checked_weights(column, f"the weights in field {given!r}")
-        fixed = guarded(fixed, given, column, "sample()")
+        fixed = guarded(fixed, by.field, column, "sample()", by.is_length)
     else:
         refuse_shuffled(node, "sample()", "weights")
         weights = checked_weights(given, "the weights of sample()")

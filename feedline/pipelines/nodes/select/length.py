@@ -11,7 +11,7 @@ from feedline.core.runtime.locks import cached_property
 from feedline.pipelines.nodes.combine.concat import Routing
 from feedline.pipelines.nodes.select.subset import restricted_in_all_repeats
 from feedline.pipelines.plan.calls import Built
-from feedline.pipelines.plan.node import LONGEST_EPOCH, Node, NodeTraits, Order, Wrapper, walk
+from feedline.pipelines.plan.node import Node, NodeTraits, Order, Wrapper, walk
 from feedline.pipelines.plan.reading import differs_by_epoch
 from feedline.pipelines.plan.tree import first_in_order, rekeyed, running, stages_among, unshuffled
 
@@ -137,8 +137,6 @@ def take_first(base: Built[Node], n: int) -> Built[Node]:
 
 def repeat(base: Built[Node], k: int) -> Built[Node]:
     times = whole_number("the k of repeat()", k)
-    if base.node.size * times > LONGEST_EPOCH:
-        raise UsageError(f"repeat({times}) gives more than {LONGEST_EPOCH:,} samples")
     return base.then(Repeat(base.node, times), base.lineage.then_ordering(f"repeat({times})"))
 
 

@@ -417,7 +417,11 @@ def _too_few(node: Node, part_count: int, group_count: int, by_field: bool) -> U
 
 
 def strata_of(node: Node, field: str) -> Array:
-    column = promoted(node.column(field))
+    return value_codes(promoted(node.column(field)), field)
+
+
+def value_codes(column: Column, field: str) -> Array:
+    """A number for each distinct value or row."""
     if isinstance(column, np.ndarray) and column.ndim == 2:
         return np.unique(column, axis=0, return_inverse=True)[1].reshape(-1)
     return categories(column, field)[1]

@@ -11,13 +11,14 @@ import numpy as np
 from feedline.contract.request import PLAIN, Request
 from feedline.core.batch import Array, Batch, Column, Indices, promoted, same_values, take
 from feedline.core.checking import field_name
+from feedline.core.columns import lengths_of
 from feedline.core.digest import call_text, digest
 from feedline.core.errors import SampleError, UsageError, explain
 from feedline.pipelines.nodes.select.lazy_column import CHUNK_ROWS, LazyColumn
 from feedline.pipelines.nodes.select.subset import restricted
 from feedline.pipelines.plan.calls import Built
 from feedline.pipelines.plan.node import Node, SamePositions, every_position, walk
-from feedline.pipelines.plan.scanning import probed_positions, read_field
+from feedline.pipelines.plan.scanning import Measure, probed_positions, read_field
 from feedline.pipelines.plan.tree import fixed_order, name_sample, rekeyed, running, sources_among
 from feedline.storage.blocks import SampleStore
 
@@ -33,6 +34,8 @@ class Guard(SamePositions):
     #: By ``fixed_index``.
     expected: Column
     chooser: str
+    #: Whether only the lengths of its values must stay.
+    of_lengths: bool = False
 
     def read(self, positions: Indices, request: Request = PLAIN) -> Batch:
         checked = [self.field]
@@ -40,9 +43,10 @@ class Guard(SamePositions):
         forms = {name: form for name, form in request.forms.items() if name != self.field}
         asked = request.asking(fields, request.encoded.minus(checked), forms)
         batch = self.parent.read(positions, asked)
-        found = batch.get(self.field)
-        expected = self.column(self.field, positions)
-        if found is None or same_values(found, expected):
+        if (found := batch.get(self.field)) is None:
+            return request.narrowed(batch)
+        found = lengths_of(found, self.field) if self.of_lengths else found
+        if same_values(found, expected := take(self.expected, self.fixed_index(positions))):
             return request.narrowed(batch)
         row = next(r for r in range(len(positions)) if not same_values(found[r], expected[r]))
         reason = (
@@ -52,23 +56,28 @@ class Guard(SamePositions):
         raise SampleError(self.chooser, reason, row, name_sample(self, int(positions[row])))
 
     def column(self, name: str, positions: Indices | None = None) -> Column:
-        if name != self.field:
+        if not self._pins(name):
             return self.parent.column(name, positions)
         return take(self.expected, self.fixed_index(every_position(self, positions)))
 
     def varies(self, name: str | None) -> bool:
-        return name != self.field and self.parent.varies(name)
+        return not self._pins(name) and self.parent.varies(name)
+
+    def _pins(self, name: str | None) -> bool:
+        return name == self.field and not self.of_lengths
 
     def restrict(self, keep: Array) -> Node:
         expected = take(self.expected, np.flatnonzero(keep))
         return dataclasses.replace(self, parent=restricted(self.parent, keep), expected=expected)
 
 
-def guarded(node: Node, field: str, expected: Column, chooser: str) -> Node:
+def guarded(
+    node: Node, field: str, expected: Column, chooser: str, of_lengths: bool = False
+) -> Node:
     """``node``, behind a guard if it needs one. A plain case of change is refused at once."""
     if not node.varies(field):
         return node
-    guard = Guard(node, field, expected, chooser)
+    guard = Guard(node, field, expected, chooser, of_lengths)
     try:
         read_field(guard, field, node.size + probed_positions(node))
     except SampleError as error:
@@ -83,7 +92,8 @@ def where(base: Built[Node], field: str, predicate: Callable[[Array], Any]) -> B
         raise UsageError(f"where() takes a function, such as lambda v: v == {predicate!r}")
     node, field = base.node, field_name("the field of where()", field)
     fixed = fixed_order(node, "where()")
-    column = _column_for_predicate(fixed, field)
+    by = Measure.named(fixed, field)
+    column = _as_array(by.of(fixed)) if by.is_length else _column_for_predicate(fixed, field)
     rule = (
         f"the predicate of where() gets the whole column {field!r} and must return one boolean a "
         f"sample, as `lambda {field}: np.isin({field}, [1, 2])` does."
@@ -99,9 +109,9 @@ def where(base: Built[Node], field: str, predicate: Callable[[Array], Any]) -> B
     # Stages above a shuffle now count the subset's positions, as they would its sibling's.
     untouched = set(walk(node))
     subset = rekeyed(restricted(node, keep), digest(keep), lambda each: each not in untouched)
-    if subset.varies(field):
-        expected = take(promoted(fixed.column(field)), np.flatnonzero(keep))
-        subset = guarded(subset, field, expected, "where()")
+    if subset.varies(by.field):
+        expected = take(by.of(fixed), np.flatnonzero(keep))
+        subset = guarded(subset, by.field, expected, "where()", by.is_length)
     return base.then(subset, base.lineage.part(call_text("where", field), digest(keep)))
 
 

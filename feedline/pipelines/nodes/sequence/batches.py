@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from feedline.core import limits
-from feedline.core.batch import NUMBERS, Array, Indices, promoted
+from feedline.core.batch import NUMBERS, Array, Indices
 from feedline.core.checking import field_name, whole_number
-from feedline.core.columns import categories
 from feedline.core.digest import call_text, derive_key, digest
 from feedline.core.errors import UsageError
 from feedline.core.runtime.locks import cached_property
 from feedline.pipelines.nodes.draw.shuffle import Shuffle
+from feedline.pipelines.nodes.select.split import value_codes
+from feedline.pipelines.nodes.select.where import guarded
 from feedline.pipelines.nodes.sequence.steps import SortKey, fixed_table
 from feedline.pipelines.ordering.bands import Bands, Batches
 from feedline.pipelines.ordering.epochs import EpochOrders
@@ -27,8 +28,8 @@ from feedline.pipelines.plan.node import (
     Wrapper,
     check_table_fits,
 )
-from feedline.pipelines.plan.scanning import read_field
-from feedline.pipelines.plan.tree import code_of, name_sample
+from feedline.pipelines.plan.scanning import Measure, read_field
+from feedline.pipelines.plan.tree import code_of, name_sample, unshuffled
 
 _CALL = "batch()"
 _DEALT_AT_ONCE = 2**18
@@ -68,15 +69,12 @@ class _Budget:
 
 @dataclass(frozen=True)
 class _Shared:
-    field: str
+    by: Measure
     size: int
 
     def values(self, node: Node, positions: Indices | None = None) -> Array:
         """A number for each distinct value."""
-        column = promoted(node.column(self.field, positions))
-        if isinstance(column, np.ndarray) and column.ndim == 2 and column.dtype.kind in "biuf":
-            return np.unique(column, axis=0, return_inverse=True)[1].reshape(-1)
-        return categories(column, self.field)[1]
+        return value_codes(self.by.of(node, positions), self.by.field)
 
     def bands(self, values: Array) -> Bands:
         return Bands.of_classes(values, self.size)
@@ -86,7 +84,6 @@ class _Shared:
 class Batched(Wrapper):
     """Its parent's epoch, dealt into batches that keep roughly to that order."""
 
-    field: str
     rule: _Budget | _Shared
     #: The values by ``fixed_index`` and their bands, unless each epoch has others.
     fixed: tuple[Array, Bands] | None
@@ -96,8 +93,10 @@ class Batched(Wrapper):
     @cached_property
     def traits(self) -> NodeTraits:
         is_steady = self.fixed is not None
-        batching = Batching(_CALL, self._cuts, self.rule.size, is_steady, False, self.is_unshuffled)
-        judges = not is_steady and self.parent.varies(self.field)
+        batching = Batching(
+            _CALL, self._cuts, self.rule.size, is_steady, is_unshuffled=self.is_unshuffled
+        )
+        judges = not is_steady and self.parent.varies(self.rule.by.field)
         return NodeTraits(Order.DRAWN, _CALL, forwards=True, judges=judges, batching=batching)
 
     @cached_property
@@ -148,14 +147,19 @@ def batch(
     check_table_fits(node.size)
     rule: _Budget | _Shared
     if budget is None:
-        rule = _Shared(field, whole_number("the size of batch()", size, most=limits.COUNT))
+        rows = whole_number("the size of batch()", size, most=limits.COUNT)
+        rule = _Shared(Measure.named(node, field), rows)
     else:
         rule = _Budget(_lengths_of(node, field), _checked_budget(budget))
     lineage, key = base.lineage.keyed("batch", seed)
-    table = fixed_table(node, field, rule.values)
+    by = Measure(rule.by.field, rule.by.is_length)
+    table = fixed_table(node, by.field, rule.values)
+    if table is not None and node.varies(by.field):
+        expected = table if budget else by.of(unshuffled(node))
+        node = guarded(node, by.field, expected, _CALL, by.is_length)
     fixed = None if table is None else (table, rule.bands(table))
     ordered = Shuffle(node, derive_key(key, "order")) if node.is_fixed else node
-    batched = Batched(ordered, field, rule, fixed, node.is_fixed, key)
+    batched = Batched(ordered, rule, fixed, node.is_fixed, key)
     given = {"size": rule.size} if isinstance(rule, _Shared) else {"budget": rule.budget}
     call = call_text("batch", field, **given, seed=lineage.seed)
     return base.then(batched, lineage.then_ordering(call, values=batched.stamp))
@@ -172,7 +176,7 @@ def _checked_budget(given: Any) -> float:
 def _lengths_of(node: Node, field: str) -> SortKey:
     """Sound of C×T would have its number of channels for a length."""
     by = SortKey.for_field(node, field, _CALL)
-    if by.is_length:
+    if by.is_length and by.field == field:
         values = read_field(node, field, np.arange(min(node.size, _PROBED_SHAPES)))[0][field]
         shapes = [value.shape[1:] for value in values if isinstance(value, np.ndarray)]
         if len(set(shapes)) > 1 or isinstance(values[0], bytes | dict):

@@ -19,17 +19,19 @@ from feedline.core.nested import map_leaves
 from feedline.core.runs import locate_in_runs, run_starts
 from feedline.core.runtime.locks import cached_property
 from feedline.pipelines.nodes.select.length import MOST_BLOCKS
+from feedline.pipelines.nodes.select.where import guarded
 from feedline.pipelines.nodes.sequence.steps import SortKey, fixed_table
 from feedline.pipelines.ordering.epochs import RecentPlans
 from feedline.pipelines.plan.calls import Built
-from feedline.pipelines.plan.node import LONGEST_EPOCH, Node, NodeTraits, Wrapper, walk
+from feedline.pipelines.plan.node import LONGEST_EPOCH, Node, NodeTraits, Wrapper
+from feedline.pipelines.plan.origins import origins
 from feedline.pipelines.plan.tree import code_of, fixed_order
 
 _CALL = "expand()"
 
 
 @dataclass(frozen=True, eq=False)
-class Parts(Wrapper):
+class Expansion(Wrapper):
     """Each row several times running. The stage that follows makes a sample of each."""
 
     #: One for all rows, or one for each by its ``fixed_index``.
@@ -83,7 +85,7 @@ class Parts(Wrapper):
         with in_rows(firsts):
             read = self.parent.read(rows, request)
         batch = {
-            name: (_shared if name in request.mapped and name != ORIGIN else take)(column, places)
+            name: (_shared if name in request.mapped and name != ORIGIN else _own)(column, places)
             for name, column in read.items()
         }
         return batch | {PART: parts} if PART in request.fields else batch
@@ -109,15 +111,12 @@ class Parts(Wrapper):
         return self._starts.get(-1, self._starts_in)[rows] + parts
 
     def restrict(self, keep: Array) -> Node:
-        raise UsageError(
-            "where() follows shuffle() and then expand(). Put where() before shuffle()."
-        )
+        raise UsageError("where() follows shuffle() and then expand(). Put shuffle() after both.")
 
     def _remade(self, parent: Node) -> Node:
         if self.by:
-            return Parts(parent, _checked(self.by.of(parent), parent.size), self.by)
-        is_held_out = any(each.traits.trained for each in walk(self.parent))
-        if not isinstance(self.counts, int) and (is_held_out or parent.size != self.parent.size):
+            return Expansion(parent, _checked(self.by.of(parent), parent.size), self.by)
+        if not (isinstance(self.counts, int) or _has_same_rows(parent, self.parent)):
             raise UsageError(
                 "statistics come from the training part, and the counts that expand() was given "
                 "are for other rows. Give it the name of a field with the counts, or give the "
@@ -126,10 +125,20 @@ class Parts(Wrapper):
         return dataclasses.replace(self, parent=parent)
 
 
+def _has_same_rows(one: Node, other: Node) -> bool:
+    rows = np.arange(one.size)
+    return one.size == other.size and np.array_equal(origins(one, rows), origins(other, rows))
+
+
+def _own(column: Column, rows: Indices) -> Column:
+    taken = take(column, rows)
+    return map_leaves(copy_if_mutable, taken) if isinstance(taken, list) else taken
+
+
 def _shared(column: Any, rows: Indices) -> Column:
     """The rows of a large array, without a copy for each of its parts."""
     if isinstance(column, np.ndarray) and column.ndim == 1:
-        return take(column, rows)
+        return _own(column, rows)
     return [map_leaves(_read_only, column[row]) for row in rows.tolist()]
 
 
@@ -148,14 +157,15 @@ def expand(base: Built[Node], counts: Any, staged: Callable[..., Built[Node]]) -
         raise UsageError("expand() follows a pad whose length follows the batch. Put pad last.")
     if isinstance(counts, str):
         by = SortKey.for_field(fixed := fixed_order(node, _CALL), counts, _CALL)
-        if isinstance(fixed.column(counts, np.arange(1))[0], str | bytes):
+        if by.field == counts and isinstance(fixed.column(counts, np.arange(1))[0], str | bytes):
             raise UsageError(f"field {counts!r} holds text, and expand() needs counts or lists.")
-        if (table := fixed_table(fixed, counts, by.of)) is None:
+        if (table := fixed_table(fixed, by.field, by.of)) is None:
             raise UsageError(
                 f"a random stage changes the counts in field {counts!r}, so epochs would differ in "
                 "length. Put that stage after expand()."
             )
         counts = _checked(table, node.size)
+        node = guarded(node, by.field, table, _CALL, by.is_length)
     elif isinstance(counts, list | tuple | range) or np.ndim(counts):
         if fixed_order(node, _CALL) is not node:
             raise UsageError(
@@ -170,7 +180,7 @@ def expand(base: Built[Node], counts: Any, staged: Callable[..., Built[Node]]) -
     lineage = dataclasses.replace(
         base.lineage.then_ordering(_CALL, counts=stamp), text=base.lineage.text
     )
-    return staged(Built(Parts(node, counts, by), lineage, base.facts))
+    return staged(Built(Expansion(node, counts, by), lineage, base.facts))
 
 
 def _checked(counts: Array, size: int) -> Indices:

@@ -20,7 +20,6 @@ from feedline.core.errors import (
     UsageError,
     in_rows,
     listing,
-    store_error_behind,
     unknown,
     warn,
 )
@@ -47,6 +46,7 @@ from feedline.pipelines.plan.node import (
     every_position,
 )
 from feedline.pipelines.plan.origins import origins
+from feedline.pipelines.plan.reading import read_sound
 from feedline.pipelines.plan.scanning import (
     field_names,
     probed_positions,
@@ -250,7 +250,7 @@ def _fills(field: Any, pad: Any, records: Records) -> dict[str, float]:
 def _fields_by_token(node: Node, lengths: Indices, first: str) -> dict[str, Ragged]:
     """Some documents' values, in each field that has one for each of their tokens."""
     start = int((lengths > 0).argmax())
-    rows, batch = _readable(node, start + np.flatnonzero(lengths[start:][:_PROBED_DOCUMENTS]))
+    rows, batch = read_sound(node, start + np.flatnonzero(lengths[start:][:_PROBED_DOCUMENTS]))
     found = {}
     for name, column in batch.items():
         values = None if name in NUMBERING else as_ragged(column)
@@ -280,7 +280,7 @@ def _refuse_parted_answers(
     labels = FieldSet.of(name for name in names if are_labels(name, records))
     for start in range(0, min(len(too_long), _JUDGED_DOCUMENTS), _PROBED_DOCUMENTS):
         rows = too_long[start : start + _PROBED_DOCUMENTS]
-        batch = _readable(node, rows, Request(labels, scan=Scan()))[1] if labels.names else {}
+        batch = read_sound(node, rows, Request(labels, scan=Scan()))[1] if labels.names else {}
         for name, column in batch.items():
             if any((np.asarray(each) == IGNORED).any() for each in column):
                 raise UsageError(
@@ -289,16 +289,6 @@ def _refuse_parted_answers(
                     "would part its answer from its prompt. Raise length, or give "
                     "too_long='truncate', 'drop' or 'cut'."
                 )
-
-
-def _readable(node: Node, rows: Indices, request: Request = PLAIN) -> tuple[Indices, Batch]:
-    """A bad document fails its own row later, which a loader may skip."""
-    try:
-        return rows, node.read(rows, request)
-    except SampleError as error:
-        if error.row is None or len(rows) == 1 or store_error_behind(error):
-            raise
-        return _readable(node, np.delete(rows, error.row), request)
 
 
 def _kept_lengths(lengths: Indices, row_length: int, too_long: str | None) -> Indices:

@@ -18,7 +18,7 @@ from feedline.pipelines.ordering.permutation import shuffled
 from feedline.pipelines.plan.calls import Built
 from feedline.pipelines.plan.node import Node, NodeTraits, Order, StepShape, Wrapper
 from feedline.pipelines.plan.origins import origins
-from feedline.pipelines.plan.scanning import probed_positions
+from feedline.pipelines.plan.scanning import Measure, probed_positions
 from feedline.pipelines.plan.tree import first_in_order, running, scattered_by, unshuffled
 
 _PROBED_POSITIONS = 1024
@@ -70,7 +70,9 @@ class SortKey:
     @classmethod
     def for_field(cls, node: Node, field: str, asker: str) -> "SortKey":
         """A sequence counts by its length."""
-        return cls(field, not isinstance(node.column(field, np.arange(1))[0], NUMBERS), asker)
+        field, is_length = Measure.named(node, field)
+        is_length = is_length or not isinstance(node.column(field, np.arange(1))[0], NUMBERS)
+        return cls(field, is_length, asker)
 
     def of(self, node: Node, positions: Indices | None = None) -> Array:
         if self.is_length:
@@ -156,7 +158,7 @@ def bucket(base: Built[Node], by: str, size: int, pool: int, seed: int | None) -
     runs = whole_number("the pool of bucket()", pool, most=limits.COUNT)
     lineage, key = base.lineage.keyed("bucket", seed)
     sort_key = SortKey.for_field(node, field, "bucket()")
-    table = fixed_table(node, field, sort_key.of)
+    table = fixed_table(node, sort_key.field, sort_key.of)
     if table is not None and len(table) > width and table.min() == table.max():
         warn(
             f"bucket() has nothing to sort by: field {field!r} has the "
