@@ -1,15 +1,19 @@
-"""Batches by a budget of tokens beside ``bucket``, and plans of 10⁷ documents."""
+"""Batches by a budget of tokens beside their rivals, and plans of 10⁷ documents."""
 
 import functools
 import time
 import tracemalloc
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
 
 import feedline as fl
 from benchmarks.encoded_workloads import WORKLOADS, token_counts
-from benchmarks.harness import Settings, figure, race, table, times
+from benchmarks.harness import REAL_DATA, Settings, figure, race, table, times
 from benchmarks.sizes import sized
 
 PLANNED = sized(10**7, 10**6)
@@ -36,7 +40,7 @@ class Blank:
 def run(settings: Settings) -> str:
     work, rooms = WORKLOADS["tokens"], {}
 
-    def epoch(name: str, loader: fl.Loader) -> int:
+    def epoch(name: str, loader: Iterable[dict[str, Any]]) -> int:
         batches = [(batch["tokens"].numel(), len(batch["tokens"])) for batch in loader]
         rooms[name], rows = np.array(batches).T
         if rows.sum() != len(documents):
@@ -56,15 +60,35 @@ def run(settings: Settings) -> str:
             name: functools.partial(epoch, name, data.apply("pad", field="tokens").loader(size))
             for name, (data, size) in orders.items()
         }
+        for workers in (0, 2):
+            peer = _data_loader(orders["batch"][0], workers)
+            runs[f"DataLoader {workers}"] = functools.partial(epoch, "DataLoader", peer)
         result = race("budgets", runs, settings.rounds)
+    gain = result.ratio("batch", rival := result.best("DataLoader"))
+    settings.chart(REAL_DATA, "Batches by a budget of tokens", "DataLoader, from memory", gain)
     column = {
         "**`batch`**, tokens a second": figure(result.rate("batch")),
         f"`bucket`, in batches of {work.batch_size}": figure(result.rate("bucket")),
-        "**Over `bucket`**": times(result.ratio("batch", "bucket")),
+        "`DataLoader`, from memory": figure(result.rate(rival)),
+        "**Over `DataLoader`**": times(gain),
+        "Over `bucket`": times(result.ratio("batch", "bucket")),
         "Padding": f"{1 - total / rooms['batch'].sum():.1%}",
         "Real tokens, of the budget": f"{total / len(rooms['batch']) / budget:.1%}",
     }
     return table("Batches by budget", {f"{budget:,} tokens": column | _planning(budget)})
+
+
+def _data_loader(batched: fl.Pipeline, workers: int) -> DataLoader:
+    """It is given one epoch's batches as tensors, so it only gathers and pads them."""
+    ends = np.cumsum([len(batch["label"]) for batch in batched.loader()])
+    rows: Any = [torch.from_numpy(each.astype(np.int16)) for each in batched.column("tokens")]
+    batches = [each.tolist() for each in np.split(np.arange(len(rows)), ends[:-1])]
+    options: dict[str, Any] = {"num_workers": workers, "persistent_workers": bool(workers)}
+    return DataLoader(rows, batch_sampler=batches, collate_fn=_padded, **options)
+
+
+def _padded(rows: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {"tokens": pad_sequence(rows, batch_first=True)}
 
 
 def _planning(budget: int) -> dict[str, str]:

@@ -1,6 +1,5 @@
-"""Compressed, ragged and picture fields, beside the first release and the peers."""
+"""Compressed, ragged and picture fields, beside the peers."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -12,9 +11,7 @@ import feedline as fl
 from benchmarks import encoded_peers
 from benchmarks.encoded_workloads import WORKLOADS, Encoded, writing_drawings
 from benchmarks.harness import REAL_DATA, Race, Run, Settings, figure, library, race, table, times
-from benchmarks.revision import runs_at
 
-_RELEASE = "ae291b4"
 _PEERS = ("webdataset", "litdata", "grain")
 _JOBS = {
     "photos": "JPEG photos, cropped and flipped",
@@ -68,14 +65,13 @@ _OUTSIDE = {"tokens": {"tokens": "tok"}, "captions": {"caption": "utf"}}
 
 def run(settings: Settings) -> str:
     fl.register(plugin := _Plugin())
-    with contextlib.ExitStack() as stack:
-        stack.callback(fl.unregister, plugin)
-        release = stack.enter_context(runs_at(_RELEASE))
-        columns = {name: _reading(work, settings, release) for name, work in WORKLOADS.items()}
-        writing = _writing(settings, release)
+    try:
+        columns = {name: _reading(work, settings) for name, work in WORKLOADS.items()}
+    finally:
+        fl.unregister(plugin)
     fields = {name: column for name, column in columns.items() if not WORKLOADS[name].is_jpeg}
     jpeg = {name: column for name, column in columns.items() if name not in fields}
-    parts = jpeg, fields | {"writing drawings": writing}
+    parts = jpeg, fields | {"writing drawings": _writing(settings)}
     return "\n\n".join(table("Samples a second", each) for each in parts)
 
 
@@ -94,36 +90,32 @@ def _own_runs(work: Encoded, folder: Path) -> dict[str, Run]:
     return runs
 
 
-def _reading(work: Encoded, settings: Settings, release: Any) -> dict[str, str]:
+def _reading(work: Encoded, settings: Settings) -> dict[str, str]:
     with settings.scratch() as folder:
         runs = _own_runs(work, folder)
         peers = encoded_peers.contenders(work, folder / work.name, folder)
-        with release(f"read-{work.name}", folder) as released:
-            runs["release"] = released[f"Read {work.name}"]
-            runs |= {name: functools.partial(work.consume, each) for name, each in peers.items()}
-            close = () if work.is_jpeg else ("feedline", "release")
-            result = race(work.name, runs, settings.rounds, None, _PEERS, folder, close)
+        runs |= {name: functools.partial(work.consume, each) for name, each in peers.items()}
+        close = () if work.is_jpeg else ("feedline",)
+        result = race(work.name, runs, settings.rounds, None, _PEERS, folder, close)
     rival = result.best(*_PEERS, "dali")
     gain = result.ratio("feedline", rival)
     settings.chart(REAL_DATA, _JOBS[work.name], library(rival), gain)
     return _column(result) | {"**Over the fastest peer**": times(gain)}
 
 
-def _writing(settings: Settings, release: Any) -> dict[str, str]:
-    with settings.scratch() as folder, release("write-drawings", folder) as released:
-        ((name, ours),) = writing_drawings(folder).items()
-        runs = {"feedline": ours, "release": released[name]}
-        return _column(race("writing drawings", runs, 3 * settings.rounds))
+def _writing(settings: Settings) -> dict[str, str]:
+    with settings.scratch() as folder:
+        (ours,) = writing_drawings(folder).values()
+        return _column(race("writing drawings", {"feedline": ours}, settings.rounds))
 
 
 def _column(result: Race) -> dict[str, str]:
     rates = {"**Feedline**": "feedline", "Feedline, `draft=True`": "feedline draft"}
-    rates |= {"The first release": "release", "DALI": "dali"}
+    rates |= {"DALI": "dali"}
     rates |= {p: result.best(p) for p in _PEERS if any(n.startswith(p) for n in result.rates)}
     ratios = {
         "Over `workers=0`": ("feedline", "feedline 0"),
         "Over `workers=2`": ("feedline", "feedline 2"),
-        "Over the first release": ("feedline", "release"),
         "Over generating them": ("feedline", "feedline generating"),
         "An outside codec over ours": ("feedline outside", "feedline"),
         "`draft=True` over DALI": ("feedline draft", "dali"),

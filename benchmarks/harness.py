@@ -25,7 +25,7 @@ Run = Callable[[], int]
 
 #: The chart's headings.
 REAL_DATA, RAW_ARRAYS, GENERATED = "Files and ragged data", "Raw arrays", "Built-in sources"
-OWN_CODE, STORES = "Your own Datasets", "From an object store"
+OWN_CODE, STORES, STARTING = "Your own Datasets", "From an object store", "Starting"
 
 # Warming up also uses up the batches that a contender prefetched while it waited for its turn.
 # A run of this many seconds is not repeated, since both would be lost in its noise.
@@ -51,6 +51,7 @@ class Settings:
     bars: dict[str, list[Bar]] = field(default_factory=dict)
 
     def chart(self, heading: str, job: str, rival: str, ratio: float) -> None:
+        print(f"  {heading}: {job}: {ratio:.3f} of {rival}", file=sys.stderr)
         self.bars.setdefault(heading, []).append(Bar(job, rival, ratio))
 
     @contextmanager

@@ -60,6 +60,9 @@ def _column(work: Workload, settings: Settings) -> dict[str, str]:
     job = f"Read “{work.name}”"
     settings.chart(RAW_ARRAYS, job, "DataLoader over a memory map", result.ratio(ours, mapped))
     settings.chart(RAW_ARRAYS, f"{job} from shards", library(peer), result.ratio(ours, peer))
+    settings.chart(
+        RAW_ARRAYS, f"{job}, beside RAM", "np.take on one core", result.ratio(ours, "ram")
+    )
     return {
         "**Feedline**, ordinary pages": figure(result.rate(ours)),
         "Feedline, huge pages": figure(result.rate("feedline")),

@@ -31,7 +31,7 @@ def run(settings: Settings) -> str:
         loaders: dict[str, Any] = {
             "recipe": whole_recipe(shards).loader(BATCH_SIZE, steps=_STEPS, workers=2),
             "plain": plain.loader(BATCH_SIZE, steps=_STEPS, workers=2),
-            "torchvision": _torchvision(files),
+            "torchvision": with_torchvision(files),
         }
         runs = {name: functools.partial(consume, each) for name, each in loaders.items()}
         result = race("recipe", runs, settings.rounds)
@@ -84,7 +84,7 @@ class _Repeated:
         return iter(order[: _STEPS * BATCH_SIZE].tolist())
 
 
-def _torchvision(files: list[bytes]) -> DataLoader:
+def with_torchvision(files: list[bytes]) -> DataLoader:
     mix = v2.RandomChoice(
         [v2.MixUp(alpha=0.8, num_classes=_CLASSES), v2.CutMix(num_classes=_CLASSES)]
     )

@@ -5,7 +5,6 @@ Each side runs in a process of its own, and they take turns on the same files.
 
 import argparse
 import contextlib
-import functools
 import gc
 import io
 import json
@@ -15,12 +14,12 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import feedline as fl
-from benchmarks.harness import Run, figure, table, timed
+from benchmarks.harness import figure, table, timed
 from benchmarks.own_runs import GROUPS
 
 _ROOT = Path(__file__).resolve().parents[1]
@@ -28,7 +27,7 @@ _TURN_SECONDS = 0.15
 
 
 def serve(group: str, folder: str) -> None:
-    """Says which runs it has, then does each that it is sent: for a turn, or just once."""
+    """Says which runs it has, then times each that it is sent."""
     if not Path(fl.__file__).is_relative_to(Path.cwd()):
         raise RuntimeError(f"the wrong Feedline was imported: {fl.__file__}")
     runs = GROUPS[group](Path(folder))
@@ -38,12 +37,8 @@ def serve(group: str, folder: str) -> None:
     gc.freeze()  # Or a turn could pay for walking all of torch's objects.
     print(json.dumps(list(runs)), flush=True)
     for line in sys.stdin:
-        how, _, name = line.strip().partition(" ")
-        if how == "once":
-            print(runs[name](), flush=True)
-        else:
-            gc.collect()
-            print(timed(runs[name], None, _TURN_SECONDS)[0], flush=True)
+        gc.collect()
+        print(timed(runs[line.strip()], None, _TURN_SECONDS)[0], flush=True)
 
 
 @contextlib.contextmanager
@@ -58,8 +53,8 @@ def _side(tree: Path, group: str, folder: str) -> Iterator[tuple[Any, list[str]]
             side.terminate()  # Closing its input is not enough: peers' forked workers keep it open.
 
 
-def _ask(side: Any, how: str, name: str) -> float:
-    print(how, name, file=side.stdin, flush=True)
+def _ask(side: Any, name: str) -> float:
+    print(name, file=side.stdin, flush=True)
     return float(side.stdout.readline())
 
 
@@ -72,22 +67,6 @@ def _checked_out(revision: str) -> Iterator[Path]:
         yield Path(tree)
 
 
-@contextlib.contextmanager
-def runs_at(revision: str) -> Iterator[Callable[[str, Path], Any]]:
-    """Gives ``start(group, folder)``, a context with that revision's runs, to race beside ours."""
-
-    @contextlib.contextmanager
-    def start(group: str, folder: Path) -> Iterator[dict[str, Run]]:
-        with _side(tree, group, str(folder)) as (side, names):
-            yield {
-                name: functools.partial(lambda n: int(_ask(side, "once", n)), name)
-                for name in names
-            }
-
-    with _checked_out(revision) as tree:
-        yield start
-
-
 def compare(group: str, other: Path, pairs: int, rounds: int) -> dict[str, list[list[float]]]:
     """For each run, our rate and theirs in each round. Processes differ, so there are several."""
     rates: dict[str, list[list[float]]] = {}
@@ -98,7 +77,7 @@ def compare(group: str, other: Path, pairs: int, rounds: int) -> dict[str, list[
                 for name in names:
                     for number in range(rounds):
                         order = 1 if number % 2 else -1
-                        pair = [_ask(each, "turn", name) for each in (side, theirs)[::order]]
+                        pair = [_ask(each, name) for each in (side, theirs)[::order]]
                         rates.setdefault(name, []).append(pair[::order])
     return rates
 
