@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 import feedline as fl
+from feedline.contract.facts import Facts
 from feedline.sheets import draw_sheet
 
 HERE = Path(__file__).parent
@@ -29,6 +30,6 @@ def all_problems() -> Image.Image:
 if __name__ == "__main__":
     all_problems().save(HERE / "svrt.png", optimize=True)
     samples = list(fl.source("svrt", problem="all").shuffle().take(8))
-    draw_sheet(samples, {}, "feedline preview svrt problem=all").save(
+    draw_sheet(samples, Facts(), "feedline preview svrt problem=all").save(
         HERE / "preview.png", optimize=True
     )

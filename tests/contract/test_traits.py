@@ -24,10 +24,9 @@ from tests.support.plugins import claiming
 
 
 def documented(section):
-    """The names in the first column of that section's table in the plugin guide."""
-    text = (
-        (ROOT / "docs" / "plugins.md").read_text().split(f"\n## {section}\n")[1].split("\n## ")[0]
-    )
+    """The names in the first column of that section's tables in the plugin guide's two pages."""
+    pages = ((ROOT / "docs" / name).read_text() for name in ("plugins.md", "fast-paths.md"))
+    text = "".join(page.split(f"\n## {section}\n")[1].split("\n## ")[0] for page in pages)
     cells = re.findall(r"^\| (`.*?) \|", text, re.MULTILINE)
     return {name for cell in cells for name in re.findall(r"(?:^|, )`(\w+)", cell)}
 
