@@ -71,6 +71,12 @@ def extended(
     return numbers
 
 
+def following(trained: Mapping[str, int], own: dict[str, int]) -> dict[str, int]:
+    """A held-out split's numbers. The classes of a few-shot one are none of training's."""
+    is_related = own.keys() & trained.keys() or lookalikes(own, among=trained)
+    return extended(trained, own) if is_related else own
+
+
 def aligned(parts: Sequence[Facts], only: Collection[str] | None = None) -> list[Aligned]:
     """``only`` limits the fields whose classes are merged. Look-ups always are."""
     found = [Aligned(part, {}) for part in parts]

@@ -65,12 +65,19 @@ def _pictures(root: Path, split: str | None) -> Listing:
     return found
 
 
+def _relisted(source: ImageFolder) -> ImageFolder:
+    other, found = copy.copy(source), _pictures(source._root, source._split)
+    if found.names and source._classes is None:
+        other._take(found)
+    return other
+
+
 def _as_it_was(source: Any, values: dict[str, Any]) -> Any:
     if isinstance(source, Shards):
-        return source.indexed_by(FirstRules(PICTURE_MODES))
+        return second_release.indexed_by(source, FirstRules(PICTURE_MODES))
     source = second_release.as_it_was(source, values)
     if isinstance(source, ImageFolder):
-        return source.listed_by(_pictures)
+        return _relisted(source)
     if isinstance(source, LandCover):  # It knew only the named files, and named its sets by those.
         source = copy.copy(source)
         source.feedline_evidence = None

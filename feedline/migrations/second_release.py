@@ -1,6 +1,7 @@
 """How the second release, 4abc4dd, understood the calls that are understood otherwise now."""
 
 import collections
+import copy
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -62,9 +63,8 @@ class _AsItWas:
     #: A test split's -1 was a class like any other.
     placeholders = ()
 
-    def _taking_over(self, trained: Sequence[Any]) -> Sequence[Any]:
+    def _follow_training(self, trained: Sequence[Any]) -> None:
         """It never looked at the training data beside its files."""
-        return ()
 
     def _in_order(self, bands: list[Any]) -> list[Any]:
         return bands
@@ -94,6 +94,14 @@ class SecondRules(Rules):
         return members
 
 
+def indexed_by(source: Shards, rules: Rules) -> Shards:
+    """A copy that reads other tools' tars by these rules."""
+    other = copy.copy(source)
+    if source.is_foreign:
+        other._start(source._opening(rules))
+    return other
+
+
 def as_it_was(source: Any, values: dict[str, Any]) -> Any:
     is_reordered, zeros = (
         isinstance(source, LandCover) and source.is_reordered,
@@ -103,8 +111,11 @@ def as_it_was(source: Any, values: dict[str, Any]) -> Any:
         kind = type(type(source).__name__, (_AsItWas, type(source)), {"__module__": __name__})
         return kind(**values | zeros)
     if isinstance(source, Shards):
-        return source.indexed_by(SecondRules(PICTURE_MODES))
-    return source.seeded_by_default(0) if isinstance(source, GeneratedSource) else source
+        return indexed_by(source, SecondRules(PICTURE_MODES))
+    if isinstance(source, GeneratedSource) and source.fingerprint:  # Its default seed was 0.
+        source = copy.copy(source)
+        GeneratedSource.__init__(source, len(source), 0)
+    return source
 
 
 def _source(today: _Builder, made: Any, values: dict[str, Any], **arguments: Any) -> Any:

@@ -13,8 +13,10 @@ from feedline.storage.csv_rows import SNIFFED_LINES, find_delimiter, parser
 from feedline.storage.text_files import read_text
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-# A spreadsheet's errors, such as #DIV/0!, are no comments.
-_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A).*")
+# Colours, and a spreadsheet's errors such as #DIV/0!, are no comments.
+_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A|(?i:([\da-f]{2}){3,4}\b|[\da-f]{3}[,;\t|\"])).*")
+# A first line of only these is a faulty row, and no header.
+_NO_TITLE = re.compile(r"[-+]?(nan|inf|infinity|\d+/\d+)?", re.IGNORECASE)
 _SPACED_NUMBERS = re.compile(r"[-+.,\deE]*\d\s+[-+.]?\d")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+")
 _NOT_A_ROW = re.compile(r"[\s,;\"\x1a]*|sep=.?")
@@ -36,7 +38,7 @@ def read_legend(path: Path) -> tuple[Array, list[str] | None]:
     header, lines = _lines(path)
     first = next(iter(lines.values()))
     columns = itertools.zip_longest(*lines.values(), fillvalue="")
-    is_name = [not any(map(_is_numeric, each)) for each in columns][: len(first)]
+    is_name = [not any(map(_looks_like_number, each)) for each in columns][: len(first)]
     kept = [place for place in range(len(first)) if not is_name[place]]
     if not kept:
         raise UsageError(f"{path} has no column of numbers alone. Give a code and its new value.")
@@ -67,7 +69,9 @@ def _lines(path: Path) -> tuple[list[str], dict[int, list[str]]]:
         line = _COMMENT.sub("", line).strip()
         if _NOT_A_ROW.fullmatch(line):
             continue
-        if rows or any(map(_is_numeric, re.split(r"[\s,;|\"']+", line))):
+        words = re.split(r"[\s,;|\"']+", line)
+        is_faulty = all(map(_NO_TITLE.fullmatch, words)) and any(map(str.isalnum, line))
+        if rows or is_faulty or any(map(_looks_like_number, words)):
             rows[number] = line
         else:
             header = line
@@ -88,7 +92,7 @@ def _numbers(path: Path, lines: dict[int, list[str]], whole: bool) -> Array:
                     f"{path}, line {number}: the comma in {cell!r} may set off thousands or "
                     "decimals. Write the number without it."
                 )
-            if not _is_number(cell.replace(",", "."), whole):
+            if not _is_usable_number(cell.replace(",", "."), whole):
                 kind = "whole number" if whole else "number"
                 is_short = len(cells) < max(map(len, lines.values()))
                 remedy = "Fix it, or fill in the cell that is missing" if is_short else "Fix it"
@@ -125,11 +129,11 @@ def _cells(line: str, usual: str | None) -> list[str]:
     ]
 
 
-def _is_numeric(cell: str) -> bool:
+def _looks_like_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell.replace(",", ".")))
 
 
-def _is_number(cell: str, whole: bool) -> bool:
+def _is_usable_number(cell: str, whole: bool) -> bool:
     if not (_NUMBER.fullmatch(cell) and math.isfinite(value := float(cell))):
         return False
     return not whole or (value.is_integer() and abs(value) < 2**53)

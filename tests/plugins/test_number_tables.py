@@ -115,3 +115,40 @@ assert read_table(pathlib.Path(sys.argv[1])).tolist() == [[1, 2]]
 assert not {"numba", "pyarrow"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", program, tmp_path / "table"], check=True)
+
+
+@pytest.mark.parametrize("first", ["nan nan", "-inf,NaN", "1/16 2/16"])
+def test_a_faulty_first_row_is_no_header(first, tmp_path):
+    (tmp_path / "table").write_text(f"{first}\n1 2\n")
+    with pytest.raises(fl.UsageError, match="line 1: .* is not a number"):
+        read_table(tmp_path / "table")
+
+
+@pytest.mark.parametrize("colour", ["#ff0000", "#FF0000cc", "#f00"])
+def test_a_colour_is_no_comment(colour, tmp_path):
+    (tmp_path / "legend").write_text(f"11,{colour},5 # water\n")
+    assert as_remap(tmp_path / "legend").table == {11: 5}
+    (tmp_path / "legend").write_text(f"1,11,{colour},5\n")
+    with pytest.raises(fl.UsageError, match="two columns of numbers"):
+        as_remap(tmp_path / "legend")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,color_r,color_g,color_b\n9,1,2,3\n",
+        "blue,green,red,value\n3,2,1,9\n",
+        "colorB,id,colorR,colorG\n3,9,1,2\n",
+        "Klasse,Rot,Gruen,Blau\n9,1,2,3\n",
+        "1,2,3,9\n",
+    ],
+)
+def test_colours_are_found_by_their_titles(text, tmp_path):
+    (tmp_path / "legend").write_text(text)
+    assert as_remap(tmp_path / "legend").table == {0x010203: 9}
+
+
+def test_four_columns_whose_titles_name_no_colours_are_refused(tmp_path):
+    (tmp_path / "legend").write_text("id,c1,c2,c3\n9,1,2,3\n")
+    with pytest.raises(fl.UsageError, match="Title those red, green and blue"):
+        as_remap(tmp_path / "legend")

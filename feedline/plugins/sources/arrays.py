@@ -15,7 +15,7 @@ from feedline.contract.values.copies import own_column
 from feedline.core.batch import Array, Batch, Column, Indices, promoted, take
 from feedline.core.columns import lengths_of
 from feedline.core.digest import digest, literal
-from feedline.core.errors import StoreError, UsageError, explain, listing
+from feedline.core.errors import UsageError, explain, listing, replaced
 from feedline.plugins.sources.base import BuiltinSource, Wanted, those_wanted
 from feedline.storage.cache.page_cache import WatchedFile
 from feedline.storage.file_kinds import NPY, advice_for, wrong_kind
@@ -45,7 +45,8 @@ class Arrays(BuiltinSource):
         path: Path | None = None,
     ) -> None:
         if (data is None) == (path is None):
-            raise UsageError("source 'arrays' needs either data={name: array} or path=, not both")
+            both = "" if path is None else ", not both"
+            raise UsageError(f"source 'arrays' needs either data={{name: array}} or path={both}")
         self._path = None if path is None else Path(path).expanduser().absolute()
         columns, self._mapped = _load_arrays(self._path) if self._path else (data or {}, [])
         self._columns = {name: _as_column(name, values) for name, values in columns.items()}
@@ -102,7 +103,7 @@ class Arrays(BuiltinSource):
 def _reopened(path: Path, fingerprint: str) -> Arrays:
     source = Arrays(path=path)
     if source.fingerprint != fingerprint:
-        raise StoreError(f"{path} has changed since it was opened. Open it again.")
+        raise replaced(path)
     return source
 
 
@@ -121,6 +122,11 @@ def _rows(column: Column, indices: Indices) -> Column:
 
 def _as_column(name: str, values: Any) -> Column:
     try:
+        if isinstance(values, np.ma.MaskedArray) and np.count_nonzero(values.mask):
+            raise UsageError(
+                "it has masked entries, and samples hold no masks. Give those a value, as in "
+                "array.filled(np.nan)."
+            )
         if isinstance(values, np.ndarray) and values.ndim and not values.dtype.hasobject:
             return np.asarray(values)
         if getattr(values, "ndim", 0) and hasattr(values, "numpy"):

@@ -1,9 +1,8 @@
 """What the built-in sources share."""
 
-import copy
 import glob
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -18,6 +17,12 @@ if TYPE_CHECKING:
 
 #: The fields that a read wants, some of which the source may lack; None for all.
 Wanted: TypeAlias = Collection[str] | None
+#: In order of preference. ``dev`` is validation only where nothing else is.
+SPLIT_SPELLINGS = {
+    "train": ("train", "training"),
+    "valid": ("valid", "val", "validation", "dev"),
+    "test": ("test", "testing"),
+}
 
 
 class BuiltinSource(Source):
@@ -28,9 +33,9 @@ class BuiltinSource(Source):
     #: The training data beside its own files, whose classes or words it has taken over.
     trained: Sequence[Any] = ()
 
-    def _taking_over(self, trained: Sequence[Any]) -> Sequence[Any]:
+    def _follow_training(self, trained: Sequence[Any]) -> None:
+        """A method, so that a replay of a release that did not follow can override it."""
         self.trained = trained
-        return trained
 
     def feedline_inputs(self, portable: bool) -> Iterable[Any]:
         return ()
@@ -45,13 +50,6 @@ class GeneratedSource(BuiltinSource):
 
     def __len__(self) -> int:
         return self._size
-
-    def seeded_by_default(self, seed: int) -> Self:
-        """A copy that has this seed, unless it was given one."""
-        other = copy.copy(self)
-        if self.fingerprint:
-            GeneratedSource.__init__(other, self._size, seed)
-        return other
 
 
 def is_wanted(name: str, fields: Wanted) -> bool:

@@ -1,11 +1,10 @@
 """Pictures in one folder per class."""
 
-import copy
 import os
-from collections.abc import Callable, Collection, Container, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 from unicodedata import normalize
 
 import numpy as np
@@ -13,23 +12,18 @@ import numpy as np
 from feedline.contract.argument_types import Incidental, as_names
 from feedline.contract.encoded import Encoded
 from feedline.contract.facts import NOTES
-from feedline.contract.numbering import extended, lookalikes
+from feedline.contract.numbering import following, lookalikes
 from feedline.core.batch import Array, Batch, Column, Indices, Keys, row_by_row, stack
 from feedline.core.digest import digest
 from feedline.core.errors import UsageError, listing, unknown, warn
 from feedline.plugins.codecs.images import saved
 from feedline.plugins.codecs.picture_reading import picture_suffixes
-from feedline.plugins.sources.base import BuiltinSource, Wanted, is_wanted
+from feedline.plugins.sources.base import SPLIT_SPELLINGS, BuiltinSource, Wanted, is_wanted
 from feedline.plugins.sources.picture_fields import PictureField
 from feedline.storage.file_kinds import advice_for, kind_of
 from feedline.storage.paths import is_stray, training_siblings, warn_of_left_out
 
 _NO_LABEL = -1
-_SPLIT_FOLDERS = {
-    "train": ("train", "training"),
-    "valid": ("valid", "val", "validation"),
-    "test": ("test", "testing"),
-}
 # As the only folder of a split, these hold pictures of no known class.
 _NO_CLASS = {
     *("all", "data", "image", "images", "img", "imgs", "none", "pictures", "photos", "unknown"),
@@ -154,11 +148,16 @@ def choose_split(root: Path, split: str | None) -> tuple[Path, dict[str, Path]]:
     present = subfolders(root)
     splits = {
         name: root / folder
-        for name, spellings in _SPLIT_FOLDERS.items()
+        for name, spellings in SPLIT_SPELLINGS.items()
         for spelling in reversed(spellings)
         for folder in present
         if folder.lower() == spelling
     }
+    # Further classes of a dev folder would renumber those of train in users' stored runs.
+    if (valid := splits.get("valid")) and valid.name.lower() == "dev":
+        trained = _classes_in(splits["train"]) if "train" in splits else []
+        if not {*_classes_in(valid)} <= {*trained}:
+            del splits["valid"]
     if split is None:
         # "train" may also be a class, as among vehicles; then it holds pictures, not folders.
         nested = [name for name, folder in splits.items() if subfolders(folder)]
@@ -207,8 +206,9 @@ class ImageFolder(BuiltinSource):
     Args:
         path: The folder that holds the class folders or, with ``split``, the split folders.
         split: Which split's folder to read. ``training``, ``val``, ``validation`` and ``testing``
-            are found too. All splits number their classes alike, even if one lacks a class. In a
-            split without class folders every label is -1.
+            are found too, and ``dev`` if ``train`` has all its classes. All splits number their
+            classes alike, even if one lacks a class. In a split without class folders every label
+            is -1.
         as_rgb: False keeps each picture's own depth and bands. By default they become 8-bit RGB,
             but one that this would spoil is refused. True converts those too.
         exif: Whether to turn pictures upright by their EXIF tag.
@@ -244,7 +244,7 @@ class ImageFolder(BuiltinSource):
         self.feedline_evidence = None if as_rgb and exif else f"as_rgb={as_rgb} exif={exif}"
         self._classes = None if classes is None else [*map(_composed, classes)]
         self._take(_list_pictures(self._root, split, classes is not None, as_names(ignore)))
-        self._follow_training_folder()
+        self._number_as_in_training()
 
     def _take(self, found: Listing) -> None:
         self._folder = found.folder
@@ -262,19 +262,18 @@ class ImageFolder(BuiltinSource):
         contents = (digest(self._file(index).read_bytes()) for index in hashed)
         self.fingerprint = digest(*found.classes, self._labels, np.array(found.sizes), *contents)
 
-    def _follow_training_folder(self) -> None:
+    def _number_as_in_training(self) -> None:
         """Its fingerprint stays, so that its order does not depend on what lies beside it."""
         beside = training_siblings(self._folder)
         if not beside:
             return
         own, names = self._numbers, _classes_in(beside[0])
         trained = {name: number for number, name in enumerate(names)}
-        if self._split is None and self._classes is None and self._taking_over(beside):
-            if _is_unlabelled([*own], names):
-                self._labels, self._numbers = np.full_like(self._labels, _NO_LABEL), trained
-            # The classes of a few-shot split have nothing to do with those of training.
-            elif own.keys() & trained.keys() or lookalikes(own, among=trained):
-                self._numbers = self._renumbered(own, extended(trained, own))
+        self._follow_training(beside if self._split is None and self._classes is None else ())
+        if self.trained and _is_unlabelled([*own], names):
+            self._labels, self._numbers = np.full_like(self._labels, _NO_LABEL), trained
+        elif self.trained:
+            self._numbers = self._renumbered(own, following(trained, own))
         self.meta = {"class_to_idx": self._numbers, NOTES: {"held_out": self._folder.name}}
 
     def _renumbered(self, found: dict[str, int], numbers: dict[str, int]) -> dict[str, int]:
@@ -284,13 +283,6 @@ class ImageFolder(BuiltinSource):
         # The last entry is for the label -1.
         self._labels = np.array([*map(numbers.get, found), _NO_LABEL])[self._labels]
         return numbers
-
-    def listed_by(self, list_files: Callable[[Path, str | None], Listing]) -> Self:
-        """A copy with the pictures that another function finds, if it finds any."""
-        other, found = copy.copy(self), list_files(self._root, self._split)
-        if found.names and self._classes is None:
-            other._take(found)
-        return other
 
     def __len__(self) -> int:
         return len(self._labels)

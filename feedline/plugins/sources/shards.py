@@ -1,14 +1,13 @@
 """A shard set as a source, which decodes its members or hands them on as files."""
 
 import contextlib
-import copy
 import functools
 import io
 import itertools
 import zipfile
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 
@@ -53,7 +52,6 @@ from feedline.storage.cache.disk_cache import DiskCache
 from feedline.storage.members import Members
 
 if TYPE_CHECKING:
-    from feedline.shards.foreign.indexing import Rules
     from feedline.shards.reading.files import ShardFiles
 
 _ALIASES = {
@@ -139,13 +137,6 @@ class Shards(BuiltinSource):
         if faults := [*files.left_out.values()]:
             warn(f"{len(faults):,} of these tars are left out. " + listing(faults))
         self._start(files)
-
-    def indexed_by(self, rules: "Rules") -> Self:
-        """A copy that reads other tools' tars by other rules."""
-        other = copy.copy(self)
-        if self._reader.files.is_foreign:
-            other._start(self._opening(rules))
-        return other
 
     def _start(self, files: "ShardFiles") -> None:
         from feedline.shards.reading.origins import StoredOrigins

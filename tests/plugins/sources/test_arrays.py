@@ -55,3 +55,9 @@ def test_pickles_are_never_loaded(tmp_path):
 def test_bad_arguments(arguments, message):
     with pytest.raises(fl.UsageError, match=message):
         fl.source("arrays", **arguments)
+
+
+def test_masked_entries_are_refused():
+    with pytest.raises(fl.UsageError, match=r"field 'x'.*\.filled\("):
+        fl.source("arrays", data={"x": np.ma.masked_equal(LABEL, 0)})
+    assert_same(whole(fl.source("arrays", data={"x": np.ma.masked_equal(LABEL, 9)})), {"x": LABEL})

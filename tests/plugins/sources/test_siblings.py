@@ -122,3 +122,24 @@ def test_a_vocabulary_of_another_text(tmp_path):
     with pytest.raises(fl.UsageError, match="letter case"):
         words(path, vocab=["<unk>", "the", "cat", "sat"])
     assert len(words(path, vocab=["<unk>", "THE", "CAT", *"abcdef"])) == 2
+
+
+@pytest.mark.parametrize(
+    ("trained", "numbers"), [("-1 0 1 2", [2, 3]), ("1 2 a b c", [0, 1]), ("0 1 5", [1, 2])]
+)
+def test_whole_numbers_follow_a_training_table_that_renumbers_them(trained, numbers, tmp_path):
+    put(tmp_path / "train.csv", "t,y\n" + "".join(f"x,{each}\n" for each in trained.split()))
+    path = put(tmp_path / "test.csv", "t,y\nx,1\nx,2\n")
+    assert labels(fl.source("table", path=path, label="y")) == numbers
+
+
+def test_a_split_without_rows_has_no_classes(tmp_path):
+    put(tmp_path / "train.csv", "t,y\na,c\nb,d\n"), put(tmp_path / "test.csv", "t,y\n")
+    assert labels(fl.source("table", path=tmp_path, split="train", label="y")) == [0, 1]
+
+
+def test_a_dev_folder_is_validation_and_never_renumbers_training(tmp_path):
+    folder(tmp_path / "train", "bee", "cat"), folder(tmp_path / "dev", "cat")
+    assert labels(fl.source("image_folder", path=tmp_path, split="valid")) == [1]
+    folder(tmp_path / "dev", "ant")
+    assert labels(fl.source("image_folder", path=tmp_path, split="train")) == [0, 1]

@@ -32,7 +32,7 @@ from feedline.storage.cache.disk_cache import DiskCache
 
 #: A decoded chunk is kept in strips of this many columns.
 _STRIP = 256
-_FORMAT = "chunks 1"
+_FORMAT = "chunks 2"
 _FEWEST_ROWS = 32
 # Rounding follows the window, so polygons are always burnt in the same ones.
 _BURNT_SIDE = 1024
@@ -119,9 +119,8 @@ class LabelLayer(Layer):
         image, labels = self.scene.grid, self.labels
         stamp = labels.content if isinstance(labels, Polygons) else labels.version
         grid = image.shape, image.crs, image.transform
-        return f"{stamp} {grid} {self.labelling.remap} {self.labelling.nodata}" + (
-            "" if self.labelling.nodata_is_declared else " undeclared"
-        )
+        checks = self.labelling.nodata_is_declared, self.labelling.disputed_code(labels)
+        return f"{stamp} {grid} {self.labelling.remap} {self.labelling.nodata} {checks}"
 
     def decode(self, window: Window) -> Array:
         image, labels, remap = self.scene.grid, self.labels, self.labelling.remap
@@ -132,8 +131,7 @@ class LabelLayer(Layer):
         present = ~missing if missing.any() else slice(None)
         values = np.full(codes.shape, self.labelling.nodata, self.dtype)
         codes = codes[present]
-        if codes.dtype.kind == "f" and self.dtype.kind != "f" and (codes != np.rint(codes)).any():
-            raise UsageError(f"{labels.path} holds fractions, not class codes. Round it.")
+        self._check(codes)
         values[present] = remap.apply(codes, labels.path) if remap else codes
         if not self.labelling.nodata_is_declared and missing.any() and not values[present].all():
             raise ChainError(
@@ -141,6 +139,25 @@ class LabelLayer(Layer):
                 "0 too. Give those a value, as in nodata=255, or nodata=0 if 0 is no class."
             )
         return values[None]
+
+    def _check(self, codes: Array) -> None:
+        path, disputed = self.labels.path, self.labelling.disputed_code(self.labels)
+        if disputed is not None and (codes == disputed).any():
+            raise ChainError(
+                f"{path} holds the value {disputed}, by which another label file marks no data. "
+                f"Give no data a value that is free, as in nodata=-1, or nodata={disputed} if it "
+                "is no data here too. For coarse labels, that is coarse_nodata=."
+            )
+        if codes.dtype.kind != "f" or self.dtype.kind == "f" or not codes.size:
+            return
+        if (codes != np.rint(codes)).any():
+            raise UsageError(f"{path} holds fractions, not class codes. Round it.")
+        for code in () if self.labelling.remap else (float(codes.min()), float(codes.max())):
+            if not np.iinfo(self.dtype).min <= code <= np.iinfo(self.dtype).max:
+                raise UsageError(
+                    f"{path} holds {code:g}, which is too large for a class. If it means no data, "
+                    "declare that in the file, as with gdal_edit -a_nodata."
+                )
 
     def chunk_shape(self, side: int) -> tuple[int, int]:
         if isinstance(self.labels, Polygons):

@@ -95,8 +95,7 @@ def as_remap(given: RemapArgument) -> Remap | None:
         raise UsageError(f"{unknown('remap', str(given), _NAMED)} Nor is there such a file.")
     rows, titles = read_legend(path)
     if is_by_colour := rows.shape[1] == 4:
-        is_first = [each[:1].lower() for each in titles or ()][1:] == [*"rgb"]
-        rows = np.roll(rows, -is_first, axis=1)
+        rows = rows[:, _colour_columns(path, titles)] if titles else rows
         rows, titles = np.c_[colour_codes(rows.T[:3]), rows[:, 3]], None
     if rows.shape[1] != 2:
         raise UsageError(
@@ -110,6 +109,21 @@ def as_remap(given: RemapArgument) -> Remap | None:
         if table.setdefault(code, value) != value:
             raise UsageError(f"{path} maps {code} to both {table[code]} and {value}. Keep one.")
     return Remap(table, is_by_colour=is_by_colour)
+
+
+def _colour_columns(path: Path, titles: list[str]) -> list[int]:
+    """Those of red, green, blue and the value."""
+    words = [{w.lower() for w in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", each)} for each in titles]
+    named = [[n for n in range(4) if words[n] & {c, c[0]}] for c in ("red", "green", "blue")]
+    places = [each[0] for each in named if len(each) == 1]
+    if len({*places}) < 3:
+        if (first := "".join(each[:1].lower() or " " for each in titles).rfind("rgb")) < 0:
+            raise UsageError(
+                f"{path} has four columns of numbers, {listing(titles)}, and it is unclear which "
+                "are colours. Title those red, green and blue, or keep only a code and its value."
+            )
+        places = [first, first + 1, first + 2]
+    return [*places, *{0, 1, 2, 3}.difference(places)]
 
 
 def colour_codes(planes: Array) -> Array:

@@ -94,13 +94,30 @@ def by_their_numbers(bands: list[Place]) -> list[Place]:
     return sorted(bands, key=key)
 
 
-def check_needed(files: list[TileFiles], attribute: object, layer: object, names: object) -> None:
+def check_needed(
+    files: list[TileFiles],
+    attribute: object,
+    layer: object,
+    names: object,
+    remap: object,
+    coarse_remap: object,
+) -> None:
     """Refuse arguments for a kind of label file that no tile has."""
     labels = [place for tile in files for place in (tile.mask, tile.coarse) if place]
     if (attribute, layer) != (None, None) and not any(map(holds_polygons, labels)):
         raise UsageError("attribute= and layer= are for polygons, and no label file holds any.")
     if names is not None and not any(tile.mask for tile in files):
         raise UsageError("class_names= names the values of the fine labels, and there are none.")
+    if remap is not None and not any(tile.mask for tile in files):
+        raise UsageError(
+            "remap= is for the fine labels, and there are none. Leave it out, or for coarse labels "
+            "give coarse_remap=."
+        )
+    if coarse_remap is not None and not any(tile.coarse for tile in files):
+        raise UsageError(
+            "coarse_remap= is for the coarse labels, and there are none. Leave it out, or for fine "
+            "labels give remap=."
+        )
 
 
 def _path_of(scene: tuple[Place, ...]) -> Path:

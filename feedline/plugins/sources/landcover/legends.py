@@ -10,6 +10,7 @@ import numpy as np
 from rasterio.windows import Window
 
 from feedline.contract.argument_types import as_names
+from feedline.contract.numbering import lookalikes
 from feedline.core.errors import UsageError
 from feedline.plugins.sources.landcover.arguments import Names
 from feedline.plugins.sources.landcover.codes import Remap, remap_name
@@ -82,6 +83,16 @@ class Labelling:
     scheme: str | None
     #: Whether the files' own value for no data is no whole number, and nobody has given another.
     stands_for_nan: bool
+    #: The code for no data in the first file that has one, unless the user has said what it is.
+    tag: int | None
+
+    def disputed_code(self, file: Labels) -> int | None:
+        """The code that is no data by another file's tag, and a class by this one's."""
+        own = file.nodata if isinstance(file, Raster) else None
+        if own is None or own == self.tag:
+            return None
+        merged = (c for c, v in self.remap.table.items() if v == self.nodata) if self.remap else ()
+        return None if own in merged else self.tag
 
     @classmethod
     def of(cls, files: Sequence[Labels], choices: LabelChoices) -> "Labelling":
@@ -90,11 +101,12 @@ class Labelling:
         with_gaps = [f for f in files if isinstance(f, Polygons) and f.classes is not None]
         tags = [file.nodata for file in rasters if file.nodata is not None]
         tag = next((int(each) for each in tags if each.is_integer() and abs(each) < 2**31), None)
+        taken = tag if nodata is None and not (remap and remap.knows_nodata) else None
         if not (remap or choices.names or choices.scheme) and any(
             map(_has_fractions, rasters[:_PROBED_FILES])
         ):
             gap = nodata if nodata is not None else _NO_MEASURE if tag is None else tag
-            return cls(None, gap, True, np.dtype(np.float32), None, None, False)
+            return cls(None, gap, True, np.dtype(np.float32), None, None, False, taken)
         declared = (
             nodata is not None
             or bool(tags or with_gaps)
@@ -121,7 +133,8 @@ class Labelling:
         dtype = np.result_type(*kinds or [np.dtype(np.uint8)])
         if dtype.kind == "f" or not np.iinfo(dtype).min <= nodata <= np.iinfo(dtype).max:
             dtype = np.dtype(np.int64)
-        return cls(remap, nodata, declared, dtype, choices.names, choices.scheme, stands_for_nan)
+        names, scheme = choices.names, choices.scheme
+        return cls(remap, nodata, declared, dtype, names, scheme, stands_for_nan, taken)
 
 
 def _has_fractions(file: Raster) -> bool:
@@ -177,13 +190,11 @@ def text_classes(files: Sequence[Polygons], choices: LabelChoices) -> dict[str, 
         )
     if choices.names:
         return choices.names
-    spellings: dict[str, str] = {}
-    for text in texts:
-        if (other := spellings.setdefault(text.casefold(), text)) != text:
-            raise UsageError(
-                f"the polygons have both {other!r} and {text!r}. Spell them alike, or list both in "
-                "class_names= if they are two classes."
-            )
+    if pair := lookalikes(texts):
+        raise UsageError(
+            f"the polygons have both {pair[0]!r} and {pair[1]!r}. Spell them alike, or list both "
+            "in class_names= if they are two classes."
+        )
     numbers = (number for number in range(1, len(texts) + 2) if number != choices.nodata)
     return dict(zip(texts, numbers, strict=False))
 

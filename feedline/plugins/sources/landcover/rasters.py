@@ -18,7 +18,7 @@ from rasterio.windows import Window
 
 from feedline.core.batch import Array
 from feedline.core.digest import digest
-from feedline.core.errors import StoreError, UsageError, ignoring_warnings, warn
+from feedline.core.errors import UsageError, ignoring_warnings, replaced, warn
 from feedline.core.runtime.locks import Lock
 from feedline.core.runtime.parallel import in_order
 from feedline.plugins.sources.landcover.places import (
@@ -46,6 +46,8 @@ REMOTE_THREADS = 16
 _FEW_FILES = 8
 # Checking a mosaic of many files for changes may take at most 1/20 of the time.
 _CHECKING_SHARE = 20
+# While one thread checks, no other begins to for this long.
+_CHECKING_SECONDS = 20
 _MOST_COLOURS = 1024
 
 _quiet = Lock()
@@ -202,7 +204,7 @@ class Raster:
             raise
         if len(self.files) <= _FEW_FILES or time.time() >= self._next_check[0]:
             began = time.time()
-            self._next_check[0] = began + _CHECKING_SHARE  # So that no other thread begins one.
+            self._next_check[0] = began + _CHECKING_SECONDS
             self._check_unchanged()
             self._next_check[0] = began + _CHECKING_SHARE * (time.time() - began)
 
@@ -215,7 +217,7 @@ class Raster:
         is_versionless = self.is_remote and stamps != _stamps(self.files)
         contents = self.content, self.others_content
         if not (is_versionless or (may_be_alike and _contents(self.files, stamps) == contents)):
-            raise StoreError(f"{self.path} has changed since the source was opened. Open it again.")
+            raise replaced(self.path)
 
 
 def inspect(path: Place, remote: RemoteFiles) -> Raster:

@@ -46,9 +46,9 @@ class LandCover(BuiltinSource):
             list is one scene's bands or dates, which are stacked on the finest grid among them.
             A glob in it gives its files in the order of their numbers.
         masks: The fine labels of ``images``, as rasters or polygons. A folder or glob is paired
-            with them by name. A list is paired by order, with None for a tile that has none. One
-            georeferenced file may serve all the images. Rasters that hold fractions, such as
-            heights, give a float32 ``mask``.
+            with them by name. A list is paired by order, with None for a tile that has only
+            coarse ones. One georeferenced file may serve all the images. Rasters that hold
+            fractions, such as heights, give a float32 ``mask``.
         coarse: The coarse labels of ``images``, given as ``masks`` is.
         imagery: With ``path``, another ending for the imagery's names, such as ``"naip-old"``.
         bands: The bands to read, counted from 0. By default, all.
@@ -133,6 +133,8 @@ class LandCover(BuiltinSource):
 
         grid = Grid(as_pair(patch), as_pair(stride or patch), as_pair(block) if block else None)
         finder = Finder(RemoteFiles(Stores(storage_options, timeout)))
+        if imagery is not None and images is not None:
+            raise UsageError("imagery= picks among the files of path=. With images=, leave it out.")
         if images is not None and path is None:
             files = layout.tiles_as_given(
                 finder, images, masks, coarse, attribute is not None, self._in_order
@@ -141,9 +143,9 @@ class LandCover(BuiltinSource):
             files = layout.tiles_by_name(finder, path, imagery)
         else:
             raise UsageError("source 'landcover' needs either path=, or images= with their labels")
-        layout.check_needed(files, attribute, layer, class_names)
         if remap == "nlcd" and coarse_remap is None and any(tile.coarse for tile in files):
             remap, coarse_remap = None, remap
+        layout.check_needed(files, attribute, layer, class_names, remap, coarse_remap)
         remaps = {"mask": as_remap(remap), "coarse": as_remap(coarse_remap)}
         names = spelled_out(class_names, remaps["mask"])
         scheme = class_names if isinstance(class_names, str) else None

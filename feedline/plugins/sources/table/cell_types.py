@@ -13,14 +13,16 @@ _WHOLE = r"(0|[1-9]\d*)"
 _EXPONENT = r"([eE][-+]?\d+)?"
 _SPECIAL = r"[-+]?(?i:nan|inf|infinity)"
 _GAP = r"[ \x{a0}\x{202f}']"
-#: Each way to read a column, by what all its cells must then look like.
+_GROUPED = rf"{_WHOLE}|[1-9]\d{{0,2}}((%s|{_GAP})\d{{3}})+"
+#: Each way to read a column, by what all its cells must then look like. A lone dash is a gap.
 _READINGS = {
     "bool": r"(?i:true|false)",
     "digits": rf"[-+]?{_WHOLE}",
     "int": rf"-?{_WHOLE}",
     "float": rf"[-+]?({_WHOLE}(\.\d*)?|\.\d+){_EXPONENT}|{_SPECIAL}",
-    ".": rf"[-+]?({_WHOLE}|[1-9]\d{{0,2}}((,|{_GAP})\d{{3}})+)?(\.\d+)?{_EXPONENT}|{_SPECIAL}",
-    ",": rf"[-+]?({_WHOLE}|[1-9]\d{{0,2}}((\.|{_GAP})\d{{3}})+)?(,\d+)?{_EXPONENT}|{_SPECIAL}",
+    ".": rf"[-+]?(({_GROUPED % ','})(\.\d+)?|\.\d+){_EXPONENT}|{_SPECIAL}|-",
+    ",": rf"[-+]?(({_GROUPED % '[.]'})(,\d+)?|,\d+){_EXPONENT}|{_SPECIAL}|-",
+    "either, with gaps": rf"[-+]?({_WHOLE}|[1-9]\d{{0,2}}[.,]\d{{3}})|\?|--?|#[A-Z/0]+!",
 }
 #: As programs write numbers, which saves a pass for each reading that includes it.
 _PLAIN = rf"-?{_WHOLE}(\.\d+)?{_EXPONENT}"
@@ -32,6 +34,8 @@ _MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None"]
 #: These are too, in a column that is declared to be numbers.
 _MARKS = ["?", "-", "--", ".", "#DIV/0!", "#VALUE!", "#NUM!", "#REF!"]
 _LONGEST_NUMBER = 64
+#: From about 2**53 on, a float lacks some whole numbers.
+_LONG_INTEGER = r"\s*[-+]?(9\d{15}|\d{17,})\s*"
 TEXT = "str"
 #: So many odd cells among numbers are gaps or slips. With more, a column may be codes.
 _FEW_ODD, _NEARLY_ALL = 3, 0.95
@@ -53,10 +57,19 @@ class Evidence:
     odd: tuple[int, str] | None = None
     #: A few distinct cells that do not even look like numbers.
     words: list[str] = dataclasses.field(default_factory=list)
+    #: Looked for only until some cell has a mark.
+    has_long_integer: bool = False
 
     @property
     def is_numeric(self) -> bool:
-        return bool(self.filled) and not {"float", ".", ","}.isdisjoint(self.readings)
+        has_number = bool(self.like_numbers) or self.has_mark
+        return has_number and not {"float", ".", ","}.isdisjoint(self.readings)
+
+    @property
+    def fits_both_marks(self) -> bool:
+        """Whether its marks may stand for fractions as well as for thousands."""
+        readings = {*self.readings}
+        return self.has_mark and ({".", ","} <= readings or "either, with gaps" in readings)
 
     def add(self, cells: pa.Array) -> None:
         if "int" in self.readings and len(cells) and _are_integers(cells):
@@ -70,6 +83,9 @@ class Evidence:
             self.filled += int(np.count_nonzero(pc.binary_length(cells)))
         elif len(cells):
             self._add_any(cells)
+        if self.readings and len(cells) and not (self.has_mark or self.has_long_integer):
+            is_long = pc.max(pc.binary_length(cells)).as_py() >= len(str(2**53))
+            self.has_long_integer = is_long and pc.any(_match(cells, _LONG_INTEGER)).as_py()
         self.rows += len(cells)
 
     def _add_any(self, cells: pa.Array) -> None:
@@ -123,6 +139,7 @@ class Evidence:
             self.has_mark or later.has_mark,
             self.fits_int64 and later.fits_int64,
             self.odd or (later.odd and (self.rows + later.odd[0], later.odd[1])),
+            has_long_integer=self.has_long_integer or later.has_long_integer,
         )
         both._note(self.words + later.words)
         return both
@@ -130,10 +147,10 @@ class Evidence:
     def decided(self, decimal: str | None, has_semicolons: bool) -> tuple[str, str | None]:
         """The dtype, and the decimal mark if its numbers are not written plainly."""
         readings = self.readings
-        if not self.filled:
-            return TEXT, None
-        if "bool" in readings:
+        if self.filled and "bool" in readings:
             return "bool", None
+        if not self.is_numeric:
+            return TEXT, None
         if "digits" in readings:  # With a plus sign, or beyond 64 bits, they are ids.
             return "int64" if "int" in readings and self.fits_int64 else TEXT, None
         if decimal:
@@ -145,8 +162,6 @@ class Evidence:
 
     def doubt(self) -> str | None:
         """Why a column that looks like numbers would be read as text."""
-        if {".", ","} <= {*self.readings} and self.has_mark:
-            return "its marks may stand for fractions or for thousands"
         least = 0.5 if len(self.words) <= _FEW_ODD else _NEARLY_ALL
         is_like = self.odd and self.like_numbers >= least * self.filled
         return f"{self.odd[1]!r} is no plain number" if self.odd and is_like else None

@@ -77,7 +77,15 @@ class ColumnarRows(StoredRows):
                 for batch in _batches_of(reader, name):
                     column = batch.column(name)
                     column.validate(full=True)  # Its offsets are then trusted.
-                    yield {name: column if column.type == kind else column.cast(kind)}
+                    try:
+                        column = column if column.type == kind else column.cast(kind)
+                    except pa.ArrowInvalid as error:
+                        raise UsageError(
+                            f"column {name!r} of {file} does not fit the {kind} that it shares "
+                            f"with the other files ({error}). Give it one type in all of them, or "
+                            "leave it out with columns=."
+                        ) from None
+                    yield {name: column}
 
         return [*file.table(f"column {name!r} {kind}", convert).column(name).chunks]
 

@@ -38,6 +38,8 @@ class DelimitedRows(StoredRows):
         self._types: dict[str, tuple[str, str | None]] = {}
         #: Of the columns that are text unasked.
         self._evidence: dict[str, Evidence] = {}
+        #: Why a column's numbers might come out wrong, and the remedy.
+        self._unsafe: dict[str, str] = {}
         given = {self.column_for(name, "dtypes="): dtype for name, dtype in options.dtypes.items()}
         in_paths = {spelling_of(name, self.names) for name in spelled}
         has_semicolons = any(survey["delimiter"] == ";" for survey in self._surveys)
@@ -51,8 +53,28 @@ class DelimitedRows(StoredRows):
                 dtype = TEXT
             elif dtype == TEXT:
                 self._evidence[name] = evidence
+            elif dtype == "float64" and evidence.has_long_integer and not evidence.has_mark:
+                self._unsafe[name] = (
+                    "has cells such as NaN that make it floats, and integers too long for those. "
+                    f"Leave such cells empty, or give dtypes={{{name!r}: 'str'}} or 'float64'."
+                )
+            may_be_numbers = dtype != TEXT or name in self._evidence
+            if (
+                has_semicolons
+                and not options.decimal
+                and may_be_numbers
+                and evidence.fits_both_marks
+            ):
+                self._unsafe[name] = (
+                    "has marks that may stand for fractions or for thousands. Give the mark of "
+                    "fractions, as decimal=',' or '.'."
+                )
             self._types[name] = dtype, decimal
         self._converted = f"delimited {self._layout} {options.totals} {digest(str(self._types))}"
+
+    def beside_content(self) -> list[str]:
+        """Which cells stand under which name."""
+        return [survey["named content"] for survey in self._surveys]
 
     def check_use(self, names: Sequence[str]) -> None:
         super().check_use(names)
@@ -65,6 +87,8 @@ class DelimitedRows(StoredRows):
                     f"left out. Give header={line} to confirm that, or another line's number."
                 )
         for name in names:
+            if name in self._unsafe:
+                raise UsageError(f"{self}: column {name!r} {self._unsafe[name]}")
             if (evidence := self._evidence.get(name)) and (cause := evidence.doubt()):
                 place = self._line_of(*self._locate(evidence.odd[0])) if evidence.odd else self
                 raise UsageError(
@@ -137,6 +161,7 @@ class DelimitedRows(StoredRows):
         return {
             "rows": len(cells),
             "content": " ".join(sorted(examined[place][1] for place in places.values())),
+            "named content": digest(*(f"{n} {examined[places[n]][1]}" for n in sorted(places))),
             "names": list(places),
             "repeated": repeated([*filter(None, names)]),
             "places": places,

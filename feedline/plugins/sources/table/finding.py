@@ -76,7 +76,7 @@ def find_tables(where: Any, split: str | None, config: str | None, stores: Store
     if split is not None:
         is_held_out = usual_name(split) in ("valid", "test")
         return found._replace(held_out=split if is_held_out and found.others else None)
-    paths = [Path(each).absolute() for each in found.files if not urls.is_remote(each)]
+    paths = [Path(each) for each in found.files if not urls.is_remote(each)]
     if not paths or not all(map(held_out_name, paths)):
         return found
     trained = training_siblings(paths[0])
@@ -106,8 +106,7 @@ def _find_one(url: str, split: str | None, config: str | None, stores: Stores) -
         every = remote_matches(url, stores) if is_pattern else remote_files_below(root, stores)
     else:
         every = list(map(str, files_matching(url) if is_pattern else files_below(Path(root))))
-    start = root if is_remote or is_pattern else os.path.join(Path(root), "").removeprefix("./")
-    every = _committed([each.removeprefix(start) for each in every], shown)
+    every = _committed([each.removeprefix(root) for each in every], shown)
     if not is_pattern:
         own, others, trained = _splits_in(root, every, split, config, shown, stores)
     elif split is None:  # A glob says by itself which files it means.

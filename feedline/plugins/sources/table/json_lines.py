@@ -27,6 +27,7 @@ from feedline.plugins.sources.table.options import TextOptions
 from feedline.plugins.sources.table.stored import (
     StoredRows,
     TableFile,
+    repeated,
     schema_from_text,
     schema_to_text,
     unified_type,
@@ -184,10 +185,15 @@ def _rows_in(shown: str, document: dict[str, Any], is_alone: bool) -> list[Any]:
     lists = [n for n, v in document.items() if v and isinstance(v, list) and isinstance(v[0], dict)]
     if len(lists) == 1 and lists[0].lower() in _NAMES_OF_TURNS:
         return [document]
-    if len(lists) == 1 and (is_alone or lists[0].lower() in _NAMES_OF_ROWS):
+    is_split = {"columns", "data"} <= document.keys() <= {"columns", "index", "data"}
+    if is_split and "data" not in lists:
+        return _split_rows(shown, **document)
+    if (
+        len(lists) == 1
+        and lists != ["columns"]
+        and (is_alone or lists[0].lower() in _NAMES_OF_ROWS)
+    ):
         return list(document[lists[0]])
-    if {"columns", "data"} <= document.keys() <= {"columns", "index", "data"}:  # pandas' "split"
-        return [dict(zip(document["columns"], row, strict=False)) for row in document["data"]]
     if values and all(isinstance(each, dict) for each in values):
         by_column, by_row = (all(map(str.isdecimal, each)) for each in (values[0], document))
         if by_column and all(each.keys() == values[0].keys() for each in values):
@@ -201,6 +207,29 @@ def _rows_in(shown: str, document: dict[str, Any], is_alone: bool) -> list[Any]:
             "rows are. Give fl.source the list that json.load finds, or save it as JSON Lines."
         )
     return [document]
+
+
+def _split_rows(shown: str, columns: Any, data: Any, index: Any = None) -> _Records:
+    """As pandas saves them with ``orient="split"``. An index of numbers only counts the rows."""
+    listed = columns if isinstance(columns, list) else [None]
+    titles = [each.get("name") if isinstance(each, dict) else each for each in listed]
+    if not (isinstance(data, list) and all(isinstance(t, str | int | float) for t in titles)):
+        raise UsageError(
+            f'{shown} needs a list of names as "columns", and a list of rows as "data". Fix it, or '
+            "save it as JSON Lines."
+        )
+    if twice := repeated(names := [*map(str, titles)]):
+        raise UsageError(f"{shown} has two columns {twice[0]!r}. Rename one.")
+    for number, row in enumerate(data, 1):
+        if not isinstance(row, list) or len(row) > len(names):
+            raise UsageError(
+                f"{shown}, item {number}, is no list of values for its {len(names)} columns. Give "
+                'each value a name in "columns".'
+            )
+    rows = [dict(zip(names, row, strict=False)) for row in data]
+    if isinstance(index, list) and len(index) == len(rows) and str in map(type, index):
+        return [{"index": name} | row for name, row in zip(index, rows, strict=True)]
+    return rows
 
 
 def _objects(shown: str, before: int, lines: list[str], filled: list[str]) -> _Records:

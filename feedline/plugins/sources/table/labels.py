@@ -1,19 +1,18 @@
 """A column of class names or numbers as int64 labels, numbered as in the other splits."""
 
-import collections
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 from unicodedata import normalize
 
 import numpy as np
 
-from feedline.contract.numbering import extended, lookalikes
+from feedline.contract.numbering import following, lookalikes
 from feedline.core.batch import Array, Indices
 from feedline.core.errors import UsageError
 from feedline.plugins.sources.table.columnar import class_names
 from feedline.plugins.sources.table.columns import TableColumn
 from feedline.plugins.sources.table.options import spelling_of
-from feedline.plugins.sources.table.stored import Rows
+from feedline.plugins.sources.table.stored import Rows, repeated
 
 _NO_LABEL = -1
 
@@ -59,8 +58,9 @@ class Labels:
                 every = _without(self.gaps, every) or {*known} - {None}
             self.class_to_idx = _numbered(every)
             _refuse_lookalikes(self.class_to_idx, name, str(rows))
-            if any(str(number) != name for name, number in self.class_to_idx.items()):
-                self._follow(_numbered(self._classes_in(beside.trained) - {None}))
+            trained = _numbered(self._classes_in(beside.trained) - {None})
+            if any(str(n) != each for each, n in [*trained.items(), *self.class_to_idx.items()]):
+                self.class_to_idx = following(trained, self.class_to_idx)
         numbers = self.class_to_idx | dict.fromkeys(self.gaps, _NO_LABEL)
         self._numbers = {
             cell: numbers.get(str(each)) if each is not None else None
@@ -72,7 +72,7 @@ class Labels:
             self._refuse_first_without_number()
 
     def _classes_in(self, tables: Iterable[Rows]) -> set[str | int | None]:
-        named = ((table, spelling_of(self._name, table.names)) for table in tables)
+        named = ((t, spelling_of(self._name, t.names)) for t in tables if any(t.counts))
         try:
             return {
                 self._class_of(v) for t, n in named if n for v in self._distinct(t, t.column(n))
@@ -81,12 +81,6 @@ class Labels:
             raise UsageError(
                 f"{error} That table is read only for its classes, which classes= can list instead."
             ) from error
-
-    def _follow(self, trained: dict[str, int]) -> None:
-        """The classes of a few-shot split have nothing to do with those of training."""
-        own = self.class_to_idx
-        if own.keys() & trained.keys() or lookalikes(own, among=trained):
-            self.class_to_idx = extended(trained, own)
 
     def _distinct(self, rows: Rows, column: TableColumn) -> Iterable[Any]:
         for value in column.distinct(sum(rows.counts)):
@@ -140,7 +134,7 @@ def _named(value: Any) -> str:
 
 
 def _listed(names: list[str], owner: str) -> dict[str, int]:
-    if twice := [name for name, count in collections.Counter(names).items() if count > 1]:
+    if twice := repeated(names):
         raise UsageError(f"{owner} names the class {twice[0]!r} twice. Rename one.")
     return {name: number for number, name in enumerate(names)}
 

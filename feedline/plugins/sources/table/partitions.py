@@ -7,6 +7,7 @@ from urllib.parse import unquote
 
 import numpy as np
 
+from feedline.core.digest import digest
 from feedline.core.runs import locate_in_runs, run_starts
 from feedline.plugins.sources.table.columns import ObjectColumn, TableColumn
 from feedline.plugins.sources.table.stored import Rows
@@ -35,6 +36,10 @@ class PartitionedRows(Rows):
 
     def content(self) -> str:
         return self._rows.content()
+
+    def beside_content(self) -> list[str]:
+        own = [digest(n, *(each.get(n, _NULL) for each in self._of_files)) for n in self._added]
+        return self._rows.beside_content() + own
 
     def stamp(self) -> Any:
         return self._rows.stamp(), self._of_files

@@ -15,7 +15,7 @@ from feedline.contract.bases import Source
 from feedline.contract.facts import NOTES
 from feedline.core.batch import Batch, Column, Indices, Keys, Sample
 from feedline.core.digest import digest, literal
-from feedline.core.errors import StoreError, UsageError, listing
+from feedline.core.errors import UsageError, listing, replaced
 from feedline.core.runtime.locks import cached_property
 from feedline.plugins.sources.base import BuiltinSource, Wanted, scanned_column, those_wanted
 from feedline.plugins.sources.table.options import Choices, TextOptions, is_of, is_table
@@ -91,7 +91,8 @@ class Table(BuiltinSource):
         config: Annotated[str | None, Incidental] = None,
     ) -> None:
         if (path is None) == (data is None):
-            raise UsageError("source 'table' needs either path= or data=, not both")
+            both = "" if path is None else ", not both"
+            raise UsageError(f"source 'table' needs either path= or data={both}")
         if importlib.util.find_spec("pyarrow") is None:
             raise UsageError("source 'table' needs pyarrow. Install the tables extra of Feedline.")
         if classes is not None and label is None:
@@ -112,7 +113,7 @@ class Table(BuiltinSource):
         self._found = (
             Found([], []) if path is None else find_tables(path, split, config, self._stores)
         )
-        self._taking_over(self._found.trained if label and classes is None else ())
+        self._follow_training(self._found.trained if label and classes is None else ())
         self.data = data
         self._content: tuple[str, str] | None = None
         reader = self._reader
@@ -165,7 +166,7 @@ class Table(BuiltinSource):
                 rows, self.choices, Beside(others, trained, reference), self.placeholders
             )
         if self._content is not None and self._content != reader.content():
-            raise StoreError(f"{reader.rows} has changed since it was opened. Open it again.")
+            raise replaced(reader.rows)
         return reader
 
     def __getstate__(self) -> dict[str, Any]:
@@ -200,7 +201,9 @@ class Table(BuiltinSource):
             yield from map(
                 Path, filter(None, self._reader.local_files(np.arange(len(self)), field))
             )
-        if not portable:
+        if portable:  # As evidence, these would turn away the states of earlier releases.
+            yield from self._reader.rows.beside_content()
+        else:
             yield literal((vars(self.choices), vars(self._options))), self._reader.rows.stamp()
 
     def name_sample(self, index: int) -> str:

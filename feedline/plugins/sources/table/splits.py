@@ -6,14 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from feedline.core.errors import UsageError, listing
+from feedline.plugins.sources.base import SPLIT_SPELLINGS
 
-#: In order of preference. ``dev`` is validation only where nothing else is.
-_SPELLINGS = {
-    "train": ("train", "training"),
-    "valid": ("valid", "validation", "val", "dev"),
-    "test": ("test", "testing"),
-}
-_USUAL = {spelling: split for split, each in _SPELLINGS.items() for spelling in each}
+_USUAL = {spelling: split for split, each in SPLIT_SPELLINGS.items() for spelling in each}
 _SHARD = re.compile(r"[-._]\d+-of-\d+.*")
 _NUMBER = re.compile(r"([-_. ]*(part|shard|chunk|batch)?[-_. ]*\d+)+$")
 _JOINT = re.compile(
@@ -89,7 +84,7 @@ def _places(names: Sequence[str], asked: str | None, by_folder: bool) -> list[_P
 
 
 def _chosen(present: Sequence[str], asked: str, shown: str) -> str:
-    spellings = (asked, *_SPELLINGS.get(_USUAL.get(asked, ""), ()))
+    spellings = (asked, *SPLIT_SPELLINGS.get(_USUAL.get(asked, ""), ()))
     if exact := [each for each in spellings if each in present]:
         return exact[0]
     # As in mnist_train and mnist_test. Beside a plain test, auxiliary_train is something else.
@@ -138,7 +133,7 @@ def pick_split(files: Mapping[str, list[str]], asked: str | None, shown: str) ->
         )
     own = next(iter(groups)) if asked is None else _chosen([*groups], _in_words(asked), shown)
     others = {split: files for split, files in groups.items() if split not in (own, "")}
-    trained = [split for split in others if _words_of(split, _SPELLINGS["train"])]
-    is_trained = bool(_words_of(own, _SPELLINGS["train"])) and "train" not in trained
+    trained = [split for split in others if _words_of(split, SPLIT_SPELLINGS["train"])]
+    is_trained = bool(_words_of(own, SPLIT_SPELLINGS["train"])) and "train" not in trained
     nearest = [] if is_trained or not trained else others[min(trained, key=len)]
     return Splits(groups[own], [*others.values()], nearest)

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from feedline.core.digest import digest
-from feedline.core.errors import StoreError, UsageError, listing, unknown
+from feedline.core.errors import UsageError, listing, replaced, unknown
 from feedline.core.runs import locate_in_runs, run_starts
 from feedline.core.runtime.locks import cached_property
 from feedline.core.runtime.parallel import for_each
@@ -27,7 +27,7 @@ from feedline.storage.file_kinds import TELLING_BYTES
 from feedline.storage.folder import Folder, LocalFolder
 from feedline.storage.remote.stores import RemoteFolder, Stores
 
-_FORMAT = "table 2"
+_FORMAT = "table 3"
 _SCHEMA = operator.attrgetter("schema")
 
 
@@ -111,7 +111,7 @@ class TableFile:
         """A store that has no versions gives another stamp each time, which tells nothing."""
         stamp = self.folder.stat(self.name)[1]
         if stamp != self.stamp and stamp == self.folder.stat(self.name)[1]:
-            raise StoreError(f"{self} has changed since it was opened. Open it again.")
+            raise replaced(self)
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -151,6 +151,10 @@ class Rows(ABC):
     @abstractmethod
     def folder_of(self, index: int) -> Folder:
         """What the paths in a row are relative to."""
+
+    def beside_content(self) -> list[str]:
+        """Digests of what ``content`` misses, and cannot gain since users' orders follow it."""
+        return []
 
     def check_use(self, names: Sequence[str]) -> None:
         """Refuse or warn of what is wrong with these columns."""

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from feedline.core.batch import Array, Indices
-from feedline.core.errors import FeedlineError, UsageError
+from feedline.core.errors import UsageError, replaced
 from feedline.core.runtime import buffers
 from feedline.core.runtime.parallel import in_order
 from feedline.core.terminal import progress
@@ -74,7 +74,7 @@ class Corpus:
 def _reopened(arguments: tuple[Any, ...], content: str) -> Corpus:
     corpus = Corpus(*arguments)
     if corpus.content != content:
-        raise FeedlineError(f"{arguments[0][0]} has changed since it was opened. Open it again.")
+        raise replaced(arguments[0][0])
     return corpus
 
 

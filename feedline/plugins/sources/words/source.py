@@ -92,7 +92,7 @@ class WordPosition(BuiltinSource):
         given = None if vocab is None else vocabulary.given_vocabulary(vocab, encoding)
         files, cache = find_files(path, _SUFFIXES), DiskCache("text", cache_dir, cache_size)
         self._corpus = Corpus(files, encoding, cache)
-        trained = [*self._taking_over([] if given else _trained_beside(files))]
+        self._follow_training([] if given else _trained_beside(files))
         self._length, self._eos, self._one_hot = seq_len, eos, one_hot
         self._across_lines, self._pads = across_lines, tail == "pad"
         self._pairs = self._corpus.pair_count(bool(eos), across_lines)
@@ -103,7 +103,7 @@ class WordPosition(BuiltinSource):
                 f"words{within}, and seq_len is {seq_len}. Lower seq_len, or give more text."
             )
         words = self._corpus.words()
-        text = Corpus(trained, encoding, cache) if trained else self._corpus
+        text = Corpus([*self.trained], encoding, cache) if self.trained else self._corpus
         known = words if text is self._corpus else text.words()
         self._vocab = given or _built(text, known, vocab_size or _DEFAULT_VOCABULARY, eos)
         size = len(self._vocab)

@@ -152,7 +152,7 @@ def save_word_positions(
         raise UsageError("give a path as vocab=, as table=, or both")
     rows = ("".join(f"{cell} " for cell in row) for row in meta["table"])
     note = (None if table is None else _note_of(table)), _digests(meta["table"], meta["vocab"])
-    # None replaces an earlier file until all are written, so that a full disk loses nothing.
+    # Earlier files are replaced only once all are written, so that a full disk loses nothing.
     with contextlib.ExitStack() as publishing:
         for path, lines in ((vocab, meta["vocab"]), (table, rows), note):
             if path is not None:

@@ -153,7 +153,7 @@ def test_a_replaced_remote_file_is_never_served_stale(name, tmp_path, server):
     source = landcover(images=f"{server.url}/{name}", patch=50)
     assert_same(source[0]["image"], before[:, :50, :50])
     write(path, after := imagery(1, 600, 600), tiled=True)
-    with pytest.raises(fl.ShardError, match="has changed since the source was opened"):
+    with pytest.raises(fl.ShardError, match="has changed since it was opened"):
         source[len(source) - 1]
     assert_same(landcover(images=f"{server.url}/{name}", patch=600)[0]["image"], after)
 

@@ -337,3 +337,37 @@ def test_band_files_come_in_the_order_of_their_numbers(tmp_path):
     source = landcover(images=[[tmp_path / "scene_*.tif"]], patch=8)
     assert source[0]["image"][:, 0, 0].tolist() == [0, 1, 2, 3, 4]
     assert as_released(source, "4abc4dd")[0]["image"][:, 0, 0].tolist() == [4, 0, 1, 2, 3]
+
+
+def test_no_data_of_one_file_does_not_erase_a_class_of_another(image, tmp_path):
+    def second(top, **arguments):
+        pixels = np.ones((40, 50), np.uint8)
+        masks = [write(tmp_path / "m.tif", pixels, nodata=0)]
+        pixels[0, :2] = top, 255
+        masks.append(write(tmp_path / f"m{top}.tif", pixels, nodata=255))
+        source = landcover(images=[image, other], masks=masks, patch=(40, 50), **arguments)
+        return source[1]["mask"][0, :3].tolist()
+
+    other = write(tmp_path / "b.tif", imagery())
+    assert second(2) == [2, 0, 1]
+    assert second(0, nodata=-1) == [0, -1, 1]
+    assert second(0, nodata=0) == second(0, remap={0: 0, 1: 1, 255: 0}) == [0, 0, 1]
+    with pytest.raises(fl.FeedlineError, match="another label file marks no data"):
+        second(0)
+
+
+def test_a_float_that_no_class_can_be_is_refused(image, tmp_path):
+    pixels = np.ones((40, 50), np.float32)
+    pixels[0] = -3.4e38
+    with pytest.raises(fl.FeedlineError, match=r"-3\.4e\+38, which is too large"):
+        mask_of(image, write(tmp_path / "b.tif", pixels))
+
+
+def test_arguments_that_would_do_nothing_are_refused(image, tmp_path):
+    path = write(tmp_path / "b.tif", codes())
+    with pytest.raises(fl.UsageError, match="remap= is for the fine labels"):
+        mask_of(image, None, coarse=path, remap={1: 2})
+    with pytest.raises(fl.UsageError, match="coarse_remap= is for the coarse labels"):
+        mask_of(image, path, coarse_remap={1: 2})
+    with pytest.raises(fl.UsageError, match="imagery= picks among"):
+        mask_of(image, path, imagery="naip-old")

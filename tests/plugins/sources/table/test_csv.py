@@ -232,3 +232,37 @@ def test_long_cells_are_read_and_the_users_own_limit_never_changes(tmp_path):
         threading.setprofile(None)
         csv.field_size_limit(usual)
     assert limits == {1000}
+
+
+@pytest.mark.parametrize("decimal", [None, ","])
+def test_a_number_has_a_digit(decimal, tmp_path):
+    path = put(tmp_path / "a.csv", "dash;code;sign;x\n-;E1;+;1,5\n-;E2;-;-\n")
+    found = {name: list(each) for name, each in whole(table(path, decimal=decimal)).items()}
+    assert found == {"dash": ["-", "-"], "code": ["E1", "E2"], "sign": ["+", "-"], "x": [1.5, None]}
+
+
+@pytest.mark.parametrize(("cell", "value"), [("950", 950), ("?", None)])
+def test_a_dtype_does_not_settle_the_decimal_mark(cell, value, tmp_path):
+    path, dtypes = put(tmp_path / "a.csv", f"n;x\na;1.200\nc;{cell}\n"), {"x": "float64"}
+    with pytest.raises(fl.UsageError, match=r"for thousands.*decimal=',' or '\.'\.$"):
+        table(path, dtypes=dtypes)
+    assert list(whole(table(path, dtypes=dtypes, decimal=","))["x"]) == [1200, value]
+    assert whole(table(path, dtypes={"x": "str"}))["x"] == ["1.200", cell]
+
+
+def test_long_integers_are_not_rounded(tmp_path):
+    path = put(tmp_path / "a.csv", f"n,x\na,{2**53 + 1}\nb,NaN\n")
+    with pytest.raises(fl.UsageError, match="integers too long"):
+        table(path)
+    assert table(put(path, f"n,x\na,{2**53 + 1}\nb,\n"))[0]["x"] == 2**53 + 1
+    save(pa.table({"x": [2**53 + 1]}), tmp_path / "a.parquet")
+    save(pa.table({"x": [0.5]}), tmp_path / "b.parquet")
+    with pytest.raises(fl.FeedlineError, match="does not fit the double"):
+        whole(table(tmp_path / "*.parquet"))
+
+
+def test_a_state_notices_swapped_names_but_not_swapped_columns(tmp_path):
+    state = table(put(tmp_path / "a.csv", "x,y\n1,5\n2,6\n")).loader(1).state_dict()
+    table(put(tmp_path / "b.csv", "y,x\n5,1\n6,2\n")).loader(1).load_state_dict(state)
+    with pytest.raises(fl.FeedlineError, match="other data"):
+        table(put(tmp_path / "c.csv", "y,x\n1,5\n2,6\n")).loader(1).load_state_dict(state)

@@ -285,3 +285,11 @@ def test_json_and_audio_are_the_same_from_files_and_objects(tmp_path):
     rows.to_parquet(tmp_path / "a.parquet")
     for source in (fl.source(rows), table(tmp_path / "saved"), table(tmp_path / "a.parquet")):
         assert source[0] == {"call": call, "audio": sound}
+
+
+def test_a_state_notices_another_value_of_a_partition(tmp_path):
+    put(tmp_path / "y=a" / "0.csv", "x\n1\n2\n")
+    state = table(tmp_path).loader(1).state_dict()
+    (tmp_path / "y=a").rename(tmp_path / "y=b")
+    with pytest.raises(fl.FeedlineError, match="other data"):
+        table(tmp_path).loader(1).load_state_dict(state)
