@@ -1,1 +1,1 @@
-"""What compiled code is built from. Importing any module here loads numba."""
+"""What compiled code is built from. Importing any module here but ``ahead`` loads numba."""

@@ -20,9 +20,9 @@ from feedline.shards.foreign.manifest import MANIFEST
 from feedline.shards.foreign.surroundings import (
     is_companion,
     manifest_in,
-    place_of,
     published_names,
     surveyed,
+    unsigned_url,
 )
 from feedline.shards.foreign.tars import PUBLISHED, TAR_ENDING, Listed, each_tar
 from feedline.shards.format.index import (
@@ -93,12 +93,14 @@ def _as_own(tars: list[Listed]) -> OwnSet | None:
 
     Read as another tool's, they would lose their origins, dtypes and meta.
     """
-    firsts = {place_of(tar.folder): tar for tar in reversed(tars) if SHARD_FILE.fullmatch(tar.name)}
+    firsts = {
+        unsigned_url(tar.folder): tar for tar in reversed(tars) if SHARD_FILE.fullmatch(tar.name)
+    }
     if (own := next(filter(None, map(_set_around, firsts.values())), None)) is None:
         return None
     places = {entry.url: place for place, entry in enumerate(own.index.shards)}
     for tar in tars:
-        if place_of(tar.folder) != place_of(own.folder):
+        if unsigned_url(tar.folder) != unsigned_url(own.folder):
             raise ShardError(
                 f"these tars lie in the shard set at {own.folder} and also in {tar.folder}. Open "
                 "each folder by itself, and join them with fl.concat()."
@@ -263,10 +265,11 @@ def _from_index(folder: Folder, name: str, stores: Stores) -> OwnSet | list[List
 
 def _listed_by_wids(document: Any, name: str, folder: Folder, stores: Stores) -> list[Listed]:
     try:
-        listed = list(itertools.islice(_wids_entries(document, folder, stores, 0), limits.SHARDS))
+        entries = _wids_entries(document, folder, stores, 0)
+        listed = list(itertools.islice(entries, limits.SHARDS + 1))
     except (KeyError, TypeError, AttributeError) as error:
         raise ShardError(f"{folder.show(name)} is not a sound wids index ({error!r}).") from None
-    if not 0 < len(listed) < limits.SHARDS:
+    if not 0 < len(listed) <= limits.SHARDS:
         raise ShardError(f"{folder.show(name)} must list between 1 and {limits.SHARDS:,} shards.")
     return listed
 

@@ -13,7 +13,7 @@ _AS_TABLE = f"Read it with {_TABLE}."
 
 class Kind(NamedTuple):
     name: str
-    #: How it begins, or for a kind of text, the suffixes that it has.
+    #: A regular expression for its first bytes. Empty if only its suffixes tell.
     signature: bytes
     suffixes: tuple[str, ...]
     remedy: str

@@ -18,6 +18,7 @@ STRAY_NAMES = frozenset(
 )
 # What GIS programs and Windows put beside a file.
 _COMPANIONS = (".aux.xml", ".ovr", ".tif.msk", ".tfw", ":zone.identifier")
+_OF_VOLUMES = ("lost+found", "System Volume Information")
 _NAMED = 3
 _NOTE = re.compile(
     r"((read_?me|licen[cs]e|copying|notice|citation|changelog|authors)(\W.*|_.*|s)?)"
@@ -82,13 +83,23 @@ def warn_of_left_out(place: object, names: Sequence[object], wanted: str) -> Non
 def files_below(folder: Path) -> list[Path]:
     """Sorted and without stray files, following links but not their loops."""
     found, seen = [], set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
+    for parent, folders, names in os.walk(folder, onerror=_refuse_unreadable, followlinks=True):
         real = os.path.realpath(parent)
         folders[:] = [] if real in seen else sorted(f for f in folders if not is_stray(f))
         if real not in seen:
             found += [Path(parent, name) for name in names if not is_stray(name)]
         seen.add(real)
     return sorted(found)
+
+
+def _refuse_unreadable(error: OSError) -> None:
+    """What is missing is for the caller to report. A volume's own folders hold no data."""
+    is_missing = isinstance(error, FileNotFoundError | NotADirectoryError)
+    if not is_missing and os.path.basename(error.filename) not in _OF_VOLUMES:
+        raise UsageError(
+            f"the folder {error.filename} cannot be read ({error.strerror}), so its files would be "
+            "left out. Get access to it, or move it elsewhere."
+        ) from error
 
 
 def files_matching(pattern: str) -> list[Path]:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import feedline as fl
+from feedline.core import limits
 from feedline.shards.reading import mapped, reader
 from tests.support import assert_same, contents, epoch, numbered, whole
 
@@ -119,3 +120,22 @@ def test_own_tars_without_their_set_read_but_are_not_split_as_strangers(tmp_path
     assert epoch(fl.open(tmp_path)) == [*range(9)] * 2
     with pytest.raises(fl.UsageError, match="Feedline wrote their tars"):
         fl.open(tmp_path).split({"train": 0.5, "valid": 0.5})
+
+
+@pytest.mark.parametrize("store", ["", "memory:/"])
+def test_an_index_beyond_the_limit_is_not_called_damaged(store, folder, monkeypatch):
+    source().write(url := f"{store}{folder}", 10)
+    size = (folder / "index.json").stat().st_size
+    monkeypatch.setattr(limits, "INDEX_BYTES", size)
+    assert len(fl.open(url)) == 30
+    monkeypatch.setattr(limits, "INDEX_BYTES", size - 1)
+    with pytest.raises(fl.ShardError, match=f"larger than {size - 1:,} bytes, the limit"):
+        fl.open(url)
+
+
+def test_what_a_notebook_leaves_does_not_stop_the_same_write(folder):
+    (folder / ".ipynb_checkpoints").mkdir()
+    assert len(source().write(folder, 10)) == 30
+    (folder / ".git").mkdir()
+    with pytest.raises(fl.ShardError, match=r"no part of a Feedline shard set \(.*\.git"):
+        source().write(folder, 10)

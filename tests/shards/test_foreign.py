@@ -1,11 +1,14 @@
+import bz2
 import gzip
 import json
+import lzma
 import pickle
 import struct
 import tarfile
 import warnings
 import zlib
 
+import fsspec
 import numpy as np
 import pytest
 import webdataset
@@ -245,3 +248,30 @@ def test_links_are_followed_within_the_tar(tmp_path):
     (tmp_path / "outside.txt").write_text("private")
     with pytest.raises(fl.ShardError, match=r"link 'e\.txt'.*no file within it"):
         fl.open(make(tmp_path / "b.tar", members | {"e.txt": (tarfile.SYMTYPE, "outside.txt")}))
+
+
+@pytest.mark.parametrize(
+    ("ending", "module"), [("gz", gzip), ("bz2", bz2), ("xz", lzma), ("zst", zstandard)]
+)
+def test_remote_tars_of_every_compression(ending, module, tmp_path):
+    url = f"memory://{tmp_path.name}/x.tar.{ending}"
+    fsspec.filesystem("memory").pipe(url, module.compress(tar_bytes(counting(0, 5))))
+    assert whole(fl.open(url))["x"][:, 0].tolist() == list(range(5))
+
+
+def test_a_leading_dot_is_dropped_from_a_ustar_prefix_too(tmp_path):
+    key = "d" * 90 + "/001"
+    members = {f"./{key}.cls": b"1", f"./{key}.json": b"2"}  # Only the second needs a prefix.
+    tar = make(tmp_path / "a.tar", members, form=tarfile.USTAR_FORMAT)
+    found = fl.open(tar, fields=["__key__", "cls", "json"])
+    assert list(found) == [{"__key__": key, "cls": 1, "json": 2}]
+
+
+def test_a_wids_index_may_list_as_many_shards_as_the_limit(folder, monkeypatch):
+    listed = [{"url": tar.name, "nsamples": 5} for tar in sorted(folder.iterdir())]
+    (folder / "wids.json").write_text(json.dumps({"wids_version": 1, "shardlist": listed}))
+    monkeypatch.setattr(limits, "SHARDS", 3)
+    assert len(fl.open(folder / "wids.json")) == 15
+    monkeypatch.setattr(limits, "SHARDS", 2)
+    with pytest.raises(fl.ShardError, match="between 1 and 2 shards"):
+        fl.open(folder / "wids.json")

@@ -15,7 +15,7 @@ from feedline.core.batch import Array, Batch, Indices, Keys
 from feedline.core.checking import fill_value
 from feedline.core.errors import ChainError, UsageError
 from feedline.core.runtime import buffers
-from feedline.plugins.stages import no_data
+from feedline.plugins.stages import no_data, ranges
 from feedline.plugins.stages.base import (
     BuiltinStage,
     chances,
@@ -27,8 +27,6 @@ from feedline.plugins.stages.base import (
 from feedline.plugins.stages.normalize import Normalize
 
 _WIDEST_BLUR = 1024
-#: Jitter and noise take floats a little beyond 1.
-_HIGHEST_FRACTION = 4
 
 
 class ColourStage(BuiltinStage):
@@ -224,7 +222,7 @@ class Solarize(ColourStage):
 
     def prepare(self, upstream: Upstream) -> None:
         super().prepare(upstream)
-        if any((self.record.figures or {}).get("mean", ())):
+        if ranges.is_normalised(self.record):
             raise UsageError("it takes values from 0 to their highest. Put it before normalize.")
 
     def _change(self, images: Array, keys: Keys) -> Array:
@@ -238,7 +236,7 @@ class Solarize(ColourStage):
                 f"threshold={threshold:g} does not suit {images.dtype}, whose values go from 0 to "
                 f"{top:g}. Give it in those units."
             )
-        if top == 1 and values.max() > _HIGHEST_FRACTION:
+        if top == 1 and values.max() > ranges.HIGHEST_FRACTION:
             raise ChainError(
                 f"it takes floats from 0 to 1, and field {self._field!r} reaches {values.max():g}. "
                 "Put it before the stage that makes floats, or give cast scale=1/255."

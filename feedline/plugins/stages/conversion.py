@@ -118,23 +118,29 @@ class Cast(_EachField):
     def _check(self, values: Any, name: str) -> None:
         """All values fit if the lowest and the highest do."""
         given = like(values).dtype
+        if self._scale != 1 and given.kind == "f" and not self._looks.are_over:
+            self._refuse_scaling_twice(values[: ranges.LOOKED_ROWS].cpu().numpy(), name)
         if not values.numel() or (self._scale == 1 and np.can_cast(given, self._dtype)):
             return
         with contextlib.suppress(UsageError):
             if given.kind in "iu":
-                self._convert(np.array([np.iinfo(given).min, np.iinfo(given).max], given), name)
+                self._cast(np.array([np.iinfo(given).min, np.iinfo(given).max], given), name)
                 return
         is_here = values.is_cpu or given.kind != "f"
         found = (
             values.cpu().numpy() if is_here else np.array([*map(float, values.aminmax())], given)
         )
         ends = np.array([found.min(), found.max()])
-        self._convert(ends if np.isfinite(ends).all() else values.cpu().numpy(), name)
+        self._cast(ends if np.isfinite(ends).all() else values.cpu().numpy(), name)
 
     def _convert(self, values: Array, name: str) -> Array:
-        dtype = self._dtype
         if self._scale != 1:
             self._refuse_scaling_twice(values, name)
+        return self._cast(values, name)
+
+    def _cast(self, values: Array, name: str) -> Array:
+        dtype = self._dtype
+        if self._scale != 1:
             values = np.multiply(values, self._scale, dtype="f4" if dtype == "f4" else "f8")
         if dtype.kind in "iu" and values.size and not np.can_cast(values.dtype, dtype):
             values = np.rint(values) if values.dtype.kind == "f" else values

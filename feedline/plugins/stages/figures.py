@@ -122,8 +122,7 @@ class Figures:
         self._looks.passed()
 
     def refuse_twice(self, name: str) -> None:
-        """Figures with no mean only scale, which others may follow."""
-        if any((self.records[name].figures or {}).get("mean", ())):
+        if ranges.is_normalised(self.records[name]):
             raise _twice(name, f"feedline_fields={{{name!r}: {{'figures': None}}}}")
 
     def on_device(self, batch: Batch) -> Batch:

@@ -4,13 +4,15 @@ from typing import Any
 
 import numpy as np
 
+from feedline.contract.fields import Field
 from feedline.core.batch import Array
 from feedline.core.errors import ChainError
 
 _LEAST_VALUES = 32
 _MOST_LOOKS = 8
+LOOKED_ROWS = 8
 #: Jitter and noise take values a little beyond 0 to 1, and normalised ones reach about 3.
-_SMALL = 4
+HIGHEST_FRACTION = 4
 _FEW_LEVELS = 16
 _LARGE, _FAR_DEVIATIONS = 8, 30
 
@@ -25,7 +27,7 @@ class FirstLooks:
         """Those of a few rows. None after the first looks, or if they are too few to tell."""
         if self._count >= _MOST_LOOKS or column.dtype.kind != "f":
             return None
-        values = column[:_MOST_LOOKS].reshape(-1)
+        values = column[:LOOKED_ROWS].reshape(-1)
         values = values[:: len(values) // 2**16 | 1].astype(np.float64)
         values = values[np.isfinite(values)]
         return values if column[:1].size >= _LEAST_VALUES and len(values) else None
@@ -38,11 +40,16 @@ class FirstLooks:
         return self._count >= _MOST_LOOKS
 
 
+def is_normalised(record: Field) -> bool:
+    """Figures with no mean only scale, which others may follow."""
+    return any((record.figures or {}).get("mean", ()))
+
+
 def are_fractions(values: Array) -> bool:
     """A dark picture from 0 to 255 is small too, but has whole numbers or, if varied, few."""
     highest = np.abs(values).max()
     has_many = highest <= 1 or len(np.unique(values)) > _FEW_LEVELS
-    return bool(highest < _SMALL and (values % 1).any() and has_many)
+    return bool(highest < HIGHEST_FRACTION and (values % 1).any() and has_many)
 
 
 def refuse_other_range(values: Array, mean: Array, std: Array, scale: float | None) -> None:
@@ -52,7 +59,8 @@ def refuse_other_range(values: Array, mean: Array, std: Array, scale: float | No
         remedy = "Leave out scale=" if scale not in (None, 1) else "Give figures from 0 to 1"
         raise ChainError(
             f"these figures suit values of about {centre:.0f}, but the field's are below "
-            f"{_SMALL}, so it has been scaled already. {remedy}, or do not scale it before."
+            f"{HIGHEST_FRACTION}, so it has been scaled already. {remedy}, or do not scale it "
+            "before."
         )
     is_far = values.mean() > max(_LARGE, centre + _FAR_DEVIATIONS * spread)
     if scale is None and suit_fractions(mean, std) and is_far:

@@ -20,7 +20,7 @@ from feedline.shards.foreign.tars import DOWNLOADS_AT_ONCE, REINDEX, TAR_ENDING,
 from feedline.shards.format.index import Index, ShardEntry, is_own_tar
 from feedline.shards.format.schema import Schema, StoredField
 from feedline.shards.format.sidecar import MEMBER, Sidecar
-from feedline.shards.reading.files import Opening, ShardFiles, bad_tars
+from feedline.shards.reading.files import IgnoringDamage, Opening, ShardFiles, bad_tars
 from feedline.storage.folder import Folder
 from feedline.storage.remote.stores import RemoteFolder
 
@@ -46,7 +46,7 @@ class ForeignFiles(ShardFiles):
             opening.takes_some_fields,
         )
         self.cache, self._indexes = opening.cache, opening.cache.sibling("indexes")
-        self._looks = opening.skips_bad_tars
+        self._asks_the_store = opening.skips_bad_tars
         self._keys: dict[int, Array] = {}
         self._tars: dict[int, ForeignTar] = {}
         #: Of the tars whose content is known.
@@ -103,20 +103,16 @@ class ForeignFiles(ShardFiles):
 
     def _announce(self, numbers: Sequence[int], doing: str) -> None:
         """Judged by the last, which an earlier attempt would have come to last."""
-        try:
+        with IgnoringDamage():
             if len(numbers) < 2 or (tar := self._tar(numbers[-1])).is_indexed(self._indexes):
                 return
-        except StoreError:
-            raise
-        except ShardError:
-            return
-        total = (tar.size or 0) * len(numbers)
-        if len(numbers) >= _COSTLY_TARS or total >= _COSTLY_BYTES:
-            size = f" (about {size_text(total)})" if total else ""
-            warn(
-                f"{doing} downloads all {len(numbers):,} tars at {tar.folder}{size} on each "
-                f"machine, since they have no index. {_INDEX_THEM}"
-            )
+            total = (tar.size or 0) * len(numbers)
+            if len(numbers) >= _COSTLY_TARS or total >= _COSTLY_BYTES:
+                size = f" (about {size_text(total)})" if total else ""
+                warn(
+                    f"{doing} downloads all {len(numbers):,} tars at {tar.folder}{size} on each "
+                    f"machine, since they have no index. {_INDEX_THEM}"
+                )
 
     def _keep_only_those_with(self, counts: list[int]) -> None:
         if not any(counts):
@@ -130,7 +126,9 @@ class ForeignFiles(ShardFiles):
 
     def _tar(self, number: int) -> ForeignTar:
         if number not in self._tars:
-            self._tars[number] = ForeignTar.find(self._listed[number], self._rules, self._looks)
+            self._tars[number] = ForeignTar.find(
+                self._listed[number], self._rules, self._asks_the_store
+            )
         return self._tars[number]
 
     def _summarised(self, number: int) -> Summary:
@@ -212,7 +210,7 @@ class ForeignFiles(ShardFiles):
         with self.reading(self.show(number)):
             return self._tar(number).load(self.cache)
 
-    def place_of(self, number: int) -> tuple[RemoteFolder, str]:
+    def remote_file(self, number: int) -> tuple[RemoteFolder, str]:
         listed = self._listed[number]
         assert isinstance(listed.folder, RemoteFolder)
         return listed.folder, listed.name

@@ -215,13 +215,16 @@ def _walk(tar: Array, state: Array, records: Array, names: Array) -> int:
                 for place in range(length):
                     names[end + place] = tar[header + _PREFIX + place]
                 names[end + length], end = _SLASH, end + length + 1
-        while (
-            end == start and given[1] > 2 and tar[given[0]] == _DOT and tar[given[0] + 1] == _SLASH
-        ):
-            given[0], given[1] = given[0] + 2, given[1] - 2
         for place in range(given[1]):
             names[end + place] = tar[given[0] + place]
         end += given[1]
+        first = start
+        while end - first > 2 and names[first] == _DOT and names[first + 1] == _SLASH:
+            first += 2
+        if first > start:
+            for place in range(end - first):
+                names[start + place] = names[first + place]
+            end -= first - start
         outcome = _split_name(names, start, end)
         state[_LINKS] += outcome == _SPLIT and kind in (_LINK, _SYMLINK)
         if outcome != _HIDDEN and kind in (0, _FILE, _CONTIGUOUS):

@@ -9,7 +9,7 @@ from feedline.core.digest import digest
 from feedline.core.errors import UsageError
 from feedline.shards.foreign.indexing import Rules
 from feedline.shards.foreign.manifest import MANIFEST, Manifest, Summary
-from feedline.shards.foreign.surroundings import by_folder, manifest_in, place_of
+from feedline.shards.foreign.surroundings import by_folder, manifest_in, unsigned_url
 from feedline.shards.foreign.tars import ForeignTar, Listed, each_tar
 from feedline.storage import urls
 from feedline.storage.cache.disk_cache import DiskCache
@@ -87,8 +87,8 @@ class Indexing:
 
     @property
     def _subject(self) -> str | None:
-        own = place_of(self.listed[0].folder).rstrip("/")
-        return urls.shown(own) if self.to and place_of(self.to).rstrip("/") != own else None
+        own = unsigned_url(self.listed[0].folder).rstrip("/")
+        return urls.shown(own) if self.to and unsigned_url(self.to).rstrip("/") != own else None
 
     def _folder_for(self, numbers: list[int]) -> Folder:
         return self.to or self.listed[numbers[0]].folder

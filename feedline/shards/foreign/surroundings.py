@@ -32,7 +32,7 @@ def is_companion(name: str, stems: set[str]) -> bool:
     return is_ours or name in _COUNTS or bool(match and match[1] in stems)
 
 
-def place_of(folder: Folder) -> str:
+def unsigned_url(folder: Folder) -> str:
     """A folder's URL without its query, since each tar there may be signed differently."""
     return urls.split_query(folder.url)[0]
 
@@ -40,7 +40,7 @@ def place_of(folder: Folder) -> str:
 def by_folder(listed: Sequence[Listed]) -> list[list[int]]:
     places: dict[str, list[int]] = {}
     for number, tar in enumerate(listed):
-        places.setdefault(place_of(tar.folder), []).append(number)
+        places.setdefault(unsigned_url(tar.folder), []).append(number)
     return list(places.values())
 
 

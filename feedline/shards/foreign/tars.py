@@ -27,6 +27,8 @@ PUBLISHED = ".feedline-idx"
 REINDEX = "If it was changed on purpose, run `feedline index` on it; otherwise restore it."
 DOWNLOADS_AT_ONCE = 8
 _PIECE_BYTES = 2**22
+#: Raise it whenever some tar would get another index, so that cached ones are made again.
+_INDEX_VERSION = 4
 TAR_ENDING = re.compile(r"\.(tar(\.\w+)?|t[gbx]z2?|tzst)$", re.IGNORECASE)
 
 
@@ -84,11 +86,11 @@ class ForeignTar:
     rules: Rules
 
     @classmethod
-    def find(cls, listed: Listed, rules: Rules, looks: bool = False) -> "ForeignTar":
-        """Unless it ``looks``, a remote tar is taken to be as its manifest says."""
+    def find(cls, listed: Listed, rules: Rules, asks_the_store: bool = False) -> "ForeignTar":
+        """Unless it ``asks_the_store``, a remote tar is taken to be as its manifest says."""
         folder, name, summary = listed.folder, listed.name, listed.stated
         stat = (listed.listing or {}).get(name)
-        if summary and folder.is_remote and not (stat or looks):
+        if summary and folder.is_remote and not (stat or asks_the_store):
             stat = summary.size, ""
         try:
             size, version = stat or folder.stat(name)
@@ -129,7 +131,7 @@ class ForeignTar:
     @property
     def index_key(self) -> str:
         rules = type(self.rules).__name__, self.rules.unclosed
-        return f"index 3 {rules} {self.stamp}"
+        return f"index {_INDEX_VERSION} {rules} {self.stamp}"
 
     @property
     def _plan(self) -> str:
@@ -211,6 +213,7 @@ class ForeignTar:
                 return self._unzip(zipped, file)
         assert isinstance(self.folder, RemoteFolder)
         self.folder.download(self.name, file, self.size)
+        file.truncate()  # The cache makes it longer, and zeros would pass for a damaged frame.
         file.flush()
         if opener_for(bytes(map_open_file(file)[:SIGNATURE_BYTES])):
             with tempfile.TemporaryFile(dir=cache.folder) as spool:

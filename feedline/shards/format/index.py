@@ -247,7 +247,12 @@ def _entry(entry: dict[str, Any]) -> ShardEntry:
 
 
 def read_document(folder: Folder, name: str) -> Any:
-    data = folder.read(name, 0, None if folder.is_remote else limits.INDEX_BYTES)
+    data = folder.read(name, 0, None if folder.is_remote else limits.INDEX_BYTES + 1)
+    if len(data) > limits.INDEX_BYTES:
+        raise ShardError(
+            f"{folder.show(name)} is larger than {limits.INDEX_BYTES:,} bytes, the limit for an "
+            "index. Check the path, or split the set."
+        )
     try:
         return json.loads(data)
     except (ValueError, RecursionError) as error:

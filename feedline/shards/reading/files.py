@@ -37,6 +37,16 @@ def overwritten(shown: str) -> StoreError:
     )
 
 
+class IgnoringDamage:
+    """Suppresses a fault of a file, but no outage, which would make ranks disagree."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        return isinstance(error, ShardError) and not isinstance(error, StoreError)
+
+
 def bad_tars(
     title: str, check: Callable[[int], object], count: int, threads: int
 ) -> dict[int, str]:
@@ -86,7 +96,7 @@ class ShardFiles:
     are_cached: bool
     is_remote: bool
     is_foreign = False
-    #: Why its fields may not be what was meant, and whether some members are links to others.
+    #: Why its fields may not be what was meant.
     doubt: str | None = None
     #: The remedy for a damaged file.
     repair: str
@@ -142,7 +152,7 @@ class ShardFiles:
         """Changes when the content of a tar does."""
         return self.index.checksum
 
-    def place_of(self, number: int) -> tuple[RemoteFolder, str]:
+    def remote_file(self, number: int) -> tuple[RemoteFolder, str]:
         raise NotImplementedError
 
     def is_indexed(self, number: int) -> bool:
@@ -153,7 +163,7 @@ class ShardFiles:
         """Make sure of that for all."""
 
     def takes_ranges(self, number: int) -> bool:
-        folder, name = self.place_of(number)
+        folder, name = self.remote_file(number)
         try:
             return folder.serves_ranges(name)
         except FileNotFoundError:
@@ -235,7 +245,7 @@ class OwnFiles(ShardFiles):
     def folders(self) -> list[Folder]:
         return [self._folder]
 
-    def place_of(self, number: int) -> tuple[RemoteFolder, str]:
+    def remote_file(self, number: int) -> tuple[RemoteFolder, str]:
         assert isinstance(self._folder, RemoteFolder)
         return self._folder, self.index.shards[number].url
 

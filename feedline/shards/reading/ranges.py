@@ -1,4 +1,4 @@
-"""Fetching samples of remote tars by byte range, unless their whole tars are the better buy."""
+"""Fetching samples of remote tars by byte range, unless their whole tars cost less."""
 
 import collections
 import contextlib
@@ -27,7 +27,7 @@ _LONGEST_GAP = 4096
 # A long run is cut at the multiples of this, so that its pieces come side by side.
 _PIECE_BYTES = 4 * 2**20
 # A tar is downloaded once reads that nobody announced have fetched so much of it.
-_RENTED_SHARE, _LEAST_RENTED_BYTES = 1 / 16, 2**20
+_RANGED_SHARE, _LEAST_RANGED_BYTES = 1 / 16, 2**20
 _SHORTEST_RUN = 8
 # A failed read is made again without its bad sample, and some fields are read twice.
 _KEPT_PARCELS, _KEPT_BYTES = 32, 64 * 2**20
@@ -45,7 +45,7 @@ class RangeReader:
         self._sidecars: dict[int, Sidecar] = {}
         self._held: weakref.WeakSet[Parcel] = weakref.WeakSet()
         self._latest: collections.deque[tuple[Parcel, int]] = collections.deque()
-        self._rented: collections.Counter[int] = collections.Counter()
+        self._ranged_bytes: collections.Counter[int] = collections.Counter()
         #: What is wrong with some tars, and until when that is believed.
         self._faults: dict[int, tuple[str, float]] = {}
         self._lock = Lock()
@@ -61,7 +61,7 @@ class RangeReader:
     def ahead(self, indices: Indices, places: list[int]) -> Parcel | None:
         """Without the samples whose tars are at hand, or faulty: the read will say how."""
         parts, missing = self._from_held(np.unique(indices), places)
-        parts += self._fetched(missing, places, {}, is_urgent=False, may_buy=False)
+        parts += self._fetched(missing, places, {}, is_urgent=False, may_download_tar=False)
         return Parcel.joined(parts) if parts else None
 
     def held(self, indices: Indices, places: list[int]) -> Parcel | None:
@@ -69,11 +69,13 @@ class RangeReader:
         parts, missing = self._from_held(np.unique(indices), places)
         return None if len(missing) else Parcel.joined(parts)
 
-    def now(self, indices: Indices, places: list[int], may_buy: bool) -> Parcel | None:
+    def now(self, indices: Indices, places: list[int], may_download_tar: bool) -> Parcel | None:
         """Without the samples that are to be read from their whole tars."""
         parts, missing = self._from_held(np.unique(indices), places)
         faults: dict[int, ShardError] = {}
-        fetched = self._fetched(missing, places, faults, is_urgent=True, may_buy=may_buy)
+        fetched = self._fetched(
+            missing, places, faults, is_urgent=True, may_download_tar=may_download_tar
+        )
         for parcel in fetched:
             self._keep(parcel)
         if faults:
@@ -86,7 +88,7 @@ class RangeReader:
         """The bytes of a member whose first copy was wrong. These are checked."""
         number, row = map(int, locate_in_runs(self._files.index.starts, index))
         start = int(self.sidecar(number).members["block"][row, place]) * BLOCK
-        folder, name = self._files.place_of(number)
+        folder, name = self._files.remote_file(number)
         with self._blaming(number):
             data = folder.read_range(name, start, int(member[SIZE]), int(member[CHECKSUM]))
         return np.frombuffer(data, np.uint8)
@@ -126,7 +128,7 @@ class RangeReader:
         places: list[int],
         faults: dict[int, ShardError],
         is_urgent: bool,
-        may_buy: bool,
+        may_download_tar: bool,
     ) -> list[Parcel]:
         """One parcel or none. A failure of the store is raised, and that of a shard is noted."""
         files = self._files
@@ -146,7 +148,8 @@ class RangeReader:
             own = spans[number]
             records[own], schemas[own] = sidecar.members[rows[own]], sidecar.schema
             is_ranged[own] = not (
-                may_buy and self._buys(number, rows[own], records[own][:, places])
+                may_download_tar
+                and self._is_worth_downloading(number, rows[own], records[own][:, places])
             )
         if not is_ranged.any():
             return []
@@ -176,18 +179,18 @@ class RangeReader:
                 served |= {number: sidecar} if self.serves(number) else {}
         return served
 
-    def _buys(self, number: int, rows: Indices, records: Array) -> bool:
+    def _is_worth_downloading(self, number: int, rows: Indices, records: Array) -> bool:
         """Whether a tar looks set to be used, and would stay in the cache until then."""
         is_run = _SHORTEST_RUN <= len(rows) > WORTHWHILE_SHARE * (rows[-1] - rows[0])
         if self._fetch != "auto" or not (self._fits or is_run):
             return False
         size = self._files.index.shards[number].filesize
-        self._rented[number] += int(records["size"].sum()) + BLOCK * records.size
-        least = 0 if is_run else min(WORTHWHILE_SHARE * size, _LEAST_RENTED_BYTES)
-        enough = max(_RENTED_SHARE * size, least)
-        if buys := self._rented[number] >= enough:
-            self._rented[number] = 0
-        return buys
+        self._ranged_bytes[number] += int(records["size"].sum()) + BLOCK * records.size
+        least = 0 if is_run else min(WORTHWHILE_SHARE * size, _LEAST_RANGED_BYTES)
+        enough = max(_RANGED_SHARE * size, least)
+        if is_enough := self._ranged_bytes[number] >= enough:
+            self._ranged_bytes[number] = 0
+        return is_enough
 
     def _fill(
         self,
@@ -231,7 +234,7 @@ class RangeReader:
         buffers, jobs, weight = np.empty(len(numbers), object), [], self._files.request_weight
 
         def get(number: int, own: slice) -> None:
-            folder, name = self._files.place_of(number)
+            folder, name = self._files.remote_file(number)
             with self._noting(number, faults), self._blaming(number):
                 found = folder.read_ranges(name, starts[own].tolist(), sizes[own].tolist())
                 for at, data in enumerate(found, own.start):
@@ -239,7 +242,7 @@ class RangeReader:
 
         shards, firsts = (each.tolist() for each in np.unique(numbers, return_index=True))
         for number, first, stop in zip(shards, firsts, [*firsts[1:], len(numbers)], strict=True):
-            folder, name = self._files.place_of(number)
+            folder, name = self._files.remote_file(number)
             most = folder.ranges_at_once(name) if stop - first > 1 else 1
             for at in range(first, stop, most):
                 own = slice(at, min(at + most, stop))

@@ -106,7 +106,7 @@ class ShardReader:
     def _bytes_of(self, indices: Indices, name: str) -> Array:
         """The members of one field end to end, fetched without the rest of their tars."""
         assert self.ranges
-        parcel = self.ranges.now(indices, [self._places[name]], may_buy=False)
+        parcel = self.ranges.now(indices, [self._places[name]], may_download_tar=False)
         members, _kept = self._gather_with(parcel, indices, [name], self._checking([name]))
         return members_at(members[:, 0, gather.ADDRESS], members[:, 0, gather.SIZE], list).joined()
 
@@ -119,7 +119,7 @@ class ShardReader:
         places, parcel = jobs[:, gather.PLACE].tolist(), None
         if len(names) == 1 and not (parcel := self.ranges.held(indices, places)):
             parcel = self._copies.parcel(indices, names[0], self._bytes_of)
-        parcel = parcel or self.ranges.now(indices, places, may_buy=True)
+        parcel = parcel or self.ranges.now(indices, places, may_download_tar=True)
         return self._gather_with(parcel, indices, names, jobs)
 
     def _gather_with(

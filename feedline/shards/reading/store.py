@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from feedline.core.batch import Array, Indices
-from feedline.core.errors import ShardError, StoreError
 from feedline.core.runs import locate_in_runs
 from feedline.core.runtime.machine import job_memory
 from feedline.shards.format.sidecar import BLOCK
+from feedline.shards.reading.files import IgnoringDamage
 from feedline.shards.reading.parcels import Parcel
 from feedline.shards.reading.reader import ShardReader
 from feedline.storage.blocks import SampleStore
@@ -49,7 +49,7 @@ class ShardStore(SampleStore):
             blocks = [block for block in blocks if self._trusted_until[block] < now]
             for block in blocks:
                 self._trusted_until[block] = now + _TRUSTED_SECONDS
-        return [block for block in blocks if not self._is_at_hand(block)]
+        return [block for block in blocks if not self._is_in_store(block)]
 
     def fetch(self, block: int, stopping: threading.Event) -> None:
         tar = self._files.tar(block)
@@ -58,7 +58,7 @@ class ShardStore(SampleStore):
         else:
             page_cache.read_ahead(tar, stopping)
 
-    def _is_at_hand(self, block: int) -> bool:
+    def _is_in_store(self, block: int) -> bool:
         key = self._files.cache_key_if_known(block)
         if key is None:
             return self._reader.is_resident(block)
@@ -68,27 +68,21 @@ class ShardStore(SampleStore):
         ranges, files = self._reader.ranges, self._files
         if ranges is None or not (may_index or files.is_wholly_indexed):
             return False
-        try:
+        with IgnoringDamage():
             if serves := ranges.serves(0):
                 files.index_all()
-        except StoreError:
-            raise
-        except ShardError:
-            return True  # A fault of that one tar, which is for a read of it to report.
-        return serves
+            return serves
+        return True  # A fault of that one tar, which is for a read of it to report.
 
     def wanted_share(self, fields: Container[str]) -> float:
         places = self._places(fields)
         if len(places) in (0, count := len(self._files.index.schema)):
             return len(places) / count
-        try:
+        with IgnoringDamage():
             sizes = self._files.sidecar(0).members["size"]
-        except StoreError:
-            raise
-        except ShardError:
-            return 1
-        in_tar = (-(-sizes.astype(np.int64) // BLOCK) + 1).sum(axis=0)
-        return float(in_tar[places].sum() / in_tar.sum())
+            in_tar = (-(-sizes.astype(np.int64) // BLOCK) + 1).sum(axis=0)
+            return float(in_tar[places].sum() / in_tar.sum())
+        return 1
 
     def fetch_samples(self, indices: Indices, fields: Container[str]) -> Parcel | None:
         assert self._reader.ranges

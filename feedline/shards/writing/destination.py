@@ -3,10 +3,11 @@
 import re
 import secrets
 from collections.abc import Container, Iterable
+from contextlib import suppress
 
 import numpy as np
 
-from feedline.core.errors import ShardError, StoreError, listing
+from feedline.core.errors import ShardError, listing
 from feedline.core.runtime.parallel import pause
 from feedline.shards.format.index import (
     INDEX_NAME,
@@ -18,14 +19,18 @@ from feedline.shards.format.index import (
     sidecar_name,
 )
 from feedline.shards.format.sidecar import Sidecar, is_sidecar, parse_sidecar
+from feedline.shards.reading.files import IgnoringDamage
 from feedline.shards.writing.notes import NOTE
 from feedline.storage.folder import Folder
+from feedline.storage.paths import STRAY_NAMES
 
 _TRIES, _LONGEST_PAUSE = 8, 0.3
 _MARK = re.compile(r"\.writing-(\w+)-[0-9a-f]{16}")
 _TEMPORARY = re.compile(rf"\.({SHARD_FILE.pattern}|{re.escape(INDEX_NAME)})\.[0-9a-f]{{16}}\.part")
 # File managers and file systems leave these in any folder.
-_STRAY = re.compile(r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini|lost\+found|\.nfs[0-9a-f]+")
+_STRAY = re.compile(r"\.DS_Store|\._.*|lost\+found|\.nfs[0-9a-f]+")
+# A repository's folder is somebody's own, and no place for a set.
+_STRAY_NAMES = STRAY_NAMES - {".git"}
 
 
 class Mark:
@@ -83,7 +88,7 @@ class Destination:
 
     def names(self) -> list[str]:
         try:
-            names = self.folder.names()
+            names = [name for name in self.folder.names() if name not in _STRAY_NAMES]
         except FileNotFoundError:
             return []
         return [n for n in names if not any(each.fullmatch(n) for each in (_STRAY, _MARK, NOTE))]
@@ -117,12 +122,9 @@ class Destination:
 
     def index(self) -> Index | None:
         """None unless the folder holds a finished set."""
-        try:
+        with IgnoringDamage(), suppress(FileNotFoundError, IsADirectoryError, NotADirectoryError):
             return parse_index(read_document(self.folder, INDEX_NAME), INDEX_NAME)
-        except StoreError:
-            raise
-        except (ShardError, FileNotFoundError, IsADirectoryError, NotADirectoryError):
-            return None
+        return None
 
     def lists(self, entry: ShardEntry) -> bool:
         """Whether a finished set here has this very shard."""

@@ -7,7 +7,6 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from feedline.core.batch import ORIGIN, Array, Indices, Keys
-from feedline.core.errors import ShardError, StoreError
 from feedline.core.relatives import is_among
 from feedline.core.runs import locate_in_runs
 from feedline.core.runtime.locks import cached_property
@@ -16,7 +15,7 @@ from feedline.kernels.origins import LOT_COLUMN
 from feedline.kernels.random import row_keys
 from feedline.shards.format.index import Index
 from feedline.shards.format.sidecar import member_keys
-from feedline.shards.reading.files import OwnFiles
+from feedline.shards.reading.files import IgnoringDamage, OwnFiles
 from feedline.shards.writing.comparing import are_close
 from feedline.shards.writing.growing import refused_append
 from feedline.shards.writing.planning import Chunk, Plan
@@ -89,12 +88,10 @@ class Holdings:
         return stored
 
     def _stored_in(self, number: int) -> Stored:
-        unknown = np.zeros(self._index.shards[number].nsamples, np.uint64)
-        try:
+        unknown, sidecar = np.zeros(self._index.shards[number].nsamples, np.uint64), None
+        with IgnoringDamage():
             sidecar = self._files.sidecar(number)
-        except StoreError:
-            raise
-        except ShardError:
+        if sidecar is None:
             self.damaged.add(number)
             return Stored(unknown, unknown, unknown, unknown.astype(np.uint32))
         names, lots = (sidecar.columns.get(name, unknown) for name in (ORIGIN, LOT_COLUMN))

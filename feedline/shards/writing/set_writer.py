@@ -234,10 +234,14 @@ class SetWriter:
         sidecar = self._destination.sidecar(sidecar_name(self._tar(number)))
         return sidecar if sidecar and sidecar.plan == self.plan.name else None
 
+    def _stored_in_full(self, number: int) -> Sidecar | None:
+        sidecar = self._stored(number)
+        return sidecar if sidecar and len(sidecar.members) == len(self.plan.span(number)) else None
+
     def _finished(self, number: int, is_listed: bool, is_unchecked: bool) -> _Written | None:
         """A sound shard from an earlier run."""
-        span, name = self.plan.span(number), self._tar(number)
-        if (sidecar := self._stored(number)) is None or len(sidecar.members) != len(span):
+        name = self._tar(number)
+        if (sidecar := self._stored_in_full(number)) is None:
             return None
         if is_unchecked:
             self._recheck(number, sidecar)
@@ -276,9 +280,7 @@ class SetWriter:
     ) -> None:
         """Raise if samples differ from those stored. Inexactly, a model's last bits may."""
         plan, span = self.plan, self.plan.span(number)
-        if (sidecar := sidecar or self._stored(number)) is None or len(sidecar.members) != len(
-            span
-        ):
+        if (sidecar := sidecar or self._stored_in_full(number)) is None:
             return
         may_differ = not (is_exact or self._samples.row_wise)
         read = functools.partial(self.folder.read, self._tar(number))

@@ -87,11 +87,13 @@ def check_field_names(names: list[str]) -> None:
                 f"field {name!r} cannot name a tar member: it must be text, without slashes or "
                 "a leading '__'. Rename it."
             )
-        twins = [other for other in names if other != name and str(other).lower() == name.lower()]
-        if twins:
+        clashing = [
+            other for other in names if other != name and str(other).lower() == name.lower()
+        ]
+        if clashing:
             raise UsageError(
-                f"fields {name!r} and {twins[0]!r} differ only in case, which WebDataset ignores. "
-                "Rename one."
+                f"fields {name!r} and {clashing[0]!r} differ only in case, which WebDataset "
+                "ignores. Rename one."
             )
 
 

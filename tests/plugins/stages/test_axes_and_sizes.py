@@ -7,6 +7,7 @@ from PIL import Image
 import feedline as fl
 from feedline.testing import check_stage
 from tests.support import assert_same, whole
+from tests.support.geodata import landcover, write
 
 
 def counting(shape, size=60, **more):
@@ -111,3 +112,28 @@ def test_upside_down_moves_boxes_and_crops_of_files_alike():
     assert_same(
         small.apply("flip", axis=(-1, -2), p=1)[0]["image"], small[0]["image"][:, ::-1, ::-1]
     )
+
+
+@pytest.mark.parametrize("shape", [(3, 20, 20), (20, 20)])
+@pytest.mark.parametrize("name", ["boxes", "keypoints"])
+@pytest.mark.parametrize(
+    ("stage", "given"), [("flip", {"axis": -1}), ("center_crop", {"size": (9,)})]
+)
+def test_one_axis_of_a_picture_leaves_no_coordinates_behind(shape, name, stage, given):
+    places = np.float32([[1, 2, 5, 6]]).reshape(-1, 4 if name == "boxes" else 2)
+    data = fl.source([{"image": np.zeros(shape, "u1"), name: places}] * 4)
+    with pytest.raises(fl.UsageError, match=f"leave '{name}' behind"):
+        data.apply(stage, **given)[0]
+    assert_same(data.with_meta(kinds={name: "fixed"}).apply(stage, **given)[0][name], places)
+
+
+def test_patches_that_one_axis_has_moved_are_not_stitched(tmp_path):
+    patches = landcover(images=write(tmp_path / "a.tif", np.ones((8, 8), "u1")), patch=4)
+    with pytest.raises(fl.UsageError, match="has flipped"):
+        fl.stitch(patches.apply("flip", axis=-1, p=1), tmp_path / "map.tif").__enter__()
+
+
+def test_a_mirrored_series_is_no_picture_whose_gaps_are_cleared():
+    series = fl.source([{"x": np.float32([[np.nan, 1, 3]])}]).apply("flip", p=1, field="x", axis=-1)
+    scaled = series.apply("normalize", field="x", mean=1, std=2)
+    np.testing.assert_equal(scaled[0]["x"], [[1, 0, np.nan]])

@@ -177,6 +177,16 @@ def test_values_that_only_look_like_another_range():
     )
 
 
+def test_cast_on_the_device_does_not_scale_twice():
+    def first(pipeline):
+        scaled = pipeline.apply("cast", dtype="float32", scale=1 / 255, on_device=True)
+        return next(iter(scaled.loader(2, device="cpu")))["image"]
+
+    with pytest.raises(fl.FeedlineError, match="scaled already"):
+        first(fractions())
+    np.testing.assert_allclose(first(data(image=PIXELS.astype("f4"))), PIXELS[:2] / 255, rtol=1e-6)
+
+
 def test_cast_does_not_scale_twice():
     with pytest.raises(fl.UsageError, match="scaled already"):
         fractions().apply("cast", dtype="float16", scale=1 / 255)[0]

@@ -15,7 +15,7 @@ from feedline.core.runtime import buffers
 from feedline.plugins.stages.base import chances, on_arrays
 from feedline.plugins.stages.geometry.targets import SpatialStage, by_kind
 
-#: Shorter fields may have a series' length by chance.
+#: Shorter fields may have a series' length by chance, and fewer rows are a series' channels.
 _LEAST_TELLING = 8
 
 
@@ -25,7 +25,7 @@ class AxesStage(SpatialStage):
     feedline_part = None
 
     def __init__(self, count: int, field: str, masks: Fields | None) -> None:
-        self._count = count
+        self._count, self._lengths_passed = count, False
         super().__init__(field, masks)
 
     def prepare(self, upstream: Upstream) -> dict[str, Any]:
@@ -35,7 +35,11 @@ class AxesStage(SpatialStage):
                 "along these axes it cannot move boxes or keypoints. Draw them as masks, or "
                 "declare them 'fixed'."
             )
-        return meta if self._count > 1 else {}
+        # Being moved makes two axes count as a picture, which a series must not.
+        records = upstream.records
+        has_places = any(record.lookup for record in records.values())
+        is_picture = has_places or self.field in records.playing("image")
+        return meta if self._count > 1 or is_picture else {}
 
     def _moved(self, name: str, array: Array, keys: Keys) -> Array:
         raise NotImplementedError
@@ -71,8 +75,16 @@ class AxesStage(SpatialStage):
                 )
 
     def feedline_inspect(self, samples: list[Sample]) -> bool:
-        if self._count > 1:
-            return super().feedline_inspect(samples)
+        if self._count == 1:
+            if not self._lengths_passed:  # Only once, since each look may match by chance.
+                self._refuse_any_as_long(samples)
+                self._lengths_passed = True
+            shape = np.shape(as_array(samples[0][self.field]))
+            if len(shape) < 2 or (len(shape) == 2 and shape[0] < _LEAST_TELLING):
+                return False
+        return super().feedline_inspect(samples)
+
+    def _refuse_any_as_long(self, samples: list[Sample]) -> None:
         known = {*self.writes, *map(shown, self.declared.kinds)}
         for name in (name for name in samples[0] if name not in known):
             pairs = [(_length(sample[name]), _length(sample[self.field])) for sample in samples]
@@ -82,7 +94,6 @@ class AxesStage(SpatialStage):
                     f"long. To move it too, give masks={name!r}. If it has nothing to do with "
                     f"that, say with_meta(kinds={{{name!r}: 'fixed'}}) first."
                 )
-        return False
 
 
 def _length(value: Any) -> int:
