@@ -93,7 +93,7 @@ class Lookahead:
         self._asked: dict[tuple[BlockStore, int], Future[None]] = {}
         self._fetches: list[_Fetch] = []
         self._stopping, self._lock = threading.Event(), Lock()
-        self._next_look = self._asked = 0
+        self._next_look = self._next_fetch = 0
 
     @property
     def is_remote(self) -> bool:
@@ -153,11 +153,11 @@ class Lookahead:
         ahead = min(self._far, 2 + _GROWTH * delivered)
         length, stop = max(1, ahead // _FETCHES_AT_ONCE), max(self._ranged.values())
         fetches = [each for each in self._fetches if each.steps.stop > delivered]
-        while self._asked < min(stop, max(delivered + ahead - length + 1, begun)):
-            steps = range(self._asked, min(self._asked + length, stop))
+        while self._next_fetch < min(stop, max(delivered + ahead - length + 1, begun)):
+            steps = range(self._next_fetch, min(self._next_fetch + length, stop))
             fetch = stoppable(self._fetch_samples, self._stopping)
             fetches.append(_Fetch(steps, self._range_pool.submit(fetch, steps)))
-            self._asked = steps.stop
+            self._next_fetch = steps.stop
         self._fetches = fetches
 
     def _fetch_samples(self, steps: range) -> Supplies:
