@@ -40,7 +40,7 @@ def main(table: Path, shards: Path, tokenizer: str | None, length: int, epochs: 
         write_tokens(table, shards, tokenizer)
     dist.barrier()
     documents = fl.open(shards)
-    rows = documents.pack(["input_ids", "is_answer"], length).shuffle()
+    rows = documents.pack(["input_ids", "is_answer"], length, too_long="drop").shuffle()
     loader = rows.apply("causal_labels", mask="is_answer").loader(4)
 
     torch.manual_seed(0)

@@ -93,6 +93,8 @@ class Field:
     is_class_map: bool | None = None
     #: Whether its first axis counts views of one picture.
     has_views: bool | None = None
+    #: Whether ``pack`` has cut, unasked, a document at whose start these flags are off.
+    hides_cut_prompts: bool | None = None
     figures: dict[str, Any] | None = None
     #: Whether those figures were measured on these very samples.
     is_measured: bool | None = None
@@ -172,7 +174,7 @@ BINDING = ("kind", "label_nodata", "image_nodata", "keypoint_pairs", "coding")
 #: The further facts that a stage or source may state, and shards keep, with their types.
 STATED: dict[str, type] = {
     **dict.fromkeys(("is_moved", "is_blended", "is_class_map", "has_views", "is_measured"), bool),
-    **{"figures": dict, "coding": str, "made_for": str},
+    **{"figures": dict, "coding": str, "made_for": str, "hides_cut_prompts": bool},
 }
 _UNKNOWN = Field()
 

@@ -24,7 +24,21 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglo
 CURRENT = manual_in(ROOT)
 RELEASED = manual_in(ROOT / "tests" / "stored" / "4abc4dd" / "manual")
 #: Only for a break that users gain from, and whose upgrade step is in the changelog.
-EXEMPTIONS: list[Exemption] = []
+EXEMPTIONS = [
+    Exemption(
+        "docs/guides/language-models.md",
+        1,
+        "`pack` that would cut a document whose `labels` or mask hide a prompt",
+        instead="""
+def rows_of(part):
+    rows = part.pack(["input_ids", "is_answer"], 1024, too_long="cut")
+    return rows.apply("causal_labels", mask="is_answer")
+
+
+train, valid = rows_of(parts["train"]).shuffle(), rows_of(parts["valid"])
+""",
+    )
+]
 
 EXAMPLES = [pytest.param(page, blocks, id=page) for page, blocks in CURRENT.items()] + [
     pytest.param(page, blocks, id=f"{page} of 4abc4dd")

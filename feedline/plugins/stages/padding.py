@@ -225,6 +225,12 @@ class CausalLabels(BuiltinStage):
         records = upstream.records
         if records[self._field].hides_padding:
             raise UsageError("padding on the left needs its mask. Give pad attention_mask=True.")
+        if self._mask and records[self._mask].hides_cut_prompts:
+            raise UsageError(
+                f"{self._mask!r} hides prompts, and pack() has cut documents that are longer than "
+                "a row, which parts an answer from its prompt. Raise its length, or give it "
+                "too_long='truncate', 'drop' or 'cut'."
+            )
         self._settle(records)
         if (other := records[self._labels[-1]].made_for) not in (None, self._field):
             self._labelled_before = other

@@ -73,6 +73,19 @@ def test_what_pack_would_lose_is_refused():
     assert "labels" not in chats(3, 4, labels=len).pack("input_ids", 8)[0]
 
 
+@pytest.mark.parametrize("dtype", [bool, np.int64])
+def test_a_mask_that_hides_the_prompt_of_a_cut_document_is_refused(dtype, tmp_path, silent):
+    flags = [(np.arange(length) >= 2).astype(dtype) for length in (4, 12, 5)]
+    data = fl.source([{"input_ids": np.arange(len(each)) + 2, "learnt": each} for each in flags])
+    for cut in (data.pack("input_ids", 8), data.pack("input_ids", 8).write(tmp_path)):
+        with pytest.raises(fl.UsageError, match="'learnt' hides prompts.*too_long="):
+            cut.apply("causal_labels", mask="learnt")
+        assert len(whole(cut.apply("causal_labels"))["labels"]) == 3
+    for length, too_long, count in ((12, None, 15), (8, "drop", 5), (8, "cut", 14)):
+        rows = data.pack("input_ids", length, too_long=too_long)
+        assert (whole(rows.apply("causal_labels", mask="learnt"))["labels"] >= 0).sum() == count
+
+
 def test_a_document_that_is_too_long():
     data = chats(4, 12, 5)
     with pytest.raises(fl.UsageError, match="1 documents.*up to 12 tokens.*too_long="):

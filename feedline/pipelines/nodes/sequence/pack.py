@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from feedline.contract.facts import Facts
 from feedline.contract.fields import Records
 from feedline.contract.padding import IGNORED, are_labels, fills_for, padded_as
 from feedline.contract.request import NO_FIELDS, PLAIN, FieldSet, Request, Scan
@@ -205,8 +206,9 @@ def pack(
     own_lengths = _lengths(fixed, next(iter(fills)), by)
     beside = _fields_by_token(fixed, own_lengths, next(iter(fills)))
     hiding = [name for name, rows in beside.items() if (rows.values == IGNORED).any()]
+    facts = base.facts
     if whole and too_long is None:
-        _refuse_parted_answers(fixed, own_lengths, row_length, [*beside], base.facts.records)
+        facts = _with_cut_prompts(facts, fixed, own_lengths, row_length, beside)
     further = [name for name in beside if name not in fills]
     fills |= fills_for(further, base.facts.records, pad if isinstance(pad, Mapping) else None)
     fills |= {n: IGNORED for n in further if n in hiding and not fills[n]}
@@ -227,7 +229,7 @@ def pack(
     call = call_text("pack", field, **settings, pad=pad or 0, too_long=too_long)
     stamp = digest(documents.lengths, documents.group_starts)
     lineage = lineage.then_ordering(call, call_text("pack", **settings), lengths=stamp)
-    return Built(node, lineage, base.facts.forgetting("codec", "derivation", "is_final"))
+    return Built(node, lineage, facts.forgetting("codec", "derivation", "is_final"))
 
 
 def _fills(field: Any, pad: Any, records: Records) -> dict[str, float]:
@@ -273,22 +275,29 @@ def _fields_by_token(node: Node, lengths: Indices, first: str) -> dict[str, Ragg
     return found
 
 
-def _refuse_parted_answers(
-    node: Node, lengths: Indices, row_length: int, names: list[str], records: Records
-) -> None:
+def _with_cut_prompts(
+    base: Facts, node: Node, lengths: Indices, row_length: int, beside: dict[str, Ragged]
+) -> Facts:
+    """Labels that hide a cut prompt are refused. Flags may mean anything, so they are marked."""
     too_long = np.flatnonzero(lengths > row_length)
-    labels = FieldSet.of(name for name in names if are_labels(name, records))
-    for start in range(0, min(len(too_long), _JUDGED_DOCUMENTS), _PROBED_DOCUMENTS):
-        rows = too_long[start : start + _PROBED_DOCUMENTS]
-        batch = read_sound(node, rows, Request(labels, scan=Scan()))[1] if labels.names else {}
+    labels = [name for name in beside if are_labels(name, base.records)]
+    flags = [name for name, rows in beside.items() if np.isin(rows.values, (0, 1)).all()]
+    asked, hiding = Request(FieldSet.of([*labels, *flags]), scan=Scan()), set()
+    judged = min(len(too_long), _JUDGED_DOCUMENTS) if labels or flags else 0
+    for start in range(0, judged, _PROBED_DOCUMENTS):
+        batch = read_sound(node, too_long[start : start + _PROBED_DOCUMENTS], asked)[1]
         for name, column in batch.items():
-            if any((np.asarray(each) == IGNORED).any() for each in column):
+            rows = [np.asarray(each) for each in column]
+            if name in labels and any((row == IGNORED).any() for row in rows):
                 raise UsageError(
                     f"{len(too_long):,} documents are longer than a row, with up to "
                     f"{lengths.max():,} tokens, and {name!r} hides their prompts. Cutting one "
                     "would part its answer from its prompt. Raise length, or give "
                     "too_long='truncate', 'drop' or 'cut'."
                 )
+            if name in flags and any(row.any() and not row[0].any() for row in rows):
+                hiding.add(name)
+    return base.stating({name: {"hides_cut_prompts": True} for name in sorted(hiding)})
 
 
 def _kept_lengths(lengths: Indices, row_length: int, too_long: str | None) -> Indices:

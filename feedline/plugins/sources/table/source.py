@@ -201,7 +201,7 @@ class Table(BuiltinSource):
             yield from map(
                 Path, filter(None, self._reader.local_files(np.arange(len(self)), field))
             )
-        if portable:  # As evidence, these would turn away the states of earlier releases.
+        if portable:  # As evidence, these would turn away stored states that lack them.
             yield from self._reader.rows.beside_content()
         else:
             yield literal((vars(self.choices), vars(self._options))), self._reader.rows.stamp()
