@@ -29,7 +29,7 @@ from feedline.pipelines.nodes.draw.balance import balance
 from feedline.pipelines.nodes.draw.shuffle import Drawing
 from feedline.pipelines.nodes.draw.weighted import sample
 from feedline.pipelines.nodes.select.listed import reorder, subset
-from feedline.pipelines.nodes.select.split import Part, split, strata_of
+from feedline.pipelines.nodes.select.split import SplitPart, split, strata_of
 from feedline.pipelines.nodes.select.subset import Runs, Subset
 from feedline.pipelines.nodes.sequence.pack import Pack, pack
 from feedline.pipelines.nodes.source import SourceNode, from_object
@@ -363,7 +363,7 @@ def _split(
     for name in fractions:
         own = parts == names.index(name)
         kept = Subset.of(node, own) if runs is None else Runs(node, firsts[own], runs[own])
-        made[name] = base.then(Part(kept), lineage.part(f"{call}[{name!r}]", kept.stamp))
+        made[name] = base.then(SplitPart(kept), lineage.part(f"{call}[{name!r}]", kept.stamp))
     return made
 
 

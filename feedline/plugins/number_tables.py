@@ -58,7 +58,7 @@ def read_legend(path: Path) -> tuple[Array, list[str] | None]:
 
 
 def _lines(path: Path) -> tuple[list[str], dict[int, list[str]]]:
-    """The cells of the last line above the rows, and those of each row by its line's number.
+    """The cells of the last line of words above the rows, and of each row by its line's number.
 
     Only ASCII matters in a table, so Latin-1 reads every 8-bit encoding well enough.
     """
@@ -73,7 +73,7 @@ def _lines(path: Path) -> tuple[list[str], dict[int, list[str]]]:
         is_faulty = all(map(_NO_TITLE.fullmatch, words)) and any(map(str.isalnum, line))
         if rows or is_faulty or any(map(_looks_like_number, words)):
             rows[number] = line
-        else:
+        elif any(map(str.isalpha, line)):  # Dashes beneath the titles are none.
             header = line
     if not rows:
         raise UsageError(f"{path} holds no rows of numbers")

@@ -140,6 +140,7 @@ def test_a_colour_is_no_comment(colour, tmp_path):
         "blue,green,red,value\n3,2,1,9\n",
         "colorB,id,colorR,colorG\n3,9,1,2\n",
         "Klasse,Rot,Gruen,Blau\n9,1,2,3\n",
+        "id,red,green,blue\n,-,-,-\n9,1,2,3\n",
         "1,2,3,9\n",
     ],
 )

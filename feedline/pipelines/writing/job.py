@@ -77,14 +77,14 @@ def write_pipeline(
     refuse_stale_fields(node, facts.records.derivations())
     threads = 0 if executor else thread_count(code_of(node), workers)
 
-    def write_after(batch: NewSamples, choice: CodecChoice, base: Index | None) -> int | None:
-        attempt = functools.partial(write_shards, batch, choice, base)
+    def write_after(new: NewSamples, choice: CodecChoice, base: Index | None) -> int | None:
+        attempt = functools.partial(write_shards, new, choice, base)
         return attempt() if base else write.unless_there(attempt)
 
-    def write_shards(batch: NewSamples, choice: CodecChoice, base: Index | None) -> int | None:
-        node = batch.write.built.node
+    def write_shards(new: NewSamples, choice: CodecChoice, base: Index | None) -> int | None:
+        node = new.write.built.node
         with (
-            batch.write.claimed(batch.samples(), choice, base) as writer,
+            new.write.claimed(new.samples(), choice, base) as writer,
             shared_request(code_of(node), threads, FOR_STORAGE) as request,
         ):
             if executor:
@@ -97,11 +97,11 @@ def write_pipeline(
         return writer.plan.version if is_whole else None
 
     preferred = {name: record.codec for name, record in facts.records.items() if record.codec}
-    choice, batch = CodecChoice(write.codecs, preferred), NewSamples(write, Kinship.of(node))
+    choice, new = CodecChoice(write.codecs, preferred), NewSamples(write, Kinship.of(node))
     with explaining_failures(folder):
         index = Destination(folder).index() if append else None
     version = (
-        append_to(index, write_after, batch, choice) if index else write_after(batch, choice, None)
+        append_to(index, write_after, new, choice) if index else write_after(new, choice, None)
     )
     if version is None and part is None:
         raise ShardError(

@@ -47,7 +47,7 @@ _ONE_FIELD = " Put such values into one field first, with map() or fl.join()."
 
 
 @dataclass(frozen=True, eq=False)
-class Part(SamePositions):
+class SplitPart(SamePositions):
     """Its samples remember the split, for a later one and for ``tracks``."""
 
     parent: Subset | Runs | Span
@@ -55,7 +55,7 @@ class Part(SamePositions):
     groups: Keys | None = None
     is_scattered: bool = False
     #: None for the part that is trained on itself, and for folds.
-    trained: "Part | None" = None
+    trained: "SplitPart | None" = None
 
     @cached_property
     def traits(self) -> NodeTraits:
@@ -216,7 +216,7 @@ def _by_rank(
     seed: int,
     stratify: str | None,
     group: str | bool | None,
-) -> dict[str, Part]:
+) -> dict[str, SplitPart]:
     node, by_field = base.node, isinstance(group, str)
     names, shares = _largest_first(fractions, node.size)
     for source in sources_among(walk(node)):
@@ -238,12 +238,12 @@ def _by_rank(
     if runs is None:
         return _subsets(node, names, parts, groups, by_field)
     kept = ((name, parts == number) for number, name in enumerate(names))
-    return {name: Part(Runs(node, firsts[own], runs[own])) for name, own in kept}
+    return {name: SplitPart(Runs(node, firsts[own], runs[own])) for name, own in kept}
 
 
 def _by_key(
     base: Built[Node], fractions: Mapping[str, float], seed: int, field: str, keeps_relatives: bool
-) -> dict[str, Part]:
+) -> dict[str, SplitPart]:
     node = base.node
     names, shares = _largest_first(fractions, node.size)
     if not math.isclose(shares.sum(), 1, abs_tol=1e-6):
@@ -263,21 +263,21 @@ def _by_key(
 
 def _subsets(
     node: Node, names: list[str], parts: Array, groups: Keys, by_field: bool
-) -> dict[str, Part]:
+) -> dict[str, SplitPart]:
     # A run of one group, such as a document's sequences, stays unbroken.
     is_scattered = (
         len(names) > 1 and 2 * np.count_nonzero(groups[1:] == groups[:-1]) < len(groups) - 1
     )
     subsets = {name: Subset.of(node, parts == number) for number, name in enumerate(names)}
     return {
-        name: Part(each, groups[each.indices] if by_field else None, bool(is_scattered))
+        name: SplitPart(each, groups[each.indices] if by_field else None, bool(is_scattered))
         for name, each in subsets.items()
     }
 
 
 def _in_order(
     node: Node, fractions: Mapping[str, float], gap: int, keeps_relatives: bool
-) -> dict[str, Part]:
+) -> dict[str, SplitPart]:
     if (size := node.size - gap * (len(fractions) - 1)) < len(fractions):
         raise UsageError(
             f"split() cannot make {len(fractions)} parts from {node.size:,} samples"
@@ -291,7 +291,7 @@ def _in_order(
     if keeps_relatives and node.size <= LARGEST_TABLE:
         _refuse_parted_relatives(node, firsts)
     spans = zip(fractions, firsts.tolist(), sizes.tolist(), strict=True)
-    return {name: Part(Span(node, first, count)) for name, first, count in spans}
+    return {name: SplitPart(Span(node, first, count)) for name, first, count in spans}
 
 
 def _refuse_parted_relatives(node: Node, firsts: Indices) -> None:
