@@ -59,13 +59,13 @@ def numbers_of(frames):
     return (bits << np.arange(8)).sum(axis=1).tolist()
 
 
-def video_file(count, extension="mp4", fps=25, degrees=0, times=None):
+def video_file(count, extension="mp4", fps=25, degrees=0, times=None, is_mirrored=False):
     form, codec = VIDEOS[extension]
     with av.open(file := io.BytesIO(), "w", form) as container:
         stream = container.add_stream(codec, fps)
         stream.height, stream.width, stream.gop_size = 32, 64, 12
-        if degrees:
-            stream.set_display_rotation(degrees)
+        if degrees or is_mirrored:
+            stream.set_display_rotation(degrees, hflip=is_mirrored)
         for number, time in enumerate(times or range(count)):
             frame = av.VideoFrame.from_ndarray(numbered_frame(number), "rgb24")
             frame.pts = time

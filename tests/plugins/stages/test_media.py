@@ -94,13 +94,14 @@ def test_frames_follow_time_at_other_rates_and_short_videos_are_filled():
     assert (middle.shape, numbers_of(middle)) == ((2, 3, 16, 32), [24, 25])
 
 
-@pytest.mark.parametrize("degrees", [90, -90, 180])
-def test_a_video_from_a_phone_comes_upright(degrees):
+@pytest.mark.parametrize("is_mirrored", [False, True])
+@pytest.mark.parametrize("degrees", [0, 90, -90, 180])
+def test_a_video_from_a_phone_comes_upright(degrees, is_mirrored):
     if not hasattr(pytest.importorskip("av").VideoStream, "set_display_rotation"):
         pytest.skip("this PyAV cannot write a turn")
-    data = holding("video", video_file(3), video_file(3, degrees=degrees))
+    data = holding("video", video_file(3), video_file(3, degrees=degrees, is_mirrored=is_mirrored))
     plain, turned = (sample["video"] for sample in data.apply("decode_video"))
-    assert_same(turned, np.rot90(plain, degrees // 90, (2, 3)))
+    assert_same(turned, np.rot90(plain, degrees // 90, (2, 3))[..., :: -1 if is_mirrored else 1])
     assert data.apply("decode_video", size=(8, 20))[1]["video"].shape == (3, 3, 8, 20)
 
 

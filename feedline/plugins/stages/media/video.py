@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import numpy as np
 from annotated_types import Gt, Le
@@ -112,19 +112,36 @@ class DecodeVideo(Decoder):
 
         if (first := next(frames, None)) is None:
             raise UsageError("its file holds no frames. Fix it, or leave that sample out.")
-        turns = round(first.rotation / 90) % 4
+        axes, down, across = _display(first)
         height, width = first.height, first.width
         if isinstance(self._size, int):
             shorter = min(height, width)
             height, width = self._size * height // shorter, self._size * width // shorter
         elif self._size:
-            height, width = self._size[:: -1 if turns % 2 else 1]
+            height, width = self._size if axes == (0, 1) else self._size[::-1]
         reformat = VideoReformatter().reformat  # Setting one up costs more than a frame.
         pictures = [
             reformat(frame, width, height, "rgb24").to_ndarray()
             for frame in itertools.chain([first], frames)
         ]
-        return np.array([np.rot90(each, turns).transpose(2, 0, 1) for each in pictures], order="C")
+        shown = [each.transpose(2, *axes)[:, ::down, ::across] for each in pictures]
+        return np.array(shown, order="C")
+
+
+def _display(frame: Any) -> tuple[tuple[int, int], int, int]:
+    """The order of its two axes as a player shows it, and then the direction of each."""
+    from av.sidedata.sidedata import SideDataContainer
+
+    # ``rotation`` takes a mirror for a half turn, and ``side_data`` keeps the frame in a cycle.
+    matrix = cast(Any, SideDataContainer)(frame).get("DISPLAYMATRIX")
+    if matrix is None:
+        return (0, 1), 1, 1
+    (x_to_x, x_to_y), (y_to_x, y_to_y) = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[
+        :2, :2
+    ]
+    if abs(x_to_x) >= abs(x_to_y):
+        return (0, 1), -1 if y_to_y < 0 else 1, -1 if x_to_x < 0 else 1
+    return (1, 0), -1 if x_to_y < 0 else 1, -1 if y_to_x < 0 else 1
 
 
 def _own_fps(stream: Any) -> float:
