@@ -16,6 +16,7 @@ from PIL import ImageColor
 from rasterio.windows import Window
 
 from feedline.contract.facts import is_marked_as_moved
+from feedline.contract.fields import Field
 from feedline.core.batch import VALID, Array
 from feedline.core.digest import digest
 from feedline.core.errors import FeedlineError, UsageError, explain, ignoring_warnings
@@ -60,7 +61,7 @@ def stitch(
         argmax: Whether to write the number of the highest of the C averaged scores, in the colours
             of the labels, in place of the scores.
         nodata: The value where no patch lies. By default NaN, or the highest whole number of the
-            map's type.
+            map's type. It must be given if you add that number, unless it is the labels' own.
         overwrite: Whether maps that exist may be replaced.
         alone: True if this rank of a distributed job stitches without the others.
         partial: Whether to write the maps even if not all patches were added, as for a preview.
@@ -108,9 +109,9 @@ def stitch(
     path = Path(path).expanduser().absolute()
     files = _map_files(path, patches.meta["tiles"], overwrite)
     path.parent.mkdir(parents=True, exist_ok=True)
-    ranks, colours = RankGroup(alone), records[records.holder("mask")].colours
+    ranks, labels = RankGroup(alone), records[records.holder("mask")]
     with tempfile.TemporaryFile(dir=path.parent) as scratch:
-        stitcher = Stitcher(patches.meta, colours, scratch, argmax, nodata)
+        stitcher = Stitcher(patches.meta, labels, scratch, argmax, nodata)
         yield stitcher
         stitcher.finish(ranks, files, None if partial else patches)
 
@@ -197,13 +198,13 @@ class Stitcher:
     def __init__(
         self,
         meta: dict[str, Any],
-        colours: Mapping[int, str],
+        labels: Field,
         scratch: BinaryIO,
         argmax: bool,
         nodata: float | None,
     ) -> None:
         self._meta, self._scratch, self._argmax, self._nodata = meta, scratch, argmax, nodata
-        self._colours = colours
+        self._colours, self._unlabelled = labels.colours, labels.nodata
         self._kind: _Kind | None = None
         self._places: list[Array] = [np.empty((0, len(_PLACES)), np.int64)]
         #: The maps, once they have been written.
@@ -229,6 +230,7 @@ class Stitcher:
         for row in rows.tolist():
             self._check_inside(values.shape[2:], *places[row].tolist())
         self._begin(_Kind(values.shape[1], values.dtype))
+        self._check_not_hidden(values, rows)
         for row in rows.tolist():
             tile, top, left = places[row].tolist()
             self._canvas.add_patch(tile, top, left, values[row])
@@ -259,6 +261,17 @@ class Stitcher:
             raise UsageError(
                 f"row {top}, column {left} of tile {tile} has no room for a patch. Give stitch() "
                 "the pipeline that this batch comes from."
+            )
+
+    def _check_not_hidden(self, values: Array, rows: Array) -> None:
+        """A map of 0 and 255 would show nothing of what was found."""
+        nodata = self._form.nodata
+        is_guessed = self._nodata is None and nodata != self._unlabelled
+        if is_guessed and self._canvas.holds_classes and (values[rows] == nodata).any():
+            raise UsageError(
+                f"add() got the value {nodata}, which in a map of {values.dtype} stands for no "
+                f"data. If it means that, give stitch() nodata={nodata}. If not, give another "
+                "number there, or add the values in a wider type."
             )
 
     def _begin(self, kind: _Kind) -> None:

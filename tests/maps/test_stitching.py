@@ -62,6 +62,17 @@ def test_class_numbers_are_not_averaged(patches, tmp_path):
     assert first[0, 80:90, 0].tolist() == [0] * 5 + [70] * 5
 
 
+def test_the_highest_number_is_a_class_or_no_data_as_it_was_said(tmp_path):
+    labels = np.where(codes(40, 40) > 2, 255, 1).astype(np.uint8)
+    files = {"images": write(tmp_path / "a.tif", imagery(2, 40, 40))}
+    files["masks"] = write(tmp_path / "b.tif", labels)
+    for name, own, given, hidden in [("found", 0, 0, 0), ("unknown", 255, None, 255)]:
+        patches = landcover(**files, patch=20, nodata=own)
+        (file,) = stitched(patches, tmp_path / f"{name}.tif", lambda b: b["mask"], nodata=given)
+        with rasterio.open(file) as dataset:
+            assert_same(dataset.read(masked=True).mask, pixels_of(files["masks"]) == hidden)
+
+
 def test_several_tiles_fill_a_folder_and_the_rest_is_no_data(tmp_path):
     files = [write(tmp_path / "in" / name, imagery(2)) for name in ("x/a.tif", "y/a.tif", "z.tif")]
     source = landcover(images=files, patch=10).write(tmp_path / "set")
@@ -82,9 +93,10 @@ def test_several_tiles_fill_a_folder_and_the_rest_is_no_data(tmp_path):
     [
         (lambda batch: batch["image"][..., 1:], {}, "7×100×300 or 7×C×100×300"),
         (lambda batch: batch["image"].permute(0, 2, 3, 1), {}, "7×100×300"),
-        (lambda batch: batch["image"][:, : 1 + bool(batch["row"][0])], {}, "2 planes.*after 1"),
+        (lambda batch: batch["image"][:, : 1 + bool(batch["row"][0])] / 2, {}, "2 planes.*after 1"),
         (lambda batch: batch["mask"], {"argmax": True}, "a float score for each class"),
         (lambda batch: batch["mask"], {"nodata": -1}, "uint8, which cannot hold nodata=-1"),
+        (lambda batch: (batch["mask"] > 2).byte() * 255, {}, "value 255.*nodata=255"),
         (lambda batch: batch["mask"].long() << 40, {}, "up to 32 bits"),
         (lambda batch: batch.pop("row"), {}, "tile, row and col"),
     ],
