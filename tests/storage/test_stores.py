@@ -1,8 +1,10 @@
 """Absent, forbidden and unreachable are three things, and nothing stale is served."""
 
+import asyncio
 import contextlib
 import email.utils
 import errno
+import gc
 import gzip
 import json
 import logging
@@ -18,6 +20,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 import feedline as fl
 from feedline.core import limits
 from feedline.storage.remote import stores
+from feedline.storage.remote.connections import Connections
 from feedline.storage.remote.retrying import Retrier
 from tests.support import epoch, feedline, numbered, python, whole
 from tests.support.servers import web_server
@@ -37,6 +40,24 @@ def labelled(label):
 
 def label_at(url, **options):
     return int(fl.open(url, **options)[0]["cls"])
+
+
+def test_collecting_a_file_system_leaves_its_closing_to_the_loop(server):
+    (server.folder / "a").write_bytes(b"a")
+
+    def used(connection):
+        assert connection.call("cat_file") == b"a"
+        return connection.system.loop, connection.system._session
+
+    loop_may_go_on, connections = threading.Event(), Connections({}, 60, only_reads=True)
+    loop, session = connections.request(f"{server.url}/a", "a", used)
+    loop.call_soon_threadsafe(loop_may_go_on.wait)
+    del connections
+    gc.collect()
+    was_closed_here = session.closed
+    loop_may_go_on.set()
+    asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result()
+    assert (was_closed_here, session.closed) == (False, True)
 
 
 @pytest.mark.filterwarnings("ignore:.*Still trying")

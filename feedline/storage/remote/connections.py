@@ -73,6 +73,18 @@ class Connection:
             future.cancel()
 
 
+def _close_on_the_loop(close: Callable[..., None], loop: Any, *session: Any) -> None:
+    """fsspec's finaliser waits for the loop, which may need a lock of the collecting thread.
+
+    Every request would then stand still for a second for each file system that is collected.
+    """
+    is_exiting = not threading.main_thread().is_alive()
+    if is_exiting or loop is None or not loop.is_running():
+        close(loop, *session)
+    else:
+        loop.call_soon_threadsafe(close, loop, *session)
+
+
 class Connections:
     """Idle file systems, kept by process and host, since some take their host from the URL."""
 
@@ -124,6 +136,8 @@ class Connections:
             raise UsageError(f"{urls.shown(url)} cannot be used: {reason}") from None
         if scheme.startswith("s3"):
             system.retries = 1
+        if system.async_impl and hasattr(system, "close_session"):
+            system.close_session = functools.partial(_close_on_the_loop, system.close_session)
         return system
 
     def _options_for(self, scheme: str) -> dict[str, Any]:
