@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/python -m pytest --numprocesses=2
+# One more than two cores, since tests also wait for servers, signals and the disk.
+PYTEST := $(BIN)/python -m pytest --numprocesses=3
 
 # Container images often set this. Each interpreter that a test starts would compile Feedline anew.
 unexport PYTHONDONTWRITEBYTECODE

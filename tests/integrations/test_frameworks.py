@@ -12,15 +12,23 @@ from tests.support.jobs.frameworks import EPOCHS, data
 pytestmark = pytest.mark.slow
 
 JOB = JOBS / "frameworks.py"
+#: Each job's name, its steps in an epoch, and how often it resumes.
+UNDER_TORCHRUN = [
+    ("torch", 3, 9),
+    ("lightning", 3, 12),
+    ("limited", 2, 9),
+    ("accelerate", 3, 9),
+    ("trainer", 3, 8),
+]
+LAUNCHING_ITSELF = [("lightning", 3, 12), ("spawn", 3, 1), ("fabric", 3, 9)]
 
 
-def under_torchrun(*arguments):
-    torchrun(2, "--module", "tests.support.jobs.frameworks", *arguments, cwd=ROOT)
-
-
-def launching_itself(*arguments):
-    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    python(JOB, *arguments, env=ON_LOOPBACK | address)
+@pytest.fixture(scope="module")
+def under_torchrun(tmp_path_factory):
+    """One launch for all, since the imports take longer than the training."""
+    folder, jobs = tmp_path_factory.mktemp("jobs"), [job for job, *_ in UNDER_TORCHRUN]
+    torchrun(2, "--module", "tests.support.jobs.frameworks", folder, *jobs, cwd=ROOT)
+    return folder
 
 
 def steps_of(folder, run):
@@ -30,21 +38,20 @@ def steps_of(folder, run):
     return [[row for pair in step for row in pair if row] for step in interleaved]
 
 
-@pytest.mark.parametrize(
-    ("job", "launch", "steps", "resumes"),
-    [
-        ("torch", under_torchrun, 3, 9),
-        ("lightning", under_torchrun, 3, 12),
-        ("limited", under_torchrun, 2, 9),
-        ("lightning", launching_itself, 3, 12),
-        ("spawn", launching_itself, 3, 2),
-        ("fabric", launching_itself, 3, 9),
-        ("accelerate", under_torchrun, 3, 9),
-        ("trainer", under_torchrun, 3, 8),
-    ],
-)
-def test_training_evaluation_and_resumes_are_exact(job, launch, steps, resumes, tmp_path):
-    launch(job, tmp_path)
+@pytest.mark.xdist_group("jobs")
+@pytest.mark.parametrize(("job", "steps", "resumes"), UNDER_TORCHRUN)
+def test_training_evaluation_and_resumes_are_exact(job, steps, resumes, under_torchrun):
+    assert_exact(under_torchrun / job, job, steps, resumes)
+
+
+@pytest.mark.parametrize(("job", "steps", "resumes"), LAUNCHING_ITSELF)
+def test_so_they_are_where_a_trainer_launches_its_ranks(job, steps, resumes, tmp_path):
+    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    python(JOB, tmp_path, job, env=ON_LOOPBACK | address)
+    assert_exact(tmp_path / job, job, steps, resumes)
+
+
+def assert_exact(folder, job, steps, resumes):
     read = data().read(range(9 * EPOCHS))
     rows = [list(row) for row in zip(read["id"].tolist(), read["noise"].tolist(), strict=True)]
     epochs = [rows[start : start + 9] for start in range(0, len(rows), 9)]
@@ -53,12 +60,12 @@ def test_training_evaluation_and_resumes_are_exact(job, launch, steps, resumes, 
     cuts = [0, 4, 8, 9] if job == "trainer" else [0, 4, 7, 9]
     expected = [epoch[cuts[step] : cuts[step + 1]] for epoch in epochs for step in range(steps)]
 
-    assert steps_of(tmp_path, "unbroken") == expected
-    assert [row for step in steps_of(tmp_path, "validated") for row in step] == epochs[0]
-    runs = [path.name.removesuffix(".0.json") for path in tmp_path.glob("*step=*.0.json")]
+    assert steps_of(folder, "unbroken") == expected
+    assert [row for step in steps_of(folder, "validated") for row in step] == epochs[0]
+    runs = [path.name.removesuffix(".0.json") for path in folder.glob("*step=*.0.json")]
     assert len(runs) == resumes
     for run in runs:
-        assert steps_of(tmp_path, run) == expected[int(run.rpartition("=")[2]) :], run
+        assert steps_of(folder, run) == expected[int(run.rpartition("=")[2]) :], run
 
 
 def test_whole_batches_arrive_count_and_resume_under_each_trainer(tmp_path):

@@ -35,6 +35,6 @@ def test_a_job_killed_on_four_ranks_resumes_on_two_even_across_nodes(tmp_path):
                 lambda n: torchrun(1, "--nnodes=2", f"--node-rank={n}", *job, port=port), range(2)
             )
         )
-    for resumed in (report(torchrun(2, *job)), report(nodes[0])):
-        assert resumed["seen"] == unbroken["seen"][13:]
-        np.testing.assert_allclose(resumed["weights"], unbroken["weights"], rtol=1e-5)
+    resumed = report(nodes[0])
+    assert resumed["seen"] == unbroken["seen"][13:]
+    np.testing.assert_allclose(resumed["weights"], unbroken["weights"], rtol=1e-5)

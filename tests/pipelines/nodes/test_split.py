@@ -107,7 +107,6 @@ def test_nor_with_the_class_of_a_dataset():
     )
 
 
-@pytest.mark.parametrize("stratify", [None, "label"])
 @pytest.mark.parametrize(
     "kind",
     [
@@ -116,13 +115,15 @@ def test_nor_with_the_class_of_a_dataset():
         if kind != "object over a file"
     ],
 )
-def test_growth_by_a_tenth_moves_few_samples(kind, stratify, tmp_path):
-    if stratify and kind in ("landcover", "word_position"):
-        stratify = None
-    then = trained_on(MAKERS[kind](records(10_000), tmp_path), stratify=stratify)
-    valid = MAKERS[kind](records(11_000), tmp_path).split(SHARES, stratify=stratify)["valid"]
-    assert len(valid) == 2_200
-    assert len(then & set(ids_in(valid))) < 0.015 * len(valid)
+def test_growth_by_a_tenth_moves_few_samples(kind, tmp_path):
+    ways = [None] if kind in ("landcover", "word_position") else [None, "label"]
+    small = MAKERS[kind](records(10_000), tmp_path)
+    before = [trained_on(small, stratify=stratify) for stratify in ways]
+    grown = MAKERS[kind](records(11_000), tmp_path)
+    for stratify, then in zip(ways, before, strict=True):
+        valid = grown.split(SHARES, stratify=stratify)["valid"]
+        assert len(valid) == 2_200
+        assert len(then & set(ids_in(valid))) < 0.015 * len(valid)
 
 
 @pytest.mark.parametrize("name", ["gaussian", "svrt"])

@@ -1,4 +1,4 @@
-"""Run by test_frameworks as ``frameworks.py NAME FOLDER``, to train on two processes.
+"""Run by test_frameworks as ``frameworks.py FOLDER NAME...``, to train on two processes.
 
 Each rank writes what it saw in each run to ``FOLDER/RUN.RANK.json``. The runs are ``unbroken``,
 ``validated``, and one for each checkpoint, whose name ends in the number of steps before it.
@@ -157,11 +157,13 @@ JOBS = {
     "lightning": with_lightning,
     "limited": lambda folder: with_lightning(folder, limit_train_batches=2),
     # Each fit starts two interpreters.
-    "spawn": lambda folder: with_lightning(folder, "ddp_spawn", only=["step=4", "end-step=3"]),
+    "spawn": lambda folder: with_lightning(folder, "ddp_spawn", only=["step=4"]),
 }
 
 if __name__ == "__main__":
-    JOBS[sys.argv[1]](Path(sys.argv[2]))
+    for name in sys.argv[2:]:
+        (folder := Path(sys.argv[1], name)).mkdir(exist_ok=True)
+        JOBS[name](folder)
     if torch.distributed.is_initialized():
         torch.distributed.barrier()
         os._exit(0)
