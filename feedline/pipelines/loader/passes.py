@@ -155,7 +155,8 @@ class Passes:
     @property
     def batch_sampler(self) -> SimpleNamespace:
         """An object with this loader's ``batch_size``, where Lightning's DeepSpeed looks for it."""
-        return SimpleNamespace(batch_size=self.batch_size)
+        # Lightning 2.5.0 asks each batch sampler of a validation for its sampler.
+        return SimpleNamespace(batch_size=self.batch_size, sampler=None)
 
     @property
     def stats(self) -> Stats:
