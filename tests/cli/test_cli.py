@@ -20,6 +20,8 @@ def run(monkeypatch, capsys, tmp_path):
     """The command line in this process, in an empty folder: exit status, stdout and stderr."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "200")
+    # Which test is the first to compile, and so is told of it, depends on their order.
+    monkeypatch.setattr("feedline.kernels.jit._QUIET_SECONDS", float("inf"))
 
     def run(*words):
         monkeypatch.setattr(sys, "argv", ["feedline", *map(str, words)])

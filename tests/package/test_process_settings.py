@@ -42,7 +42,7 @@ def test_stitching_within_the_users_own_gdal_environment(tmp_path):
         before = settings()
         with fl.stitch(patches, tmp_path / "map.tif") as maps:
             for batch in batches:
-                maps.add(batch, batch["image"])
+                maps.add(batch, batch["image"].float())
         assert settings() == before
 
 

@@ -65,6 +65,8 @@ def test_all_that_is_pinned_is_recorded_and_nothing_recorded_is_dropped():
 
 @pytest.mark.parametrize("name", DATA)
 def test_samples_repr_fields_meta_and_blocks(name):
+    if name == "pipeline: DataFrame":
+        pytest.importorskip("pandas", "3", "the order follows the frame's type of text, new in 3")
     data = DATA[name]()
     # None of the generated sources has a seed.
     is_generated = re.search(r"source\('(gaussian|svrt)'", RECORDS[name]["repr"])

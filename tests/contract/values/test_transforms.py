@@ -15,6 +15,10 @@ pytestmark = pytest.mark.filterwarnings("error::feedline.FeedlineWarning")
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (3, 16, 20), np.uint8)
 FLIP = v2.RandomHorizontalFlip(p=1)
+needs_a_later_torchvision = pytest.mark.skipif(
+    not hasattr(tv_tensors, "KeyPoints"),
+    reason="this torchvision has no keypoints, and takes each mask for one of instances",
+)
 
 
 class Detection(torch.utils.data.Dataset):
@@ -57,11 +61,13 @@ def test_masks_and_boxes_move_with_the_picture(library):
     assert len({tuple(sample["boxes"][0]) for sample in samples}) > 12
 
 
+@needs_a_later_torchvision
 def test_what_goes_with_a_box_is_dropped_with_it():
     sample = marked().map(v2.Compose([v2.CenterCrop(20), v2.SanitizeBoundingBoxes()]))[0]
     assert (sample["boxes"].tolist(), sample["classes"].tolist()) == ([[4, 4, 20, 16]], [7])
 
 
+@needs_a_later_torchvision
 def test_keypoints_change_sides_as_in_our_own_flip():
     sample = {"image": PIXELS, "joints": np.float32([[[2, 3, 2], [9, 4, 1]]])}
     people = fl.source([sample]).with_meta(kinds={"joints": "keypoints"})

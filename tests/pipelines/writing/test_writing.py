@@ -246,7 +246,7 @@ def test_tars_are_written_in_whole_pieces_and_survive_short_writes(shape, tmp_pa
 
     monkeypatch.setattr(page_cache, "_write_runs", noting)
     assert_same(whole(source.write(tmp_path / "whole")), whole(source))
-    assert len(ends) > 3
+    assert len(ends) > 1  # How many depends on the sizes of the reads, which follow their speed.
     assert not any(end % 2**21 for end in ends[:-1])
     monkeypatch.setattr(page_cache, "_write_runs", short)
     source.write(tmp_path / "short")

@@ -83,6 +83,8 @@ def test_a_flaw_in_one_repeats_box_leaves_the_other_repeats_as_they_are_alone():
 
 
 def test_headers_find_repeats_and_leave_every_possible_turn_to_pillow():
+    pytest.importorskip("PIL", "11", "this Pillow cannot write XMP")
+
     def tagged(orientation, endian="<", xmp=b""):
         (exif := Image.Exif()).endian = endian
         exif.update({0x010F: "a maker"} | ({0x0112: orientation} if orientation else {}))
