@@ -37,7 +37,7 @@ def _chart(bars: dict[str, list[Bar]], path: Path) -> None:
         axes.set_ylim(len(group) - 0.4, -0.6)
         axes.axvline(1, color="black", linewidth=0.8)
         axes.spines[["top", "right"]].set_visible(False)
-    axes.set(xscale="log", xlim=(min(0.8, 0.9 * min(ratios)), 25 * max(ratios)))
+    axes.set(xscale="log", xlim=(min(0.8, 0.9 * min(ratios)), 80 * max(ratios)))
     axes.set_xlabel("Feedline's speed over that of the named rival (logarithmic)")
     axes.xaxis.set_major_formatter("{x:g}×")
     figure.savefig(path, dpi=110)
