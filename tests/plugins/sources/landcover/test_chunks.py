@@ -88,7 +88,9 @@ def test_columns_and_choices_do_not_depend_on_panels(stride, block, tmp_path, mo
     assert_same(kept.column("shares"), (counts / 108).astype(np.float32))
 
 
-def test_columns_of_labels_that_outgrow_the_cache(tmp_path, cache_dir):
+def test_columns_of_labels_that_outgrow_the_cache(tmp_path, cache_dir, monkeypatch):
+    # The chunks that several threads have in use may pass the cache's size.
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0}, raising=False)
     cells = codes(20, 20)
     path = write(tmp_path / "a.tif", cells.repeat(256, 0).repeat(256, 1), **TILED)
     source = landcover(images=path, masks=path, cache_size="4MB")
