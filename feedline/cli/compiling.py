@@ -1,11 +1,9 @@
 """``feedline compile``: filling the kernel cache, for good or for a process that is starting."""
 
 import os
-import shutil
 import sys
 import tempfile
 import threading
-import time
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -63,7 +61,7 @@ def loaded_kernels() -> dict[str, Any]:
 def _run_as_helper(folder: Path, names: list[str]) -> None:
     """Last first, since the process that is helped begins with the first."""
     helpers.folder = folder
-    threading.Thread(target=_end_with, args=[os.getppid(), folder], daemon=True).start()
+    threading.Thread(target=_end_with_input, daemon=True).start()
     for job in reversed(jobs_for(names)):
         try:
             (own := folder / job.__name__).mkdir()
@@ -72,9 +70,7 @@ def _run_as_helper(folder: Path, names: list[str]) -> None:
         job(own)
 
 
-def _end_with(parent: int, folder: Path) -> None:
-    """A process that is killed cannot end its helpers, or tidy up."""
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    shutil.rmtree(folder, ignore_errors=True)
+def _end_with_input() -> None:
+    """A process that is killed cannot end its helpers, but its pipes to them close."""
+    os.read(sys.stdin.fileno(), 1)
     os._exit(0)

@@ -15,11 +15,14 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO, cast
 
 from feedline.core.runtime.machine import default_threads
 
 SWITCH = "FEEDLINE_COMPILE_AHEAD"
 _MOST_HELPERS = 4
+# Nothing is written to its input, which ends with the last process that holds it open.
+_REMOVE_AFTER_INPUT = 'read nothing; rm -rf -- "$0"'
 
 
 class _Helpers:
@@ -29,6 +32,7 @@ class _Helpers:
         #: Whether each name has been handed to them, or need not be.
         self._names: dict[str, bool] = {}
         self._processes: list[subprocess.Popen[bytes]] = []
+        self._remover: subprocess.Popen[bytes] | None = None
         self._owner = os.getpid()
 
     def expect(self, name: str) -> None:
@@ -47,19 +51,33 @@ class _Helpers:
         path = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)])
         with contextlib.suppress(OSError):
             for _ in range(min(spare, len(names))):
-                if self.folder is None:
-                    self.folder = Path(tempfile.mkdtemp(prefix="feedline-compiling-"))
-                    atexit.register(self._stop, self.folder)
                 self._names |= dict.fromkeys(names, True)
+                self._remover = self._remover or self._make_folder()
                 job = "compile", f"--beside={self.folder}", *(f"--for={name}" for name in names)
                 process = subprocess.Popen(
                     [sys.executable, "-P", "-m", "feedline", *job],
-                    stdin=subprocess.DEVNULL,
+                    stdin=subprocess.PIPE,
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,
                     env=os.environ | {SWITCH: "0", "PYTHONPATH": path},
+                    pass_fds=[cast(IO[bytes], self._remover.stdin).fileno()],
                 )
                 self._processes.append(process)
+
+    def _make_folder(self) -> subprocess.Popen[bytes]:
+        """Gives a shell that removes it once this process and all its helpers are gone.
+
+        A process that is killed cannot tidy up, and its helpers may have ended or still be writing.
+        """
+        self.folder = Path(tempfile.mkdtemp(prefix="feedline-compiling-"))
+        atexit.register(self._stop, self.folder)
+        return subprocess.Popen(
+            ["sh", "-c", _REMOVE_AFTER_INPUT, self.folder],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,  # Launchers kill a rank's whole process group.
+        )
 
     @contextlib.contextmanager
     def turn_at(self, name: str) -> Iterator[None]:
@@ -72,9 +90,9 @@ class _Helpers:
 
     def _stop(self, folder: Path) -> None:
         if os.getpid() == self._owner:
-            for process in self._processes:
-                process.kill()
-                process.wait()
+            for process in filter(None, [*self._processes, self._remover]):
+                with process:
+                    process.kill()
             shutil.rmtree(folder, ignore_errors=True)
 
 

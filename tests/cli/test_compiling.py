@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import time
+from pathlib import Path
 
 import pytest
 
@@ -76,32 +77,43 @@ def test_helpers_end_with_their_process_and_leave_nothing(tmp_path):
     assert not list(scratch.iterdir())
 
 
-AND_KILLED = """
-import os, time
-while not (ahead.helpers.folder / "_mixtures").exists():
-    time.sleep(0.01)
-os.kill(os.getpid(), 9)
+UNTIL_THE_HELPER = {
+    "starts": "",
+    "works": 'while not (ahead.helpers.folder / "_mixtures").exists(): time.sleep(0.01)',
+    "has-ended": "ahead.helpers._processes[0].wait()",
+}
+STARTED = """
+import functools, os, time
+from feedline.kernels import ahead
+ahead.default_threads = functools.wraps(ahead.default_threads)(lambda: 2)
+ahead.helpers.expect("arrays"), ahead.helpers.expect("mixup"), ahead.helpers.start()
+print(ahead.helpers.folder, flush=True)
 """
 
 
-def test_a_helper_tidies_up_after_a_process_that_is_killed(tmp_path):
-    (scratch := tmp_path / "scratch").mkdir()
-    env = {"NUMBA_CACHE_DIR": str(tmp_path), "FEEDLINE_COMPILE_AHEAD": "1", "TMPDIR": str(scratch)}
-    assert python("-c", HELPED + AND_KILLED, env=env, check=False).returncode == -9
-    deadline = time.monotonic() + 60
-    while list(scratch.iterdir()) and time.monotonic() < deadline:
+@pytest.mark.parametrize("moment", UNTIL_THE_HELPER)
+def test_a_process_that_is_killed_leaves_no_folder(moment, tmp_path):
+    code = f"{STARTED}{UNTIL_THE_HELPER[moment]}\nos.kill(os.getpid(), 9)"
+    env = {"FEEDLINE_COMPILE_AHEAD": "1", "TMPDIR": str(tmp_path)}
+    done = python("-c", code, env=env, check=False)
+    assert (done.returncode, Path(done.stdout.strip()).parent) == (-9, tmp_path)
+    deadline = time.monotonic() + 200
+    while list(tmp_path.iterdir()) and time.monotonic() < deadline:
         time.sleep(0.1)
-    assert not list(scratch.iterdir())
+    assert not list(tmp_path.iterdir())
 
 
 def test_every_job_for_a_helper_runs_and_is_for_a_real_name(tmp_path):
     known = {each["name"] for each in json.loads(feedline("plugins", "--json").stdout)}
     assert compile_jobs._JOBS_FOR.keys() - known == {"write"}
+    open_input, held = os.pipe()
     for names in (["write"], list(compile_jobs._JOBS_FOR)):
         (folder := tmp_path / str(len(names))).mkdir()
-        feedline("compile", f"--beside={folder}", *(f"--for={name}" for name in names))
+        job = f"--beside={folder}", *(f"--for={name}" for name in names)
+        feedline("compile", *job, stdin=open_input)
         ran = {path.name for path in folder.iterdir() if path.is_dir()}
         assert ran == {job.__name__ for job in compile_jobs.jobs_for(names)} != set()
+    os.close(open_input), os.close(held)
 
 
 def test_kernels_cannot_run_uncompiled_and_say_so():
