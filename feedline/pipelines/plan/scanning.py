@@ -7,9 +7,9 @@ import numpy as np
 
 from feedline.contract.request import ALL_FIELDS, FieldSet, Request, Scan
 from feedline.contract.traits import Form
-from feedline.core.batch import Batch, Column, Indices, byte_count, promoted
+from feedline.core.batch import NUMBERS, Array, Batch, Column, Indices, byte_count, promoted
 from feedline.core.columns import lengths_of, scan
-from feedline.core.errors import UnknownNameError, unknown
+from feedline.core.errors import UnknownNameError, UsageError, unknown
 from feedline.pipelines.plan.node import Node, every_position
 
 #: How many samples stand for all, where a check would otherwise have to read a whole epoch.
@@ -48,10 +48,24 @@ class Measure(NamedTuple):
                 return cls(stem, is_length=True)
         return cls(name)
 
+    @classmethod
+    def as_number(cls, node: Node, name: str) -> "Measure":
+        """As ``named``, and a sequence counts by its length."""
+        field, is_length = cls.named(node, name)
+        return cls(field, is_length or not isinstance(node.column(field, np.arange(1))[0], NUMBERS))
+
     def of(self, node: Node, positions: Indices | None = None) -> Column:
         if self.is_length:
             return node.lengths(self.field, positions)
         return promoted(node.column(self.field, positions))
+
+    def numbers_for(self, call: str, node: Node, positions: Indices | None = None) -> Array:
+        column = self.of(node, positions)
+        if not isinstance(column, np.ndarray) or column.ndim > 1 or column.dtype.kind not in "biuf":
+            raise UsageError(
+                f"{call} needs a sequence or one number a sample in field {self.field!r}"
+            )
+        return column
 
 
 def probed_positions(node: Node) -> Indices:

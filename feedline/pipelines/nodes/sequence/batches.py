@@ -16,7 +16,7 @@ from feedline.core.runtime.locks import cached_property
 from feedline.pipelines.nodes.draw.shuffle import Shuffle
 from feedline.pipelines.nodes.select.split import value_codes
 from feedline.pipelines.nodes.select.where import guarded
-from feedline.pipelines.nodes.sequence.steps import SortKey, fixed_table
+from feedline.pipelines.nodes.sequence.steps import fixed_table
 from feedline.pipelines.ordering.bands import Bands, Batches
 from feedline.pipelines.ordering.epochs import EpochOrders
 from feedline.pipelines.plan.calls import Built
@@ -39,13 +39,13 @@ _PROBED_SHAPES = 8
 
 @dataclass(frozen=True)
 class _Budget:
-    by: SortKey
+    by: Measure
     budget: float
 
     size = None
 
     def values(self, node: Node, positions: Indices | None = None) -> Array:
-        lengths = self.by.of(node, positions)
+        lengths = self.by.numbers_for(_CALL, node, positions)
         if not (lengths.min() >= 0 and lengths.max() <= self.budget):
             raise self._refusal(node, positions, lengths)
         return lengths
@@ -152,7 +152,7 @@ def batch(
     else:
         rule = _Budget(_lengths_of(node, field), _checked_budget(budget))
     lineage, key = base.lineage.keyed("batch", seed)
-    by = Measure(rule.by.field, rule.by.is_length)
+    by = rule.by
     table = fixed_table(node, by.field, rule.values)
     if table is not None and node.varies(by.field):
         expected = table if budget else by.of(unshuffled(node))
@@ -173,9 +173,9 @@ def _checked_budget(given: Any) -> float:
     return int(given) if given % 1 == 0 else float(given)
 
 
-def _lengths_of(node: Node, field: str) -> SortKey:
+def _lengths_of(node: Node, field: str) -> Measure:
     """Sound of C×T would have its number of channels for a length."""
-    by = SortKey.for_field(node, field, _CALL)
+    by = Measure.as_number(node, field)
     if by.is_length and by.field == field:
         values = read_field(node, field, np.arange(min(node.size, _PROBED_SHAPES)))[0][field]
         shapes = [value.shape[1:] for value in values if isinstance(value, np.ndarray)]

@@ -1,6 +1,7 @@
 """One row into several samples."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -20,11 +21,12 @@ from feedline.core.runs import locate_in_runs, run_starts
 from feedline.core.runtime.locks import cached_property
 from feedline.pipelines.nodes.select.length import MOST_BLOCKS
 from feedline.pipelines.nodes.select.where import guarded
-from feedline.pipelines.nodes.sequence.steps import SortKey, fixed_table
+from feedline.pipelines.nodes.sequence.steps import fixed_table
 from feedline.pipelines.ordering.epochs import RecentPlans
 from feedline.pipelines.plan.calls import Built
 from feedline.pipelines.plan.node import LONGEST_EPOCH, Node, NodeTraits, Wrapper
 from feedline.pipelines.plan.origins import origins
+from feedline.pipelines.plan.scanning import Measure
 from feedline.pipelines.plan.tree import code_of, fixed_order
 
 _CALL = "expand()"
@@ -37,7 +39,7 @@ class Expansion(Wrapper):
     #: One for all rows, or one for each by its ``fixed_index``.
     counts: int | Indices
     #: The field that they were taken from.
-    by: SortKey | None
+    by: Measure | None
 
     @cached_property
     def traits(self) -> NodeTraits:
@@ -115,7 +117,8 @@ class Expansion(Wrapper):
 
     def _remade(self, parent: Node) -> Node:
         if self.by:
-            return Expansion(parent, _checked(self.by.of(parent), parent.size), self.by)
+            counts = self.by.numbers_for(_CALL, parent)
+            return Expansion(parent, _checked(counts, parent.size), self.by)
         if not (isinstance(self.counts, int) or _has_same_rows(parent, self.parent)):
             raise UsageError(
                 "statistics come from the training part, and the counts that expand() was given "
@@ -156,10 +159,11 @@ def expand(base: Built[Node], counts: Any, staged: Callable[..., Built[Node]]) -
     if code_of(node).follows_batch:
         raise UsageError("expand() follows a pad whose length follows the batch. Put pad last.")
     if isinstance(counts, str):
-        by = SortKey.for_field(fixed := fixed_order(node, _CALL), counts, _CALL)
+        by = Measure.as_number(fixed := fixed_order(node, _CALL), counts)
         if by.field == counts and isinstance(fixed.column(counts, np.arange(1))[0], str | bytes):
             raise UsageError(f"field {counts!r} holds text, and expand() needs counts or lists.")
-        if (table := fixed_table(fixed, by.field, by.of)) is None:
+        table = fixed_table(fixed, by.field, functools.partial(by.numbers_for, _CALL))
+        if table is None:
             raise UsageError(
                 f"a random stage changes the counts in field {counts!r}, so epochs would differ in "
                 "length. Put that stage after expand()."

@@ -1,12 +1,13 @@
 """Orders that do their job only if a loader's steps fall on their runs: buckets and tracks."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from feedline.core import limits
-from feedline.core.batch import NUMBERS, Array, Indices, promoted
+from feedline.core.batch import Array, Indices
 from feedline.core.checking import field_name, whole_number
 from feedline.core.digest import call_text, derive_key, digest
 from feedline.core.errors import UsageError, warn
@@ -60,36 +61,11 @@ def _keeps_steps(node: Node, step_width: int) -> bool:
     return True
 
 
-@dataclass(frozen=True)
-class SortKey:
-    field: str
-    is_length: bool
-    #: The call that asks.
-    asker: str
-
-    @classmethod
-    def for_field(cls, node: Node, field: str, asker: str) -> "SortKey":
-        """A sequence counts by its length."""
-        field, is_length = Measure.named(node, field)
-        is_length = is_length or not isinstance(node.column(field, np.arange(1))[0], NUMBERS)
-        return cls(field, is_length, asker)
-
-    def of(self, node: Node, positions: Indices | None = None) -> Array:
-        if self.is_length:
-            return node.lengths(self.field, positions)
-        column = promoted(node.column(self.field, positions))
-        if not isinstance(column, np.ndarray) or column.ndim > 1 or column.dtype.kind not in "biuf":
-            raise UsageError(
-                f"{self.asker} needs a sequence or one number a sample in field {self.field!r}"
-            )
-        return column
-
-
 @dataclass(frozen=True, eq=False)
 class Bucket(Wrapper):
     #: The positions of one run, over all ranks.
     width: int
-    by: SortKey
+    by: Measure
     #: The values by ``fixed_index``, if the parent's order is not drawn.
     table: Array | None
     pool_size: int
@@ -134,7 +110,7 @@ class Bucket(Wrapper):
             return pool
         full = pool[: count * self.width]
         if self.table is None:
-            values = self.by.of(self.parent, full)
+            values = self.by.numbers_for("bucket()", self.parent, full)
         else:
             values = self.table[self.parent.fixed_index(full)]
         # Each sample keeps its lane, and so stays with the ranks that have its block.
@@ -157,8 +133,8 @@ def bucket(base: Built[Node], by: str, size: int, pool: int, seed: int | None) -
     width = whole_number("the size of bucket()", size, most=limits.COUNT)
     runs = whole_number("the pool of bucket()", pool, most=limits.COUNT)
     lineage, key = base.lineage.keyed("bucket", seed)
-    sort_key = SortKey.for_field(node, field, "bucket()")
-    table = fixed_table(node, sort_key.field, sort_key.of)
+    sort_key = Measure.as_number(node, field)
+    table = fixed_table(node, sort_key.field, functools.partial(sort_key.numbers_for, "bucket()"))
     if table is not None and len(table) > width and table.min() == table.max():
         warn(
             f"bucket() has nothing to sort by: field {field!r} has the "
