@@ -52,7 +52,7 @@ def own_value(value: Any) -> Any:
             return array
     if isinstance(value, np.ndarray):
         if type(value) is not np.ndarray:
-            _refuse_masked(value)
+            refuse_masked(value)
         if value.ndim:
             return _plain_copy(value)
         value = value[()]
@@ -77,7 +77,7 @@ def own_column(values: Any) -> Column:
         raise UsageError(f"a column must be an array or a list, but this is {_brief(values)}")
     if not isinstance(values, list | tuple):
         if type(values) is not np.ndarray:
-            _refuse_masked(values)
+            refuse_masked(values)
         array = np.asarray(values)
         if array.ndim == 0:
             raise UsageError("a column must have one value a row, but this is a single value")
@@ -87,7 +87,7 @@ def own_column(values: Any) -> Column:
     return stack([own_value(value) for value in values])
 
 
-def _refuse_masked(value: Any) -> None:
+def refuse_masked(value: Any) -> None:
     if is_instance(value, "numpy.ma", "MaskedArray") and np.count_nonzero(value.mask):
         raise UsageError(
             "a masked array would lose its mask, and the entries that it hides would count as "

@@ -11,7 +11,7 @@ from numpy.lib import format as npy_format
 
 from feedline.contract.argument_types import Incidental
 from feedline.contract.encoded import Encoded
-from feedline.contract.values.copies import own_column
+from feedline.contract.values.copies import own_column, refuse_masked
 from feedline.core.batch import Array, Batch, Column, Indices, promoted, take
 from feedline.core.columns import lengths_of
 from feedline.core.digest import digest, literal
@@ -122,11 +122,7 @@ def _rows(column: Column, indices: Indices) -> Column:
 
 def _as_column(name: str, values: Any) -> Column:
     try:
-        if isinstance(values, np.ma.MaskedArray) and np.count_nonzero(values.mask):
-            raise UsageError(
-                "it has masked entries, and samples hold no masks. Give those a value, as in "
-                "array.filled(np.nan)."
-            )
+        refuse_masked(values)
         if isinstance(values, np.ndarray) and values.ndim and not values.dtype.hasobject:
             return np.asarray(values)
         if getattr(values, "ndim", 0) and hasattr(values, "numpy"):
