@@ -139,12 +139,11 @@ def _gather_for_metrics(
     loader, ranks = _active_loader(accelerator), accelerator.num_processes
     if loader is None or loader._placement.count() != ranks:
         return original(accelerator, input_data, use_gather_object)
-    total, _, whole = loader._latest_step()
-    dealt = [len(range(rank, total, ranks)) for rank in range(ranks)]
-    held, counted = zip(*(whole or [(max(rows, 1), rows) for rows in dealt]), strict=True)
+    step = loader._latest_step()
+    held, counted = zip(*(step.rows_of(rank, ranks) for rank in range(ranks)), strict=True)
     #: The rank and the row of each sample.
     places = [(rank, row) for rank, rows in enumerate(counted) for row in range(rows)]
-    places = places if whole else sorted(places, key=lambda place: place[::-1])
+    places = places if step.whole else sorted(places, key=lambda place: place[::-1])
 
     def in_order(lengths: list[int]) -> list[tuple[int, int]]:
         """A loss comes repeated for a full batch."""

@@ -72,11 +72,11 @@ class _TrainerBatches:
         if first:
             self.loader._skip_to(first)
         for batch in self.loader:
-            total, _, whole = self.loader._latest_step()
-            own = whole[self._rank][1] if whole else len(range(self._rank, total, self._ranks))
+            step = self.loader._latest_step()
+            _, own = step.rows_of(self._rank, self._ranks)
             del batch[VALID]
             inputs = Inputs(self._collate(batch))
-            inputs.share = Share(own, total, self._ranks)
+            inputs.share = Share(own, step.samples, self._ranks)
             yield inputs
 
 

@@ -39,6 +39,13 @@ class Step(NamedTuple):
     #: If they have whole batches, each rank's rows, and how many of those are no filler.
     whole: list[tuple[int, int]] | None = None
 
+    def rows_of(self, rank: int, ranks: int) -> tuple[int, int]:
+        """A rank's rows, and how many of those are no filler."""
+        if self.whole:
+            return self.whole[rank]
+        dealt = len(range(rank, self.samples, ranks))
+        return max(dealt, 1), dealt
+
 
 @dataclass(frozen=True)
 class Steps:
