@@ -136,9 +136,7 @@ def _display(frame: Any) -> tuple[tuple[int, int], int, int]:
     matrix = cast(Any, SideDataContainer)(frame).get("DISPLAYMATRIX")
     if matrix is None:
         return (0, 1), 1, 1
-    (x_to_x, x_to_y), (y_to_x, y_to_y) = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[
-        :2, :2
-    ]
+    x_to_x, x_to_y, _, y_to_x, y_to_y, *_ = np.frombuffer(bytes(matrix), np.int32)
     if abs(x_to_x) >= abs(x_to_y):
         return (0, 1), -1 if y_to_y < 0 else 1, -1 if x_to_x < 0 else 1
     return (1, 0), -1 if x_to_y < 0 else 1, -1 if y_to_x < 0 else 1
