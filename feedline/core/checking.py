@@ -1,5 +1,6 @@
 """Checks on the numbers that users give: counts, sizes in bytes, and weights."""
 
+import math
 import operator
 import reprlib
 from collections.abc import Iterable, Mapping, Set
@@ -70,8 +71,13 @@ def byte_size(name: str, value: Any) -> int:
 
 def fill_value(value: float, dtype: np.dtype[Any], name: str) -> Array:
     """What to fill a field with, as an array of one."""
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", over="ignore"):
         fill = np.array([value]).astype(dtype)
-    if dtype.kind != "f" and fill[0] != value:
-        raise UsageError(f"field {name!r} is {dtype}, which cannot hold the fill {value:g}")
+    # Floats may round it, but not to infinity.
+    is_held = np.isinf(fill[0]) == math.isinf(value) if dtype.kind in "fc" else fill[0] == value
+    if not is_held:
+        raise UsageError(
+            f"field {name!r} is {dtype}, which cannot hold the fill {value:g}. Give another, or "
+            "cast the field first."
+        )
     return fill

@@ -198,6 +198,21 @@ def test_pad():
     assert [batch["words"].shape[1] for batch in loader] == [1, 0, 3] * 50
 
 
+@pytest.mark.parametrize(
+    "filled",
+    [
+        lambda data, fill: data.apply("pad", field="x", length=3, value=fill),
+        lambda data, fill: data.pack("x", 3, pad=fill),
+    ],
+)
+def test_a_fill_is_rounded_but_never_to_infinity(filled):
+    data = arrays(x=[np.ones(2, np.float16)] * 2)
+    for fill in (0.1, -6e4, -np.inf, np.nan):
+        assert_same(filled(data, fill)[0]["x"], np.array([1, 1, fill], np.float16))
+    with pytest.raises(fl.FeedlineError, match=r"float16, which cannot hold the fill -1e\+09"):
+        filled(data, -1e9)[0]
+
+
 def test_to_pil():
     source, images = pictures()
     assert_same(np.asarray(source.apply("to_pil")[2]["image"]), images[2].transpose(1, 2, 0))
