@@ -427,7 +427,9 @@ class _CodecTrial:
             layout = getattr(found, "dtype", 0), np.shape(found)
             if (value.dtype, value.shape) != layout:
                 return False
-        return self._lossy or same_values(value, found)
+        # A list of numbers may come back as the array that it is in any field.
+        is_same = same_values if isinstance(value, list | tuple) else is_identical
+        return self._lossy or is_same(value, found)
 
     def _first_change(self, codec: Any) -> str | None:
         changed = [number for number in self._numbers if not self._comes_back(codec, number)]

@@ -151,6 +151,20 @@ def test_broken_codecs(check, encode):
         check_codec(codec, [np.array([2.0, 1.0])])
 
 
+class AsDouble:
+    def encode(self, value):
+        return np.float64(value).tobytes()
+
+    def decode(self, data):
+        return float(np.frombuffer(data)[0])
+
+
+def test_a_codec_that_rounds_large_whole_numbers():
+    check_codec(AsDouble, [2**53, 0.1])
+    with pytest.raises(AssertionError, match="round trip: Value 1 comes back changed"):
+        check_codec(AsDouble, [2**53, 2**53 + 1])
+
+
 def test_a_whole_pipeline_can_be_checked():
     check_source(fl.source(Squares).balance().map(lambda sample, rng: {"x": rng.random()}))
     check_source(fl.source(Squares).map(lambda sample: {"x": np.random.random()}))
