@@ -74,8 +74,13 @@ def open_text(
         except UnicodeError as error:
             if kind := kind_of("", start):
                 raise UsageError(f"{shown} is {kind.name}, not text. {kind.remedy}") from error
-            line = _first_bad_line(file, encoding)
-            raise UsageError(f"{shown}, line {line}, is not {encoding} text. {remedy}") from error
+            number, line = _first_bad_line(file, encoding)
+            fault = f"is not {encoding} text. {remedy}"
+            if "\0" in line:
+                fault = (
+                    f"has a NUL character. Remove it, unless the file is not {encoding}. {remedy}"
+                )
+            raise UsageError(f"{shown}, line {number}, {fault}") from error
     except compressed.DAMAGE as error:
         raise UsageError(
             f"{shown} is a damaged gzip or other packed file ({error}). Restore it."
@@ -94,7 +99,9 @@ def _decoded(file: BinaryIO, encoding: str, errors: str, newline: str | None) ->
         text.detach()
 
 
-def _first_bad_line(file: BinaryIO, encoding: str) -> int:
+def _first_bad_line(file: BinaryIO, encoding: str) -> tuple[int, str]:
     with contextlib.suppress(UnicodeError), _decoded(file, encoding, "replace", None) as text:
-        return next((n for n, line in enumerate(text, 1) if "\ufffd" in line or "\0" in line), 1)
-    return 1
+        for number, line in enumerate(text, 1):
+            if "\ufffd" in line or "\0" in line:
+                return number, line
+    return 1, ""

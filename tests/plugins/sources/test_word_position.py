@@ -159,6 +159,12 @@ def test_other_encodings_must_be_named(text, encoding, line):
     assert_same(whole(words(text, seq_len=2, encoding=encoding)), expected)
 
 
+def test_a_stray_nul_is_named(text):
+    text.write_text("a b c\nd\0 e f\n")
+    with pytest.raises(fl.UsageError, match=r"line 2, has a NUL character\. Remove it"):
+        words(text, seq_len=2)
+
+
 @pytest.mark.parametrize("of_vocab", ["utf-8", "utf-16", "cp1252"])
 def test_a_vocabulary_is_in_unicode_or_in_the_texts_encoding(text, of_vocab, tmp_path):
     text.write_text("café au lait", "cp1252")
