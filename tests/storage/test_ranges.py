@@ -9,8 +9,6 @@ import os
 import pickle
 import shutil
 import signal
-import subprocess
-import sys
 import threading
 import time
 import warnings
@@ -254,22 +252,6 @@ def test_a_stalled_answer_is_asked_for_again_and_a_lasting_stall_is_named(server
     server.fault = lambda name: "stall" if name == "shard-000002.tar" else None
     with pytest.raises(fl.ShardError, match=r"shard-000002\.tar cannot be reached"):
         one_pass([data.loader(8, on_error="skip")])
-
-
-@pytest.mark.slow
-def test_ctrl_c_ends_a_process_whose_ranges_stall(server):
-    server.fault = lambda name: "stall" if name == "shard-000001.tar" else None
-    code = (
-        f"import feedline as fl; [*fl.open({server.url!r}, fetch='ranges', timeout=900).loader(8)]"
-    )
-    with subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.PIPE) as process:
-        while "/shard-000001.tar" not in server.asked and process.poll() is None:
-            time.sleep(0.05)
-        process.send_signal(signal.SIGINT)
-        try:
-            assert b"KeyboardInterrupt" in process.communicate(timeout=60)[1]
-        finally:
-            process.kill()
 
 
 @pytest.mark.usefixtures("client")

@@ -15,8 +15,11 @@ def ids(batches):
     return [index for batch in batches for index in batch["id"].tolist()]
 
 
+@pytest.fixture
 def feedline_threads():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("feedline")]
+    """Lists those that this test has started. Idle ones of earlier tests may linger."""
+    before = set(threading.enumerate())
+    return lambda: [t for t in set(threading.enumerate()) - before if "feedline" in t.name]
 
 
 @pytest.mark.parametrize(
@@ -170,7 +173,7 @@ def test_batches_are_private(workers, tmp_path):
 
 
 @pytest.mark.parametrize("workers", [0, 3])
-def test_a_failure_comes_at_its_own_step_and_names_the_sample(workers):
+def test_a_failure_comes_at_its_own_step_and_names_the_sample(workers, feedline_threads):
     def fragile(sample):
         return {**sample, "inverse": 1 / int(sample["id"] - 333)}
 
@@ -184,7 +187,7 @@ def test_a_failure_comes_at_its_own_step_and_names_the_sample(workers):
     assert not feedline_threads()
 
 
-def test_closing_and_abandoning_end_the_threads():
+def test_closing_and_abandoning_end_the_threads(feedline_threads):
     with numbered(5000).loader(2, workers=3) as loader:
         batches = iter(loader)
         next(batches)

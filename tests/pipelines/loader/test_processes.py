@@ -70,7 +70,7 @@ def test_thirty_abandoned_epochs_leave_nothing(processes, tmp_path):
         with open("/proc/self/status") as status:
             memory = next(int(line.split()[1]) for line in status if line.startswith("RssAnon"))
         counts = threading.active_count(), len(os.listdir("/proc/self/fd"))
-        return (*counts, multiprocessing.active_children()), memory
+        return (*counts, len(multiprocessing.active_children())), memory
 
     shards = fl.source("gaussian", size=400, shape=2**15).write(tmp_path, 50)
     loader, history = shards.shuffle().loader(32, workers=2, processes=processes), []
@@ -78,7 +78,8 @@ def test_thirty_abandoned_epochs_leave_nothing(processes, tmp_path):
         for _ in loader:
             break
         history.append(held())
-    assert history[4][0] == history[-1][0]
+    # What earlier tests have left may end meanwhile.
+    assert all(late <= early for early, late in zip(history[4][0], history[-1][0], strict=True))
     assert history[-1][1] - history[4][1] < 60_000  # kB; an epoch's first reads are 20 MB.
 
 

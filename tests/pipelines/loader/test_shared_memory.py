@@ -17,6 +17,11 @@ def large(size=120):
     return numbered(size).map(lambda sample: {"x": np.full(2**18, sample["id"])})
 
 
+@pytest.fixture(autouse=True)
+def _without_earlier_tests_batches():
+    gc.collect()
+
+
 def segments():
     return Path("/proc/self/maps").read_text().count("feedline-batches")
 

@@ -31,6 +31,7 @@ JOBS = {
     "no workers": "list(shards.loader(10, workers=0))",
     "threads": "list(shards.loader(10, workers=2))",
     "processes": "list(shards.loader(10, workers=2, processes=True))",
+    "ranges": "list(fl.open(sys.argv[1], fetch='ranges', timeout=3600).loader(10))",
     "column": "shards.map(dict, thread_safe=True).column('id')",
     "write": "shards.write(sys.argv[2], 20, workers=2)",
     "verify": "fl.verify(sys.argv[1], timeout=3600)",
