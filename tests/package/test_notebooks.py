@@ -31,6 +31,8 @@ def cell(tmp_path_factory):
         client.start_channels()
         client.wait_for_ready(timeout=200)
         run("import time, feedline as fl")
+        # Whether a cell is told of compiling depends on the cache and the machine's speed.
+        run("from feedline.kernels.jit import keep_quiet; keep_quiet()")
         yield run
     finally:
         client.stop_channels()
