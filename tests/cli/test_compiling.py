@@ -32,8 +32,9 @@ row_keys(0, [1]), crc32c(b"a")
 """
 
 
+@pytest.mark.timeout(1200)  # With no cache this is minutes of work, beside other tests.
 def test_compile_runs_every_kernel():
-    report, _, ran = python("-c", TOUR).stdout.strip().rpartition("\n")
+    report, _, ran = python("-c", TOUR, timeout=1100).stdout.strip().rpartition("\n")
     written = {
         ".".join([*path.relative_to(ROOT).with_suffix("").parts, name])
         for path in (ROOT / "feedline").rglob("*.py")

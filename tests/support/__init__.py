@@ -111,7 +111,7 @@ def put(path, content):
     return path
 
 
-def python(*arguments, check=True, env=None, path=(), **options):
+def python(*arguments, check=True, env=None, path=(), timeout=280, **options):
     """``path`` has more folders to import from."""
     folders = [*path, Path(__file__).with_name("startup"), os.getenv("PYTHONPATH", ROOT)]
     usual = {"COLUMNS": "200", "PYTHONPATH": os.pathsep.join(map(str, folders))}
@@ -119,7 +119,7 @@ def python(*arguments, check=True, env=None, path=(), **options):
         [sys.executable, *map(str, arguments)],
         capture_output=True,
         text=True,
-        timeout=280,
+        timeout=timeout,
         env=os.environ | usual | (env or {}),
         **options,
     )
