@@ -21,6 +21,7 @@ Result = TypeVar("Result")
 
 #: How often a wait looks up.
 POLL_SECONDS = 0.05
+_CROWD_POLLS_A_SECOND, _LONGEST_POLL_SECONDS = 320, 1
 
 _events: contextvars.ContextVar[tuple[threading.Event, ...]] = contextvars.ContextVar(
     "stopping", default=()
@@ -54,10 +55,19 @@ def check_stopped() -> None:
         raise Stopped
 
 
+def crowd_poll_seconds() -> float:
+    """How often a wait looks up that hundreds of threads may be in at once.
+
+    Each look takes the GIL, so on busy cores they would starve the thread that they wait for.
+    """
+    shared = threading.active_count() / _CROWD_POLLS_A_SECOND
+    return min(max(shared, POLL_SECONDS), _LONGEST_POLL_SECONDS)
+
+
 def pause(seconds: float) -> None:
     end = time.monotonic() + seconds
     while (left := end - time.monotonic()) > 0:
-        time.sleep(min(left, POLL_SECONDS))
+        time.sleep(min(left, crowd_poll_seconds()))
         check_stopped()
 
 

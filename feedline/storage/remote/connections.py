@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, TypeVar
 
 from feedline.core.errors import UsageError
-from feedline.core.runtime.parallel import POLL_SECONDS, check_stopped
+from feedline.core.runtime.parallel import check_stopped, crowd_poll_seconds
 from feedline.core.runtime.traffic import count_traffic
 from feedline.storage import urls
 from feedline.storage.remote.in_flight import MOST_IN_FLIGHT
@@ -63,7 +63,7 @@ class Connection:
 
     def _wait(self, future: "concurrent.futures.Future[Result]", nbytes: int) -> Result:
         try:
-            while not concurrent.futures.wait([future], POLL_SECONDS).done:
+            while not concurrent.futures.wait([future], crowd_poll_seconds()).done:
                 check_stopped()
                 is_late = self.deadline.seconds_left < -1 - nbytes / _SLOWEST_BYTES_A_SECOND
                 if is_late and self.scheme not in _TIME_OUT_THEMSELVES:
